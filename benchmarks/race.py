@@ -71,7 +71,9 @@ class Contender:
     def take_turn(self) -> dict[str, float]:
         self._turn += 1
         sent = _loopback_bytes()
-        (self.folder / f"turn.{self._turn}").touch()
+        for path in self.folder.glob("bell.*"):
+            with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as bell:
+                bell.write(b"!")
         return self.await_result() | {"bytes": (_loopback_bytes() - sent) / self.processes}
 
     def await_result(self) -> dict[str, float]:

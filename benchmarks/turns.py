@@ -49,6 +49,9 @@ class Turns:
         self._folder, self._slot, self._steps = folder, slot, steps
         self._idle_megabytes = peak_megabytes()
         self._turn = 0
+        # A pipe, because contenders that polled for their turn would take time from the one that has it.
+        os.mkfifo(bell := folder / f"bell.{slot}.{os.getpid()}")
+        self._bell = os.open(bell, os.O_RDWR)
         self._started = time.perf_counter()
 
     def begin(self) -> None:
@@ -59,9 +62,14 @@ class Turns:
         draft.write_text(json.dumps(self.result))
         draft.rename(self._folder / f"result.{self._turn}.{self._slot}")
         self._turn += 1
-        while not (self._folder / f"turn.{self._turn}").exists():
-            time.sleep(0.01)
-        self._started = time.perf_counter()
+        os.read(self._bell, 1)
+        self._started, self._used = time.perf_counter(), _usage()
 
     def end(self) -> None:
         self.result["step_seconds"] = (time.perf_counter() - self._started) / self._steps
+        self.result |= {name: (value - self._used[name]) / self._steps for name, value in _usage().items()}
+
+
+def _usage() -> dict[str, float]:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return {"user_seconds": usage.ru_utime, "kernel_seconds": usage.ru_stime, "page_faults": usage.ru_minflt}

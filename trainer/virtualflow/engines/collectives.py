@@ -15,7 +15,7 @@ ABORT_SECONDS = 30
 
 
 class CollectiveEngine:
-    """gRPC between CPUs, NCCL between GPUs. Make it before any variable: those made earlier become unusable."""
+    """gRPC between CPUs, NCCL between GPUs."""
 
     has_all_reduce = True
 
@@ -26,7 +26,7 @@ class CollectiveEngine:
         self._lock = threading.Lock()
         self._idle = threading.Event()
         self._idle.set()
-        internals.configure_collectives(_task_name(worker))
+        self._context = internals.CollectiveContext()
         self.form(0, [Endpoint(worker, "localhost", port, gpu=False)])
 
     @property
@@ -45,10 +45,10 @@ class CollectiveEngine:
                 protocol="grpc",
                 port=self.port,
             )
-            internals.enable_collectives(_task_name(members[0].worker), server)
+            self._context.form(_task_name(members[0].worker), server)
             self._number, self._size, self._aborted = number, len(members), False
             self._on_gpu = all(member.gpu for member in members)
-            self._instances: dict[tuple[int, int] | None, dict[tuple[Any, ...], int]] = {}
+            self._instances: dict[tuple[int, int] | None, dict[tuple[Any, ...], list[tf.Tensor]]] = {}
 
     def abort(self, number: int) -> None:
         with self._lock:
@@ -56,40 +56,24 @@ class CollectiveEngine:
                 return
             self._aborted = True
             threading.Thread(target=self._watch_abort, daemon=True).start()
-            internals.abort_collectives("the group was interrupted")
+            self._context.abort("the group was interrupted")
 
     def all_to_all(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        return tf.raw_ops.Unpack(value=self._run(tf.raw_ops.CollectiveAllToAllV2, rows), num=self._size)
+        return tf.raw_ops.Unpack(value=self._run("CollectiveAllToAllV2", rows), num=self._size)
 
     def all_gather(self, vector: tf.Tensor, pair: tuple[int, int] | None = None) -> list[tf.Tensor]:
-        rows = self._run(tf.raw_ops.CollectiveGatherV2, tf.raw_ops.Reshape(tensor=vector, shape=[1, -1]), pair)
+        rows = self._run("CollectiveGatherV2", tf.raw_ops.Reshape(tensor=vector, shape=[1, -1]), pair)
         return tf.raw_ops.Unpack(value=rows, num=rows.shape[0])
 
     def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
-        return self._run(tf.raw_ops.CollectiveReduceV2, vector, merge_op="Add", final_op="Id")
+        return self._run("CollectiveReduceV2", vector, merge_op="Add", final_op="Id")
 
-    def _run(
-        self,
-        operation: Callable[..., tf.Tensor],
-        tensor: tf.Tensor,
-        pair: tuple[int, int] | None = None,
-        **options: str,
-    ) -> tf.Tensor:
-        # A new shape under a used key aborts the group, and every fresh key leaks a little.
-        instances = self._instances.setdefault(pair, {})
-        instance = instances.setdefault((operation, tensor.dtype, *tensor.shape), len(instances) + 1)
+    def _run(self, operation: str, tensor: tf.Tensor, pair: tuple[int, int] | None = None, **options: str) -> tf.Tensor:
+        inputs = [self._context.borrow(tensor), *self._keys(pair, (operation, tensor.dtype, *tensor.shape))]
+        attributes = {"T": tensor.dtype.as_datatype_enum, "Nordering_token": 0, "communication_hint": "nccl", **options}
         self._idle.clear()
         try:
-            with tf.device("/device:GPU:0" if self._on_gpu else "/device:CPU:0"):
-                result = operation(
-                    input=tensor,
-                    group_size=2 if pair else self._size,
-                    group_key=_pair_key(self._number, *pair) if pair else self._number,
-                    instance_key=instance,
-                    ordering_token=[],
-                    communication_hint="nccl",
-                    **options,
-                )
+            result = self._context.run(operation, "/device:GPU:0" if self._on_gpu else "/device:CPU:0", inputs, attributes)
         except tf.errors.OpError as error:
             raise EngineError(error.message.rpartition("}} ")[2].partition("\n")[0]) from None
         finally:
@@ -97,6 +81,16 @@ class CollectiveEngine:
         if self._aborted:
             raise EngineError("the group was interrupted")  # An aborted NCCL transfer can report success.
         return result
+
+    def _keys(self, pair: tuple[int, int] | None, kind: tuple[Any, ...]) -> list[tf.Tensor]:
+        """The group's size and key, and the instance's key."""
+        # A new shape under a used key aborts the group, and every fresh key leaks a little.
+        instances = self._instances.setdefault(pair, {})
+        if kind not in instances:
+            group = (2, _pair_key(self._number, *pair)) if pair else (self._size, self._number)
+            with tf.device("/device:CPU:0"):
+                instances[kind] = [self._context.borrow(tf.constant(key)) for key in (*group, len(instances) + 1)]
+        return instances[kind]
 
     def _watch_abort(self) -> None:
         if not self._idle.wait(ABORT_SECONDS):

@@ -1,10 +1,14 @@
 """All use of TensorFlow's private context and settings."""
 
-import logging
+import itertools
 
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.eager import context, core
 from tensorflow.python.framework import config
+
+_CHUNK_BYTES = 1 << 16
+"""TensorFlow cuts what it sends into strings of this size. With its default of 4 KB, a transfer takes a third longer."""
 
 
 def set_determinism(on: bool) -> None:
@@ -21,28 +25,45 @@ def set_device(operation: tf.Operation, device: str) -> None:
     operation._set_device(device)
 
 
-def configure_collectives(leader: str) -> None:
-    context.context().configure_collective_ops(collective_leader=leader)
-
-
-def enable_collectives(leader: str, server: tf.train.ServerDef) -> None:
-    """Starts the collective runtime, or forms it anew. Variables and traced functions survive the latter."""
-    eager = context.context()
-    eager._collective_leader = leader
-    server.default_session_config.CopyFrom(eager.config)
-    logging.getLogger("absl").addFilter(_is_not_the_late_start_warning)
-    eager.enable_collective_ops(server)
-    eager.ensure_initialized()
-
-
-def abort_collectives(message: str) -> None:
-    context.context().abort_collective_ops(tf.errors.ABORTED, message)
-
-
-def _is_not_the_late_start_warning(record: logging.LogRecord) -> bool:
-    return "Enabling collective ops after program startup" not in str(record.msg)
-
-
 def variables_so_far(graph: tf.Graph) -> list[tf.Variable]:
     """`graph.variables` stays empty until the trace has ended."""
     return list(graph._watched_variables)
+
+
+class CollectiveContext:
+    """A second eager context, in which only collectives run.
+
+    Forming a group anew empties its context's caches. In the script's own context, every traced function would then be
+    optimised again. Tensors cross between the two through DLPack, which shares their memory, on a GPU too.
+    """
+
+    def __init__(self) -> None:
+        self._config = context.context().config
+        self._config.experimental.recv_buf_max_chunk = _CHUNK_BYTES
+        options = pywrap_tfe.TFE_NewContextOptions()
+        try:
+            pywrap_tfe.TFE_ContextOptionsSetConfig(options, self._config.SerializeToString())
+            self._handle = pywrap_tfe.TFE_NewContext(options)
+        finally:
+            pywrap_tfe.TFE_DeleteContextOptions(options)
+
+    def form(self, leader: str, server: tf.train.ServerDef) -> None:
+        server.default_session_config.CopyFrom(self._config)
+        server.default_session_config.experimental.collective_group_leader = leader
+        pywrap_tfe.TFE_EnableCollectiveOps(self._handle, server.SerializeToString())
+
+    def abort(self, message: str) -> None:
+        pywrap_tfe.TFE_AbortCollectiveOps(self._handle, tf.errors.ABORTED, message)
+
+    def borrow(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The same memory, as an input for `run` and for nothing else."""
+        return pywrap_tfe.TFE_FromDlpackCapsule(tf.experimental.dlpack.to_dlpack(tensor), self._handle)
+
+    def run(self, operation: str, device: str, inputs: list[tf.Tensor], attributes: dict[str, object]) -> tf.Tensor:
+        """Runs an operation on borrowed tensors, and returns its result in the script's context."""
+        flat = tuple(itertools.chain.from_iterable(attributes.items()))
+        try:
+            [result] = pywrap_tfe.TFE_Py_Execute(self._handle, device, operation, inputs, flat, 1)
+        except core._NotOkStatusException as error:
+            raise core._status_to_exception(error) from None
+        return tf.experimental.dlpack.from_dlpack(tf.experimental.dlpack.to_dlpack(result))
