@@ -1,21 +1,32 @@
 import ast
+import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 from tests.harness.local_job import virtualflow
+from virtualflow.checkpoint import format
 
-FORMAT_1 = Path(__file__).with_name("format-1")
-[CHECKPOINT] = FORMAT_1.glob("*.vfckpt")
+SCRIPT = Path(__file__).with_name("format-1") / "train.py"
 LOSSES = [3.147517, 1.704356, 1.650965, 1.689558]  # Of the script, run undisturbed.
 
 
-def test_a_format_1_checkpoint_resumes_in_the_middle_of_a_second_fit(local_job):
-    job = local_job(script=FORMAT_1 / "train.py", virtual_nodes=2)
+@pytest.fixture(params=range(1, format.FORMAT + 1))
+def checkpoint(request):
+    [path] = Path(__file__).with_name(f"format-{request.param}").glob("*.vfckpt")
+    with zipfile.ZipFile(path) as archive:
+        assert json.loads(archive.read(format.MANIFEST))["format"] == request.param
+    return path
+
+
+def test_a_checkpoint_of_each_format_resumes_in_the_middle_of_a_second_fit(local_job, checkpoint):
+    job = local_job(script=SCRIPT, virtual_nodes=2)
     (job.folder.path / "checkpoints").mkdir(parents=True)
-    shutil.copy(CHECKPOINT, job.folder.path / "checkpoints")
+    shutil.copy(checkpoint, job.folder.path / "checkpoints")
 
     assert job.start(1).finish().step == 20
     result = ast.literal_eval((job.path / "result.txt").read_text())
@@ -23,12 +34,13 @@ def test_a_format_1_checkpoint_resumes_in_the_middle_of_a_second_fit(local_job):
     np.testing.assert_allclose(result["losses"], LOSSES, rtol=1e-4)
 
 
-def test_a_format_1_checkpoint_exports_the_weights_that_its_script_had(tmp_path):
-    exported = virtualflow("export", CHECKPOINT, "-o", tmp_path / "model.weights.h5")
+def test_a_checkpoint_of_each_format_exports_the_weights_that_its_script_had(tmp_path, checkpoint):
+    exported = virtualflow("export", checkpoint, "-o", tmp_path / "model.weights.h5")
     assert "at step 13" in exported.stdout, exported.stderr
     hidden = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
     model = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(1)])
     model.load_weights(tmp_path / "model.weights.h5")
 
-    for loaded, expected in zip(model.get_weights(), np.load(FORMAT_1 / "weights.npz").values(), strict=True):
+    weights = np.load(checkpoint.with_name("weights.npz")).values()
+    for loaded, expected in zip(model.get_weights(), weights, strict=True):
         np.testing.assert_array_equal(loaded, expected)

@@ -110,9 +110,9 @@ def test_no_flipped_bit_gives_other_values():
 def test_a_later_format_is_named_and_not_taken_for_damage():
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(format.MANIFEST, json.dumps({"format": 2}))
+        archive.writestr(format.MANIFEST, json.dumps({"format": format.FORMAT + 1}))
 
-    with pytest.raises(FatalError, match=r"format 2.*Upgrade"):
+    with pytest.raises(FatalError, match=rf"format {format.FORMAT + 1}.*Upgrade"):
         format.read(file.getvalue())
 
 

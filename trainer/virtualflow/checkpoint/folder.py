@@ -10,6 +10,8 @@ from pathlib import Path
 
 import fsspec
 
+from virtualflow.checkpoint.direct import DirectFile
+
 PARTIAL = ".partial"
 
 
@@ -65,10 +67,10 @@ def _create_local(path: Path) -> Iterator[io.BufferedIOBase]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}{PARTIAL}-{uuid.uuid4().hex[:8]}")
     try:
-        with partial.open("wb") as file:
-            yield file
+        with io.FileIO(partial, "w") as raw:
+            yield (file := DirectFile(raw))
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(raw.fileno())
         partial.rename(path)
     finally:
         partial.unlink(missing_ok=True)

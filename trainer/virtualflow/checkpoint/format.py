@@ -1,7 +1,7 @@
 """A checkpoint file: an uncompressed zip of `manifest.json` and one raw buffer for each array.
 
-The manifest holds the format version, the tree (see `virtualflow.codec`) and each buffer's SHA-256. The zip's own
-CRC covers the manifest.
+The manifest holds the format version, the tree (see `virtualflow.codec`) and the number of buffers. The zip's own CRCs
+reveal damage. In place of that number, format 1 has each buffer's SHA-256, which took longer than writing the file.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from virtualflow import codec
 from virtualflow.errors import FatalError
 from virtualflow.group.task import Tree
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 
 
@@ -27,8 +27,7 @@ def write(file: io.BufferedIOBase, tree: Tree) -> None:
         for index, buffer in enumerate(buffers):
             with archive.open(f"buffers/{index}", "w", force_zip64=True) as entry:
                 entry.write(buffer)
-        checksums = [hashlib.sha256(buffer).hexdigest() for buffer in buffers]
-        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "tree": outline, "sha256": checksums}))
+        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "tree": outline, "buffers": len(buffers)}))
 
 
 def read(data: bytes) -> Tree:
@@ -42,8 +41,10 @@ def read(data: bytes) -> Tree:
                     "Upgrade VirtualFlow.",
                     reason="CheckpointTooNew",
                 )
-            buffers = [bytearray(archive.read(f"buffers/{index}")) for index in range(len(manifest["sha256"]))]
-        if [hashlib.sha256(buffer).hexdigest() for buffer in buffers] != manifest["sha256"]:
+            hashed = manifest["format"] == 1
+            count = len(manifest["sha256"]) if hashed else manifest["buffers"]
+            buffers = [bytearray(archive.read(f"buffers/{index}")) for index in range(count)]
+        if hashed and [hashlib.sha256(buffer).hexdigest() for buffer in buffers] != manifest["sha256"]:
             raise ValueError("a checksum does not match")
         return codec.decode(manifest["tree"], buffers)
     except (FatalError, MemoryError):

@@ -1,5 +1,8 @@
 """Writing checkpoints off the training path."""
 
+import contextlib
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +11,9 @@ from virtualflow.agent.link import OperatorLink
 from virtualflow.checkpoint.store import Store
 from virtualflow.group.task import Tree
 from virtualflow_api.messages import CHECKPOINT_FAILED
+
+NICENESS = 10
+"""The writer takes the time in which a core is idle, and a tenth of a core that never is."""
 
 
 class Writer:
@@ -49,6 +55,7 @@ class Writer:
             self.write_now(checkpoint)
 
     def _work(self) -> None:
+        _give_way()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._next is not None)
@@ -72,3 +79,9 @@ class Writer:
             self._written = checkpoint["call"], checkpoint["tick"]
             self._link.withdraw(CHECKPOINT_FAILED)
             self._link.update(checkpoint_step=checkpoint["step"])
+
+
+def _give_way() -> None:
+    if sys.platform == "linux":  # Elsewhere, a priority belongs to the whole process.
+        with contextlib.suppress(OSError):
+            os.nice(NICENESS)

@@ -13,7 +13,7 @@ from virtualflow.logs import log
 
 
 def make_checkpoint(journal: Journal, call: Call | None = None, state: Tree = None) -> Tree:
-    """Of a call under way, or else of the finished calls alone. This tree is checkpoint format 1."""
+    """Of a call under way, or else of the finished calls alone. This tree is part of the checkpoint format."""
     checkpoint = {"call": len(journal.records), "tick": 0, "step": journal.progress.step, "journal": journal.save()}
     if call and call.tick:
         checkpoint |= state or call.save()
