@@ -78,8 +78,6 @@ def init(seed: int = 0, exact: bool = True) -> None:
     config, token, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, TOKEN_VARIABLE, KEY_VARIABLE))
     worker = Worker(WorkerConfig.model_validate_json(config), token, key) if config else None
     numerics.configure(exact)
-    if worker:
-        worker.open_engine()
     keras.utils.set_random_seed(seed)
     _runtime = Runtime(seed, exact, worker)
     if worker:

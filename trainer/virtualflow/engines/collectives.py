@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from virtualflow.engines import internals
 from virtualflow.engines.engine import Endpoint, EngineError
+from virtualflow.step.sums import constant
 
 # Ranks follow the string order of task names, in which 10 comes before 2. So all task numbers have the same length.
 FIRST_TASK = 1_000_000
@@ -62,7 +63,7 @@ class CollectiveEngine:
         return tf.raw_ops.Unpack(value=self._run("CollectiveAllToAllV2", rows), num=self._size)
 
     def all_gather(self, vector: tf.Tensor, pair: tuple[int, int] | None = None) -> list[tf.Tensor]:
-        rows = self._run("CollectiveGatherV2", tf.raw_ops.Reshape(tensor=vector, shape=[1, -1]), pair)
+        rows = self._run("CollectiveGatherV2", tf.raw_ops.Reshape(tensor=vector, shape=constant(1, -1)), pair)
         return tf.raw_ops.Unpack(value=rows, num=rows.shape[0])
 
     def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
@@ -73,7 +74,9 @@ class CollectiveEngine:
         attributes = {"T": tensor.dtype.as_datatype_enum, "Nordering_token": 0, "communication_hint": "nccl", **options}
         self._idle.clear()
         try:
-            result = self._context.run(operation, "/device:GPU:0" if self._on_gpu else "/device:CPU:0", inputs, attributes)
+            result = self._context.run(
+                operation, "/device:GPU:0" if self._on_gpu else "/device:CPU:0", inputs, attributes
+            )
         except tf.errors.OpError as error:
             raise EngineError(error.message.rpartition("}} ")[2].partition("\n")[0]) from None
         finally:

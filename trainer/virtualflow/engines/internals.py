@@ -8,7 +8,7 @@ from tensorflow.python.eager import context, core
 from tensorflow.python.framework import config
 
 _CHUNK_BYTES = 1 << 16
-"""TensorFlow cuts what it sends into strings of this size. With its default of 4 KB, a transfer takes a third longer."""
+"""TensorFlow cuts what it sends into strings of this size. At its default of 4 KB, a transfer takes a third longer."""
 
 
 def set_determinism(on: bool) -> None:

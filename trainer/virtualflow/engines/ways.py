@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from virtualflow.engines.engine import Engine
 from virtualflow.step.mapping import Mapping
-from virtualflow.step.sums import Rows, add, joined, span
+from virtualflow.step.sums import Rows, add, constant, joined, span
 from virtualflow.step.tree import blocks, fold
 
 ALIGNMENT = 16
@@ -50,7 +50,7 @@ class Ways:
 
     def scatter(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
         """Each member gets all partial sums of one slice, finishes the tree for it, and shares the result."""
-        grids = [tf.raw_ops.Reshape(tensor=_divisible(p, self._size), shape=[self._size, -1]) for p in bucket]
+        grids = [tf.raw_ops.Reshape(tensor=_divisible(p, self._size), shape=constant(self._size, -1)) for p in bucket]
         rows = self._engine.all_to_all(joined(padded(grids, self.depth), axis=1))
         slices, heard = self._all_gather([self.finish_tree([_cut(row, self.depth) for row in rows])], words)
         return _trimmed(slices, bucket[0].shape[0]), heard

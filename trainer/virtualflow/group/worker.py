@@ -38,7 +38,7 @@ FLUSH_SECONDS = 120
 
 class Worker:
     def __init__(self, config: WorkerConfig, token: str, key: str) -> None:
-        """From here on errors reach the job's status. Call `open_engine` before TensorFlow starts, then `start`."""
+        """From here on errors reach the job's status. Call `start` once TensorFlow is configured."""
         self.config = config
         self.link = OperatorLink(config.id)
         self._token = token
@@ -47,11 +47,9 @@ class Worker:
         self._sockets = Sockets(config.listen, key)
         self._output: Output | None = None
 
-    def open_engine(self) -> None:
-        self._engine = self._make_engine()
-
     def start(self, lanes: Lanes) -> None:
         config, link = self.config, self.link
+        self._engine = self._make_engine()
         self._calls = 0
         self._script = fingerprint.of_script()
         self._subjects: dict[int, weakref.ref[object]] = {}

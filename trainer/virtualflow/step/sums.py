@@ -1,5 +1,6 @@
 """What virtual nodes add up, and the one addition that every level of the tree uses."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -52,4 +53,13 @@ def span(tensor: tf.Tensor, start: int, count: int) -> tf.Tensor:
     shape = tensor.shape.as_list()
     if count == shape[0]:
         return tensor
-    return tf.raw_ops.Slice(input=tensor, begin=[start] + [0] * (len(shape) - 1), size=[count, *shape[1:]])
+    return tf.raw_ops.Slice(
+        input=tensor, begin=constant(start, *[0] * (len(shape) - 1)), size=constant(count, *shape[1:])
+    )
+
+
+@functools.lru_cache(4096)
+def constant(*numbers: int) -> tf.Tensor:
+    """Given a list in place of this tensor, an operation takes several times as long."""
+    with tf.device("/device:CPU:0"):
+        return tf.constant(numbers, tf.int64)
