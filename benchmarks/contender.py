@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.shapes import SHAPES
-from benchmarks.turns import Turns, take_slot, with_the_others
+from benchmarks.turns import Turns, log_step, take_slot, with_the_others
 
 
 def parse() -> argparse.Namespace:
@@ -80,9 +80,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
         if options.digest:
             turns.result["digest"] = vf.digest(model)
 
-    def log_step(batch: int, logs: object) -> None:
-        with (options.folder / f"steps.{os.getpid()}").open("a") as file:
-            print(int(model.optimizer.iterations), time.time(), file=file)
+    def end_step(batch: int, logs: object) -> None:
+        log_step(options.folder, int(model.optimizer.iterations))
         if (options.folder / "stop").exists():
             started = time.perf_counter()
             model.save_weights(saved)
@@ -91,7 +90,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
 
     # Timed by the epoch, because a callback on each step would slow stock Keras.
     hooks = {"on_epoch_begin": begin_turn, "on_epoch_end": end_turn}
-    callback = keras.callbacks.LambdaCallback(**({"on_train_batch_end": log_step} if options.log_steps else hooks))
+    callback = keras.callbacks.LambdaCallback(**({"on_train_batch_end": end_step} if options.log_steps else hooks))
     settings = {"batch_size": work.batch_size, "epochs": 10**6, "verbose": 0, "callbacks": [callback]}
     if options.virtual_nodes:
         vf.fit(model, x, y, virtual_nodes=options.virtual_nodes, stages=options.stages, **settings)

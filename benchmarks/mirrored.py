@@ -6,6 +6,7 @@ they stay outside it, and it only adds up the gradients.
 
 import contextlib
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 import keras
@@ -22,35 +23,43 @@ def train(options: Namespace, slot: int) -> None:
         work = workloads.load(options.workload)
         model, weights = work.model, work.model.trainable_weights
         model.optimizer.build(weights)
-    workers = len(options.ports)
-
-    def gradients_of(x: tf.Tensor, y: tf.Tensor) -> list[Any]:
-        with tf.GradientTape() as tape:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, model(x, training=True))
-            loss = tf.reduce_sum(losses) / work.batch_size
-        return tape.gradient(loss, weights)
-
-    def accumulated(x: tf.Tensor, y: tf.Tensor) -> list[Any]:
-        slices = zip(tf.split(x, options.accumulate), tf.split(y, options.accumulate), strict=True)
-        return [_added(parts) for parts in zip(*(gradients_of(*piece) for piece in slices), strict=True)]
-
+    own = partial(accumulated, work, options.accumulate)
     update = tf.function(lambda gradients: model.optimizer.apply(gradients, weights), jit_compile=True)
 
     @tf.function
     def step(x: tf.Tensor, y: tf.Tensor) -> None:
         if options.xla:
-            total = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", accumulated(x, y)))
+            total = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", own(x, y)))
             update([tf.convert_to_tensor(gradient) for gradient in total])
         else:
-            strategy.run(lambda: model.optimizer.apply(accumulated(x, y), weights))
+            strategy.run(lambda: model.optimizer.apply(own(x, y), weights))
 
-    shares = [tf.split(array, len(array) // work.batch_size * workers)[slot::workers] for array in (work.x, work.y)]
-    turns = Turns(options.folder, slot, len(shares[0]))
+    batches = shares(work, slot, len(options.ports))
+    turns = Turns(options.folder, slot, len(batches))
     while True:
         turns.begin()
-        for x, y in zip(*shares, strict=True):
+        for x, y in batches:
             step(x, y)
         turns.end()
+
+
+def shares(work: workloads.Workload, rank: int, workers: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """One worker's part of each batch."""
+    pieces = [tf.split(array, len(array) // work.batch_size * workers)[rank::workers] for array in (work.x, work.y)]
+    return list(zip(*pieces, strict=True))
+
+
+def accumulated(work: workloads.Workload, count: int, x: tf.Tensor, y: tf.Tensor) -> list[Any]:
+    """The gradients of a worker's part of a batch, added up over `count` slices."""
+
+    def gradients_of(x: tf.Tensor, y: tf.Tensor) -> list[Any]:
+        with tf.GradientTape() as tape:
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, work.model(x, training=True))
+            loss = tf.reduce_sum(losses) / work.batch_size
+        return tape.gradient(loss, work.model.trainable_weights)
+
+    slices = zip(tf.split(x, count), tf.split(y, count), strict=True)
+    return [_added(parts) for parts in zip(*(gradients_of(*piece) for piece in slices), strict=True)]
 
 
 def _added(parts: tuple[Any, ...]) -> Any:

@@ -1,16 +1,22 @@
 """Training time lost to resizes, kills and checkpoints. Run it on an idle machine with at least two cores.
 
-    python -m benchmarks.pauses [--only resizes checkpoints] [--workloads NAME...]
+    python -m benchmarks.pauses [--only resizes checkpoints] [--workloads NAME...] [--horovod-python PATH]
 
 What is lost is how much longer the steps around an event took than those after it, so slow first steps count too.
 """
 
 import argparse
+import os
+import shlex
+import signal
 import statistics
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+from benchmarks import horovod_peer
 from benchmarks.race import Contender, spread
 from benchmarks.shapes import SHAPES
 from tests.harness.local_job import wait_for
@@ -79,6 +85,40 @@ def resizes(workload: str, engine: str, rounds: int) -> dict[str, list[float]]:
     return lost
 
 
+def horovod_resizes(workload: str, python: str, rounds: int) -> dict[str, list[float]]:
+    """The same events. Horovod does not use a host again after a crash, so each round starts it afresh."""
+    lost = defaultdict(list)
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as name:
+            for kind, seconds in _horovod_round(workload, python, Path(name)):
+                lost[kind].append(seconds)
+    return lost
+
+
+def _horovod_round(workload: str, python: str, folder: Path) -> Iterator[tuple[str, float]]:
+    def offer(workers: int) -> None:
+        (folder / "hosts.new").write_text("".join(f"{host}:1\n" for host in ("localhost", "127.0.0.1")[:workers]))
+        (folder / "hosts.new").rename(folder / "hosts")
+
+    def await_group(workers: int) -> float:
+        path = folder / f"formed.{workers}"
+        step = int(wait_for(lambda: path.exists() and path.read_text(), f"Horovod's group of {workers}"))
+        path.unlink()
+        return time_lost(folder, max(step, 1))
+
+    offer(1)
+    discovery = f"--host-discovery-script=cat {shlex.quote(str(folder / 'hosts'))}"
+    program = horovod_peer.launcher(python, "--num-proc=1", "--min-num-proc=1", "--max-num-proc=2", discovery)
+    with Contender("Horovod", ["--log-steps"], program=program, launches=True).running(workload, folder):
+        await_group(1)
+        [first] = folder.glob("steps.*")
+        for kind, workers in (("grow", 2), ("shrink", 1), ("grow", 2)):
+            offer(workers)
+            yield kind, await_group(workers)
+        os.kill(int(first.suffix[1:]), signal.SIGKILL)
+        yield "kill", await_group(1)
+
+
 def checkpoints(workload: str, virtual_nodes: int, rounds: int) -> list[float]:
     """Of one worker on two cores. With one virtual node a core is spare, as on a GPU's host."""
     flags = ["--cores", 2, "--virtual-nodes", virtual_nodes, "--log-steps"]
@@ -99,6 +139,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["resizes", "checkpoints"], default=["resizes", "checkpoints"])
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=["cnn", "transformer", "mlp-5m", "mlp-50m"])
     parser.add_argument("--engines", nargs="+", default=["tensorflow", "zeromq"])
+    parser.add_argument("--horovod-python", help="a Python that has Horovod, built with Gloo and TensorFlow")
     options = parser.parse_args()
 
     def cell(kind: str, seconds: list[float], baseline: list[float]) -> str:
@@ -106,9 +147,12 @@ def main() -> None:
 
     for workload in options.workloads:
         restart, saving = stock_restarts(workload, options.rounds)
-        for engine in options.engines if "resizes" in options.only else ():
-            cells = [cell(*item, restart) for item in resizes(workload, engine, options.rounds).items()]
-            print(f"{workload}, {engine} | restart {spread(restart)} s | {' | '.join(cells)}", flush=True)
+        contenders = {engine: partial(resizes, workload, engine) for engine in options.engines}
+        if options.horovod_python:
+            contenders["Horovod"] = partial(horovod_resizes, workload, options.horovod_python)
+        for name, measure in contenders.items() if "resizes" in options.only else ():
+            cells = [cell(*item, restart) for item in measure(options.rounds).items()]
+            print(f"{workload}, {name} | restart {spread(restart)} s | {' | '.join(cells)}", flush=True)
         if "checkpoints" in options.only and workload == "mlp-50m":
             cells = [cell(f"V = {nodes}", checkpoints(workload, nodes, options.rounds), saving) for nodes in (1, 2)]
             print(f"{workload}, checkpoint | save_weights {spread(saving)} s | {' | '.join(cells)}", flush=True)

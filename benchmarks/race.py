@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -36,6 +37,8 @@ class Contender:
     engine: str | None = None
     """Run it as a job on this engine."""
     program: Sequence[str] = (sys.executable, "-m", "benchmarks.contender")
+    launches: bool = False
+    """The program starts all the processes itself."""
     spec: dict[str, object] = field(default_factory=dict)
     results: list[dict[str, float]] = field(default_factory=list)
     """Of each round, from the process that was slowest in it."""
@@ -62,14 +65,16 @@ class Contender:
             else:
                 log = stack.enter_context((folder / "output.log").open("ab"))
                 options = {"env": os.environ | env, "stdout": log, "stderr": log}
-                self.started = [subprocess.Popen(command, **options) for _ in range(self.processes)]
+                count = 1 if self.launches else self.processes
+                self.started = [subprocess.Popen(command, **options) for _ in range(count)]
                 for process in self.started:
                     stack.callback(process.wait)
-                    stack.callback(process.kill)
+                stack.callback(_signal, self.started, signal.SIGKILL)
             yield
 
     def take_turn(self) -> dict[str, float]:
         self._turn += 1
+        _signal(self.started, signal.SIGCONT)
         sent = _loopback_bytes()
         for path in self.folder.glob("bell.*"):
             with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as bell:
@@ -85,7 +90,17 @@ class Contender:
             return paths if len(paths) == self.processes else None
 
         results = [json.loads(path.read_text()) for path in wait_for(look, self.kind, 900)]
+        if self.engine or self.launches:  # A controller, or Horovod's polling thread, would take the others' time.
+            _signal(self.started, signal.SIGSTOP)
         return max(results, key=lambda result: result.get("step_seconds", 0))
+
+
+def _signal(processes: Sequence[subprocess.Popen[bytes]], number: int) -> None:
+    """Also signals all that they have started."""
+    for parent in (psutil.Process(process.pid) for process in processes if process.poll() is None):
+        for member in [*parent.children(recursive=True), parent]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
 
 
 def _loopback_bytes() -> int:

@@ -1,6 +1,6 @@
 """Step time, memory and trace time against stock TensorFlow. Run it on an idle machine with at least two cores.
 
-    python -m benchmarks.speed [--only TABLE...] [--workloads NAME...] [--torch-python PATH]
+    python -m benchmarks.speed [--only TABLE...] [--workloads NAME...] [--torch-python PATH] [--horovod-python PATH]
 
 Times are in ms: the median over the rounds, then the least and the most. A ratio is taken within each round.
 """
@@ -9,6 +9,7 @@ import argparse
 import statistics
 from collections.abc import Sequence
 
+from benchmarks import horovod_peer
 from benchmarks.race import Contender, race, ratios, spread
 from benchmarks.shapes import SHAPES
 from tests.harness.ports import free_port
@@ -25,6 +26,11 @@ def show(title: str, workload: str, contenders: Sequence[Contender], rounds: int
         f"{other.kind} {spread(other.values(), 1000)}, ratio {spread(ratios(other, baseline))}" for other in others
     ]
     print(f"{title} | {' | '.join(cells)}", flush=True)
+    busy = [
+        f"{contender.kind} {1000 * statistics.median(contender.values('cpu_seconds')):.0f}"
+        for contender in (baseline, *others)
+    ]
+    print(f"    processor time of a process | {' | '.join(busy)}", flush=True)
 
 
 def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> None:
@@ -38,7 +44,7 @@ def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> No
     show(f"{workload}, {cores} core(s), V = {virtual_nodes}", workload, contenders, rounds)
 
 
-def two_workers(workload: str, virtual_nodes: int, rounds: int, torch_python: str | None) -> None:
+def two_workers(workload: str, virtual_nodes: int, options: argparse.Namespace) -> None:
     accumulate = ["--accumulate", virtual_nodes // 2]
     contenders = [
         Contender("strategy", ["--cores", 1, *accumulate, *xla, "--ports", free_port(), free_port()], processes=2)
@@ -46,9 +52,17 @@ def two_workers(workload: str, virtual_nodes: int, rounds: int, torch_python: st
     ]
     for engine in ("tensorflow", "zeromq"):
         contenders.append(Contender(engine, ["--cores", 1, "--virtual-nodes", virtual_nodes], 2, engine))
-    if torch_python:
-        contenders.append(Contender("torch", accumulate, 2, program=[torch_python, "-m", "benchmarks.torch_peer"]))
-    show(f"{workload}, 2 workers, V = {virtual_nodes}", workload, contenders, rounds)
+    if options.torch_python:
+        program = [options.torch_python, "-m", "benchmarks.torch_peer"]
+        contenders.append(Contender("torch", accumulate, 2, program=program))
+    if options.horovod_python:
+        program = horovod_peer.launcher(
+            options.horovod_python, "--num-proc=2", "--gloo-timeout-seconds=3600", "--no-stall-check"
+        )
+        contenders += [
+            Contender("Horovod", accumulate + xla, 2, program=program, launches=True) for xla in ([], ["--xla"])
+        ]
+    show(f"{workload}, 2 workers, V = {virtual_nodes}", workload, contenders, options.rounds)
 
 
 def alone(workload: str, flags: Sequence[object], name: str) -> float:
@@ -78,6 +92,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES)
     parser.add_argument("--torch-python", help="a Python that has torch and NumPy")
+    parser.add_argument("--horovod-python", help="a Python that has Horovod, built with Gloo and TensorFlow")
     options = parser.parse_args()
     for table in options.only:
         if table == "two-cores":
@@ -88,7 +103,7 @@ def main() -> None:
                 one_worker(workload, 1, 1, options.rounds)
         elif table in ("two-workers", "accumulating"):
             for workload in options.workloads or HEAVY:
-                two_workers(workload, 2 if table == "two-workers" else 8, options.rounds, options.torch_python)
+                two_workers(workload, 2 if table == "two-workers" else 8, options)
         else:
             {"memory": memory, "tracing": tracing}[table](min(options.rounds, 3))
 

@@ -37,6 +37,12 @@ def with_the_others(prepare: Callable[..., None], folder: Path, slot: int) -> Ca
     return prepare_and_wait
 
 
+def log_step(folder: Path, step: int) -> None:
+    """Notes when a step ended, for `benchmarks.pauses`."""
+    with (folder / f"steps.{os.getpid()}").open("a") as file:
+        print(step, time.time(), file=file)
+
+
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
@@ -63,13 +69,8 @@ class Turns:
         draft.rename(self._folder / f"result.{self._turn}.{self._slot}")
         self._turn += 1
         os.read(self._bell, 1)
-        self._started, self._used = time.perf_counter(), _usage()
+        self._started, self._used = time.perf_counter(), time.process_time()
 
     def end(self) -> None:
         self.result["step_seconds"] = (time.perf_counter() - self._started) / self._steps
-        self.result |= {name: (value - self._used[name]) / self._steps for name, value in _usage().items()}
-
-
-def _usage() -> dict[str, float]:
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return {"user_seconds": usage.ru_utime, "kernel_seconds": usage.ru_stime, "page_faults": usage.ru_minflt}
+        self.result["cpu_seconds"] = (time.process_time() - self._used) / self._steps

@@ -19,7 +19,7 @@ def tiny() -> keras.Model:
     return keras.Sequential([keras.Input((16,)), layers.Dense(32, activation="relu"), layers.Dense(10)])
 
 
-def cnn(side: int, filters: tuple[int, ...], head: Callable[[], keras.Layer]) -> keras.Model:
+def cnn(side: int, filters: tuple[int, ...], head: Callable[[], layers.Layer]) -> keras.Model:
     model = keras.Sequential([keras.Input((side, side, 1))])
     for count in filters:
         model.add(layers.Conv2D(count, 3, padding="same"))
@@ -52,7 +52,7 @@ def embedding() -> keras.Model:
     return keras.Sequential([keras.Input((16,), dtype="int32"), table, *head])
 
 
-class Device(keras.Layer):
+class Device(layers.Layer):
     """Stands for a GPU: it takes 10 ms forwards and 20 ms backwards, for one virtual node at a time."""
 
     def build(self, shape: object) -> None:

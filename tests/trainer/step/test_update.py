@@ -92,3 +92,21 @@ def test_a_newcomers_trial_update_leaves_no_trace():
             return super().run(task)
 
     assert run_in(WarnedOfAGroup, script) == Relay(2)(script) == Relay()(script)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda v: None,
+        lambda v: v.assign_add(tf.ones([32, 16])),
+        lambda v: v.scatter_add(tf.IndexedSlices(tf.ones([1, 16]), [3])),
+        lambda v: v[5].assign(tf.zeros([16])),
+    ],
+)
+def test_loading_a_snapshot_undoes_any_write(write):
+    values = np.arange(512, dtype="float32").reshape(32, 16)
+    part = Variables("model", [variable := tf.Variable(values)])
+    saved = part.save()
+    write(variable)
+    part.load(saved)
+    np.testing.assert_array_equal(variable, values)

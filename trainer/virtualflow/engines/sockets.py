@@ -33,8 +33,10 @@ class Sockets:
         server.bind(_url(self._listen, port))
         return server
 
-    def connect(self, kind: int, address: str, port: int) -> zmq.Socket[bytes]:
+    def connect(self, kind: int, address: str, port: int, queued: int = 0) -> zmq.Socket[bytes]:
+        """With `queued`, it stops reading when so many messages wait. The sender then keeps the rest."""
         client = self._open(kind, address)
+        client.rcvhwm = queued
         if not address.startswith("/"):
             client.curve_serverkey = self._public
         client.connect(_url(address, port))

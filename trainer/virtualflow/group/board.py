@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import zmq
 
 from virtualflow import codec
@@ -21,6 +22,8 @@ from virtualflow_api.messages import Peer, Port
 Question = dict[str, Any]
 
 CHUNK_BYTES = 4 << 20
+QUEUED_CHUNKS = 4
+"""With no limit, a slow asker would hold a state twice: in the queue, and where it belongs."""
 POLL_MILLISECONDS = 10
 
 
@@ -41,7 +44,8 @@ class Board:
     ) -> list[Tree]:
         """Returns the peers' answers. It waits for ever, unless `check` raises."""
         with contextlib.ExitStack() as stack:
-            lines = [stack.enter_context(self._sockets.connect(zmq.DEALER, p.address, Port.BOARD)) for p in peers]
+            connect = self._sockets.connect
+            lines = [stack.enter_context(connect(zmq.DEALER, p.address, Port.BOARD, QUEUED_CHUNKS)) for p in peers]
             for line in lines:
                 line.send(json.dumps(question).encode())
 
@@ -53,7 +57,8 @@ class Board:
 
             answers = []
             for line in lines:
-                frames = [bytearray(size) for size in json.loads(bytes(receive(line)))]
+                # Unlike a bytearray, this is not zeroed first, and gets huge pages.
+                frames = [np.empty(size, np.uint8).data for size in json.loads(bytes(receive(line)))]
                 for frame in frames:
                     for start in range(0, len(frame), CHUNK_BYTES):
                         frame[start : start + CHUNK_BYTES] = receive(line)

@@ -21,6 +21,13 @@ def _snapshot(variable: Any) -> np.ndarray:
     return np.asarray(tensor if tensor.dtype == tf.float32 else tensor.numpy())
 
 
+def _is_unchanged_since(snapshot: np.ndarray, variable: Any) -> bool:
+    """Whether they still share their memory, which any write would have ended."""
+    value = variable.value if isinstance(variable, keras.Variable) else variable
+    on_cpu = value.dtype == tf.float32 and "CPU" in value.device
+    return on_cpu and np.asarray(snapshot).ctypes.data == _snapshot(variable).ctypes.data
+
+
 class Variables:
     def __init__(self, name: str, variables: Iterable[Any]) -> None:
         self._name = name
@@ -38,7 +45,8 @@ class Variables:
                 f"{theirs[:8]}..., not {len(ours)} of {ours[:8]}... Undo the change, or use resume: Never."
             )
         for variable, value in zip(self.variables, saved["values"], strict=True):
-            variable.assign(value)
+            if not _is_unchanged_since(value, variable):
+                variable.assign(value)
 
 
 class Checksum:

@@ -1,0 +1,63 @@
+"""One process of Elastic Horovod on Gloo. It needs an environment with a TensorFlow that Horovod supports."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.turns import Turns, log_step, take_slot
+
+
+def launcher(python: str, *options: str) -> list[str]:
+    """The command that starts this program on the hosts that `options` name."""
+    return [python, "-m", "horovod.runner.launch", "--gloo", "--network-interface=lo", *options, python, "-m", __name__]
+
+
+def train(options: argparse.Namespace, slot: int) -> None:
+    import horovod.tensorflow as hvd
+    import tensorflow as tf
+
+    from benchmarks import mirrored, workloads
+
+    hvd.init()
+    work = workloads.load(options.workload)
+    model, weights = work.model, work.model.trainable_weights
+    model.optimizer.build(weights)
+    update = tf.function(
+        lambda gradients: model.optimizer.apply_gradients(zip(gradients, weights, strict=True)), jit_compile=options.xla
+    )
+
+    @tf.function
+    def step(x: tf.Tensor, y: tf.Tensor) -> None:
+        gradients = mirrored.accumulated(work, options.accumulate, x, y)
+        update([tf.convert_to_tensor(hvd.allreduce(gradient, op=hvd.Sum)) for gradient in gradients])
+
+    if not options.log_steps:
+        shares = mirrored.shares(work, hvd.rank(), hvd.size())
+        turns = Turns(options.folder, slot, len(shares))
+        while True:
+            turns.begin()
+            for x, y in shares:
+                step(x, y)
+            turns.end()
+
+    @hvd.elastic.run
+    def run(state: hvd.elastic.TensorFlowKerasState) -> None:
+        if hvd.rank() == 0:
+            (options.folder / f"formed.{hvd.size()}").write_text(str(int(model.optimizer.iterations)))
+        shares = mirrored.shares(work, hvd.rank(), hvd.size())
+        while True:
+            step(*shares[int(model.optimizer.iterations) % len(shares)])
+            log_step(options.folder, int(model.optimizer.iterations))
+            state.commit()  # After every step, so that a kill loses no more steps than ours does.
+
+    run(hvd.elastic.TensorFlowKerasState(model, model.optimizer))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("workload")
+    parser.add_argument("--accumulate", type=int, default=1)
+    parser.add_argument("--xla", action="store_true")
+    parser.add_argument("--log-steps", action="store_true")
+    arguments = parser.parse_args()
+    train(arguments, take_slot(arguments.folder, cores_each=1))
