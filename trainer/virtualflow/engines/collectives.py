@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from virtualflow.engines import internals
 from virtualflow.engines.engine import Endpoint, EngineError
+from virtualflow.engines.heap import keep_freed_buffers
 from virtualflow.step.sums import constant
 
 # Ranks follow the string order of task names, in which 10 comes before 2. So all task numbers have the same length.
@@ -27,6 +28,7 @@ class CollectiveEngine:
         self._lock = threading.Lock()
         self._idle = threading.Event()
         self._idle.set()
+        keep_freed_buffers()
         self._context = internals.CollectiveContext()
         self.form(0, [Endpoint(worker, "localhost", port, gpu=False)])
 

@@ -1,0 +1,21 @@
+"""Keeping gRPC's buffers in the process between transfers.
+
+glibc returns a free stretch of the heap to the kernel once it is twice the largest block freed so far. A bucket's copies
+add up to more than that, so each transfer would fault all its pages in again, and take half as long again.
+"""
+
+import ctypes
+import os
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The highest values that glibc would reach by itself.
+_SETTINGS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
+_USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+
+
+def keep_freed_buffers() -> None:
+    """Does nothing with another C library, or if the user has tuned this one."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and not any(map(os.environ.get, _USERS_SETTINGS)):
+        for setting in _SETTINGS.items():
+            mallopt(*setting)
