@@ -1,7 +1,7 @@
 """Keeping gRPC's buffers in the process between transfers.
 
-glibc returns a free stretch of the heap to the kernel once it is twice the largest block freed so far. A bucket's copies
-add up to more than that, so each transfer would fault all its pages in again, and take half as long again.
+glibc returns a free stretch of the heap to the kernel once it is twice the largest block freed so far. A bucket's
+copies add up to more than that, so each transfer would fault all its pages in again, and take half as long again.
 """
 
 import ctypes
