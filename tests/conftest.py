@@ -4,7 +4,7 @@ import pytest
 
 from tests.harness.local_job import LocalJob
 
-pytest_plugins = ["tests.harness.storage"]
+pytest_plugins = ["tests.harness.cpu_devices", "tests.harness.storage"]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,8 +15,6 @@ from virtualflow_api.job import Job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-vf.init()  # The first call must come before TensorFlow's first operation.
-
 
 @pytest.fixture
 def run_example(monkeypatch, tmp_path):

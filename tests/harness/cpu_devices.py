@@ -1,10 +1,14 @@
+"""Starts TensorFlow in the tests' own process, with the CPU split into three devices.
+
+That is possible only before its first operation, which importing any test module may run. So this is a plugin.
+"""
+
 import pytest
 import tensorflow as tf
 
 import virtualflow as vf
 from virtualflow import numerics
 
-# Both must come before TensorFlow's first operation. Only a test that asks for them gets the further devices.
 [_cpu] = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(_cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
 _all_devices = numerics.devices
@@ -14,6 +18,8 @@ vf.init()
 
 @pytest.fixture
 def devices(monkeypatch):
+    """Only a test that asks for them gets the further devices."""
+
     def use(count):
         monkeypatch.setattr(numerics, "devices", lambda: _all_devices()[:count])
         vf.init()
