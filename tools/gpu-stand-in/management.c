@@ -1,0 +1,11 @@
+// NVML, which knows little. It is a library of its own, since the loader knows a loaded one only by its own name.
+#include <string.h>
+
+// No wheel that TensorFlow needs has NVML's header.
+enum { NVML_ERROR_NOT_SUPPORTED = 3 };
+
+const char *nvmlErrorString(int error) { return "refused by the GPU stand-in"; }
+int nvmlInit_v2(void) { return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { return strncpy(text, "stand-in", size), 0; }
+int nvmlShutdown(void) { return 0; }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **gpu) { return NVML_ERROR_NOT_SUPPORTED; }
