@@ -16,8 +16,8 @@ RUN pip wheel --no-deps --wheel-dir /wheel .
 
 # pip compiles bytecode as it installs. Without it, a worker that cannot write to the image starts seconds later.
 FROM python AS operator
-COPY requirements/common.txt requirements/operator.txt /requirements/
-RUN pip install --compile -r /requirements/common.txt -r /requirements/operator.txt
+COPY requirements/pins.txt requirements/common.txt requirements/operator.txt /requirements/
+RUN pip install --compile -c /requirements/pins.txt -r /requirements/common.txt -r /requirements/operator.txt
 COPY --from=wheel /wheel /wheel
 RUN pip install --compile --no-deps /wheel/*.whl
 USER 65532:65532
@@ -29,9 +29,13 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends dataset-fashion-mnist \
     && rm -rf /var/lib/apt/lists/*
 ARG TENSORFLOW=tensorflow-cpu
-COPY requirements/common.txt requirements/trainer.txt requirements/tensorflow.txt /requirements/
-RUN pip install --compile -r /requirements/common.txt -r /requirements/trainer.txt \
-    "${TENSORFLOW}==$(sed -n 's/^tensorflow==//p' /requirements/tensorflow.txt)"
+COPY requirements/pins.txt requirements/common.txt requirements/trainer.txt /requirements/
+# TensorFlow 2.21.0 leaves cuSOLVER's wheel out of its search path, and then skips all GPUs.
+RUN pip install --compile -c /requirements/pins.txt -r /requirements/common.txt -r /requirements/trainer.txt "$TENSORFLOW" \
+    && find /opt/venv -path '*/nvidia/cusolver/lib' > /etc/ld.so.conf.d/cusolver.conf \
+    && ldconfig
+# Where GKE mounts the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=wheel /wheel /wheel
 RUN pip install --compile --no-deps /wheel/*.whl
 COPY examples/fashion-mnist/train.py /app/train.py

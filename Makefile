@@ -1,22 +1,53 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+REQUIREMENTS := pyproject.toml $(wildcard requirements/*.txt)
+# Most tests keep a core or two busy, and more at once would only time each other out.
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
+# Enough to meet every private name of TensorFlow and Keras, in one process and between several.
+VERSION_TESTS := tests/trainer tests/jobs/test_released_formats.py tests/jobs/test_devices.py
 
-.PHONY: install demo test lint crds reference
+.PHONY: install demo test test-slow test-long test-gpu test-versions test-cluster lint crds reference
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml $(wildcard requirements/*.txt)
+$(INSTALLED): $(REQUIREMENTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint requirements/pins.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q api trainer operator cli
+	touch $@
+
+# Further environments, in .venv-NAME: TensorFlow's CUDA build, and the least and the most that our requirements allow.
+PACKAGES_cuda := --constraint requirements/pins.txt --editable '.[cuda]'
+PACKAGES_oldest := --resolution lowest-direct --editable .
+PACKAGES_newest := --upgrade --editable .
+
+.venv-%/.installed: $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $$(grep -E '^(pytest|hypothesis|pillow)' requirements/dev.txt)
+	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow, pytest'  # Compiles what is used.
 	touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/virtualflow demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow and not gpu and not cluster' $(PYTEST_ARGS)
+
+test-slow: test-long test-gpu test-versions
+
+test-long: $(INSTALLED)
+	$(BIN)/python $(PYTEST) -m slow $(PYTEST_ARGS)
+
+test-gpu: .venv-cuda/.installed
+	.venv-cuda/bin/python $(PYTEST) tests/gpu $(PYTEST_ARGS)
+
+test-versions: .venv-oldest/.installed .venv-newest/.installed
+	.venv-oldest/bin/python $(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
+	.venv-newest/bin/python $(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
+
+test-cluster: $(INSTALLED)
+	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

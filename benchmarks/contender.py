@@ -22,8 +22,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, help="in a turn, if fewer than the workload's")
     parser.add_argument("--xla", action="store_true")
     parser.add_argument("--steps-per-execution", type=int, default=1)
+    parser.add_argument("--compiled", action="store_true", help="vf.init(xla=True)")
     parser.add_argument("--inexact", action="store_true")
-    parser.add_argument("--as-on-gpus", action="store_true", help="exchange without all-to-all")
     parser.add_argument("--cpu-devices", type=int)
     parser.add_argument("--one-gpu", action="store_true")
     parser.add_argument("--cgroups", type=Path, nargs="+", default=[], help="that hold the last processes back")
@@ -40,6 +40,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
     import keras
     import tensorflow as tf
 
+    import virtualflow as vf  # Also for stock Keras, which would not find a GPU with TensorFlow 2.21.0.
     from benchmarks import mirrored, workloads
 
     if options.ports:
@@ -50,20 +51,16 @@ def train(options: argparse.Namespace, slot: int) -> None:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)
     if options.virtual_nodes:
-        import virtualflow as vf
-        from virtualflow.engines.collectives import CollectiveEngine
         from virtualflow.group.balancer import Balancer
         from virtualflow.keras.epochs import Fit
         from virtualflow.step.lanes import Lanes
 
-        if options.as_on_gpus:
-            CollectiveEngine.has_all_to_all = False
         if options.even:
             Balancer.review = lambda self: False
         if options.one_in_flight:
             Lanes._side_by_side = lambda self, compute, nodes: map(compute, nodes)
         Fit.prepare = with_the_others(Fit.prepare, options.folder, slot)
-        vf.init(exact=not options.inexact)
+        vf.init(exact=not options.inexact, xla=options.compiled or None)
     work = workloads.load(options.workload, jit_compile=options.xla, steps_per_execution=options.steps_per_execution)
     steps = options.steps or SHAPES[options.workload].steps
     model, x, y = work.model, work.x[: steps * work.batch_size], work.y[: steps * work.batch_size]

@@ -22,7 +22,7 @@ CALCULATED = [(8, 8), (24, 8), (64, 16), (64, 24), (256, 64), (256, 100), (256, 
 
 
 def measure(virtual_nodes: int, workers: int, rounds: int) -> None:
-    kinds = {"inexact": ["--inexact"], "exact": []} | ({"as on GPUs": ["--as-on-gpus"]} if workers > 2 else {})
+    kinds = {"inexact": ["--inexact"], "exact": []}
     shared = ["--cores", 1, "--virtual-nodes", virtual_nodes, "--steps", STEPS]
     turn_bytes = 4 * workloads.MODELS[WORKLOAD]().count_params() * STEPS
     contenders = [Contender(kind, [*shared, *flags], workers, "tensorflow") for kind, flags in kinds.items()]
@@ -37,6 +37,8 @@ def measure(virtual_nodes: int, workers: int, rounds: int) -> None:
 class Counter:
     """An engine that moves nothing, and counts the elements that a real one would send."""
 
+    device = "/device:CPU:0"
+
     def __init__(self, size: int) -> None:
         self.size, self.sent = size, 0
 
@@ -44,26 +46,19 @@ class Counter:
         self.sent += (self.size - 1) * rows.shape[1]
         return [rows[0]] * self.size
 
-    def all_gather(self, vector: tf.Tensor, pair: tuple[int, int] | None = None) -> list[tf.Tensor]:
-        members = 2 if pair else self.size
-        self.sent += (members - 1) * vector.shape[0]
-        return [vector] * members
+    def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        self.sent += (self.size - 1) * vector.shape[0]
+        return [vector] * self.size
 
 
 def calculate(virtual_nodes: int, workers: int) -> None:
     mapping = Mapping.even(virtual_nodes, workers)
-    length = ALIGNMENT * workers * (1 << workers.bit_length() - 1)  # So that no way needs padding.
-    vector = tf.zeros([length])
-
-    def sent(way: str, rank: int) -> float:
-        ways = Ways(engine := Counter(workers), mapping, rank)
-        getattr(ways, way)([vector] * len(ways.blocks[rank]), ())
-        return engine.sent / length
-
+    length = ALIGNMENT * workers  # So that nothing needs padding.
+    ways = Ways(engine := Counter(workers), mapping, 0)
+    ways.scatter([tf.zeros([length])] * len(ways.blocks[0]), ())
     print(
         f"V = {virtual_nodes}, {workers} workers | ring {2 * (workers - 1) / workers:.2f} | "
-        f"scatter {sent('scatter', 0):.2f} | halve {max(sent('halve', rank) for rank in range(workers)):.2f} | "
-        f"gather {Ways(Counter(workers), mapping, 0).depth * (workers - 1)}",
+        f"scatter {engine.sent / length:.2f} | gather {ways.depth * (workers - 1)}",
         flush=True,
     )
 

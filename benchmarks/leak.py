@@ -28,7 +28,7 @@ def member(rank: int, ports: list[int], barrier: Any) -> None:
     from virtualflow.step.mapping import Mapping
 
     engine = CollectiveEngine(rank, ports[rank], on_hang=lambda: os._exit(1))
-    members = [Endpoint(worker, "127.0.0.1", port, gpu=False) for worker, port in enumerate(ports)]
+    members = [Endpoint(worker, "127.0.0.1", port) for worker, port in enumerate(ports)]
     gradient, chance, number = tf.ones([ELEMENTS]), random.Random(0), 0
     for name, bucket in (("in buckets", exchange.BUCKET_ELEMENTS), ("whole", 2 * ELEMENTS)):
         exchange.BUCKET_ELEMENTS, sizes = bucket, []

@@ -27,6 +27,7 @@ SHAPES = {
     "wide-cnn": Shape((96, 96, 1), 256, 2),
     "transformer": Shape((64,), 64, 6, tokens=2000),
     "sleeping": Shape((16,), 32, 4),
+    "mlp-3m": Shape((512,), 256, 8),
     "mlp-5m": Shape((512,), 256, 8),
     "mlp-50m": Shape((512,), 256, 2),
     "embedding": Shape((16,), 1024, 4, tokens=500_000),

@@ -37,6 +37,7 @@ def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> No
     pinned = ["--cores", cores]
     contenders = [Contender("model.fit", [*pinned, *xla]) for xla in ([], ["--xla"])]
     contenders.append(Contender("vf.fit", [*pinned, "--virtual-nodes", virtual_nodes]))
+    contenders.append(Contender("xla=True", [*pinned, "--virtual-nodes", virtual_nodes, "--compiled"]))
     if workload.startswith("mlp"):
         contenders.append(Contender("exact=False", [*pinned, "--virtual-nodes", virtual_nodes, "--inexact", "--xla"]))
     if workload == "tiny":

@@ -83,6 +83,7 @@ MODELS: dict[str, Callable[[], keras.Model]] = {
     "wide-cnn": partial(cnn, 96, (32, 32, 32), layers.GlobalAveragePooling2D),
     "transformer": transformer,
     "sleeping": sleeping,
+    "mlp-3m": partial(mlp, 576, 9),
     "mlp-5m": partial(mlp, 2048, 2),
     "mlp-50m": partial(mlp, 4096, 4),
     "embedding": embedding,

@@ -41,6 +41,12 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Engine
+      type: string
+      jsonPath: .status.engine
+    - name: Devices
+      type: string
+      jsonPath: .status.devices
     - name: Pool
       type: string
       jsonPath: .spec.pool
@@ -422,6 +428,13 @@ spec:
                     group:
                       type: string
                       description: Its entry in `spec.workerGroups`.
+                    devices:
+                      type: string
+                      description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
+                    engine:
+                      type: string
+                      description: 'What carries its gradients: nccl, grpc or zeromq. A worker that trains alone
+                        has none.'
                     speed:
                       type: number
                       description: Virtual nodes a second, counting its own work and no waiting.
@@ -438,6 +451,12 @@ spec:
                   - name
                   type: object
                 type: array
+              devices:
+                type: string
+                description: The members' devices, in one line.
+              engine:
+                type: string
+                description: The members' engine.
               otherWorkers:
                 description: Workers that are starting, leaving or on standby.
                 items:
@@ -451,6 +470,13 @@ spec:
                     group:
                       type: string
                       description: Its entry in `spec.workerGroups`.
+                    devices:
+                      type: string
+                      description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
+                    engine:
+                      type: string
+                      description: 'What carries its gradients: nccl, grpc or zeromq. A worker that trains alone
+                        has none.'
                     speed:
                       type: number
                       description: Virtual nodes a second, counting its own work and no waiting.

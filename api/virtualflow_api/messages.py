@@ -25,16 +25,20 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_OUTCOME_BYTES = 4096  # The kubelet cuts a longer termination message.
 MAX_METRICS = 32
 MAX_NOTICES = 8
+MAX_NAME = 64
 MAX_TEXT = 1000
 MAX_VIRTUAL_NODES = 4096
 
 # The notices that the operator acts on.
 CHECKPOINT_FAILED = "CheckpointFailed"
+GPU_UNUSED = "GpuUnused"
 IDLE_DEVICES = "IdleDevices"
+NCCL_UNUSED = "NcclUnused"
+NOT_CONNECTED = "NotConnected"
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
-Name = Annotated[str, Field(max_length=64)]
+Name = Annotated[str, Field(max_length=MAX_NAME)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Resume = Literal["IfSame", "Always", "Never"]
 
@@ -65,6 +69,8 @@ class WorkerConfig(Model):
     virtual_nodes: int
     global_batch_size: int | None = None
     engine: Literal["tensorflow", "zeromq"]
+    given_gpu: bool = False
+    """Its owner asked for a GPU, so it must not train without one."""
     listen: str = "*"
     """An IP address, `*` for all of them, or a folder for Unix sockets."""
     storage: Storage | None = None
@@ -161,6 +167,8 @@ class Formed(Model):
     virtual_nodes: Count
     pause_seconds: Seconds | None = None
     """From its last step in the old group until the new one could train. None for a newcomer."""
+    engine: Name | None = None
+    """What carries its gradients. None in a group of one."""
 
 
 class Remap(Model):
@@ -199,6 +207,8 @@ class Report(Model):
     revision: Count = 0
     """Rises when something changes that the operator should act on at once. A poll waits for that."""
     state: State = State.STARTING
+    devices: Name | None = None
+    """What it computes on."""
     seen: Count = 0
     """The number of the newest membership that it has been sent."""
     formed: Formed | None = None

@@ -42,6 +42,10 @@ class WorkerStatus(Model):
     """Its share: how many virtual nodes it runs."""
     group: str | None = None
     """Its entry in `spec.workerGroups`."""
+    devices: str | None = None
+    """What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`."""
+    engine: str | None = None
+    """What carries its gradients: nccl, grpc or zeromq. A worker that trains alone has none."""
     speed: float | None = None
     """Virtual nodes a second, counting its own work and no waiting."""
     chief: bool | None = None
@@ -162,6 +166,10 @@ class JobStatus(Model):
     """At the end: the SHA-256 of the last fitted model's weights and optimizer state."""
     workers: list[WorkerStatus] = Field(default_factory=list)
     """The members of the group."""
+    devices: str | None = None
+    """The members' devices, in one line."""
+    engine: str | None = None
+    """The members' engine."""
     other_workers: list[WorkerStatus] = Field(default_factory=list)
     """Workers that are starting, leaving or on standby."""
     resizes: list[Resize] = Field(default_factory=list)

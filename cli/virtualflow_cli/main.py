@@ -21,6 +21,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("demo", "Train twice, once with resizes and a kill, and compare the weights.")
 
+    command(
+        "doctor", "Check this environment's devices, NCCL and equal bits, and print a report. Exits 0 if all is well."
+    )
+
     run = command("run", "Run a job as local processes. Run again on the same DIR, it resumes.")
     run.add_argument("--dir", required=True, type=Path, help="where state, logs and checkpoints go")
     run.add_argument("-f", "--file", help="a VirtualFlowJob manifest, or - for standard input; flags override it")
@@ -86,6 +90,11 @@ def main(words: Sequence[str] | None = None) -> int:
         return 141
     except (LocalError, OSError) as error:
         print(f"virtualflow: {error}", file=sys.stderr)
+        return 2
+    except ModuleNotFoundError as error:
+        if error.name not in ("tensorflow", "keras"):
+            raise
+        print(f"virtualflow: {arguments.name} needs {error.name}, which is not installed here.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

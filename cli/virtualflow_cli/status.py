@@ -50,6 +50,8 @@ def _describe_worker(worker: WorkerStatus, first: int) -> str:
     last = first + worker.virtual_nodes - 1
     facts = [
         worker.state or (f"virtual nodes {first}-{last}" if last > first else f"virtual node {first}"),
+        worker.devices,
+        worker.engine and f"over {worker.engine}",
         worker.speed and f"{worker.speed:g} a second",
         worker.group and f"group {worker.group}",
         worker.chief and "chief",

@@ -6,6 +6,7 @@ import pytest
 from tests.harness.local_job import is_running, virtualflow
 
 
+@pytest.mark.slow
 def test_the_demo_shows_equal_digests_from_any_folder(tmp_path):
     result = virtualflow("demo", cwd=tmp_path)
 

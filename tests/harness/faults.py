@@ -12,7 +12,6 @@ import tensorflow as tf
 from virtualflow import numerics, runtime
 from virtualflow.checkpoint import format
 from virtualflow.engines.collectives import CollectiveEngine
-from virtualflow.engines.ways import Ways
 from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.group.call import Call
 from virtualflow.group.task import Interrupted
@@ -90,7 +89,6 @@ def split_the_cpu_in_two():
 def pretend_to_have_two_gpus():
     """Also notes where each virtual node's weights and results are."""
     split_the_cpu_in_two()
-    CollectiveEngine.has_all_to_all = False
     call = tf.raw_ops.StatefulPartitionedCall
 
     def noting(args, **options):
@@ -108,7 +106,6 @@ def install():
     for engine in (CollectiveEngine, ZeroMQEngine):
         _after(engine, "all_to_all", "exchange")  # Between the two halves of an exchange.
         _after(engine, "form", "barrier")
-    _after(Ways, "_swap", "swap")
     _after(CollectiveEngine, "all_reduce", "reduce")
     _after(Together, "sum", "summed", when=lambda total: total.sums[0].shape[0] > 1000)  # Gradients, not a vote.
     _after(Call, "load", "copy")

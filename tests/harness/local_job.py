@@ -40,15 +40,21 @@ def is_running(pid):
 
 
 class LocalJob:
-    """`spec` takes further fields of the manifest. The script finds `control` in $CONTROL."""
+    """`spec` takes further fields of the manifest. The script finds `control` in $CONTROL.
 
-    def __init__(self, path, script=SCRIPT, arguments=(), virtual_nodes=8, engine="zeromq", env=None, **spec):
+    `launcher` holds words to put before the controller's command.
+    """
+
+    def __init__(
+        self, path, script=SCRIPT, arguments=(), virtual_nodes=8, engine="zeromq", env=None, launcher=(), **spec
+    ):
         self.path = Path(path)
         self.folder = JobFolder(self.path / "run")
         self.control = self.path / "control"
         self.control.mkdir(parents=True, exist_ok=True)
         self.command = [sys.executable, str(script), *map(str, arguments)]
         self.engine = engine
+        self.launcher = launcher
         self.env = {"CONTROL": str(self.control), **(env or {})}
         self.spec = {"virtualNodes": virtual_nodes, "silenceSeconds": 60, **spec}
         self.controller = None
@@ -68,7 +74,9 @@ class LocalJob:
         before = self._generation()
         words = ["run", "--dir", self.folder.path, "-f", self.path / "job.json", "--engine", self.engine]
         with (self.path / "controller.log").open("ab") as log:
-            self.controller = subprocess.Popen([*CLI, *words], cwd=self.path, stdout=subprocess.DEVNULL, stderr=log)
+            self.controller = subprocess.Popen(
+                [*self.launcher, *CLI, *words], cwd=self.path, stdout=subprocess.DEVNULL, stderr=log
+            )
         wait_for(lambda: self._generation() > before or self.controller.poll() is not None, "the job to be submitted")
         return self
 

@@ -27,7 +27,7 @@ if "UNEVEN" in os.environ:
     faults.pretend_to_have_one_core()
 if "STAGES" in os.environ:
     faults.split_the_cpu_in_two()
-vf.init(seed=1, exact="INEXACT" not in os.environ)
+vf.init(seed=1, exact="INEXACT" not in os.environ, xla="XLA" in os.environ or None)
 faults.install()
 
 # Five batches of 40 and one of 3, which leaves some virtual nodes empty.
@@ -86,6 +86,7 @@ history = vf.fit(
     verbose=0,
     stages=2 if "STAGES" in os.environ else None,
 )
+faults.note("compiled", model._virtualflow_traces.by_kind["train"][1].compiled)
 faults.note("homes", [weight.value.device[-1] for weight in model.weights])
 faults.note("result", {"digest": vf.digest(model), "loss": history.history["loss"]})
 if vf.is_chief():

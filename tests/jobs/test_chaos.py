@@ -5,6 +5,7 @@ from tests.harness.reference import plain_digest
 
 
 @pytest.mark.parametrize(("engine", "seed"), [("zeromq", 1), ("tensorflow", 2)])
+@pytest.mark.slow
 def test_a_slice_of_the_chaos_run_ends_with_the_undisturbed_digest(tmp_path, engine, seed):
     job = chaos.make_job(tmp_path, engine)
     try:

@@ -1,18 +1,24 @@
 """What GPUs would do, on logical CPU devices."""
 
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 
 from tests.harness.local_job import wait_for
-from tests.harness.reference import assert_undisturbed, plain_losses
+from tests.harness.manual import ROOT
+from tests.harness.reference import STEPS_PER_EPOCH, assert_undisturbed, plain_losses
 
 
-def test_workers_with_two_devices_and_no_all_to_all_leave_the_weights_of_plain_python(local_job):
+def test_workers_with_two_devices_leave_the_weights_of_plain_python(local_job):
     job = local_job(engine="tensorflow", env={"AS_ON_GPUS": "1"}).start(5)
     job.wait_training(5, steps=7)
     assert "2 devices but 1 virtual node" in job.wait_condition("IdleDevices").message
 
-    job.arm("swap", victim := job.chief)
-    assert job.wait_fired("swap") == victim
+    job.arm("exchange", victim := job.chief)
+    assert job.wait_fired("exchange") == victim
     job.scale(4)
     job.wait_training(4, without=[victim], steps=7)
     job.wait(lambda status: status.condition("IdleDevices").status == "False", "the warning to go")
@@ -49,3 +55,44 @@ def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(l
     assert_undisturbed(job.finish())
     [homes] = job.notes("homes")[job.chief]
     assert homes == sorted(homes) and set(homes) == {"0", "1"}
+
+
+def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local_job):
+    job = local_job(env={"XLA": "1"}).start(2)
+    job.wait_training(2, steps=7)
+    job.kill(job.chief)
+    job.scale(1)
+    job.wait_training(1, steps=7)
+    status = job.finish()
+
+    assert job.notes("compiled")[job.chief] == [[True, True]]
+    plain = subprocess.run(
+        [
+            "taskset",
+            "-c",
+            str(min(os.sched_getaffinity(0))),
+            *job.command,
+            f"--epochs={status.step // STEPS_PER_EPOCH}",
+        ],
+        env=os.environ | job.env,
+        cwd=job.path,
+        capture_output=True,
+        text=True,
+    )
+    digests, losses = zip(*map(str.split, plain.stdout.splitlines()), strict=True)
+    assert digests[-1] == status.digest
+    assert float(losses[-1]) < float(losses[0])
+
+
+def test_a_worker_that_was_given_a_gpu_never_trains_on_the_cpu(local_job):
+    job = local_job(launcher=["env", "CUDA_VISIBLE_DEVICES=99"])
+    status = job.start(1).finish(code=1)
+
+    failed = status.condition("Failed")
+    assert (failed.reason, status.step, status.ledger.next_worker) == ("GpuUnusable", 0, 1)
+    assert re.search("NVIDIA's driver is missing or has no GPU for it: .*(libcuda|cuInit)|without CUDA", failed.message)
+
+
+def test_the_check_of_gpus_fails_without_one():
+    done = subprocess.run([sys.executable, "-m", "benchmarks.devices"], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 2 and "There is no GPU to use" in done.stderr

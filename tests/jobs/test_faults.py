@@ -6,7 +6,7 @@ import pytest
 from tests.harness.local_job import is_running, wait_for
 from tests.harness.reference import assert_undisturbed
 
-ENGINES = ["zeromq", "tensorflow"]
+ENGINES = [pytest.param("zeromq", marks=pytest.mark.slow), "tensorflow"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -2,6 +2,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from tests.harness.local_job import CLI, virtualflow, wait_for
 from tests.harness.reference import assert_undisturbed
 from virtualflow_cli.report.past import read_past
@@ -15,6 +17,7 @@ def stands_by(status, worker):
     return status.membership.standby_ids == [worker] and not status.ledger.change
 
 
+@pytest.mark.slow
 def test_the_mapping_follows_speed_and_a_standby_comes_and_goes_without_changing_a_bit(local_job):
     job = local_job(engine="tensorflow", env={"UNEVEN": "1"}).start(2)
     number = job.wait_training(2).membership.number

@@ -1,5 +1,6 @@
 """Elastic Keras training that ends with the same weights, bit for bit, on any number of workers."""
 
+from virtualflow import startup  # noqa: F401  First, since it names what the other imports would fail on.
 from virtualflow.data.examples import Examples
 from virtualflow.data.tfrecords import TFRecords
 from virtualflow.keras.custom import apply_gradients

@@ -1,9 +1,12 @@
 """The settings that decide a computation's bits, and the devices that it runs on."""
 
-import importlib.metadata
+import functools
+import hashlib
 import math
 import os
 import platform
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import keras
@@ -11,13 +14,32 @@ import tensorflow as tf
 
 from virtualflow.engines import internals
 from virtualflow.errors import FatalError
+from virtualflow.gpu import versions
+from virtualflow_api import __version__
 
 _VECTOR_FLAGS = ("avx", "amx", "fma", "sse", "asimd", "sve", "bf16", "i8mm")
-_VARIABLES = ("TF_ENABLE_ONEDNN_OPTS", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "TF_XLA_FLAGS", "XLA_FLAGS")
+_CPU_VARIABLES: tuple[str, ...] = ("TF_ENABLE_ONEDNN_OPTS", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+_GPU_VARIABLES = (
+    "NVIDIA_TF32_OVERRIDE",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "TF_CUDNN_WORKSPACE_LIMIT_IN_MB",
+    "TF_USE_CUBLASLT",
+)
+_XLA_VARIABLES = ("TF_XLA_FLAGS", "XLA_FLAGS")
+# Autotuning picks kernels by timing them, so two workers could pick differently. Untuned, Triton's matrix products
+# would take one tiling for all shapes, so those are left to cuBLAS.
+_EXACT_GPU_FLAGS = (
+    "--xla_gpu_deterministic_ops=true",
+    "--xla_gpu_autotune_level=0",
+    "--xla_gpu_enable_triton_gemm=false",
+)
+
+_xla = ""
 
 
-def configure(exact: bool) -> None:
+def configure(exact: bool, xla: bool | None = None) -> None:
     """Fixes how TensorFlow computes. Must run before its first operation."""
+    global _xla
     if keras.backend.backend() != "tensorflow":
         raise FatalError(f"Keras is using {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
     threads = tf.config.threading
@@ -29,6 +51,10 @@ def configure(exact: bool) -> None:
             "vf.init() came after TensorFlow had started. Call it first, before making a tensor, dataset or model."
         ) from None
     internals.set_determinism(exact)
+    _xla = "" if xla is None else str(xla)
+    if exact and tf.config.get_visible_devices("GPU"):
+        given = [flag for flag in os.environ.get("XLA_FLAGS", "").split(" ") if flag and flag not in _EXACT_GPU_FLAGS]
+        os.environ["XLA_FLAGS"] = " ".join([*given, *_EXACT_GPU_FLAGS])  # Of two values, the last counts.
 
 
 def devices() -> list[str]:
@@ -50,20 +76,46 @@ def cores() -> int:
     return count
 
 
+def describe_devices() -> str:
+    """For the job's status."""
+    names = Counter(map(_gpu_name, tf.config.get_visible_devices("GPU")))
+    return ", ".join(f"{count} x {name}" for name, count in names.items()) or "CPU"
+
+
 def describe() -> dict[str, str]:
     """Workers whose descriptions are equal compute the same bits."""
     gpus = tf.config.get_visible_devices("GPU")
+    if gpus:
+        hardware = {**versions.loaded(), "TF32": str(tf.config.experimental.tensor_float_32_execution_enabled())}
+    else:
+        hardware = {"processor": _processor()}
     return {
-        "VirtualFlow": importlib.metadata.version("virtualflow"),
+        "VirtualFlow": __version__,
         "TensorFlow": tf.__version__,
         "Keras": keras.__version__,
-        "processor": _processor(),
-        "GPU": ", ".join(sorted({tf.config.experimental.get_device_details(g).get("device_name", "?") for g in gpus})),
+        "GPU": ", ".join(sorted(set(map(_gpu_name, gpus)))),
+        **hardware,
         "threads": str(tf.config.threading.get_intra_op_parallelism_threads()),
-        **{name: os.environ.get(name, "") for name in _VARIABLES},
+        "XLA": _xla,
+        **{name: os.environ.get(name, "") for name in (_GPU_VARIABLES if gpus else _CPU_VARIABLES) + _XLA_VARIABLES},
     }
 
 
+def key() -> str:
+    return hashlib.sha256(repr(describe()).encode()).hexdigest()[:8]
+
+
+def differences(descriptions: Sequence[Mapping[str, str]]) -> list[str]:
+    names = dict.fromkeys(name for description in descriptions for name in description)
+    return [name for name in names if len({description.get(name, "") for description in descriptions}) > 1]
+
+
+@functools.cache
+def _gpu_name(gpu: tf.config.PhysicalDevice) -> str:
+    return str(tf.config.experimental.get_device_details(gpu).get("device_name", "GPU"))
+
+
+@functools.cache
 def _processor() -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()

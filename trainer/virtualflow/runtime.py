@@ -8,18 +8,27 @@ import keras
 from virtualflow import numerics
 from virtualflow.checkpoint.output import unstored_output
 from virtualflow.errors import FatalError
+from virtualflow.gpu import memory, usability
 from virtualflow.group.alone import Alone
 from virtualflow.group.task import Task, Tree
 from virtualflow.group.worker import Worker
 from virtualflow.logs import log
 from virtualflow.step.lanes import Lanes
-from virtualflow_api.messages import CONFIG_VARIABLE, IDLE_DEVICES, KEY_VARIABLE, TOKEN_VARIABLE, WorkerConfig
+from virtualflow_api.messages import (
+    CONFIG_VARIABLE,
+    GPU_UNUSED,
+    IDLE_DEVICES,
+    KEY_VARIABLE,
+    TOKEN_VARIABLE,
+    WorkerConfig,
+)
 
 
 class Runtime:
-    def __init__(self, seed: int, exact: bool, worker: Worker | None) -> None:
+    def __init__(self, seed: int, exact: bool, xla: bool | None, worker: Worker | None) -> None:
         self.seed = seed
         self.exact = exact
+        self.xla = xla
         self.worker = worker
         self.devices = numerics.devices()
         self.lanes = Lanes(1 if "GPU" in self.devices[0] else numerics.cores(), self.devices, exact)
@@ -64,12 +73,13 @@ def current() -> Runtime:
     return _runtime
 
 
-def init(seed: int = 0, exact: bool = True) -> None:
+def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     """Seeds Python, NumPy, TensorFlow and Keras, and joins the job that started this process, if any.
 
     Call it before TensorFlow is first used. With `exact=False`, gradients are added in one buffer and by a stock
-    all-reduce, and XLA and kernels that are not deterministic are allowed: the batch, the order of the data and
-    elasticity stay, but runs no longer end with the same bits.
+    all-reduce, and kernels that are not deterministic are allowed: the batch, the order of the data and
+    elasticity stay, but runs no longer end with the same bits. `xla` says whether to compile steps wherever XLA can.
+    By default that is done on GPUs, and with `exact=False` as `compile(jit_compile=...)` says.
     """
     global _runtime
     if _runtime and _runtime.worker:
@@ -77,11 +87,16 @@ def init(seed: int = 0, exact: bool = True) -> None:
     # Taken out of the environment, so that the script's own child processes do not pose as this worker.
     config, token, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, TOKEN_VARIABLE, KEY_VARIABLE))
     worker = Worker(WorkerConfig.model_validate_json(config), token, key) if config else None
-    numerics.configure(exact)
+    unused = usability.check(given=bool(worker and worker.config.given_gpu))
+    if worker and worker.config.engine == "tensorflow" and worker.config.virtual_nodes > 1:
+        memory.leave_room_for_nccl()
+    numerics.configure(exact, xla)
     keras.utils.set_random_seed(seed)
-    _runtime = Runtime(seed, exact, worker)
+    _runtime = Runtime(seed, exact, xla, worker)
+    if unused:
+        _runtime.warn(GPU_UNUSED, unused)
     if worker:
-        worker.start(_runtime.lanes)
+        worker.start(_runtime.lanes, numerics.describe_devices())
 
 
 def is_chief() -> bool:

@@ -21,6 +21,8 @@ COLUMNS = [
     {"name": "Loss", "type": "number", "jsonPath": ".status.metrics.loss"},
     {"name": "Examples/s", "type": "number", "jsonPath": ".status.examplesPerSecond"},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    {"name": "Engine", "type": "string", "jsonPath": ".status.engine"},
+    {"name": "Devices", "type": "string", "jsonPath": ".status.devices"},
     {"name": "Pool", "type": "string", "jsonPath": ".spec.pool", "priority": 1},
     {"name": "Granted", "type": "integer", "jsonPath": ".status.grant.workers", "priority": 1},
     {"name": "Reason", "type": "string", "jsonPath": ".status.grant.reason", "priority": 1},

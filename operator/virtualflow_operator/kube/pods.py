@@ -16,6 +16,7 @@ from virtualflow_operator.kube.ownership import (
 )
 
 CLAIM_MOUNT = "/virtualflow"
+NVIDIA_GPUS = ("nvidia.com/gpu", "nvidia.com/mig-")
 ISTIO_INJECT = "sidecar.istio.io/inject"
 
 
@@ -47,6 +48,7 @@ def build_pod(
         virtual_nodes=job.spec.virtual_nodes,
         global_batch_size=job.spec.global_batch_size,
         engine="zeromq" if job.spec.encrypted else "tensorflow",
+        given_gpu=any(name.startswith(NVIDIA_GPUS) for name in _limited(trainer)),
         storage=storage_under(checkpoint.uri or CLAIM_MOUNT, job) if checkpoint else None,
         outcome_path=trainer.get("terminationMessagePath") or "/dev/termination-log",
     )
@@ -103,11 +105,16 @@ def _mount_claim(spec: Object, trainer: Object, claim: str) -> None:
     _append(trainer, "volumeMounts", {"name": volume.get("name"), "mountPath": CLAIM_MOUNT})
 
 
+def _limited(trainer: Object) -> list[str]:
+    """The resources that it asks for."""
+    limits = (trainer.get("resources") or {}).get("limits") or {}
+    return [name for name, count in limits.items() if str(count) != "0"]
+
+
 def _has_gpu(trainer: Object) -> bool:
-    resources = trainer.get("resources") or {}
-    limits = resources.get("limits") or {}
-    asked = [name for name, count in limits.items() if str(count) != "0"]
-    return bool(resources.get("claims")) or any("gpu" in name or name.startswith("nvidia.com/") for name in asked)
+    """Or may have one: what a claim holds is not known here."""
+    claims = (trainer.get("resources") or {}).get("claims")
+    return bool(claims) or any("gpu" in name or name.startswith("nvidia.com/") for name in _limited(trainer))
 
 
 def _mount_shared_memory(spec: Object, trainer: Object) -> None:

@@ -57,6 +57,7 @@ class LocalBackend:
             virtual_nodes=job.spec.virtual_nodes,
             global_batch_size=job.spec.global_batch_size,
             engine=self._engine,
+            given_gpu=bool(os.environ.get("CUDA_VISIBLE_DEVICES")),
             listen=address,
             storage=self._storage(job),
             history=str(self._folder.history),

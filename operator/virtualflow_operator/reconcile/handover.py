@@ -1,9 +1,13 @@
 """Noticing that a membership has taken effect: recording the resize, and letting its donors go."""
 
+from collections import Counter
+
 from virtualflow_api.messages import Formed
 from virtualflow_api.status import MAX_RESIZES, Change, Resize, WorkerStatus
 from virtualflow_operator.reconcile import history
 from virtualflow_operator.reconcile.round import Round, is_finished, report_of
+
+MAX_KINDS = 8
 
 
 def conclude(round: Round) -> None:
@@ -34,13 +38,25 @@ def _conclude_group(round: Round, change: Change) -> None:
             name=round.name(worker),
             virtual_nodes=formed[worker.id].virtual_nodes,
             group=worker.group or None,
+            devices=report_of(worker).devices,
+            engine=formed[worker.id].engine,
             chief=worker.id == membership.chief or None,
             pid=worker.pid,
         )
         for worker in members
     ]
+    status.devices, status.engine = _in_one_line(status.workers), status.workers[0].engine
     history.note_mapping(round, formed[members[0].id].step)
     _record_group(round, change, list(formed.values()))
+
+
+def _in_one_line(workers: list[WorkerStatus]) -> str | None:
+    """A column of `kubectl get` cannot show a list."""
+    kinds = Counter(worker.devices for worker in workers)
+    if len(kinds) > 1:
+        return "; ".join(f"{count} with {devices or 'unknown'}" for devices, count in kinds.most_common(MAX_KINDS))
+    devices = workers[0].devices
+    return f"{devices} each" if devices and len(workers) > 1 else devices
 
 
 def _record_group(round: Round, change: Change, formed: list[Formed]) -> None:
@@ -63,6 +79,7 @@ def _conclude_drain(round: Round, change: Change) -> None:
         _dismiss_donors(round)
     if not status.membership.donors:
         status.replicas, status.workers, status.examples_per_second = 0, [], None
+        status.devices = status.engine = None
         if round.size == 0:
             round.ledger.change = None
             if change.workers:

@@ -1,6 +1,6 @@
 """The parts of the status that only tell: progress, warnings, the phase, and what holds workers up."""
 
-from virtualflow_api.messages import CHECKPOINT_FAILED, IDLE_DEVICES, Progress
+from virtualflow_api.messages import CHECKPOINT_FAILED, GPU_UNUSED, IDLE_DEVICES, NCCL_UNUSED, NOT_CONNECTED, Progress
 from virtualflow_api.status import Grant, Phase, WorkerStatus
 from virtualflow_operator.reconcile import history
 from virtualflow_operator.reconcile.placement import PASSED_OVER
@@ -22,6 +22,13 @@ OPERATOR_CONDITIONS = (
 NO_ROOM = "NoRoom"
 NO_GRANT = "NoGrant"
 REFUSED_GRANTS = ("NeverFits", "NotAllowed", "NoResource", "NoPool")
+PASSING_NOTICES = {
+    IDLE_DEVICES: "DevicesInUse",
+    GPU_UNUSED: "Resolved",
+    NCCL_UNUSED: "Resolved",
+    NOT_CONNECTED: "Connected",
+}
+"""Their conditions end, with these reasons, when no worker reports them any more."""
 MAX_CONDITIONS = 20
 MAX_MESSAGE = 2000
 
@@ -42,8 +49,9 @@ def record_reports(round: Round) -> None:
             round.warn(reason, reason, notice.message)
     if saved and len(holders) == len(round.members + round.donors) and CHECKPOINT_FAILED not in notices:
         round.clear_condition(CHECKPOINT_FAILED, "CheckpointWritten")
-    if holders and len(holders) == len(round.members + round.donors) and IDLE_DEVICES not in notices:
-        round.clear_condition(IDLE_DEVICES, "DevicesInUse")
+    if holders and len(holders) == len(round.members + round.donors):
+        for reason in PASSING_NOTICES.keys() - notices:
+            round.clear_condition(reason, PASSING_NOTICES[reason])
 
 
 def _record_checkpoint(round: Round, step: int) -> None:
@@ -76,6 +84,7 @@ def describe(round: Round) -> None:
         WorkerStatus(
             name=round.name(worker),
             group=worker.group or None,
+            devices=report_of(worker).devices,
             speed=speed_of(worker),
             state=_activity(round, worker),
             pid=worker.pid,

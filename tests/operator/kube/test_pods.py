@@ -123,3 +123,20 @@ def test_a_worker_group_adds_its_selector_and_tolerations_and_replaces_the_resou
     assert pod["spec"]["tolerations"] == [{"key": "gpu"}, {"key": "spot"}]
     assert pod["spec"]["containers"][0]["resources"] == group["resources"]
     assert given.spec.template["spec"]["nodeSelector"] == {"zone": "1"}
+
+
+@pytest.mark.parametrize(
+    ("resources", "given"),
+    [
+        ({"limits": {"nvidia.com/gpu": 1}}, True),
+        ({"limits": {"nvidia.com/mig-1g.5gb": "1"}}, True),
+        ({"limits": {"nvidia.com/gpu": "0"}}, False),
+        ({"limits": {"nvidia.com/hostdev": 1, "amd.com/gpu": 1}}, False),
+        ({"claims": [{"name": "anything"}]}, False),
+    ],
+)
+def test_a_worker_is_told_whether_it_was_given_an_nvidia_gpu(resources, given):
+    [config] = [
+        v for v in pod_of({"resources": resources})["spec"]["containers"][0]["env"] if v["name"] == CONFIG_VARIABLE
+    ]
+    assert WorkerConfig.model_validate_json(config["value"]).given_gpu is given

@@ -229,3 +229,23 @@ def test_a_worker_cannot_forge_the_operators_conditions():
 
     assert world.status.condition("Complete") is None
     assert world.reasons() == ["NoStorage", "Started", "SlowInput"]
+
+
+def test_the_status_names_unequal_devices_and_a_warning_about_them_ends_with_its_cause():
+    world = World(replicas=2)
+    world.run()
+    world.pods[0].report.devices = world.pods[1].report.devices = "1 x A100"
+    world.pods[0].report.notices = [Notice(reason="NcclUnused", message="Worker 2 has no GPU.")]
+    world.job.spec.replicas = 3
+    world.reconcile()
+    world.pods[2].report.devices = "CPU"
+    world.run()
+    assert [worker.devices for worker in world.status.workers] == ["1 x A100", "1 x A100", "CPU"]
+    assert (world.status.devices, world.status.condition("NcclUnused").status) == (
+        "2 with 1 x A100; 1 with CPU",
+        "True",
+    )
+
+    world.job.spec.replicas, world.pods[0].report.notices = 2, []
+    world.run()
+    assert (world.status.devices, world.status.condition("NcclUnused").status) == ("1 x A100 each", "False")

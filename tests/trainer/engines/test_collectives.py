@@ -21,7 +21,7 @@ def observe():
     draw = tf.function(lambda: tf.random.uniform([], seed=1))
     draws = [float(draw())]
     engines = [CollectiveEngine(worker, free_port(), on_hang=lambda: os._exit(1)) for worker in range(2)]
-    members = [Endpoint(worker, "127.0.0.1", engine.port, gpu=False) for worker, engine in enumerate(engines)]
+    members = [Endpoint(worker, "127.0.0.1", engine.port) for worker, engine in enumerate(engines)]
     bits = np.array([[1, 0x7FC00001, -(2**31)], [2, -1, 0x7F800000]], np.int32)  # Denormals, NaNs and -0.
     gathered, refusals = [], []
 

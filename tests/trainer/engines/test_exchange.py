@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.harness.ports import free_port
-from virtualflow.engines import exchange
+from virtualflow.engines import exchange, nccl_exchange
 from virtualflow.engines.engine import Endpoint, EngineError
 from virtualflow.engines.sockets import Sockets
 from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.group.alone import Alone
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.mapping import Mapping
-from virtualflow.step.sums import Rows
+from virtualflow.step.sums import RepeatedRows, Rows
 
 HOST = "127.0.0.1"
 numbers = itertools.count(1)
@@ -30,7 +30,7 @@ def engines():
 
 def in_group(engines, work):
     number = next(numbers)
-    members = [Endpoint(worker, HOST, engine.port, gpu=False) for worker, engine in enumerate(engines)]
+    members = [Endpoint(worker, HOST, engine.port) for worker, engine in enumerate(engines)]
     for engine in engines:
         engine.form(number, members)
     with ThreadPoolExecutor(len(engines)) as pool:
@@ -41,27 +41,35 @@ def in_group(engines, work):
                 engine.abort(number)
 
 
+def confirm(engine, words=()):
+    """Lets NCCL's exchange run on ZeroMQ, where its sums are real."""
+    return [row.numpy().tolist()[1:] for row in engine.all_gather(tf.constant([0, *words], tf.int64))]
+
+
 def bits(sums):
     return [part.numpy().tobytes() for part in tf.nest.flatten(sums)]
 
 
-@pytest.mark.parametrize("has_all_to_all", [True, False], ids=["as on CPUs", "as on GPUs"])
+@pytest.mark.parametrize("on_gpus", [False, True], ids=["as on CPUs", "as on GPUs"])
 @settings(deadline=None, max_examples=40)
-@given(st.lists(st.integers(1, 7), min_size=2, max_size=9), st.integers(1, 700), st.integers(0, 2**32))
-def test_every_member_gets_the_bits_of_a_lone_worker(engines, has_all_to_all, counts, length, seed):
+@given(st.lists(st.integers(1, 7), min_size=2, max_size=9), st.integers(2, 900), st.integers(0, 2**32))
+def test_every_member_gets_the_bits_of_a_lone_worker(engines, on_gpus, counts, length, seed):
     mapping, lanes, random = Mapping(counts), Lanes(1), np.random.default_rng(seed)
     # Each element has its own scale, down to denormal numbers.
     values = random.normal(size=(mapping.virtual_nodes, length)) * 10.0 ** random.integers(-42, 8, length)
     indexes = [random.permutation(40)[: random.integers(0, 30)] for _ in values]
 
     def compute(node):
-        rows = Rows(
+        rows = (RepeatedRows if on_gpus else Rows)(
             tf.constant(indexes[node]), tf.constant(np.resize(values[node], [len(indexes[node]), 3]), tf.float32)
         )
-        return [tf.constant(values[node], tf.float32), tf.constant([node, 2**40], tf.int64), rows]
+        vectors = [tf.constant(values[node][start::2], tf.float32) for start in (0, 1, 0)]
+        return [*vectors[:2], tf.constant([node, 2**40], tf.int64), vectors[2], rows]
 
     def work(rank):
-        ours = exchange.Exchange(engines[rank], mapping, rank, lambda: None)
+        ours = (nccl_exchange.NcclExchange if on_gpus else exchange.Exchange)(
+            engines[rank], mapping, rank, lambda: None
+        )
         ours.check()
         sums, words = ours.sum(lanes.sums(compute, mapping.nodes(rank), mapping.virtual_nodes), [rank, 2**24 - 1])
         return bits(sums), words
@@ -69,7 +77,8 @@ def test_every_member_gets_the_bits_of_a_lone_worker(engines, has_all_to_all, co
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exchange, "BUCKET_ELEMENTS", 256)
         patch.setattr(exchange, "GATHER_ELEMENTS", 0)
-        patch.setattr(ZeroMQEngine, "has_all_to_all", has_all_to_all)
+        patch.setattr(nccl_exchange, "BUCKET_ELEMENTS", 256)
+        patch.setattr(ZeroMQEngine, "confirm", confirm, raising=False)
         results = in_group(engines[: len(counts)], work)
 
     alone = bits(Alone(mapping.virtual_nodes, lanes).sum(compute).sums)

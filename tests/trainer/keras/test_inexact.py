@@ -8,8 +8,7 @@ from virtualflow import runtime
 
 
 def is_xla(model):
-    [(nodes, _)] = model._virtualflow_traces.by_kind["train"][1]._phases
-    return "_XlaMustCompile" in str(nodes.function._called.graph.as_graph_def())
+    return model._virtualflow_traces.by_kind["train"][1].compiled[0]
 
 
 def test_an_inexact_run_has_the_same_mathematics_and_may_use_xla():
@@ -20,7 +19,7 @@ def test_an_inexact_run_has_the_same_mathematics_and_may_use_xla():
 
 
 @pytest.mark.filterwarnings("ignore:Model doesn't support")
-def test_an_exact_run_leaves_xla_out():
+def test_an_exact_run_on_cpus_leaves_xla_out():
     model = classifier(jit_compile=True)
     vf.fit(model, X, CLASSES, verbose=0)
     assert runtime.current().exact and not is_xla(model)

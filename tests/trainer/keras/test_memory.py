@@ -6,6 +6,8 @@ import virtualflow as vf
 from tests.trainer.keras.parity import CLASSES, X, classifier
 from virtualflow.errors import FatalError
 
+pytestmark = pytest.mark.slow  # With oneDNN, TensorFlow retries each allocation for ten seconds.
+
 
 class Greedy(keras.layers.Layer):
     """Given more than `most` rows, it asks the real allocator for more than any machine has."""

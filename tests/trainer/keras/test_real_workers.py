@@ -3,11 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.harness.local_job import wait_for
 
 SCRIPT = Path(__file__).with_name("two_phase_script.py")
 
 
+@pytest.mark.slow
 def test_a_two_phase_script_keeps_its_bits_through_a_join_a_lost_chief_and_a_resumption(local_job, tmp_path):
     job = local_job(script=SCRIPT, virtual_nodes=3)
     holds = {name: job.control / f"hold-{name}" for name in ("epoch-three", "phase-two")}

@@ -1,4 +1,4 @@
-"""TensorFlow's collective runtime, re-formed in a live process."""
+"""TensorFlow's collective runtime on gRPC, re-formed in a live process. Tensors pass through host memory."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -7,18 +7,17 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.engines import internals
-from virtualflow.engines.engine import Endpoint, EngineError
+from virtualflow.engines.engine import ABORT_SECONDS, Endpoint, EngineError
 from virtualflow.engines.heap import keep_freed_buffers
-from virtualflow.step.sums import constant
+from virtualflow.step.sums import HOST, constant
 
 # Ranks follow the string order of task names, in which 10 comes before 2. So all task numbers have the same length.
 FIRST_TASK = 1_000_000
-ABORT_SECONDS = 30
 
 
 class CollectiveEngine:
-    """gRPC between CPUs, NCCL between GPUs."""
-
+    name = "grpc"
+    device = HOST
     has_all_reduce = True
 
     def __init__(self, worker: int, port: int, on_hang: Callable[[], None]) -> None:
@@ -30,12 +29,7 @@ class CollectiveEngine:
         self._idle.set()
         keep_freed_buffers()
         self._context = internals.CollectiveContext()
-        self.form(0, [Endpoint(worker, "localhost", port, gpu=False)])
-
-    @property
-    def has_all_to_all(self) -> bool:
-        # TensorFlow's NCCL all-to-all loops over local devices only: across processes it is silently wrong.
-        return not self._on_gpu
+        self.form(0, [Endpoint(worker, "localhost", port)])
 
     def form(self, number: int, members: Sequence[Endpoint]) -> None:
         # One lock with `abort`, because an abort that lands on the next group would poison it.
@@ -50,8 +44,7 @@ class CollectiveEngine:
             )
             self._context.form(_task_name(members[0].worker), server)
             self._number, self._size, self._aborted = number, len(members), False
-            self._on_gpu = all(member.gpu for member in members)
-            self._instances: dict[tuple[int, int] | None, dict[tuple[Any, ...], list[tf.Tensor]]] = {}
+            self._instances: dict[tuple[Any, ...], list[tf.Tensor]] = {}
 
     def abort(self, number: int) -> None:
         with self._lock:
@@ -64,47 +57,42 @@ class CollectiveEngine:
     def all_to_all(self, rows: tf.Tensor) -> list[tf.Tensor]:
         return tf.raw_ops.Unpack(value=self._run("CollectiveAllToAllV2", rows), num=self._size)
 
-    def all_gather(self, vector: tf.Tensor, pair: tuple[int, int] | None = None) -> list[tf.Tensor]:
-        rows = self._run("CollectiveGatherV2", tf.raw_ops.Reshape(tensor=vector, shape=constant(1, -1)), pair)
-        return tf.raw_ops.Unpack(value=rows, num=rows.shape[0])
+    def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        rows = self._run("CollectiveGatherV2", tf.raw_ops.Reshape(tensor=vector, shape=constant(1, -1)))
+        return tf.raw_ops.Unpack(value=rows, num=self._size)
 
     def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
         return self._run("CollectiveReduceV2", vector, merge_op="Add", final_op="Id")
 
-    def _run(self, operation: str, tensor: tf.Tensor, pair: tuple[int, int] | None = None, **options: str) -> tf.Tensor:
-        inputs = [self._context.borrow(tensor), *self._keys(pair, (operation, tensor.dtype, *tensor.shape))]
-        attributes = {"T": tensor.dtype.as_datatype_enum, "Nordering_token": 0, "communication_hint": "nccl", **options}
+    def _run(self, operation: str, tensor: tf.Tensor, **options: str) -> tf.Tensor:
+        if "GPU" in tensor.backing_device:
+            with tf.device(HOST):
+                tensor = tf.identity(tensor)
+        inputs = [self._context.borrow(tensor), *self._keys((operation, tensor.dtype, *tensor.shape))]
+        attributes = {"T": tensor.dtype.as_datatype_enum, "Nordering_token": 0, **options}
         self._idle.clear()
         try:
-            result = self._context.run(
-                operation, "/device:GPU:0" if self._on_gpu else "/device:CPU:0", inputs, attributes
-            )
+            result = self._context.run(operation, HOST, inputs, attributes)
         except tf.errors.OpError as error:
             raise EngineError(error.message.rpartition("}} ")[2].partition("\n")[0]) from None
         finally:
             self._idle.set()
         if self._aborted:
-            raise EngineError("the group was interrupted")  # An aborted NCCL transfer can report success.
+            raise EngineError("the group was interrupted")
         return result
 
-    def _keys(self, pair: tuple[int, int] | None, kind: tuple[Any, ...]) -> list[tf.Tensor]:
+    def _keys(self, kind: tuple[Any, ...]) -> list[tf.Tensor]:
         """The group's size and key, and the instance's key."""
         # A new shape under a used key aborts the group, and every fresh key leaks a little.
-        instances = self._instances.setdefault(pair, {})
-        if kind not in instances:
-            group = (2, _pair_key(self._number, *pair)) if pair else (self._size, self._number)
-            with tf.device("/device:CPU:0"):
-                instances[kind] = [self._context.borrow(tf.constant(key)) for key in (*group, len(instances) + 1)]
-        return instances[kind]
+        if kind not in self._instances:
+            keys = self._size, self._number, len(self._instances) + 1
+            with tf.device(HOST):
+                self._instances[kind] = [self._context.borrow(tf.constant(key)) for key in keys]
+        return self._instances[kind]
 
     def _watch_abort(self) -> None:
         if not self._idle.wait(ABORT_SECONDS):
             self._on_hang()
-
-
-def _pair_key(number: int, low: int, high: int) -> int:
-    """Above every whole group's key, and unlike that of any pair in a recent group. A rank has at most 12 bits."""
-    return 1 << 30 | (number % 64) << 24 | low << 12 | high
 
 
 def _task_name(worker: int) -> str:

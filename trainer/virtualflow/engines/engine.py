@@ -6,6 +6,9 @@ from typing import Protocol
 
 import tensorflow as tf
 
+ABORT_SECONDS = 30
+"""A worker whose aborted transfer has not ended after this long exits."""
+
 
 class EngineError(Exception):
     """A transfer failed or was aborted. The engine is of no use until it is formed again."""
@@ -16,24 +19,15 @@ class Endpoint:
     worker: int
     address: str
     port: int
-    gpu: bool
 
 
 class Engine(Protocol):
     """All members make the same calls in the same order, with tensors of the same shape."""
 
-    @property
-    def port(self) -> int: ...
-
-    @property
-    def has_all_to_all(self) -> bool:
-        """Whether `all_to_all` may be used in the group formed last."""
-
-    @property
-    def has_all_reduce(self) -> bool: ...
-
-    def form(self, number: int, members: Sequence[Endpoint]) -> None:
-        """Takes on a new group, ranked by worker id. No member may send until all have returned from this."""
+    name: str
+    device: str
+    """Where it takes tensors from, and leaves its results."""
+    has_all_reduce: bool
 
     def abort(self, number: int) -> None:
         """From any thread: fails present and future transfers, unless the group's number is higher than this."""
@@ -41,8 +35,17 @@ class Engine(Protocol):
     def all_to_all(self, rows: tf.Tensor) -> list[tf.Tensor]:
         """Sends row r to rank r. Item r of the result comes from rank r."""
 
-    def all_gather(self, vector: tf.Tensor, pair: tuple[int, int] | None = None) -> list[tf.Tensor]:
-        """Returns each member's vector, by rank. Given a `pair` of rising ranks, only those two take part."""
+    def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        """Returns each member's vector, by rank."""
 
     def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
         """The sum of the members' vectors, in any order, but with the same bits on all of them."""
+
+
+class HostEngine(Engine, Protocol):
+    """One that works between any workers, through host memory."""
+
+    port: int
+
+    def form(self, number: int, members: Sequence[Endpoint]) -> None:
+        """Takes on a new group, ranked by worker id. No member may send until all have returned from this."""

@@ -34,11 +34,13 @@ class CollectiveContext:
     """A second eager context, in which only collectives run.
 
     Forming a group anew empties its context's caches. In the script's own context, every traced function would then be
-    optimised again. Tensors cross between the two through DLPack, which shares their memory, on a GPU too.
+    optimised again. Tensors cross between the two through DLPack, which shares their memory. It has no GPU.
     """
 
     def __init__(self) -> None:
         self._config = context.context().config
+        self._config.device_count["GPU"] = 0
+        self._config.ClearField("gpu_options")
         self._config.experimental.recv_buf_max_chunk = _CHUNK_BYTES
         options = pywrap_tfe.TFE_NewContextOptions()
         try:

@@ -1,15 +1,15 @@
-"""Four ways to finish the sum of one bucket across workers. The first three give the tree's bits.
+"""Three ways to finish the sum of one bucket across workers. The first two give the tree's bits.
 
 Each takes this worker's partial sums, one for each block of the tree that it holds whole, and some words. It returns
 the total in pieces, and every member's words. For W workers that hold one block each, a bucket of N bytes costs each:
 
     gather    (W - 1) N      in one round trip
-    scatter   2 N (W - 1)/W  as a ring does, but it needs all-to-all
-    halve     2 N (W - 1)/W  in log2 W swaps between two members, which NCCL does right
+    scatter   2 N (W - 1)/W  as a ring does, in two
     reduce    2 N (W - 1)/W  the engine's own all-reduce, in an order of its choosing
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import numpy as np
@@ -36,12 +36,16 @@ def padded(items: Sequence[T], count: int) -> list[T]:
 class Ways:
     def __init__(self, engine: Engine, mapping: Mapping, rank: int) -> None:
         self._engine = engine
-        self._mapping = mapping
         self._rank = rank
         self._size = len(mapping.counts)
         self._virtual_nodes = mapping.virtual_nodes
         self.blocks = [blocks(mapping.nodes(member), self._virtual_nodes) for member in range(self._size)]
         self.depth = mapping.depth
+        self._has_gpus = bool(tf.config.get_visible_devices("GPU"))
+
+    def at_engine(self) -> AbstractContextManager[object]:
+        """Surrounds what only cuts and joins. Sums stay on the worker's own device, which has its own rounding."""
+        return tf.device(self._engine.device) if self._has_gpus else nullcontext()
 
     def gather(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
         """Everyone gets all partial sums, and finishes the whole tree."""
@@ -51,35 +55,9 @@ class Ways:
     def scatter(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
         """Each member gets all partial sums of one slice, finishes the tree for it, and shares the result."""
         grids = [tf.raw_ops.Reshape(tensor=_divisible(p, self._size), shape=constant(self._size, -1)) for p in bucket]
-        rows = self._engine.all_to_all(joined(padded(grids, self.depth), axis=1))
+        with self.at_engine():
+            rows = self._engine.all_to_all(joined(padded(grids, self.depth), axis=1))
         slices, heard = self._all_gather([self.finish_tree([_cut(row, self.depth) for row in rows])], words)
-        return _trimmed(slices, bucket[0].shape[0]), heard
-
-    def halve(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
-        """Neighbouring teams swap halves and merge, until each member has finished one slice. Then they share those.
-
-        There is a power of two of teams to begin with, so the first few are pairs, whose second member hands all over.
-        """
-        rounds = self._size.bit_length() - 1
-        teams, rank = 1 << rounds, self._rank
-        pairs = self._size - teams
-        leaders = [team + min(team, pairs) for team in range(teams)]
-        starts = [*(self._mapping.nodes(leader).start for leader in leaders), self._virtual_nodes]
-        held = [(block, _divisible(p, teams)) for block, p in zip(self.blocks[rank], bucket, strict=True)]
-        width = held[0][1].shape[0] // teams
-        if rank < 2 * pairs:
-            held = self._swap(rank ^ 1, self._mapping.nodes(rank ^ 1), held, [vector for _, vector in held])
-        for reach in (1 << index for index in range(rounds) if rank in leaders):
-            team = leaders.index(rank)
-            other = team ^ reach
-            first = other - other % reach
-            halves = [_cut(vector, 2) for _, vector in held]
-            kept = [(block, half[team > other]) for (block, _), half in zip(held, halves, strict=True)]
-            theirs = range(starts[first], starts[first + reach])
-            held = self._swap(leaders[other], theirs, kept, [half[team < other] for half in halves])
-        rows, heard = self._all_gather([span(held[0][1], 0, width)], words)
-        # A team's lowest bit chose the half, the next the quarter, and so on.
-        slices = [rows[leaders[int(f"{index:0{rounds}b}"[::-1], 2)]] for index in range(teams)]
         return _trimmed(slices, bucket[0].shape[0]), heard
 
     def reduce(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
@@ -88,9 +66,10 @@ class Ways:
             return [self._engine.all_reduce(vector)], []
         places = np.zeros([self._size, len(words)], np.float32)
         places[self._rank] = words
-        total = self._engine.all_reduce(joined([vector, places.ravel()]))
-        heard = np.asarray(span(total, vector.shape[0], places.size)).reshape(places.shape)
-        return [span(total, 0, vector.shape[0])], heard.astype(int).tolist()
+        with self.at_engine():
+            total = self._engine.all_reduce(joined([vector, places.ravel()]))
+            heard = np.asarray(span(total, vector.shape[0], places.size)).reshape(places.shape)
+            return [span(total, 0, vector.shape[0])], heard.astype(int).tolist()
 
     def finish_tree(self, partials: Sequence[Sequence[tf.Tensor | Rows]]) -> tf.Tensor | Rows:
         """Takes each member's partial sums, with any padding."""
@@ -99,26 +78,16 @@ class Ways:
         [(_, total)] = fold(sums, self._virtual_nodes, add)
         return total
 
-    def _swap(
-        self, partner: int, theirs: range, kept: list[tuple[range, tf.Tensor]], sent: list[tf.Tensor]
-    ) -> list[tuple[range, tf.Tensor]]:
-        """Sends some partial sums, and merges those of the nodes `theirs`, which come back, with those `kept`."""
-        their_blocks = blocks(theirs, self._virtual_nodes)
-        depth = max(len(sent), len(their_blocks))
-        pair = min(self._rank, partner), max(self._rank, partner)
-        received = self._engine.all_gather(joined(padded(sent, depth)), pair)[partner > self._rank]
-        merged = [*kept, *zip(their_blocks, _cut(received, depth), strict=False)]
-        return fold(sorted(merged, key=lambda item: item[0].start), self._virtual_nodes, add)
-
     def _all_gather(self, vectors: list[tf.Tensor], words: Sequence[int]) -> Finished:
-        if not words:
-            return self._engine.all_gather(joined(vectors)), []
-        length = sum(vector.shape[0] for vector in vectors)
-        tail = np.zeros(len(words) + -(length + len(words)) % ALIGNMENT, np.float32)
-        tail[: len(words)] = words
-        rows = self._engine.all_gather(joined([*vectors, tail]))
-        heard = [np.asarray(span(row, length, len(words))).astype(int).tolist() for row in rows]
-        return [span(row, 0, length) for row in rows], heard
+        with self.at_engine():
+            if not words:
+                return self._engine.all_gather(joined(vectors)), []
+            length = sum(vector.shape[0] for vector in vectors)
+            tail = np.zeros(len(words) + -(length + len(words)) % ALIGNMENT, np.float32)
+            tail[: len(words)] = words
+            rows = self._engine.all_gather(joined([*vectors, tail]))
+            heard = [np.asarray(span(row, length, len(words))).astype(int).tolist() for row in rows]
+            return [span(row, 0, length) for row in rows], heard
 
 
 def _cut(vector: tf.Tensor, parts: int) -> list[tf.Tensor]:

@@ -9,13 +9,15 @@ import zmq
 
 from virtualflow.engines.engine import Endpoint, EngineError
 from virtualflow.engines.sockets import Sockets
+from virtualflow.step.sums import HOST
 
 HEADER = struct.Struct("<QQQ")  # membership number, transfers so far between the two, the sender's rank
 ABORT_POLL_MILLISECONDS = 10
 
 
 class ZeroMQEngine:
-    has_all_to_all = True
+    name = "zeromq"
+    device = HOST
     has_all_reduce = False
 
     def __init__(self, worker: int, port: int, sockets: Sockets) -> None:
@@ -44,8 +46,8 @@ class ZeroMQEngine:
     def all_to_all(self, rows: tf.Tensor) -> list[tf.Tensor]:
         return self._swap(dict(enumerate(tf.raw_ops.Unpack(value=rows, num=rows.shape[0]))))
 
-    def all_gather(self, vector: tf.Tensor, pair: tuple[int, int] | None = None) -> list[tf.Tensor]:
-        return self._swap(dict.fromkeys(pair or range(len(self._transfers)), vector))
+    def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
+        return self._swap(dict.fromkeys(range(len(self._transfers)), vector))
 
     def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
         raise EngineError("ZeroMQ has no all-reduce of its own")

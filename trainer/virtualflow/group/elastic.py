@@ -177,7 +177,13 @@ class ElasticLoop:
     def _report(self, call: Call, seat: Seat) -> None:
         now, group, step = time.monotonic(), seat.group, call.progress.step
         pause = None if self._stopped is None else now - self._stopped
-        formed = Formed(number=seat.membership.number, step=step, virtual_nodes=len(group.nodes), pause_seconds=pause)
+        formed = Formed(
+            number=seat.membership.number,
+            step=step,
+            virtual_nodes=len(group.nodes),
+            pause_seconds=pause,
+            engine=seat.engine,
+        )
         self._stopped, self.link.ticks = now, 0
         self._tell_share(seat, step)
         self.link.update(state=State.JOINED, formed=formed)
@@ -190,5 +196,6 @@ class ElasticLoop:
             self.link.withdraw(IDLE_DEVICES)
         log(
             f"from step {step}, worker {self.peers.worker} runs virtual nodes {group.nodes[0]}-{group.nodes[-1]} "
-            f"in a group of {group.size}{', as chief' if seat.is_chief else ''}"
+            f"in a group of {group.size}{f' over {seat.engine}' if seat.engine else ''}"
+            f"{', as chief' if seat.is_chief else ''}"
         )

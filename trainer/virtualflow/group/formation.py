@@ -8,17 +8,18 @@ from dataclasses import dataclass
 
 from virtualflow import codec, numerics
 from virtualflow.agent.link import OperatorLink
-from virtualflow.engines.engine import Endpoint, Engine
+from virtualflow.engines.choice import Engines
+from virtualflow.engines.engine import EngineError
 from virtualflow.group.alone import Alone
 from virtualflow.group.call import Call
 from virtualflow.group.journal import Journal
 from virtualflow.group.peers import Overtaken, Peers
 from virtualflow.group.resumption import Resumption
-from virtualflow.group.task import Tree
+from virtualflow.group.task import Interrupted, Tree
 from virtualflow.group.together import Together
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.mapping import Mapping
-from virtualflow_api.messages import Membership, Peer
+from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership, Peer
 
 
 @dataclass(frozen=True)
@@ -34,19 +35,22 @@ class Seat:
     def is_chief(self) -> bool:
         return self.group.rank == self.group.chief_rank
 
+    @property
+    def engine(self) -> str | None:
+        return self.group.engine.name if isinstance(self.group, Together) else None
+
 
 @dataclass
 class Formation:
     virtual_nodes: int
     peers: Peers
-    engine: Engine
+    engines: Engines
     lanes: Lanes
     journal: Journal
     resumption: Resumption
     link: OperatorLink
 
     def __post_init__(self) -> None:
-        self._numerics = numerics.describe()
         self._may_have_drifted = False
 
     def join(self, call: Call, membership: Membership, seat: Seat | None) -> tuple[Seat, Tree]:
@@ -100,8 +104,8 @@ class Formation:
             "tick": call.tick if self.peers.holds_state else -1,
             "checksum": state and codec.checksum(state),
             "fingerprint": call.fingerprint,
-            "numerics": self._numerics,
-            "port": self.engine.port,
+            "numerics": numerics.describe(),
+            **self.engines.greeting(),
             "summary": self.journal.summary(),
         }
         self.peers.withdraw()
@@ -141,26 +145,41 @@ class Formation:
             raise Overtaken
 
     def _connect(self, call: Call, membership: Membership, hellos: dict[int, Tree]) -> Alone | Together:
-        if len(membership.members) == 1:
-            return Alone(self.virtual_nodes, self.lanes)
+        self.engines.release()
+        hellos = {member: hellos[member] for member in membership.member_ids}
+        if len(hellos) > 1 and (reason := self.engines.why_not_nccl(hellos)):
+            self.link.warn(NCCL_UNUSED, f"Gradients pass through host memory and not over NCCL, because {reason}.")
+        else:
+            self.link.withdraw(NCCL_UNUSED)
+        group = self._form(call, membership, hellos) if len(hellos) > 1 else Alone(self.virtual_nodes, self.lanes)
+        self.link.withdraw(NOT_CONNECTED)
+        return group
+
+    def _form(self, call: Call, membership: Membership, hellos: dict[int, Tree]) -> Together:
         me = self.peers.worker
-        endpoints = [
-            Endpoint(peer.id, peer.address, hellos[peer.id]["port"], gpu=bool(hellos[peer.id]["numerics"]["GPU"]))
-            for peer in membership.members
-        ]
-        self.engine.form(membership.number, endpoints)
-        key = ("formed", membership.number, call.index, 0)
-        self.peers.post(key, True)
-        self.peers.fetch([peer for peer in membership.members if peer.id != me], key)
-        mapping = Mapping.even(self.virtual_nodes, len(membership.members))
-        group = Together(membership, me, mapping, self.engine, self.lanes, self.link)
-        group.check()
+        rank = membership.member_ids.index(me)
+
+        def meet(value: Tree) -> list[Tree]:
+            key = ("formed", membership.number, call.index, 0)
+            self.peers.post(key, value)
+            others = self.peers.fetch([peer for peer in membership.members if peer.id != me], key)
+            return [*others[:rank], value, *others[rank:]]
+
+        try:
+            engine = self.engines.form(membership, rank, hellos, meet)
+            group = Together(
+                membership, me, Mapping.even(self.virtual_nodes, len(hellos)), engine, self.lanes, self.link
+            )
+            group.check()
+        except EngineError as error:
+            if not self.link.interrupts(membership.number):
+                self.link.warn(NOT_CONNECTED, f"Worker {me} could not connect to its group: {error}")
+            raise Interrupted(str(error)) from None
         return group
 
     def _note_numerics(self, kinds: list[dict[str, str]]) -> None:
         self.journal.merge({"numerics": kinds})
-        first, *rest = self.journal.numerics
-        if names := [name for name in first if any(other.get(name) != first[name] for other in rest)]:
+        if names := numerics.differences(self.journal.numerics):
             self.link.warn(
                 "NotReproducible",
                 f"Workers of this job have differed in: {', '.join(names)}. They keep equal weights, but the run is no "

@@ -9,6 +9,8 @@ from virtualflow import codec
 from virtualflow.agent.link import OperatorLink
 from virtualflow.engines.engine import Engine, EngineError
 from virtualflow.engines.exchange import MAX_WORD, Exchange
+from virtualflow.engines.nccl import NcclEngine
+from virtualflow.engines.nccl_exchange import NcclExchange
 from virtualflow.group.balancer import Balancer
 from virtualflow.group.pace import Stopwatch
 from virtualflow.group.task import Interrupted, Total, Tree
@@ -29,14 +31,15 @@ class Together:
         """Every member has been sent a newer membership. All of them learn this in the same exchange."""
         self.balancer = Balancer(mapping, self.rank, lanes.count, lanes.exact)
         self._number = membership.number
-        self._engine = engine
+        self.engine = engine
         self._lanes = lanes
         self._link = link
         self._take(mapping)
 
     def check(self) -> None:
-        with self._exchanging():
-            self._exchange.check()
+        self._link.start("waiting_seconds")
+        self._exchange.check()
+        self._link.start("busy_seconds")
 
     def rebalance(self) -> bool:
         """Called by every member after every tick. Returns whether the mapping has changed."""
@@ -70,9 +73,8 @@ class Together:
         self.stopwatch = Stopwatch()
         self.nodes = mapping.nodes(self.rank)
         self._virtual_nodes = mapping.virtual_nodes
-        self._exchange = Exchange(
-            self._engine, mapping, self.rank, lambda: link.start("waiting_seconds"), self._lanes.exact
-        )
+        kind = NcclExchange if isinstance(self.engine, NcclEngine) else Exchange
+        self._exchange = kind(self.engine, mapping, self.rank, lambda: link.start("waiting_seconds"), self._lanes.exact)
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:

@@ -13,8 +13,9 @@ from virtualflow.agent.server import Agent
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store
 from virtualflow.checkpoint.writer import Writer
+from virtualflow.engines.choice import Engines
 from virtualflow.engines.collectives import CollectiveEngine
-from virtualflow.engines.engine import Engine
+from virtualflow.engines.nccl import CONNECT_SECONDS, NcclEngine
 from virtualflow.engines.sockets import Sockets
 from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.errors import FatalError
@@ -30,10 +31,11 @@ from virtualflow.group.resumption import Resumption, make_checkpoint
 from virtualflow.group.task import Task, Tree
 from virtualflow.logs import log
 from virtualflow.step.lanes import Lanes
-from virtualflow_api.messages import Outcome, Port, Progress, State, Verdict, WorkerConfig
+from virtualflow_api.messages import MAX_NAME, NOT_CONNECTED, Outcome, Port, Progress, State, Verdict, WorkerConfig
 
 OPERATOR_PATIENCE_SECONDS = 5
 FLUSH_SECONDS = 120
+SLOW_CONNECT_SECONDS = 30
 
 
 class Worker:
@@ -47,9 +49,10 @@ class Worker:
         self._sockets = Sockets(config.listen, key)
         self._output: Output | None = None
 
-    def start(self, lanes: Lanes) -> None:
+    def start(self, lanes: Lanes, devices: str) -> None:
         config, link = self.config, self.link
-        self._engine = self._make_engine()
+        link.update(devices=devices[:MAX_NAME])
+        self._engines = self._make_engines(lanes.has_gpus)
         self._calls = 0
         self._script = fingerprint.of_script()
         self._subjects: dict[int, weakref.ref[object]] = {}
@@ -61,7 +64,7 @@ class Worker:
         self._peers = peers = Peers(config.id, self._sockets, journal, link)
         self._resumption = Resumption(self._store, journal, link)
         self._chiefdom = Chiefdom(config.id, journal, link)
-        formation = Formation(config.virtual_nodes, peers, self._engine, lanes, journal, self._resumption, link)
+        formation = Formation(config.virtual_nodes, peers, self._engines, lanes, journal, self._resumption, link)
         self._loop = ElasticLoop(formation, peers, journal, link, self._writer, HistoryFile(config.history, config.id))
         link.progress, link.pace = self._progress, self._loop.pace
         link.listeners.append(self._obey)
@@ -160,17 +163,31 @@ class Worker:
         if self._output:
             self._output.upload()
 
-    def _make_engine(self) -> Engine:
+    def _make_engines(self, has_gpus: bool) -> Engines:
         if self.config.engine == "zeromq":
-            return ZeroMQEngine(self.config.id, Port.ENGINE, self._sockets)
-        hung = Outcome(verdict=Verdict.LEFT, message="An aborted exchange did not return.")
+            return Engines(ZeroMQEngine(self.config.id, Port.ENGINE, self._sockets))
+
+        def on_hang() -> None:
+            self._process.exit(Outcome(verdict=Verdict.LEFT, message="An aborted exchange did not return."))
+
         port = Port.ENGINE if self.config.listen == "*" else _free_port()
-        return CollectiveEngine(self.config.id, port, on_hang=lambda: self._process.exit(hung))
+        nccl = NcclEngine(self._on_connecting, on_hang) if has_gpus else None
+        return Engines(CollectiveEngine(self.config.id, port, on_hang), nccl)
+
+    def _on_connecting(self, seconds: float) -> None:
+        # NCCL may take longer than the operator lets a group wait, so it has a limit of its own.
+        self.link.start("waiting_seconds")
+        if seconds > SLOW_CONNECT_SECONDS:
+            self.link.warn(
+                NOT_CONNECTED,
+                f"NCCL has been connecting for over {SLOW_CONNECT_SECONDS} s, and is given {CONNECT_SECONDS}. Check "
+                "that workers reach each other on all ports. With NCCL_DEBUG=INFO their logs show what it tries.",
+            )
 
     def _obey(self) -> None:
         link = self.link
         if number := link.membership.number if link.abandoned else link.membership.interrupts:
-            self._engine.abort(number)
+            self._engines.abort(number)
         dismissed = link.orders and self.config.id in link.orders.dismissed
         if dismissed or (link.abandoned and not self._is_needed()):
             threading.Thread(target=self._leave, daemon=True).start()

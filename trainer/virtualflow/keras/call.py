@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import keras
 from keras.src.random.seed_generator import global_seed_generator
 
-from virtualflow import runtime
+from virtualflow import numerics, runtime
 from virtualflow.data.reading import Reading
 from virtualflow.errors import FatalError
 from virtualflow.group.task import Group, Part, Tree
@@ -125,6 +125,8 @@ class Call:
     def add(self, sweep: Sweep) -> Sweep:
         self.sweeps.append(sweep)
         self.parts[f"{sweep.role}_steps"] = sweep
+        # Only workers with equal numerics share this name, and those must not differ in what they compile.
+        self.fingerprint[f"XLA for {sweep.role} under {numerics.key()}"] = str(sweep.step.compiled)
         return sweep
 
     @property

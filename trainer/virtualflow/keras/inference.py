@@ -9,21 +9,22 @@ import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
 
 from virtualflow import runtime
-from virtualflow.data.batch import Batch, Layout, Source, is_composite
+from virtualflow.data.batch import Batch, Source, is_composite
 from virtualflow.data.reading import Reading
 from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
 from virtualflow.group.task import Group, Tree
 from virtualflow.keras.call import Call, agreed, positive, reportable, with_own_randomness
 from virtualflow.keras.callbacks import Callbacks
+from virtualflow.keras.memory import node_sample
 from virtualflow.keras.spread import stages_of
-from virtualflow.keras.steps import compiled_step, kept, uses_xla
+from virtualflow.keras.steps import compiled_step, compiler_for, kept
 from virtualflow.keras.sweep import Step, Sweep
 from virtualflow.step.compiled import Logs, Proceed, node_inputs
-from virtualflow.step.function import Function
 from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.node import PLACE, Node
+from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.streams import Stream
 from virtualflow_api.messages import Progress
 
@@ -40,7 +41,9 @@ def _joined(outputs: Sequence[Any]) -> Any:
 class Forward:
     """A model's `predict_step`, compiled for one virtual node."""
 
-    def __init__(self, model: keras.Model, layout: Layout) -> None:
+    def __init__(self, model: keras.Model, source: Source, virtual_nodes: int) -> None:
+        layout, sample = source.layout, node_sample(source, virtual_nodes).node(0)
+
         def virtual_node(place: tf.Tensor, *leaves: Any) -> Any:
             with stages_of(model).tracing(), Node(place, None, model.variables) as node:
                 outputs = model.predict_step(layout.nest(leaves))
@@ -48,7 +51,7 @@ class Forward:
                 raise FatalError(f"{variable.path} is changed by a prediction. Change it only if training is true.")
             return outputs
 
-        self.function = Function(virtual_node, [PLACE, *layout.specs], pure=True, xla=uses_xla(model))
+        self.function = NodeFunction(virtual_node, [PLACE], layout.specs, sample, compiler_for(model))
         self._outputs = self.function.traced.structured_outputs
         refuse_hidden_state(self.function.traced.graph, "The model")
         if any(output.shape.rank == 0 for output in tf.nest.flatten(self._outputs)):
@@ -65,6 +68,8 @@ class Predictions:
         self._forward = forward
         self._virtual_nodes = virtual_nodes
         self.pieces: list[list[Any]] = []
+        self.compiled = [forward.function.compiled]
+        self.obstacle = forward.function.obstacle
 
     def save(self) -> Tree:
         return list(self.pieces)
@@ -206,7 +211,8 @@ def predict(
 ) -> Any:
     """Like `model.predict`, shared among the job's workers. Each gets all predictions, in the order of the input."""
     source, stream, virtual_nodes = _open(model, Data(x), batch_size, steps, virtual_nodes)
-    step = Predictions(kept(model, "predict", source.layout, lambda: Forward(model, source.layout)), virtual_nodes)
+    forward = kept(model, "predict", source.layout, lambda: Forward(model, source, virtual_nodes))
+    step = Predictions(forward, virtual_nodes)
     listeners = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
     return step.joined(
         Inference("predict", model, source, step, listeners, stream, virtual_nodes, steps).run()["output"]

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import keras
 import tensorflow as tf
-from keras.src.backend import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.losses.loss import apply_mask
 
 from virtualflow.errors import FatalError

@@ -11,7 +11,7 @@ import tensorflow as tf
 from virtualflow.errors import FatalError
 from virtualflow.group.task import Tree
 from virtualflow.step.effects import unique
-from virtualflow.step.function import Function
+from virtualflow.step.function import Function, trace_own
 
 
 def _snapshot(variable: Any) -> np.ndarray:
@@ -66,7 +66,9 @@ class Checksum:
                 return tf.reduce_sum(tf.square(tf.cast(bits, tf.int64)))
 
         numbers = [value for value in values if value.dtype.is_floating or value.dtype.is_integer]
-        self._function = Function(lambda: tf.convert_to_tensor(list(map(of, numbers)), tf.int64), [], pure=True)
+        self._function = Function(
+            trace_own(lambda: tf.convert_to_tensor(list(map(of, numbers)), tf.int64), []), pure=True
+        )
 
     def __call__(self) -> int:
         return int.from_bytes(hashlib.blake2b(self._function()[0].numpy().tobytes(), digest_size=5).digest())

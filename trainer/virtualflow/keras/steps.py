@@ -11,11 +11,12 @@ from virtualflow import runtime
 from virtualflow.data.batch import Source
 from virtualflow.errors import FatalError
 from virtualflow.keras.custom import check_losses_are_means, overridden_step
-from virtualflow.keras.memory import out_of_memory
+from virtualflow.keras.memory import node_sample, out_of_memory
 from virtualflow.keras.objective import Objective, overrides
 from virtualflow.keras.splits import find_rules
 from virtualflow.keras.spread import stages_of
 from virtualflow.step.compiled import CompiledStep, StepFunction
+from virtualflow.step.xla import Compiler
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ def kept(model: keras.Model, kind: str, settings: Any, make: Callable[[], T]) ->
 
     def key() -> Any:
         trainable = [layer.trainable for layer in model._flatten_layers()]
-        return settings, model._loss_tracker, trainable, stages_of(model).sizes
+        return settings, model._loss_tracker, trainable, stages_of(model).sizes, compiler_for(model)
 
     if kind not in traces.by_kind or traces.by_kind[kind][0] != key():
         made = make()
@@ -68,9 +69,13 @@ def refuse_unsplittable(model: keras.Model, call: str) -> None:
             )
 
 
-def uses_xla(model: keras.Model) -> bool:
-    """As `compile(jit_compile=...)` says, unless the bits must be exact or the model spans devices."""
-    return bool(model.jit_compile) and not runtime.current().exact and not stages_of(model)
+def compiler_for(model: keras.Model) -> Compiler:
+    job = runtime.current()
+    # Under determinism Keras turns `jit_compile` off, whatever the script asked for.
+    default = job.lanes.has_gpus if job.exact else bool(model.jit_compile)
+    xla = default if job.xla is None else job.xla
+    possible = not stages_of(model) and all(layer.supports_jit for layer in model._flatten_layers())
+    return Compiler(xla and possible, job.lanes.has_gpus, job.exact)
 
 
 def compiled_step(
@@ -79,7 +84,10 @@ def compiled_step(
     """`kind` is train or test."""
 
     def compile(function: StepFunction) -> CompiledStep:
-        return CompiledStep(model, function, source.layout, virtual_nodes, uses_xla(model), stages_of(model))
+        sample = node_sample(source, virtual_nodes).node(0)
+        return CompiledStep(
+            model, function, source.layout, virtual_nodes, sample, compiler_for(model), stages_of(model)
+        )
 
     def make() -> CompiledStep:
         objective = Objective(model, kind == "train", virtual_nodes, class_weight)

@@ -22,6 +22,14 @@ _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "
 
 
 class Step(Protocol):
+    @property
+    def compiled(self) -> list[bool]:
+        """For each of its functions, whether XLA compiles it."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why XLA does not compile the virtual node, if it was wanted."""
+
     def try_out(self, batch: Batch, lanes: Lanes) -> None:
         """Rehearses on each device, so that TensorFlow optimises the graphs now."""
 
@@ -91,6 +99,10 @@ class Sweep:
         self._announced, self.stop_flag = saved["announced"], saved["stop"]
 
     def try_out(self, lanes: Lanes) -> None:
+        if self.step.obstacle:
+            warnings.warn(
+                f"The {self.role} step runs without XLA, and so more slowly: {self.step.obstacle}", stacklevel=1
+            )
         try:
             self.step.try_out(node_sample(self._source, self._virtual_nodes), lanes)
         except tf.errors.ResourceExhaustedError as error:

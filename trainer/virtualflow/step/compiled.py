@@ -6,28 +6,32 @@ whole function, showing the code before an update the weights that it saw then, 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.data.batch import Batch, Layout
+from virtualflow.data.batch import Batch, Layout, Leaves
 from virtualflow.errors import FatalError
 from virtualflow.group.task import Group
 from virtualflow.step.effects import Effects, metric_variables, unique
-from virtualflow.step.function import Function
+from virtualflow.step.function import Function, trace
 from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.mapping import node_examples
 from virtualflow.step.node import PLACE, Node, Update
+from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.packing import Packing
 from virtualflow.step.stages import UNCUT, Stages
 from virtualflow.step.streams import Stream
+from virtualflow.step.substitutes import substituted
 from virtualflow.step.sums import Sums
-from virtualflow.step.update import apply_update, summands, summed_gradients
+from virtualflow.step.update import Scattered, apply_update, dense_rows, summands, summed_gradients
+from virtualflow.step.update_function import CompiledUpdate
+from virtualflow.step.xla import PLAIN, Compiler
 
 Logs = dict[str, Any]
 Proceed = Callable[[list[list[int]]], bool]
@@ -49,10 +53,10 @@ def node_inputs(batch: Batch, stream: Stream, virtual_nodes: int, node: int) -> 
 
 @dataclass
 class _Pass:
-    function: Function
+    function: NodeFunction
     packing: Packing
 
-    def __call__(self, totals: tf.Tensor, inputs: Sequence[Any]) -> Sums:
+    def __call__(self, totals: Any, inputs: Sequence[Any]) -> Sums:
         return self.packing.nest(self.function(totals, *inputs))
 
     @cached_property
@@ -67,10 +71,13 @@ class CompiledStep:
         function: StepFunction,
         layout: Layout,
         virtual_nodes: int,
-        xla: bool = False,
+        sample: Leaves,
+        compiler: Compiler = PLAIN,
         stages: Stages = UNCUT,
     ) -> None:
-        self._xla = xla
+        """`sample` is the data of one virtual node."""
+        self._sample = sample
+        self._compiler = compiler
         self._stages = stages
         self._model = model
         self._function = function
@@ -79,10 +86,10 @@ class CompiledStep:
         self._earlier: list[dict[int, tf.Variable]] = []
         self._updates: list[Update] = []
         self._count: _Pass | None = None
-        self._phases: list[tuple[_Pass, Function]] = []
+        self._phases: list[tuple[_Pass, Function | CompiledUpdate]] = []
         self._scalars: list[str] = []
         self._names: list[str] = []
-        self._no_totals = tf.zeros([0], tf.float64)
+        self._no_totals: Any = np.zeros(0)
         self._tried = False
         while not self._trace_phase():
             pass
@@ -97,6 +104,17 @@ class CompiledStep:
         functions = [function for nodes, apply in self._phases for function in (nodes.function, apply)]
         copies = {id(copy) for weights in self._earlier for copy in weights.values()}
         return unique(v for function in functions for v in function.traced.variables if id(v) not in copies)
+
+    @property
+    def compiled(self) -> list[bool]:
+        """For each of its functions, whether XLA compiles it."""
+        passes = [nodes.function.compiled for nodes in (self._count, *(n for n, _ in self._phases)) if nodes]
+        return passes + [isinstance(apply, CompiledUpdate) for _, apply in self._phases]
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why XLA does not compile the virtual node, if it was wanted."""
+        return next(filter(None, (nodes.function.obstacle for nodes, _ in self._phases)), None)
 
     def try_out(self, batch: Batch, lanes: Lanes) -> None:
         if not self._tried:
@@ -178,17 +196,42 @@ class CompiledStep:
         return node, dict(logs)
 
     def _trace_pass(self, tensors_of: Callable[[tf.Tensor, tf.Tensor, Sequence[Any]], Summands]) -> _Pass:
-        packings = []
+        packing: Packing
+        tables: dict[int, keras.Variable] = {}
+        """By their place among the tensors: those whose gradients leave XLA's function, to be made dense."""
 
-        def virtual_node(totals: tf.Tensor, place: tf.Tensor, *leaves: Any) -> Sums:
-            with self._stages.tracing():
+        def virtual_node(compiler: Compiler, totals: tf.Tensor, place: tf.Tensor, *leaves: Any) -> list[Any]:
+            nonlocal packing, tables
+            with self._stages.tracing(), substituted(compiler):
                 tensors, homes = tensors_of(totals, place, leaves)
-            packings.append(Packing(tensors, self._stages, homes))
-            return packings[-1].pack(tensors)
+                dense = [tensor.dense() if isinstance(tensor, Scattered) else tensor for tensor in tensors]
+            packing = Packing(dense, self._stages, homes)
+            tables = {i: t.table for i, t in enumerate(tensors) if isinstance(t, Scattered) and compiler.xla}
+            if not tables:
+                return packing.pack(dense)
+            return [(tensor.indexes, tensor.values) if i in tables else tensor for i, tensor in enumerate(tensors)]
 
-        function = Function(virtual_node, [_TOTALS, PLACE, *self._layout.specs], pure=True, xla=self._xla)
+        def finish(call: Callable[..., Any], tensors: Callable[[], Any]) -> Any:
+            results = call(tensors)
+            if not tables:
+                return results
+            return call(
+                packing.pack,
+                [Scattered(r[0], r[1], tables[i]).dense() if i in tables else r for i, r in enumerate(results)],
+            )
+
+        def trace_for(compiler: Compiler) -> NodeFunction:
+            fixed = [_TOTALS, PLACE]
+            return NodeFunction(
+                partial(virtual_node, compiler), fixed, self._layout.specs, self._sample, compiler, finish
+            )
+
+        function = trace_for(self._compiler)
+        if obstacle := function.obstacle:  # TensorFlow's own kernels are then quicker than what was traced for XLA.
+            function = trace_for(replace(self._compiler, xla=False, gpu=self._compiler.fixes_shapes))
+            function.obstacle = obstacle
         refuse_hidden_state(function.traced.graph, "The model or its step")
-        return _Pass(function, packings[-1])
+        return _Pass(function, packing)
 
     def _trace_phase(self) -> bool:
         """Adds the next phase, and tells whether it is the last."""
@@ -206,7 +249,7 @@ class CompiledStep:
             tensors = effects.collect(node, logs) if last else []
             homes = []
             for update in node.updates[index : index + 1]:
-                tensors += summands(update, sparse=not self._xla)  # XLA needs shapes that do not depend on the data.
+                tensors += summands(update, repeated=self._compiler.fixes_shapes)
                 pairs = zip(update.gradients, update.variables, strict=True)
                 homes = [self._stages.home(variable) for gradient, variable in pairs if gradient is not None]
             return tensors, homes
@@ -224,7 +267,7 @@ class CompiledStep:
                 self._earlier.append({id(variable): self._copy(variable) for variable in update.variables})
 
         @self._stages.tracing()
-        def apply(*sums: Any) -> list[tf.Tensor]:
+        def apply(xla: Any, *sums: Any) -> list[tf.Tensor]:
             tensors = iter(nodes.packing.unpack(sums))
             logs = {}
             if last:
@@ -234,12 +277,22 @@ class CompiledStep:
                 for variable in updates[0].variables:
                     self._earlier[index][id(variable)].assign(variable.value)
             for update in updates:
-                apply_update(update, tensors, xla=not self._stages)  # XLA's function must keep to one device.
+                apply_update(update, tensors, xla)
             # One vector is fetched faster than many scalars.
             self._names = sorted(logs)
             self._scalars = [name for name in self._names if logs[name].shape.rank == 0]
             scalars = [tf.cast(logs.pop(name), tf.float64) for name in self._scalars]
             return [tf.convert_to_tensor(scalars, tf.float64), *(logs[name] for name in sorted(logs))]
 
-        self._phases.append((nodes, Function(apply, nodes.packing.specs, pure=False)))
+        self._phases.append((nodes, self._trace_update(apply, nodes.packing.specs, updates)))
         return last
+
+    def _trace_update(
+        self, apply: Callable[..., Any], specs: list[Any], updates: list[Update]
+    ) -> Function | CompiledUpdate:
+        # XLA's function must keep to one device.
+        if self._compiler.fixes_shapes and not self._stages:
+            lengths = [length for update in updates for length in dense_rows(update)]
+            if not (whole := CompiledUpdate(partial(apply, "all"), specs, lengths, self._compiler)).obstacle:
+                return whole
+        return Function(trace(partial(apply, "none" if self._stages else "large variables"), specs), pure=False)

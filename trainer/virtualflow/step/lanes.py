@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,39 +11,12 @@ from typing import TypeVar
 import tensorflow as tf
 
 from virtualflow.step.mapping import Mapping
+from virtualflow.step.mirrors import Mirror, brought_to, current_mirror, use_mirror
 from virtualflow.step.sums import Sums, add_all
 from virtualflow.step.tree import fold
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-_lane = threading.local()
-
-
-class Mirror:
-    """Copies of variables on a further device, for one run of nodes. Each is refreshed when the run first reads it."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-        self._fresh: set[int] = set()
-
-    def handle(self, variable: tf.Variable) -> tf.Tensor:
-        copies = vars(variable).setdefault("_virtualflow_mirrors", {})
-        if id(variable) not in self._fresh:
-            self._fresh.add(id(variable))
-            # Read where it lives, so that it goes straight from one device to the other.
-            with tf.device(variable.device):
-                value = variable.read_value()
-            if self._device in copies:
-                copies[self._device].assign(value)
-            else:
-                copies[self._device] = tf.Variable(value, trainable=False)
-        return copies[self._device].handle
-
-
-def current_mirror() -> Mirror | None:
-    """None on the first device, where the variables themselves live."""
-    return getattr(_lane, "mirror", None)
 
 
 class Lanes:
@@ -52,7 +24,7 @@ class Lanes:
         """With several `devices`, each is one lane. Otherwise `count` lanes share the one."""
         self.exact = exact
         self._devices = devices if len(devices) > 1 else ()
-        self._has_gpus = any("GPU" in device for device in devices)
+        self.has_gpus = any("GPU" in device for device in devices)
         self._stages = 0
         self.count = len(self._devices) or count
         self._pool: ThreadPoolExecutor | None = None
@@ -69,8 +41,9 @@ class Lanes:
 
     def finish(self) -> None:
         """A call returns before a GPU has done its work, so a clock that times the work must wait here."""
-        if self._has_gpus:
-            tf.test.experimental.sync_devices()
+        if self.has_gpus:
+            with tf.device("/device:GPU:0"):  # Every other device's results pass through it.
+                tf.raw_ops.SyncDevice()
 
     def map(self, compute: Callable[[int], T], nodes: range) -> list[T]:
         """Returns `compute(node)` in the order of the nodes."""
@@ -80,11 +53,12 @@ class Lanes:
     def sums(self, compute: Callable[[int], Sums], nodes: range, virtual_nodes: int) -> list[Sums]:
         """Returns the sum of each block of the tree that `nodes` hold whole, or if not exact, of all in one buffer."""
         if not self.exact:
-            runs = self._runs(compute, nodes, lambda run, results: functools.reduce(add_all, results))
+            runs = self._runs(compute, nodes, lambda run, results: self._home(functools.reduce(add_all, results)))
             return [functools.reduce(add_all, runs)]
 
         def add_up(run: range, results: Iterator[Sums]) -> list[tuple[range, Sums]]:
-            return fold(zip((range(node, node + 1) for node in run), results, strict=True), virtual_nodes, add_all)
+            singles = zip((range(node, node + 1) for node in run), results, strict=True)
+            return [(block, self._home(sums)) for block, sums in fold(singles, virtual_nodes, add_all)]
 
         held = (block for blocks in self._runs(compute, nodes, add_up) for block in blocks)
         return [sums for _, sums in fold(held, virtual_nodes, add_all)]
@@ -107,6 +81,9 @@ class Lanes:
             "Give the job no more GPUs than virtual nodes."
         )
 
+    def _home(self, sums: Sums) -> Sums:
+        return brought_to(self._devices[0], sums) if current_mirror() else sums
+
     def _runs(self, compute: Callable[[int], T], nodes: range, use: Callable[[range, Iterator[T]], R]) -> list[R]:
         """Gives each device a consecutive run of the nodes, and has it `use` their results there."""
         if self.count == 1 or len(nodes) == 1:
@@ -118,9 +95,12 @@ class Lanes:
         def on_device(index: int) -> R:
             places = mapping.nodes(index)
             run = nodes[places.start : places.stop]
-            _lane.mirror = Mirror(self._devices[index]) if index else None
-            with tf.device(self._devices[index]):
-                return use(run, map(compute, run))
+            use_mirror(Mirror(self._devices[index]) if index else None)
+            try:
+                with tf.device(self._devices[index]):
+                    return use(run, map(compute, run))
+            finally:
+                use_mirror(None)  # A model with stages may use this thread next.
 
         return list(self._side_by_side(on_device, range(len(mapping.counts))))
 

@@ -35,13 +35,14 @@ class Packing:
             key = _carrier(self._dtypes[index]), homes[index], index if size >= _OWN_VECTOR else None
             vectors.setdefault(key, []).append(index)
         self._members = list(vectors.values())
+        self._row_kinds = [type(tensors[index]) for index in self._tables]
         self._homes = [home for _, home, _ in vectors] + [homes[index] for index in self._tables]
         self.specs: list[Any] = [
             tf.TensorSpec([sum(self._sizes[index] for index in members) if members else 1], dtype)
             for (dtype, _, _), members in vectors.items()
         ]
-        for index in self._tables:
-            self.specs.append(Rows(*(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in tensors[index])))
+        for index, kind in zip(self._tables, self._row_kinds, strict=True):
+            self.specs.append(kind(*(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in tensors[index])))
 
     def pack(self, tensors: Sequence[tf.Tensor | Rows]) -> Sums:
         vectors = []
@@ -54,7 +55,8 @@ class Packing:
     def nest(self, flat: list[tf.Tensor]) -> Sums:
         """Makes `Rows` again of what a traced function has flattened."""
         vectors = len(self._members)
-        return [*flat[:vectors], *map(Rows, flat[vectors::2], flat[vectors + 1 :: 2])]
+        tables = zip(self._row_kinds, flat[vectors::2], flat[vectors + 1 :: 2], strict=True)
+        return [*flat[:vectors], *(kind(indexes, values) for kind, indexes, values in tables)]
 
     def unpack(self, sums: Sequence[tf.Tensor | Rows]) -> list[tf.Tensor | Rows]:
         tensors = dict(zip(self._tables, sums[len(self._members) :], strict=True))

@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from virtualflow.step.effects import replaced
 from virtualflow.step.placement import place_beside_inputs

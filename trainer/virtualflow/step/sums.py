@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+HOST = "/device:CPU:0"
+
 
 class Rows(NamedTuple):
     """The rows of a large table that are not zero, each once, such as an embedding's gradient."""
 
     indexes: tf.Tensor
     values: tf.Tensor
+
+
+class RepeatedRows(Rows):
+    """`Rows` that may come more than once, in the order of the virtual nodes. They are added up at the update.
+
+    Only a kernel can tell how many rows are distinct, and on a GPU the host would wait for it at every addition.
+    """
 
 
 Sums = list[tf.Tensor | Rows]
@@ -35,6 +44,8 @@ def beside(value: tf.Tensor | Rows) -> AbstractContextManager[Any]:
 def add(left: tf.Tensor | Rows, right: tf.Tensor | Rows) -> tf.Tensor | Rows:
     """NumPy's addition would treat denormal numbers differently."""
     with beside(left):
+        if isinstance(left, RepeatedRows):
+            return RepeatedRows(*map(joined, zip(left, right, strict=True)))
         if isinstance(left, Rows):
             return merged(*map(joined, zip(left, right, strict=True)))
         return tf.raw_ops.AddV2(x=left, y=right)
@@ -59,7 +70,7 @@ def span(tensor: tf.Tensor, start: int, count: int) -> tf.Tensor:
 
 
 @functools.lru_cache(4096)
-def constant(*numbers: int) -> tf.Tensor:
+def constant(*numbers: int, dtype: tf.DType = tf.int64) -> tf.Tensor:
     """Given a list in place of this tensor, an operation takes several times as long."""
-    with tf.device("/device:CPU:0"):
-        return tf.constant(numbers, tf.int64)
+    with tf.device(HOST):
+        return tf.constant(numbers, dtype)

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
 
 from virtualflow.step.effects import replaced
 from virtualflow.step.node import Update
-from virtualflow.step.sums import Rows, merged
+from virtualflow.step.row_updates import subtracting_totals_once
+from virtualflow.step.sums import RepeatedRows, Rows, merged
 
 LARGE = 1 << 20
 """From this many elements on, a variable's gradient stays sparse if it is, and its update is worth compiling."""
@@ -18,20 +20,48 @@ LARGE = 1 << 20
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "Adagrad", "Adadelta", "RMSprop", "Lion")
 
 
-def summands(update: Update, sparse: bool) -> list[tf.Tensor | Rows]:
+@dataclass(frozen=True)
+class Scattered:
+    """The gradient of a small table. It is summed as a dense one, which must be made outside XLA."""
+
+    indexes: tf.Tensor
+    values: tf.Tensor
+    table: keras.Variable
+
+    def dense(self) -> tf.Tensor:
+        total = tf.math.unsorted_segment_sum(self.values, self.indexes, self.table.shape[0])
+        return tf.ensure_shape(total, self.table.shape)
+
+
+def summands(update: Update, repeated: bool) -> list[tf.Tensor | Rows | Scattered]:
+    """With `repeated`, a large table's rows are not merged."""
     gradients = [
-        _summand(gradient, variable, sparse)
+        _summand(gradient, variable, repeated)
         for gradient, variable in zip(update.gradients, update.variables, strict=True)
         if gradient is not None
     ]
     return gradients if update.denominator is None else [update.denominator, *gradients]
 
 
-def _summand(gradient: Any, variable: keras.Variable, sparse: bool) -> tf.Tensor | Rows:
-    if sparse and isinstance(gradient, tf.IndexedSlices) and gradient.dtype == tf.float32 and _is_large(variable):
-        indexes, values = merged(tf.cast(gradient.indices, tf.int64), gradient.values)
-        return Rows(indexes, tf.ensure_shape(values, [None, *variable.shape[1:]]))
-    return tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
+def _summand(gradient: Any, variable: keras.Variable, repeated: bool) -> tf.Tensor | Rows | Scattered:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
+    if not _stays_sparse(gradient, variable):
+        return Scattered(gradient.indices, gradient.values, variable)
+    rows = (RepeatedRows if repeated else merged)(tf.cast(gradient.indices, tf.int64), gradient.values)
+    rows.values.set_shape([None, *variable.shape[1:]])
+    return rows
+
+
+def dense_rows(update: Update) -> list[int | None]:
+    """For each gradient that is summed as `Rows`: its table's length, or None if the update needs only those rows."""
+    pairs = zip(update.gradients, update.variables, strict=True)
+    lengths = [variable.shape[0] for gradient, variable in pairs if _stays_sparse(gradient, variable)]
+    return [None] * len(lengths) if _touches_only_given_rows(update.optimizer) else lengths
+
+
+def _stays_sparse(gradient: Any, variable: keras.Variable) -> bool:
+    return isinstance(gradient, tf.IndexedSlices) and gradient.dtype == tf.float32 and _is_large(variable)
 
 
 def summed_gradients(update: Update, sums: Iterator[Any]) -> list[Any]:
@@ -50,16 +80,18 @@ def summed_gradients(update: Update, sums: Iterator[Any]) -> list[Any]:
     return [None if gradient is None else finished(next(sums), variable) for gradient, variable in pairs]
 
 
-def apply_update(update: Update, sums: Iterator[Any], xla: bool) -> None:
+def apply_update(update: Update, sums: Iterator[Any], xla: Literal["all", "large variables", "none"]) -> None:
+    """`xla` says what is compiled. For all of it, the caller compiles this trace, and gives `totalled` rows."""
     optimizer, gradients = update.optimizer, summed_gradients(update, sums)
     if not _touches_only_given_rows(optimizer):
         gradients = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
     inner = getattr(optimizer, "inner_optimizer", optimizer)
+    ways = {"all": subtracting_totals_once, "large variables": _large_updates_compiled, "none": nullcontext}
     # Keras's sum over replicas has nothing to add here, but would bring the gradients of all stages to one device.
-    with replaced(inner, "_all_reduce_sum_gradients", list), _large_updates_compiled(inner) if xla else nullcontext():
+    with replaced(inner, "_all_reduce_sum_gradients", list), ways[xla](inner):  # type: ignore[operator]
         optimizer.apply(gradients, update.variables)
     for gradient, variable in zip(gradients, update.variables, strict=True):
-        if isinstance(gradient, tf.IndexedSlices):
+        if isinstance(gradient, tf.IndexedSlices) and xla != "all":
             # After a write to some of its rows, TensorFlow would copy the whole table for every virtual node's read.
             tf.raw_ops.DisableCopyOnRead(resource=variable.value.handle)
 

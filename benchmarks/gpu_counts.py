@@ -1,0 +1,136 @@
+"""What a training step asks of the GPU, counted on the stand-in for NVIDIA's driver. It says nothing of time.
+
+    python -m benchmarks.gpu_counts [--workloads NAME...] [--only LABEL...]
+
+The interpreter must have TensorFlow's CUDA build. Each figure is a long run's count less a short one's, for a step.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.shapes import SHAPES
+from benchmarks.turns import take_slot, with_the_others
+
+ROOT = Path(__file__).parents[1]
+STAND_IN = ROOT / "tools/gpu-stand-in/gpu-stand-in"
+SHORT, LONG = 2, 10
+WORKLOADS = ["tiny", "mlp-3m", "cnn", "transformer", "embedding", "embedding-sgd"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    gpus: int = 1
+    virtual_nodes: int = 0
+    """Without any, stock Keras."""
+    workers: int = 1
+    xla: bool | None = None
+
+
+SETUPS = {
+    "model.fit": Setup(xla=True),
+    "V=1": Setup(virtual_nodes=1),
+    "V=8": Setup(virtual_nodes=8),
+    "V=8, no XLA": Setup(virtual_nodes=8, xla=False),
+    "Mirrored, 4 GPUs": Setup(gpus=4, xla=False),
+    "V=8, 4 GPUs": Setup(gpus=4, virtual_nodes=8),
+    "Mirrored, 2 GPUs": Setup(gpus=2, xla=False),
+    "V=8, 2 workers": Setup(gpus=2, virtual_nodes=8, workers=2),
+}
+
+
+def read_counts(path: Path) -> Counter[str]:
+    """Of one process, over all its GPUs."""
+    counts: Counter[str] = Counter()
+    for name, _, count in map(str.split, path.read_text().splitlines()):
+        counts[name] += int(count)
+    return counts
+
+
+def summary(counts: dict[str, float]) -> dict[str, float]:
+    def total(*parts: str) -> float:
+        return sum(count for name, count in counts.items() if any(part in name for part in parts))
+
+    return {
+        "launches": total("LaunchKernel"),
+        "library calls": total("gemm", "Gemm", "cudnnBackendExecute") + counts.get("cublasLtMatmul", 0),
+        "host waits": total("Synchronize", "copies_to_host"),
+        "uploads": total("copies_from_host"),
+        "NCCL calls": total("nccl_transfers"),
+        "bytes copied": total("bytes_to_host", "bytes_from_host", "bytes_within_gpu", "bytes_between_gpus"),
+    }
+
+
+def count(workload: str, label: str) -> dict[str, float]:
+    """For a step of the first process."""
+    setup = SETUPS[label]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks.gpu_counts", "--train", folder, workload, label]
+        if setup.workers > 1:
+            job = ["--dir", f"{folder}/run", "--replicas", setup.workers, "--virtual-nodes", setup.virtual_nodes]
+            command = [sys.executable, "-m", "virtualflow_cli", "run", "--engine", "tensorflow", *job, "--", *command]
+        command = [STAND_IN, "run", "--python", sys.executable, "--gpus", setup.gpus, "--counts", folder, *command]
+        env = os.environ | {"PROCESSES": str(setup.workers), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+        done = subprocess.run(list(map(str, command)), cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
+        if done.returncode:
+            raise RuntimeError(f"{workload}, {label} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+        return summary(json.loads(next(Path(folder).glob("*.json")).read_text()))
+
+
+def train(folder: Path, workload: str, setup: Setup) -> None:
+    import tensorflow as tf
+
+    import virtualflow as vf  # Also for stock Keras, which would not find the GPU with TensorFlow 2.21.0.
+    from benchmarks import workloads
+    from virtualflow.keras.epochs import Fit
+
+    if setup.virtual_nodes:
+        Fit.prepare = with_the_others(Fit.prepare, folder, take_slot(folder, 0))
+        vf.init(xla=setup.xla)
+    mirrored = setup.gpus > 1 and not setup.virtual_nodes
+    with tf.distribute.MirroredStrategy().scope() if mirrored else contextlib.nullcontext():
+        work = workloads.load(workload, **({} if setup.virtual_nodes else {"jit_compile": setup.xla}))
+
+    def fit(steps: int) -> Counter[str]:
+        rows = [index % len(work.x) for index in range(steps * work.batch_size)]
+        options = {"x": work.x[rows], "y": work.y[rows], "batch_size": work.batch_size, "verbose": 0}
+        path = folder / f"{os.getpid()}.txt"
+        before = read_counts(path)
+        vf.fit(work.model, virtual_nodes=setup.virtual_nodes, **options) if setup.virtual_nodes else work.model.fit(
+            **options
+        )
+        return read_counts(path) - before
+
+    fit(SHORT)
+    short, long = fit(SHORT), fit(LONG)
+    if not setup.virtual_nodes or vf.is_chief():
+        (folder / "step.json").write_text(
+            json.dumps({name: (long[name] - short[name]) / (LONG - SHORT) for name in long})
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=WORKLOADS)
+    parser.add_argument("--only", nargs="+", choices=SETUPS, default=list(SETUPS), metavar="LABEL")
+    parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.train:
+        folder, workload, label = options.train
+        return train(Path(folder), workload, SETUPS[label])
+    print(f"| Workload | Setup | {' | '.join(summary({}))} |")
+    for workload in options.workloads:
+        for label in options.only:
+            cells = " | ".join(f"{value:,.0f}" for value in count(workload, label).values())
+            print(f"| `{workload}` | {label} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""`virtualflow doctor`. TensorFlow runs only in other processes, so that its crash is one more finding."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from virtualflow_api import __version__
+from virtualflow_api.status import Phase
+from virtualflow_cli.run import job_of_command
+from virtualflow_cli.wording import notable_conditions, printable
+from virtualflow_operator.local import controller
+from virtualflow_operator.local.folder import JobFolder, revised
+
+VIRTUAL_NODES = 4
+PATIENCE_SECONDS = 600
+HERE = Path(__file__).parent
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "FAILED", "skipped"]
+    name: str
+    detail: str
+
+
+class Crashed(Exception):
+    pass
+
+
+def main(arguments: Namespace) -> int:
+    print(f"virtualflow doctor: {__version__}, Python {platform.python_version()}, {platform.platform()}", flush=True)
+    failed = []
+    with tempfile.TemporaryDirectory(prefix="virtualflow-doctor-") as folder:
+        for finding in _examine(Path(folder)):
+            detail = finding.detail.strip().replace("\n", "\n" + " " * 10)
+            print(printable(f"{f'[{finding.verdict}]':<10}{finding.name}: {detail}"), flush=True)
+            failed += [finding.name] * (finding.verdict == "FAILED")
+    print(f"Failed: {', '.join(failed)}." if failed else "All is well.")
+    return int(bool(failed))
+
+
+def _examine(folder: Path) -> Iterator[Finding]:
+    try:
+        seen = _run("probe.py", folder)
+    except Crashed as error:
+        yield Finding("FAILED", "TensorFlow", str(error))
+        return
+    for name, value in seen["settings"].items():
+        print(printable(f"  {name}: {value}"))
+    findings = [Finding(*finding) for finding in seen["findings"]]
+    yield from findings
+    if any(finding.name == "devices" and finding.verdict == "FAILED" for finding in findings):
+        return
+    gpus: list[str] = seen["gpus"]
+    try:
+        runs = {"one device": _run("train.py", folder, *gpus[:1])}
+        if len(gpus) > 1:
+            runs[f"{len(gpus)} GPUs in one worker"] = _run("train.py", folder)
+    except Crashed as error:
+        yield Finding("FAILED", "training", str(error))
+        return
+    losses = runs["one device"]["losses"]
+    learns = 0 < losses[-1] < losses[0]
+    yield Finding("ok" if learns else "FAILED", "training", f"the loss went from {losses[0]:.4g} to {losses[-1]:.4g}")
+    digests = {name: run["digest"] for name, run in runs.items()}
+    sound = learns and not any(f.name.startswith("arithmetic") and f.verdict == "FAILED" for f in findings)
+    yield from _examine_job(folder, len(gpus), digests)
+    told = "".join(f"\n{digest[:16]} on {name}" for name, digest in digests.items())
+    if len(set(digests.values())) > 1:
+        yield Finding("FAILED", "equal bits", f"the weights differ{told}")
+    elif sound and len(digests) > 1:
+        yield Finding("ok", "equal bits", f"the weights are the same{told}")
+    else:
+        yield Finding("skipped", "equal bits", "there are no two sound runs to compare")
+
+
+def _examine_job(folder: Path, gpus: int, digests: dict[str, str]) -> Iterator[Finding]:
+    """Adds the job's digest to `digests`."""
+    workers, run = min(max(gpus, 2), VIRTUAL_NODES), JobFolder(folder / "job")
+    job = job_of_command([sys.executable, str(HERE / "train.py"), os.devnull, str(run.path)], run.path)
+    limits = {"backoff_limit": 0, "active_deadline_seconds": PATIENCE_SECONDS, "silence_seconds": 60}
+    job.spec = revised(job.spec, virtual_nodes=VIRTUAL_NODES, replicas=workers, **limits)
+    job = controller.run(job, run, "tensorflow" if gpus > 1 else "zeromq", echo=False)
+    status, name = job.status, "NCCL between processes" if gpus > 1 else "exchange between processes"
+    if not status.finished:
+        raise KeyboardInterrupt
+    notes = "".join(f"\n{c.type}: {c.message}" for c in notable_conditions(job) if c.type != "Complete")
+    if status.phase != Phase.SUCCEEDED or status.replicas != workers or not status.digest:
+        yield Finding("FAILED", name, f"{status.replicas} of {workers} workers trained together{notes}")
+        return
+    digests[f"{workers} workers"] = status.digest
+    right = gpus < 2 or status.engine == "nccl"
+    yield Finding("ok" if right else "FAILED", name, f"{workers} workers trained over {status.engine}{notes}")
+    if gpus < 2:
+        yield Finding(
+            "skipped", "NCCL between processes", f"it needs two GPUs, and there {'is 1' if gpus else 'are none'}"
+        )
+
+
+def _run(script: str, folder: Path, only_gpu: str | None = None) -> Any:
+    """Runs one of this package's scripts, and returns what it wrote."""
+    result = folder / "result.json"
+    env = os.environ | ({"CUDA_VISIBLE_DEVICES": only_gpu} if only_gpu else {})
+    command = [sys.executable, str(HERE / script), str(result)]
+    try:
+        done = subprocess.run(command, env=env, capture_output=True, errors="replace", timeout=PATIENCE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise Crashed(f"it did not end within {PATIENCE_SECONDS} s") from None
+    if done.returncode:
+        raise Crashed(f"exit code {done.returncode}\n" + "\n".join(done.stderr.splitlines()[-12:]))
+    return json.loads(result.read_bytes())

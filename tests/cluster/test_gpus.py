@@ -1,0 +1,83 @@
+"""The GPU image, with tools/gpu-stand-in mounted where GKE mounts the driver."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from benchmarks.gpu_counts import read_counts
+from tests.cluster.jobs import Job, condition, manifest
+from tests.cluster.kubectl import ROOT, TRAINER_IMAGE, setting
+from tests.cluster.pools import advertised, gpus
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def nodes(release):
+    with advertised(release.kubectl, 4) as names:
+        yield names
+
+
+@pytest.mark.gpu
+def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl, nodes):
+    image = setting("GPU_IMAGE", "the trainer image that was built for GPUs")
+    on_nodes = setting("SHARED_PATH", "a folder that is the same on all nodes")
+    here = Path(setting("SHARED_PATH_HERE", "that folder's path on this machine"), kubectl.namespace)
+    shutil.copytree(setting("STAND_IN", "what `gpu-stand-in build` prints"), here / "driver", symlinks=True)
+    for folder in (here / "driver", here):
+        folder.chmod(0o777)
+
+    resource = yaml.safe_load((ROOT / "examples/fashion-mnist/job.yaml").read_text())
+    resource["spec"] |= {"replicas": 2, "silenceSeconds": 120}
+    pod = resource["spec"]["template"]["spec"]
+    pod["volumes"] = [{"name": "shared", "hostPath": {"path": on_nodes}}]
+    env = {
+        "GPU_STAND_IN_COUNTS": "/tmp",
+        "GPU_STAND_IN_NCCL_FOLDER": "/meeting",
+        "GPU_STAND_IN_NCCL_START_SECONDS": "3",
+        "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
+    }
+    pod["containers"][0] |= gpus(1) | {
+        "image": image,
+        "args": [f"--epochs={os.environ.get('VIRTUALFLOW_TEST_GPU_EPOCHS', 12)}"],
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+        "volumeMounts": [
+            {"name": "shared", "subPath": f"{kubectl.namespace}/driver", "mountPath": "/usr/local/nvidia/lib64"},
+            {"name": "shared", "subPath": kubectl.namespace, "mountPath": "/meeting"},
+        ],
+    }
+    job = Job.apply(kubectl, resource)
+
+    def trains_on_gpus(size, without=()):
+        status = job.await_group(size, without)
+        assert [(w["devices"], w["engine"]) for w in status["workers"]] == [("1 x GPU stand-in", "nccl")] * size
+        return status
+
+    trains_on_gpus(2)
+    job.scale(3)
+    status = trains_on_gpus(3)
+    assert re.search(r"ENGINE +DEVICES\n.* nccl +1 x GPU stand-in each", kubectl("get", "vfj"))
+    chief = next(worker["name"] for worker in status["workers"] if worker.get("chief"))
+    kubectl("delete", "pod", chief, "--force", "--grace-period=0")
+    trains_on_gpus(3, without=[chief])
+    job.scale(2)
+    survivor = trains_on_gpus(2)["workers"][0]["name"]
+
+    (here / "counts").write_text(kubectl("exec", survivor, "--", "cat", "/tmp/1.txt"))
+    counts = read_counts(here / "counts")
+    assert counts["cudnnBackendExecute"] and counts["ncclSend"] and counts["bytes_into_nccl"] > 10**7
+    status = job.await_phase("Succeeded")
+    assert status["step"] == status["totalSteps"] or not status.get("totalSteps"), json.dumps(status)
+    assert [resize["to"] for resize in status["resizes"]][-4:] == [3, 2, 3, 2]
+    assert "without XLA" not in kubectl("logs", survivor)
+
+
+def test_a_job_that_asks_for_a_gpu_with_the_cpu_image_fails_and_says_what_to_build(kubectl, nodes):
+    container = gpus(1) | {"image": TRAINER_IMAGE, "command": ["python", "/app/train.py"]}
+    failed = condition(Job.apply(kubectl, manifest("cpu-image", container)).await_phase("Failed"), "Failed")
+    assert failed["reason"] == "GpuUnusable" and "built without CUDA" in failed["message"]

@@ -1,0 +1,31 @@
+"""Limits on what a step asks of the GPU. These are counts of calls, which no machine's speed changes."""
+
+import pytest
+
+from benchmarks.gpu_counts import count
+from benchmarks.shapes import SHAPES
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("libraries")]
+
+
+def test_a_step_launches_about_as_many_kernels_as_keras_and_the_host_waits_no_more_often():
+    theirs, ours = count("tiny", "model.fit"), count("tiny", "V=1")
+    assert 0 < ours["launches"] <= 1.2 * theirs["launches"]
+    assert ours["host waits"] <= theirs["host waits"] == 4
+
+
+@pytest.mark.parametrize("workload", ["cnn", "transformer"])
+def test_the_hosts_waits_do_not_grow_with_virtual_nodes_gpus_or_variables(workload):
+    assert 0 < count(workload, "V=8, 4 GPUs")["host waits"] <= 4
+
+
+def test_two_workers_exchange_three_million_weights_in_few_calls():
+    counts = count("mlp-3m", "V=8, 2 workers")
+    assert 0 < counts["NCCL calls"] <= 4 and counts["host waits"] <= 6
+
+
+def test_sgd_copies_an_embeddings_rows_and_not_its_table():
+    counts, shape = count("embedding-sgd", "V=8"), SHAPES["embedding-sgd"]
+    rows_bytes = shape.batch_size * shape.example[0] * 64 * 4
+    assert counts["bytes copied"] < 3.2 * rows_bytes  # Once for each level of the tree.
+    assert counts["host waits"] <= 4

@@ -1,0 +1,69 @@
+"""What `import virtualflow` does before all else: make GPUs findable, and check untested frameworks."""
+
+import importlib
+import warnings
+from functools import reduce
+
+from virtualflow.gpu import libraries
+
+TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 15), (3, 16))}
+
+PRIVATE_NAMES = {
+    "tensorflow.python.pywrap_tfe": "TFE_NewContext TFE_NewContextOptions TFE_ContextOptionsSetConfig "
+    "TFE_DeleteContextOptions TFE_EnableCollectiveOps TFE_AbortCollectiveOps TFE_FromDlpackCapsule TFE_Py_Execute",
+    "tensorflow.compiler.tf2xla.python.xla": "optimization_barrier",
+    "tensorflow.python.eager.context": "context Context.config Context.function_call_options",
+    "tensorflow.python.eager.core": "_NotOkStatusException _status_to_exception",
+    "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
+    "tensorflow.python.framework.config": "enable_op_determinism disable_op_determinism",
+    "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",
+    "tensorflow.python.ops.nn_ops": "_sparse_softmax_cross_entropy_with_rank_2_logits",
+    "tensorflow": "Operation._set_device raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
+    "keras": "Model._flatten_layers Model._get_own_metrics Model._compute_loss Model._flatten_metrics_in_order "
+    "Variable._initialize Optimizer._all_reduce_sum_gradients Optimizer._distributed_tf_update_step",
+    "keras.src.backend.common.global_state": "set_global_attribute",
+    "keras.src.backend.common.masking": "get_keras_mask set_keras_mask",
+    "keras.src.backend.common.stateless_scope": "get_stateless_scope",
+    "keras.src.backend.common.variables": "initialize_all_variables",
+    "keras.src.backend.tensorflow.trainer": "potentially_ragged_concat",
+    "keras.src.losses.loss": "apply_mask",
+    "keras.src.random.seed_generator": "global_seed_generator",
+    "keras.src.saving.saving_lib": "H5IOStore _save_state",
+    "keras.src.utils.file_utils": "File exists is_remote_path",
+}
+"""What VirtualFlow uses of the two beyond their public interfaces, as far as it can be seen without running a model."""
+
+
+def missing_names() -> list[str]:
+    missing = []
+    for module, names in PRIVATE_NAMES.items():
+        for name in names.split():
+            try:
+                reduce(getattr, name.split("."), importlib.import_module(module))
+            except (ImportError, AttributeError):
+                missing.append(f"{module}.{name}")
+    return missing
+
+
+def untested_versions() -> list[str]:
+    versions = {name: importlib.import_module(name).__version__ for name in TESTED}
+    return [
+        f"{name} {versions[name]} (tested: {oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]})"
+        for name, (oldest, newest) in TESTED.items()
+        if not oldest <= tuple(map(int, versions[name].split(".")[:2])) <= newest
+    ]
+
+
+def check_versions() -> None:
+    if untested := " and ".join(untested_versions()):
+        if missing := missing_names():
+            raise ImportError(f"VirtualFlow cannot run on {untested}. It misses: {', '.join(missing)}.")
+        warnings.warn(
+            f"VirtualFlow is not tested with {untested}, but found all that it needs. "
+            "`virtualflow doctor` checks the results.",
+            stacklevel=1,
+        )
+
+
+libraries.preload()
+check_versions()

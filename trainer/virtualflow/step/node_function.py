@@ -1,0 +1,89 @@
+"""A virtual node's function, for each shape of data that occurs."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from virtualflow.step.function import Function, trace, trace_own
+from virtualflow.step.xla import Compiler, call_compiled, call_plainly
+
+Finish = Callable[[Callable[..., Any], Callable[[], Any]], Any]
+"""Takes `call_compiled` or `call_plainly` and a function that returns the node's tensors. Makes the results of them."""
+
+
+def whole(call: Callable[..., Any], tensors: Callable[[], Any]) -> Any:
+    return call(tensors)
+
+
+class NodeFunction:
+    """Users' code is traced once, for any number of rows. Where shapes must be fixed, each number wraps it.
+
+    XLA takes seconds for each new shape, so it gets only those whose examples are shaped like the `sample`'s. Others,
+    such as batches that are padded to their own longest sequence, run without it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        fixed: Sequence[tf.TensorSpec],
+        data: Sequence[Any],
+        sample: Sequence[Any],
+        compiler: Compiler,
+        finish: Finish = whole,
+    ) -> None:
+        """`function` takes arguments of the `fixed` specs, and then the leaves of the data."""
+        self._fixed = len(fixed)
+        self._specs = [*fixed, *data]
+        self._finish = finish
+        self._variants: dict[tuple[Any, ...], Function] = {}
+        self._lock = threading.Lock()
+        self._compiled_shapes: list[Any] | None = None
+        self._general = None
+        self.obstacle: str | None = None
+        """Why XLA is not used, if it was wanted."""
+        if not compiler.fixes_shapes:
+            general = trace(lambda *inputs: finish(call_plainly, lambda: function(*inputs)), self._specs)
+            self._general = Function(general, pure=True)
+            self.traced = self._general.traced
+            return
+        self.traced = trace(function, self._specs)
+        if compiler.xla:
+            # The length of a fixed argument changes nothing but the program's size.
+            known = [tf.TensorSpec([64 if n is None else n for n in spec.shape], spec.dtype) for spec in fixed]
+            self.obstacle = compiler.obstacle(self.traced, [*known, *map(_exact_spec, sample, data)])
+            self._compiled_shapes = None if self.obstacle else [tuple(leaf.shape[1:]) for leaf in sample]
+
+    @property
+    def compiled(self) -> bool:
+        return self._compiled_shapes is not None
+
+    def __call__(self, *arguments: Any) -> list[tf.Tensor]:
+        return (self._general or self._variant(arguments))(*arguments)
+
+    def _variant(self, arguments: Sequence[Any]) -> Function:
+        leaves = arguments[self._fixed :]
+        xla = self._compiled_shapes == [tuple(leaf.shape[1:]) for leaf in leaves]
+        key = xla, leaves[0].shape[0]
+        with self._lock:
+            if key not in self._variants:
+                self._variants[key] = self._build(arguments, xla)
+            return self._variants[key]
+
+    def _build(self, arguments: Sequence[Any], xla: bool) -> Function:
+        def virtual_node(*inputs: Any) -> Any:
+            return self._finish(call_compiled if xla else call_plainly, lambda: self.traced(*inputs))
+
+        specs = list(map(_exact_spec if xla else _spec_with_rows, arguments, self._specs))
+        return Function(trace_own(virtual_node, specs), pure=True, folds_shapes=not xla)
+
+
+def _exact_spec(value: Any, spec: Any) -> Any:
+    return tf.TensorSpec(value.shape, spec.dtype) if isinstance(spec, tf.TensorSpec) else spec
+
+
+def _spec_with_rows(value: Any, spec: Any) -> Any:
+    if isinstance(spec, tf.TensorSpec) and spec.shape.rank:
+        return tf.TensorSpec([value.shape[0], *spec.shape[1:]], spec.dtype)
+    return spec
