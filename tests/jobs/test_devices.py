@@ -65,7 +65,7 @@ def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local
     job.wait_training(1, steps=7)
     status = job.finish()
 
-    assert job.notes("compiled")[job.chief] == [[True, True]]
+    assert job.notes("compiled")[job.chief] == [[True]]
     plain = subprocess.run(
         [
             "taskset",

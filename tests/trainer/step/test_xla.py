@@ -30,6 +30,11 @@ def step_of(model):
     return model._virtualflow_traces.by_kind["train"][1]
 
 
+def compiled(model):
+    """The passes, and then the update."""
+    return [*step_of(model).compiled, step_of(model)._phases[0][1].compiled]
+
+
 def test_a_cnn_with_max_pooling_is_compiled_and_matches_keras():
     def build():
         stack = [layers.Conv2D(4, 2), layers.MaxPooling2D(), layers.Flatten(), layers.Dense(3, "softmax")]
@@ -38,7 +43,7 @@ def test_a_cnn_with_max_pooling_is_compiled_and_matches_keras():
         return model
 
     model, _ = assert_like_keras(build, IMAGES, CLASSES, validation_split=0.2, **FIT)
-    assert step_of(model).compiled == [True, True]
+    assert compiled(model) == [True, True]
     np.testing.assert_allclose(vf.predict(model, IMAGES, verbose=0), model(IMAGES), atol=1e-6)
 
 
@@ -71,7 +76,7 @@ def test_a_label_that_is_no_class_gives_a_loss_of_nan():
 def test_an_embedding_with_repeated_tokens_matches_keras_under_sgd(monkeypatch, large):
     monkeypatch.setattr(update, "LARGE", large)
     model, _ = assert_like_keras(lambda: tagger(regularizer="l2"), TOKENS % 5, TOKENS[:, ::-1], **FIT)
-    assert all(step_of(model).compiled)
+    assert all(compiled(model))
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
@@ -105,7 +110,16 @@ class Python(layers.Layer):
 def test_what_xla_cannot_run_well_runs_without_it_and_says_why(layer, cause):
     with pytest.warns(UserWarning, match=f"train step runs without XLA.*{cause}"):
         model, _ = assert_like_keras(lambda: classifier(layer()), X, CLASSES, **FIT)
-    assert step_of(model).compiled == [False, True]
+    assert compiled(model) == [False, True]
+
+
+def test_an_update_that_xla_refuses_is_applied_once_without_it():
+    class Signed(optimizers.SGD):
+        def update_step(self, gradient, variable, rate):
+            super().update_step(gradient * tf.numpy_function(np.sign, [tf.abs(rate)], rate.dtype), variable, rate)
+
+    model, _ = assert_like_keras(lambda: classifier(optimizer=Signed()), X, CLASSES, **FIT)
+    assert compiled(model) == [True, False]
 
 
 def test_batches_of_other_lengths_than_the_first_are_not_compiled_each():
@@ -122,7 +136,7 @@ def test_several_devices_and_a_replaced_worker_keep_the_compiled_bits(devices):
         runtime.current().xla = True
         model = noisy_classifier()
         vf.fit(model, X, CLASSES, batch_size=15, virtual_nodes=5, epochs=2, verbose=0)
-        assert step_of(model).compiled == [True, True]
+        assert compiled(model) == [True, True]
         return vf.digest(model)
 
     alone = script()

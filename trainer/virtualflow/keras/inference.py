@@ -42,7 +42,7 @@ class Forward:
     """A model's `predict_step`, compiled for one virtual node."""
 
     def __init__(self, model: keras.Model, source: Source, virtual_nodes: int) -> None:
-        layout, sample = source.layout, node_sample(source, virtual_nodes).node(0)
+        layout, sample = source.layout, node_sample(source, virtual_nodes)
 
         def virtual_node(place: tf.Tensor, *leaves: Any) -> Any:
             with stages_of(model).tracing(), Node(place, None, model.variables) as node:
@@ -51,9 +51,10 @@ class Forward:
                 raise FatalError(f"{variable.path} is changed by a prediction. Change it only if training is true.")
             return outputs
 
-        self.function = NodeFunction(virtual_node, [PLACE], layout.specs, sample, compiler_for(model))
+        self.function = NodeFunction(virtual_node, [PLACE], layout.specs, compiler_for(model))
         self._outputs = self.function.traced.structured_outputs
         refuse_hidden_state(self.function.traced.graph, "The model")
+        self.function.try_compiling(*node_inputs(sample, Stream(()), 1, 0) or [])
         if any(output.shape.rank == 0 for output in tf.nest.flatten(self._outputs)):
             raise FatalError("The model predicts one number for a whole batch. Return a row for each example.")
 

@@ -84,7 +84,7 @@ def compiled_step(
     """`kind` is train or test."""
 
     def compile(function: StepFunction) -> CompiledStep:
-        sample = node_sample(source, virtual_nodes).node(0)
+        sample = node_sample(source, virtual_nodes)
         return CompiledStep(
             model, function, source.layout, virtual_nodes, sample, compiler_for(model), stages_of(model)
         )

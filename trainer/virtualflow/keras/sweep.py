@@ -24,7 +24,7 @@ _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "
 class Step(Protocol):
     @property
     def compiled(self) -> list[bool]:
-        """For each of its functions, whether XLA compiles it."""
+        """For each pass over the virtual nodes, whether XLA compiles it."""
 
     @property
     def obstacle(self) -> str | None:

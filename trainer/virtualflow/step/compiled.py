@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.data.batch import Batch, Layout, Leaves
+from virtualflow.data.batch import Batch, Layout
 from virtualflow.errors import FatalError
 from virtualflow.group.task import Group
 from virtualflow.step.effects import Effects, metric_variables, unique
@@ -71,12 +71,12 @@ class CompiledStep:
         function: StepFunction,
         layout: Layout,
         virtual_nodes: int,
-        sample: Leaves,
+        sample: Batch,
         compiler: Compiler = PLAIN,
         stages: Stages = UNCUT,
     ) -> None:
-        """`sample` is the data of one virtual node."""
-        self._sample = sample
+        """`sample` is as large as one virtual node."""
+        self._sample = node_inputs(sample, Stream(()), 1, 0) or []
         self._compiler = compiler
         self._stages = stages
         self._model = model
@@ -107,9 +107,8 @@ class CompiledStep:
 
     @property
     def compiled(self) -> list[bool]:
-        """For each of its functions, whether XLA compiles it."""
-        passes = [nodes.function.compiled for nodes in (self._count, *(n for n, _ in self._phases)) if nodes]
-        return passes + [isinstance(apply, CompiledUpdate) for _, apply in self._phases]
+        """For each pass over the virtual nodes, whether XLA compiles it."""
+        return [nodes.function.compiled for nodes in (self._count, *(n for n, _ in self._phases)) if nodes]
 
     @property
     def obstacle(self) -> str | None:
@@ -195,7 +194,10 @@ class CompiledStep:
             raise FatalError(f"A step returned a {type(logs).__name__}. Return a dict of metrics, or nothing.")
         return node, dict(logs)
 
-    def _trace_pass(self, tensors_of: Callable[[tf.Tensor, tf.Tensor, Sequence[Any]], Summands]) -> _Pass:
+    def _trace_pass(
+        self, tensors_of: Callable[[tf.Tensor, tf.Tensor, Sequence[Any]], Summands], totals: Callable[[], int]
+    ) -> _Pass:
+        """After the trace, `totals` tells how many of those the function takes."""
         packing: Packing
         tables: dict[int, keras.Variable] = {}
         """By their place among the tensors: those whose gradients leave XLA's function, to be made dense."""
@@ -221,16 +223,17 @@ class CompiledStep:
             )
 
         def trace_for(compiler: Compiler) -> NodeFunction:
-            fixed = [_TOTALS, PLACE]
-            return NodeFunction(
-                partial(virtual_node, compiler), fixed, self._layout.specs, self._sample, compiler, finish
+            function = NodeFunction(
+                partial(virtual_node, compiler), [_TOTALS, PLACE], self._layout.specs, compiler, finish
             )
+            refuse_hidden_state(function.traced.graph, "The model or its step")
+            return function
 
         function = trace_for(self._compiler)
+        function.try_compiling(np.ones(totals()), *self._sample)
         if obstacle := function.obstacle:  # TensorFlow's own kernels are then quicker than what was traced for XLA.
-            function = trace_for(replace(self._compiler, xla=False, gpu=self._compiler.fixes_shapes))
+            function = trace_for(replace(self._compiler, xla=False, gpu=True))
             function.obstacle = obstacle
-        refuse_hidden_state(function.traced.graph, "The model or its step")
         return _Pass(function, packing)
 
     def _trace_phase(self) -> bool:
@@ -254,10 +257,12 @@ class CompiledStep:
                 homes = [self._stages.home(variable) for gradient, variable in pairs if gradient is not None]
             return tensors, homes
 
-        nodes = self._trace_pass(compute)
+        nodes = self._trace_pass(compute, lambda: len(node.counts))
         self._updates = node.updates
         if node.counts and not self._count:
-            self._count = self._trace_pass(lambda _, place, leaves: (self._call(None, place, leaves)[0].counts, []))
+            self._count = self._trace_pass(
+                lambda _, place, leaves: (self._call(None, place, leaves)[0].counts, []), lambda: 0
+            )
         updates = node.updates[index : index + 1]
         for update in updates:
             if not update.optimizer.built:
@@ -293,6 +298,5 @@ class CompiledStep:
         # XLA's function must keep to one device.
         if self._compiler.fixes_shapes and not self._stages:
             lengths = [length for update in updates for length in dense_rows(update)]
-            if not (whole := CompiledUpdate(partial(apply, "all"), specs, lengths, self._compiler)).obstacle:
-                return whole
+            return CompiledUpdate(partial(apply, "all"), specs, lengths, self._compiler)
         return Function(trace(partial(apply, "none" if self._stages else "large variables"), specs), pure=False)

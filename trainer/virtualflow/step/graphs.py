@@ -32,6 +32,22 @@ def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
     """The type and name of each operation, including those in branches, loops and nested functions."""
     for operation in graph.get_operations():
         yield operation.type, operation.name
+    yield from _nested_operations(graph)
+
+
+def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
+    """Like `_operations`, but without those of the top level that no result depends on."""
+    waiting = [output.op for output in graph.outputs] + list(graph.control_outputs)
+    seen = set(waiting)
+    for operation in waiting:
+        yield operation.type, operation.name
+        sources = [source.op for source in operation.inputs] + list(operation.control_inputs)
+        waiting += [source for source in dict.fromkeys(sources) if source not in seen]
+        seen.update(sources)
+    yield from _nested_operations(graph)
+
+
+def _nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
     for function in graph._functions.values():
         for node in function.cached_definition.node_def:
             yield node.op, node.name

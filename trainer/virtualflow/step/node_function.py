@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.step.function import Function, trace, trace_own
-from virtualflow.step.xla import Compiler, call_compiled, call_plainly
+from virtualflow.step.xla import REFUSALS, Compiler, call_compiled, call_plainly
 
 Finish = Callable[[Callable[..., Any], Callable[[], Any]], Any]
 """Takes `call_compiled` or `call_plainly` and a function that returns the node's tensors. Makes the results of them."""
@@ -20,7 +20,7 @@ def whole(call: Callable[..., Any], tensors: Callable[[], Any]) -> Any:
 class NodeFunction:
     """Users' code is traced once, for any number of rows. Where shapes must be fixed, each number wraps it.
 
-    XLA takes seconds for each new shape, so it gets only those whose examples are shaped like the `sample`'s. Others,
+    XLA takes seconds for each new shape, so it gets only those whose examples are shaped as in `try_compiling`. Others,
     such as batches that are padded to their own longest sequence, run without it.
     """
 
@@ -29,13 +29,13 @@ class NodeFunction:
         function: Callable[..., Any],
         fixed: Sequence[tf.TensorSpec],
         data: Sequence[Any],
-        sample: Sequence[Any],
         compiler: Compiler,
         finish: Finish = whole,
     ) -> None:
         """`function` takes arguments of the `fixed` specs, and then the leaves of the data."""
         self._fixed = len(fixed)
         self._specs = [*fixed, *data]
+        self._compiler = compiler
         self._finish = finish
         self._variants: dict[tuple[Any, ...], Function] = {}
         self._lock = threading.Lock()
@@ -43,17 +43,28 @@ class NodeFunction:
         self._general = None
         self.obstacle: str | None = None
         """Why XLA is not used, if it was wanted."""
-        if not compiler.fixes_shapes:
-            general = trace(lambda *inputs: finish(call_plainly, lambda: function(*inputs)), self._specs)
-            self._general = Function(general, pure=True)
-            self.traced = self._general.traced
+        if compiler.fixes_shapes:
+            self.traced = trace(function, self._specs)
+        else:
+            self.traced = trace(lambda *inputs: finish(call_plainly, lambda: function(*inputs)), self._specs)
+            self._general = Function(self.traced, pure=True)
+
+    def try_compiling(self, *arguments: Any) -> None:
+        """Decides on XLA, by a trial on arguments that are the same on every worker."""
+        if not self._compiler.xla:
             return
-        self.traced = trace(function, self._specs)
-        if compiler.xla:
-            # The length of a fixed argument changes nothing but the program's size.
-            known = [tf.TensorSpec([64 if n is None else n for n in spec.shape], spec.dtype) for spec in fixed]
-            self.obstacle = compiler.obstacle(self.traced, [*known, *map(_exact_spec, sample, data)])
-            self._compiled_shapes = None if self.obstacle else [tuple(leaf.shape[1:]) for leaf in sample]
+        if not all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in self._specs):
+            self.obstacle = "it takes strings, or ragged or sparse tensors"
+        self.obstacle = self.obstacle or self._compiler.obstacle(self.traced)
+        if self.obstacle:
+            return
+        self._compiled_shapes = [tuple(leaf.shape[1:]) for leaf in arguments[self._fixed :]]
+        try:
+            self(*arguments)
+        except tf.errors.ResourceExhaustedError:
+            pass  # That is no property of the graph. The trial step meets it again, and knows the cure.
+        except REFUSALS as error:
+            self._compiled_shapes, self.obstacle = None, " ".join(error.message.rpartition("}} ")[2].split())[:400]
 
     @property
     def compiled(self) -> bool:

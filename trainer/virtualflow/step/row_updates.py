@@ -4,6 +4,7 @@ Under determinism TensorFlow's own scatter copies a GPU's whole table to the hos
 """
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
 
 from virtualflow.step.effects import replaced
 from virtualflow.step.sums import RepeatedRows
+from virtualflow.step.xla import call_compiled
 
 
 def padded_to_a_power_of_two(rows: RepeatedRows) -> RepeatedRows:
@@ -35,19 +37,22 @@ def totalled(rows: RepeatedRows, places: tf.Tensor) -> RepeatedRows:
 
 
 def subtracting_totals_once(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
-    """Surrounds the trace of an update from `totalled` rows, which XLA must compile so that it works in place."""
+    """Surrounds the trace of an update from `totalled` rows."""
     plainly = optimizer.assign_sub
 
     def assign_sub(variable: Any, change: Any) -> None:
-        if not isinstance(change, tf.IndexedSlices):
+        if isinstance(change, tf.IndexedSlices):
+            table = variable.value if isinstance(variable, keras.Variable) else variable
+            call_compiled(partial(_subtract_once, table), change.indices, change.values)
+        else:
             plainly(variable, change)
-            return
-        table = variable.value if isinstance(variable, keras.Variable) else variable
-        # Fused into the scatters, this would read the table after they had begun, and XLA would copy it for that.
-        [rows] = optimization_barrier(tf.gather(table, change.indices) - change.values)
-        # A row's repeats are all equal, so it does not matter who writes first. But XLA sees that only of min and max.
-        with tf.name_scope("unordered_scatter"):
-            table.scatter_min(tf.IndexedSlices(tf.fill(tf.shape(rows), float("-inf")), change.indices))
-            table.scatter_max(tf.IndexedSlices(rows, change.indices))
 
     return replaced(optimizer, "assign_sub", assign_sub)
+
+
+def _subtract_once(table: tf.Variable, indexes: tf.Tensor, totals: tf.Tensor) -> None:
+    # Fused into the scatters, this would read the table after they had begun, and XLA would copy it for that.
+    [rows] = optimization_barrier(tf.gather(table, indexes) - totals)
+    # A row's repeats are all equal, so it does not matter who writes first. But XLA sees that only of min and max.
+    table.scatter_min(tf.IndexedSlices(tf.fill(tf.shape(rows), float("-inf")), indexes))
+    table.scatter_max(tf.IndexedSlices(rows, indexes))

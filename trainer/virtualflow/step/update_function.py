@@ -8,13 +8,14 @@ import tensorflow as tf
 from virtualflow.step import row_updates
 from virtualflow.step.function import Function, trace, trace_own
 from virtualflow.step.sums import RepeatedRows, Rows, Sums
-from virtualflow.step.xla import Compiler, call_compiled
-
-_TRIAL_ROWS = 16
+from virtualflow.step.xla import REFUSALS, Compiler, call_compiled, call_plainly
 
 
 class CompiledUpdate:
-    """The whole update as one XLA program. Only the sums of repeated rows are made before it, without XLA."""
+    """The whole update as one XLA program. Only the sums of repeated rows are made before it, without XLA.
+
+    A trial would change the weights, so it is the first call that finds out whether XLA takes it.
+    """
 
     def __init__(
         self, apply: Callable[..., Any], specs: Sequence[Any], dense_rows: Sequence[int | None], compiler: Compiler
@@ -23,9 +24,14 @@ class CompiledUpdate:
         self._vectors = list(specs[: len(specs) - len(dense_rows)])
         self._tables = list(specs[len(self._vectors) :])
         self._dense_rows = dense_rows
+        self._has_run = False
         self._variants: dict[tuple[int, ...], Function] = {}
-        self.traced = trace(lambda *flat: apply(*self._nested(flat)), self._flat_specs(None))
-        self.obstacle = compiler.obstacle(self.traced, self._flat_specs(_TRIAL_ROWS))
+        self.traced = trace(lambda *flat: apply(*self._nested(flat)), self._flat_specs())
+        self._call = call_plainly if compiler.obstacle(self.traced) else call_compiled
+
+    @property
+    def compiled(self) -> bool:
+        return self._call is call_compiled
 
     def __call__(self, *sums: tf.Tensor | Rows) -> list[tf.Tensor]:
         vectors = sums[: len(self._vectors)]
@@ -40,7 +46,15 @@ class CompiledUpdate:
         if (key := tuple(count or 0 for count in counts)) not in self._variants:
             specs = [*self._vectors, *map(_with_rows, self._tables, counts)]
             self._variants[key] = Function(trace_own(self._apply, specs), pure=False)
-        return self._variants[key](*vectors, *tables)
+        try:
+            return self._variants[key](*vectors, *tables)
+        except REFUSALS:
+            if not self.compiled or self._has_run:
+                raise
+        finally:
+            self._has_run = True
+        self._call, self._variants = call_plainly, {}
+        return self(*sums)
 
     def _apply(self, *sums: Any) -> Any:
         flat = list(sums[: len(self._vectors)])
@@ -49,12 +63,12 @@ class CompiledUpdate:
                 flat += row_updates.totalled(rows, call_compiled(row_updates.first_places, rows.indexes))
             else:
                 flat.append(tf.math.unsorted_segment_sum(rows.values, rows.indexes, length))
-        return call_compiled(self.traced, *flat)
+        return self._call(self.traced, *flat)
 
-    def _flat_specs(self, count: int | None) -> list[tf.TensorSpec]:
+    def _flat_specs(self) -> list[tf.TensorSpec]:
         specs = list(self._vectors)
         for table, length in zip(self._tables, self._dense_rows, strict=True):
-            specs += _with_rows(table, count) if length is None else [_with_rows(table, length).values]
+            specs += table if length is None else [_with_rows(table, length).values]
         return specs
 
     def _nested(self, flat: Sequence[tf.Tensor]) -> Sums:
