@@ -27,6 +27,19 @@ jobs:
       - run: make lint
       - run: make test
 
+  slow:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      matrix:
+        target: [test-long, test-gpu, test-versions]
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make ${{ matrix.target }}
+
   images:
     runs-on: ubuntu-24.04
     timeout-minutes: 30

@@ -1,7 +1,5 @@
 """The GPU image, with tools/gpu-stand-in mounted where GKE mounts the driver."""
 
-import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -40,17 +38,19 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
         "GPU_STAND_IN_COUNTS": "/tmp",
         "GPU_STAND_IN_NCCL_FOLDER": "/meeting",
         "GPU_STAND_IN_NCCL_START_SECONDS": "3",
+        "GPU_STAND_IN_SLOW_WHILE": "/meeting/slow",
         "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
     }
     pod["containers"][0] |= gpus(1) | {
         "image": image,
-        "args": [f"--epochs={os.environ.get('VIRTUALFLOW_TEST_GPU_EPOCHS', 12)}"],
+        "args": ["--epochs=25", "--examples=8192"],
         "env": [{"name": name, "value": value} for name, value in env.items()],
         "volumeMounts": [
             {"name": "shared", "subPath": f"{kubectl.namespace}/driver", "mountPath": "/usr/local/nvidia/lib64"},
             {"name": "shared", "subPath": kubectl.namespace, "mountPath": "/meeting"},
         ],
     }
+    (here / "slow").touch()
     job = Job.apply(kubectl, resource)
 
     def trains_on_gpus(size, without=()):
@@ -71,10 +71,30 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
     (here / "counts").write_text(kubectl("exec", survivor, "--", "cat", "/tmp/1.txt"))
     counts = read_counts(here / "counts")
     assert counts["cudnnBackendExecute"] and counts["ncclSend"] and counts["bytes_into_nccl"] > 10**7
+    (here / "slow").unlink()
     status = job.await_phase("Succeeded")
-    assert status["step"] == status["totalSteps"] or not status.get("totalSteps"), json.dumps(status)
+    assert status["step"] == 25 * 32
     assert [resize["to"] for resize in status["resizes"]][-4:] == [3, 2, 3, 2]
-    assert "without XLA" not in kubectl("logs", survivor)
+    logs = kubectl("logs", "-l", "virtualflow.dev/job=fashion", "--tail=-1", "--ignore-errors")
+    assert "test accuracy" in logs and "without XLA" not in logs
+
+
+@pytest.mark.gpu
+def test_the_doctor_in_the_gpu_image_names_a_missing_driver(kubectl):
+    image = setting("GPU_IMAGE", "the trainer image that was built for GPUs")
+    kubectl(
+        "run",
+        "doctor",
+        "--image",
+        image,
+        "--restart=Never",
+        "--env=CUDA_VISIBLE_DEVICES=0",
+        "--",
+        "virtualflow",
+        "doctor",
+    )
+    kubectl("wait", "pod/doctor", "--for=jsonpath={.status.phase}=Failed", "--timeout=180s")
+    assert re.search(r"\[FAILED\] +devices: .*libcuda.so.1: cannot open", kubectl("logs", "doctor"))
 
 
 def test_a_job_that_asks_for_a_gpu_with_the_cpu_image_fails_and_says_what_to_build(kubectl, nodes):

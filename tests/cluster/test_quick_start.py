@@ -18,7 +18,7 @@ def test_the_readmes_commands_train_the_example(release, tmp_path):
     commands = block("README.md", "helm install")
     assert commands.rstrip().endswith(".status.digest}'") and block("docs/cluster.md", "helm install") == commands
     repository, _, tag = OPERATOR_IMAGE.rpartition(":")
-    commands = commands.replace("REGISTRY/virtualflow-operator", repository).replace("tag=0.2.0", f"tag={tag}")
+    commands = commands.replace("REGISTRY/virtualflow-operator", repository).replace("tag=0.3.0", f"tag={tag}")
 
     shutil.copytree(ROOT / "charts", tmp_path / "charts")
     path = shutil.copytree(ROOT / "examples/fashion-mnist", tmp_path / "examples/fashion-mnist") / "job.yaml"

@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -103,6 +104,8 @@ DRIVER(cuMemsetD32Async, (CUdeviceptr to, unsigned value, size_t count, CUstream
 
 DRIVER(cuStreamCreate, (CUstream *stream, unsigned flags), *stream = new_handle())
 DRIVER(cuStreamCreateWithPriority, (CUstream *stream, unsigned flags, int priority), *stream = new_handle())
+DRIVER(cuStreamSynchronize, (CUstream stream), const char *brake = getenv("GPU_STAND_IN_SLOW_WHILE");
+       if (brake && !access(brake, F_OK)) usleep(150000))
 DRIVER(cuStreamQuery, (CUstream stream), if (stream_is_busy(stream)) return CUDA_ERROR_NOT_READY)
 DRIVER(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
 DRIVER(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void *data), function(data))

@@ -16,7 +16,7 @@ from virtualflow.keras.objective import Objective, overrides
 from virtualflow.keras.splits import find_rules
 from virtualflow.keras.spread import stages_of
 from virtualflow.step.compiled import CompiledStep, StepFunction
-from virtualflow.step.xla import Compiler
+from virtualflow.step.xla import PLAIN, Compiler
 
 T = TypeVar("T")
 
@@ -70,12 +70,14 @@ def refuse_unsplittable(model: keras.Model, call: str) -> None:
 
 
 def compiler_for(model: keras.Model) -> Compiler:
+    if stages_of(model):
+        # XLA keeps to one device, and a function that is wrapped for its shapes passes its results through the first.
+        return PLAIN
     job = runtime.current()
     # Under determinism Keras turns `jit_compile` off, whatever the script asked for.
     default = job.lanes.has_gpus if job.exact else bool(model.jit_compile)
     xla = default if job.xla is None else job.xla
-    possible = not stages_of(model) and all(layer.supports_jit for layer in model._flatten_layers())
-    return Compiler(xla and possible, job.lanes.has_gpus, job.exact)
+    return Compiler(xla and all(layer.supports_jit for layer in model._flatten_layers()), job.lanes.has_gpus, job.exact)
 
 
 def compiled_step(

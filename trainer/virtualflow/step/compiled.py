@@ -295,8 +295,8 @@ class CompiledStep:
     def _trace_update(
         self, apply: Callable[..., Any], specs: list[Any], updates: list[Update]
     ) -> Function | CompiledUpdate:
-        # XLA's function must keep to one device.
-        if self._compiler.fixes_shapes and not self._stages:
+        if self._compiler.fixes_shapes:
             lengths = [length for update in updates for length in dense_rows(update)]
             return CompiledUpdate(partial(apply, "all"), specs, lengths, self._compiler)
+        # XLA's function must keep to one device.
         return Function(trace(partial(apply, "none" if self._stages else "large variables"), specs), pure=False)
