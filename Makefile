@@ -24,7 +24,7 @@ PACKAGES_newest := --upgrade --editable .
 
 .venv-%/.installed: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $$(grep -E '^(pytest|hypothesis|pillow)' requirements/dev.txt)
+	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $$(grep -E '^(pytest|hypothesis|grain|pillow)' requirements/dev.txt)
 	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow, pytest'  # Compiles what is used.
 	touch $@
 

@@ -19,12 +19,12 @@ print(json.dumps([before, numerics.differences([before, numerics.describe()]), k
 
 
 def test_a_plain_install_finds_the_gpu_and_its_numerics_name_what_chooses_kernels(stand_in):
-    done = stand_in.python(1, "-c", DESCRIBE, XLA_FLAGS="--xla_gpu_autotune_level=4")
+    done = stand_in.python(1, "-c", DESCRIBE, XLA_FLAGS="--xla_gpu_autotune_level=0")
     numerics, changed, device = json.loads(done.stdout)
     assert device.endswith("GPU:0") and changed == ["TF32"]
-    assert "processor" not in numerics and numerics["driver"] == "stand-in (CUDA 12.9)"
+    assert "processor" not in numerics and numerics["driver"] == "575.0.0 (CUDA 12.9)"
     assert numerics["cuDNN"].startswith("9.") and numerics["cuBLAS"].startswith("12.")
-    assert numerics["XLA_FLAGS"].index("autotune_level=4") < numerics["XLA_FLAGS"].index("autotune_level=0")
+    assert numerics["XLA_FLAGS"].index("autotune_level=0") < numerics["XLA_FLAGS"].index("autotune_level=1")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting needs root")

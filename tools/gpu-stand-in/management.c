@@ -6,6 +6,6 @@ enum { NVML_ERROR_NOT_SUPPORTED = 3 };
 
 const char *nvmlErrorString(int error) { return "refused by the GPU stand-in"; }
 int nvmlInit_v2(void) { return 0; }
-int nvmlSystemGetDriverVersion(char *text, unsigned size) { return strncpy(text, "stand-in", size), 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { return strncpy(text, "575.0.0", size), 0; }
 int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **gpu) { return NVML_ERROR_NOT_SUPPORTED; }

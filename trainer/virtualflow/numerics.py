@@ -26,11 +26,13 @@ _GPU_VARIABLES = (
     "TF_USE_CUBLASLT",
 )
 _XLA_VARIABLES = ("TF_XLA_FLAGS", "XLA_FLAGS")
-# Autotuning picks kernels by timing them, so two workers could pick differently. Untuned, Triton's matrix products
-# would take one tiling for all shapes, so those are left to cuBLAS.
+# With the first two, XLA takes the first deterministic kernel that works, and not the one that it timed fastest.
+# Level 0 would skip that search in older releases, and leave cuDNN's algorithm 0, which is not deterministic.
+# Untuned, Triton's matrix products would take one tiling for all shapes, so those are left to cuBLAS.
 _EXACT_GPU_FLAGS = (
     "--xla_gpu_deterministic_ops=true",
-    "--xla_gpu_autotune_level=0",
+    "--xla_gpu_exclude_nondeterministic_ops=true",
+    "--xla_gpu_autotune_level=1",
     "--xla_gpu_enable_triton_gemm=false",
 )
 

@@ -10,6 +10,9 @@ from pathlib import Path
 DRIVER = "libcuda.so.1"
 MANAGEMENT = "libnvidia-ml.so.1"
 NCCL = "libnccl.so.2"
+CUBLAS, CUDNN, CUSOLVER = "libcublas.so.12", "libcudnn.so.9", "libcusolver.so.11"
+NEEDED = ("libcudart.so.12", CUBLAS, "libcublasLt.so.12", "libcufft.so.11", CUSOLVER, "libcusparse.so.12", CUDNN)
+"""Every supported TensorFlow skips all GPUs unless it can load each of these."""
 MOUNTED_DRIVER = Path("/usr/local/nvidia/lib64")
 """Where GKE's device plugin puts the driver. The loader looks there only if LD_LIBRARY_PATH says so."""
 
@@ -30,7 +33,7 @@ def preload() -> None:
     """Loads what TensorFlow would not find. Must run before it first looks for GPUs, because it looks only once."""
     with contextlib.suppress(OSError):  # With no driver there is nothing to do, and `usability` names other faults.
         _load_driver()
-        load("libcusolver.so.11")  # TensorFlow 2.21.0 leaves this one wheel out of its search path.
+        load(CUSOLVER)  # TensorFlow 2.21.0 leaves this one wheel out of its search path.
 
 
 def _load_driver() -> None:

@@ -10,8 +10,6 @@ from virtualflow.gpu import driver, libraries
 
 _INSTALL = "Install virtualflow[cuda], or build the image with --build-arg TENSORFLOW='tensorflow[and-cuda]'."
 _OPT_OUT = "To train on the CPU, set CUDA_VISIBLE_DEVICES to the empty string."
-# TensorFlow for CUDA 12 skips all GPUs unless it can load each of these.
-_NEEDED = ("cudart.so.12", "cublas.so.12", "cublasLt.so.12", "cufft.so.11", "cusolver.so.11", "cusparse.so.12")
 
 
 def check(given: bool) -> str | None:
@@ -39,19 +37,18 @@ def seems_present() -> bool:
 
 def obstacle() -> str:
     """Why TensorFlow lists no GPU. It logs no reason itself, so this takes the same steps."""
-    build = tf.sysconfig.get_build_info()
-    if not build.get("is_cuda_build"):
+    if not tf.sysconfig.get_build_info().get("is_cuda_build"):
         return f"TensorFlow {tf.__version__} here is built without CUDA. {_INSTALL}"
     try:
         driver.Gpu(0)
         libraries.load(libraries.MANAGEMENT)
     except OSError as error:
         return f"NVIDIA's driver is missing or has no GPU for it: {error}."
-    for name in (*_NEEDED, f"cudnn.so.{build.get('cudnn_version')}"):
+    for name in libraries.NEEDED:
         try:
-            libraries.load(f"lib{name}")
+            libraries.load(name)
         except OSError as error:
-            return f"TensorFlow cannot load lib{name}: {error}. {_INSTALL}"
+            return f"TensorFlow cannot load {name}: {error}. {_INSTALL}"
     return (
         "The driver and the libraries load, but TensorFlow lists no GPU. If the script or a library looks for GPUs "
         "before `import virtualflow`, move that import up. Otherwise TensorFlow's log has the reason."

@@ -4,27 +4,26 @@ import ctypes
 import functools
 from ctypes import byref, c_int
 
-import tensorflow as tf
-
 from virtualflow.gpu import driver, libraries
 
 
 @functools.cache
 def loaded() -> dict[str, str]:
-    """Those that choose a GPU's kernels. TensorFlow's build information tells only what it was compiled against."""
-    build = tf.sysconfig.get_build_info()
-    cuda = str(build.get("cuda_version")).partition(".")[0]
+    """Those that choose a GPU's kernels. TensorFlow's build information tells at most what it was compiled against."""
     return {
         "driver": _driver(),
-        "cuBLAS": _property(f"libcublas.so.{cuda}", "cublasGetProperty"),
-        "cuDNN": _property(f"libcudnn.so.{build.get('cudnn_version')}", "cudnnGetProperty"),
+        "cuBLAS": _property(libraries.CUBLAS, "cublasGetProperty"),
+        "cuDNN": _property(libraries.CUDNN, "cudnnGetProperty"),
     }
 
 
 def _property(library: str, function: str) -> str:
     parts = [c_int() for _ in ("major", "minor", "patch")]
-    for index, part in enumerate(parts):
-        libraries.load(library)[function](index, byref(part))
+    try:
+        for index, part in enumerate(parts):
+            libraries.load(library)[function](index, byref(part))
+    except OSError:  # A TensorFlow that is built for another CUDA has loaded another.
+        return "unknown"
     return ".".join(str(part.value) for part in parts)
 
 
