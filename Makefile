@@ -4,8 +4,12 @@ INSTALLED := .venv/.installed
 REQUIREMENTS := pyproject.toml $(wildcard requirements/*.txt)
 # Most tests keep a core or two busy, and more at once would only time each other out.
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
-# Enough to meet every private name of TensorFlow and Keras, in one process and between several.
-VERSION_TESTS := tests/trainer tests/jobs/test_released_formats.py tests/jobs/test_devices.py
+# Enough to meet every private name of TensorFlow and Keras. For all: make test-versions VERSION_TESTS=tests/trainer
+VERSION_TESTS := $(addprefix tests/trainer/,test_startup.py engines/test_collectives.py step/test_update.py \
+	$(addprefix keras/test_,callbacks.py losses_match_keras.py inference.py) \
+	keras/test_stages.py::test_each_stage_computes_its_own_gradients_and_update \
+	$(addprefix step/test_xla.py::test_,a_cnn_with_max_pooling_is_compiled_and_matches_keras repeated_rows_give_what_merged_rows_give)) \
+	tests/jobs/test_released_formats.py
 
 .PHONY: install demo test test-slow test-long test-gpu test-versions test-cluster lint crds reference
 
@@ -21,10 +25,11 @@ $(INSTALLED): $(REQUIREMENTS)
 PACKAGES_cuda := --constraint requirements/pins.txt --editable '.[cuda]'
 PACKAGES_oldest := --resolution lowest-direct --editable .
 PACKAGES_newest := --upgrade --editable .
+TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/dev.txt) tensorboard
 
 .venv-%/.installed: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $$(grep -E '^(pytest|hypothesis|grain|pillow)' requirements/dev.txt)
+	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $(TEST_TOOLS)
 	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow, pytest'  # Compiles what is used.
 	touch $@
 

@@ -22,7 +22,7 @@ from benchmarks.turns import take_slot, with_the_others
 ROOT = Path(__file__).parents[1]
 STAND_IN = ROOT / "tools/gpu-stand-in/gpu-stand-in"
 SHORT, LONG = 2, 10
-WORKLOADS = ["tiny", "mlp-3m", "cnn", "transformer", "embedding", "embedding-sgd"]
+WORKLOADS = ["mlp-3m", "cnn", "transformer", "embedding-sgd"]
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ def summary(counts: dict[str, float]) -> dict[str, float]:
         return sum(count for name, count in counts.items() if any(part in name for part in parts))
 
     return {
-        "launches": total("LaunchKernel"),
-        "library calls": total("gemm", "Gemm", "cudnnBackendExecute") + counts.get("cublasLtMatmul", 0),
+        # A product or a convolution is a launch too, whether XLA wrote its kernel or a library has one.
+        "launches": total("LaunchKernel", "gemm", "Gemm", "cudnnBackendExecute") + counts.get("cublasLtMatmul", 0),
         "host waits": total("Synchronize", "copies_to_host"),
         "uploads": total("copies_from_host"),
         "NCCL calls": total("nccl_transfers"),

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, losses, ops
+from packaging.version import Version
 
 import virtualflow as vf
 from tests.trainer.keras.parity import (
@@ -119,9 +120,10 @@ def test_several_inputs_and_outputs_with_different_denominators():
         model.compile("sgd", loss, loss_weights={"tags": 2.0, "values": 0.5}, metrics={"values": ["mae"]})
         return model
 
-    assert_like_keras(
-        build, {"tokens": TOKENS, "numbers": X}, {"tags": TOKENS, "values": VALUES}, sample_weight=WEIGHTS[:, None]
-    )
+    # From 3.16 on, Keras's log of one output's loss counts a short batch as one row, because it retraces for it.
+    rows = slice(32 if Version(keras.__version__) >= Version("3.16") else None)
+    x, y = {"tokens": TOKENS[rows], "numbers": X[rows]}, {"tags": TOKENS[rows], "values": VALUES[rows]}
+    assert_like_keras(build, x, y, sample_weight=WEIGHTS[rows, None])
 
 
 def test_an_overridden_compute_loss():
