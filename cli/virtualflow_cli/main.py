@@ -94,7 +94,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if error.name not in ("tensorflow", "keras"):
             raise
-        print(f"virtualflow: {arguments.name} needs {error.name}, which is not installed here.", file=sys.stderr)
+        print(f"virtualflow: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,7 +1,9 @@
 """The GPU image, with tools/gpu-stand-in mounted where GKE mounts the driver."""
 
 import re
+import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from benchmarks.gpu_counts import read_counts
 from tests.cluster.jobs import Job, condition, manifest
 from tests.cluster.kubectl import ROOT, TRAINER_IMAGE, setting
 from tests.cluster.pools import advertised, gpus
+from tests.harness.manual import block
 
 pytestmark = pytest.mark.cluster
 
@@ -80,21 +83,20 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
 
 
 @pytest.mark.gpu
-def test_the_doctor_in_the_gpu_image_names_a_missing_driver(kubectl):
+def test_the_manuals_doctor_pod_names_a_missing_driver(kubectl, nodes):
     image = setting("GPU_IMAGE", "the trainer image that was built for GPUs")
-    kubectl(
-        "run",
-        "doctor",
-        "--image",
-        image,
-        "--restart=Never",
-        "--env=CUDA_VISIBLE_DEVICES=0",
-        "--",
-        "virtualflow",
-        "doctor",
+    command = re.sub(r"REGISTRY/\S+", image, block("docs/installing.md", "kubectl run doctor"))
+    _, *words = shlex.split(command.replace("\\\n", ""))
+    words.insert(2, "--env=NVIDIA_VISIBLE_DEVICES=GPU-1")  # As the device plugin would.
+    done = subprocess.run(
+        ["kubectl", "--kubeconfig", kubectl.kubeconfig, "--namespace", kubectl.namespace, *words],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=300,
     )
-    kubectl("wait", "pod/doctor", "--for=jsonpath={.status.phase}=Failed", "--timeout=180s")
-    assert re.search(r"\[FAILED\] +devices: .*libcuda.so.1: cannot open", kubectl("logs", "doctor"))
+    assert done.returncode == 1, done.stderr
+    assert re.search(r"\[FAILED\] +devices: .*libcuda.so.1: cannot open", done.stdout), done.stdout
 
 
 def test_a_job_that_asks_for_a_gpu_with_the_cpu_image_fails_and_says_what_to_build(kubectl, nodes):

@@ -84,6 +84,8 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     global _runtime
     if _runtime and _runtime.worker:
         raise FatalError("vf.init() was called twice. In a job, call it once, at the top of the script.")
+    if xla not in (None, True, False):
+        raise FatalError(f"xla is {xla!r}. Pass True or False, or leave it out.")
     # Taken out of the environment, so that the script's own child processes do not pose as this worker.
     config, token, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, TOKEN_VARIABLE, KEY_VARIABLE))
     worker = Worker(WorkerConfig.model_validate_json(config), token, key) if config else None

@@ -1,6 +1,6 @@
 """What `import virtualflow` does before all else: make GPUs findable, and check untested frameworks."""
 
-import importlib
+import importlib.util
 import warnings
 from functools import reduce
 
@@ -55,6 +55,10 @@ def untested_versions() -> list[str]:
 
 
 def check_versions() -> None:
+    for name in TESTED:
+        if not importlib.util.find_spec(name):
+            cure = "To train, install `virtualflow`, or `virtualflow-core[trainer]` beside your own TensorFlow."
+            raise ModuleNotFoundError(f"This needs {name}, which is not installed. {cure}", name=name)
     if untested := " and ".join(untested_versions()):
         if missing := missing_names():
             raise ImportError(f"VirtualFlow cannot run on {untested}. It misses: {', '.join(missing)}.")

@@ -1,5 +1,6 @@
 """`virtualflow doctor`. TensorFlow runs only in other processes, so that its crash is one more finding."""
 
+import importlib.util
 import json
 import os
 import platform
@@ -16,7 +17,7 @@ from virtualflow_api.status import Phase
 from virtualflow_cli.run import job_of_command
 from virtualflow_cli.wording import notable_conditions, printable
 from virtualflow_operator.local import controller
-from virtualflow_operator.local.folder import JobFolder, revised
+from virtualflow_operator.local.folder import JobFolder, LocalError, revised
 
 VIRTUAL_NODES = 4
 PATIENCE_SECONDS = 600
@@ -34,6 +35,10 @@ class Crashed(Exception):
 
 
 def main(arguments: Namespace) -> int:
+    if not importlib.util.find_spec("tensorflow"):
+        raise LocalError(
+            "The doctor checks the trainer, and this environment has no TensorFlow. Install `virtualflow`."
+        )
     print(f"virtualflow doctor: {__version__}, Python {platform.python_version()}, {platform.platform()}", flush=True)
     failed = []
     with tempfile.TemporaryDirectory(prefix="virtualflow-doctor-") as folder:
@@ -66,10 +71,11 @@ def _examine(folder: Path) -> Iterator[Finding]:
         yield Finding("FAILED", "training", str(error))
         return
     losses = runs["one device"]["losses"]
-    learns = 0 < losses[-1] < losses[0]
-    yield Finding("ok" if learns else "FAILED", "training", f"the loss went from {losses[0]:.4g} to {losses[-1]:.4g}")
+    computes = not any(f.name.startswith("arithmetic") and f.verdict == "FAILED" for f in findings)
+    sound = computes and 0 < losses[-1] < losses[0]
+    said = f"the loss went from {losses[0]:.4g} to {losses[-1]:.4g}{'' if computes else ', by wrong arithmetic'}"
+    yield Finding("ok" if sound else "FAILED", "training", said)
     digests = {name: run["digest"] for name, run in runs.items()}
-    sound = learns and not any(f.name.startswith("arithmetic") and f.verdict == "FAILED" for f in findings)
     yield from _examine_job(folder, len(gpus), digests)
     told = "".join(f"\n{digest[:16]} on {name}" for name, digest in digests.items())
     if len(set(digests.values())) > 1:
@@ -77,7 +83,7 @@ def _examine(folder: Path) -> Iterator[Finding]:
     elif sound and len(digests) > 1:
         yield Finding("ok", "equal bits", f"the weights are the same{told}")
     else:
-        yield Finding("skipped", "equal bits", "there are no two sound runs to compare")
+        yield Finding("skipped", "equal bits", "a failure above leaves nothing to compare")
 
 
 def _examine_job(folder: Path, gpus: int, digests: dict[str, str]) -> Iterator[Finding]:

@@ -28,7 +28,11 @@ def devices() -> Finding:
     if tf.config.get_visible_devices("GPU"):
         return "ok", "devices", numerics.describe_devices()
     if usability.seems_present():
-        return "FAILED", "devices", f"there is a GPU, but TensorFlow cannot use it. {usability.obstacle()}"
+        return (
+            "FAILED",
+            "devices",
+            f"a GPU is present or named in the environment, but TensorFlow cannot use it. {usability.obstacle()}",
+        )
     return "ok", "devices", f"{numerics.cores()} CPU core(s); no GPU is visible"
 
 

@@ -10,6 +10,7 @@ import virtualflow as vf
 from tests.trainer.keras.lives import Relay
 from tests.trainer.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, noisy_classifier, tagger
 from virtualflow import numerics, runtime
+from virtualflow.errors import FatalError
 from virtualflow.group.fingerprint import differences
 from virtualflow.keras.epochs import Fit
 from virtualflow.keras.state import Variables
@@ -101,14 +102,30 @@ class Picking(layers.Layer):
         return tf.gather(x, [0, 0, 2], axis=1)
 
 
+class Recurrent(layers.Layer):
+    def build(self, shape):
+        self.inner = layers.SimpleRNN(2)
+        self.inner.build((*shape, 1))
+
+    def call(self, x):
+        return self.inner(x[..., None])
+
+
 class Python(layers.Layer):
     def call(self, x):
         return x * tf.ensure_shape(tf.numpy_function(np.sign, [tf.stop_gradient(x)], x.dtype), x.shape)
 
 
-@pytest.mark.parametrize(("layer", "cause"), [(Picking, "holds a scatter"), (Python, "PyFunc")])
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (Picking, "it holds a scatter"),
+        (Recurrent, "it takes the gradient of a loop"),
+        (Python, "Detected unsupported operations.*PyFunc"),
+    ],
+)
 def test_what_xla_cannot_run_well_runs_without_it_and_says_why(layer, cause):
-    with pytest.warns(UserWarning, match=f"train step runs without XLA.*{cause}"):
+    with pytest.warns(UserWarning, match=f"train step runs without XLA: {cause}"):
         model, _ = assert_like_keras(lambda: classifier(layer()), X, CLASSES, **FIT)
     assert compiled(model) == [False, True]
 
@@ -152,3 +169,8 @@ def test_workers_with_equal_numerics_must_compile_alike(monkeypatch):
         with pytest.raises(ZeroDivisionError):
             vf.fit(classifier(), X, CLASSES)
     assert differences(*fingerprints).startswith(f"XLA for train under {numerics.key()}")
+
+
+def test_a_setting_that_is_no_boolean_is_refused():
+    with pytest.raises(FatalError, match="xla is 'auto'"):
+        vf.init(xla="auto")

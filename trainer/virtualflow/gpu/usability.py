@@ -9,7 +9,7 @@ from virtualflow.errors import FatalError
 from virtualflow.gpu import driver, libraries
 
 _INSTALL = "Install virtualflow[cuda], or build the image with --build-arg TENSORFLOW='tensorflow[and-cuda]'."
-_OPT_OUT = "To train on the CPU, set CUDA_VISIBLE_DEVICES to the empty string."
+_OPT_OUT = "To choose the CPU, set CUDA_VISIBLE_DEVICES to the empty string."
 
 
 def check(given: bool) -> str | None:
@@ -22,7 +22,9 @@ def check(given: bool) -> str | None:
     if given:
         raise FatalError(f"This worker was given a GPU, and cannot use it. {obstacle()} {_OPT_OUT}", "GpuUnusable")
     if seems_present():
-        return f"There is a GPU, but this process trains on the CPU. {obstacle()}"
+        return (
+            f"A GPU is present or named in the environment, but this process trains on the CPU. {obstacle()} {_OPT_OUT}"
+        )
     return None
 
 
@@ -31,8 +33,10 @@ def names_a_gpu(visible_devices: str) -> bool:
 
 
 def seems_present() -> bool:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return any(Path("/dev").glob("nvidia[0-9]*")) if visible is None else names_a_gpu(visible)
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return names_a_gpu(visible)
+    # The device plugin sets this. If the pod's runtime is not NVIDIA's, it is all that the container gets.
+    return names_a_gpu(os.environ.get("NVIDIA_VISIBLE_DEVICES", "")) or any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def obstacle() -> str:

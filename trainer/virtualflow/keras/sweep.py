@@ -100,9 +100,7 @@ class Sweep:
 
     def try_out(self, lanes: Lanes) -> None:
         if self.step.obstacle:
-            warnings.warn(
-                f"The {self.role} step runs without XLA, and so more slowly: {self.step.obstacle}", stacklevel=1
-            )
+            warnings.warn(f"The {self.role} step runs without XLA: {self.step.obstacle}", stacklevel=1)
         try:
             self.step.try_out(node_sample(self._source, self._virtual_nodes), lanes)
         except tf.errors.ResourceExhaustedError as error:

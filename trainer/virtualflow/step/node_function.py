@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.step.function import Function, trace, trace_own
-from virtualflow.step.xla import REFUSALS, Compiler, call_compiled, call_plainly
+from virtualflow.step.xla import REFUSALS, Compiler, call_compiled, call_plainly, cause_of
 
 Finish = Callable[[Callable[..., Any], Callable[[], Any]], Any]
 """Takes `call_compiled` or `call_plainly` and a function that returns the node's tensors. Makes the results of them."""
@@ -64,7 +64,7 @@ class NodeFunction:
         except tf.errors.ResourceExhaustedError:
             pass  # That is no property of the graph. The trial step meets it again, and knows the cure.
         except REFUSALS as error:
-            self._compiled_shapes, self.obstacle = None, " ".join(error.message.rpartition("}} ")[2].split())[:400]
+            self._compiled_shapes, self.obstacle = None, cause_of(error)
 
     @property
     def compiled(self) -> bool:

@@ -18,6 +18,8 @@ REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
 
 # What XLA accepts, but would run badly. To keep a scatter in order it makes a loop of it, with a turn for each index.
 _SCATTER = re.compile("Segment|Bincount|SparseToDense|^ScatterNd|^TensorScatter")
+# The gradient of a loop keeps each turn's shapes in a list. XLA needs them as constants, and refuses at great length.
+_LOOP_GRADIENT = "TensorListPopBack"
 _DATA_DEPENDENT = re.compile("^(Where|Unique|ListDiff|DynamicPartition|NonMaxSuppression)")
 
 
@@ -40,10 +42,19 @@ class Compiler:
                 return f"it holds a scatter, which XLA would run one index at a time ({kind} at {name})"
             if _DATA_DEPENDENT.search(kind):
                 return f"it has shapes that depend on the data ({kind} at {name})"
+            if kind == _LOOP_GRADIENT:
+                return f"it takes the gradient of a loop, as a recurrent layer does unless it is unrolled (at {name})"
         return None
 
 
 PLAIN = Compiler()
+
+
+def cause_of(refusal: tf.errors.OpError) -> str:
+    """Without the stack traces that TensorFlow puts around it."""
+    lines = [line.rpartition("}} ")[2] for line in refusal.message.splitlines() if line[:1].strip()]
+    preamble = ("Graph execution error", "Detected at node", "<stack traces")
+    return next((line for line in lines if not line.startswith(preamble)), refusal.message)[:400]
 
 
 def call_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
