@@ -21,8 +21,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness.local_job import LocalJob
-from tests.harness.reference import plain_digest
+from testbed.local_job import LocalJob
+from testbed.reference import plain_digest
 
 KINDS = ["kill"] * 4 + ["resize"] * 4 + ["terminate", "freeze", "stutter", "restart", "restart"]
 MOST_WORKERS = 3

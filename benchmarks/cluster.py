@@ -13,8 +13,8 @@ import time
 import yaml
 
 from benchmarks.race import spread
-from tests.cluster.jobs import Job
-from tests.cluster.kubectl import ROOT, TRAINER_IMAGE, Kubectl, Release
+from testbed.cluster.jobs import Job
+from testbed.cluster.kubectl import ROOT, TRAINER_IMAGE, Kubectl, Release
 
 SIZES = (3, 1, 2, 1, 2, 1, 2)
 

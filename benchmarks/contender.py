@@ -51,8 +51,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)
     if options.virtual_nodes:
-        from virtualflow.group.balancer import Balancer
         from virtualflow.keras.epochs import Fit
+        from virtualflow.plan.balancer import Balancer
         from virtualflow.step.lanes import Lanes
 
         if options.even:

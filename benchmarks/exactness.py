@@ -13,7 +13,7 @@ import tensorflow as tf
 from benchmarks import workloads
 from benchmarks.race import Contender, race, ratios, spread
 from virtualflow.engines.ways import ALIGNMENT, Ways
-from virtualflow.step.mapping import Mapping
+from virtualflow.plan.mapping import Mapping
 
 WORKLOAD = "mlp-5m"
 STEPS = 2

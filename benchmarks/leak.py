@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from tests.harness.ports import free_port
+from testbed.ports import free_port
 
 ELEMENTS = 10_000_000
 WARM_UPS = 6
@@ -25,7 +25,7 @@ def member(rank: int, ports: list[int], barrier: Any) -> None:
     from virtualflow.engines import exchange
     from virtualflow.engines.collectives import CollectiveEngine
     from virtualflow.engines.engine import Endpoint, EngineError
-    from virtualflow.step.mapping import Mapping
+    from virtualflow.plan.mapping import Mapping
 
     engine = CollectiveEngine(rank, ports[rank], on_hang=lambda: os._exit(1))
     members = [Endpoint(worker, "127.0.0.1", port) for worker, port in enumerate(ports)]

@@ -26,9 +26,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.stand_ins import StandIns
-from tests.cluster.jobs import manifest
-from tests.cluster.kubectl import Kubectl
-from tests.cluster.pools import Pool, gpus
+from testbed.cluster.jobs import manifest
+from testbed.cluster.kubectl import Kubectl
+from testbed.cluster.pools import Pool, gpus
 from virtualflow_operator.kube.client import JOBS, Client, Object, load_configuration
 from virtualflow_operator.kube.mirror import Mirror
 

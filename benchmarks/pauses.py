@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks import horovod_peer
 from benchmarks.race import Contender, spread
 from benchmarks.shapes import SHAPES
-from tests.harness.local_job import wait_for
+from testbed.local_job import wait_for
 
 SETTLING_STEPS = 3
 USUAL_STEPS = 4

@@ -14,10 +14,9 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from tests.cluster.conftest import new_namespace
-from tests.cluster.jobs import manifest
-from tests.cluster.kubectl import Kubectl, Release
-from tests.cluster.pools import Pool, Witness, advertised, gpus
+from testbed.cluster.jobs import manifest
+from testbed.cluster.kubectl import Kubectl, Release, new_namespace
+from testbed.cluster.pools import Pool, Witness, advertised, gpus
 from virtualflow_operator.scheduling.claim import Supply
 from virtualflow_operator.scheduling.policies import POLICIES
 from virtualflow_operator.scheduling.simulator import replay

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness.local_job import LocalJob, wait_for
+from testbed.local_job import LocalJob, wait_for
 
 ROOT = Path(__file__).parents[1]
 HOPELESS = 1.5

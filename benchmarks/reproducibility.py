@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.harness.local_job import LocalJob
+from testbed.local_job import LocalJob
 
 ROOT = Path(__file__).parents[1]
 WORKERS = (1, 2, 4, 8)

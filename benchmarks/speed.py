@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from benchmarks import horovod_peer
 from benchmarks.race import Contender, race, ratios, spread
 from benchmarks.shapes import SHAPES
-from tests.harness.ports import free_port
+from testbed.ports import free_port
 
 HEAVY = ["cnn", "transformer", "mlp-5m", "mlp-50m", "embedding", "embedding-sgd"]
 

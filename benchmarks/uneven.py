@@ -18,8 +18,8 @@ from pathlib import Path
 
 from benchmarks.race import Contender, race, ratios, spread
 from benchmarks.shapes import SHAPES
-from tests.harness.local_job import wait_for
-from virtualflow.step.balance import Speed, best_mapping
+from testbed.local_job import wait_for
+from virtualflow.plan.best_mapping import Speed, best_mapping
 
 VIRTUAL_NODES = 32
 QUOTA, PERIOD = 40_000, 100_000

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.harness.local_job import LocalJob
+from testbed.local_job import LocalJob
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same results on any machine. The tests of GPUs bring their own.
 pytest_plugins = ["tests.harness.cpu_devices", "tests.harness.storage"]

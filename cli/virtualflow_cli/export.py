@@ -6,8 +6,8 @@ from argparse import Namespace
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.store import SUFFIX, checkpoint_names, read_newest
-from virtualflow.group.task import Tree
 from virtualflow.keras.export import export_weights
+from virtualflow.task import Tree
 from virtualflow_operator.local.folder import LocalError
 
 

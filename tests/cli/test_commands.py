@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.harness.local_job import is_running, virtualflow
+from testbed.local_job import is_running, virtualflow
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.harness.local_job import virtualflow
+from testbed.local_job import virtualflow
 from tests.harness.manual import ROOT
 
 

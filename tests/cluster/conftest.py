@@ -1,10 +1,7 @@
-import contextlib
-import secrets
-
 import pytest
 
-from tests.cluster.jobs import Job
-from tests.cluster.kubectl import Kubectl, Release, setting
+from testbed.cluster.jobs import Job
+from testbed.cluster.kubectl import Kubectl, Release, new_namespace, setting
 
 
 @pytest.fixture(scope="session")
@@ -14,18 +11,6 @@ def release():
     release.kubectl("apply", "--server-side", "--force-conflicts", "-f", "crds")
     release.install()
     return release
-
-
-@contextlib.contextmanager
-def new_namespace(release):
-    kubectl = release.kubectl.within(f"vf-test-{secrets.token_hex(3)}")
-    kubectl("create", "namespace", kubectl.namespace)
-    try:
-        kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=120s")
-        yield kubectl
-    finally:
-        kubectl("delete", "vfj", "--all", "--wait=false")
-        kubectl("delete", "namespace", kubectl.namespace, "--wait=false", "--ignore-not-found")
 
 
 @pytest.fixture

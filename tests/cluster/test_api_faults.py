@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from testbed.cluster.jobs import Job, condition, manifest
+from testbed.cluster.kubectl import eventually
 from tests.cluster.flaky_api import FlakyApi
-from tests.cluster.jobs import Job, condition, manifest
-from tests.cluster.kubectl import eventually
 
 pytestmark = pytest.mark.cluster
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.cluster.jobs import Job, manifest
-from tests.cluster.kubectl import Refusal
+from testbed.cluster.jobs import Job, manifest
+from testbed.cluster.kubectl import Refusal
 
 pytestmark = pytest.mark.cluster
 

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.cluster.jobs import STEPS, Job, members
-from tests.cluster.kubectl import TRAINER_IMAGE, eventually, setting
+from testbed.cluster.jobs import STEPS, Job, members
+from testbed.cluster.kubectl import TRAINER_IMAGE, eventually, setting
 
 pytestmark = pytest.mark.cluster
 

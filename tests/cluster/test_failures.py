@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.cluster.jobs import Job, condition, manifest
-from tests.cluster.kubectl import TRAINER_IMAGE
+from testbed.cluster.jobs import Job, condition, manifest
+from testbed.cluster.kubectl import TRAINER_IMAGE
 
 pytestmark = pytest.mark.cluster
 

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from benchmarks.gpu_counts import read_counts
-from tests.cluster.jobs import Job, condition, manifest
-from tests.cluster.kubectl import ROOT, TRAINER_IMAGE, setting
-from tests.cluster.pools import advertised, gpus
+from testbed.cluster.jobs import Job, condition, manifest
+from testbed.cluster.kubectl import ROOT, TRAINER_IMAGE, setting
+from testbed.cluster.pools import advertised, gpus
 from tests.harness.manual import block
 
 pytestmark = pytest.mark.cluster

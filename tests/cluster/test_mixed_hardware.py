@@ -6,10 +6,10 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.cluster.jobs import STEPS, Job, condition, manifest
-from tests.cluster.kubectl import eventually
-from tests.cluster.pools import GPU, TYPE_LABEL, Pool, advertise, advertised, gpus
-from tests.harness.local_job import CLI, virtualflow
+from testbed.cluster.jobs import STEPS, Job, condition, manifest
+from testbed.cluster.kubectl import eventually
+from testbed.cluster.pools import GPU, TYPE_LABEL, Pool, advertise, advertised, gpus
+from testbed.local_job import CLI, virtualflow
 
 pytestmark = pytest.mark.cluster
 

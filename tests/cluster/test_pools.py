@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.cluster.jobs import Job, condition, manifest
-from tests.cluster.kubectl import Refusal
-from tests.cluster.pools import LABEL, Pool, Witness, advertised, gpus
+from testbed.cluster.jobs import Job, condition, manifest
+from testbed.cluster.kubectl import Refusal
+from testbed.cluster.pools import LABEL, Pool, Witness, advertised, gpus
 from tests.cluster.test_disruptions import claim  # noqa: F401
 
 pytestmark = pytest.mark.cluster

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.cluster.jobs import Job
-from tests.cluster.kubectl import OPERATOR_IMAGE, ROOT, TRAINER_IMAGE, Kubectl, eventually
+from testbed.cluster.jobs import Job
+from testbed.cluster.kubectl import OPERATOR_IMAGE, ROOT, TRAINER_IMAGE, Kubectl, eventually
 from tests.harness.manual import block
 
 pytestmark = pytest.mark.cluster

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.cluster.jobs import STEPS, Job, condition, members
-from tests.cluster.kubectl import TRAINER_IMAGE
+from testbed.cluster.jobs import STEPS, Job, condition, members
+from testbed.cluster.kubectl import TRAINER_IMAGE
 
 pytestmark = pytest.mark.cluster
 

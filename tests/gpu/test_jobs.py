@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.local_job import virtualflow, wait_for
+from testbed.local_job import virtualflow, wait_for
 
 pytestmark = pytest.mark.gpu
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.harness.local_job import wait_for
+from testbed.local_job import wait_for
 from virtualflow.engines import nccl
 from virtualflow.engines.engine import EngineError
 from virtualflow.engines.nccl_exchange import NcclExchange
 from virtualflow.gpu.memory import leave_room_for_nccl
-from virtualflow.step.mapping import Mapping
+from virtualflow.plan.mapping import Mapping
 
 pytestmark = pytest.mark.gpu
 

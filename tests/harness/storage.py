@@ -9,8 +9,8 @@ import uuid
 import fsspec
 import pytest
 
-from tests.harness.local_job import wait_for
-from tests.harness.ports import free_port
+from testbed.local_job import wait_for
+from testbed.ports import free_port
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import chaos
-from tests.harness.reference import plain_digest
+from testbed.reference import plain_digest
 
 
 @pytest.mark.parametrize(("engine", "seed"), [("zeromq", 1), ("tensorflow", 2)])

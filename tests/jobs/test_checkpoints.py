@@ -2,8 +2,8 @@ import shutil
 
 import fsspec
 
-from tests.harness.local_job import virtualflow
-from tests.harness.reference import assert_undisturbed
+from testbed.local_job import virtualflow
+from testbed.reference import assert_undisturbed
 
 
 def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(local_job):

@@ -7,9 +7,9 @@ import sys
 
 import numpy as np
 
-from tests.harness.local_job import wait_for
+from testbed.local_job import wait_for
+from testbed.reference import STEPS_PER_EPOCH, assert_undisturbed, plain_losses
 from tests.harness.manual import ROOT
-from tests.harness.reference import STEPS_PER_EPOCH, assert_undisturbed, plain_losses
 
 
 def test_workers_with_two_devices_leave_the_weights_of_plain_python(local_job):

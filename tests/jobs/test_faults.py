@@ -3,8 +3,8 @@ from itertools import pairwise
 
 import pytest
 
-from tests.harness.local_job import is_running, wait_for
-from tests.harness.reference import assert_undisturbed
+from testbed.local_job import is_running, wait_for
+from testbed.reference import assert_undisturbed
 
 ENGINES = [pytest.param("zeromq", marks=pytest.mark.slow), "tensorflow"]
 

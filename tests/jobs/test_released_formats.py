@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from tests.harness.local_job import virtualflow
+from testbed.local_job import virtualflow
 from virtualflow.checkpoint import format
 
 SCRIPT = Path(__file__).with_name("format-1") / "train.py"

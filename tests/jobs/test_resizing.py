@@ -5,8 +5,8 @@ import signal
 import psutil
 import pytest
 
-from tests.harness.local_job import is_running, virtualflow, wait_for
-from tests.harness.reference import assert_undisturbed
+from testbed.local_job import is_running, virtualflow, wait_for
+from testbed.reference import assert_undisturbed
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from tests.harness.local_job import CLI, virtualflow, wait_for
-from tests.harness.reference import assert_undisturbed
+from testbed.local_job import CLI, virtualflow, wait_for
+from testbed.reference import assert_undisturbed
 from virtualflow_cli.report.past import read_past
 
 

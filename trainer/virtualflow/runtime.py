@@ -9,11 +9,11 @@ from virtualflow import numerics
 from virtualflow.checkpoint.output import unstored_output
 from virtualflow.errors import FatalError
 from virtualflow.gpu import memory, usability
-from virtualflow.group.alone import Alone
-from virtualflow.group.task import Task, Tree
-from virtualflow.group.worker import Worker
 from virtualflow.logs import log
 from virtualflow.step.lanes import Lanes
+from virtualflow.task import Task, Tree
+from virtualflow.worker.solo_group import SoloGroup
+from virtualflow.worker.worker import Worker
 from virtualflow_api.messages import (
     CONFIG_VARIABLE,
     GPU_UNUSED,
@@ -45,12 +45,12 @@ class Runtime:
     def run(self, task: Task, virtual_nodes: int) -> Tree:
         """Runs a task to its end and returns its result, or the recorded one if the job is past this call."""
         if self.busy:
-            return Alone(virtual_nodes, self.lanes).run(task)
+            return SoloGroup(virtual_nodes, self.lanes).run(task)
         if not self.worker and (idleness := self.lanes.idleness(range(virtual_nodes))):
             self.warn(IDLE_DEVICES, idleness)
         self.busy = True
         try:
-            result = self.worker.run(task) if self.worker else Alone(virtual_nodes, self.lanes).run(task)
+            result = self.worker.run(task) if self.worker else SoloGroup(virtual_nodes, self.lanes).run(task)
         finally:
             self.busy = False
         self.calls += 1

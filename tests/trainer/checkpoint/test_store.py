@@ -5,12 +5,12 @@ import zipfile
 import numpy as np
 import pytest
 
-from virtualflow.agent.link import OperatorLink
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
-from virtualflow.checkpoint.writer import Writer
 from virtualflow.errors import FatalError
+from virtualflow.worker.checkpoint_writer import Writer
+from virtualflow.worker.link import OperatorLink
 from virtualflow_api.messages import Storage
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.harness.ports import free_port
+from testbed.ports import free_port
 from virtualflow.engines.collectives import CollectiveEngine
 from virtualflow.engines.engine import Endpoint, EngineError
 

@@ -8,15 +8,15 @@ import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.harness.ports import free_port
+from testbed.ports import free_port
 from virtualflow.engines import exchange, nccl_exchange
 from virtualflow.engines.engine import Endpoint, EngineError
-from virtualflow.engines.sockets import Sockets
 from virtualflow.engines.zeromq import ZeroMQEngine
-from virtualflow.group.alone import Alone
+from virtualflow.plan.mapping import Mapping
 from virtualflow.step.lanes import Lanes
-from virtualflow.step.mapping import Mapping
 from virtualflow.step.sums import RepeatedRows, Rows
+from virtualflow.worker.sockets import Sockets
+from virtualflow.worker.solo_group import SoloGroup
 
 HOST = "127.0.0.1"
 numbers = itertools.count(1)
@@ -81,7 +81,7 @@ def test_every_member_gets_the_bits_of_a_lone_worker(engines, on_gpus, counts, l
         patch.setattr(ZeroMQEngine, "confirm", confirm, raising=False)
         results = in_group(engines[: len(counts)], work)
 
-    alone = bits(Alone(mapping.virtual_nodes, lanes).sum(compute).sums)
+    alone = bits(SoloGroup(mapping.virtual_nodes, lanes).sum(compute).sums)
     assert results == [(alone, [[rank, 2**24 - 1] for rank in range(len(counts))])] * len(counts)
 
 

@@ -5,8 +5,8 @@ import pytest
 
 import virtualflow as vf
 from virtualflow import codec, runtime
-from virtualflow.group.alone import Alone
-from virtualflow.group.task import Interrupted
+from virtualflow.task import Interrupted
+from virtualflow.worker.solo_group import SoloGroup
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ class Relay:
         job = runtime.current()
         job.busy = True
         if job.calls == len(self._records):
-            self._take_part(task, Alone(virtual_nodes, job.lanes))
+            self._take_part(task, SoloGroup(virtual_nodes, job.lanes))
         elif kept := self._records[job.calls]["parts"]:
             load_parts(task, kept)
         record = self._records[job.calls]
@@ -91,7 +91,7 @@ class Relay:
         self._records.append({"result": result, "parts": kept, "fingerprint": dict(task.fingerprint)})
 
 
-class Flaky(Alone):
+class Flaky(SoloGroup):
     """Interrupts each exchange of a tick once, so that the tick is run again until all have passed."""
 
     interruptions = 0

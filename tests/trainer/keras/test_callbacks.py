@@ -12,8 +12,8 @@ import virtualflow as vf
 from tests.trainer.keras.lives import Flaky, Relay, run_in
 from tests.trainer.keras.parity import CLASSES, VALUES, X, assert_like_keras, classifier, noisy_classifier, regressor
 from virtualflow.errors import FatalError
-from virtualflow.group.alone import Alone
-from virtualflow.group.task import Total
+from virtualflow.task import Total
+from virtualflow.worker.solo_group import SoloGroup
 
 FIT = {"batch_size": 16, "virtual_nodes": 4, "verbose": 0}
 
@@ -139,11 +139,11 @@ def test_an_interrupted_tick_runs_no_callback_twice(tmp_path):
         return vf.digest(model), diary.entries
 
     before = Flaky.interruptions
-    assert run_in(Flaky, script) == run_in(Alone, script)
+    assert run_in(Flaky, script) == run_in(SoloGroup, script)
     assert Flaky.interruptions - before == 8
 
 
-class Pair(Alone):
+class Pair(SoloGroup):
     """Has a second member that computes nothing, and says what `other` makes of this one's words."""
 
     size = 2

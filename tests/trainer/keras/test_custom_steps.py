@@ -17,7 +17,7 @@ from tests.trainer.keras.parity import (
     twins,
 )
 from virtualflow.errors import FatalError
-from virtualflow.group.alone import Alone
+from virtualflow.worker.solo_group import SoloGroup
 
 
 class Gan(keras.Model):
@@ -63,7 +63,7 @@ def test_a_gan_keeps_its_bits_through_interruptions_between_its_updates_and_a_re
         return vf.digest(model), history.history
 
     before = Flaky.interruptions
-    assert run_in(Alone, script) == run_in(Flaky, script) == Relay(2)(script)
+    assert run_in(SoloGroup, script) == run_in(Flaky, script) == Relay(2)(script)
     assert Flaky.interruptions - before == 6 * 3 + 2
 
 

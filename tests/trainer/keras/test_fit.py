@@ -7,11 +7,11 @@ from keras import layers
 import virtualflow as vf
 from tests.trainer.keras.lives import Relay, run_in, saved_parts
 from tests.trainer.keras.parity import CLASSES, VALUES, X, assert_same_weights, classifier, noisy_classifier, twins
-from virtualflow.group.alone import Alone
 from virtualflow.keras.export import export_weights
+from virtualflow.worker.solo_group import SoloGroup
 
 
-class Watched(Alone):
+class Watched(SoloGroup):
     def run(self, task):
         result = super().run(task)
         Watched.task = task

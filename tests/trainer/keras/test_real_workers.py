@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.local_job import wait_for
+from testbed.local_job import wait_for
 
 SCRIPT = Path(__file__).with_name("two_phase_script.py")
 

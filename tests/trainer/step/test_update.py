@@ -7,10 +7,10 @@ from keras import layers, optimizers
 import virtualflow as vf
 from tests.trainer.keras.lives import Relay, run_in
 from tests.trainer.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, tagger
-from virtualflow.group.alone import Alone
 from virtualflow.keras.state import Variables
 from virtualflow.step import update
 from virtualflow.step.sums import Rows
+from virtualflow.worker.solo_group import SoloGroup
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def test_compiled_updates_match_keras(optimizer):
 def test_an_embeddings_gradient_travels_as_its_rows_and_matches_keras():
     sent = []
 
-    class Watching(Alone):
+    class Watching(SoloGroup):
         def sum(self, compute, words=()):
             total = super().sum(compute, words)
             sent.extend(sorted(part.indexes.numpy()) for part in total.sums if isinstance(part, Rows))
@@ -86,7 +86,7 @@ def test_a_newcomers_trial_update_leaves_no_trace():
         vf.fit(model, TOKENS, TOKENS, batch_size=8, virtual_nodes=3, verbose=0)
         return vf.digest(model)
 
-    class WarnedOfAGroup(Alone):
+    class WarnedOfAGroup(SoloGroup):
         def run(self, task):
             task.prepare(lambda: task.bookmark)
             return super().run(task)

@@ -11,9 +11,9 @@ from tests.trainer.keras.lives import Relay
 from tests.trainer.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, noisy_classifier, tagger
 from virtualflow import numerics, runtime
 from virtualflow.errors import FatalError
-from virtualflow.group.fingerprint import differences
 from virtualflow.keras.epochs import Fit
 from virtualflow.keras.state import Variables
+from virtualflow.protocol.fingerprint import differences
 from virtualflow.step import update
 from virtualflow.step.substitutes import substituted
 from virtualflow.step.xla import Compiler

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fsspec
 
-from virtualflow.checkpoint.direct import DirectFile
+from virtualflow.checkpoint.direct_io import DirectFile
 
 PARTIAL = ".partial"
 

@@ -11,7 +11,7 @@ import zipfile
 
 from virtualflow import codec
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Tree
+from virtualflow.task import Tree
 
 FORMAT = 2
 MANIFEST = "manifest.json"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Tree
+from virtualflow.task import Tree
 from virtualflow_api.messages import Storage
 
 SUFFIX = ".vfckpt"

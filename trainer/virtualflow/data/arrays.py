@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.data.batch import Layout, Leaves, gather, leaves_of, rows_of, spec_of, standard
 from virtualflow.data.indexed import Indexes
+from virtualflow.step.batch import Layout, Leaves, gather, leaves_of, rows_of, spec_of, standard
 from virtualflow.step.streams import Stream
 
 

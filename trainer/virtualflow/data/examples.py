@@ -10,9 +10,9 @@ import tensorflow as tf
 from keras.src.random.seed_generator import global_seed_generator
 
 from virtualflow.data.arrays import Arrays, are_arrays
-from virtualflow.data.batch import Layout, Leaves, leaves_of, spec_of, standard
 from virtualflow.data.indexed import Indexes, Table
 from virtualflow.errors import FatalError
+from virtualflow.step.batch import Layout, Leaves, leaves_of, spec_of, standard
 from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.node import Seeded
 from virtualflow.step.streams import Stream

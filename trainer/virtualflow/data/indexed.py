@@ -8,9 +8,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from virtualflow.data.batch import Batch, Layout, Leaves, checksum
 from virtualflow.errors import FatalError
-from virtualflow.step.mapping import node_examples
+from virtualflow.plan.mapping import node_examples
+from virtualflow.step.batch import Batch, Layout, Leaves, checksum
 from virtualflow.step.streams import Stream
 
 Indexes = NDArray[np.int64]

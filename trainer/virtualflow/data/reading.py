@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable, Mapping
 
 from virtualflow import runtime
-from virtualflow.data.batch import Batch, Source
-from virtualflow.group.task import Tree
+from virtualflow.step.batch import Batch, Source
 from virtualflow.step.streams import globals_kept
+from virtualflow.task import Tree
 
 _NO_NODES = range(0)
 

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.data.batch import Batch, Layout, Leaves, cut, is_composite, leaves_of, rows_of, spec_of, standard
 from virtualflow.errors import FatalError
+from virtualflow.step.batch import Batch, Layout, Leaves, cut, is_composite, leaves_of, rows_of, spec_of, standard
 from virtualflow.step.graphs import hidden_randomness
 from virtualflow.step.streams import Stream, globals_state
 

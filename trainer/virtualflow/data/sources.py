@@ -9,12 +9,12 @@ import keras
 import tensorflow as tf
 
 from virtualflow.data.arrays import Arrays, are_arrays
-from virtualflow.data.batch import Source
 from virtualflow.data.examples import Examples, is_sequence
 from virtualflow.data.indexed import Indexed, Table
 from virtualflow.data.reading import replay_skipped
 from virtualflow.data.replayed import Replayed
 from virtualflow.errors import FatalError
+from virtualflow.step.batch import Source
 from virtualflow.step.streams import Stream
 
 

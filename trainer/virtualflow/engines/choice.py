@@ -7,7 +7,7 @@ from virtualflow.engines import nccl
 from virtualflow.engines.engine import Endpoint, Engine, HostEngine
 from virtualflow.engines.nccl import NcclEngine
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Tree
+from virtualflow.task import Tree
 from virtualflow_api.messages import Membership
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from virtualflow.engines.engine import Engine, EngineError
 from virtualflow.engines.ways import ALIGNMENT, Finished, Heard, Ways, padded
-from virtualflow.step.mapping import Mapping
+from virtualflow.plan.mapping import Mapping
 from virtualflow.step.sums import Rows, Sums, beside, joined, span
 
 MAX_WORD = 2**24 - 1

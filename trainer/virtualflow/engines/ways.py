@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.engines.engine import Engine
-from virtualflow.step.mapping import Mapping
+from virtualflow.plan.mapping import Mapping
+from virtualflow.plan.tree import blocks, fold
 from virtualflow.step.sums import Rows, add, constant, joined, span
-from virtualflow.step.tree import blocks, fold
 
 ALIGNMENT = 16
 """TensorFlow cuts a tensor without copying it at multiples of this many elements."""

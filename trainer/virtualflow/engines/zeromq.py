@@ -8,8 +8,8 @@ import tensorflow as tf
 import zmq
 
 from virtualflow.engines.engine import Endpoint, EngineError
-from virtualflow.engines.sockets import Sockets
 from virtualflow.step.sums import HOST
+from virtualflow.worker.sockets import Sockets
 
 HEADER = struct.Struct("<QQQ")  # membership number, transfers so far between the two, the sender's rank
 ABORT_POLL_MILLISECONDS = 10

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import codec
-from virtualflow.group.task import Tree
+from virtualflow.task import Tree
 
 # Keras flips the sign of `min_delta` when it first sets `monitor_op`, which each worker does for itself.
 _LOCAL = {"params", "_model", "min_delta", "_virtualflow_first_seen"}

@@ -14,7 +14,6 @@ from keras.src.random.seed_generator import global_seed_generator
 from virtualflow import numerics, runtime
 from virtualflow.data.reading import Reading
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Group, Part, Tree
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.export import Weights
 from virtualflow.keras.fingerprint import describe_model
@@ -24,6 +23,7 @@ from virtualflow.keras.steps import refuse_unsplittable
 from virtualflow.keras.sweep import Sweep
 from virtualflow.step.effects import metric_variables
 from virtualflow.step.streams import Stream, globals_kept
+from virtualflow.task import Group, Part, Tree
 from virtualflow_api.messages import MAX_METRICS
 
 P = ParamSpec("P")

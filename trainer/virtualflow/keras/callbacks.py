@@ -5,10 +5,10 @@ from typing import Any
 import keras
 
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Group, Tree
 from virtualflow.keras.attributes import load_attributes, save_attributes, watch_attributes
 from virtualflow.keras.display import display
 from virtualflow.keras.files import LoggedRows, SavedModels, files
+from virtualflow.task import Group, Tree
 
 _REFUSED = ("BackupAndRestore", "OrbaxCheckpoint")
 _CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.data.batch import Batch, Source, gather, rows_of
 from virtualflow.errors import FatalError
 from virtualflow.keras.objective import Objective, Term
+from virtualflow.step.batch import Batch, Source, gather, rows_of
 from virtualflow.step.compiled import CompiledStep
 from virtualflow.step.node import Node, Update, current_node
 from virtualflow.step.streams import Stream

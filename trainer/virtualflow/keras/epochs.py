@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from virtualflow.data.reading import Reading
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Group, Tree
 from virtualflow.keras.call import Call, reportable
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.files import files
@@ -20,6 +19,7 @@ from virtualflow.keras.steps import compiled_step
 from virtualflow.keras.sweep import Sweep
 from virtualflow.step.effects import metric_variables, unique
 from virtualflow.step.streams import Stream
+from virtualflow.task import Group, Tree
 from virtualflow_api.messages import Progress
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import keras
 from keras.src.saving import saving_lib
 
-from virtualflow.group.task import Tree
 from virtualflow.keras.state import Variables, optimizers_of
 from virtualflow.step.effects import all_metrics, unique
+from virtualflow.task import Tree
 
 
 class _Recorder(saving_lib.H5IOStore):

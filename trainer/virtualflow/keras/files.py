@@ -20,8 +20,8 @@ import keras
 from keras.src.utils import file_utils
 
 from virtualflow import runtime
-from virtualflow.group.task import Tree
 from virtualflow.step.effects import replaced
+from virtualflow.task import Tree
 
 
 def _signature(data: bytes) -> int:

@@ -9,23 +9,23 @@ import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
 
 from virtualflow import runtime
-from virtualflow.data.batch import Batch, Source, is_composite
 from virtualflow.data.reading import Reading
 from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Group, Tree
 from virtualflow.keras.call import Call, agreed, positive, reportable, with_own_randomness
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.memory import node_sample
 from virtualflow.keras.spread import stages_of
 from virtualflow.keras.steps import compiled_step, compiler_for, kept
 from virtualflow.keras.sweep import Step, Sweep
+from virtualflow.step.batch import Batch, Source, is_composite
 from virtualflow.step.compiled import Logs, Proceed, node_inputs
 from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.node import PLACE, Node
 from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.streams import Stream
+from virtualflow.task import Group, Tree
 from virtualflow_api.messages import Progress
 
 

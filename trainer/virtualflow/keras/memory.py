@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from virtualflow.data.batch import Batch, Source
 from virtualflow.errors import FatalError
+from virtualflow.step.batch import Batch, Source
 
 
 def node_sample(source: Source, virtual_nodes: int) -> Batch:

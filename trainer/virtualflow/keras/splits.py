@@ -15,10 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.data.batch import Source, gather, rows_of
 from virtualflow.errors import FatalError
 from virtualflow.keras.objective import Objective, Rule, Term, from_keras
 from virtualflow.keras.spread import stages_of
+from virtualflow.step.batch import Source, gather, rows_of
 from virtualflow.step.effects import all_metrics, averaged_tallies, metric_variables, replaced
 from virtualflow.step.function import trace
 from virtualflow.step.node import PLACE, Node

@@ -8,10 +8,10 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.data.batch import Source
 from virtualflow.errors import FatalError
 from virtualflow.keras.cuts import cut, has_graph
 from virtualflow.keras.state import optimizers_of
+from virtualflow.step.batch import Source
 from virtualflow.step.stages import UNCUT, Stages
 
 

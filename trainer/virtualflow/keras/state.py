@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Tree
 from virtualflow.step.effects import unique
 from virtualflow.step.function import Function, trace_own
+from virtualflow.task import Tree
 
 
 def _snapshot(variable: Any) -> np.ndarray:

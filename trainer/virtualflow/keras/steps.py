@@ -8,13 +8,13 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.data.batch import Source
 from virtualflow.errors import FatalError
 from virtualflow.keras.custom import check_losses_are_means, overridden_step
 from virtualflow.keras.memory import node_sample, out_of_memory
 from virtualflow.keras.objective import Objective, overrides
 from virtualflow.keras.splits import find_rules
 from virtualflow.keras.spread import stages_of
+from virtualflow.step.batch import Source
 from virtualflow.step.compiled import CompiledStep, StepFunction
 from virtualflow.step.xla import PLAIN, Compiler
 

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
-from virtualflow.data.batch import Batch
 from virtualflow.data.reading import Reading
 from virtualflow.engines.exchange import MAX_WORD
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Group, Tree
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.memory import node_sample, out_of_memory
+from virtualflow.step.batch import Batch
 from virtualflow.step.compiled import Logs, Proceed
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.streams import Stream
+from virtualflow.task import Group, Tree
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 

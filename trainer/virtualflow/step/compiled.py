@@ -14,14 +14,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.data.batch import Batch, Layout
 from virtualflow.errors import FatalError
-from virtualflow.group.task import Group
+from virtualflow.plan.mapping import node_examples
+from virtualflow.step.batch import Batch, Layout
 from virtualflow.step.effects import Effects, metric_variables, unique
 from virtualflow.step.function import Function, trace
 from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.lanes import Lanes
-from virtualflow.step.mapping import node_examples
 from virtualflow.step.node import PLACE, Node, Update
 from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.packing import Packing
@@ -32,6 +31,7 @@ from virtualflow.step.sums import Sums
 from virtualflow.step.update import Scattered, apply_update, dense_rows, summands, summed_gradients
 from virtualflow.step.update_function import CompiledUpdate
 from virtualflow.step.xla import PLAIN, Compiler
+from virtualflow.task import Group
 
 Logs = dict[str, Any]
 Proceed = Callable[[list[list[int]]], bool]

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from virtualflow.step.mapping import Mapping
+from virtualflow.plan.mapping import Mapping
+from virtualflow.plan.tree import fold
 from virtualflow.step.mirrors import Mirror, brought_to, current_mirror, use_mirror
 from virtualflow.step.sums import Sums, add_all
-from virtualflow.step.tree import fold
 
 T = TypeVar("T")
 R = TypeVar("R")

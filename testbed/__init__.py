@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: jobs of real processes, clusters, and the simulation."""

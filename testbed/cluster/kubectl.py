@@ -1,0 +1,103 @@
+"""The test cluster, driven as a user would drive it: through kubectl and helm."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+OPERATOR_IMAGE = os.environ.get("VIRTUALFLOW_TEST_OPERATOR_IMAGE", "localhost/virtualflow-operator:dev")
+TRAINER_IMAGE = os.environ.get("VIRTUALFLOW_TEST_TRAINER_IMAGE", "localhost/virtualflow-trainer:dev")
+PATIENCE_SECONDS = 180
+
+
+def setting(name, what):
+    """Returns one of the VIRTUALFLOW_TEST_ variables, or skips the test."""
+    variable = f"VIRTUALFLOW_TEST_{name}"
+    return os.environ.get(variable) or pytest.skip(f"set {variable} to {what}")
+
+
+def eventually(check, what, explain=str):
+    """Returns the first true value of `check()`."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := check()):
+        if time.monotonic() > deadline:
+            pytest.fail(f"timed out waiting for {what}\n{explain()}")
+        time.sleep(0.4)
+    return value
+
+
+class Refusal(Exception):
+    pass
+
+
+class Kubectl:
+    """Acts in one namespace, and only ever with the kubeconfig that it is given."""
+
+    def __init__(self, kubeconfig, namespace):
+        self.kubeconfig = kubeconfig
+        self.namespace = namespace
+
+    def __call__(self, *arguments, stdin=None):
+        return self._run("kubectl", arguments, stdin)
+
+    def helm(self, *arguments):
+        return self._run("helm", arguments, None)
+
+    def within(self, namespace):
+        return Kubectl(self.kubeconfig, namespace)
+
+    def apply(self, *resources, flags=()):
+        return self("apply", "-f", "-", *flags, stdin="\n".join(map(json.dumps, resources)))
+
+    def get(self, *arguments):
+        """Returns None for an object that does not exist."""
+        return json.loads(self("get", *arguments, "--ignore-not-found", "-o", "json") or "null")
+
+    def items(self, *arguments):
+        return (self.get(*arguments) or {"items": []})["items"]
+
+    def _run(self, program, arguments, stdin):
+        command = [program, "--kubeconfig", self.kubeconfig, "--namespace", self.namespace, *map(str, arguments)]
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, cwd=ROOT, timeout=400)
+        if done.returncode:
+            raise Refusal(done.stderr or done.stdout)
+        return done.stdout
+
+
+class Release:
+    """The chart, installed in a namespace of its own."""
+
+    def __init__(self, kubectl):
+        self.kubectl = kubectl
+        self.user = f"system:serviceaccount:{kubectl.namespace}:virtualflow"
+
+    def install(self, *values):
+        repository, _, tag = OPERATOR_IMAGE.rpartition(":")
+        flags = [f"--set={value}" for value in (f"image.repository={repository}", f"image.tag={tag}", *values)]
+        flags += ["--set=logFormat=json", "--install", "--create-namespace", "--reset-values"]
+        self.kubectl.helm("upgrade", "virtualflow", "charts/virtualflow", *flags)
+        self.await_ready()
+
+    def await_ready(self):
+        self.kubectl("rollout", "status", "deployment/virtualflow", f"--timeout={PATIENCE_SECONDS}s")
+
+    def pods(self):
+        return self.kubectl.items("pods", "-l", "app.kubernetes.io/component=operator")
+
+
+@contextlib.contextmanager
+def new_namespace(release):
+    kubectl = release.kubectl.within(f"vf-test-{secrets.token_hex(3)}")
+    kubectl("create", "namespace", kubectl.namespace)
+    try:
+        kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=120s")
+        yield kubectl
+    finally:
+        kubectl("delete", "vfj", "--all", "--wait=false")
+        kubectl("delete", "namespace", kubectl.namespace, "--wait=false", "--ignore-not-found")

@@ -1,0 +1,122 @@
+"""Faults that a worker injects into itself at chosen points, when a test has armed them."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import tensorflow as tf
+
+from virtualflow import numerics, runtime
+from virtualflow.checkpoint import format
+from virtualflow.engines.collectives import CollectiveEngine
+from virtualflow.engines.zeromq import ZeroMQEngine
+from virtualflow.task import Interrupted
+from virtualflow.worker.call import Call
+from virtualflow.worker.connected_group import ConnectedGroup
+
+CONTROL = Path(os.environ.get("CONTROL", "."))
+
+
+def me():
+    worker = runtime.current().worker
+    return worker.config.id if worker else 0
+
+
+def note(kind, value):
+    with (CONTROL / f"notes.{kind}.{me()}").open("a") as file:
+        print(json.dumps(value), file=file)
+
+
+def reach(point):
+    for name in (f"{point}.{me()}", f"{point}.any"):
+        with contextlib.suppress(FileNotFoundError):
+            action = (CONTROL / name).read_text()
+            (CONTROL / name).rename(CONTROL / f"fired.{point}.{me()}")
+            if action == "raise":
+                raise ZeroDivisionError("injected")
+            if action == "hang":
+                time.sleep(3600)
+            if action == "dawdle":
+                return time.sleep(6)
+            if action == "miss":
+                return _miss_the_result()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _miss_the_result():
+    """As if the last bucket had reached everyone but this worker before a peer died."""
+    link = runtime.current().worker.link
+    number = link.membership.number
+    link.wait_until(lambda: link.interrupts(number))
+    raise Interrupted
+
+
+def _after(owner, name, point, when=lambda result: True):
+    original = getattr(owner, name)
+
+    def wrapper(*arguments, **keywords):
+        result = original(*arguments, **keywords)
+        if when(result):
+            reach(point)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+def pretend_to_have_one_core():
+    numerics.cores = lambda: 1
+
+
+def delayed(inputs):
+    """Each virtual node takes as long as the test has asked of this worker."""
+
+    def wait(value):
+        path = CONTROL / f"delay.{me()}"
+        time.sleep(float(path.read_text()) if path.exists() else 0.05)
+        return value
+
+    return tf.ensure_shape(tf.numpy_function(wait, [inputs], inputs.dtype, stateful=False), inputs.shape)
+
+
+def split_the_cpu_in_two():
+    [cpu] = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
+
+def pretend_to_have_two_gpus():
+    """Also notes where each virtual node's weights and results are."""
+    split_the_cpu_in_two()
+    call = tf.raw_ops.StatefulPartitionedCall
+
+    def noting(args, **options):
+        results = call(args=args, **options)
+        weights = {
+            argument.device[-5:] for argument in args if tf.is_tensor(argument) and argument.dtype == tf.resource
+        }
+        note("place", [*weights, *{result.backing_device[-5:] for result in results}])
+        return results
+
+    tf.raw_ops.StatefulPartitionedCall = noting
+
+
+def install():
+    for engine in (CollectiveEngine, ZeroMQEngine):
+        _after(engine, "all_to_all", "exchange")  # Between the two halves of an exchange.
+        _after(engine, "form", "barrier")
+    _after(CollectiveEngine, "all_reduce", "reduce")
+    _after(ConnectedGroup, "sum", "summed", when=lambda total: total.sums[0].shape[0] > 1000)  # Gradients, not a vote.
+    _after(Call, "load", "copy")
+    _after(Call, "load", "unreached", when=lambda _: note("copy", None))
+    write = format.write
+
+    def write_after_a_start(file, tree):
+        if (CONTROL / f"checkpoint.{me()}").exists():
+            file.write(b"PK half a checkpoint")
+            file.flush()
+            reach("checkpoint")
+        write(file, tree)
+
+    format.write = write_after_a_start

@@ -1,0 +1,63 @@
+import http.client
+import threading
+
+import pytest
+
+from virtualflow.worker.agent import Agent
+from virtualflow.worker.link import OperatorLink
+from virtualflow_api.messages import MAX_MESSAGE_BYTES, ORDERS_PATH, REPORT_PATH, Membership, Orders, Peer, Report
+
+
+@pytest.fixture
+def agent():
+    agent = Agent("127.0.0.1", 0, "secret", OperatorLink(7))
+    yield agent
+    agent.shutdown()
+    agent.server_close()
+
+
+def ask(agent, method, path, body=None, token="secret", **headers):
+    connection = http.client.HTTPConnection(*agent.server_address, timeout=60)
+    connection.request(method, path, body, {**headers, **({"Authorization": f"Bearer {token}"} if token else {})})
+    response = connection.getresponse()
+    return response.status, response.read()
+
+
+def orders(number, *members, **fields):
+    membership = Membership(number=number, members=[Peer(id=member, address="a") for member in members])
+    return Orders(membership=membership, **fields).to_json()
+
+
+@pytest.mark.parametrize("token", [None, "wrong", "secre", "sécret"])
+def test_without_the_jobs_token_nothing_is_told_or_changed(agent, token):
+    assert ask(agent, "GET", REPORT_PATH, token=token)[0] == 401
+    assert ask(agent, "PUT", ORDERS_PATH, orders(1, 7), token=token)[0] == 401
+    assert agent.link.orders is None
+
+
+def test_only_a_higher_number_changes_the_members(agent):
+    for body in (orders(2, 7), orders(1, 7, 8), orders(2, 7, 9)):
+        assert ask(agent, "PUT", ORDERS_PATH, body)[0] == 200
+    assert agent.link.membership.member_ids == [7]
+
+    ask(agent, "PUT", ORDERS_PATH, orders(3, 7, 8))
+    assert agent.link.membership.member_ids == [7, 8]
+
+
+def test_bad_requests_are_refused_unread(agent):
+    assert ask(agent, "PUT", ORDERS_PATH, **{"Content-Length": str(MAX_MESSAGE_BYTES + 1)})[0] == 413
+    assert ask(agent, "PUT", ORDERS_PATH, **{"Content-Length": "-1"})[0] == 411
+    assert ask(agent, "PUT", ORDERS_PATH, "[]")[0] == 400
+    assert ask(agent, "PUT", ORDERS_PATH, orders(1, 7, protocol=2))[0] == 400
+    assert ask(agent, "GET", f"{REPORT_PATH}?wait=long")[0] == 400
+    assert ask(agent, "GET", "/other")[0] == 404
+    assert agent.link.orders is None
+
+
+def test_a_poll_waits_for_news(agent):
+    revision = agent.link.report().revision
+    threading.Timer(0.2, agent.link.update, kwargs={"leaving": True}).start()
+
+    _, body = ask(agent, "GET", f"{REPORT_PATH}?after={revision}&wait=30")
+
+    assert Report.model_validate_json(body).leaving

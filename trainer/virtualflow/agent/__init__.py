@@ -1,1 +1,0 @@
-"""The endpoint that the operator signals, and the process around it."""

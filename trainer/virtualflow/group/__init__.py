@@ -1,1 +1,0 @@
-"""The elastic loop: forming groups, and moving state between them."""

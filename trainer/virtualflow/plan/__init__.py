@@ -1,0 +1,1 @@
+"""Pure: the mapping, the tree, and balancing."""

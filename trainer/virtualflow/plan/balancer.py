@@ -1,0 +1,109 @@
+"""Keeping a group's mapping in step with its members' speeds.
+
+Each member times its own work over a window of steps, then posts a summary in every exchange. Once all have posted,
+all review the same summaries after the same tick, so they change the mapping together and need no word from outside.
+"""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from virtualflow.plan.best_mapping import Speed, best_mapping, fastest, step_time
+from virtualflow.plan.mapping import Mapping
+from virtualflow.worker.stopwatch import Lap
+
+WINDOW_STEPS = 5
+WINDOW_SECONDS = 2.0
+LEAST_GAIN = 0.03
+"""The part of a step that a new mapping must save: in the window that suggests it, and again in the next."""
+STANDBY_LOSS = 0.2
+"""A worker is too slow if the others must wait this part of a step for it, even if it has only one node."""
+
+
+class Summary(NamedTuple):
+    """In microseconds. Words above 2^24 are rounded on the way, but alike for everyone."""
+
+    low: int = 0
+    """The lower quartile of the time of a round of virtual nodes, or 0 while the window is open."""
+    high: int = 0
+    lanes: int = 0
+    rest: int = 0
+    exchange: int = 0
+
+
+class Balancer:
+    def __init__(self, mapping: Mapping, rank: int, lanes: int, exact: bool) -> None:
+        self.mapping = mapping
+        self.posted = Summary()
+        self.too_slow: set[int] = set()
+        """The ranks that two reviews in a row found the group to be better off without."""
+        self._rank = rank
+        self._lanes = lanes
+        self._exact = exact
+        self._laps: list[Lap] = []
+        self._seconds = 0.0
+        self._workload: object = None
+        self._heard: list[Summary] = []
+        self._suspects: set[int] = set()
+        self._proposed: Mapping | None = None
+
+    def note(self, lap: Lap, workload: object) -> None:
+        """Takes a training step. Steps of another `workload` than the last cannot be compared with those before."""
+        if workload != self._workload:
+            self._workload = workload
+            self._open_window()
+        if self.posted.low:
+            return
+        self._laps.append(lap)
+        self._seconds += lap.step
+        if len(self._laps) >= WINDOW_STEPS and self._seconds >= WINDOW_SECONDS:
+            self.posted = self._summary()
+
+    def hear(self, posts: Sequence[Sequence[int]]) -> None:
+        if all(post[0] for post in posts):
+            self._heard = [Summary(*post) for post in posts]
+
+    def review(self) -> bool:
+        """Called after every tick. Returns whether the mapping has changed."""
+        if not (heard := self._heard):
+            return False
+        self._open_window()
+        # A move must pay even if the old mapping is judged by the members' good steps, and the new by their bad ones.
+        hopeful = [Speed(member.low, member.lanes, member.rest) for member in heard]
+        wary = [Speed(member.high, member.lanes, member.rest) for member in heard]
+        old, nodes = self.mapping, self.mapping.virtual_nodes
+        exchange = min(member.exchange for member in heard)  # The others' includes waiting for the slowest.
+        transfer = exchange // (old.depth + 1) if self._exact else 0
+        least_gain = LEAST_GAIN * (step_time(old, hopeful, 0) + exchange)
+
+        def pays(mapping: Mapping) -> bool:
+            return step_time(old, hopeful, transfer) - step_time(mapping, wary, transfer) >= least_gain
+
+        suspects = _laggards(heard, nodes, exchange)
+        self.too_slow, self._suspects = suspects & self._suspects, suspects
+        new = fastest(wary, nodes) if suspects else best_mapping(wary, nodes, transfer)
+        # A mapping that was fitted to one window's noise does not pay in the next.
+        if suspects or (self._proposed and pays(self._proposed)):
+            self.mapping, self._proposed = new, None
+        else:
+            self._proposed = new if pays(new) else None
+        return self.mapping != old
+
+    def _open_window(self) -> None:
+        self.posted, self._laps, self._seconds, self._heard = Summary(), [], 0.0, []
+
+    def _summary(self) -> Summary:
+        rounds = -(-self.mapping.counts[self._rank] // self._lanes)
+        low, _, high = statistics.quantiles([lap.compute / rounds for lap in self._laps], method="inclusive")
+        rest = statistics.median(lap.step - lap.compute - lap.exchange for lap in self._laps)
+        exchange = statistics.median(lap.exchange for lap in self._laps)
+        low, high, rest, exchange = (max(1, round(1e6 * seconds)) for seconds in (low, high, rest, exchange))
+        return Summary(low, high, self._lanes, rest, exchange)
+
+
+def _laggards(heard: Sequence[Summary], virtual_nodes: int, exchange: int) -> set[int]:
+    """By their virtual nodes alone, since a standby's trials could not tell when anything else has recovered."""
+    speeds = [Speed(member.high, member.lanes) for member in heard]
+    without = step_time(fastest(speeds, virtual_nodes, least=0), speeds, 0)
+    margin = STANDBY_LOSS * (without + exchange + min(member.rest for member in heard))
+    return {rank for rank, member in enumerate(heard) if member.low > without + margin}

@@ -1,0 +1,1 @@
+"""Pure: a worker's lifecycle, the journal, and the messages between workers."""

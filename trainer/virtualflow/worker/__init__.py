@@ -1,0 +1,1 @@
+"""Runs any task as one of a job's workers: the threads, sockets, signals and storage around the protocol."""

@@ -1,0 +1,51 @@
+"""The `vf` call that a worker is in."""
+
+from collections.abc import Mapping
+
+from virtualflow.errors import FatalError
+from virtualflow.protocol.fingerprint import differences
+from virtualflow.task import Task, Tree
+from virtualflow_api.messages import Progress
+
+
+class Call:
+    def __init__(self, index: int, task: Task, script: Mapping[str, str], past: Progress) -> None:
+        self.index = index
+        self.task = task
+        self.fingerprint = {**script, **task.fingerprint}
+        self.tick = 0
+        self.begun = False
+        self.bookmark: Tree = None
+        self._past = past
+        self._own = Progress()
+
+    def observe(self) -> None:
+        """Takes from the task what other threads may read."""
+        self.bookmark, self._own = self.task.bookmark, self.task.progress
+
+    @property
+    def progress(self) -> Progress:
+        """Over all calls so far."""
+        own, past = self._own, self._past
+        if not (own.step or own.total_steps or own.digest):
+            return past
+        total = None if own.total_steps is None else past.step + own.total_steps
+        update = {"step": past.step + own.step, "total_steps": total, "digest": own.digest or past.digest}
+        return own.model_copy(update=update)
+
+    def save(self) -> Tree:
+        return {"tick": self.tick, "parts": {name: part.save() for name, part in self.task.parts.items()}}
+
+    def load(self, state: Tree) -> None:
+        for name, part in self.task.parts.items():
+            if name in state["parts"]:
+                part.load(state["parts"][name])
+        self.tick = state["tick"]
+
+    def must_match(self, fingerprint: Mapping[str, str]) -> None:
+        if different := differences(self.fingerprint, fingerprint):
+            raise FatalError(
+                f"In vf call {self.index + 1}, this worker differs from the rest of the job in: {different}. All "
+                "workers must run the same script, and make the same vf calls in the same order.",
+                reason="FingerprintMismatch",
+            )
