@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from virtualflow_api.job import Job
 from virtualflow_api.messages import Orders
 from virtualflow_api.status import JobStatus
+from virtualflow_operator.control.agent_client import AgentClient, HttpAgentClient
 from virtualflow_operator.control.agents import AgentLink
 from virtualflow_operator.control.backend import Backend, Conflict, PoolSeat, Refused
-from virtualflow_operator.control.pace import Pace
+from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.decision import Decision
 from virtualflow_operator.reconcile.job import reconcile
 from virtualflow_operator.reconcile.view import Obstacle, View, Worker
@@ -27,11 +28,22 @@ PROGRESS_FIELDS = ("step", "metrics", "examples_per_second", "seconds_left", "hi
 class JobLoop:
     """Call `wake` when the job or a worker may have changed. `run` returns once the job is gone."""
 
-    def __init__(self, backend: Backend, token: str, pace: Pace, seat: PoolSeat | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        token: str,
+        budget: PollBudget,
+        seat: PoolSeat | None = None,
+        *,
+        connect: Callable[[str, str], AgentClient] = HttpAgentClient,
+        now: Callable[[], datetime] = lambda: datetime.now(UTC),
+    ) -> None:
         self._backend = backend
         self._seat = seat
         self._token = token
-        self._pace = pace
+        self._connect = connect
+        self._now = now
+        self._budget = budget
         self._woken = asyncio.Event()
         self._links: dict[int, AgentLink] = {}
         self._refusal: Obstacle | None = None
@@ -47,7 +59,7 @@ class JobLoop:
         if urgent:
             self.wake()
         elif self._nudge is None:
-            delay = self._decided + self._pace.progress_seconds / 2 * self._pace.slowdown - time.monotonic()
+            delay = self._decided + self._budget.progress_seconds / 2 * self._budget.slowdown - _seconds()
             self._nudge = asyncio.get_running_loop().call_later(max(0, delay), self.wake)
 
     async def run(self) -> None:
@@ -99,10 +111,10 @@ class JobLoop:
     def _decide(self, job: Job, workers: list[Worker]) -> Decision:
         if self._nudge:
             self._nudge.cancel()
-        self._nudge, self._decided = None, time.monotonic()
+        self._nudge, self._decided = None, _seconds()
         share = self._seat.share(job) if self._seat else None
         granted = share.workers(job.spec.replicas) if share else job.spec.replicas
-        decision = reconcile(job, granted, View(workers, self._refusal, share), datetime.now(UTC))
+        decision = reconcile(job, granted, View(workers, self._refusal, share), self._now())
         if self._seat and decision.create:
             self._seat.reserve(job, len(decision.create))
         return decision
@@ -112,9 +124,10 @@ class JobLoop:
         running = {w.id: w.address for w in workers if w.address and not w.exit and not job.status.finished}
         for gone in self._links.keys() - running.keys():
             await self._links.pop(gone).close()
-        poll_seconds = min(self._pace.poll_seconds, job.spec.silence_seconds / 4)
+        poll_seconds = min(self._budget.poll_seconds, job.spec.silence_seconds / 4)
         for new in running.keys() - self._links.keys():
-            self._links[new] = AgentLink(new, running[new], self._token, poll_seconds, self._pace, self._hear)
+            client = self._connect(running[new], self._token)
+            self._links[new] = AgentLink(new, client, poll_seconds, self._budget, self._hear)
         return [dataclasses.replace(w, contact=self._links[w.id].contact) if w.id in running else w for w in workers]
 
     async def _store(self, job: Job, decision: Decision) -> None:
@@ -126,13 +139,13 @@ class JobLoop:
             return
         self._turn = None
         await self._backend.write_status(job, decision.status)
-        self._written = time.monotonic()
+        self._written = _seconds()
 
     def _until_progress_is_due(self) -> float:
-        if (early := self._written + self._pace.progress_seconds - time.monotonic()) > 0:
+        if (early := self._written + self._budget.progress_seconds - _seconds()) > 0:
             return early
-        self._turn = self._turn or self._pace.take_turn()
-        return self._turn - time.monotonic()
+        self._turn = self._turn or self._budget.take_turn(_seconds())
+        return self._turn - _seconds()
 
     async def _signal(self, status: JobStatus) -> bool:
         """Sends the stored membership to every agent that answers. Returns whether all of them have it."""
@@ -147,6 +160,10 @@ class JobLoop:
         for links in (newcomers, veterans):
             delivered &= all(await asyncio.gather(*(link.send(orders) for link in links)))
         return delivered
+
+
+def _seconds() -> float:
+    return asyncio.get_running_loop().time()
 
 
 def _same_but_for_progress(new: JobStatus, old: JobStatus) -> bool:

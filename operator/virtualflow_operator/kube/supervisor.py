@@ -13,7 +13,7 @@ from virtualflow_api.job import JOB_LABEL, Job
 from virtualflow_operator.control.backend import Conflict, PoolSeat
 from virtualflow_operator.control.credentials import job_credentials
 from virtualflow_operator.control.loop import JobLoop
-from virtualflow_operator.control.pace import Pace
+from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.kube import metrics
 from virtualflow_operator.kube.backend import KubeBackend
 from virtualflow_operator.kube.cache import JobCache, version_of
@@ -40,8 +40,8 @@ Key = tuple[str, str]
 class WatchedLoop(JobLoop):
     """A loop that shows when it hangs, and tells the job's owner when it keeps failing."""
 
-    def __init__(self, backend: KubeBackend, token: str, pace: Pace, seat: PoolSeat | None) -> None:
-        super().__init__(backend, token, pace, seat)
+    def __init__(self, backend: KubeBackend, token: str, budget: PollBudget, seat: PoolSeat | None) -> None:
+        super().__init__(backend, token, budget, seat)
         self.busy_since: float | None = None
         self._kube = backend
         self._errors = 0
@@ -82,7 +82,7 @@ class Supervisor:
         self._listers: list[asyncio.Task[None]] = []
         self._ready = asyncio.Event()
         self._pools = Pools(client)
-        self._pace = Pace()
+        self._budget = PollBudget()
         self.census = metrics.Census(self._jobs, lambda: self._pools.known)
 
     async def start(self) -> None:
@@ -148,7 +148,7 @@ class Supervisor:
         credentials = job_credentials(self._key, key[1])
         seat = self._pools.seat(cache)
         backend = KubeBackend(self._client, cache, credentials, self._operator_namespace, seat)
-        loop = WatchedLoop(backend, credentials.token, self._pace, seat)
+        loop = WatchedLoop(backend, credentials.token, self._budget, seat)
         cache.wake = loop.wake
         self._loops[key] = loop, asyncio.create_task(self._run(key, loop, cache.job["metadata"]["name"]))
 

@@ -11,7 +11,7 @@ from virtualflow_api.job import Job
 from virtualflow_api.status import Phase
 from virtualflow_operator.control.credentials import job_credentials
 from virtualflow_operator.control.loop import JobLoop
-from virtualflow_operator.control.pace import Pace
+from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.local.backend import EngineName, LocalBackend
 from virtualflow_operator.local.folder import JobFolder
 from virtualflow_operator.local.processes import log_path
@@ -37,7 +37,7 @@ class Controller:
         self._echo = echo
         credentials = job_credentials(folder.key(), folder.read().metadata.uid)
         self._backend = LocalBackend(folder, credentials, engine, self._tell)
-        self._loop = JobLoop(self._backend, credentials.token, Pace(poll_seconds=0.4, progress_seconds=0.3))
+        self._loop = JobLoop(self._backend, credentials.token, PollBudget(poll_seconds=0.4, progress_seconds=0.3))
         self._stop_by = float("inf")
         self._echoed: dict[int, int] = {}
 

@@ -6,9 +6,10 @@ from aiohttp import web
 
 from virtualflow_api.messages import MAX_MESSAGE_BYTES, Port, Report
 from virtualflow_operator.control import agents
+from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.agents import AgentLink
 from virtualflow_operator.control.credentials import job_credentials
-from virtualflow_operator.control.pace import Pace
+from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.view import Contact
 
 
@@ -26,7 +27,7 @@ def first_contact(folder, answer):
         if answer is not None:
             await web.UnixSite(runner, f"{folder}/{Port.AGENT}").start()
         changed = asyncio.Event()
-        link = AgentLink(3, str(folder), "token", 1, Pace(), lambda urgent: changed.set())
+        link = AgentLink(3, HttpAgentClient(str(folder), "token"), 1, PollBudget(), lambda urgent: changed.set())
         await changed.wait()
         await link.close()
         await runner.cleanup()
@@ -80,7 +81,7 @@ def stalled_contact(folder, answer):
         await runner.setup()
         await web.UnixSite(runner, folder / str(Port.AGENT)).start()
         told = []
-        link = AgentLink(3, str(folder), "token", 1, Pace(), told.append)
+        link = AgentLink(3, HttpAgentClient(str(folder), "token"), 1, PollBudget(), told.append)
         for _ in range(100):
             time.sleep(2 * agents.PATIENCE_SECONDS)
             await asyncio.sleep(0)

@@ -1,11 +1,10 @@
 import asyncio
-import time
 
 from tests.operator.kube.builders import job_resource
 from virtualflow_api.job import Job
 from virtualflow_api.status import Phase
 from virtualflow_operator.control.loop import JobLoop
-from virtualflow_operator.control.pace import Pace
+from virtualflow_operator.control.poll_budget import PollBudget
 
 
 class EndedJob:
@@ -23,7 +22,7 @@ class EndedJob:
 
 def test_a_loop_that_is_cancelled_just_as_it_is_woken_stops():
     async def stops(turns_between):
-        loop = JobLoop(EndedJob(), "token", Pace())
+        loop = JobLoop(EndedJob(), "token", PollBudget())
         running = asyncio.create_task(loop.run())
         await asyncio.sleep(0.05)
         loop.wake()
@@ -36,13 +35,11 @@ def test_a_loop_that_is_cancelled_just_as_it_is_woken_stops():
     assert [asyncio.run(stops(turns)) for turns in range(4)] == [True] * 4
 
 
-def test_all_jobs_together_store_progress_at_one_rate(monkeypatch):
-    monkeypatch.setattr(time, "monotonic", lambda: 100)
-    pace = Pace(progress_writes_per_second=4)
-    assert [pace.take_turn() for _ in range(3)] == [100, 100.25, 100.5]
-    monkeypatch.setattr(time, "monotonic", lambda: 200)
-    assert pace.take_turn() == 200
+def test_all_jobs_together_store_progress_at_one_rate():
+    budget = PollBudget(progress_writes_per_second=4)
+    assert [budget.take_turn(now=100) for _ in range(3)] == [100, 100.25, 100.5]
+    assert budget.take_turn(now=200) == 200
 
 
 def test_polls_are_held_longer_only_when_there_are_many():
-    assert [Pace(links=links).slowdown for links in (0, 800, 4000, 10**6)] == [1, 1, 5, 10]
+    assert [PollBudget(links=links).slowdown for links in (0, 800, 4000, 10**6)] == [1, 1, 5, 10]

@@ -1,13 +1,12 @@
 """How often the operator asks after progress, and stores it. Anything that it must act on bypasses all of this."""
 
-import time
 from dataclasses import dataclass
 
 MAX_SLOWDOWN = 10
 
 
 @dataclass
-class Pace:
+class PollBudget:
     """Shared by all jobs' loops, so that together they stay within its rates however many they are."""
 
     poll_seconds: float = 2.0
@@ -25,8 +24,8 @@ class Pace:
         """By how much polls are held longer, because there are so many."""
         return min(MAX_SLOWDOWN, max(1, self.links / self.poll_seconds / self.polls_per_second))
 
-    def take_turn(self) -> float:
-        """Returns the monotonic time from which the caller may store its progress once."""
-        turn = max(self._next_turn, time.monotonic())
+    def take_turn(self, now: float) -> float:
+        """Returns the time from which the caller may store its progress once."""
+        turn = max(self._next_turn, now)
         self._next_turn = turn + 1 / self.progress_writes_per_second
         return turn
