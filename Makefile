@@ -30,7 +30,7 @@ TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/de
 .venv-%/.installed: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $(TEST_TOOLS)
-	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow, pytest'  # Compiles what is used.
+	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow.public, pytest'  # Compiles what is used.
 	touch $@
 
 demo: $(INSTALLED)

@@ -24,8 +24,9 @@ def member(rank: int, ports: list[int], barrier: Any) -> None:
 
     from virtualflow.engines import exchange
     from virtualflow.engines.collectives import CollectiveEngine
-    from virtualflow.engines.engine import Endpoint, EngineError
+    from virtualflow.errors import EngineError
     from virtualflow.plan.mapping import Mapping
+    from virtualflow.worker.mesh import Endpoint
 
     engine = CollectiveEngine(rank, ports[rank], on_hang=lambda: os._exit(1))
     members = [Endpoint(worker, "127.0.0.1", port) for worker, port in enumerate(ports)]

@@ -48,9 +48,9 @@ def reach(point):
 
 def _miss_the_result():
     """As if the last bucket had reached everyone but this worker before a peer died."""
-    link = runtime.current().worker.link
-    number = link.membership.number
-    link.wait_until(lambda: link.interrupts(number))
+    machine = runtime.current().worker.machine
+    number = machine.life.newest.number
+    machine.wait_until(lambda life: life.is_interrupted(number))
     raise Interrupted
 
 

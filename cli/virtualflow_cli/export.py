@@ -3,11 +3,12 @@
 import sys
 from argparse import Namespace
 
+import virtualflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.store import SUFFIX, checkpoint_names, read_newest
+from virtualflow.codec import Tree
 from virtualflow.keras.export import export_weights
-from virtualflow.task import Tree
 from virtualflow_operator.local.folder import LocalError
 
 

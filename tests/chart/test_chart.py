@@ -1,12 +1,12 @@
 import os
 import shutil
 import subprocess
-import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+from virtualflow_api import __version__
 from virtualflow_operator.kube.isolation import OPERATOR_LABELS
 
 ROOT = Path(__file__).parents[2]
@@ -40,8 +40,7 @@ def test_the_chart_lints_clean():
 
 
 def test_the_chart_has_the_projects_version():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from testbed.local_job import wait_for
 from virtualflow.engines import nccl
-from virtualflow.engines.engine import EngineError
 from virtualflow.engines.nccl_exchange import NcclExchange
+from virtualflow.errors import EngineError
 from virtualflow.gpu.memory import leave_room_for_nccl
 from virtualflow.plan.mapping import Mapping
 

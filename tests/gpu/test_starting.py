@@ -11,10 +11,11 @@ pytestmark = pytest.mark.gpu
 DESCRIBE = """
 import json, keras, tensorflow as tf, virtualflow as vf
 from virtualflow import numerics
+from virtualflow.protocol.fingerprint import differing_numerics
 vf.init()
 before = numerics.describe()
 tf.config.experimental.enable_tensor_float_32_execution(False)
-print(json.dumps([before, numerics.differences([before, numerics.describe()]), keras.ops.zeros(1).device]))
+print(json.dumps([before, differing_numerics([before, numerics.describe()]), keras.ops.zeros(1).device]))
 """
 
 

@@ -1,15 +1,15 @@
 """Elastic Keras training that ends with the same weights, bit for bit, on any number of workers."""
 
-from virtualflow import startup  # noqa: F401  First, since it names what the other imports would fail on.
-from virtualflow.data.examples import Examples
-from virtualflow.data.tfrecords import TFRecords
-from virtualflow.keras.custom import apply_gradients
-from virtualflow.keras.fit import fit
-from virtualflow.keras.inference import evaluate, predict
-from virtualflow.keras.loop import train
-from virtualflow.keras.state import digest
-from virtualflow.runtime import init, is_chief, output_dir
+import importlib
+from typing import TYPE_CHECKING, Any
 
+from virtualflow import logs
+from virtualflow.gpu import libraries
+
+if TYPE_CHECKING:
+    from virtualflow.public import *  # noqa: F403
+
+# ruff: noqa: F405
 __all__ = [
     "Examples",
     "TFRecords",
@@ -23,3 +23,19 @@ __all__ = [
     "predict",
     "train",
 ]
+
+logs.install()
+libraries.preload()
+
+
+def __getattr__(name: str) -> Any:
+    """TensorFlow is imported with the first public name, so that the core's modules can be used without it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    public = importlib.import_module("virtualflow.public")
+    globals().update({each: getattr(public, each) for each in __all__})
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

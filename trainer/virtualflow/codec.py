@@ -9,8 +9,11 @@ import numpy as np
 
 Buffer = bytes | bytearray | memoryview
 
+Tree = Any
+"""None, bools, ints, floats, strings, bytes, and NumPy arrays and scalars, nested in lists, tuples and dicts."""
 
-def encode(tree: Any) -> tuple[Any, list[memoryview]]:
+
+def encode(tree: Tree) -> tuple[Any, list[memoryview]]:
     """Returns a JSON value, and the buffers that it refers to by index. Arrays are not copied."""
     buffers: list[memoryview] = []
     return _outline(tree, buffers), buffers
@@ -61,7 +64,7 @@ def decode(outline: Any, buffers: Sequence[Buffer]) -> Any:
     return array if "array" in outline else array[()]
 
 
-def to_frames(tree: Any) -> list[Buffer]:
+def to_frames(tree: Tree) -> list[Buffer]:
     outline, buffers = encode(tree)
     return [json.dumps(outline).encode(), *buffers]
 
@@ -70,7 +73,7 @@ def from_frames(frames: Sequence[Buffer]) -> Any:
     return decode(json.loads(bytes(frames[0])), frames[1:])
 
 
-def to_bytes(tree: Any) -> bytearray:
+def to_bytes(tree: Tree) -> bytearray:
     frames = to_frames(tree)
     sizes = np.array([len(frames), *map(len, frames)], "<i8")
     return bytearray().join([sizes.tobytes(), *frames])
@@ -83,7 +86,7 @@ def from_bytes(data: Buffer) -> Any:
     return from_frames([memoryview(data)[ends[index] : ends[index + 1]] for index in range(count)])
 
 
-def checksum(tree: Any) -> str:
+def checksum(tree: Tree) -> str:
     digest = hashlib.sha256()
     for frame in to_frames(tree):
         digest.update(frame)

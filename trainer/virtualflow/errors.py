@@ -1,4 +1,4 @@
-"""Errors that the operator treats specially."""
+"""Errors that cross layers."""
 
 
 class FatalError(ValueError):
@@ -7,3 +7,7 @@ class FatalError(ValueError):
     def __init__(self, message: str, reason: str = "InvalidScript") -> None:
         super().__init__(message)
         self.reason = reason
+
+
+class EngineError(Exception):
+    """A transfer failed or was aborted. The engine is of no use until it is formed again."""

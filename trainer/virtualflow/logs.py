@@ -1,6 +1,7 @@
-"""What the trainer prints: plain lines, or with VIRTUALFLOW_LOG_FORMAT=json one object a line."""
+"""The `virtualflow` logger's output: plain lines, or with VIRTUALFLOW_LOG_FORMAT=json one object a line."""
 
 import json
+import logging
 import os
 import sys
 from datetime import UTC, datetime
@@ -18,6 +19,19 @@ def json_line(level: str, message: str, **fields: Any) -> str:
     return json.dumps({"time": time, "level": level, "message": message, **fields})
 
 
-def log(message: str, warning: bool = False) -> None:
-    plain = f"virtualflow: {'warning: ' * warning}{message}"
-    print(json_line("WARNING" if warning else "INFO", message) if is_json() else plain, file=sys.stderr, flush=True)
+def install() -> None:
+    """A script can change the logger's level and handlers afterwards."""
+    logger = logging.getLogger("virtualflow")
+    logger.setLevel(logger.level or logging.INFO)
+    logger.addHandler(_StandardError())
+    logger.propagate = False  # TensorFlow's dependencies give the root a handler, which would repeat each line.
+
+
+class _StandardError(logging.Handler):
+    """Writes to whatever `sys.stderr` is at the time, since scripts and notebooks replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = self.format(record)
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        line = json_line(record.levelname, message) if is_json() else f"virtualflow: {prefix}{message}"
+        print(line, file=sys.stderr, flush=True)

@@ -6,7 +6,6 @@ import math
 import os
 import platform
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import keras
@@ -105,11 +104,6 @@ def describe() -> dict[str, str]:
 
 def key() -> str:
     return hashlib.sha256(repr(describe()).encode()).hexdigest()[:8]
-
-
-def differences(descriptions: Sequence[Mapping[str, str]]) -> list[str]:
-    names = dict.fromkeys(name for description in descriptions for name in description)
-    return [name for name in names if len({description.get(name, "") for description in descriptions}) > 1]
 
 
 @functools.cache

@@ -1,31 +1,28 @@
 """What `vf.init()` sets up, and the one door through which every `vf` call is run."""
 
-import os
+import logging
 from pathlib import Path
 
 import keras
 
 from virtualflow import numerics
 from virtualflow.checkpoint.output import unstored_output
+from virtualflow.codec import Tree
+from virtualflow.engines.choice import Engines
 from virtualflow.errors import FatalError
 from virtualflow.gpu import memory, usability
-from virtualflow.logs import log
 from virtualflow.step.lanes import Lanes
-from virtualflow.task import Task, Tree
+from virtualflow.task import Task
+from virtualflow.worker.framework import Framework
 from virtualflow.worker.solo_group import SoloGroup
-from virtualflow.worker.worker import Worker
-from virtualflow_api.messages import (
-    CONFIG_VARIABLE,
-    GPU_UNUSED,
-    IDLE_DEVICES,
-    KEY_VARIABLE,
-    TOKEN_VARIABLE,
-    WorkerConfig,
-)
+from virtualflow.worker.worker import ElasticWorker
+from virtualflow_api.messages import GPU_UNUSED, IDLE_DEVICES
+
+log = logging.getLogger(__name__)
 
 
 class Runtime:
-    def __init__(self, seed: int, exact: bool, xla: bool | None, worker: Worker | None) -> None:
+    def __init__(self, seed: int, exact: bool, xla: bool | None, worker: ElasticWorker | None) -> None:
         self.seed = seed
         self.exact = exact
         self.xla = xla
@@ -59,9 +56,9 @@ class Runtime:
     def warn(self, reason: str, message: str) -> None:
         """Tells the job's owner, in the log and in the status. `reason` is one word in CamelCase."""
         if self.worker:
-            self.worker.link.warn(reason, message)
+            self.worker.reporter.warn(reason, message)
         else:
-            log(message, warning=True)
+            log.warning(message)
 
 
 _runtime: Runtime | None = None
@@ -86,9 +83,7 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
         raise FatalError("vf.init() was called twice. In a job, call it once, at the top of the script.")
     if xla not in (None, True, False):
         raise FatalError(f"xla is {xla!r}. Pass True or False, or leave it out.")
-    # Taken out of the environment, so that the script's own child processes do not pose as this worker.
-    config, token, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, TOKEN_VARIABLE, KEY_VARIABLE))
-    worker = Worker(WorkerConfig.model_validate_json(config), token, key) if config else None
+    worker = ElasticWorker.from_environment()
     unused = usability.check(given=bool(worker and worker.config.given_gpu))
     if worker and worker.config.engine == "tensorflow" and worker.config.virtual_nodes > 1:
         memory.leave_room_for_nccl()
@@ -98,7 +93,8 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     if unused:
         _runtime.warn(GPU_UNUSED, unused)
     if worker:
-        worker.start(_runtime.lanes, numerics.describe_devices())
+        lanes = _runtime.lanes
+        worker.start(Framework(lanes, Engines(worker, lanes), numerics.describe_devices(), numerics.describe))
 
 
 def is_chief() -> bool:

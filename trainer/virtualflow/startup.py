@@ -4,8 +4,6 @@ import importlib.util
 import warnings
 from functools import reduce
 
-from virtualflow.gpu import libraries
-
 TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 15), (3, 16))}
 
 PRIVATE_NAMES = {
@@ -67,7 +65,3 @@ def check_versions() -> None:
             "`virtualflow doctor` checks the results.",
             stacklevel=1,
         )
-
-
-libraries.preload()
-check_versions()

@@ -1,6 +1,6 @@
 """The seam between the elastic loop and what it runs.
 
-Each `vf` call is a `Task`. The loop knows nothing of Keras: it keeps every member's task in the same state, and calls
+Each `vf` call is a `Task`. The loop knows no framework: it keeps every member's task in the same state, and calls
 `advance` until the task is done. One `advance` is a tick: a training step, a validation batch, or the like.
 """
 
@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from virtualflow.step.sums import Sums
+from virtualflow.codec import Tree
 from virtualflow_api.messages import Progress
 
-Tree = Any
-"""None, bools, ints, floats, strings, bytes, and NumPy arrays and scalars, nested in lists, tuples and dicts."""
+MAX_WORD = 2**24 - 1
+"""Words travel as float32."""
+
+Summands = list[Any]
+"""A virtual node's vectors, in the framework's own type."""
 
 
 class Interrupted(BaseException):
@@ -30,7 +33,7 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class Total:
-    sums: Sums
+    sums: Summands
     """Added over all virtual nodes in the tree's order: the same bits on every member, whatever the mapping."""
     words: list[list[int]]
     """Each member's `words`, by rank."""
@@ -52,7 +55,7 @@ class Group(Protocol):
     def nodes(self) -> range:
         """This worker's virtual nodes."""
 
-    def sum(self, compute: Callable[[int], Sums], words: Sequence[int] = ()) -> Total:
+    def sum(self, compute: Callable[[int], Summands], words: Sequence[int] = ()) -> Total:
         """Calls `compute(node)` for this worker's nodes, perhaps on several threads, and adds up all nodes' results.
 
         Every node returns the same shapes; an empty one returns zeros. `words` are a few integers up to `MAX_WORD`,

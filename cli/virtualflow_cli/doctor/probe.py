@@ -10,8 +10,8 @@ import tensorflow as tf
 
 import virtualflow as vf
 from virtualflow import numerics, startup
-from virtualflow.engines.engine import EngineError
 from virtualflow.engines.nccl import NcclEngine
+from virtualflow.errors import EngineError
 from virtualflow.gpu import memory, usability
 
 Finding = tuple[str, str, str]

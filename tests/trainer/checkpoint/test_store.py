@@ -9,8 +9,9 @@ from virtualflow.checkpoint import format
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.errors import FatalError
-from virtualflow.worker.checkpoint_writer import Writer
-from virtualflow.worker.link import OperatorLink
+from virtualflow.worker.checkpoint_writer import CheckpointWriter
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import Storage
 
 
@@ -124,14 +125,14 @@ def test_the_trial_write_names_the_place(tmp_path):
 
 
 def test_a_full_disk_costs_a_warning_and_no_older_checkpoint(small_disk):
-    ours, link = store(str(small_disk), keep=2), OperatorLink(0)
-    writer = Writer(ours, link, lambda: None)
+    ours, reporter = store(str(small_disk), keep=2), Reporter(0, Clock())
+    writer = CheckpointWriter(ours, Clock(), reporter, lambda: None)
     assert writer.write_now(checkpoint(10)) and writer.write_now(checkpoint(20))
 
     assert not writer.write_now(checkpoint(30, size=1 << 20))
-    [notice] = link.report().notices
+    [notice] = reporter.report().notices
     assert notice.reason == "CheckpointFailed" and "No space left" in notice.message
     assert len(list((small_disk / "1/checkpoints").iterdir())) == 2 and newest(ours) == 20
 
     assert writer.write_now(checkpoint(40))
-    assert (link.report().notices, link.report().checkpoint_step) == ([], 40)
+    assert (reporter.report().notices, reporter.report().checkpoint_step) == ([], 40)

@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from testbed.ports import free_port
 from virtualflow.engines.collectives import CollectiveEngine
-from virtualflow.engines.engine import Endpoint, EngineError
+from virtualflow.errors import EngineError
+from virtualflow.worker.mesh import Endpoint
 
 
 def observe():

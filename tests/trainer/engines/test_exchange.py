@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 
 from testbed.ports import free_port
 from virtualflow.engines import exchange, nccl_exchange
-from virtualflow.engines.engine import Endpoint, EngineError
 from virtualflow.engines.zeromq import ZeroMQEngine
+from virtualflow.errors import EngineError
 from virtualflow.plan.mapping import Mapping
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.sums import RepeatedRows, Rows
+from virtualflow.worker.mesh import Endpoint
 from virtualflow.worker.sockets import Sockets
 from virtualflow.worker.solo_group import SoloGroup
 

@@ -2,9 +2,8 @@ import random
 
 import pytest
 
-from virtualflow.plan.balancer import Balancer
+from virtualflow.plan.balancer import Balancer, StepTimes
 from virtualflow.plan.mapping import Mapping
-from virtualflow.worker.stopwatch import Lap
 
 
 class Group:
@@ -27,7 +26,7 @@ class Group:
         step, posts = max(own) + self.exchange, [member.posted for member in self.members]
         for member, compute in zip(self.members, own, strict=True):
             member.hear(posts)
-            member.note(Lap(compute, step - compute, step), "model")
+            member.note(StepTimes(compute, step - compute, step), "model")
         moved = {(member.review(), member.mapping, *member.too_slow) for member in self.members}
         assert len(moved) == 1, "the members disagree"
         self.moves += moved.pop()[0]
@@ -90,5 +89,5 @@ def test_equal_workers_all_stay_although_the_exchange_takes_most_of_the_step():
 def test_steps_of_different_models_are_not_compared():
     member = Balancer(Mapping.even(8, 2), 0, 1, True)
     for workload in "aaaaab":
-        member.note(Lap(1, 0, 1), workload)
+        member.note(StepTimes(1, 0, 1), workload)
     assert not member.posted.low

@@ -4,13 +4,21 @@ import threading
 import pytest
 
 from virtualflow.worker.agent import Agent
-from virtualflow.worker.link import OperatorLink
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import MAX_MESSAGE_BYTES, ORDERS_PATH, REPORT_PATH, Membership, Orders, Peer, Report
+
+
+class Backend(Reporter):
+    orders = None
+
+    def accept(self, orders):
+        self.orders = orders
 
 
 @pytest.fixture
 def agent():
-    agent = Agent("127.0.0.1", 0, "secret", OperatorLink(7))
+    agent = Agent("127.0.0.1", 0, "secret", Backend(7, Clock()))
     yield agent
     agent.shutdown()
     agent.server_close()
@@ -32,16 +40,12 @@ def orders(number, *members, **fields):
 def test_without_the_jobs_token_nothing_is_told_or_changed(agent, token):
     assert ask(agent, "GET", REPORT_PATH, token=token)[0] == 401
     assert ask(agent, "PUT", ORDERS_PATH, orders(1, 7), token=token)[0] == 401
-    assert agent.link.orders is None
+    assert agent.backend.orders is None
 
 
-def test_only_a_higher_number_changes_the_members(agent):
-    for body in (orders(2, 7), orders(1, 7, 8), orders(2, 7, 9)):
-        assert ask(agent, "PUT", ORDERS_PATH, body)[0] == 200
-    assert agent.link.membership.member_ids == [7]
-
-    ask(agent, "PUT", ORDERS_PATH, orders(3, 7, 8))
-    assert agent.link.membership.member_ids == [7, 8]
+def test_orders_are_passed_on(agent):
+    assert ask(agent, "PUT", ORDERS_PATH, orders(3, 7, 8))[0] == 200
+    assert agent.backend.orders.membership.member_ids == [7, 8]
 
 
 def test_bad_requests_are_refused_unread(agent):
@@ -51,12 +55,12 @@ def test_bad_requests_are_refused_unread(agent):
     assert ask(agent, "PUT", ORDERS_PATH, orders(1, 7, protocol=2))[0] == 400
     assert ask(agent, "GET", f"{REPORT_PATH}?wait=long")[0] == 400
     assert ask(agent, "GET", "/other")[0] == 404
-    assert agent.link.orders is None
+    assert agent.backend.orders is None
 
 
 def test_a_poll_waits_for_news(agent):
-    revision = agent.link.report().revision
-    threading.Timer(0.2, agent.link.update, kwargs={"leaving": True}).start()
+    revision = agent.backend.report().revision
+    threading.Timer(0.2, agent.backend.update, kwargs={"leaving": True}).start()
 
     _, body = ask(agent, "GET", f"{REPORT_PATH}?after={revision}&wait=30")
 

@@ -10,8 +10,8 @@ import json
 import zipfile
 
 from virtualflow import codec
+from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
-from virtualflow.task import Tree
 
 FORMAT = 2
 MANIFEST = "manifest.json"

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
+from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
-from virtualflow.task import Tree
 from virtualflow_api.messages import Storage
 
 SUFFIX = ".vfckpt"

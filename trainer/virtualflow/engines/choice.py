@@ -1,56 +1,124 @@
-"""A worker's engines, and which of them a group uses."""
+"""A worker's engines, and which of them a group uses. This is the `Connector` for TensorFlow."""
 
+import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import tensorflow as tf
+
 from virtualflow.engines import nccl
-from virtualflow.engines.engine import Endpoint, Engine, HostEngine
-from virtualflow.engines.nccl import NcclEngine
+from virtualflow.engines.collectives import CollectiveEngine
+from virtualflow.engines.engine import Engine, HostEngine
+from virtualflow.engines.exchange import Exchange
+from virtualflow.engines.nccl import CONNECT_SECONDS, NcclEngine
+from virtualflow.engines.nccl_exchange import NcclExchange
+from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.errors import FatalError
-from virtualflow.task import Tree
-from virtualflow_api.messages import Membership
+from virtualflow.plan import mapping
+from virtualflow.protocol.board_messages import Hello
+from virtualflow.step.lanes import Lanes
+from virtualflow.step.sums import Sums
+from virtualflow.worker.framework import Barrier
+from virtualflow.worker.mesh import Endpoint
+from virtualflow.worker.worker import ElasticWorker
+from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership, Outcome, Port, Verdict
+
+SLOW_CONNECT_SECONDS = 30
 
 
 @dataclass(frozen=True)
+class EngineConnection:
+    engine: Engine
+    rank: int
+    exact: bool
+
+    @property
+    def name(self) -> str:
+        return self.engine.name
+
+    def reducer(self, mapping: mapping.Mapping, on_transfer: Callable[[], None]) -> Exchange:
+        kind = NcclExchange if isinstance(self.engine, NcclEngine) else Exchange
+        return kind(self.engine, mapping, self.rank, on_transfer, self.exact)
+
+    def zero(self) -> Sums:
+        return [tf.zeros([1])]
+
+
 class Engines:
-    host: HostEngine
-    nccl: NcclEngine | None = None
-    """None without a GPU, and in an encrypted job."""
+    def __init__(self, worker: ElasticWorker, lanes: Lanes) -> None:
+        config = worker.config
+        self._worker = worker
+        self._exact = lanes.exact
+        self._host: HostEngine
+        self._nccl: NcclEngine | None = None
+        """None without a GPU, and in an encrypted job."""
+        if config.engine == "zeromq":
+            self._host = ZeroMQEngine(config.id, Port.ENGINE, worker.host.sockets)
+        else:
+            self._nccl = NcclEngine(self._on_connecting, self._on_hang) if lanes.has_gpus else None
+            self._host = CollectiveEngine(
+                config.id, Port.ENGINE if config.listen == "*" else _free_port(), self._on_hang
+            )
 
-    def greeting(self) -> Tree:
-        """This worker's part of its hello."""
-        return {"port": self.host.port, "nccl": self.nccl and self.nccl.credentials()}
+    def greeting(self) -> tuple[int, dict[str, str] | None]:
+        return self._host.port, self._nccl.credentials() if self._nccl else None
 
-    def abort(self, number: int) -> None:
-        self.host.abort(number)
-        if self.nccl:
-            self.nccl.abort(number)
+    def connect(
+        self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier
+    ) -> EngineConnection:
+        if self._nccl and self._can_use_nccl(hellos):
+            invitation, *_ = meet(self._nccl.invite() if rank == 0 else True)
+            self._nccl.form(membership.number, len(hellos), rank, invitation)
+            return EngineConnection(self._nccl, rank, self._exact)
+        endpoints = [Endpoint(peer.id, peer.address, hellos[peer.id].port) for peer in membership.members]
+        self._host.form(membership.number, endpoints)
+        meet(True)
+        return EngineConnection(self._host, rank, self._exact)
 
     def release(self) -> None:
-        if self.nccl:
-            self.nccl.release()
+        if self._nccl:
+            self._nccl.release()
 
-    def why_not_nccl(self, hellos: Mapping[int, Tree]) -> str | None:
-        """Given the members' hellos. None if the group uses NCCL, or if this worker never could."""
-        if self.nccl is None:
-            return None
-        if earlier := [w for w, hello in hellos.items() if "nccl" not in hello and hello["numerics"]["GPU"]]:
+    def abort(self, number: int) -> None:
+        self._host.abort(number)
+        if self._nccl:
+            self._nccl.abort(number)
+
+    def _can_use_nccl(self, hellos: Mapping[int, Hello]) -> bool:
+        reporter = self._worker.reporter
+        if reason := why_not_nccl(hellos):
+            reporter.warn(NCCL_UNUSED, f"Gradients pass through host memory and not over NCCL, because {reason}.")
+        else:
+            reporter.withdraw(NCCL_UNUSED)
+        return not reason
+
+    def _on_connecting(self, seconds: float) -> None:
+        # NCCL may take longer than the operator lets a group wait, so it has a limit of its own.
+        self._worker.reporter.start_timer("waiting_seconds")
+        if seconds > SLOW_CONNECT_SECONDS:
+            self._worker.reporter.warn(
+                NOT_CONNECTED,
+                f"NCCL has been connecting for over {SLOW_CONNECT_SECONDS} s, and is given {CONNECT_SECONDS}. Check "
+                "that workers reach each other on all ports. With NCCL_DEBUG=INFO their logs show what it tries.",
+            )
+
+    def _on_hang(self) -> None:
+        self._worker.host.process.exit(Outcome(verdict=Verdict.LEFT, message="An aborted exchange did not return."))
+
+
+def why_not_nccl(hellos: Mapping[int, Hello]) -> str | None:
+    """Given the members' hellos. None if they can use it."""
+    for worker, hello in hellos.items():
+        if "nccl" not in hello.model_fields_set and hello.numerics["GPU"]:
             raise FatalError(
-                f"Worker {earlier[0]} runs VirtualFlow 0.2.0 on a GPU, whose exchange is another than this release's. "
+                f"Worker {worker} runs VirtualFlow 0.2.0 on a GPU, whose exchange is another than this release's. "
                 "To change the release, suspend the job, and resume it from its checkpoint.",
                 "ReleaseMismatch",
             )
-        return nccl.obstacle({worker: hello.get("nccl") for worker, hello in hellos.items()})
+    return nccl.obstacle({worker: hello.nccl for worker, hello in hellos.items()})
 
-    def form(
-        self, membership: Membership, rank: int, hellos: Mapping[int, Tree], meet: Callable[[Tree], list[Tree]]
-    ) -> Engine:
-        """`meet` posts a value, waits for every member to post one, and returns them by rank."""
-        if self.nccl and not self.why_not_nccl(hellos):
-            invitation, *_ = meet(self.nccl.invite() if rank == 0 else True)
-            self.nccl.form(membership.number, len(hellos), rank, invitation)
-            return self.nccl
-        endpoints = [Endpoint(peer.id, peer.address, hellos[peer.id]["port"]) for peer in membership.members]
-        self.host.form(membership.number, endpoints)
-        meet(True)
-        return self.host
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

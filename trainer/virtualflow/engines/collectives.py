@@ -7,9 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.engines import internals
-from virtualflow.engines.engine import ABORT_SECONDS, Endpoint, EngineError
+from virtualflow.engines.engine import ABORT_SECONDS
 from virtualflow.engines.heap import keep_freed_buffers
+from virtualflow.errors import EngineError
 from virtualflow.step.sums import HOST, constant
+from virtualflow.worker.mesh import Endpoint
 
 # Ranks follow the string order of task names, in which 10 comes before 2. So all task numbers have the same length.
 FIRST_TASK = 1_000_000

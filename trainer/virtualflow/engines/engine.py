@@ -1,24 +1,14 @@
 """What the exchange needs from a transport."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import tensorflow as tf
 
+from virtualflow.worker.mesh import Endpoint
+
 ABORT_SECONDS = 30
 """A worker whose aborted transfer has not ended after this long exits."""
-
-
-class EngineError(Exception):
-    """A transfer failed or was aborted. The engine is of no use until it is formed again."""
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    worker: int
-    address: str
-    port: int
 
 
 class Engine(Protocol):

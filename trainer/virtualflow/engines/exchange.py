@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.engines.engine import Engine, EngineError
+from virtualflow.engines.engine import Engine
 from virtualflow.engines.ways import ALIGNMENT, Finished, Heard, Ways, padded
+from virtualflow.errors import EngineError
 from virtualflow.plan.mapping import Mapping
 from virtualflow.step.sums import Rows, Sums, beside, joined, span
-
-MAX_WORD = 2**24 - 1
-"""Words travel as float32."""
+from virtualflow.task import MAX_WORD
 
 # TensorFlow leaks the buffers of an aborted transfer, so a transfer is kept small.
 BUCKET_ELEMENTS = 1 << 20

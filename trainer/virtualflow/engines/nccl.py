@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.engines.engine import ABORT_SECONDS, EngineError
+from virtualflow.engines.engine import ABORT_SECONDS
+from virtualflow.errors import EngineError
 from virtualflow.gpu import nccl
 from virtualflow.gpu.driver import Gpu
 from virtualflow.gpu.memory import is_mig

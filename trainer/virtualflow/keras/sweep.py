@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from virtualflow.data.reading import Reading
-from virtualflow.engines.exchange import MAX_WORD
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.memory import node_sample, out_of_memory
@@ -16,7 +15,7 @@ from virtualflow.step.batch import Batch
 from virtualflow.step.compiled import Logs, Proceed
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.streams import Stream
-from virtualflow.task import Group, Tree
+from virtualflow.task import MAX_WORD, Group, Tree
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from virtualflow.plan.best_mapping import Speed, best_mapping, fastest, step_time
 from virtualflow.plan.mapping import Mapping
-from virtualflow.worker.stopwatch import Lap
 
 WINDOW_STEPS = 5
 WINDOW_SECONDS = 2.0
@@ -20,48 +19,63 @@ STANDBY_LOSS = 0.2
 """A worker is too slow if the others must wait this part of a step for it, even if it has only one node."""
 
 
-class Summary(NamedTuple):
+class StepTimes(NamedTuple):
+    """One training step, in seconds."""
+
+    compute: float
+    exchange: float
+    step: float
+
+
+class TimingSummary(NamedTuple):
     """In microseconds. Words above 2^24 are rounded on the way, but alike for everyone."""
 
     low: int = 0
     """The lower quartile of the time of a round of virtual nodes, or 0 while the window is open."""
     high: int = 0
+    """The upper quartile."""
     lanes: int = 0
     rest: int = 0
+    """What a step takes besides virtual nodes and the exchange."""
     exchange: int = 0
 
 
 class Balancer:
     def __init__(self, mapping: Mapping, rank: int, lanes: int, exact: bool) -> None:
         self.mapping = mapping
-        self.posted = Summary()
+        self.posted = TimingSummary()
         self.too_slow: set[int] = set()
         """The ranks that two reviews in a row found the group to be better off without."""
         self._rank = rank
         self._lanes = lanes
         self._exact = exact
-        self._laps: list[Lap] = []
+        self._steps: list[StepTimes] = []
         self._seconds = 0.0
         self._workload: object = None
-        self._heard: list[Summary] = []
+        self._heard: list[TimingSummary] = []
         self._suspects: set[int] = set()
         self._proposed: Mapping | None = None
 
-    def note(self, lap: Lap, workload: object) -> None:
+    def note(self, times: StepTimes, workload: object) -> None:
         """Takes a training step. Steps of another `workload` than the last cannot be compared with those before."""
         if workload != self._workload:
             self._workload = workload
             self._open_window()
         if self.posted.low:
             return
-        self._laps.append(lap)
-        self._seconds += lap.step
-        if len(self._laps) >= WINDOW_STEPS and self._seconds >= WINDOW_SECONDS:
+        self._steps.append(times)
+        self._seconds += times.step
+        if len(self._steps) >= WINDOW_STEPS and self._seconds >= WINDOW_SECONDS:
             self.posted = self._summary()
 
-    def hear(self, posts: Sequence[Sequence[int]]) -> None:
-        if all(post[0] for post in posts):
-            self._heard = [Summary(*post) for post in posts]
+    def hear(self, posts: Sequence[TimingSummary]) -> None:
+        if all(post.low for post in posts):
+            self._heard = list(posts)
+
+    @property
+    def is_due(self) -> bool:
+        """All members have posted, so `review` has something to go by."""
+        return bool(self._heard)
 
     def review(self) -> bool:
         """Called after every tick. Returns whether the mapping has changed."""
@@ -90,18 +104,18 @@ class Balancer:
         return self.mapping != old
 
     def _open_window(self) -> None:
-        self.posted, self._laps, self._seconds, self._heard = Summary(), [], 0.0, []
+        self.posted, self._steps, self._seconds, self._heard = TimingSummary(), [], 0.0, []
 
-    def _summary(self) -> Summary:
+    def _summary(self) -> TimingSummary:
         rounds = -(-self.mapping.counts[self._rank] // self._lanes)
-        low, _, high = statistics.quantiles([lap.compute / rounds for lap in self._laps], method="inclusive")
-        rest = statistics.median(lap.step - lap.compute - lap.exchange for lap in self._laps)
-        exchange = statistics.median(lap.exchange for lap in self._laps)
+        low, _, high = statistics.quantiles([times.compute / rounds for times in self._steps], method="inclusive")
+        rest = statistics.median(times.step - times.compute - times.exchange for times in self._steps)
+        exchange = statistics.median(times.exchange for times in self._steps)
         low, high, rest, exchange = (max(1, round(1e6 * seconds)) for seconds in (low, high, rest, exchange))
-        return Summary(low, high, self._lanes, rest, exchange)
+        return TimingSummary(low, high, self._lanes, rest, exchange)
 
 
-def _laggards(heard: Sequence[Summary], virtual_nodes: int, exchange: int) -> set[int]:
+def _laggards(heard: Sequence[TimingSummary], virtual_nodes: int, exchange: int) -> set[int]:
     """By their virtual nodes alone, since a standby's trials could not tell when anything else has recovered."""
     speeds = [Speed(member.high, member.lanes) for member in heard]
     without = step_time(fastest(speeds, virtual_nodes, least=0), speeds, 0)

@@ -5,45 +5,41 @@ stretch ends, the others are past it already. So the operator names a newcomer t
 """
 
 from virtualflow.protocol.journal import Journal
-from virtualflow.worker.link import OperatorLink
+from virtualflow.protocol.lifecycle import Lifecycle
 
 
-class Chiefdom:
-    def __init__(self, worker: int, journal: Journal, link: OperatorLink) -> None:
-        self._worker = worker
+class ChiefDuty:
+    def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._link = link
         self._decided: dict[int, bool] = {}
 
     def has_decided(self, stretch: int) -> bool:
         return stretch in self._decided
 
-    def is_chief(self, stretch: int) -> bool:
+    def is_chief(self, stretch: int, life: Lifecycle) -> bool:
         """The answer does not change within a stretch."""
         if stretch not in self._decided:
-            self._decided = {stretch: self._is_ours(stretch)}
+            self._decided = {stretch: self._is_ours(stretch, life)}
             if not self._decided[stretch]:
-                self._journal.merge({"skipped": [stretch]})
+                self._journal.note(skipped=[stretch])
         return self._decided[stretch]
 
-    def ends_as_chief(self, stretch: int) -> bool:
-        return self._decided[stretch] if stretch in self._decided else self._is_ours(stretch)
+    def ends_as_chief(self, stretch: int, life: Lifecycle) -> bool:
+        return self._decided[stretch] if stretch in self._decided else self._is_ours(stretch, life)
 
-    def mark_performed(self, stretch: int) -> None:
-        self._journal.merge({"performed": [stretch]})
-
-    def completes_job(self, last: int) -> bool:
+    def completes_job(self, last: int, life: Lifecycle) -> bool:
+        """Asked when the script has ended with stretch `last`."""
         if self._journal.owed - {last}:
             return False
-        return self.is_chief(last) or (last in self._journal.performed and self._stands_in)
+        return self.is_chief(last, life) or (last in self._journal.performed and _stands_in(life))
 
-    def _is_ours(self, stretch: int) -> bool:
+    def _is_ours(self, stretch: int, life: Lifecycle) -> bool:
         if stretch in self._journal.performed:
             return False
         chief = self._journal.records[stretch - 1].chief if stretch else None
-        present = [peer.id for peer in self._link.membership.peers]
-        return chief == self._worker or (chief not in present and self._stands_in)
+        present = [peer.id for peer in life.newest.peers]
+        return chief == life.worker or (chief not in present and _stands_in(life))
 
-    @property
-    def _stands_in(self) -> bool:
-        return self._link.orders is not None and self._link.orders.stand_in == self._worker
+
+def _stands_in(life: Lifecycle) -> bool:
+    return life.orders is not None and life.orders.stand_in == life.worker

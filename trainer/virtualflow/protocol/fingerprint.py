@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 MAX_SHOWN = 60
@@ -26,6 +26,12 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
         return f"{name} ({ours[name]} here, {theirs[name]} there)" if short else name
 
     return ", ".join(shown(name) for name in ours if ours[name] != theirs.get(name, ours[name]))
+
+
+def differing_numerics(descriptions: Sequence[Mapping[str, str]]) -> list[str]:
+    """The names under which the descriptions are not all equal. Here a missing entry counts as empty."""
+    names = dict.fromkeys(name for description in descriptions for name in description)
+    return [name for name in names if len({description.get(name, "") for description in descriptions}) > 1]
 
 
 def _hash(data: bytes) -> str:

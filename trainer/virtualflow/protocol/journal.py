@@ -1,38 +1,49 @@
 """What a job remembers of its script's past, so that a newcomer can catch up with it.
 
 Call n is the script's n-th `vf` call, and stretch n is the code before it. The journal goes into checkpoints, so its
-tree is part of their format.
+messages are part of their format.
 """
 
-import dataclasses
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from virtualflow.task import Tree
+from virtualflow.codec import Tree
+from virtualflow.protocol.message import Message
 from virtualflow_api.messages import Progress
 
 
-@dataclass(frozen=True)
-class Record:
+class CallRecord(Message):
     """A finished call."""
 
     fingerprint: dict[str, str]
     result: Tree
-    progress: Tree
-    """The job's progress when the call ended."""
+    progress: dict[str, Tree]
+    """The job's `Progress` when the call ended."""
     subject: int | None
     """The first call that changed the same model."""
-    parts: Tree
+    parts: dict[str, Tree] | None
     """The final state, or None once a later call has changed the same model."""
     chief: int | None
     """Who was chief when the call ended, and so for the stretch after it."""
 
 
+class JournalSummary(Message):
+    performed: list[int]
+    skipped: list[int]
+    numerics: list[dict[str, str]]
+
+
+class JournalPage(JournalSummary):
+    since: int
+    """The index of the first record."""
+    records: list[CallRecord]
+
+
 class Journal:
-    """Changed by the training thread, and read by the board's."""
+    """Changed by the script's thread, and read by the board's."""
 
     def __init__(self) -> None:
-        self.records: list[Record] = []
+        self.records: list[CallRecord] = []
         self.performed: set[int] = set()
         """Stretches that a chief has run to their end."""
         self.skipped: set[int] = set()
@@ -43,33 +54,46 @@ class Journal:
 
     @property
     def owed(self) -> set[int]:
+        """Stretches whose chief-only code has yet to be run."""
         return self.skipped - self.performed
 
     @property
     def progress(self) -> Progress:
         return Progress.model_validate(self.records[-1].progress) if self.records else Progress()
 
-    def append(self, record: Record) -> None:
+    def has_finished(self, call: int) -> bool:
+        return call < len(self.records)
+
+    def append(self, record: CallRecord) -> None:
         # A stand-in needs the state that an owed stretch began with.
-        def superseded(call: int, old: Record) -> bool:
+        def superseded(call: int, old: CallRecord) -> bool:
             return old.parts is not None and old.subject == record.subject and call + 1 not in self.owed
 
-        kept = [dataclasses.replace(r, parts=None) if superseded(c, r) else r for c, r in enumerate(self.records)]
+        kept = [r.model_copy(update={"parts": None}) if superseded(c, r) else r for c, r in enumerate(self.records)]
         self.records = [*kept, record]
 
-    def summary(self) -> Tree:
+    def note(
+        self, performed: Iterable[int] = (), skipped: Iterable[int] = (), numerics: Iterable[dict[str, str]] = ()
+    ) -> None:
         with self._lock:
-            return {"performed": sorted(self.performed), "skipped": sorted(self.skipped), "numerics": self.numerics}
+            self.performed = self.performed.union(performed)
+            self.skipped = self.skipped.union(skipped)
+            self.numerics = self.numerics + [kind for kind in numerics if kind not in self.numerics]
 
-    def save(self, since: int = 0) -> Tree:
-        return {**self.summary(), "since": since, "records": [vars(record) for record in self.records[since:]]}
-
-    def merge(self, saved: Tree) -> None:
-        """Takes in a summary, a saved journal, or any part of either."""
+    def summary(self) -> JournalSummary:
         with self._lock:
-            self.performed = self.performed.union(saved.get("performed", ()))
-            self.skipped = self.skipped.union(saved.get("skipped", ()))
-            self.numerics = self.numerics + [n for n in saved.get("numerics", ()) if n not in self.numerics]
-        for call, record in enumerate(saved.get("records", ()), saved.get("since", 0)):
+            return JournalSummary(
+                performed=sorted(self.performed), skipped=sorted(self.skipped), numerics=self.numerics
+            )
+
+    def page(self, since: int = 0) -> JournalPage:
+        return JournalPage(**dict(self.summary()), since=since, records=self.records[since:])
+
+    def merge_summary(self, summary: JournalSummary) -> None:
+        self.note(summary.performed, summary.skipped, summary.numerics)
+
+    def merge_page(self, page: JournalPage) -> None:
+        self.merge_summary(page)
+        for call, record in enumerate(page.records, page.since):
             if call == len(self.records):
-                self.append(Record(**record))
+                self.append(record)

@@ -4,16 +4,14 @@ import hmac
 import socket
 import socketserver
 import threading
-import time
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import parse_qs, urlsplit
 
 from pydantic import ValidationError
 
-from virtualflow.worker.link import OperatorLink
-from virtualflow_api.messages import MAX_MESSAGE_BYTES, ORDERS_PATH, PROTOCOL, REPORT_PATH, Orders
+from virtualflow_api.messages import MAX_MESSAGE_BYTES, ORDERS_PATH, PROTOCOL, REPORT_PATH, Orders, Report
 
 MAX_CONNECTIONS = 64
 MAX_WAIT_SECONDS = 30
@@ -21,14 +19,21 @@ STRANGER_SECONDS = 2
 IDLE_SECONDS = 120
 
 
+class AgentBackend(Protocol):
+    def accept(self, orders: Orders) -> None: ...
+
+    def report(self, after: int, seconds: float) -> Report:
+        """Waits up to `seconds` for a revision above `after`."""
+
+
 class Agent(socketserver.ThreadingTCPServer):
     daemon_threads = True
     allow_reuse_address = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, listen: str, port: int, token: str, link: OperatorLink) -> None:
+    def __init__(self, listen: str, port: int, token: str, backend: AgentBackend) -> None:
         self.authorization = f"Bearer {token}".encode()
-        self.link = link
+        self.backend = backend
         self._slots = threading.BoundedSemaphore(MAX_CONNECTIONS)
         address: Any
         if listen.startswith("/"):
@@ -70,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
             after, seconds = int(query.get("after", ["0"])[0]), float(query.get("wait", ["0"])[0])
         except ValueError:
             return self.send_error(HTTPStatus.BAD_REQUEST, "after and wait must be numbers")
-        self._answer(self.server.link.report(after, min(MAX_WAIT_SECONDS, seconds)).to_json())
+        self._answer(self.server.backend.report(after, min(MAX_WAIT_SECONDS, seconds)).to_json())
 
     def do_PUT(self) -> None:
         if not self._admit(ORDERS_PATH):
@@ -86,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(HTTPStatus.BAD_REQUEST, "the body is not orders")
         if orders.protocol != PROTOCOL:
             return self.send_error(HTTPStatus.BAD_REQUEST, f"this worker speaks protocol {PROTOCOL}")
-        self.server.link.accept(orders)
+        self.server.backend.accept(orders)
         self._answer("{}")
 
     def log_message(self, format: str, *args: Any) -> None:
@@ -100,7 +105,6 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.NOT_FOUND)
             return False
         self.connection.settimeout(IDLE_SECONDS)
-        self.server.link.heard = time.monotonic()
         return True
 
     def _answer(self, text: str) -> None:

@@ -6,20 +6,23 @@ newcomers use it too, since they are in no engine's group.
 
 import contextlib
 import json
+import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import zmq
 
 from virtualflow import codec
-from virtualflow.task import Tree
+from virtualflow.codec import Tree
 from virtualflow.worker.sockets import Sockets
 from virtualflow_api.messages import Peer, Port
 
-Question = dict[str, Any]
+log = logging.getLogger(__name__)
+
+Answerer = Callable[[Tree], Tree]
+"""Returns None for "not yet", and is then asked again after each `refresh`."""
 
 CHUNK_BYTES = 4 << 20
 QUEUED_CHUNKS = 4
@@ -28,8 +31,7 @@ POLL_MILLISECONDS = 10
 
 
 class Board:
-    def __init__(self, sockets: Sockets, answer: Callable[[Question], Tree]) -> None:
-        """`answer` returns None for "not yet", and is then asked again after each `refresh`."""
+    def __init__(self, sockets: Sockets, answer: Answerer) -> None:
         self._sockets = sockets
         self._answer = answer
         self._server = sockets.bind(zmq.ROUTER, Port.BOARD)
@@ -40,7 +42,7 @@ class Board:
         os.write(self._ringer, b"!")
 
     def ask(
-        self, peers: Sequence[Peer], question: Question, check: Callable[[], None], on_data: Callable[[], None]
+        self, peers: Sequence[Peer], question: Tree, check: Callable[[], None], on_data: Callable[[], None]
     ) -> list[Tree]:
         """Returns the peers' answers. It waits for ever, unless `check` raises."""
         with contextlib.ExitStack() as stack:
@@ -69,7 +71,7 @@ class Board:
         poller = zmq.Poller()
         poller.register(self._server, zmq.POLLIN)
         poller.register(self._bell, zmq.POLLIN)
-        waiting: list[tuple[bytes, Question]] = []
+        waiting: list[tuple[bytes, Tree]] = []
         while True:
             ready = dict(poller.poll())
             fresh = []
@@ -80,10 +82,13 @@ class Board:
                 asker, text = self._server.recv_multipart()
                 fresh.append((asker, json.loads(text)))
             for asker, question in fresh:
-                if (answer := self._answer(question)) is None:
-                    waiting.append((asker, question))
-                else:
-                    self._send(asker, answer)
+                try:
+                    if (answer := self._answer(question)) is None:
+                        waiting.append((asker, question))
+                    else:
+                        self._send(asker, answer)
+                except Exception:
+                    log.exception("a peer's question could not be answered")
 
     def _send(self, asker: bytes, answer: Tree) -> None:
         # In chunks, so that the asker can tell a long transfer from a stuck one.

@@ -2,19 +2,24 @@
 
 from collections.abc import Mapping
 
+from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
+from virtualflow.protocol.board_messages import CallState
 from virtualflow.protocol.fingerprint import differences
-from virtualflow.task import Task, Tree
+from virtualflow.task import Task
 from virtualflow_api.messages import Progress
 
 
 class Call:
-    def __init__(self, index: int, task: Task, script: Mapping[str, str], past: Progress) -> None:
+    def __init__(self, index: int, task: Task, subject: int | None, script: Mapping[str, str], past: Progress) -> None:
         self.index = index
         self.task = task
+        self.subject = subject
+        """The first call that changed the same model, or None if this one changes none."""
         self.fingerprint = {**script, **task.fingerprint}
         self.tick = 0
         self.begun = False
+        self.finished_here = False
         self.bookmark: Tree = None
         self._past = past
         self._own = Progress()
@@ -33,14 +38,14 @@ class Call:
         update = {"step": past.step + own.step, "total_steps": total, "digest": own.digest or past.digest}
         return own.model_copy(update=update)
 
-    def save(self) -> Tree:
-        return {"tick": self.tick, "parts": {name: part.save() for name, part in self.task.parts.items()}}
+    def save(self) -> CallState:
+        return CallState(tick=self.tick, parts={name: part.save() for name, part in self.task.parts.items()})
 
-    def load(self, state: Tree) -> None:
+    def load(self, state: CallState) -> None:
         for name, part in self.task.parts.items():
-            if name in state["parts"]:
-                part.load(state["parts"][name])
-        self.tick = state["tick"]
+            if name in state.parts:
+                part.load(state.parts[name])
+        self.tick = state.tick
 
     def must_match(self, fingerprint: Mapping[str, str]) -> None:
         if different := differences(self.fingerprint, fingerprint):

@@ -1,42 +1,36 @@
 """Writing checkpoints off the training path."""
 
-import contextlib
-import os
-import sys
-import threading
-import time
 from collections.abc import Callable
 
 from virtualflow.checkpoint.store import Store
-from virtualflow.task import Tree
-from virtualflow.worker.link import OperatorLink
+from virtualflow.codec import Tree
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import CHECKPOINT_FAILED
 
-NICENESS = 10
-"""The writer takes the time in which a core is idle, and a tenth of a core that never is."""
 
-
-class Writer:
+class CheckpointWriter:
     """Writes one checkpoint at a time, and of those that wait only the newest. A failure costs a warning."""
 
-    def __init__(self, store: Store, link: OperatorLink, upload_output: Callable[[], None]) -> None:
+    def __init__(self, store: Store, clock: Clock, reporter: Reporter, upload_output: Callable[[], None]) -> None:
         self._store = store
-        self._link = link
+        self._clock = clock
+        self._reporter = reporter
         self._upload_output = upload_output
         self._next: Tree = None
         self._busy = False
         self._written: tuple[int, int] | None = None
-        self._last = time.monotonic()
-        self._changed = threading.Condition()
-        threading.Thread(target=self._work, name="virtualflow-checkpoint", daemon=True).start()
+        self._last = self._clock.now()
+        self._changed = clock.condition()
+        clock.start_thread("checkpoint", self._work, background=True)
 
     @property
     def due(self) -> bool:
-        return not self._busy and time.monotonic() - self._last >= self._store.storage.every_seconds
+        return not self._busy and self._clock.now() - self._last >= self._store.storage.every_seconds
 
     def submit(self, checkpoint: Tree) -> None:
         with self._changed:
-            self._next, self._busy, self._last = checkpoint, True, time.monotonic()
+            self._next, self._busy, self._last = checkpoint, True, self._clock.now()
             self._changed.notify_all()
 
     def flush(self, seconds: float | None = None) -> None:
@@ -55,7 +49,6 @@ class Writer:
             self.write_now(checkpoint)
 
     def _work(self) -> None:
-        _give_way()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._next is not None)
@@ -72,16 +65,10 @@ class Writer:
             self._store.write(checkpoint)
         except Exception as error:
             folder = self._store.folder.url
-            self._link.warn(
+            self._reporter.warn(
                 CHECKPOINT_FAILED, f"A checkpoint could not be written to {folder}: {error}. Older ones are kept."
             )
         else:
             self._written = checkpoint["call"], checkpoint["tick"]
-            self._link.withdraw(CHECKPOINT_FAILED)
-            self._link.update(checkpoint_step=checkpoint["step"])
-
-
-def _give_way() -> None:
-    if sys.platform == "linux":  # Elsewhere, a priority belongs to the whole process.
-        with contextlib.suppress(OSError):
-            os.nice(NICENESS)
+            self._reporter.withdraw(CHECKPOINT_FAILED)
+            self._reporter.update(checkpoint_step=checkpoint["step"])

@@ -3,93 +3,100 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-import tensorflow as tf
-
 from virtualflow import codec
-from virtualflow.engines.engine import Engine, EngineError
-from virtualflow.engines.exchange import MAX_WORD, Exchange
-from virtualflow.engines.nccl import NcclEngine
-from virtualflow.engines.nccl_exchange import NcclExchange
+from virtualflow.codec import Tree
+from virtualflow.errors import EngineError
 from virtualflow.plan.balancer import Balancer
 from virtualflow.plan.mapping import Mapping
-from virtualflow.step.lanes import Lanes
-from virtualflow.step.sums import Sums
-from virtualflow.task import Interrupted, Total, Tree
-from virtualflow.worker.link import OperatorLink
+from virtualflow.protocol.control_words import ControlWords
+from virtualflow.task import MAX_WORD, Interrupted, Summands, Total
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.framework import Connection, NodeRunner
+from virtualflow.worker.reporter import Reporter
+from virtualflow.worker.state_machine import StateMachine
 from virtualflow.worker.stopwatch import Stopwatch
 from virtualflow_api.messages import Membership
 
 
 class ConnectedGroup:
     def __init__(
-        self, membership: Membership, worker: int, mapping: Mapping, engine: Engine, lanes: Lanes, link: OperatorLink
+        self,
+        membership: Membership,
+        virtual_nodes: int,
+        connection: Connection,
+        runner: NodeRunner,
+        clock: Clock,
+        machine: StateMachine,
+        reporter: Reporter,
     ) -> None:
         self.size = len(membership.members)
-        self.rank = membership.member_ids.index(worker)
+        self.rank = membership.member_ids.index(machine.life.worker)
         self.chief_rank = membership.member_ids.index(membership.chief or 0)
+        self.engine = connection.name
         self.superseded = False
         """Every member has been sent a newer membership. All of them learn this in the same exchange."""
-        self.balancer = Balancer(mapping, self.rank, lanes.count, lanes.exact)
+        self.balancer = Balancer(Mapping.even(virtual_nodes, self.size), self.rank, runner.count, runner.exact)
         self._number = membership.number
-        self.engine = engine
-        self._lanes = lanes
-        self._link = link
-        self._take(mapping)
+        self._virtual_nodes = virtual_nodes
+        self._connection = connection
+        self._runner = runner
+        self._clock = clock
+        self._machine = machine
+        self._reporter = reporter
+        self._adopt_mapping()
 
     def check(self) -> None:
-        self._link.start("waiting_seconds")
-        self._exchange.check()
-        self._link.start("busy_seconds")
+        self._reporter.start_timer("waiting_seconds")
+        self._reducer.check()
+        self._reporter.start_timer("busy_seconds")
 
     def rebalance(self) -> bool:
-        """Called by every member after every tick. Returns whether the mapping has changed."""
+        """Called by every member after the same tick. Returns whether the mapping has changed."""
         if moved := self.balancer.review():
-            self._take(self.balancer.mapping)
+            self._adopt_mapping()
         return moved
 
-    def sum(self, compute: Callable[[int], Sums], words: Sequence[int] = ()) -> Total:
+    def sum(self, compute: Callable[[int], Summands], words: Sequence[int] = ()) -> Total:
         with self.stopwatch.timing("compute"):
-            partials = self._lanes.sums(compute, self.nodes, self._virtual_nodes)
-            self._lanes.finish()
+            partials = self._runner.sums(compute, self.nodes, self._virtual_nodes)
+            self._runner.finish()
         with self._exchanging():
-            return Total(*self._sum_with_control_words(partials, words))
+            return self._sum_with_control_words(partials, words)
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
-        data = codec.to_bytes(self._lanes.map(compute, self.nodes))
+        data = codec.to_bytes(self._runner.map(compute, self.nodes))
         longest = max(self.poll(len(data)))
         with self._exchanging():
-            shared = self._exchange.share(data, longest)
+            shared = self._reducer.share(data, longest)
         return [result for member in shared for result in codec.from_bytes(bytearray(member))]
 
     def poll(self, number: int) -> list[int]:
         """Returns each member's number, which may have 47 bits."""
-        nothing = [[tf.zeros([1])]] * self._exchange.block_count
+        nothing = [self._connection.zero()] * self._reducer.block_count
         with self._exchanging():
-            _, heard = self._sum_with_control_words(nothing, divmod(number, MAX_WORD))
-        return [high * MAX_WORD + low for high, low in heard]
+            total = self._sum_with_control_words(nothing, divmod(number, MAX_WORD))
+        return [high * MAX_WORD + low for high, low in total.words]
 
-    def _take(self, mapping: Mapping) -> None:
-        link = self._link
-        self.stopwatch = Stopwatch()
-        self.nodes = mapping.nodes(self.rank)
-        self._virtual_nodes = mapping.virtual_nodes
-        kind = NcclExchange if isinstance(self.engine, NcclEngine) else Exchange
-        self._exchange = kind(self.engine, mapping, self.rank, lambda: link.start("waiting_seconds"), self._lanes.exact)
+    def _adopt_mapping(self) -> None:
+        self.stopwatch = Stopwatch(self._clock)
+        self.nodes = self.balancer.mapping.nodes(self.rank)
+        self._reducer = self._connection.reducer(self.balancer.mapping, self._reporter.restart_wait)
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
-        self._link.start("waiting_seconds")
+        self._reporter.start_timer("waiting_seconds")
         try:
             with self.stopwatch.timing("exchange"):
                 yield
         except EngineError as error:
             raise Interrupted(str(error)) from None
-        self._link.start("busy_seconds")
+        self._reporter.start_timer("busy_seconds")
 
-    def _sum_with_control_words(self, partials: Sequence[Sums], words: Sequence[int]) -> tuple[Sums, list[list[int]]]:
-        control = [int(self._link.membership.number > self._number), *self.balancer.posted]
-        total, heard = self._exchange.sum(partials, [*control, *words])
+    def _sum_with_control_words(self, partials: Sequence[Summands], words: Sequence[int]) -> Total:
+        ours = ControlWords(self._machine.life.newest.number > self._number, self.balancer.posted, words)
+        sums, packed = self._reducer.sum(partials, ours.pack())
+        members = [ControlWords.unpack(member) for member in packed]
         # It takes everyone's word, so that no member stops to wait for orders that a stopped operator never sent.
-        self.superseded = all(member[0] for member in heard)
-        self.balancer.hear([member[1 : len(control)] for member in heard])
-        return total, [member[len(control) :] for member in heard]
+        self.superseded = all(member.has_newer_membership for member in members)
+        self.balancer.hear([member.timing for member in members])
+        return Total(sums, [list(member.task) for member in members])

@@ -1,191 +1,180 @@
 """Forming a group: at the start of each call, and after each change of membership.
 
-Everyone posts a hello that says how far it is. All read the same hellos, so all pick the same source, the one that is
-furthest on, and those that differ from it copy its state. Then the engine is re-formed, behind a barrier.
+Everyone posts a hello that says how far it is, and those that differ from the one that is furthest on copy its state.
+Then the engine is formed anew, behind a barrier.
 """
 
 from dataclasses import dataclass
 
-from virtualflow import codec, numerics
-from virtualflow.engines.choice import Engines
-from virtualflow.engines.engine import EngineError
-from virtualflow.plan.mapping import Mapping
+from virtualflow import codec
+from virtualflow.codec import Tree
+from virtualflow.errors import EngineError
+from virtualflow.protocol import events
+from virtualflow.protocol.board_messages import CallState, Hello, PostKey
+from virtualflow.protocol.fingerprint import differing_numerics
 from virtualflow.protocol.journal import Journal
-from virtualflow.step.lanes import Lanes
-from virtualflow.task import Interrupted, Tree
+from virtualflow.protocol.state_copy import plan_state_copy
+from virtualflow.task import Interrupted
 from virtualflow.worker.call import Call
+from virtualflow.worker.clock import Clock
 from virtualflow.worker.connected_group import ConnectedGroup
-from virtualflow.worker.link import OperatorLink
-from virtualflow.worker.peers import Overtaken, Peers
+from virtualflow.worker.framework import Framework
+from virtualflow.worker.peers import Peers
+from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.resumption import Resumption
 from virtualflow.worker.solo_group import SoloGroup
-from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership, Peer
+from virtualflow.worker.state_machine import StateMachine
+from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership
 
-
-@dataclass(frozen=True)
-class Seat:
-    """A worker's place in a group that has formed."""
-
-    membership: Membership
-    group: SoloGroup | ConnectedGroup
-    mixed: bool
-    """The members' numerics differ, so their updates may too."""
-
-    @property
-    def is_chief(self) -> bool:
-        return self.group.rank == self.group.chief_rank
-
-    @property
-    def engine(self) -> str | None:
-        return self.group.engine.name if isinstance(self.group, ConnectedGroup) else None
+FormedGroup = SoloGroup | ConnectedGroup
 
 
 @dataclass
 class Formation:
     virtual_nodes: int
+    framework: Framework
+    clock: Clock
+    machine: StateMachine
     peers: Peers
-    engines: Engines
-    lanes: Lanes
     journal: Journal
     resumption: Resumption
-    link: OperatorLink
+    reporter: Reporter
 
     def __post_init__(self) -> None:
-        self._may_have_drifted = False
+        self.mixed = False
+        """The numerics of the last group's members differ, so their updates may too."""
+        self._me = self.machine.life.worker
 
-    def join(self, call: Call, membership: Membership, seat: Seat | None) -> tuple[Seat, Tree]:
+    def join(
+        self, call: Call, membership: Membership, group: FormedGroup | None
+    ) -> tuple[FormedGroup, CallState | None]:
         """Returns once all members have the same state, with a copy of it if one was made on the way.
 
-        `seat` is given at the start of a call, if the group of the last call goes on.
+        `group` is given at the start of a call, if the group of the last call goes on.
         """
-        everyone = membership.members if seat else membership.peers
-        others = [peer for peer in everyone if peer.id != self.peers.worker]
+        others = [peer for peer in (membership.members if group else membership.peers) if peer.id != self._me]
         state = call.save() if others and self._must_compare(call) else None
-        hellos = {self.peers.worker: self._greet(call, membership, state)}
-        answers = self.peers.fetch(others, ("hello", membership.number, call.index, 0))
-        hellos |= {peer.id: hello for peer, hello in zip(others, answers, strict=True) if hello}
+        hellos = {self._me: self._greet(call, membership, state)}
+        answers = self.peers.fetch(others, PostKey("hello", membership.number, call.index))
+        hellos |= {peer.id: Hello.model_validate(hello) for peer, hello in zip(others, answers, strict=True) if hello}
         for hello in hellos.values():
-            self.journal.merge(hello["summary"])
-        state = self._level(call, membership, hellos, state)
-        kinds = [hellos[member]["numerics"] for member in membership.member_ids]
-        self._note_numerics(kinds)
-        self._may_have_drifted = mixed = any(kind != kinds[0] for kind in kinds)
-        return seat or Seat(membership, self._connect(call, membership, hellos), mixed), state
+            self.journal.merge_summary(hello.summary)
+        state = self._copy_state(call, membership, hellos, state)
+        members = {member: hellos[member] for member in membership.member_ids}
+        self._note_numerics([hello.numerics for hello in members.values()])
+        return group or self._connect(call, membership, members), state
 
     def donate(self, call: Call, membership: Membership) -> None:
-        self.peers.announce_donation(membership.number)
         state = call.save() if self._must_compare(call) else None
         self._greet(call, membership, state)
-        if self.peers.holds_state:
-            self.peers.post(("state", membership.number, call.index, 0), state or call.save())
+        if self.machine.life.holds_state:
+            self.peers.post(PostKey("state", membership.number, call.index), (state or call.save()).to_tree())
 
-    def align(self, call: Call, seat: Seat) -> None:
+    def align(self, call: Call, membership: Membership, group: ConnectedGroup) -> None:
         """After a tick in a mixed group: if states differ, all take the chief's, so that they cannot drift apart.
 
         They seldom do. All members get the same sums, and few updates round differently from one device to another.
         """
-        assert isinstance(seat.group, ConnectedGroup)
         checksum = None if call.task.done else call.task.checksum()
-        if checksum is not None and len(set(seat.group.poll(checksum))) == 1:
+        if checksum is not None and len(set(group.poll(checksum))) == 1:
             return
-        key = ("update", seat.membership.number, call.index, call.tick)
-        if seat.is_chief:
-            self.peers.withdraw()
-            self.peers.post(key, call.save())
+        key = PostKey("update", membership.number, call.index, call.tick)
+        if group.rank == group.chief_rank:
+            self.peers.withdraw_posts()
+            self.peers.post(key, call.save().to_tree())
         else:
-            call.load(self.peers.fetch([seat.membership.members[seat.group.chief_rank]], key)[0])
+            call.load(CallState.model_validate(self.peers.fetch([membership.members[group.chief_rank]], key)[0]))
 
     def _must_compare(self, call: Call) -> bool:
         """Equal ticks mean equal state, except after the script's own code or a mixed group."""
-        return self.peers.holds_state and (call.tick == 0 or self._may_have_drifted)
+        return self.machine.life.holds_state and (call.tick == 0 or self.mixed)
 
-    def _greet(self, call: Call, membership: Membership, state: Tree) -> Tree:
-        hello = {
-            "tick": call.tick if self.peers.holds_state else -1,
-            "checksum": state and codec.checksum(state),
-            "fingerprint": call.fingerprint,
-            "numerics": numerics.describe(),
-            **self.engines.greeting(),
-            "summary": self.journal.summary(),
-        }
-        self.peers.withdraw()
-        self.peers.post(("hello", membership.number, call.index, 0), hello)
+    def _greet(self, call: Call, membership: Membership, state: CallState | None) -> Hello:
+        port, nccl = self.framework.connector.greeting()
+        hello = Hello(
+            tick=call.tick if self.machine.life.holds_state else -1,
+            checksum=codec.checksum(state.to_tree()) if state else None,
+            fingerprint=call.fingerprint,
+            numerics=self.framework.numerics(),
+            summary=self.journal.summary(),
+            port=port,
+            nccl=nccl,
+        )
+        self.peers.withdraw_posts()
+        self.peers.post(PostKey("hello", membership.number, call.index), hello.to_tree())
         return hello
 
-    def _level(self, call: Call, membership: Membership, hellos: dict[int, Tree], state: Tree) -> Tree:
-        source = max(hellos, key=lambda worker: (hellos[worker]["tick"], worker == membership.chief, -worker))
-        theirs, me = hellos[source], self.peers.worker
-        call.must_match(theirs["fingerprint"])
-        behind = [
-            member
-            for member in membership.member_ids
-            if member != source
-            and (theirs["tick"] < 0 or any(hellos[member][name] != theirs[name] for name in ("tick", "checksum")))
-        ]
-        key = ("state", membership.number, call.index, 0)
-        if me == source and not self.peers.holds_state:
+    def _copy_state(
+        self, call: Call, membership: Membership, hellos: dict[int, Hello], state: CallState | None
+    ) -> CallState | None:
+        source, receivers = plan_state_copy(membership, hellos)
+        call.must_match(hellos[source].fingerprint)
+        key = PostKey("state", membership.number, call.index)
+        if self._me == source and not self.machine.life.holds_state:
             self._originate(call)
-        if me == source and behind:
+        if self._me == source and receivers:
             state = state or call.save()
-            self.peers.post(key, state)
-        if me in behind:
+            self.peers.post(key, state.to_tree())
+        if self._me in receivers:
             # Received whole, then assigned: a transfer that breaks off leaves the old state as it was.
-            [state] = self.peers.fetch([_peer(membership, source)], key)
-            call.load(state)
-        self.peers.holds_state = True
+            [received] = self.peers.fetch([peer for peer in membership.peers if peer.id == source], key)
+            call.load(state := CallState.model_validate(received))
+        self.machine.handle(events.StateAcquired())
         self.resumption.forget()
         return state
 
     def _originate(self, call: Call) -> None:
         self.resumption.refresh()
         # A standby may be further on than the checkpoint.
-        if (saved := self.resumption.state_for(call)) and saved["tick"] >= call.tick:
-            call.load(saved)
-        if call.index < len(self.journal.records):
-            raise Overtaken
+        if (saved := self.resumption.resume(call)) and saved.state.tick >= call.tick:
+            call.load(saved.state)
+        if self.journal.has_finished(call.index):
+            raise Interrupted
 
-    def _connect(self, call: Call, membership: Membership, hellos: dict[int, Tree]) -> SoloGroup | ConnectedGroup:
-        self.engines.release()
-        hellos = {member: hellos[member] for member in membership.member_ids}
-        if len(hellos) > 1 and (reason := self.engines.why_not_nccl(hellos)):
-            self.link.warn(NCCL_UNUSED, f"Gradients pass through host memory and not over NCCL, because {reason}.")
+    def _connect(self, call: Call, membership: Membership, hellos: dict[int, Hello]) -> FormedGroup:
+        self.framework.connector.release()
+        group: FormedGroup
+        if len(hellos) > 1:
+            group = self._connect_to_others(call, membership, hellos)
         else:
-            self.link.withdraw(NCCL_UNUSED)
-        group = self._form(call, membership, hellos) if len(hellos) > 1 else SoloGroup(self.virtual_nodes, self.lanes)
-        self.link.withdraw(NOT_CONNECTED)
+            group = SoloGroup(self.virtual_nodes, self.framework.runner, self.clock)
+            self.reporter.withdraw(NCCL_UNUSED)
+        self.reporter.withdraw(NOT_CONNECTED)
         return group
 
-    def _form(self, call: Call, membership: Membership, hellos: dict[int, Tree]) -> ConnectedGroup:
-        me = self.peers.worker
-        rank = membership.member_ids.index(me)
+    def _connect_to_others(self, call: Call, membership: Membership, hellos: dict[int, Hello]) -> ConnectedGroup:
+        rank = membership.member_ids.index(self._me)
 
         def meet(value: Tree) -> list[Tree]:
-            key = ("formed", membership.number, call.index, 0)
+            key = PostKey("formed", membership.number, call.index)
             self.peers.post(key, value)
-            others = self.peers.fetch([peer for peer in membership.members if peer.id != me], key)
+            others = self.peers.fetch([peer for peer in membership.members if peer.id != self._me], key)
             return [*others[:rank], value, *others[rank:]]
 
         try:
-            engine = self.engines.form(membership, rank, hellos, meet)
+            connection = self.framework.connector.connect(membership, rank, hellos, meet)
             group = ConnectedGroup(
-                membership, me, Mapping.even(self.virtual_nodes, len(hellos)), engine, self.lanes, self.link
+                membership,
+                self.virtual_nodes,
+                connection,
+                self.framework.runner,
+                self.clock,
+                self.machine,
+                self.reporter,
             )
             group.check()
         except EngineError as error:
-            if not self.link.interrupts(membership.number):
-                self.link.warn(NOT_CONNECTED, f"Worker {me} could not connect to its group: {error}")
+            if not self.machine.life.is_interrupted(membership.number):
+                self.reporter.warn(NOT_CONNECTED, f"Worker {self._me} could not connect to its group: {error}")
             raise Interrupted(str(error)) from None
         return group
 
     def _note_numerics(self, kinds: list[dict[str, str]]) -> None:
-        self.journal.merge({"numerics": kinds})
-        if names := numerics.differences(self.journal.numerics):
-            self.link.warn(
+        self.mixed = any(kind != kinds[0] for kind in kinds)
+        self.journal.note(numerics=kinds)
+        if names := differing_numerics(self.journal.numerics):
+            self.reporter.warn(
                 "NotReproducible",
                 f"Workers of this job have differed in: {', '.join(names)}. They keep equal weights, but the run is no "
                 "longer reproducible bit for bit.",
             )
-
-
-def _peer(membership: Membership, worker: int) -> Peer:
-    return next(peer for peer in membership.peers if peer.id == worker)

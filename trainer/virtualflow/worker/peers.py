@@ -1,144 +1,186 @@
-"""The questions that workers ask each other, and their answers."""
+"""Asking other workers, and answering them."""
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
-from virtualflow.protocol.journal import Journal
-from virtualflow.task import Interrupted, Tree
-from virtualflow.worker.board import Board, Question
+from virtualflow.protocol.board_messages import (
+    POST_ANSWER,
+    QUESTION,
+    AskJournal,
+    AskOverview,
+    AskPost,
+    CallIsFinished,
+    CallOverview,
+    GroupIsInterrupted,
+    Overview,
+    PostAnswer,
+    Posted,
+    PostKey,
+    Question,
+    ScriptHasEnded,
+)
+from virtualflow.protocol.journal import Journal, JournalPage
+from virtualflow.protocol.message import PEER_PROTOCOL, Envelope, Message
+from virtualflow.task import Interrupted
 from virtualflow.worker.call import Call
-from virtualflow.worker.link import OperatorLink
-from virtualflow.worker.sockets import Sockets
-from virtualflow_api.messages import Peer
+from virtualflow.worker.host import Host
+from virtualflow.worker.reporter import Reporter
+from virtualflow.worker.state_machine import StateMachine
+from virtualflow_api import __version__
+from virtualflow_api.messages import Pace, Peer
 
-Key = tuple[str, int, int, int]
-"""What is posted, the membership's number, the call, and a tick."""
 
-
-class Overtaken(BaseException):
-    """The job has finished the current call without this worker. Its record is now in the journal."""
+class Survey(NamedTuple):
+    call: CallOverview | None
+    """The call of the peer that is furthest on."""
+    paces: list[Pace]
 
 
 class Peers:
-    def __init__(self, worker: int, sockets: Sockets, journal: Journal, link: OperatorLink) -> None:
-        self.worker = worker
-        self.holds_state = False
-        """This worker has been given the job's state, or has originated it."""
+    def __init__(
+        self, host: Host, machine: StateMachine, journal: Journal, reporter: Reporter, pace: Callable[[], Pace | None]
+    ) -> None:
         self.call: Call | None = None
+        """The call that this worker is in, unless the job has finished it."""
+        self._clock = host.clock
+        self._machine = machine
         self._journal = journal
-        self._link = link
-        self._posts: dict[Key, Tree] = {}
-        self._donating = 0
-        self._ended = False
-        self._board = Board(sockets, self._answer)
-        link.listeners.append(self._board.refresh)
+        self._reporter = reporter
+        self._pace = pace
+        self._posts: dict[PostKey, Tree] = {}
+        self._board = host.open_board(self._answer)
+        machine.listeners.append(self._board.refresh)
 
-    def post(self, key: Key, value: Tree) -> None:
+    def post(self, key: PostKey, value: Tree) -> None:
         self._posts[key] = value
         self._board.refresh()
 
-    def withdraw(self, keep: Callable[[Key], bool] = lambda key: False) -> None:
+    def withdraw_posts(self, keep: Callable[[PostKey], bool] = lambda key: False) -> None:
         self._posts = {key: value for key, value in self._posts.items() if keep(key)}
         self._board.refresh()
 
     def release_state(self) -> None:
         """After an exchange, every member has its copy."""
-        if any(key[0] == "state" for key in self._posts):
-            self.withdraw(keep=lambda key: key[0] != "state")
+        if any(key.topic == "state" for key in self._posts):
+            self.withdraw_posts(keep=lambda key: key.topic != "state")
 
-    def announce_donation(self, number: int) -> None:
-        """A donor goes no further in the script, so members that are in a later call must not wait for it."""
-        self._donating = number
+    def fetch(self, peers: Sequence[Peer], key: PostKey) -> list[Tree]:
+        """Waits until each peer has posted `key`, and raises `Interrupted` if that cannot happen.
 
-    def announce_end(self) -> None:
-        self._ended = True
-        self._board.refresh()
-
-    def fetch(self, peers: Sequence[Peer], key: Key) -> list[Tree]:
-        """Waits until each peer has posted `key`. Raises `Interrupted` or `Overtaken` if that cannot happen."""
-        _, number, call, _ = key
+        If the reason is that a peer has finished the call, its record is then in the journal.
+        """
 
         def check() -> None:
-            if self._link.interrupts(number):
+            if self._machine.life.is_interrupted(key.membership):
                 raise Interrupted
 
         def ask(asked: Sequence[Peer], question: Question) -> list[Tree]:
-            self._link.start("waiting_seconds")
-            answers = self._board.ask(asked, question, check, on_data=lambda: self._link.start("waiting_seconds"))
-            self._link.start(None)
+            self._reporter.start_timer("waiting_seconds")
+            answers = self._ask(asked, question, check, on_data=self._reporter.restart_wait)
+            self._reporter.start_timer(None)
             return answers
 
-        answers = ask(peers, {"about": "post", "key": key})
+        answers = [POST_ANSWER.validate_python(answer) for answer in ask(peers, AskPost(key=key))]
         for peer, answer in zip(peers, answers, strict=True):
-            if "finished" in answer:
-                self._journal.merge(ask([peer], {"about": "journal", "since": call})[0])
-                raise Overtaken
-            if "ended" in answer:
+            if isinstance(answer, CallIsFinished):
+                self._journal.merge_page(JournalPage.model_validate(ask([peer], AskJournal(since=key.call))[0]))
+                raise Interrupted
+            if isinstance(answer, ScriptHasEnded):
                 raise FatalError(
-                    f"This worker made vf call {call + 1}, but the script of worker {peer.id} ended without it. All "
-                    "workers must make the same vf calls: do not put one under `if vf.is_chief()`.",
+                    f"This worker made vf call {key.call + 1}, but the script of worker {peer.id} ended without it. "
+                    "All workers must make the same vf calls: do not put one under `if vf.is_chief()`.",
                     reason="CallMismatch",
                 )
-        if any("stale" in answer for answer in answers):
+        values = [answer.value for answer in answers if isinstance(answer, Posted)]
+        if len(values) < len(answers):
             raise Interrupted
         check()
-        return [answer["value"] for answer in answers]
+        return values
 
-    def survey(self) -> Tree:
-        """For a newcomer: brings the journal up to date while the group trains on.
+    def survey(self) -> Survey | None:
+        """For a worker outside the group: brings the journal up to date while the group trains on.
 
-        Returns the overview of the peer that is furthest on, with everyone's pace, or None if none of them holds the
-        job's state.
+        Returns None if no peer holds the job's state.
         """
         while True:
-            self._link.wait_until(lambda: self._link.orders or self._link.abandoned)
+            self._machine.wait_until(lambda life: life.orders or life.abandoned)
             with contextlib.suppress(Interrupted):
-                return self._survey(self._link.membership.peers)
+                return self._survey(self._machine.life.newest.peers)
 
     def bookmark(self, index: int) -> Tree:
         """Where the group is in this call, if it is in it and this worker is outside the group."""
-        overview = None if self.holds_state else self.survey()
-        call = overview and overview["call"]
-        return call["bookmark"] if call and call["index"] == index else None
+        survey = None if self._machine.life.holds_state else self.survey()
+        return survey.call.bookmark if survey and survey.call and survey.call.index == index else None
 
-    def _survey(self, everyone: list[Peer]) -> Tree:
+    def _survey(self, everyone: list[Peer]) -> Survey | None:
         def check() -> None:
-            if any(peer not in self._link.membership.peers for peer in everyone):
+            if any(peer not in self._machine.life.newest.peers for peer in everyone):
                 raise Interrupted
 
-        peers = [peer for peer in everyone if peer.id != self.worker]
-        overviews = self._board.ask(peers, {"about": "overview"}, check, lambda: None)
-        for overview in overviews:
-            self._journal.merge(overview["summary"])
-        if not peers:
-            return None
-        peer, best = max(zip(peers, overviews, strict=True), key=lambda pair: (pair[1]["holds"], pair[1]["finished"]))
-        if best["finished"] > (since := len(self._journal.records)):
-            self._journal.merge(self._board.ask([peer], {"about": "journal", "since": since}, check, lambda: None)[0])
-        return best | {"paces": [overview["pace"] for overview in overviews]} if best["holds"] else None
+        def ask(asked: Sequence[Peer], question: Question) -> list[Tree]:
+            return self._ask(asked, question, check, lambda: None)
 
-    def _answer(self, question: Question) -> Tree:
-        call = self.call
-        if question["about"] == "journal":
-            return self._journal.save(question["since"])
-        if question["about"] == "overview":
-            return {
-                "holds": self.holds_state,
-                "finished": len(self._journal.records),
-                "summary": self._journal.summary(),
-                "pace": (pace := self._link.pace()) and pace.to_dict(),
-                "call": call and {"index": call.index, "fingerprint": call.fingerprint, "bookmark": call.bookmark},
-            }
-        key: Key = tuple(question["key"])
-        _, number, index, _ = key
-        posts = self._posts  # Read first: posts are withdrawn after the call's record is written.
-        if index < len(self._journal.records):
-            return {"finished": True}
+        if not (peers := [peer for peer in everyone if peer.id != self._machine.life.worker]):
+            return None
+        overviews = [Overview.model_validate(answer) for answer in ask(peers, AskOverview())]
+        for overview in overviews:
+            self._journal.merge_summary(overview.summary)
+        peer, best = max(zip(peers, overviews, strict=True), key=lambda pair: (pair[1].holds, pair[1].finished))
+        if best.finished > (since := len(self._journal.records)):
+            self._journal.merge_page(JournalPage.model_validate(ask([peer], AskJournal(since=since))[0]))
+        paces = [Pace.model_validate(overview.pace) for overview in overviews if overview.pace]
+        return Survey(best.call, paces) if best.holds else None
+
+    def _ask(
+        self, peers: Sequence[Peer], question: Question, check: Callable[[], None], on_data: Callable[[], None]
+    ) -> list[Tree]:
+        answers = self._board.ask(peers, question.to_wire(), check, on_data)
+        for peer, answer in zip(peers, answers, strict=True):
+            if (theirs := Envelope.model_validate(answer)).protocol != PEER_PROTOCOL:
+                clash = (
+                    f"Worker {peer.id} runs VirtualFlow {theirs.release}, whose workers speak protocol "
+                    f"{theirs.protocol}. This one runs {__version__}, with protocol {PEER_PROTOCOL}. To change the "
+                    "release, suspend the job, and resume it from its checkpoint."
+                )
+                # The one that has nothing to lose gives way.
+                raise Interrupted(clash) if self._machine.life.holds_state else FatalError(clash, "ReleaseMismatch")
+        return answers
+
+    def _answer(self, asked: Tree) -> Tree:
+        if Envelope.model_validate(asked).protocol != PEER_PROTOCOL:
+            return Message().to_wire()
+        answer: Message | None
+        match QUESTION.validate_python(asked):
+            case AskJournal(since=since):
+                answer = self._journal.page(since)
+            case AskOverview():
+                answer = self._overview()
+            case AskPost(key=key):
+                answer = self._look_up(key)
+        return answer and answer.to_wire()
+
+    def _overview(self) -> Overview:
+        call, pace = self.call, self._pace()
+        return Overview(
+            holds=self._machine.life.holds_state,
+            finished=len(self._journal.records),
+            summary=self._journal.summary(),
+            pace=pace.to_dict() if pace else None,
+            call=CallOverview(index=call.index, fingerprint=call.fingerprint, bookmark=call.bookmark) if call else None,
+        )
+
+    def _look_up(self, key: PostKey) -> PostAnswer | None:
+        # Read first: posts are withdrawn, and the script ends, after the call's record is written.
+        posts, life, call = self._posts, self._machine.life, self.call
+        if self._journal.has_finished(key.call):
+            return CallIsFinished(finished=True)
         if key in posts:
-            return {"value": posts[key]}
-        if self._ended:
-            return {"ended": True}
-        if self._donating == number and call and index > call.index:
-            return {"value": None}
-        return {"stale": True} if self._link.interrupts(number) else None
+            return Posted(value=posts[key])
+        if life.has_ended:
+            return ScriptHasEnded(ended=True)
+        if life.donates_to(key.membership) and call and key.call > call.index:
+            return Posted(value=None)  # A donor goes no further in the script.
+        return GroupIsInterrupted(stale=True) if life.is_interrupted(key.membership) else None

@@ -1,6 +1,5 @@
 """A worker's process: its signals, its end, and its last word."""
 
-import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before ours, so as to run after it.
 import contextlib
 import os
 import signal
@@ -9,9 +8,9 @@ import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 from typing import NoReturn
 
+from virtualflow.compat import python
 from virtualflow.errors import FatalError
 from virtualflow_api.messages import MAX_OUTCOME_BYTES, Outcome, Verdict
 
@@ -24,27 +23,13 @@ class Process:
         self._lock = threading.Lock()
 
     def catch_exceptions(self) -> None:
-        print_exception = sys.excepthook
-
-        def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-            self.record(outcome_of(error))
-            print_exception(kind, error, trace)
-
-        sys.excepthook = on_exception
+        python.on_uncaught_exception(lambda error: self.record(outcome_of(error)))
 
     def listen(self, on_sigterm: Callable[[], None], on_script_end: Callable[[object], None]) -> None:
         """`on_sigterm` runs on a thread of its own. `on_script_end` runs unless an exception ended the script."""
         self._hear_sigterm(on_sigterm)
-        exit_code: object = None
 
-        # Exit hooks are not told the exit code, and a worker that has failed must not wait for the job to end.
-        def exit(code: object = None, /) -> NoReturn:
-            nonlocal exit_code
-            if threading.current_thread() is threading.main_thread():
-                exit_code = code
-            raise SystemExit(code)
-
-        def on_exit() -> None:
+        def on_exit(exit_code: object) -> None:
             if os.getpid() != self._pid or self.outcome:
                 return
             try:
@@ -53,9 +38,7 @@ class Process:
                 traceback.print_exc()
                 self.exit(outcome_of(error))
 
-        sys.exit = exit
-        # By the time `atexit` runs, threads and executors can no longer start, and the agent and uploads need both.
-        threading._register_atexit(on_exit)  # type: ignore[attr-defined]
+        python.on_script_end(on_exit)
 
     def record(self, outcome: Outcome) -> bool:
         """Writes the termination message, unless there is one already."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from virtualflow.step.lanes import Lanes
-from virtualflow.step.sums import Sums
-from virtualflow.task import Task, Total, Tree
+from virtualflow.codec import Tree
+from virtualflow.task import Summands, Task, Total
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.framework import NodeRunner
 from virtualflow.worker.stopwatch import Stopwatch
 
 
@@ -12,20 +13,22 @@ class SoloGroup:
     size = 1
     rank = 0
     chief_rank = 0
+    engine = None
+    superseded = False
 
-    def __init__(self, virtual_nodes: int, lanes: Lanes) -> None:
+    def __init__(self, virtual_nodes: int, runner: NodeRunner, clock: Clock | None = None) -> None:
         self.nodes = range(virtual_nodes)
-        self.stopwatch = Stopwatch()
-        self._lanes = lanes
+        self.stopwatch = Stopwatch(clock or Clock())
+        self._runner = runner
 
-    def sum(self, compute: Callable[[int], Sums], words: Sequence[int] = ()) -> Total:
+    def sum(self, compute: Callable[[int], Summands], words: Sequence[int] = ()) -> Total:
         with self.stopwatch.timing("compute"):
-            [sums] = self._lanes.sums(compute, self.nodes, len(self.nodes))
-            self._lanes.finish()
+            [sums] = self._runner.sums(compute, self.nodes, len(self.nodes))
+            self._runner.finish()
         return Total(sums, [list(words)])
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
-        return self._lanes.map(compute, self.nodes)
+        return self._runner.map(compute, self.nodes)
 
     def run(self, task: Task) -> Tree:
         task.prepare(lambda: None)

@@ -1,257 +1,239 @@
 """A script running as one of a job's workers, from `vf.init()` to its exit."""
 
-import socket
-import threading
-import time
+import logging
+import os
 import weakref
 from pathlib import Path
 from typing import NoReturn
 
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store
-from virtualflow.engines.choice import Engines
-from virtualflow.engines.collectives import CollectiveEngine
-from virtualflow.engines.nccl import CONNECT_SECONDS, NcclEngine
-from virtualflow.engines.zeromq import ZeroMQEngine
+from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
-from virtualflow.logs import log
-from virtualflow.protocol import fingerprint
-from virtualflow.protocol.chief import Chiefdom
-from virtualflow.protocol.journal import Journal, Record
-from virtualflow.step.lanes import Lanes
-from virtualflow.task import Task, Tree
-from virtualflow.worker.agent import Agent
+from virtualflow.protocol import events
+from virtualflow.protocol.board_messages import CallState
+from virtualflow.protocol.chief import ChiefDuty
+from virtualflow.protocol.journal import Journal
+from virtualflow.protocol.lifecycle import Lifecycle, Stage
+from virtualflow.task import Task
 from virtualflow.worker.call import Call
-from virtualflow.worker.checkpoint_writer import Writer
-from virtualflow.worker.elastic import Abandoned, ElasticLoop
+from virtualflow.worker.checkpoint_writer import CheckpointWriter
+from virtualflow.worker.elastic_loop import ElasticLoop
 from virtualflow.worker.formation import Formation
+from virtualflow.worker.framework import Framework
 from virtualflow.worker.history import HistoryFile
-from virtualflow.worker.link import OperatorLink
-from virtualflow.worker.peers import Overtaken, Peers
-from virtualflow.worker.process import Process, outcome_of
+from virtualflow.worker.host import Host
+from virtualflow.worker.peers import Peers, Survey
+from virtualflow.worker.process import outcome_of
+from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.resumption import Resumption, make_checkpoint
-from virtualflow.worker.sockets import Sockets
-from virtualflow_api.messages import MAX_NAME, NOT_CONNECTED, Outcome, Port, Progress, State, Verdict, WorkerConfig
+from virtualflow.worker.standby import Standby
+from virtualflow.worker.state_machine import StateMachine
+from virtualflow_api.messages import (
+    CONFIG_VARIABLE,
+    KEY_VARIABLE,
+    MAX_NAME,
+    TOKEN_VARIABLE,
+    Orders,
+    Outcome,
+    Report,
+    Verdict,
+    WorkerConfig,
+)
 
-OPERATOR_PATIENCE_SECONDS = 5
+log = logging.getLogger(__name__)
+
+HANDOVER_PATIENCE_SECONDS = 5
 FLUSH_SECONDS = 120
-SLOW_CONNECT_SECONDS = 30
 
 
-class Worker:
-    def __init__(self, config: WorkerConfig, token: str, key: str) -> None:
-        """From here on errors reach the job's status. Call `start` once TensorFlow is configured."""
+class ElasticWorker:
+    def __init__(self, config: WorkerConfig, host: Host) -> None:
+        """From here on errors reach the job's status. Call `start` once the framework is configured."""
         self.config = config
-        self.link = OperatorLink(config.id)
-        self._token = token
-        self._process = Process(config.outcome_path)
-        self._process.catch_exceptions()
-        self._sockets = Sockets(config.listen, key)
-        self._output: Output | None = None
-
-    def start(self, lanes: Lanes, devices: str) -> None:
-        config, link = self.config, self.link
-        link.update(devices=devices[:MAX_NAME])
-        self._engines = self._make_engines(lanes.has_gpus)
+        self.host = host
+        self.reporter = Reporter(config.id, host.clock)
+        self.machine = StateMachine(Lifecycle(config.id, config.storage is not None), host.clock, self._carry_out)
+        self._journal = Journal()
+        self._chief = ChiefDuty(self._journal)
         self._calls = 0
-        self._script = fingerprint.of_script()
         self._subjects: dict[int, weakref.ref[object]] = {}
-        self._failure: BaseException | None = None
-        self._finished = False
-        self._store = Store(config.storage, config.id) if config.storage else None
-        self._writer = Writer(self._store, link, self._upload_output) if self._store else None
-        self._journal = journal = Journal()
-        self._peers = peers = Peers(config.id, self._sockets, journal, link)
-        self._resumption = Resumption(self._store, journal, link)
-        self._chiefdom = Chiefdom(config.id, journal, link)
-        formation = Formation(config.virtual_nodes, peers, self._engines, lanes, journal, self._resumption, link)
-        self._loop = ElasticLoop(formation, peers, journal, link, self._writer, HistoryFile(config.history, config.id))
-        link.progress, link.pace = self._progress, self._loop.pace
-        link.listeners.append(self._obey)
-        self._process.listen(self._on_sigterm, self._on_script_end)
-        Agent(config.listen, Port.AGENT, self._token, link)
-        if config.abandoned_seconds:
-            threading.Thread(target=self._watch_operator, args=[config.abandoned_seconds], daemon=True).start()
+        self._output: Output | None = None
+        self._requests = 0
+        """From the operator, so far."""
+
+    @classmethod
+    def from_environment(cls) -> "ElasticWorker | None":
+        """None outside a job."""
+        # Taken out of the environment, so that the script's own child processes do not pose as this worker.
+        text, token, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, TOKEN_VARIABLE, KEY_VARIABLE))
+        return cls(config := WorkerConfig.model_validate_json(text), Host(config, token, key)) if text else None
+
+    def start(self, framework: Framework) -> None:
+        config, clock, machine, journal = self.config, self.host.clock, self.machine, self._journal
+        reporter = self.reporter
+        reporter.update(devices=framework.devices[:MAX_NAME])
+        self._framework = framework
+        self._store = store = Store(config.storage, config.id) if config.storage else None
+        self._writer = writer = CheckpointWriter(store, clock, reporter, self._upload_output) if store else None
+        self._resumption = resumption = Resumption(store, journal, reporter)
+        self._peers = peers = Peers(self.host, machine, journal, reporter, lambda: self._loop.pace())
+        self._standby = standby = Standby(clock, machine, peers, journal)
+        formation = Formation(config.virtual_nodes, framework, clock, machine, peers, journal, resumption, reporter)
+        history = HistoryFile(config.history, config.id)
+        self._loop = ElasticLoop(clock, machine, formation, standby, peers, journal, reporter, writer, history)
+        self.host.process.listen(lambda: machine.handle(events.Terminated()), self._on_script_end)
+        self.host.open_agent(self)
+        if seconds := config.abandoned_seconds:
+            clock.start_thread("operator-watch", lambda: self._watch_operator(seconds))
+
+    # What the script calls.
+
+    def run(self, task: Task) -> Tree:
+        """Returns the task's result: from taking part in the call, or from the journal if the job is past it."""
+        if failure := self.machine.life.failure:
+            raise FatalError("An earlier vf call raised an error, so this worker cannot go on.") from failure
+        index, journal = self._calls, self._journal
+        survey = None if journal.has_finished(index) else self._catch_up()
+        if self._chief.ends_as_chief(index, self.machine.life):
+            self._upload_output()
+            journal.note(performed=[index])
+        call = Call(index, task, self._subject(index, task), self.host.script, journal.progress)
+        saved = None if survey or self.machine.life.holds_state else self._resumption.resume(call)
+        bookmark, saved = saved and saved.bookmark, None
+        if not journal.has_finished(index):
+            self._take_part(call, survey, bookmark)
+        record = journal.records[index]
+        if not call.finished_here:
+            call.must_match(record.fingerprint)
+            if record.parts:
+                call.load(CallState(tick=0, parts=record.parts))
+        self._calls += 1
+        return record.result
+
+    def is_chief(self) -> bool:
+        if self._peers.call:
+            return self._loop.is_chief
+        if not self._chief.has_decided(self._calls):
+            self._catch_up()
+            if self._chief.is_chief(self._calls, self.machine.life) and self._output:
+                self._output.download()  # What an earlier chief wrote.
+        return self._chief.is_chief(self._calls, self.machine.life)
 
     def open_output(self) -> Path | None:
         self._output = Output(self._store) if self._store else None
         return self._output.path if self._output else None
 
-    def is_chief(self) -> bool:
-        if self._peers.call:
-            return bool(self._loop.seat and self._loop.seat.is_chief)
-        if not self._chiefdom.has_decided(self._calls):
-            self._catch_up()
-            if self._chiefdom.is_chief(self._calls) and self._output:
-                self._output.download()  # What an earlier chief wrote.
-        return self._chiefdom.is_chief(self._calls)
+    # What the agent calls.
 
-    def run(self, task: Task) -> Tree:
-        if self._failure:
-            raise FatalError("An earlier vf call raised an error, so this worker cannot go on.") from self._failure
-        index, records = self._calls, self._journal.records
-        overview = self._catch_up() if index == len(records) else None
-        if self._chiefdom.ends_as_chief(index):
-            self._upload_output()
-            self._chiefdom.mark_performed(index)
-        call = Call(index, task, self._script, self._journal.progress)
-        subject = self._subject(call)
-        saved = None if overview or self._peers.holds_state else self._resumption.state_for(call)
-        bookmark, saved = saved and saved.get("bookmark"), None
-        if index == len(self._journal.records):
-            self._peers.call = call
-            try:
-                if overview and overview["call"] and overview["call"]["index"] == index:
-                    call.must_match(overview["call"]["fingerprint"])
-                task.prepare(lambda: self._peers.bookmark(index) or bookmark)
-                return self._take_part(call, subject)
-            except Overtaken:
-                self.link.start(None)
-            finally:
-                self._peers.call = None
-                self._peers.withdraw()
-        record = self._journal.records[index]
-        call.must_match(record.fingerprint)
-        if record.parts:
-            call.load({"tick": 0, "parts": record.parts})
-        self._calls += 1
-        return record.result
+    def accept(self, orders: Orders) -> None:
+        self._requests += 1
+        if orders.membership.number > self.machine.life.newest.number:
+            self.reporter.restart_wait()
+        self.machine.handle(events.Ordered(orders))
 
-    def _take_part(self, call: Call, subject: int | None) -> Tree:
+    def report(self, after: int, seconds: float) -> Report:
+        self._requests += 1
+        report, call = self.reporter.report(after, seconds), self._peers.call
+        report.seen, report.pace = self.machine.life.newest.number, self._loop.pace()
+        report.progress = call.progress if call else self._journal.progress
+        return report
+
+    def _take_part(self, call: Call, survey: Survey | None, bookmark: Tree) -> None:
+        self._peers.call = call
         try:
-            result = self._loop.run(call)
-        except Abandoned:
-            self._leave()
-        except Overtaken:
-            raise
-        except BaseException as error:
-            self._failure = error
-            raise
-        seat = self._loop.seat
-        assert seat
-        call.observe()
-        parts = None if subject is None else call.save()["parts"]
-        self._journal.append(
-            Record(call.fingerprint, result, call.progress.to_dict(), subject, parts, seat.membership.chief)
-        )
-        self._calls += 1
-        if seat.is_chief and self._writer and (parts or self._writer.due):
-            self._writer.submit(make_checkpoint(self._journal))
-        return result
+            if survey and survey.call and survey.call.index == call.index:
+                call.must_match(survey.call.fingerprint)
+            call.task.prepare(lambda: self._peers.bookmark(call.index) or bookmark)
+            self._loop.run(call)
+            if self.machine.life.stage == Stage.EXITING:
+                self._leave()
+        finally:
+            self._peers.call = None
+            self._peers.withdraw_posts()
 
-    def _catch_up(self) -> Tree:
-        """Learns what the job has done, from its workers or else its checkpoint. Returns a holder's overview."""
-        if self._peers.holds_state:
+    def _catch_up(self) -> Survey | None:
+        """Learns what the job has done, from its workers or else its checkpoint."""
+        if self.machine.life.holds_state:
             return None
-        overview = self._peers.survey()
-        if overview is None:
+        if (survey := self._peers.survey()) is None:
             self._resumption.refresh()
-        return overview
+        return survey
 
-    def _subject(self, call: Call) -> int | None:
-        if (subject := call.task.subject) is None:
+    def _subject(self, index: int, task: Task) -> int | None:
+        if (subject := task.subject) is None:
             return None
-        first = next((index for index, known in self._subjects.items() if known() is subject), call.index)
+        first = next((call for call, known in self._subjects.items() if known() is subject), index)
         self._subjects[first] = weakref.ref(subject)
         return first
-
-    def _progress(self) -> Progress:
-        call = self._peers.call
-        return call.progress if call else self._journal.progress
 
     def _upload_output(self) -> None:
         if self._output:
             self._output.upload()
 
-    def _make_engines(self, has_gpus: bool) -> Engines:
-        if self.config.engine == "zeromq":
-            return Engines(ZeroMQEngine(self.config.id, Port.ENGINE, self._sockets))
+    def _carry_out(self, effect: events.Effect) -> None:
+        match effect:
+            case events.ReportState(state, formed):
+                self.reporter.update(state=state, **({"formed": formed} if formed else {}))
+            case events.ReportBroken(number, cause):
+                log.info(f"the group broke up, and waits for the operator: {cause}")
+                self.reporter.update(broken=number)
+            case events.ReportSaved(number):
+                self.reporter.update(saved=number)
+            case events.AskForHandover():
+                log.info("handing over, after SIGTERM")
+                self.reporter.update(leaving=True)
+                self.host.clock.start_thread("handover", self._time_handover)
+            case events.AbortExchanges(number):
+                self._framework.connector.abort(number)
+            case events.DropState():
+                self._peers.withdraw_posts()
+                self._standby.step_out()
+            case events.EndProcess():
+                self.host.clock.start_thread("exit", self._leave)
 
-        def on_hang() -> None:
-            self._process.exit(Outcome(verdict=Verdict.LEFT, message="An aborted exchange did not return."))
-
-        port = Port.ENGINE if self.config.listen == "*" else _free_port()
-        nccl = NcclEngine(self._on_connecting, on_hang) if has_gpus else None
-        return Engines(CollectiveEngine(self.config.id, port, on_hang), nccl)
-
-    def _on_connecting(self, seconds: float) -> None:
-        # NCCL may take longer than the operator lets a group wait, so it has a limit of its own.
-        self.link.start("waiting_seconds")
-        if seconds > SLOW_CONNECT_SECONDS:
-            self.link.warn(
-                NOT_CONNECTED,
-                f"NCCL has been connecting for over {SLOW_CONNECT_SECONDS} s, and is given {CONNECT_SECONDS}. Check "
-                "that workers reach each other on all ports. With NCCL_DEBUG=INFO their logs show what it tries.",
-            )
-
-    def _obey(self) -> None:
-        link = self.link
-        if number := link.membership.number if link.abandoned else link.membership.interrupts:
-            self._engines.abort(number)
-        dismissed = link.orders and self.config.id in link.orders.dismissed
-        if dismissed or (link.abandoned and not self._is_needed()):
-            threading.Thread(target=self._leave, daemon=True).start()
-
-    def _is_needed(self) -> bool:
-        return self._peers.holds_state and not self._finished
-
-    def _on_sigterm(self) -> None:
-        if not self._is_needed():
-            self._leave()
-        log("handing over, after SIGTERM")
-        self.link.update(leaving=True)
-        if not self.link.wait_until(
-            lambda: self.config.id in self.link.membership.donor_ids, OPERATOR_PATIENCE_SECONDS
-        ):
-            self.link.abandon()
+    def _time_handover(self) -> None:
+        self.host.clock.sleep(HANDOVER_PATIENCE_SECONDS)
+        self.machine.handle(events.HandoverOverdue())
 
     def _watch_operator(self, seconds: float) -> None:
         # Counted in rounds, so that time in which this process stood still, as on a sleeping laptop, does not count.
-        quiet, heard = 0, self.link.heard
+        quiet, requests = 0, self._requests
         while quiet < seconds:
-            time.sleep(1)
-            quiet, heard = quiet + 1 if self.link.heard == heard else 0, self.link.heard
-        log(f"stopping, after {seconds:.0f} s without a word from the operator")
-        self.link.abandon()
+            self.host.clock.sleep(1)
+            quiet, requests = quiet + 1 if self._requests == requests else 0, self._requests
+        log.info(f"stopping, after {seconds:.0f} s without a word from the operator")
+        self.machine.handle(events.OperatorLost())
 
     def _leave(self) -> NoReturn:
         if self._writer:
             self._writer.flush(FLUSH_SECONDS)
-        self._process.exit(Outcome(verdict=Verdict.LEFT))
+        self.host.process.exit(Outcome(verdict=Verdict.LEFT))
 
     def _on_script_end(self, exit_code: object) -> None:
-        if self._failure:
-            self._process.record(outcome_of(self._failure))
+        process, journal = self.host.process, self._journal
+        if failure := self.machine.life.failure:
+            process.record(outcome_of(failure))
             return
         if not exit_code:
-            self._peers.announce_end()
+            self.machine.handle(events.ScriptEnded())
         if self.is_chief():
             self._upload_output()
-        if self._chiefdom.completes_job(self._calls):
-            if self._writer and self._journal.records:
-                self._writer.ensure(make_checkpoint(self._journal))
-            self._process.record(Outcome(verdict=Verdict.COMPLETED, progress=self._journal.progress))
+        if self._chief.completes_job(self._calls, self.machine.life):
+            if self._writer and journal.records:
+                self._writer.ensure(make_checkpoint(journal))
+            process.record(Outcome(verdict=Verdict.COMPLETED, progress=journal.progress))
         elif exit_code:
-            self._process.record(
-                Outcome(verdict=Verdict.CRASHED, message=f"The script called sys.exit({exit_code!r}).")
-            )
+            process.record(Outcome(verdict=Verdict.CRASHED, message=f"The script called sys.exit({exit_code!r})."))
         else:
             self._hold_final_state()
 
     def _hold_final_state(self) -> NoReturn:
         """Should the chief die before its script ends, its stand-in gets the final state from here."""
         if self.is_chief():
-            self._chiefdom.mark_performed(self._calls)
+            self._journal.note(performed=[self._calls])
         if self._writer:
             self._writer.flush()
-        self._finished = True
-        self.link.start(None)
-        self.link.update(state=State.FINISHED)
-        self.link.wait_until(lambda: self.link.abandoned)
+        self.machine.handle(events.LeftToOthers())
+        self.machine.wait_until(lambda life: life.stage == Stage.EXITING)
         self._leave()
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

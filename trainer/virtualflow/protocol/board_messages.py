@@ -1,0 +1,99 @@
+"""The questions that workers ask each other's boards, the answers, and what they post there."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, TypeAdapter
+
+from virtualflow.codec import Tree
+from virtualflow.protocol.journal import JournalSummary
+from virtualflow.protocol.message import Message
+
+
+class PostKey(NamedTuple):
+    topic: Literal["hello", "state", "formed", "update"]
+    """A `Hello`; the `CallState` for members that are behind; the engine's barrier; the chief's state after a tick."""
+    membership: int
+    call: int
+    tick: int = 0
+
+
+class Hello(Message):
+    """How far a worker is, posted whenever a group forms or begins a call."""
+
+    tick: int
+    """-1 if it does not hold the job's state."""
+    checksum: str | None
+    """Of its state, where equal ticks do not prove equal states."""
+    fingerprint: dict[str, str]
+    numerics: dict[str, str]
+    summary: JournalSummary
+    port: int
+    """Of its engine."""
+    nccl: dict[str, str] | None = None
+    """What decides whether NCCL can work with it. None without a GPU, and left out by 0.2.0."""
+
+
+class CallState(Message):
+    tick: int
+    parts: dict[str, Tree]
+
+
+class AskOverview(Message):
+    """Answered at once, with an `Overview`."""
+
+    about: Literal["overview"] = "overview"
+
+
+class AskJournal(Message):
+    """Answered at once, with a `JournalPage`."""
+
+    about: Literal["journal"] = "journal"
+    since: int
+
+
+class AskPost(Message):
+    """Answered with a `PostAnswer`, when the post is there or never will be."""
+
+    about: Literal["post"] = "post"
+    key: PostKey
+
+
+class CallOverview(Message):
+    index: int
+    fingerprint: dict[str, str]
+    bookmark: Tree
+
+
+class Overview(Message):
+    holds: bool
+    """Whether it holds the job's state."""
+    finished: int
+    """How many calls its journal has."""
+    summary: JournalSummary
+    pace: dict[str, float] | None
+    """A `Pace`, as the operator gets it."""
+    call: CallOverview | None
+
+
+class Posted(Message):
+    value: Tree
+    """None from a donor that is in an earlier call."""
+
+
+class CallIsFinished(Message):
+    finished: Literal[True]
+
+
+class ScriptHasEnded(Message):
+    ended: Literal[True]
+
+
+class GroupIsInterrupted(Message):
+    stale: Literal[True]
+
+
+Question = AskOverview | AskJournal | AskPost
+PostAnswer = Posted | CallIsFinished | ScriptHasEnded | GroupIsInterrupted
+
+QUESTION: TypeAdapter[Question] = TypeAdapter(Annotated[Question, Field(discriminator="about")])
+POST_ANSWER: TypeAdapter[PostAnswer] = TypeAdapter(PostAnswer)

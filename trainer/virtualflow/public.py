@@ -1,0 +1,15 @@
+"""The names of the `virtualflow` package, once the installed TensorFlow and Keras are known to have what they need."""
+
+# ruff: noqa: E402, F401
+from virtualflow import startup
+
+startup.check_versions()
+
+from virtualflow.data.examples import Examples
+from virtualflow.data.tfrecords import TFRecords
+from virtualflow.keras.custom import apply_gradients
+from virtualflow.keras.fit import fit
+from virtualflow.keras.inference import evaluate, predict
+from virtualflow.keras.loop import train
+from virtualflow.keras.state import digest
+from virtualflow.runtime import init, is_chief, output_dir

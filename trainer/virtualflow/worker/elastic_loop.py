@@ -1,0 +1,206 @@
+"""The elastic loop: runs one `vf` call to its end, by doing the work of whichever stage the worker is in."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from virtualflow.protocol import events
+from virtualflow.protocol.events import WorkerEvent
+from virtualflow.protocol.journal import CallRecord, Journal
+from virtualflow.protocol.lifecycle import Stage
+from virtualflow.task import Interrupted
+from virtualflow.worker.call import Call
+from virtualflow.worker.checkpoint_writer import CheckpointWriter
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.connected_group import ConnectedGroup
+from virtualflow.worker.formation import Formation, FormedGroup
+from virtualflow.worker.history import HistoryFile
+from virtualflow.worker.peers import Peers
+from virtualflow.worker.reporter import Reporter
+from virtualflow.worker.resumption import make_checkpoint
+from virtualflow.worker.standby import Standby
+from virtualflow.worker.state_machine import StateMachine
+from virtualflow_api.messages import IDLE_DEVICES, Formed, Pace, Remap
+
+log = logging.getLogger(__name__)
+
+SAVE_AGAIN_SECONDS = 5
+
+
+@dataclass
+class ElasticLoop:
+    clock: Clock
+    machine: StateMachine
+    formation: Formation
+    standby: Standby
+    peers: Peers
+    journal: Journal
+    reporter: Reporter
+    writer: CheckpointWriter | None
+    history: HistoryFile
+
+    def __post_init__(self) -> None:
+        self._runner = self.formation.framework.runner
+        self._group: FormedGroup | None = None
+        self._last_progress: float | None = None
+        """From when a pause is counted. None until this worker has been in a group."""
+        self._work: dict[Stage, Callable[[Call], WorkerEvent]] = {
+            Stage.WAITING: self._wait,
+            Stage.FORMING: self._form,
+            Stage.TRAINING: self._train,
+            Stage.DONATING: self._donate,
+            Stage.SAVING: self._save,
+            Stage.STANDBY: self._stand_by,
+        }
+
+    def run(self, call: Call) -> None:
+        """Returns when the call's record is in the journal, or the worker is exiting."""
+        if self._last_progress is not None:
+            self._last_progress = self.clock.now()
+        self.machine.handle(events.CallPrepared(bool(self._group and self._group.superseded)))
+        while work := self._work.get(self.machine.life.stage):
+            if not self.machine.life.in_group:
+                self._group = None
+            try:
+                event = work(call)
+            except Interrupted as cause:
+                event = events.CallEnded() if self.journal.has_finished(call.index) else events.GroupBroke(str(cause))
+            except BaseException as error:
+                self.machine.handle(events.CallFailed(error))
+                raise
+            self.machine.handle(event)
+        self.reporter.start_timer(None)
+
+    @property
+    def is_chief(self) -> bool:
+        return (group := self._group) is not None and group.rank == group.chief_rank
+
+    def pace(self) -> Pace | None:
+        """May be called from any thread."""
+        lanes = self._runner.count
+        if (life := self.machine.life).in_group and (group := self._group):
+            return group.stopwatch.pace(life.membership.number, len(group.nodes), lanes)
+        return (trial := self.standby.pace) and trial.model_copy(update={"lanes": lanes})
+
+    def _wait(self, call: Call) -> WorkerEvent:
+        self.reporter.start_timer("waiting_seconds")
+        self.machine.wait_until(lambda life: life.has_news)
+        self.reporter.start_timer(None)
+        return events.Idle()
+
+    def _form(self, call: Call) -> WorkerEvent:
+        self.reporter.start_timer(None)
+        is_new = self._group is None
+        self._group, state = self.formation.join(call, self.machine.life.membership, self._group)
+        call.observe()
+        if not is_new:
+            return events.GroupFormed()
+        if call.tick and self.is_chief and self.writer:
+            self.writer.submit(make_checkpoint(self.journal, call, state))
+        return events.GroupFormed(self._describe_new_group(call, self._group))
+
+    def _train(self, call: Call) -> WorkerEvent:
+        group = self._group
+        assert group
+        if not call.begun:
+            call.begun = True
+            call.task.begin(group)
+        if not call.task.done:
+            self._tick(call, group)
+        if not call.task.done:
+            return events.Ticked(group.superseded)
+        self._finish(call, group)
+        return events.CallEnded()
+
+    def _donate(self, call: Call) -> WorkerEvent:
+        self.reporter.start_timer(None)
+        self.formation.donate(call, self.machine.life.membership)
+        return events.Idle()
+
+    def _save(self, call: Call) -> WorkerEvent:
+        self.reporter.start_timer(None)
+        has_progress = self.machine.life.holds_state and (call.tick or call.index)
+        if not (self.writer and has_progress) or self.writer.write_now(make_checkpoint(self.journal, call)):
+            return events.SaveEnded(succeeded=True)
+        self.machine.wait_until(lambda life: life.has_news, SAVE_AGAIN_SECONDS)
+        return events.SaveEnded(succeeded=False)
+
+    def _stand_by(self, call: Call) -> WorkerEvent:
+        self.reporter.start_timer(None)
+        self._last_progress = None
+        self.standby.follow(call)
+        return events.CallEnded() if self.journal.has_finished(call.index) else events.Idle()
+
+    def _tick(self, call: Call, group: FormedGroup) -> None:
+        self.reporter.start_timer("busy_seconds")
+        steps = call.progress.step
+        group.stopwatch.start_tick()
+        call.task.advance(group)
+        call.tick += 1
+        self.reporter.ticks += 1
+        self.peers.release_state()
+        if self.formation.mixed and isinstance(group, ConnectedGroup):
+            self.formation.align(call, self.machine.life.membership, group)
+        call.observe()
+        progress = call.progress
+        times = group.stopwatch.keep_tick() if progress.step > steps else None
+        if isinstance(group, ConnectedGroup):
+            if times:
+                group.balancer.note(times, call.fingerprint)
+            self._balance(group, progress.step)
+        self._last_progress = self.clock.now()
+        if self.is_chief:
+            self.history.note(progress)
+            if self.writer and self.writer.due:
+                self.writer.submit(make_checkpoint(self.journal, call))
+
+    def _finish(self, call: Call, group: FormedGroup) -> None:
+        self.reporter.start_timer(None)
+        result = call.task.finish(group)
+        call.observe()
+        record = CallRecord(
+            fingerprint=call.fingerprint,
+            result=result,
+            progress=call.progress.to_dict(),
+            subject=call.subject,
+            parts=None if call.subject is None else call.save().parts,
+            chief=self.machine.life.membership.chief,
+        )
+        call.finished_here = True
+        self.journal.append(record)
+        if self.is_chief and self.writer and (record.parts or self.writer.due):
+            self.writer.submit(make_checkpoint(self.journal))
+
+    def _balance(self, group: ConnectedGroup, step: int) -> None:
+        number = self.machine.life.membership.number
+        if not group.balancer.is_due:
+            return
+        if group.rebalance():
+            self._tell_share(group, step)
+            if self.is_chief:
+                self.reporter.update(remap=Remap(number=number, step=step, counts=list(group.balancer.mapping.counts)))
+        self.reporter.update(too_slow=number if group.rank in group.balancer.too_slow else 0)
+
+    def _describe_new_group(self, call: Call, group: FormedGroup) -> Formed:
+        now, step = self.clock.now(), call.progress.step
+        pause = None if self._last_progress is None else now - self._last_progress
+        self._last_progress, self.reporter.ticks = now, 0
+        self._tell_share(group, step)
+        return Formed(
+            number=self.machine.life.membership.number,
+            step=step,
+            virtual_nodes=len(group.nodes),
+            pause_seconds=pause,
+            engine=group.engine,
+        )
+
+    def _tell_share(self, group: FormedGroup, step: int) -> None:
+        if idleness := self._runner.idleness(group.nodes):
+            self.reporter.warn(IDLE_DEVICES, idleness)
+        else:
+            self.reporter.withdraw(IDLE_DEVICES)
+        log.info(
+            f"from step {step}, worker {self.machine.life.worker} runs virtual nodes "
+            f"{group.nodes[0]}-{group.nodes[-1]} in a group of {group.size}"
+            f"{f' over {group.engine}' if group.engine else ''}{', as chief' if self.is_chief else ''}"
+        )

@@ -1,0 +1,86 @@
+"""What a worker needs from a framework, besides its tasks: running virtual nodes, and moving their sums."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from virtualflow.codec import Tree
+from virtualflow.plan import mapping
+from virtualflow.protocol.board_messages import Hello
+from virtualflow.task import Summands
+from virtualflow_api.messages import Membership
+
+T = TypeVar("T")
+
+Barrier = Callable[[Tree], list[Tree]]
+"""Posts a value, waits for every member to post one, and returns them by rank."""
+
+
+class NodeRunner(Protocol):
+    count: int
+    """How many virtual nodes it runs side by side."""
+    exact: bool
+
+    def map(self, compute: Callable[[int], T], nodes: range) -> list[T]: ...
+
+    def sums(self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int) -> list[Summands]:
+        """The sum of each block of the tree that `nodes` hold whole."""
+
+    def finish(self) -> None:
+        """Returns when the devices have done what they were given."""
+
+    def idleness(self, nodes: range) -> str | None:
+        """A warning, if these nodes leave devices idle."""
+
+
+class Reducer(Protocol):
+    """The exchange for one mapping. All members make the same calls. Each may raise `EngineError`."""
+
+    block_count: int
+    """How many partial sums this worker brings."""
+
+    def check(self) -> None:
+        """Proves that the members reach each other."""
+
+    def sum(self, partials: Sequence[Summands], words: Sequence[int]) -> tuple[Summands, list[list[int]]]:
+        """Returns the totals in the tree's order, and every member's words."""
+
+    def share(self, data: bytearray, longest: int) -> list[bytes]:
+        """Returns every member's bytes, perhaps padded."""
+
+
+class Connection(Protocol):
+    """This worker's end of a formed group."""
+
+    @property
+    def name(self) -> str:
+        """Of the engine, for the job's status."""
+
+    def reducer(self, mapping: mapping.Mapping, on_transfer: Callable[[], None]) -> Reducer: ...
+
+    def zero(self) -> Summands:
+        """The least that can be summed, for an exchange of words alone."""
+
+
+class Connector(Protocol):
+    def greeting(self) -> tuple[int, dict[str, str] | None]:
+        """The `port` and `nccl` of this worker's hello."""
+
+    def connect(self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier) -> Connection:
+        """Called by all members of a group of several. It may raise `EngineError`."""
+
+    def release(self) -> None:
+        """Frees what the last group held."""
+
+    def abort(self, number: int) -> None:
+        """From any thread: fails the present and future transfers of groups up to this number."""
+
+
+@dataclass(frozen=True)
+class Framework:
+    runner: NodeRunner
+    connector: Connector
+    devices: str
+    """For the job's status."""
+    numerics: Callable[[], dict[str, str]]
+    """Workers for which this is equal compute the same bits."""
