@@ -15,11 +15,11 @@ from pathlib import Path
 from benchmarks.pool_policies import SEEDS, row
 from benchmarks.traces import generate
 from virtualflow_api.pool import GROW_SECONDS
+from virtualflow_cli.simulate.simulator import replay
+from virtualflow_cli.simulate.speed_table import SpeedTable
+from virtualflow_cli.simulate.trace import TraceJob
 from virtualflow_operator.scheduling.claim import Supply
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.simulator import replay
-from virtualflow_operator.scheduling.speeds import SpeedTable
-from virtualflow_operator.scheduling.trace import TraceJob
 
 TYPES = {"v100": 4, "p100": 8, "k80": 16}
 LOADS = (0.1, 0.25, 0.5, 0.75, 1, 1.5)

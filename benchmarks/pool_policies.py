@@ -12,11 +12,11 @@ from typing import Any
 
 from benchmarks.traces import generate
 from virtualflow_api.pool import GROW_SECONDS
+from virtualflow_cli.simulate.simulator import replay
+from virtualflow_cli.simulate.summary import summarize
+from virtualflow_cli.simulate.trace import TraceJob, read_trace
 from virtualflow_operator.scheduling.claim import Supply
-from virtualflow_operator.scheduling.figures import summarize
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.simulator import replay
-from virtualflow_operator.scheduling.trace import TraceJob, read_trace
 
 LOADS = (0.6, 0.9, 1.2, 1.6, 2.2)
 SEEDS = range(5)

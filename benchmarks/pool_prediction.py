@@ -17,10 +17,10 @@ from pathlib import Path
 from testbed.cluster.jobs import manifest
 from testbed.cluster.kubectl import Kubectl, Release, new_namespace
 from testbed.cluster.pools import Pool, Witness, advertised, gpus
+from virtualflow_cli.simulate.simulator import replay
+from virtualflow_cli.simulate.trace import TraceJob
 from virtualflow_operator.scheduling.claim import Supply
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.simulator import replay
-from virtualflow_operator.scheduling.trace import TraceJob
 
 GPUS = VIRTUAL_NODES = 3
 NODE_SECONDS = 0.2

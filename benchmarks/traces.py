@@ -12,7 +12,7 @@ import math
 import random
 import sys
 
-from virtualflow_operator.scheduling.trace import COLUMNS, TraceJob
+from virtualflow_cli.simulate.trace import COLUMNS, TraceJob
 
 MEDIAN_SECONDS = 1800
 DEMANDS = (1, 1, 2, 2, 4, 4, 8)

@@ -1,1 +1,1 @@
-"""Pure: the policies that share a pool among jobs, and the simulator that replays traces through them."""
+"""Pure: the policies that share a pool among jobs."""

@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Sequence
 
-from virtualflow_operator.scheduling.table import TableError, key_of, read_table
-from virtualflow_operator.scheduling.trace import TraceJob
+from virtualflow_cli.simulate.csv_table import TableError, key_of, read_table
+from virtualflow_cli.simulate.trace import TraceJob
 
 MIN_SPEED, MAX_SPEED = 1e-9, 1e12
 

@@ -5,9 +5,9 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 
+from virtualflow_cli.simulate.simulated_job import REPORT_SECONDS, MixedJob, Run, SimulatedJob
+from virtualflow_cli.simulate.trace import TraceJob
 from virtualflow_operator.scheduling.claim import Claim, Plan, Policy, Supply
-from virtualflow_operator.scheduling.simulated import REPORT_SECONDS, MixedJob, Run, SimulatedJob
-from virtualflow_operator.scheduling.trace import TraceJob
 
 
 class NeverFits(Exception):

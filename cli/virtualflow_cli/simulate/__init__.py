@@ -1,4 +1,4 @@
-"""`virtualflow simulate`."""
+"""`virtualflow simulate`: replays a trace of jobs through the policies that the operator runs."""
 
 import contextlib
 import json
@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from virtualflow_cli.simulate.csv_table import TableError, key_of
+from virtualflow_cli.simulate.simulator import NeverFits, replay
+from virtualflow_cli.simulate.speed_table import SpeedTable
+from virtualflow_cli.simulate.summary import summarize
+from virtualflow_cli.simulate.trace import MAX_SECONDS, read_trace
 from virtualflow_operator.local.folder import LocalError
 from virtualflow_operator.scheduling.claim import Supply
-from virtualflow_operator.scheduling.figures import summarize
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.simulator import NeverFits, replay
-from virtualflow_operator.scheduling.speeds import SpeedTable
-from virtualflow_operator.scheduling.table import TableError, key_of
-from virtualflow_operator.scheduling.trace import MAX_SECONDS, read_trace
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 MAX_PRIORITIES_SHOWN = 10
@@ -39,7 +39,7 @@ def main(arguments: Namespace) -> int:
     figures, title = summarize(runs, gpus), f"{len(runs)} jobs on {gpus} GPUs, {arguments.policy}"
     print(json.dumps(figures, indent=2) if arguments.json else "\n".join([title, *_describe(figures)]))
     if arguments.plot:
-        from virtualflow_cli.allocations import plot  # Matplotlib is slow to import.
+        from virtualflow_cli.simulate.timeline import plot  # Matplotlib is slow to import.
 
         plot(runs, gpus, title, arguments.plot)
     return 0

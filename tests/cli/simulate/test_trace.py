@@ -1,7 +1,7 @@
 import pytest
 
-from virtualflow_operator.scheduling.table import TableError
-from virtualflow_operator.scheduling.trace import read_trace
+from virtualflow_cli.simulate.csv_table import TableError
+from virtualflow_cli.simulate.trace import read_trace
 
 HEADER = "name,arrival_seconds,priority,gpus,virtual_nodes,duration_seconds,serial_fraction"
 PLAIN = f"{HEADER}\nZoë,1200,5,2,4,1439.5,0.25\n"

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from virtualflow_operator.scheduling.simulated import Run
+from virtualflow_cli.simulate.simulated_job import Run
 
 
 def summarize(runs: Sequence[Run], gpus: int) -> dict[str, Any]:

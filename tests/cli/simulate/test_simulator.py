@@ -4,12 +4,12 @@ import math
 import pytest
 
 from benchmarks.traces import generate
+from virtualflow_cli.simulate.simulated_job import REPORT_SECONDS
+from virtualflow_cli.simulate.simulator import NeverFits, replay
+from virtualflow_cli.simulate.summary import summarize
+from virtualflow_cli.simulate.trace import COLUMNS, TraceJob
 from virtualflow_operator.scheduling.claim import Supply
-from virtualflow_operator.scheduling.figures import summarize
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.simulated import REPORT_SECONDS
-from virtualflow_operator.scheduling.simulator import NeverFits, replay
-from virtualflow_operator.scheduling.trace import COLUMNS, TraceJob
 
 # Name, arrival, priority, GPUs, virtual nodes, duration, serial fraction.
 TWO = [

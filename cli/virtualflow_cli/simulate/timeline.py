@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from virtualflow_cli.simulate.simulated_job import Run
 from virtualflow_cli.wording import printable
-from virtualflow_operator.scheduling.simulated import Run
 
 MAX_MOMENTS = 2000
 MAX_NAMED = 20

@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 import pytest
 
 from virtualflow_cli.main import main
-from virtualflow_operator.scheduling.speeds import SpeedTable
-from virtualflow_operator.scheduling.trace import COLUMNS
+from virtualflow_cli.simulate.speed_table import SpeedTable
+from virtualflow_cli.simulate.trace import COLUMNS
 
-EXAMPLE = Path(__file__).parents[2] / "examples/pools/trace.csv"
+EXAMPLE = Path(__file__).parents[3] / "examples/pools/trace.csv"
 SPEEDS = EXAMPLE.with_name("speeds.csv")
 
 
@@ -35,7 +35,7 @@ def test_names_stay_text_in_the_plot(tmp_path, capsys):
     ("words", "message"),
     [
         (["missing.csv", "--gpus", "8"], "missing.csv: No such file"),
-        ([__file__, "--gpus", "8"], "test_simulate.py: no header"),
+        ([__file__, "--gpus", "8"], "test_command.py: no header"),
         ([EXAMPLE, "--gpus", "a=1,A=2"], "each type once"),
         ([EXAMPLE, "--gpus", "a=1,b=2"], "Give --speeds"),
         ([EXAMPLE, "--gpus", "8", "--no-mixing"], "need several types"),

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from virtualflow_api.job import MAX_PRIORITY, MAX_VIRTUAL_NODES
-from virtualflow_operator.scheduling.table import TableError, read_table
+from virtualflow_cli.simulate.csv_table import TableError, read_table
 
 COLUMNS = ("name", "arrival_seconds", "priority", "gpus", "virtual_nodes", "duration_seconds", "serial_fraction")
 OPTIONAL_COLUMNS = ("min_gpus",)

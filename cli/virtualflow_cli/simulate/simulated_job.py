@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from virtualflow_api.status import Timing
+from virtualflow_cli.simulate.trace import TraceJob
 from virtualflow_operator.scheduling.claim import Claim, TypeClaim
 from virtualflow_operator.scheduling.scaling import Scaling, uneven_seconds
-from virtualflow_operator.scheduling.trace import TraceJob
 
 REPORT_SECONDS = 30.0
 """How long a job runs before its speed and length are known: time to start, and to take a few steps."""
