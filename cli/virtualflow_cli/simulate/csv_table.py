@@ -1,13 +1,17 @@
 """Reading CSV as spreadsheets save it: any of their encodings, separators and ways to write a number."""
 
-import codecs
 import csv
 import io
 import re
+import sys
 import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+import chardet
+
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
+"""What spreadsheets save. Given all code pages to choose from, a detector misreads a file with few accented letters."""
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 20
 SPACES = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
@@ -56,14 +60,10 @@ def read_table(
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise TableError("it is a workbook. Save the sheet as CSV.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # Excel's plain "CSV". Only names can tell the difference.
+    encoding = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=sys.maxsize)["encoding"]
+    if encoding is None:
+        raise TableError("it is a workbook, or has control characters. Save the sheet as CSV.")
+    return data.decode(encoding, errors="replace")
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,6 +1,5 @@
 """Reading a job's manifest as people save it, and refusing what the API server would refuse."""
 
-import codecs
 import difflib
 import json
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import yaml
 from kubernetes.client.models import V1ObjectMeta, V1PodTemplateSpec
 from pydantic import BaseModel, ValidationError
+from yaml.reader import ReaderError
 
 from virtualflow_api.job import KIND, Job, JobSpec, trainer_container
 from virtualflow_operator.local.folder import LocalError, explain
@@ -25,7 +25,7 @@ MAX_DEPTH = 64
 def read_manifest(name: str) -> Job:
     """Reads the one VirtualFlowJob in a YAML or JSON file, or on standard input if `name` is -."""
     try:
-        return _to_job(_only_job(_parse(_read_text(name))))
+        return _to_job(_only_job(_parse(_read_bytes(name))))
     except (LocalError, yaml.YAMLError) as error:
         raise LocalError(f"{name}: {error}") from None
     except RecursionError:
@@ -34,27 +34,33 @@ def read_manifest(name: str) -> Job:
         raise LocalError(f"{name}: {error.strerror}") from None
 
 
-def _read_text(name: str) -> str:
+def _read_bytes(name: str) -> bytes:
     with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise LocalError(f"a manifest may have {MAX_BYTES} bytes at most. Keep data out of it.")
-    try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise LocalError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    return data
 
 
-def _parse(text: str) -> list[Any]:
+def _parse(data: bytes) -> list[Any]:
+    """Both parsers take bytes, and work out the encoding as their format prescribes."""
     try:
-        return [json.loads(text, object_pairs_hook=_without_repeats)]  # JSON may be indented with tabs; YAML may not.
+        return [json.loads(data, object_pairs_hook=_without_repeats)]  # JSON may be indented with tabs; YAML may not.
     except ValueError:
-        _check_size(text)
-        try:
-            return list(yaml.load_all(text, _Loader))
-        except ValueError as error:
-            raise LocalError(f"a value cannot be read: {error}") from None
+        return _parse_yaml(data)
+
+
+def _parse_yaml(data: bytes) -> list[Any]:
+    try:
+        _check_size(data)
+        return list(yaml.load_all(data, _Loader))
+    except ReaderError as error:
+        if "not allowed" in error.reason:  # A control character, which the error names.
+            raise
+        line = data[: error.position].count(b"\n") + 1
+        raise LocalError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except ValueError as error:
+        raise LocalError(f"a value cannot be read: {error}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -66,12 +72,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _check_size(text: str) -> None:
+def _check_size(data: bytes) -> None:
     """Counts values from the parser's events, before any alias is expanded."""
     total = 0
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(data, _Loader):
         if isinstance(event, yaml.AliasEvent):
             total += sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.CollectionStartEvent):

@@ -28,6 +28,23 @@ def test_a_trace_reads_the_same_however_it_was_saved(data):
 
 
 @pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be"), ("", "cp1252")],
+)
+@pytest.mark.parametrize("name", ["é", "Å", "ñu", "Größe", "Ærø", "œuvre", "Šárka", "5 €", "½ µ", "“x”"])
+@pytest.mark.parametrize("plain_rows", [0, 15_000])
+def test_one_accented_name_is_read_right_even_as_the_last_bytes(name, mark, encoding, plain_rows):
+    header = HEADER.removeprefix("name,") + ",name\n"
+    text = mark + header + ",,,,,,        \n" * plain_rows + f"0,1,1,1,5,0,{name}"
+    assert [job.name for job in read_trace(text.encode(encoding))] == [name]
+
+
+def test_a_byte_that_windows_1252_lacks_spoils_only_its_own_letter():
+    (job,) = read_trace(PLAIN.replace("Zoë", "ťuk é").encode("cp1250"))
+    assert job.name == "\ufffduk é"
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "it is empty"),

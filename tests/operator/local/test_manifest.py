@@ -64,6 +64,16 @@ def test_manifests_are_read_as_people_save_them(read, content):
 
 
 @pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), ("\ufeff", "utf-8"), ("\ufeff", "utf-16-le"), ("\ufeff", "utf-16-be")]
+)
+@pytest.mark.parametrize("text", [MANIFEST, json.dumps(AS_JSON, indent="\t")], ids=["yaml", "json"])
+def test_an_accented_letter_is_read_right_in_each_encoding(read, text, mark, encoding):
+    job = read((mark + text.replace("train.py", "entraîne.py")).encode(encoding))
+
+    assert trainer_container(job.spec.template)["command"] == ["python", "entraîne.py"]
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (MANIFEST.replace("replicas", "replica"), "unknown field spec.replica. Did you mean replicas?"),
@@ -82,6 +92,8 @@ def test_manifests_are_read_as_people_save_them(read, content):
         (MANIFEST.replace("[python, train.py]", "python train.py"), "command must be a list"),
         (MANIFEST.replace("  replicas", "\treplicas"), "line 6"),
         (MANIFEST.encode("latin-1"), "line 1 is not UTF-8"),
+        (json.dumps(AS_JSON, indent=1).replace("fashion", "é").encode("cp1252"), "line 5 is not UTF-8"),
+        (MANIFEST.replace("fashion", "\x07"), "unacceptable character #x0007"),
         (f"{MANIFEST}---\n{MANIFEST}", "must hold one object of kind VirtualFlowJob"),
         ("", "holds: nothing"),
         (MANIFEST + "#" * (1 << 20), "1048576 bytes at most"),
