@@ -32,6 +32,9 @@ from virtualflow.worker.state_machine import StateMachine
 from virtualflow_api import __version__
 from virtualflow_api.messages import Pace, Peer
 
+ASK_AGAIN_SECONDS = 10
+"""A connection that breaks loses its messages. The operator notices that in a group, but not outside one."""
+
 
 class Survey(NamedTuple):
     call: CallOverview | None
@@ -116,12 +119,19 @@ class Peers:
         return survey.call.bookmark if survey and survey.call and survey.call.index == index else None
 
     def _survey(self, everyone: list[Peer]) -> Survey | None:
+        heard = self._clock.now()
+
+        def hear() -> None:
+            nonlocal heard
+            heard = self._clock.now()
+
         def check() -> None:
-            if any(peer not in self._machine.life.newest.peers for peer in everyone):
+            has_left = any(peer not in self._machine.life.newest.peers for peer in everyone)
+            if has_left or self._clock.now() - heard > ASK_AGAIN_SECONDS:
                 raise Interrupted
 
         def ask(asked: Sequence[Peer], question: Question) -> list[Tree]:
-            return self._ask(asked, question, check, lambda: None)
+            return self._ask(asked, question, check, hear)
 
         if not (peers := [peer for peer in everyone if peer.id != self._machine.life.worker]):
             return None

@@ -36,6 +36,7 @@ from virtualflow_api.messages import (
     TOKEN_VARIABLE,
     Orders,
     Outcome,
+    Progress,
     Report,
     Verdict,
     WorkerConfig,
@@ -134,10 +135,13 @@ class ElasticWorker:
 
     def report(self, after: int, seconds: float) -> Report:
         self._requests += 1
-        report, call = self.reporter.report(after, seconds), self._peers.call
-        report.seen, report.pace = self.machine.life.newest.number, self._loop.pace()
-        report.progress = call.progress if call else self._journal.progress
+        report = self.reporter.report(after, seconds)
+        report.seen, report.pace, report.progress = self.machine.life.newest.number, self._loop.pace(), self.progress
         return report
+
+    @property
+    def progress(self) -> Progress:
+        return call.progress if (call := self._peers.call) else self._journal.progress
 
     def _take_part(self, call: Call, survey: Survey | None, bookmark: Tree) -> None:
         self._peers.call = call

@@ -1,0 +1,103 @@
+"""The least that a framework must bring: virtual nodes that run in turn, and an exchange of float32 vectors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from virtualflow.plan import mapping, tree
+from virtualflow.protocol.board_messages import Hello
+from virtualflow.task import Summands
+from virtualflow.worker.framework import Barrier, Framework
+from virtualflow.worker.mesh import Endpoint, Mesh
+from virtualflow.worker.worker import ElasticWorker
+from virtualflow_api.messages import Membership, Port
+
+T = TypeVar("T")
+
+
+def start(worker: ElasticWorker) -> None:
+    """What `vf.init()` is to Keras."""
+    connector = MeshConnector(Mesh(worker.config.id, Port.ENGINE, worker.host.sockets))
+    worker.start(Framework(SerialRunner(), connector, "CPU", lambda: {"NumPy": np.__version__}))
+
+
+def _add(left: Summands, right: Summands) -> Summands:
+    return [left[0] + right[0]]
+
+
+class SerialRunner:
+    """Each virtual node returns one vector."""
+
+    count = 1
+    exact = True
+
+    def map(self, compute: Callable[[int], T], nodes: range) -> list[T]:
+        return [compute(node) for node in nodes]
+
+    def sums(self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int) -> list[Summands]:
+        singles = ((range(node, node + 1), compute(node)) for node in nodes)
+        return [partial for _, partial in tree.fold(singles, virtual_nodes, _add)]
+
+    def finish(self) -> None:
+        pass
+
+    def idleness(self, nodes: range) -> None:
+        return None
+
+
+class MeshReducer:
+    """Every member sends every other its partial sums, and adds them all up itself."""
+
+    def __init__(self, mesh: Mesh, shares: mapping.Mapping) -> None:
+        self._mesh = mesh
+        self._virtual_nodes = shares.virtual_nodes
+        self._blocks = [tree.blocks(shares.nodes(rank), shares.virtual_nodes) for rank in range(mesh.size)]
+        self.block_count = len(self._blocks[mesh.rank])
+
+    def check(self) -> None:
+        self.share(bytearray(1), 1)
+
+    def sum(self, partials: Sequence[Summands], words: Sequence[int]) -> tuple[Summands, list[list[int]]]:
+        ours = np.concatenate([np.array(words, np.float32), *(partial[0] for partial in partials)])
+        members = [np.frombuffer(data, np.float32) for data in self.share(bytearray(ours), ours.nbytes)]
+        sums = (
+            (block, [vector])
+            for blocks, member in zip(self._blocks, members, strict=True)
+            for block, vector in zip(blocks, member[len(words) :].reshape(len(blocks), -1), strict=True)
+        )
+        [(_, total)] = tree.fold(sums, self._virtual_nodes, _add)
+        return total, [member[: len(words)].astype(int).tolist() for member in members]
+
+    def share(self, data: bytearray, longest: int) -> list[bytes]:
+        received = self._mesh.swap(lambda rank: memoryview(data))
+        return [bytes(received.get(rank, data)) for rank in range(self._mesh.size)]
+
+
+class MeshConnector:
+    """Both the `Connector` and, once connected, the `Connection`."""
+
+    name = "zeromq"
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+
+    def greeting(self) -> tuple[int, None]:
+        return self._mesh.port, None
+
+    def connect(self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier) -> "MeshConnector":
+        self._mesh.form(membership.number, [Endpoint(p.id, p.address, hellos[p.id].port) for p in membership.members])
+        meet(None)
+        return self
+
+    def release(self) -> None:
+        pass
+
+    def abort(self, number: int) -> None:
+        self._mesh.abort(number)
+
+    def reducer(self, mapping: mapping.Mapping, on_transfer: Callable[[], None]) -> MeshReducer:
+        return MeshReducer(self._mesh, mapping)
+
+    def zero(self) -> Summands:
+        return [np.zeros(1, np.float32)]

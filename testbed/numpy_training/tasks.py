@@ -1,0 +1,145 @@
+"""Fitting and scoring a linear model, as `Task`s. Shuffling, dropout and momentum make any slip change the bits."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+
+from virtualflow.codec import Tree
+from virtualflow.plan.mapping import node_examples
+from virtualflow.task import Group, Summands
+from virtualflow_api.messages import Progress
+
+EXAMPLES = 53
+FEATURES = 6
+BATCH = 12
+STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
+
+_data = np.random.default_rng(0)
+X = _data.normal(size=(EXAMPLES, FEATURES)).astype(np.float32)
+Y = X @ _data.normal(size=FEATURES).astype(np.float32)
+
+
+class Arrays:
+    """A `Part` made of named arrays."""
+
+    def __init__(self, **arrays: np.ndarray) -> None:
+        self.arrays = arrays
+
+    def save(self) -> Tree:
+        return {name: array.copy() for name, array in self.arrays.items()}
+
+    def load(self, saved: Tree) -> None:
+        for name, array in self.arrays.items():
+            array[...] = saved[name]
+
+
+class LinearModel(Arrays):
+    def __init__(self) -> None:
+        self.weights, self.momentum = np.zeros((2, FEATURES), np.float32)
+        self.uses = np.zeros(EXAMPLES, np.float32)
+        """How often each example has gone into an update."""
+        super().__init__(weights=self.weights, momentum=self.momentum, uses=self.uses)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.weights.tobytes() + self.momentum.tobytes()).hexdigest()
+
+
+class _Steps:
+    """What both tasks share. `work` is called once for each virtual node that is run, to take time."""
+
+    def __init__(self, model: LinearModel, steps: int, virtual_nodes: int, work: Callable[[], None]) -> None:
+        self._model, self._steps, self._virtual_nodes, self._work = model, steps, virtual_nodes, work
+        self._position = np.zeros((), np.int64)
+
+    def prepare(self, ahead: Callable[[], Tree]) -> None:
+        self.rehearse()
+        ahead()
+
+    def rehearse(self) -> None:
+        self._work()
+
+    def checksum(self) -> None:
+        return None
+
+    def begin(self, group: Group) -> None:
+        pass
+
+    @property
+    def done(self) -> bool:
+        return self.bookmark >= self._steps
+
+    @property
+    def bookmark(self) -> int:
+        return int(self._position)
+
+
+class Fit(_Steps):
+    def __init__(
+        self, model: LinearModel, epochs: int, rate: float, virtual_nodes: int, work: Callable[[], None]
+    ) -> None:
+        super().__init__(model, epochs * STEPS_PER_EPOCH, virtual_nodes, work)
+        self._rate = np.float32(rate)
+        self.subject = model
+        self.fingerprint = {"call": "fit", "rate": str(rate)}
+        self.parts = {"model": model, "position": Arrays(step=self._position)}
+
+    def advance(self, group: Group) -> None:
+        model, step = self._model, self.bookmark
+
+        def compute(node: int) -> Summands:
+            self._work()
+            rows, x = _inputs(step, node, self._virtual_nodes)
+            gradient = (x @ model.weights - Y[rows]) @ x / np.float32(BATCH)
+            return [np.concatenate([gradient, np.bincount(rows, minlength=EXAMPLES)], dtype=np.float32)]
+
+        [total] = group.sum(compute).sums
+        model.momentum[...] = np.float32(0.5) * model.momentum + total[:FEATURES]
+        model.weights -= self._rate * model.momentum
+        model.uses += total[FEATURES:]
+        self._position += 1
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(step=self.bookmark, total_steps=self._steps, digest=self._model.digest if self.done else None)
+
+    def finish(self, group: Group) -> Tree:
+        return None
+
+
+class Score(_Steps):
+    """The mean squared error. Like `vf.evaluate`, it changes no model."""
+
+    subject = None
+    progress = Progress()
+
+    def __init__(self, model: LinearModel, virtual_nodes: int, work: Callable[[], None]) -> None:
+        super().__init__(model, 2, virtual_nodes, work)
+        self._error = np.zeros(())
+        self.fingerprint = {"call": "score"}
+        self.parts = {"model": model, "position": Arrays(step=self._position, error=self._error)}
+
+    def advance(self, group: Group) -> None:
+        half = np.arange(self.bookmark, EXAMPLES, 2)
+
+        def compute(node: int) -> float:
+            self._work()
+            rows = half[node_examples(len(half), self._virtual_nodes, node)]
+            return float(np.square(X[rows] @ self._model.weights - Y[rows]).sum())
+
+        self._error += sum(group.gather(compute))
+        self._position += 1
+
+    def finish(self, group: Group) -> Tree:
+        return float(self._error) / EXAMPLES
+
+
+@functools.cache
+def _inputs(step: int, node: int, virtual_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """A virtual node's rows, and their features after dropout: a function of the position alone."""
+    epoch, batch = divmod(step, STEPS_PER_EPOCH)
+    rows = np.random.default_rng(epoch).permutation(EXAMPLES)[batch * BATCH : (batch + 1) * BATCH]
+    rows = rows[node_examples(len(rows), virtual_nodes, node)]
+    return rows, X[rows] * (np.random.default_rng([step, node]).random((len(rows), FEATURES)) > 0.1)

@@ -1,0 +1,53 @@
+"""Runs simulated histories of a job under faults, and names the seeds of those that go wrong."""
+
+import argparse
+import dataclasses
+import os
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from testbed.simulation import old_bugs
+from testbed.simulation.history import History, Result
+
+
+def run_quietly(seed: int) -> Result:
+    return dataclasses.replace(History(seed).run(), trace=[])
+
+
+def run_batch(seeds: range, processes: int, bug: str | None) -> int:
+    started, counts, seconds, failed = time.monotonic(), Counter[str](), 0.0, 0
+    with ProcessPoolExecutor(processes, initializer=old_bugs.put_back, initargs=[bug]) as pool:
+        for result in pool.map(run_quietly, seeds, chunksize=10):
+            counts, seconds = counts + result.counts, seconds + result.seconds
+            if result.violations:
+                failed += 1
+                print(f"seed {result.seed}: {result.violations[0].strip().splitlines()[-1]}", flush=True)
+    print(*(f"{count:10}  {name}" for name, count in sorted(counts.items())), sep="\n")
+    took = time.monotonic() - started
+    print(f"{failed} of {len(seeds)} histories failed. {seconds / 3600:.1f} simulated hours took {took:.0f} s.")
+    return int(failed > 0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m testbed.simulation", description=__doc__)
+    parser.add_argument("--histories", type=int, default=10_000, help="how many (default 10000)")
+    parser.add_argument("--first", type=int, default=0, metavar="SEED", help="the seed of the first (default 0)")
+    parser.add_argument("--processes", type=int, default=os.cpu_count(), help="default: one for each core")
+    parser.add_argument("--replay", type=int, metavar="SEED", help="run one history, and print all that happens")
+    parser.add_argument("--bug", choices=old_bugs.BUGS, help="put back a bug that was mended")
+    arguments = parser.parse_args()
+    if arguments.histories < 1 or arguments.processes < 1:
+        parser.error("--histories and --processes must be at least 1")
+    if arguments.replay is None:
+        seeds = range(arguments.first, arguments.first + arguments.histories)
+        return run_batch(seeds, arguments.processes, arguments.bug)
+    old_bugs.put_back(arguments.bug)
+    result = History(arguments.replay).run()
+    print(*result.trace, sep="\n")
+    return int(bool(result.violations))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

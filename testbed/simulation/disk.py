@@ -1,0 +1,79 @@
+"""The job's storage: an object store in memory, at `simulated://`, that can be slow or full."""
+
+import errno
+import io
+from collections import Counter
+from typing import Any, ClassVar
+
+import fsspec
+from greenlet import getcurrent
+
+from testbed.simulation.world import World
+
+SPARE_BYTES = 100
+"""What a full disk still takes: a trial file, but no checkpoint."""
+
+
+class Disk:
+    def __init__(self, world: World) -> None:
+        self.files: dict[str, bytes] = {}
+        self.full = 0
+        self.slowdown = 1.0
+        self.mishaps: Counter[str] = Counter()
+        self._world = world
+        _FileSystem.disk = self
+
+    def access(self) -> None:
+        threads = getcurrent().owner
+        threads.point("disk")
+        self.mishaps["slow access"] += self.slowdown > 1
+        threads.sleep(self._world.chance.uniform(0.001, 0.03) * self.slowdown)
+
+    def store(self, path: str, data: bytes) -> None:
+        self.access()
+        if self.full and len(data) > SPARE_BYTES:
+            self.mishaps["write refused"] += 1
+            raise OSError(errno.ENOSPC, "No space left on device")
+        self.files[path] = data
+        self._world.note(f"stored {path.rpartition('/')[2]}")
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, disk: Disk, path: str) -> None:
+        super().__init__()
+        self._disk, self._path = disk, path
+
+    def close(self) -> None:
+        pass
+
+    def commit(self) -> None:
+        self._disk.store(self._path, self.getvalue())
+
+    def discard(self) -> None:
+        pass
+
+
+class _FileSystem(fsspec.AbstractFileSystem):
+    protocol = "simulated"
+    disk: ClassVar[Disk]
+
+    def ls(self, path: str, detail: bool = False, **options: Any) -> list[str]:
+        self.disk.access()
+        below = (name.removeprefix(f"{path}/") for name in self.disk.files if name.startswith(f"{path}/"))
+        return sorted({f"{path}/{name.partition('/')[0]}" for name in below})
+
+    def open(self, path: str, mode: str = "rb", **options: Any) -> io.BytesIO:
+        if mode == "wb":
+            return _Upload(self.disk, path)
+        self.disk.access()
+        if path not in self.disk.files:
+            raise FileNotFoundError(path)
+        return io.BytesIO(self.disk.files[path])
+
+    def rm_file(self, path: str) -> None:
+        self.disk.access()
+        if self.disk.files.pop(path, None) is None:
+            raise FileNotFoundError(path)
+
+
+fsspec.register_implementation(_FileSystem.protocol, _FileSystem)

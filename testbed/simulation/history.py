@@ -1,0 +1,169 @@
+"""One history: a job and its faults from one seed, and what must hold at its end."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from greenlet import getcurrent
+
+from testbed.numpy_training import framework, script
+from testbed.simulation.cluster import NODE_TIMEOUT_SECONDS, Cluster
+from testbed.simulation.disk import Disk
+from testbed.simulation.faults import Faults
+from testbed.simulation.host import SimulatedHost
+from testbed.simulation.network import Network
+from testbed.simulation.operator_process import ApiUnavailable, Operator
+from testbed.simulation.schedule import Schedule
+from testbed.simulation.world import EPOCH, World
+from virtualflow.codec import Tree
+from virtualflow.worker.worker import ElasticWorker
+from virtualflow_api.job import CheckpointSpec, Job, JobSpec, Metadata
+from virtualflow_api.messages import WorkerConfig
+from virtualflow_api.status import Phase
+from virtualflow_operator.control.storage import storage_under
+
+DEADLINE_SECONDS = 1500
+"""An undisturbed job takes under a minute. This is below `stepDeadlineSeconds`, which would end a hang in time."""
+CLEAN_UP_SECONDS = NODE_TIMEOUT_SECONDS + 150
+STEP_SECONDS = 0.8
+"""On one worker."""
+
+undisturbed = functools.cache(script.undisturbed)
+
+
+@dataclass(frozen=True)
+class Result:
+    seed: int
+    violations: list[str]
+    trace: list[str]
+    counts: Counter[str]
+    """Of faults that fired, what they did to messages, requests and files, and the stages that workers entered."""
+    seconds: float
+    """Of simulated time."""
+
+
+class History:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._world = world = World(seed)
+        self._network, self._disk = Network(world), Disk(world)
+        self._cluster = Cluster(world, self._network, self._draw_job(), self._run_worker)
+        self._operator = Operator(world, self._cluster)
+        self._schedule = Schedule(Faults(world, self._cluster, self._network, self._disk, self._operator))
+        self._expected = undisturbed(self._cluster.job.spec.virtual_nodes)
+        self._saved: dict[str, Tree] = {}
+        self._stages: Counter[str] = Counter()
+
+    def run(self) -> Result:
+        world = self._world
+        world.loop.set_exception_handler(lambda loop, context: world.violate(f"the event loop caught {context}"))
+        with _logs_in_trace(world), asyncio.Runner(loop_factory=lambda: world.loop) as runner:
+            runner.run(self._play())
+            violations, trace = world.violations[:], world.trace[:]
+            self._operator.stop()
+            for host in self._cluster.hosts.values():
+                host.clock.kill()
+                host.clock.unwind()
+        mishaps = self._network.mishaps + self._disk.mishaps + self._operator.mishaps
+        return Result(self._seed, violations, trace, self._schedule.fired + mishaps + self._stages, world.loop.time())
+
+    def _draw_job(self) -> Job:
+        chance = self._world.chance
+        virtual_nodes = chance.choice([3, 4, 6, 8])
+        checkpoint = CheckpointSpec(uri="simulated://store", every_seconds=chance.choice([1, 5, 300]), keep=2)
+        spec = JobSpec(
+            replicas=chance.randint(1, min(4, virtual_nodes)),
+            virtual_nodes=virtual_nodes,
+            checkpoint=checkpoint if chance.random() < 0.8 else None,
+            silence_seconds=chance.choice([4, 15]),
+            backoff_limit=1000,  # Kills count as crashes, and a history may have any number.
+            template={"spec": {"containers": [{"name": "trainer"}]}},
+        )
+        self._world.note(f"job: {spec.model_dump_json(exclude_defaults=True, exclude={'template'})}")
+        return Job(metadata=Metadata(name="job", uid="uid", creation_timestamp=EPOCH), spec=spec)
+
+    def _run_worker(self, host: SimulatedHost) -> None:
+        world, job = self._world, self._cluster.job
+        storage = storage_under(job.spec.checkpoint.uri, job) if job.spec.checkpoint else None
+        nodes = job.spec.virtual_nodes
+        config = WorkerConfig(id=host.id, virtual_nodes=nodes, engine="zeromq", storage=storage, outcome_path="")
+        worker = ElasticWorker(config, host)
+        stage = worker.machine.life.stage
+
+        def on_change() -> None:
+            nonlocal stage
+            if stage != worker.machine.life.stage:
+                stage = worker.machine.life.stage
+                self._stages[f"stage {stage.name}"] += 1
+                world.note(f"worker {host.id} enters {stage.name}")
+                host.clock.point("stage")
+
+        def work() -> None:
+            self._schedule.reach(worker.progress.step)
+            host.clock.point("line")
+            host.clock.sleep(STEP_SECONDS / nodes * host.slowdown * world.chance.uniform(0.9, 1.1))
+
+        def save(name: str, content: Tree) -> None:
+            host.clock.point("disk")
+            world.note(f"worker {host.id} saves '{name}' as chief")
+            self._saved[name] = content
+            if content != self._expected[name]:
+                world.violate(f"chief-only code saved '{name}' with other weights than an undisturbed run")
+
+        worker.machine.listeners.append(on_change)
+        host.clock.sleep(world.chance.uniform(0.1, 2))  # Imports.
+        framework.start(worker)
+        script.train(worker, nodes, work, save)
+
+    async def _play(self) -> None:
+        world, cluster = self._world, self._cluster
+        self._operator.start()
+        self._schedule.reach(0)
+        while not (cluster.job.status.finished or world.violations or world.loop.time() > DEADLINE_SECONDS):
+            await asyncio.sleep(1)
+        if not world.violations:
+            self._check_result()
+        end = world.loop.time() + CLEAN_UP_SECONDS
+        while not world.violations and (left := [pod.id for pod in cluster.pods.values() if not pod.exit]):
+            await asyncio.sleep(1)
+            if world.loop.time() > end:
+                world.violate(f"workers {left} are left over")
+
+    def _check_result(self) -> None:
+        status, violate = self._cluster.job.status, self._world.violate
+        if status.phase != Phase.SUCCEEDED:
+            conditions = "; ".join(f"{c.type}={c.status}: {c.message}" for c in status.conditions)
+            return violate(f"the job is {status.phase} at step {status.step}. {conditions}")
+        if (status.digest, status.step) != (self._expected["final"]["digest"], script.STEPS):
+            violate(f"the job ended at step {status.step}, and with another digest than an undisturbed run")
+        if missing := [name for name in self._expected if name not in self._saved]:
+            violate(f"the job succeeded, but no chief has saved {missing}")
+        elif set(self._saved["final"]["uses"]) != {sum(script.EPOCHS)}:
+            violate("examples were not used once in each epoch")
+
+
+@contextlib.contextmanager
+def _logs_in_trace(world: World) -> Iterator[None]:
+    """An error that the product logs and survives is a violation too, unless a fault raised it."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if not record.exc_info:
+                owner = getattr(getcurrent(), "owner", None)
+                world.note(f"{f'worker {owner.worker}' if owner else 'operator'}: {record.getMessage()}")
+            elif not isinstance(record.exc_info[1], ApiUnavailable):
+                world.violate(self.format(record))
+
+    loggers = [logging.getLogger(name) for name in ("virtualflow", "virtualflow_operator")]
+    before = [(logger.handlers, logger.propagate) for logger in loggers]
+    for logger in loggers:
+        logger.handlers, logger.propagate = [Handler()], False
+    try:
+        yield
+    finally:
+        for logger, settings in zip(loggers, before, strict=True):
+            logger.handlers, logger.propagate = settings

@@ -1,0 +1,254 @@
+"""A simulated worker's `Host`: its process, and its three ports on the simulated network."""
+
+import asyncio
+import functools
+import json
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
+
+from greenlet import GreenletExit, getcurrent
+
+from testbed.simulation.network import OPERATOR, Network
+from testbed.simulation.threads import Threads, Wait
+from testbed.simulation.world import World
+from virtualflow import codec
+from virtualflow.codec import Tree
+from virtualflow.worker.agent import AgentBackend
+from virtualflow.worker.board import Answerer
+from virtualflow.worker.process import outcome_of
+from virtualflow_api.messages import Orders, Outcome, Peer, Verdict
+
+POLL_SECONDS = 0.3
+"""In place of the 10 ms after which a real wait looks up, which would cost most of the simulation's time."""
+
+
+class SimulatedHost:
+    """A worker's address is its id. `hosts` has every worker that was ever started."""
+
+    def __init__(
+        self, world: World, network: Network, hosts: dict[int, "SimulatedHost"], worker: int, on_exit: "OnExit"
+    ) -> None:
+        self.id = worker
+        self.hosts = hosts
+        self.network = network
+        self.clock = Threads(world, worker)
+        self.process = SimulatedProcess(self.clock, on_exit)
+        self.sockets = SimulatedSockets(self)
+        self.script = {"script": "simulated"}
+        self.board: SimulatedBoard | None = None
+        self.agent: AgentBackend | None = None
+        self.slowdown = 1.0
+
+    def open_board(self, answer: Answerer) -> "SimulatedBoard":
+        self.board = SimulatedBoard(self, answer)
+        return self.board
+
+    def open_agent(self, backend: AgentBackend) -> None:
+        self.agent = backend
+
+    def send(self, receiver: int, deliver: Callable[[], object]) -> None:
+        self.clock.point("send")
+        self.network.send(self.id, receiver, deliver)
+
+
+OnExit = Callable[[int, Outcome | None], None]
+
+
+class SimulatedProcess:
+    def __init__(self, threads: Threads, on_exit: OnExit) -> None:
+        self.outcome: Outcome | None = None
+        self.on_death: list[Callable[[], None]] = []
+        self._threads = threads
+        self._on_exit = on_exit
+        self._on_sigterm: Callable[[], None] | None = None
+        self._on_script_end: Callable[[object], None] = lambda code: None
+
+    def run(self, script: Callable[[], None]) -> None:
+        def main() -> None:
+            self._main = getcurrent()
+            try:
+                script()
+                self._on_script_end(None)
+            except Exception as error:
+                self.exit(outcome_of(error))
+            self._threads.sleep(0.3)  # Python takes a while to end.
+            self.die(0)
+
+        self._threads.start_thread("main", main)
+
+    def listen(self, on_sigterm: Callable[[], None], on_script_end: Callable[[object], None]) -> None:
+        self._on_sigterm, self._on_script_end = on_sigterm, on_script_end
+
+    def record(self, outcome: Outcome) -> bool:
+        self._threads.point("line")
+        first, self.outcome = self.outcome is None, self.outcome or outcome
+        return first
+
+    def exit(self, outcome: Outcome) -> NoReturn:
+        if self.record(outcome) or getcurrent() is self._main:
+            self.die(0 if outcome.verdict == Verdict.LEFT else 1)
+        raise GreenletExit
+
+    def terminate(self) -> None:
+        if self._on_sigterm:
+            self._threads.start_thread("sigterm", self._on_sigterm)
+        else:
+            self.die(128 + signal.SIGTERM)
+
+    def die(self, code: int) -> None:
+        if self._threads.alive:
+            self._threads.kill()
+            self._on_exit(code, self.outcome)
+            for listener in self.on_death:
+                listener()
+
+
+class Frame(NamedTuple):
+    bytes: bytes
+
+    @property
+    def buffer(self) -> memoryview:
+        return memoryview(self.bytes)
+
+
+class Outbox(NamedTuple):
+    host: SimulatedHost
+    receiver: int
+
+    def send_multipart(self, parts: Sequence[bytes | memoryview], copy: bool) -> None:
+        frames = [Frame(bytes(part)) for part in parts]
+        self.host.send(self.receiver, lambda: self.host.hosts[self.receiver].sockets.deliver(frames))
+
+    def close(self) -> None:
+        pass
+
+
+class SimulatedSockets:
+    """What `Mesh` uses of ZeroMQ. This is also the socket that it binds."""
+
+    def __init__(self, host: SimulatedHost) -> None:
+        self._host = host
+        self._messages: deque[list[Frame]] = deque()
+        self._waiting: list[Wait] = []
+
+    def bind(self, kind: int, port: int) -> "SimulatedSockets":
+        return self
+
+    def connect(self, kind: int, address: str, port: int) -> Outbox:
+        return Outbox(self._host, int(address))
+
+    def deliver(self, frames: list[Frame]) -> None:
+        self._messages.append(frames)
+        self._host.clock.wake(self._waiting)
+
+    def poll(self, milliseconds: int) -> bool:
+        if not self._messages:
+            self._host.clock.wait(self._waiting, POLL_SECONDS)
+        return bool(self._messages)
+
+    def recv_multipart(self, copy: bool) -> list[Frame]:
+        return self._messages.popleft()
+
+
+class SimulatedBoard:
+    """Like `Board`, it sends a question once, and keeps those that cannot be answered yet."""
+
+    def __init__(self, host: SimulatedHost, answer: Answerer) -> None:
+        self._host = host
+        self._answer = answer
+        self._fresh: deque[tuple[int, str, Callable[[bytearray], None]]] = deque()
+        self._postponed: list[tuple[int, str, Callable[[bytearray], None]]] = []
+        self._refreshed = False
+        self._serving: list[Wait] = []
+        self._asking: list[Wait] = []
+        host.clock.start_thread("board", self._serve)
+
+    def refresh(self) -> None:
+        self._refreshed = True
+        self._host.clock.wake(self._serving)
+        self._host.clock.wake(self._asking)
+
+    def ask(
+        self, peers: Sequence[Peer], question: Tree, check: Callable[[], None], on_data: Callable[[], None]
+    ) -> list[Tree]:
+        answers: dict[int, bytearray] = {}
+
+        def hear(peer: int, answer: bytearray) -> None:
+            answers.setdefault(peer, answer)
+            self._host.clock.wake(self._asking)
+
+        for peer in peers:
+            if board := self._host.hosts[peer.id].board:
+                asked = self._host.id, json.dumps(question), functools.partial(hear, peer.id)
+                self._host.send(peer.id, functools.partial(board._take, asked))
+        for peer in peers:
+            while peer.id not in answers:
+                check()
+                if peer.id not in answers:
+                    self._host.clock.wait(self._asking, POLL_SECONDS)
+            on_data()
+        return [codec.from_bytes(answers[peer.id]) for peer in peers]
+
+    def _take(self, asked: tuple[int, str, Callable[[bytearray], None]]) -> None:
+        self._fresh.append(asked)
+        self._host.clock.wake(self._serving)
+
+    def _serve(self) -> None:
+        while True:
+            if self._refreshed:
+                self._fresh.extend(self._postponed)
+                self._refreshed, self._postponed = False, []
+            if not self._fresh:
+                self._host.clock.wait(self._serving, None)
+                continue
+            asker, question, reply = asked = self._fresh.popleft()
+            if (answer := self._answer(json.loads(question))) is None:
+                self._postponed.append(asked)
+            else:
+                self._host.send(asker, functools.partial(reply, codec.to_bytes(answer)))
+
+
+class SimulatedAgentClient:
+    """The operator's line to one worker. A request that is late or repeated is still served."""
+
+    def __init__(self, host: SimulatedHost) -> None:
+        self._host = host
+        self._pending: list[asyncio.Future[bytes]] = []
+        host.process.on_death.append(self._reset)
+
+    async def get_report(self, after: int, wait: float) -> bytes:
+        return await self._request(lambda agent: agent.report(after, wait).to_json())
+
+    async def put_orders(self, body: str) -> None:
+        await self._request(lambda agent: agent.accept(Orders.model_validate_json(body)) or "")
+
+    async def close(self) -> None:
+        pass
+
+    async def _request(self, serve: Callable[[AgentBackend], str]) -> bytes:
+        host, answer = self._host, asyncio.get_running_loop().create_future()
+
+        def arrive() -> None:
+            if (agent := host.agent) and host.clock.alive:
+                host.clock.start_thread("agent", lambda: host.send(OPERATOR, _settle(answer, serve(agent).encode())))
+            else:
+                host.network.send(host.id, OPERATOR, _settle(answer, ConnectionRefusedError()))
+
+        self._pending.append(answer)
+        host.network.send(OPERATOR, host.id, arrive)
+        try:
+            if isinstance(result := await answer, OSError):
+                raise result
+            return result
+        finally:
+            self._pending.remove(answer)
+
+    def _reset(self) -> None:
+        for answer in self._pending:
+            self._host.network.send(self._host.id, OPERATOR, _settle(answer, ConnectionResetError()))
+
+
+def _settle(future: asyncio.Future, result: bytes | OSError) -> Callable[[], object]:
+    return lambda: future.done() or future.set_result(result)

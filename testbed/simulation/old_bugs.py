@@ -1,0 +1,5 @@
+BUGS = {}
+
+
+def put_back(name):
+    pass

@@ -1,0 +1,49 @@
+"""What all parts of one history share: virtual time, the one source of chance, and the record of what happened."""
+
+import asyncio
+import random
+import selectors
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+class _TimeSkipper(selectors.SelectSelector):
+    """Where an event loop would sleep, this moves its clock on."""
+
+    now = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        assert timeout is not None, "nothing is left that could happen"
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._skipper = _TimeSkipper()
+        super().__init__(self._skipper)
+
+    def time(self) -> float:
+        return self._skipper.now
+
+
+class World:
+    def __init__(self, seed: int) -> None:
+        self.loop = VirtualLoop()
+        self.chance = random.Random(seed)
+        self.trace: list[str] = []
+        self.violations: list[str] = []
+        self.on_point: Callable[[str, int | None], None] = lambda kind, worker: None
+        """Called wherever a fault can strike, with the kind of place, and the worker or None for the operator."""
+
+    def now(self) -> datetime:
+        return EPOCH + timedelta(seconds=self.loop.time())
+
+    def note(self, text: str) -> None:
+        self.trace.append(f"{self.loop.time():9.3f}  {text}")
+
+    def violate(self, text: str) -> None:
+        self.violations.append(text)
+        self.note(f"VIOLATION: {text}")
