@@ -11,7 +11,7 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from virtualflow.engines import internals
+from virtualflow.compat.tf_context import set_determinism
 from virtualflow.errors import FatalError
 from virtualflow.gpu import versions
 from virtualflow_api import __version__
@@ -51,7 +51,7 @@ def configure(exact: bool, xla: bool | None = None) -> None:
         raise FatalError(
             "vf.init() came after TensorFlow had started. Call it first, before making a tensor, dataset or model."
         ) from None
-    internals.set_determinism(exact)
+    set_determinism(exact)
     _xla = "" if xla is None else str(xla)
     if exact and tf.config.get_visible_devices("GPU"):
         given = [flag for flag in os.environ.get("XLA_FLAGS", "").split(" ") if flag and flag not in _EXACT_GPU_FLAGS]

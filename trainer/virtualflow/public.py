@@ -1,9 +1,9 @@
 """The names of the `virtualflow` package, once the installed TensorFlow and Keras are known to have what they need."""
 
 # ruff: noqa: E402, F401
-from virtualflow import startup
+from virtualflow.compat import versions
 
-startup.check_versions()
+versions.check_versions()
 
 from virtualflow.data.examples import Examples
 from virtualflow.data.tfrecords import TFRecords

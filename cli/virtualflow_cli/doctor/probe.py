@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 import virtualflow as vf
-from virtualflow import numerics, startup
+from virtualflow import numerics
+from virtualflow.compat import versions
 from virtualflow.engines.nccl import NcclEngine
 from virtualflow.errors import EngineError
 from virtualflow.gpu import memory, usability
@@ -18,8 +19,8 @@ Finding = tuple[str, str, str]
 
 
 def frameworks() -> Finding:
-    untested = startup.untested_versions()
-    if missing := startup.missing_names():
+    untested = versions.untested_versions()
+    if missing := versions.missing_names():
         return "FAILED", "versions", f"these are missing: {', '.join(missing)}"
     return "ok", "versions", f"untested, but nothing is missing: {', '.join(untested)}" if untested else "supported"
 

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.compat.tf_graphs import dataset_graphs
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Batch, Layout, Leaves, cut, is_composite, leaves_of, rows_of, spec_of, standard
 from virtualflow.step.graphs import hidden_randomness
@@ -20,17 +21,12 @@ from virtualflow.step.streams import Stream, globals_state
 
 
 def _warn_of_repeated_draws(dataset: tf.data.Dataset) -> None:
-    waiting = [dataset]
-    for each in waiting:
-        waiting += each._inputs()
-        for function in each._functions():
-            if operation := hidden_randomness(function.function.graph):
-                runtime.current().warn(
-                    "RepeatedAugmentation",
-                    f"The dataset uses {operation}. With a global seed, TensorFlow starts its draws afresh for each "
-                    "pass over the data. Use Keras's random layers, or vf.Examples with a transform.",
-                )
-                return
+    if operation := next(filter(None, map(hidden_randomness, dataset_graphs(dataset))), None):
+        runtime.current().warn(
+            "RepeatedAugmentation",
+            f"The dataset uses {operation}. With a global seed, TensorFlow starts its draws afresh for each "
+            "pass over the data. Use Keras's random layers, or vf.Examples with a transform.",
+        )
 
 
 def _warn_of_shared_draws() -> None:

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from virtualflow.data.arrays import Arrays, are_arrays
-from virtualflow.data.examples import Examples, is_sequence
+from virtualflow.data.examples import is_sequence, table_of
 from virtualflow.data.indexed import Indexed, Table
 from virtualflow.data.reading import replay_skipped
 from virtualflow.data.replayed import Replayed
@@ -63,7 +63,7 @@ class Data:
             if source.endless and not steps:
                 raise FatalError("The dataset never ends. Pass steps_per_epoch, validation_steps or steps.")
             return source
-        table: Table = (x if isinstance(x, Examples) else Examples(x))._table if single else self._arrays()
+        table: Table = table_of(x) if single else self._arrays()
         batch_size = batch_size or (math.ceil(len(table) / steps) if steps else 32)
         return Indexed(table, batch_size, shuffle, stream, virtual_nodes)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from virtualflow.engines import internals
+from virtualflow.compat.tf_context import CollectiveContext
 from virtualflow.engines.engine import ABORT_SECONDS
 from virtualflow.engines.heap import keep_freed_buffers
 from virtualflow.errors import EngineError
@@ -30,7 +30,7 @@ class CollectiveEngine:
         self._idle = threading.Event()
         self._idle.set()
         keep_freed_buffers()
-        self._context = internals.CollectiveContext()
+        self._context = CollectiveContext()
         self.form(0, [Endpoint(worker, "localhost", port)])
 
     def form(self, number: int, members: Sequence[Endpoint]) -> None:

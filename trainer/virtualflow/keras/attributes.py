@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import codec
+from virtualflow.compat.attachments import attach, attached, is_attachment
+from virtualflow.compat.keras_callbacks import PER_WORKER_ATTRIBUTES, restore_attribute
 from virtualflow.task import Tree
 
-# Keras flips the sign of `min_delta` when it first sets `monitor_op`, which each worker does for itself.
-_LOCAL = {"params", "_model", "min_delta", "_virtualflow_first_seen"}
 _DATA_BYTES = 1 << 20
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 _NOT_STATE = keras.Layer, keras.Optimizer, keras.Metric, keras.utils.PyDataset
@@ -57,7 +57,7 @@ def _attributes(owner: Any, depth: int = 0, skipped: Container[str] = ()) -> dic
     flat = {}
     for name, value in vars(owner).items():
         try:
-            if name not in _LOCAL and name not in skipped:
+            if not (name in PER_WORKER_ATTRIBUTES or is_attachment(name) or name in skipped):
                 flat[name] = _flatten(value, depth)
         except _LocalError:
             continue
@@ -118,21 +118,21 @@ class _FirstSeen:
 
 
 def watch_attributes(owner: Any) -> None:
-    if "_virtualflow_first_seen" not in vars(owner):
-        owner._virtualflow_first_seen = _FirstSeen(owner)
+    if attached(owner, "first_seen") is None:
+        attach(owner, "first_seen", _FirstSeen(owner))
 
 
 def save_attributes(owner: Any) -> dict[str, Tree]:
     """Unchanged attributes stay behind: they may be large, like validation data, or this worker's own, like a path."""
-    seen = owner._virtualflow_first_seen
+    seen = attached(owner, "first_seen")
     return {name: flat for name, flat in seen.now(owner).items() if codec.checksum(flat) != seen.checksums.get(name)}
 
 
 def load_attributes(owner: Any, saved: dict[str, Tree]) -> None:
-    first = owner._virtualflow_first_seen.values
+    first = attached(owner, "first_seen").values
     _assign(owner, {name: first[name] for name in save_attributes(owner) if name in first} | saved)
 
 
 def _assign(owner: Any, attributes: dict[str, Tree]) -> None:
     for name, flat in attributes.items():
-        vars(owner)[name] = _restore(flat, vars(owner).get(name))
+        restore_attribute(owner, name, _restore(flat, vars(owner).get(name)))

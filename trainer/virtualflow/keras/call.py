@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import keras
-from keras.src.random.seed_generator import global_seed_generator
 
 from virtualflow import numerics, runtime
+from virtualflow.compat.keras_models import all_layers
+from virtualflow.compat.keras_variables import make_global_seed_generator
 from virtualflow.data.reading import Reading
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
@@ -62,11 +63,11 @@ def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Calla
     def wrapper(model: keras.Model, *arguments: P.args, **options: P.kwargs) -> T:
         job = runtime.current()
         refuse_unsplittable(model, call.__name__)
-        unbuilt = not all(layer.built for layer in model._flatten_layers())
+        unbuilt = not all(layer.built for layer in all_layers(model))
         python = random.getstate()
         with globals_kept():
             Stream((job.seed, job.calls)).seed_globals()
-            global_seed_generator()  # It cannot be made during a trace.
+            make_global_seed_generator()
             if unbuilt:
                 random.setstate(python)  # Layers draw their initializers' seeds from it as they are built.
             result = call(model, *arguments, **options)

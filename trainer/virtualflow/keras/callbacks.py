@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from virtualflow.compat.keras_callbacks import set_batch_count
 from virtualflow.errors import FatalError
 from virtualflow.keras.attributes import load_attributes, save_attributes, watch_attributes
 from virtualflow.keras.display import display
@@ -45,7 +46,7 @@ class _OnChief:
             getattr(self._callback, f"on_{span}_begin")(*arguments)
         if self._active:
             for role, count in self._batches.items():
-                vars(self._callback)[f"_global_{role}_batch"] = count  # TensorBoard's horizontal axis.
+                set_batch_count(self._callback, role, count)
             getattr(self._callback, hook)(*arguments)
 
 

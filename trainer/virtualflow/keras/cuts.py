@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from virtualflow.compat.keras_models import all_layers, last_call
 from virtualflow.errors import FatalError
 from virtualflow.step.effects import unique
 
@@ -44,7 +45,7 @@ def _layers(layer: keras.Layer) -> list[keras.Layer]:
 def _named_ends(model: keras.Model, layers: list[keras.Layer], names: Sequence[str]) -> list[int]:
     places = {id(layer): index + 1 for index, layer in enumerate(layers)}
     known: dict[str, set[int]] = {}
-    for layer in model._flatten_layers(include_self=False):
+    for layer in all_layers(model, include_self=False):
         if ends := [places[id(inner)] for inner in _layers(layer) if id(inner) in places]:
             known.setdefault(layer.name, set()).add(max(ends))
     for name in names:
@@ -65,27 +66,25 @@ def _named_ends(model: keras.Model, layers: list[keras.Layer], names: Sequence[s
 def _costs(layers: list[keras.Layer]) -> list[int]:
     """Each layer's part of the weights, plus its part of the arithmetic."""
     weights = [sum(math.prod(weight.shape) for weight in layer.weights) for layer in layers]
-    work = [
-        sum(_work(layer, count, node) for node in layer._inbound_nodes[-1:])
-        for layer, count in zip(layers, weights, strict=True)
-    ]
+    work = list(map(_work, layers, weights))
     return [
         1 + _WHOLE * own // (sum(weights) or 1) + _WHOLE * done // (sum(work) or 1)
         for own, done in zip(weights, work, strict=True)
     ]
 
 
-def _work(layer: keras.Layer, weights: int, node: Any) -> int:
+def _work(layer: keras.Layer, weights: int) -> int:
     """Most layers use each weight once at each position of an image or a sequence."""
+    if (call := last_call(layer)) is None:
+        return 0
+    inputs, outputs = call
 
     def largest(tensors: Sequence[Any], axes: slice) -> int:
         return max((math.prod(length or 1 for length in tensor.shape[axes]) for tensor in tensors), default=1)
 
-    positions = largest(
-        node.input_tensors if isinstance(layer, keras.layers.RNN) else node.output_tensors, slice(1, -1)
-    )
+    positions = largest(inputs if isinstance(layer, keras.layers.RNN) else outputs, slice(1, -1))
     uses = 0 if isinstance(layer, keras.layers.Embedding) else weights * positions
-    return uses + largest(node.output_tensors, slice(1, None))
+    return uses + largest(outputs, slice(1, None))
 
 
 def _balanced_ends(costs: list[int], stages: int) -> list[int]:

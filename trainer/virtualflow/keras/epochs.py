@@ -8,6 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.compat.keras_metrics import loss_tracker
+from virtualflow.compat.keras_optimizers import optimized_variables
 from virtualflow.data.reading import Reading
 from virtualflow.errors import FatalError
 from virtualflow.keras.call import Call, reportable
@@ -66,7 +68,7 @@ class Fit(Call):
         self._begun = False
         self._logs: dict[str, Any] = {}
         self._digest: str | None = None
-        self._compiled = model._loss_tracker, model.train_function
+        self._compiled = loss_tracker(model), model.train_function
 
         optimizers = unique([*self._optimizers, *optimizers_of(model)])
         slots = [variable for optimizer in optimizers for variable in optimizer.variables]
@@ -136,7 +138,7 @@ class Fit(Call):
             self.model.reset_metrics()
             self.callbacks.call("on_epoch_begin", self._epoch, {})
             self._period = "train"
-            if self._compiled != (self.model._loss_tracker, self.model.train_function):
+            if self._compiled != (loss_tracker(self.model), self.model.train_function):
                 raise FatalError(
                     "A callback compiled the model again. End the fit there, compile, and call vf.fit again."
                 )
@@ -189,7 +191,7 @@ class Fit(Call):
         self.enter(group)
         optimizer = getattr(self.model, "optimizer", None)
         if optimizer is not None and optimizer in self._optimizers and self._schedule.epochs.stop > 0:
-            optimizer.finalize_variable_values(optimizer._trainable_variables)
+            optimizer.finalize_variable_values(optimized_variables(optimizer))
         placed = self.callbacks.place_files()
         self.callbacks.call("on_train_end", self._logs)
         self._digest = digest(self.model)

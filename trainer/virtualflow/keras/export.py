@@ -2,27 +2,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import keras
-from keras.src.saving import saving_lib
 
+from virtualflow.compat.attachments import attached
+from virtualflow.compat.keras_metrics import all_metrics
+from virtualflow.compat.keras_saving import weights_file_groups, write_weights_file
 from virtualflow.keras.state import Variables, optimizers_of
-from virtualflow.step.effects import all_metrics, unique
+from virtualflow.step.effects import unique
 from virtualflow.task import Tree
-
-
-class _Recorder(saving_lib.H5IOStore):
-    """Stands in for a weights file. Keras insists on this base class."""
-
-    def __init__(self) -> None:
-        self.groups: dict[str, dict[str, Any]] = {}
-
-    def __bool__(self) -> bool:
-        return True
-
-    def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
-        return self.groups.setdefault(path, {})
 
 
 class Weights(Variables):
@@ -39,18 +27,15 @@ class Weights(Variables):
         return {**super().save(), "weights_file": file}
 
     def _record(self) -> Tree:
-        model = getattr(self._model, "_virtualflow_exported", lambda: self._model)()
-        recorder = _Recorder()
-        skipped = {id(item) for item in (*optimizers_of(model), *all_metrics(model))}
-        saving_lib._save_state(model, recorder, None, "", skipped)
+        model = attached(self._model, "exported_model", lambda: self._model)()
+        groups = weights_file_groups(model, skipped=(*optimizers_of(model), *all_metrics(model)))
         indexes = {id(variable): index for index, variable in enumerate(self.variables)}
         return {
             path: {
                 key: indexes[id(value)] if id(value) in indexes else keras.ops.convert_to_numpy(value)
                 for key, value in group.items()
             }
-            for path, group in recorder.groups.items()
-            if group
+            for path, group in groups.items()
         }
 
 
@@ -59,11 +44,8 @@ def export_weights(parts: Mapping[str, Tree], path: Path) -> None:
     model = parts.get("model")
     if not isinstance(model, dict) or "weights_file" not in model:
         raise ValueError("The saved state holds no model. Choose a checkpoint that was written during or after vf.fit.")
-    store = saving_lib.H5IOStore(Path(path), mode="w")
-    try:
-        for name, entries in model["weights_file"].items():
-            group = store.make(name)
-            for key, entry in entries.items():
-                group[key] = model["values"][entry] if isinstance(entry, int) else entry
-    finally:
-        store.close()
+    groups = {
+        name: {key: model["values"][entry] if isinstance(entry, int) else entry for key, entry in entries.items()}
+        for name, entries in model["weights_file"].items()
+    }
+    write_weights_file(Path(path), groups)

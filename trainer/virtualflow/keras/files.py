@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from keras.src.utils import file_utils
+import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.step.effects import replaced
+from virtualflow.compat.keras_callbacks import csv_row, forget_csv_columns, saves_redirected
+from virtualflow.compat.keras_saving import is_remote_path
 from virtualflow.task import Tree
 
 
@@ -34,8 +35,8 @@ def _signature(data: bytes) -> int:
 
 
 def _write(path: str, data: bytes) -> None:
-    if file_utils.is_remote_path(path):
-        with file_utils.File(path, "wb") as file:
+    if is_remote_path(path):
+        with tf.io.gfile.GFile(path, "wb") as file:
             file.write(data)
         return
     target = Path(path)
@@ -45,10 +46,14 @@ def _write(path: str, data: bytes) -> None:
     partial.replace(target)
 
 
+def _exists(path: str) -> bool:
+    return bool(tf.io.gfile.exists(path)) if is_remote_path(path) else os.path.exists(path)
+
+
 def _read(path: str) -> bytes | None:
-    if not file_utils.exists(path):
+    if not _exists(path):
         return None
-    with file_utils.File(path, "rb") as file:
+    with (tf.io.gfile.GFile if is_remote_path(path) else open)(path, "rb") as file:
         return bytes(file.read())
 
 
@@ -105,7 +110,7 @@ class Files:
     def stand_in(self, key: str, name: str, make: Callable[[str], bytes]) -> None:
         """Gives a newcomer's script some file to open, until the state of a later call brings the real one."""
         path = os.path.join(self._folder(key), name)
-        if key not in self._latest and not file_utils.exists(path):
+        if key not in self._latest and not _exists(path):
             _write(path, make(path))
             self._stand_ins.add(path)
 
@@ -135,7 +140,7 @@ class SavedModels:
         def save(path: Any, **options: Any) -> None:
             files().put(self.key, str(path), self.contents(str(path), **options))
 
-        with replaced(self._model, "save_weights" if self._callback.save_weights_only else "save", save):
+        with saves_redirected(self._callback, self._model, save):
             getattr(self._callback, hook)(*arguments)
 
 
@@ -152,14 +157,11 @@ class LoggedRows:
 
     def start(self) -> None:
         """Once a call, and not again for a newcomer."""
-        self._callback.keys = None
+        forget_csv_columns(self._callback)
         before = (files().contents(self.key) or _read(self._path) or b"") if self._callback.append else b""
         files().put(self.key, self._path, before)
 
     def call(self, hook: str, *arguments: Any) -> None:
         if hook == "on_epoch_end":
-            callback, before, rows = self._callback, files().contents(self.key) or b"", io.StringIO()
-            callback.csv_file, callback.writer, callback.append_header = rows, None, not before
-            callback.on_epoch_end(*arguments)
-            callback.csv_file = callback.writer = None
-            files().put(self.key, self._path, before + rows.getvalue().encode())
+            before = files().contents(self.key) or b""
+            files().put(self.key, self._path, before + csv_row(self._callback, not before, *arguments).encode())

@@ -7,6 +7,11 @@ from typing import Any
 
 import keras
 
+from virtualflow.compat.attachments import attach, attached
+from virtualflow.compat.keras_losses import output_losses
+from virtualflow.compat.keras_models import all_layers
+from virtualflow.compat.keras_optimizers import learning_rate_source
+
 _SETTINGS = ("units", "filters", "kernel_size", "strides", "padding", "rate", "momentum", "epsilon", "activation")
 
 
@@ -29,7 +34,7 @@ def _shown(key: str, value: Any) -> bool:
 def describe_model(model: keras.Model) -> str:
     layers = [
         [type(layer).__name__, layer.compute_dtype, *(getattr(layer, name, None) for name in _SETTINGS)]
-        for layer in model._flatten_layers()
+        for layer in all_layers(model)
     ]
     weights = [[tuple(weight.shape), weight.dtype, weight.trainable] for weight in model.weights]
     structure = hashlib.sha256(_plain([layers, weights]).encode()).hexdigest()[:12]
@@ -38,7 +43,7 @@ def describe_model(model: keras.Model) -> str:
 
 
 def describe_loss(model: keras.Model) -> str:
-    outputs = getattr(model._compile_loss, "_flat_losses", None) or ()
+    outputs = output_losses(model)
     return _plain([[getattr(out.loss, "fn", out.loss), out.loss.reduction, out.loss_weights] for out in outputs])
 
 
@@ -48,10 +53,10 @@ def describe_optimizers(optimizers: Iterable[keras.Optimizer]) -> str:
 
 def _describe_optimizer(optimizer: keras.Optimizer) -> str:
     # Callbacks change the learning rate, and a newcomer has not run them. So an optimizer keeps its first description.
-    if "_virtualflow_description" not in vars(optimizer):
+    if attached(optimizer, "description") is None:
         try:
             settings = _plain(optimizer.get_config())
         except (NotImplementedError, TypeError):  # A schedule need not be serializable.
-            settings = f"(learning_rate={_plain(optimizer._learning_rate)})"
-        vars(optimizer)["_virtualflow_description"] = type(optimizer).__name__ + settings
-    return str(optimizer._virtualflow_description)
+            settings = f"(learning_rate={_plain(learning_rate_source(optimizer))})"
+        attach(optimizer, "description", type(optimizer).__name__ + settings)
+    return str(attached(optimizer, "description"))

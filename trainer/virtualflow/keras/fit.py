@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from virtualflow import runtime
+from virtualflow.compat.attachments import attach
 from virtualflow.data.reading import Reading
 from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
@@ -79,7 +80,7 @@ def fit(
     listeners = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
     result = Fit(model, Reading(sources), listeners, stream, virtual_nodes, schedule, class_weight).run()
     listeners.stand_in_files(result["files"])
-    vars(model)["_virtualflow_nodes"] = virtual_nodes
+    attach(model, "virtual_nodes", virtual_nodes)
     history = listeners.history
     history.epoch, history.history = list(result["epoch"]), plain(result["history"])
     return history

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
 
 from virtualflow import runtime
+from virtualflow.compat.attachments import attached
+from virtualflow.compat.keras_models import concat_predictions, evaluation_result
 from virtualflow.data.reading import Reading
 from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
@@ -33,7 +34,7 @@ def _joined(outputs: Sequence[Any]) -> Any:
     def join(*leaves: Any) -> Any:
         if not is_composite(leaves[0]) and len({leaf.shape[1:] for leaf in leaves}) == 1:
             return np.concatenate(leaves)
-        return potentially_ragged_concat([leaf if is_composite(leaf) else tf.constant(leaf) for leaf in leaves])
+        return concat_predictions([leaf if is_composite(leaf) else tf.constant(leaf) for leaf in leaves])
 
     return tf.nest.map_structure(join, *outputs)
 
@@ -166,7 +167,7 @@ def _open(
 ) -> tuple[Source, Stream, int]:
     job = runtime.current()
     virtual_nodes = agreed("virtual_nodes", virtual_nodes, "virtualNodes", job.virtual_nodes)
-    virtual_nodes = virtual_nodes or int(vars(model).get("_virtualflow_nodes", 1))
+    virtual_nodes = virtual_nodes or int(attached(model, "virtual_nodes", 1))
     stream = Stream((job.seed, job.calls))
     size = positive("batch_size", batch_size)
     return data.open(size, positive("steps", steps), False, stream.at("data"), virtual_nodes), stream, virtual_nodes
@@ -196,7 +197,7 @@ def evaluate(
     step = compiled_step(model, "test", source, virtual_nodes)
     listeners = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
     logs = dict(Inference("test", model, source, step, listeners, stream, virtual_nodes, steps).run()["output"])
-    return logs if return_dict else model._flatten_metrics_in_order(logs)
+    return logs if return_dict else evaluation_result(model, logs)
 
 
 @with_own_randomness

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from virtualflow.compat.attachments import attach, attached
 from virtualflow.errors import FatalError
 from virtualflow.keras.fit import fit
 
@@ -21,8 +22,9 @@ class Loop(keras.Model):
         self.built = True
         optimizers = [item for item in state if isinstance(item, keras.Optimizer)]
         self.compile(optimizer=optimizers[0] if optimizers else None, auto_scale_loss=False)
+        attach(self, "exported_model", self._exported_model)
 
-    def _virtualflow_exported(self) -> keras.Model:
+    def _exported_model(self) -> keras.Model:
         """The model whose weights `virtualflow export` writes."""
         return next((item for item in self.state if isinstance(item, keras.Model)), self)
 
@@ -42,8 +44,8 @@ def train(step: Step, x: Any, y: Any = None, *, state: Sequence[Any], **options:
     if options.get("validation_data") is not None or options.get("validation_split"):
         raise FatalError("vf.train has no validation. Call vf.evaluate between calls or in a callback.")
     # Calls with the same step and state share a model, so that they trace once and a job keeps only the last's state.
-    loop = getattr(vars(state[0]).get("_virtualflow_loop"), "__self__", None)
+    loop = getattr(attached(state[0], "loop"), "__self__", None)
     if loop is None or loop.step != step or list(map(id, loop.state)) != list(map(id, state)):
         loop = Loop(step, state)
-        object.__setattr__(state[0], "_virtualflow_loop", loop.train_step)  # Keras would save the model itself.
+        attach(state[0], "loop", loop.train_step)  # A bound method, because Keras would save an attached model.
     return fit(loop, x, y, **options)

@@ -6,18 +6,17 @@ after the sum if its term stands alone, and is otherwise added up first, in an e
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask
-from keras.src.losses.loss import apply_mask
 
+from virtualflow.compat import keras_losses, keras_models
+from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.errors import FatalError
-from virtualflow.step.effects import replaced
 from virtualflow.step.graphs import as_ratio
 from virtualflow.step.node import Node, Update
 
@@ -38,7 +37,7 @@ class Term:
 
 def from_keras(thing: Any) -> bool:
     """Whether a loss or metric, and the function that it wraps, are Keras's own."""
-    wrapped = getattr(thing, "fn", getattr(thing, "_fn", None))
+    wrapped = keras_losses.wrapped_function(thing)
     return thing.__module__.startswith("keras.") and (wrapped is None or from_keras(wrapped))
 
 
@@ -52,15 +51,8 @@ def _opaque(name: str, value: tf.Tensor) -> Term:
 
 def _measure(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Term:
     """Calls a loss, and finds what Keras divided it by."""
-    seen = []
-    call = loss.call
-
-    def noting(*arguments: Any) -> Any:
-        seen.append(call(*arguments))
-        return seen[-1]
-
-    mask = get_keras_mask(y_pred)
-    with replaced(loss, "call", noting):
+    mask = keras_models.mask_of(y_pred)
+    with keras_losses.unreduced_values(loss) as seen:
         value = loss(y_true, y_pred, weights)
     name = f"The loss {loss.name}"
     if len(seen) != 1 or len(seen[0].shape) == 0 or type(loss).__call__ is not keras.Loss.__call__:
@@ -68,10 +60,11 @@ def _measure(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Term:
     trusted = from_keras(loss) and not isinstance(loss, keras.losses.Circle)
     if loss.reduction in ("sum", "none", None):
         return Term(name, value, "sum", trusted=trusted)
-    if (own_mask := get_keras_mask(seen[0])) is not None:
+    if (own_mask := keras_models.mask_of(seen[0])) is not None:
         mask = own_mask if mask is None else mask & own_mask
     if loss.reduction == "mean_with_sample_weight" and (weights is not None or mask is not None):
-        count = tf.reduce_sum(tf.cast(apply_mask(weights, mask, value.dtype, loss.reduction), value.dtype))
+        masked = keras_losses.masked_weights(weights, mask, value.dtype, loss.reduction)
+        count = tf.reduce_sum(tf.cast(masked, value.dtype))
     elif mask is not None:
         count = tf.reduce_sum(tf.cast(mask, value.dtype))
     elif trusted:
@@ -138,7 +131,7 @@ class Objective:
             return numerator / guess
 
         with tf.GradientTape() as tape:
-            y_pred = self.forward(x, self.training)
+            y_pred = keras_models.forward(model, x, self.training)
             loss = self.loss(x, y, y_pred, weights, node, part)
             scaled = model.optimizer.scale_loss(loss) if self.training else loss
         if node.counting:
@@ -159,15 +152,12 @@ class Objective:
             raise FatalError("class_weight and sample weights were both given. Multiply them into sample weights.")
         return x, y, _class_weights(y, self.class_weight)
 
-    def forward(self, x: Any, training: bool) -> Any:
-        return self.model(x, training=training) if self.model._call_has_training_arg else self.model(x)
-
     def loss(
         self, x: Any, y: Any, y_pred: Any, weights: Any, node: Node, part: Callable[[int, Term, bool], tf.Tensor]
     ) -> tf.Tensor:
         """Keras's `compute_loss`, with each term replaced by `part(index, term, whether it is the only one)`."""
         model = self.model
-        compiled = model._compile_loss
+        compiled = keras_losses.compiled_loss(model)
         if overrides(model, "compute_loss"):
             return part(0, self._overridden(x, y, y_pred, weights), True)
         added = model.losses
@@ -176,7 +166,7 @@ class Objective:
         parts: list[tf.Tensor] = []
 
         def take(term: Term) -> tf.Tensor:
-            count = len(added) + (len(compiled._flat_losses) if compiled else 0)
+            count = len(added) + len(keras_losses.output_losses(model))
             parts.append(part(len(parts), term, count == 1))
             return parts[-1]
 
@@ -195,28 +185,9 @@ class Objective:
             raise FatalError('A loss with reduction=None is added to a scalar loss. Use reduction="sum" or "mean".')
         return sum(total[1:], total[0])
 
-    @contextmanager
-    def passing_losses_through(self, take: Callable[[Term], tf.Tensor]) -> Iterator[None]:
+    def passing_losses_through(self, take: Callable[[Term], tf.Tensor]) -> AbstractContextManager[None]:
         """Makes the value of each loss that the model was compiled with `take(term)`."""
-        compiled = self.model._compile_loss
-
-        def divert() -> None:
-            outputs = [
-                output._replace(loss=lambda *arguments, loss=output.loss: take(_measure(loss, *arguments)))
-                for output in compiled._flat_losses
-            ]
-            stack.enter_context(replaced(compiled, "_flat_losses", outputs))
-
-        def build_and_divert(*arguments: Any) -> None:
-            type(compiled).build(compiled, *arguments)
-            divert()
-
-        with ExitStack() as stack:
-            if compiled is not None and compiled.built:
-                divert()
-            elif compiled is not None:
-                stack.enter_context(replaced(compiled, "build", build_and_divert))
-            yield
+        return keras_losses.output_losses_wrapped(self.model, lambda *arguments: take(_measure(*arguments)))
 
     def _overridden(self, x: Any, y: Any, y_pred: Any, weights: Any) -> Term:
         def check(term: Term) -> tf.Tensor:
@@ -228,12 +199,12 @@ class Objective:
             return term.value
 
         with self.passing_losses_through(check):
-            value = self.model._compute_loss(x, y, y_pred, weights, self.training)
+            value = keras_losses.compute_loss(self.model, x, y, y_pred, weights, self.training)
         name = "The model's compute_loss"
         return Term(name, value, "sum") if value.shape.rank else _opaque(name, value)
 
     def _track(self, loss: tf.Tensor, node: Node, divisor: tf.Tensor | None) -> None:
-        tracker = self.model._loss_tracker
+        tracker = loss_tracker(self.model)
         rows, batch_rows = (tf.cast(count, tracker.dtype) for count in (node.rows, node.batch_rows))
         if loss.shape.rank:
             tracker.update_state(loss, sample_weight=rows)

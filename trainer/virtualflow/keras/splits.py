@@ -15,11 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.compat.keras_losses import compiled_loss
+from virtualflow.compat.keras_metrics import all_metrics, compiled_metrics, loss_tracker, own_variables
+from virtualflow.compat.keras_models import all_layers, forward, using_moving_statistics
 from virtualflow.errors import FatalError
 from virtualflow.keras.objective import Objective, Rule, Term, from_keras
 from virtualflow.keras.spread import stages_of
 from virtualflow.step.batch import Source, gather, rows_of
-from virtualflow.step.effects import all_metrics, averaged_tallies, metric_variables, replaced
+from virtualflow.step.effects import averaged_tallies, metric_variables
 from virtualflow.step.function import trace
 from virtualflow.step.node import PLACE, Node
 
@@ -40,8 +43,8 @@ class _Trial:
 
 
 def _doubtful_metrics(model: keras.Model) -> list[keras.Metric]:
-    compiled = model._compile_metrics
-    known = [model._loss_tracker, compiled, *getattr(model._compile_loss, "metrics", ())]
+    compiled = compiled_metrics(model)
+    known = [loss_tracker(model), compiled, *getattr(compiled_loss(model), "metrics", ())]
     known += [metric for metric in getattr(compiled, "metrics", ()) if from_keras(metric)]
     return [metric for metric in all_metrics(model) if metric not in known]
 
@@ -56,9 +59,9 @@ class _Probe:
         self.rows = rows_of(self._leaves)
         self._training = training
         with ExitStack() as stack:
-            for layer in objective.model._flatten_layers():
+            for layer in all_layers(objective.model):
                 if isinstance(layer, keras.layers.BatchNormalization):
-                    stack.enter_context(replaced(layer, "_trainable", False))
+                    stack.enter_context(using_moving_statistics(layer))
             self._function = trace(stages_of(objective.model).tracing()(self._compute), [PLACE, *self._layout.specs])
 
     def _compute(self, place: tf.Tensor, *leaves: Any) -> Any:
@@ -71,7 +74,7 @@ class _Probe:
 
         with Node(place, None, model.variables, metric_variables(model)) as node:
             x, y, weights = objective.unpack(self._layout.nest(leaves))
-            y_pred = objective.forward(x, self._training)
+            y_pred = forward(model, x, self._training)
             objective.loss(x, y, y_pred, weights, node, note)
             model.compute_metrics(x, y, y_pred, sample_weight=weights)
             once = {key: tally for key, (_, tally) in node.tallies.items()}
@@ -95,7 +98,7 @@ class _Comparison:
         self.whole = probe.run(rows)
         self._again = probe.run(rows, key=1)
         self._splits = [[probe.run(rows[:at]), probe.run(rows[at:])] for at in (3, len(rows) - 2)]
-        half = any("16" in layer.compute_dtype for layer in model._flatten_layers())
+        half = any("16" in layer.compute_dtype for layer in all_layers(model))
         self._tolerance = 2e-2 if half else 2e-3 if "GPU" in runtime.current().devices[0] else 1e-4
 
     def _close(self, left: Any, right: Any) -> bool:
@@ -155,7 +158,7 @@ class _Comparison:
         return term.rule or ("sum" if total and not mean else "mean")
 
     def check(self, metric: keras.Metric) -> None:
-        for key in (id(variable) for variable in metric._variables if id(variable) in self.whole.tallies):
+        for key in (id(variable) for variable in own_variables(metric) if id(variable) in self.whole.tallies):
             whole, averaged = self.whole.tallies[key], key in self._probe.averaged
             if not np.array_equal(whole, self._again.tallies[key]):
                 continue

@@ -8,6 +8,10 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.compat.attachments import attach, attached, detach
+from virtualflow.compat.keras_models import all_layers, forget_traced_steps
+from virtualflow.compat.keras_optimizers import optimized_variables
+from virtualflow.compat.keras_variables import replace_storage
 from virtualflow.errors import FatalError
 from virtualflow.keras.cuts import cut, has_graph
 from virtualflow.keras.state import optimizers_of
@@ -17,7 +21,7 @@ from virtualflow.step.stages import UNCUT, Stages
 
 def stages_of(model: keras.Model) -> Stages:
     """As the model's last `vf.fit` left it."""
-    stages: Stages = vars(model).get("_virtualflow_stages", UNCUT)
+    stages: Stages = attached(model, "stages", UNCUT)
     return stages
 
 
@@ -35,14 +39,14 @@ def spread(model: keras.Model, cuts: Any, source: Source) -> None:
         _build(model, source)
         if len(layers := cut(model, cuts)) > 1:
             stages = Stages(layers, devices)
-    vars(model)["_virtualflow_stages"] = stages
+    attach(model, "stages", stages)
     homes = stages.devices or devices
     if sum(_move(variable, homes[stage]) for variable, stage in _variables(model, stages)):
         _forget_traces()
 
 
 def _build(model: keras.Model, source: Source) -> None:
-    if not all(layer.built for layer in model._flatten_layers()):
+    if not all(layer.built for layer in all_layers(model)):
         with tf.device("/device:CPU:0"):  # The whole of it may fit no other.
             leaves = [leaf if tf.is_tensor(leaf) else tf.constant(leaf) for leaf in source.sample(1)]
             model(keras.utils.unpack_x_y_sample_weight(source.layout.nest(leaves))[0])
@@ -53,7 +57,7 @@ def _variables(model: keras.Model, stages: Stages) -> Iterator[tuple[keras.Varia
     yield from ((weight, stages.home(weight)) for weight in model.weights)
     for optimizer in optimizers_of(model):
         # Only its name ties a slot to its weight.
-        weights = {f"{weight.path.replace('/', '_')}_": weight for weight in optimizer._trainable_variables}
+        weights = {f"{weight.path.replace('/', '_')}_": weight for weight in optimized_variables(optimizer)}
         for slot in optimizer.variables:
             owners = [name for name in weights if slot.name.startswith(name) and weights[name].shape == slot.shape]
             yield slot, stages.home(weights[max(owners, key=len)]) if owners else 0
@@ -66,8 +70,7 @@ def _move(variable: keras.Variable, device: str) -> bool:
     with tf.device(old.device):
         value = old.read_value()
     with tf.device(device):
-        variable._initialize(value)
-    variable.value._unique_id = old._unique_id  # An optimizer knows a variable by this.
+        replace_storage(variable, value)
     # Emptied, which frees the memory, and makes a function that was traced with it fail instead of reading old weights.
     tf.raw_ops.AssignVariableOp(resource=old.handle, value=tf.zeros([0], old.dtype))
     return True
@@ -77,5 +80,5 @@ def _forget_traces() -> None:
     """Of every model, because any may share a layer with this one."""
     for thing in gc.get_objects():
         if issubclass(type(thing), keras.Model):
-            vars(thing).update(train_function=None, test_function=None, predict_function=None)
-            vars(thing).pop("_virtualflow_traces", None)
+            forget_traced_steps(thing)
+            detach(thing, "traces")

@@ -8,6 +8,9 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.compat.attachments import attached_or_set
+from virtualflow.compat.keras_metrics import loss_tracker
+from virtualflow.compat.keras_models import all_layers, made_under_strategy
 from virtualflow.errors import FatalError
 from virtualflow.keras.custom import check_losses_are_means, overridden_step
 from virtualflow.keras.memory import node_sample, out_of_memory
@@ -32,11 +35,11 @@ class _Traces:
 
 def kept(model: keras.Model, kind: str, settings: Any, make: Callable[[], T]) -> T:
     """Calls `make`, unless it has been called with equal settings since the model was compiled or frozen."""
-    traces = vars(model).setdefault("_virtualflow_traces", _Traces())
+    traces = attached_or_set(model, "traces", _Traces())
 
     def key() -> Any:
-        trainable = [layer.trainable for layer in model._flatten_layers()]
-        return settings, model._loss_tracker, trainable, stages_of(model).sizes, compiler_for(model)
+        trainable = [layer.trainable for layer in all_layers(model)]
+        return settings, loss_tracker(model), trainable, stages_of(model).sizes, compiler_for(model)
 
     if kind not in traces.by_kind or traces.by_kind[kind][0] != key():
         made = make()
@@ -48,7 +51,7 @@ def kept(model: keras.Model, kind: str, settings: Any, make: Callable[[], T]) ->
 def refuse_unsplittable(model: keras.Model, call: str) -> None:
     if not isinstance(model, keras.Model):
         raise FatalError(f"The first argument is a {type(model).__name__}. Pass the Keras model, then the data.")
-    if model._distribute_strategy is not None:
+    if made_under_strategy(model):
         raise FatalError("The model was made in a tf.distribute scope. Remove the strategy: VirtualFlow replaces it.")
     # KerasHub's tasks override these methods only to run their preprocessor.
     if hasattr(model, "preprocess_samples"):
@@ -61,7 +64,7 @@ def refuse_unsplittable(model: keras.Model, call: str) -> None:
         raise FatalError(f"The model overrides {name}(), which vf.{call} does not call. Move that code to the script.")
     if model.run_eagerly:
         raise FatalError("run_eagerly=True is not supported: steps are compiled. Debug with model.fit, then remove it.")
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         if getattr(layer, "stateful", False):
             raise FatalError(
                 f"{layer.name} has stateful=True, which ties its state to the rows of a whole batch. "
@@ -77,7 +80,7 @@ def compiler_for(model: keras.Model) -> Compiler:
     # Under determinism Keras turns `jit_compile` off, whatever the script asked for.
     default = job.lanes.has_gpus if job.exact else bool(model.jit_compile)
     xla = default if job.xla is None else job.xla
-    return Compiler(xla and all(layer.supports_jit for layer in model._flatten_layers()), job.lanes.has_gpus, job.exact)
+    return Compiler(xla and all(layer.supports_jit for layer in all_layers(model)), job.lanes.has_gpus, job.exact)
 
 
 def compiled_step(

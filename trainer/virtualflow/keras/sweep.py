@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
+from virtualflow.compat import keras_models
 from virtualflow.data.reading import Reading
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
@@ -16,8 +17,6 @@ from virtualflow.step.compiled import Logs, Proceed
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.streams import Stream
 from virtualflow.task import MAX_WORD, Group, Tree
-
-_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
 class Step(Protocol):
@@ -77,11 +76,11 @@ class Sweep:
 
     @property
     def stop_flag(self) -> bool:
-        return bool(getattr(self._model, _STOP_FLAGS[self.role], False))
+        return keras_models.stop_flag(self._model, self.role)
 
     @stop_flag.setter
     def stop_flag(self, value: bool) -> None:
-        vars(self._model)[_STOP_FLAGS[self.role]] = value
+        keras_models.set_stop_flag(self._model, self.role, value)
 
     def save(self) -> Tree:
         logs = dict(self.logs) if self.role != "predict" else {}

@@ -1,40 +1,18 @@
 """What a step does besides its gradients: metrics, moving statistics and logs, combined over the virtual nodes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from virtualflow.compat.keras_metrics import all_metrics, results_observed
+from virtualflow.compat.keras_models import all_layers
 from virtualflow.errors import FatalError
 from virtualflow.step.graphs import is_constant
 from virtualflow.step.node import Node
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replaces an attribute of one object for a while, unseen by Keras's tracking."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
-
-
-def all_metrics(model: keras.Model) -> list[keras.Metric]:
-    """Also those that an overridden `metrics` leaves out, and those inside other metrics."""
-    found: dict[int, keras.Metric] = {}
-    waiting = [*model.metrics, *model._get_own_metrics()]
-    waiting += [metric for layer in model._flatten_layers() for metric in layer._metrics]
-    for metric in waiting:
-        if id(metric) not in found:
-            found[id(metric)] = metric
-            waiting += getattr(metric, "metrics", metric._metrics)
-    return list(found.values())
 
 
 def unique(variables: Iterable[Any]) -> list[Any]:
@@ -74,17 +52,12 @@ class Effects:
     def watch(self) -> Iterator[None]:
         """Notes which tensors are metrics' results, so that they can be read again from the whole batch's state."""
 
-        def noting(metric: keras.Metric, result: Callable[[], Any]) -> Callable[[], Any]:
-            def noted() -> Any:
-                values = result()
-                self._results.update({id(value): (value, metric, key) for key, value in _items(values)})
-                return values
-
-            return noted
+        def note(metric: keras.Metric, values: Any) -> None:
+            self._results.update({id(value): (value, metric, key) for key, value in _items(values)})
 
         with ExitStack() as stack:
             for metric in all_metrics(self._model):
-                stack.enter_context(replaced(metric, "result", noting(metric, metric.result)))
+                stack.enter_context(results_observed(metric, partial(note, metric)))
             yield
 
     def collect(self, node: Node, logs: Mapping[str, Any]) -> list[tf.Tensor]:
@@ -126,7 +99,7 @@ class Effects:
             return node.first
         of_keras = any(
             type(layer).__module__.startswith("keras.") and any(variable is own for own in layer.weights)
-            for layer in self._model._flatten_layers()
+            for layer in all_layers(self._model)
             if not isinstance(layer, keras.Model)
         )
         if "float" in variable.dtype and (variable.aggregation == "mean" or variable.trainable or of_keras):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.engines.internals import function_config
+from virtualflow.compat.tf_context import function_config
+from virtualflow.compat.tf_graphs import call_with_captures
 from virtualflow.step.mirrors import Copies, current_mirror
 
 
@@ -76,4 +77,4 @@ class Function:
 
     def _call_as_usual(self, flat: Sequence[Any], captures: list[tf.Tensor]) -> list[tf.Tensor]:
         inputs = [tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in flat]
-        return list(tf.nest.flatten(self.traced._call_flat(inputs, captures), expand_composites=True))
+        return list(tf.nest.flatten(call_with_captures(self.traced, inputs, captures), expand_composites=True))

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from virtualflow.compat.tf_graphs import nested_operations
 from virtualflow.errors import FatalError
 
 _RANDOM = {
@@ -32,7 +33,7 @@ def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
     """The type and name of each operation, including those in branches, loops and nested functions."""
     for operation in graph.get_operations():
         yield operation.type, operation.name
-    yield from _nested_operations(graph)
+    yield from nested_operations(graph)
 
 
 def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
@@ -44,13 +45,7 @@ def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
         sources = [source.op for source in operation.inputs] + list(operation.control_inputs)
         waiting += [source for source in dict.fromkeys(sources) if source not in seen]
         seen.update(sources)
-    yield from _nested_operations(graph)
-
-
-def _nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
-    for function in graph._functions.values():
-        for node in function.cached_definition.node_def:
-            yield node.op, node.name
+    yield from nested_operations(graph)
 
 
 def hidden_randomness(graph: tf.Graph) -> str | None:

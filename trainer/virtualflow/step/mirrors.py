@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from virtualflow.compat.attachments import attached_or_set
 from virtualflow.step.sums import Sums
 
 _lane = threading.local()
@@ -52,7 +53,7 @@ class Copies:
 
 
 def _copy_of(variable: tf.Variable, device: str) -> tf.Variable:
-    copies = vars(variable).setdefault("_virtualflow_mirrors", {})
+    copies = attached_or_set(variable, "device_copies", {})
     if device not in copies:
         with tf.device(device):
             copies[device] = tf.Variable(tf.zeros(variable.shape, variable.dtype), trainable=False)

@@ -4,35 +4,19 @@ Virtual nodes run side by side and a step may be redone, so nothing may be writt
 variable through the current stateless scope. These scopes answer with seeded draws, and collect the writes.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state, stateless_scope
-from keras.src.backend.common.variables import initialize_all_variables
 
+from virtualflow.compat.keras_variables import current_scope, is_seed, standing_for, stored_value
+from virtualflow.compat.tf_graphs import only_branches_between
 from virtualflow.errors import FatalError
 
 PLACE = tf.TensorSpec([5], tf.int64)
 """A node's place in a step: two words of random key, its rows, the global batch's rows, and its index."""
-
-
-def is_seed(variable: keras.Variable) -> bool:
-    return bool(variable.name == "seed_generator_state")
-
-
-@contextmanager
-def outside_the_trace() -> Iterator[None]:
-    scope = stateless_scope.get_stateless_scope()
-    global_state.set_global_attribute("stateless_scope", None)
-    try:
-        with tf.init_scope():
-            yield
-    finally:
-        global_state.set_global_attribute("stateless_scope", scope)
 
 
 class Seeded(keras.StatelessScope):
@@ -46,33 +30,28 @@ class Seeded(keras.StatelessScope):
         self._draws: dict[int, int] = {}
 
     def get_current_value(self, variable: keras.Variable) -> Any:
-        if variable._value is None:
-            with outside_the_trace():
-                initialize_all_variables()
+        stored = stored_value(variable)
         if not is_seed(variable):
             return self._read(variable)
         draws = self._draws.setdefault(id(variable), 0)
         # Generators with equal seeds draw alike, as in Keras: scripts flip an image and its mask that way.
-        own = variable._value[0] if id(variable) in self._known else list(self._draws).index(id(variable))
+        own = stored[0] if id(variable) in self._known else list(self._draws).index(id(variable))
         state = (self._key + tf.stack([tf.cast(own, tf.int64), draws])) % (2**31 - 1)
-        return tf.cast(state, variable._value.dtype)
+        return tf.cast(state, stored.dtype)
 
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         variable, value = update
         if not is_seed(variable):
             return self._write(variable, value)
-        graph = tf.compat.v1.get_default_graph()
-        while graph is not self._graph and graph is not None:
-            if type(graph).__name__ != "CondBranchFuncGraph":
-                raise FatalError(
-                    f"{variable.path} draws random numbers inside a loop or a nested tf.function, and would get the "
-                    "same ones each time. Draw them outside it; in a recurrent layer use recurrent_dropout or unroll."
-                )
-            graph = getattr(graph, "outer_graph", None)
+        if not only_branches_between(tf.compat.v1.get_default_graph(), self._graph):
+            raise FatalError(
+                f"{variable.path} draws random numbers inside a loop or a nested tf.function, and would get the "
+                "same ones each time. Draw them outside it; in a recurrent layer use recurrent_dropout or unroll."
+            )
         self._draws[id(variable)] = self._draws.get(id(variable), 0) + 1
 
     def _read(self, variable: keras.Variable) -> Any:
-        return variable._value
+        return stored_value(variable)
 
     def _write(self, variable: keras.Variable, value: tf.Tensor) -> None:
         raise FatalError(f"{variable.path} is changed while data is read. Change it in the model or in a callback.")
@@ -145,20 +124,18 @@ class Node(Seeded):
         for weights in self._earlier[len(self.updates) :]:
             if id(variable) in weights:
                 return weights[id(variable)]
-        return variable._value
+        return stored_value(variable)
 
     def _read(self, variable: keras.Variable) -> Any:
         if id(variable) in self.tallies:
             return self.tallies[id(variable)][1]
         if self._is_metric(variable):
-            return tf.zeros(variable.shape, variable._value.dtype)
+            return tf.zeros(variable.shape, stored_value(variable).dtype)
         self.reads_last_update |= id(variable) in self._last_updated
         stored = self._stored(variable)
         if id(variable) not in self.changes:
             return stored
-        value = stored + self.changes[id(variable)][1]
-        value.handle = stored.handle  # A gradient tape finds a Keras variable by its value's handle.
-        return value
+        return standing_for(stored, stored + self.changes[id(variable)][1])
 
     def _write(self, variable: keras.Variable, value: tf.Tensor) -> None:
         if not self.at_top_level:
@@ -176,5 +153,5 @@ class Node(Seeded):
 
 
 def current_node() -> Node | None:
-    scope = stateless_scope.get_stateless_scope()
+    scope = current_scope()
     return scope if isinstance(scope, Node) else None

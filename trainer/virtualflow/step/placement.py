@@ -7,7 +7,7 @@ import math
 
 import tensorflow as tf
 
-from virtualflow.engines import internals
+from virtualflow.compat.tf_graphs import set_device, variables_so_far
 
 _UNKNOWN_LENGTH = 64
 
@@ -18,7 +18,7 @@ def place_beside_inputs(graph: tf.Graph) -> None:
     That is a variable, else something that a layer computed or read, else anything placed, and the largest of its kind.
     So a layer's backward pass follows the activations and weights that it needs, not the gradient that it is handed.
     """
-    variables = {id(variable.handle): variable for variable in internals.variables_so_far(graph)}
+    variables = {id(variable.handle): variable for variable in variables_so_far(graph)}
     sizes = {inner.op: _size(variables[id(outer)]) for outer, inner in graph.captures if id(outer) in variables}
     homes = {inner.op: outer.device for outer, inner in graph.captures if inner.op in sizes}
     anchors = set()
@@ -34,7 +34,7 @@ def place_beside_inputs(graph: tf.Graph) -> None:
         elif placed := [tensor for tensor in operation.inputs if tensor.op in homes and weight(tensor)[2] > 1]:
             source = max(placed, key=weight).op
             homes[operation] = homes[source]
-            internals.set_device(operation, homes[source])
+            set_device(operation, homes[source])
             if source in sizes:
                 anchors.add(operation)
 

@@ -3,15 +3,16 @@
 Under determinism TensorFlow's own scatter copies a GPU's whole table to the host and back.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
 
-from virtualflow.step.effects import replaced
+from virtualflow.compat.keras_optimizers import assign_sub_wrapped
+from virtualflow.compat.tf_ops import optimization_barrier
 from virtualflow.step.sums import RepeatedRows
 from virtualflow.step.xla import call_compiled
 
@@ -38,21 +39,20 @@ def totalled(rows: RepeatedRows, places: tf.Tensor) -> RepeatedRows:
 
 def subtracting_totals_once(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
     """Surrounds the trace of an update from `totalled` rows."""
-    plainly = optimizer.assign_sub
 
-    def assign_sub(variable: Any, change: Any) -> None:
+    def assign_sub(plainly: Callable[..., None], variable: Any, change: Any) -> None:
         if isinstance(change, tf.IndexedSlices):
             table = variable.value if isinstance(variable, keras.Variable) else variable
             call_compiled(partial(_subtract_once, table), change.indices, change.values)
         else:
             plainly(variable, change)
 
-    return replaced(optimizer, "assign_sub", assign_sub)
+    return assign_sub_wrapped(optimizer, assign_sub)
 
 
 def _subtract_once(table: tf.Variable, indexes: tf.Tensor, totals: tf.Tensor) -> None:
     # Fused into the scatters, this would read the table after they had begun, and XLA would copy it for that.
-    [rows] = optimization_barrier(tf.gather(table, indexes) - totals)
+    rows = optimization_barrier(tf.gather(table, indexes) - totals)
     # A row's repeats are all equal, so it does not matter who writes first. But XLA sees that only of min and max.
     table.scatter_min(tf.IndexedSlices(tf.fill(tf.shape(rows), float("-inf")), indexes))
     table.scatter_max(tf.IndexedSlices(rows, indexes))

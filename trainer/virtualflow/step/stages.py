@@ -11,9 +11,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from virtualflow.step.effects import replaced
+from virtualflow.compat.keras_models import call_wrapped, copy_mask
 from virtualflow.step.placement import place_beside_inputs
 
 
@@ -47,7 +46,7 @@ class Stages:
         with ExitStack() as stack:
             for stage, own in enumerate(self.layers):
                 for layer in own:
-                    stack.enter_context(replaced(layer, "call", partial(self._call, stage, layer.call)))
+                    stack.enter_context(call_wrapped(layer, partial(self._call, stage)))
             yield
         if self.layers:
             place_beside_inputs(tf.compat.v1.get_default_graph())
@@ -61,7 +60,7 @@ class Stages:
                 return value
             if id(value) not in copies:
                 copies[id(value)] = tf.identity(value)
-                set_keras_mask(copies[id(value)], get_keras_mask(value))
+                copy_mask(value, copies[id(value)])
             return copies[id(value)]
 
         with self.on(stage):

@@ -1,20 +1,17 @@
 """Two of TensorFlow's operations, written again without the scatters that would keep most models from XLA."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import gen_nn_ops, nn_ops
 
-from virtualflow.step.effects import replaced
+from virtualflow.compat.tf_ops import max_pool_gradient_wrapped, sparse_cross_entropy_replaced
 from virtualflow.step.xla import Compiler
 
 MAX_WINDOW = 25
 """The graph grows with the places in a window."""
-
-_own_gradient = gen_nn_ops.max_pool_grad
 
 
 @contextmanager
@@ -22,10 +19,9 @@ def substituted(compiler: Compiler) -> Iterator[None]:
     """Surrounds a trace. TensorFlow needs those scatters only under determinism."""
     with ExitStack() as stack:
         if compiler.exact and compiler.fixes_shapes:
-            own_name = "_sparse_softmax_cross_entropy_with_rank_2_logits"
-            stack.enter_context(replaced(nn_ops, own_name, _sparse_cross_entropy))
+            stack.enter_context(sparse_cross_entropy_replaced(_sparse_cross_entropy))
         if compiler.exact and compiler.xla:  # Without XLA, cuDNN's is deterministic.
-            stack.enter_context(replaced(gen_nn_ops, "max_pool_grad", _max_pool_gradient))
+            stack.enter_context(max_pool_gradient_wrapped(_max_pool_gradient))
         yield
 
 
@@ -38,6 +34,7 @@ def _sparse_cross_entropy(logits: tf.Tensor, labels: tf.Tensor, name: str | None
 
 
 def _max_pool_gradient(
+    fallback: Callable[..., tf.Tensor],
     inputs: tf.Tensor,
     outputs: tf.Tensor,
     upstream: tf.Tensor,
@@ -51,7 +48,7 @@ def _max_pool_gradient(
     window = [ksize[axis] for axis in axes]
     simple = padding in (b"SAME", b"VALID") and all(ksize[a] == strides[a] == 1 for a in range(4) if a not in axes)
     if not (simple and inputs.shape[1:].is_fully_defined() and window[0] * window[1] <= MAX_WINDOW):
-        return _own_gradient(inputs, outputs, upstream, ksize, strides, padding, **options)
+        return fallback(inputs, outputs, upstream, ksize, strides, padding, **options)
 
     # Room for whole strides after every place, so that all places are cut and put back alike.
     room, inside = [[0, 0]] * 4, [slice(None)] * 4

@@ -1,7 +1,7 @@
 """One use of an optimizer: what each virtual node contributes to it, and applying the sum."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from virtualflow.step.effects import replaced
+from virtualflow.compat.keras_optimizers import GradientPairs, update_steps_wrapped, without_replica_sum
 from virtualflow.step.node import Update
 from virtualflow.step.row_updates import subtracting_totals_once
 from virtualflow.step.sums import RepeatedRows, Rows, merged
@@ -86,9 +86,8 @@ def apply_update(update: Update, sums: Iterator[Any], xla: Literal["all", "large
     if not _touches_only_given_rows(optimizer):
         gradients = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    ways = {"all": subtracting_totals_once, "large variables": _large_updates_compiled, "none": nullcontext}
-    # Keras's sum over replicas has nothing to add here, but would bring the gradients of all stages to one device.
-    with replaced(inner, "_all_reduce_sum_gradients", list), ways[xla](inner):  # type: ignore[operator]
+    patches = {"all": subtracting_totals_once, "large variables": _large_updates_compiled, "none": nullcontext}
+    with without_replica_sum(inner), patches[xla](inner):  # type: ignore[operator]
         optimizer.apply(gradients, update.variables)
     for gradient, variable in zip(gradients, update.variables, strict=True):
         if isinstance(gradient, tf.IndexedSlices) and xla != "all":
@@ -116,13 +115,12 @@ def _large_updates_compiled(optimizer: keras.Optimizer) -> AbstractContextManage
     """XLA makes one pass over memory of an update's dozen. With no sum in it, no thread count can change its bits."""
     if not any(type(optimizer) is getattr(keras.optimizers, name) for name in _ELEMENTWISE):
         return nullcontext()
-    update_plainly = optimizer._distributed_tf_update_step
 
-    def update(strategy: Any, pairs: Sequence[tuple[Any, tf.Variable]], rate: Any) -> None:
+    def update(update_plainly: Callable[[GradientPairs], None], pairs: GradientPairs) -> None:
         compiled = [isinstance(gradient, tf.Tensor) and _is_large(variable) for gradient, variable in pairs]
-        update_plainly(strategy, [pair for pair, yes in zip(pairs, compiled, strict=True) if not yes], rate)
+        update_plainly([pair for pair, yes in zip(pairs, compiled, strict=True) if not yes])
         if large := [pair for pair, yes in zip(pairs, compiled, strict=True) if yes]:
-            fused = tf.function(lambda: update_plainly(strategy, large, rate), autograph=False, jit_compile=True)
+            fused = tf.function(lambda: update_plainly(large), autograph=False, jit_compile=True)
             fused.get_concrete_function()()
 
-    return replaced(optimizer, "_distributed_tf_update_step", update)
+    return update_steps_wrapped(optimizer, update)

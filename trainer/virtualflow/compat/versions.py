@@ -1,4 +1,4 @@
-"""What `import virtualflow` does before all else: make GPUs findable, and check untested frameworks."""
+"""The tested versions of TensorFlow and Keras, the private names that they must have, and the check of both."""
 
 import importlib.util
 import warnings
@@ -6,6 +6,7 @@ from functools import reduce
 
 TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 15), (3, 16))}
 
+# A test holds the next two equal to what the source of this package uses.
 PRIVATE_NAMES = {
     "tensorflow.python.pywrap_tfe": "TFE_NewContext TFE_NewContextOptions TFE_ContextOptionsSetConfig "
     "TFE_DeleteContextOptions TFE_EnableCollectiveOps TFE_AbortCollectiveOps TFE_FromDlpackCapsule TFE_Py_Execute",
@@ -13,23 +14,37 @@ PRIVATE_NAMES = {
     "tensorflow.python.eager.context": "context Context.config Context.function_call_options",
     "tensorflow.python.eager.core": "_NotOkStatusException _status_to_exception",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
-    "tensorflow.python.framework.config": "enable_op_determinism disable_op_determinism",
+    "tensorflow.python.framework.config": "disable_op_determinism",
     "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",
     "tensorflow.python.ops.nn_ops": "_sparse_softmax_cross_entropy_with_rank_2_logits",
-    "tensorflow": "Operation._set_device raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
+    "tensorflow": "Operation._set_device data.Dataset._inputs data.Dataset._functions "
+    "raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
     "keras": "Model._flatten_layers Model._get_own_metrics Model._compute_loss Model._flatten_metrics_in_order "
     "Variable._initialize Optimizer._all_reduce_sum_gradients Optimizer._distributed_tf_update_step",
     "keras.src.backend.common.global_state": "set_global_attribute",
     "keras.src.backend.common.masking": "get_keras_mask set_keras_mask",
     "keras.src.backend.common.stateless_scope": "get_stateless_scope",
-    "keras.src.backend.common.variables": "initialize_all_variables",
     "keras.src.backend.tensorflow.trainer": "potentially_ragged_concat",
     "keras.src.losses.loss": "apply_mask",
     "keras.src.random.seed_generator": "global_seed_generator",
     "keras.src.saving.saving_lib": "H5IOStore _save_state",
-    "keras.src.utils.file_utils": "File exists is_remote_path",
+    "keras.src.utils.file_utils": "is_remote_path",
 }
-"""What VirtualFlow uses of the two beyond their public interfaces, as far as it can be seen without running a model."""
+"""By module: the names that can be looked up before TensorFlow has started."""
+
+PRIVATE_INSTANCE_ATTRIBUTES = {
+    "keras.Model": "_call_has_training_arg _compile_loss _compile_metrics _distribute_strategy _loss_tracker",
+    "keras.Layer": "_inbound_nodes _metrics _trainable",
+    "keras.Metric": "_fn _metrics _variables",
+    "keras.Optimizer": "_learning_rate _trainable_variables",
+    "keras.Variable": "_value",
+    "keras.callbacks.Callback": "_model",
+    "keras.callbacks.TensorBoard": "_global_train_batch _global_test_batch",
+    "keras.src.trainers.compile_utils.CompileLoss": "_flat_losses",
+    "tensorflow.Graph": "_functions _watched_variables",
+    "tensorflow.Variable": "_unique_id",
+}
+"""By class: those that only an instance has. Making one would start TensorFlow before `vf.init`, so only tests look."""
 
 
 def missing_names() -> list[str]:
@@ -53,6 +68,7 @@ def untested_versions() -> list[str]:
 
 
 def check_versions() -> None:
+    """Raises if a framework is missing, or is untested and lacks a private name. Warns if it is merely untested."""
     for name in TESTED:
         if not importlib.util.find_spec(name):
             cure = "To train, install `virtualflow`, or `virtualflow-core[trainer]` beside your own TensorFlow."

@@ -3,24 +3,24 @@ import pytest
 import tensorflow as tf
 from keras.src.backend.common import masking
 
-from virtualflow import startup
+from virtualflow.compat import versions
 
 
 def test_these_versions_are_tested_and_have_every_private_name():
-    assert (startup.untested_versions(), startup.missing_names()) == ([], [])
+    assert (versions.untested_versions(), versions.missing_names()) == ([], [])
 
 
 def test_an_untested_version_that_has_everything_gets_a_warning(monkeypatch):
     monkeypatch.setattr(tf, "__version__", "2.23.0-rc1")
     with pytest.warns(UserWarning, match=r"not tested with tensorflow 2.23.0-rc1 \(tested: 2.19 to 2.22\)"):
-        startup.check_versions()
+        versions.check_versions()
 
 
 def test_an_untested_version_is_refused_with_all_that_it_lacks(monkeypatch):
     monkeypatch.setattr(keras, "__version__", "3.14.0")
     monkeypatch.delattr(masking, "get_keras_mask")
-    monkeypatch.setitem(startup.PRIVATE_NAMES, "keras.src.gone", "thing")
+    monkeypatch.setitem(versions.PRIVATE_NAMES, "keras.src.gone", "thing")
     with pytest.raises(
         ImportError, match=r"keras 3.14.0 .* misses: \S+masking.get_keras_mask, keras.src.gone.thing\.$"
     ):
-        startup.check_versions()
+        versions.check_versions()

@@ -1,4 +1,4 @@
-"""All use of TensorFlow's private context and settings."""
+"""TensorFlow's eager context: its settings, and a second one for collectives."""
 
 import itertools
 
@@ -12,22 +12,16 @@ _CHUNK_BYTES = 1 << 16
 
 
 def set_determinism(on: bool) -> None:
-    config.enable_op_determinism() if on else config.disable_op_determinism()
+    """Only turning it on is public. Assumes that it can be turned off again at any time."""
+    if on:
+        tf.config.experimental.enable_op_determinism()
+    else:
+        config.disable_op_determinism()
 
 
 def function_config() -> bytes:
     """The settings with which TensorFlow would run a function, such as soft placement and the graph optimisers."""
     return bytes(context.context().function_call_options.config_proto_serialized)
-
-
-def set_device(operation: tf.Operation, device: str) -> None:
-    """For an operation of a graph that is still being traced."""
-    operation._set_device(device)
-
-
-def variables_so_far(graph: tf.Graph) -> list[tf.Variable]:
-    """`graph.variables` stays empty until the trace has ended."""
-    return list(graph._watched_variables)
 
 
 class CollectiveContext:
@@ -50,11 +44,13 @@ class CollectiveContext:
             pywrap_tfe.TFE_DeleteContextOptions(options)
 
     def form(self, leader: str, server: tf.train.ServerDef) -> None:
+        """Assumes that a running server takes on a new cluster, and that this clears an earlier abort."""
         server.default_session_config.CopyFrom(self._config)
         server.default_session_config.experimental.collective_group_leader = leader
         pywrap_tfe.TFE_EnableCollectiveOps(self._handle, server.SerializeToString())
 
     def abort(self, message: str) -> None:
+        """From any thread: fails the collectives that wait, and all later ones until the next `form`."""
         pywrap_tfe.TFE_AbortCollectiveOps(self._handle, tf.errors.ABORTED, message)
 
     def borrow(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,49 @@
+"""Where a model keeps its metrics."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+
+from virtualflow.compat.keras_models import all_layers
+from virtualflow.compat.patching import replaced
+
+
+def loss_tracker(model: keras.Model) -> Any:
+    """The `Mean` that is logged as `loss`, or None. Assumes that each `compile` makes a new one."""
+    return model._loss_tracker
+
+
+def compiled_metrics(model: keras.Model) -> Any:
+    """None, or the one metric whose `metrics` are those given to `compile`."""
+    return model._compile_metrics
+
+
+def all_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Also those that an overridden `metrics` leaves out, and those inside other metrics. Checkpoints use the order."""
+    found: dict[int, keras.Metric] = {}
+    waiting = [*model.metrics, *model._get_own_metrics()]
+    waiting += [metric for layer in all_layers(model) for metric in layer._metrics]
+    for metric in waiting:
+        if id(metric) not in found:
+            found[id(metric)] = metric
+            waiting += getattr(metric, "metrics", metric._metrics)
+    return list(found.values())
+
+
+def own_variables(metric: keras.Metric) -> list[keras.Variable]:
+    """Unlike `metric.variables`, without those of the metrics inside it."""
+    return list(metric._variables)
+
+
+def results_observed(metric: keras.Metric, observe: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Passes each result to `observe`. Assumes that Keras puts those same tensors into a step's logs."""
+    result = metric.result
+
+    def observed() -> Any:
+        values = result()
+        observe(values)
+        return values
+
+    return replaced(metric, "result", observed)

@@ -1,0 +1,80 @@
+"""What Keras's models and layers keep to themselves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import masking
+from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
+
+from virtualflow.compat.patching import replaced
+
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+
+
+def all_layers(model: keras.Layer, include_self: bool = True) -> list[keras.Layer]:
+    """Every nested layer, once. Fingerprints and stored state assume that the order is the same in every release."""
+    return list(model._flatten_layers(include_self=include_self))
+
+
+def last_call(layer: keras.Layer) -> tuple[Sequence[Any], Sequence[Any]] | None:
+    """The symbolic inputs and outputs of a layer's last use in a Functional model. `layer.output` is its first's."""
+    return next(((node.input_tensors, node.output_tensors) for node in layer._inbound_nodes[-1:]), None)
+
+
+def made_under_strategy(model: keras.Model) -> bool:
+    """Whether it was made in a `tf.distribute` scope. `model.distribute_strategy` falls back to the current scope's."""
+    return model._distribute_strategy is not None
+
+
+def forward(model: keras.Model, x: Any, training: bool) -> Any:
+    """Calls a model as Keras's steps do, which pass `training` only to a `call` that takes it."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def evaluation_result(model: keras.Model, logs: Mapping[str, Any]) -> Any:
+    """What `model.evaluate` returns for these logs: the loss alone, or a list in the order of the metrics."""
+    return model._flatten_metrics_in_order(logs)
+
+
+def concat_predictions(batches: list[Any]) -> Any:
+    """Joins batches as `model.predict` does: they may be sparse or ragged, and unequal shapes give a ragged tensor."""
+    return potentially_ragged_concat(batches)
+
+
+def stop_flag(model: keras.Model, role: str) -> bool:
+    """Whether a callback has asked to stop. `role` is train, test or predict."""
+    return bool(getattr(model, _STOP_FLAGS[role], False))
+
+
+def set_stop_flag(model: keras.Model, role: str, value: bool) -> None:
+    """Assumes that the flag is a plain attribute, and skips Keras's slow `__setattr__`."""
+    vars(model)[_STOP_FLAGS[role]] = value
+
+
+def forget_traced_steps(model: keras.Model) -> None:
+    """Makes the next `model.fit`, `evaluate` or `predict` trace anew. Assumes that these attributes hold all traces."""
+    vars(model).update(train_function=None, test_function=None, predict_function=None)
+
+
+def call_wrapped(layer: keras.Layer, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Runs `wrapper(call, *arguments, **options)` in place of `call`. Assumes that each use looks `layer.call` up."""
+    return replaced(layer, "call", partial(wrapper, layer.call))
+
+
+def using_moving_statistics(layer: keras.layers.BatchNormalization) -> AbstractContextManager[None]:
+    """Makes the layer act as in inference. Setting `layer.trainable` would also freeze its weights."""
+    return replaced(layer, "_trainable", False)
+
+
+def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    """The mask that a layer or a loss has put on its result."""
+    return masking.get_keras_mask(tensor)
+
+
+def copy_mask(source: tf.Tensor, target: tf.Tensor) -> None:
+    """A mask belongs to one Python object, so the result of a TensorFlow operation has none."""
+    masking.set_keras_mask(target, masking.get_keras_mask(source))

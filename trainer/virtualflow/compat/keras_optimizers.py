@@ -1,0 +1,51 @@
+"""The inner steps of a Keras optimizer's `apply`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from virtualflow.compat.patching import replaced
+
+GradientPairs = Sequence[tuple[Any, tf.Variable]]
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that it was built for, in their order."""
+    return list(optimizer._trainable_variables)
+
+
+def learning_rate_source(optimizer: keras.Optimizer) -> Any:
+    """The schedule, function or variable. `optimizer.learning_rate` is only its present value."""
+    return optimizer._learning_rate
+
+
+def without_replica_sum(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
+    """Skips the sum over `tf.distribute`'s replicas.
+
+    With no strategy it adds nothing, but passes all gradients through one operation, and so through one device.
+    """
+    return replaced(optimizer, "_all_reduce_sum_gradients", list)
+
+
+def update_steps_wrapped(
+    optimizer: keras.Optimizer, wrapper: Callable[[Callable[[GradientPairs], None], GradientPairs], None]
+) -> AbstractContextManager[None]:
+    """Runs `wrapper(update, pairs)` in place of `update(pairs)`, which calls `update_step` for each pair.
+
+    Assumes that clipping, weight decay and the count of iterations happen elsewhere, so the pairs may be split up.
+    """
+    update = optimizer._distributed_tf_update_step
+
+    def wrapped(strategy: Any, pairs: GradientPairs, learning_rate: Any) -> None:
+        wrapper(lambda some: update(strategy, some, learning_rate), pairs)
+
+    return replaced(optimizer, "_distributed_tf_update_step", wrapped)
+
+
+def assign_sub_wrapped(optimizer: keras.Optimizer, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
+    """Runs `wrapper(assign_sub, variable, change)` in its place. Assumes that plain SGD's is a sparse `assign_sub`."""
+    return replaced(optimizer, "assign_sub", partial(wrapper, optimizer.assign_sub))

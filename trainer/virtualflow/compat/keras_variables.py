@@ -1,0 +1,65 @@
+"""How Keras's variables hold their values, and the stateless scope through which it reads and writes them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.global_state import set_global_attribute
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.random.seed_generator import global_seed_generator
+
+
+def current_scope() -> keras.StatelessScope | None:
+    """This thread's innermost scope.
+
+    Assumes that Keras reads a variable through its `get_current_value`, and writes one through its `add_update`.
+    """
+    return get_stateless_scope()
+
+
+def stored_value(variable: keras.Variable) -> tf.Variable:
+    """The TensorFlow variable itself, where `variable.value` would ask the current scope.
+
+    Assumes that a variable that was made in a scope has none until the outermost scope ends, and makes it now.
+    """
+    if variable._value is None:
+        with _outside_any_scope(), tf.init_scope(), keras.StatelessScope(initialize_variables=True):
+            pass
+    return variable._value
+
+
+@contextmanager
+def _outside_any_scope() -> Iterator[None]:
+    scope = get_stateless_scope()
+    set_global_attribute("stateless_scope", None)
+    try:
+        yield
+    finally:
+        set_global_attribute("stateless_scope", scope)
+
+
+def standing_for(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
+    """Returns `value`, fit for a scope to give as the variable's. A tape finds a Keras variable by `value.handle`."""
+    value.handle = variable.handle
+    return value
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    """Whether it is a `SeedGenerator`'s state: a seed and a counter, which each draw reads and then writes once."""
+    return bool(variable.name == "seed_generator_state")
+
+
+def make_global_seed_generator() -> None:
+    """Unseeded draws share one generator, which Keras makes at its first use. That must not be during a trace."""
+    global_seed_generator()
+
+
+def replace_storage(variable: keras.Variable, value: tf.Tensor) -> None:
+    """Gives a variable a new TensorFlow variable, on the current device.
+
+    Assumes that an optimizer knows a variable only by its `_unique_id`, which the new one takes over.
+    """
+    old = variable.value
+    variable._initialize(value)
+    variable.value._unique_id = old._unique_id

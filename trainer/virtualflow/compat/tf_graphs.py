@@ -1,0 +1,49 @@
+"""Looking into TensorFlow's traced graphs, changing them, and calling them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+
+def nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
+    """The type and name of each operation in the graph's branches, loops and nested functions, at any depth.
+
+    `graph.as_graph_def()` has them too, but would copy the whole graph with its constants.
+    """
+    for function in graph._functions.values():
+        for node in function.cached_definition.node_def:
+            yield node.op, node.name
+
+
+def only_branches_between(inner: tf.Graph, outer: tf.Graph) -> bool:
+    """Whether `inner` is `outer` or lies in it within `tf.cond` alone, so that it runs at most once for each run."""
+    while inner is not outer and inner is not None:
+        if type(inner).__name__ != "CondBranchFuncGraph":
+            return False
+        inner = getattr(inner, "outer_graph", None)
+    return True
+
+
+def dataset_graphs(dataset: tf.data.Dataset) -> Iterator[tf.Graph]:
+    """The graphs of the functions given to `map`, `filter` and the like, in this dataset and all that feed it."""
+    waiting = [dataset]
+    for each in waiting:
+        waiting += each._inputs()
+        for function in each._functions():
+            yield function.function.graph
+
+
+def set_device(operation: tf.Operation, device: str) -> None:
+    """Places an operation that exists already. Assumes that this counts while its graph is still being traced."""
+    operation._set_device(device)
+
+
+def variables_so_far(graph: tf.Graph) -> list[tf.Variable]:
+    """Those that a trace has used. `graph.variables` stays empty until the trace has ended."""
+    return list(graph._watched_variables)
+
+
+def call_with_captures(traced: Any, inputs: list[tf.Tensor], captures: list[tf.Tensor]) -> Any:
+    """Calls a concrete function on flat inputs, with other tensors and variable handles for its `captured_inputs`."""
+    return traced._call_flat(inputs, captures)

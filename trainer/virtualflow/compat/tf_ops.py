@@ -1,0 +1,35 @@
+"""Operations that TensorFlow does not export, and replacing two of its own during a trace."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.ops import gen_nn_ops, nn_ops
+
+from virtualflow.compat.patching import replaced
+
+_max_pool_grad = gen_nn_ops.max_pool_grad
+
+
+def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """The same value. XLA finishes computing it before it starts on anything that uses it. Only for compiled code."""
+    [result] = xla.optimization_barrier(tensor)
+    return result
+
+
+def sparse_cross_entropy_replaced(function: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:
+    """For all threads, computes sparse softmax cross-entropy as `function(logits, labels, name)`.
+
+    Assumes that TensorFlow and Keras reshape the logits to a matrix, and then look this name up.
+    """
+    return replaced(nn_ops, "_sparse_softmax_cross_entropy_with_rank_2_logits", function)
+
+
+def max_pool_gradient_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:
+    """For all threads, runs `wrapper(max_pool_grad, inputs, outputs, upstream, ksize, strides, padding, **options)`.
+
+    Assumes that the gradient of `MaxPool` looks the operation up by name, and passes its string attributes as bytes.
+    """
+    return replaced(gen_nn_ops, "max_pool_grad", partial(wrapper, _max_pool_grad))
