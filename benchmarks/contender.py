@@ -51,7 +51,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)
     if options.virtual_nodes:
-        from virtualflow.keras.epochs import Fit
+        from virtualflow.keras.fit_task import FitTask
         from virtualflow.plan.balancer import Balancer
         from virtualflow.step.lanes import Lanes
 
@@ -59,7 +59,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
             Balancer.review = lambda self: False
         if options.one_in_flight:
             Lanes._side_by_side = lambda self, compute, nodes: map(compute, nodes)
-        Fit.prepare = with_the_others(Fit.prepare, options.folder, slot)
+        FitTask.prepare = with_the_others(FitTask.prepare, options.folder, slot)
         vf.init(exact=not options.inexact, xla=options.compiled or None)
     work = workloads.load(options.workload, jit_compile=options.xla, steps_per_execution=options.steps_per_execution)
     steps = options.steps or SHAPES[options.workload].steps

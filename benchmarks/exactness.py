@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from benchmarks import workloads
 from benchmarks.race import Contender, race, ratios, spread
-from virtualflow.engines.ways import ALIGNMENT, Ways
+from virtualflow.engines.all_reduce import ALIGNMENT, AllReduce
 from virtualflow.plan.mapping import Mapping
 
 WORKLOAD = "mlp-5m"
@@ -54,11 +54,11 @@ class Counter:
 def calculate(virtual_nodes: int, workers: int) -> None:
     mapping = Mapping.even(virtual_nodes, workers)
     length = ALIGNMENT * workers  # So that nothing needs padding.
-    ways = Ways(engine := Counter(workers), mapping, 0)
-    ways.scatter([tf.zeros([length])] * len(ways.blocks[0]), ())
+    all_reduce = AllReduce(engine := Counter(workers), mapping, 0)
+    all_reduce.scatter([tf.zeros([length])] * len(all_reduce.blocks[0]), ())
     print(
         f"V = {virtual_nodes}, {workers} workers | ring {2 * (workers - 1) / workers:.2f} | "
-        f"scatter {engine.sent / length:.2f} | gather {ways.depth * (workers - 1)}",
+        f"scatter {engine.sent / length:.2f} | gather {all_reduce.depth * (workers - 1)}",
         flush=True,
     )
 

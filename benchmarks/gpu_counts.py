@@ -89,10 +89,10 @@ def train(folder: Path, workload: str, setup: Setup) -> None:
 
     import virtualflow as vf  # Also for stock Keras, which would not find the GPU with TensorFlow 2.21.0.
     from benchmarks import workloads
-    from virtualflow.keras.epochs import Fit
+    from virtualflow.keras.fit_task import FitTask
 
     if setup.virtual_nodes:
-        Fit.prepare = with_the_others(Fit.prepare, folder, take_slot(folder, 0))
+        FitTask.prepare = with_the_others(FitTask.prepare, folder, take_slot(folder, 0))
         vf.init(xla=setup.xla)
     mirrored = setup.gpus > 1 and not setup.virtual_nodes
     with tf.distribute.MirroredStrategy().scope() if mirrored else contextlib.nullcontext():

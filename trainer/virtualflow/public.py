@@ -7,9 +7,9 @@ versions.check_versions()
 
 from virtualflow.data.examples import Examples
 from virtualflow.data.tfrecords import TFRecords
-from virtualflow.keras.custom import apply_gradients
+from virtualflow.keras.custom_steps import apply_gradients
 from virtualflow.keras.fit import fit
 from virtualflow.keras.inference import evaluate, predict
-from virtualflow.keras.loop import train
 from virtualflow.keras.state import digest
+from virtualflow.keras.train import train
 from virtualflow.runtime import init, is_chief, output_dir

@@ -8,7 +8,7 @@ import keras
 from virtualflow import numerics
 from virtualflow.checkpoint.output import unstored_output
 from virtualflow.codec import Tree
-from virtualflow.engines.choice import Engines
+from virtualflow.engines.connector import Engines
 from virtualflow.errors import FatalError
 from virtualflow.gpu import memory, usability
 from virtualflow.step.lanes import Lanes

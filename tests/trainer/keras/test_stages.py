@@ -11,9 +11,9 @@ import virtualflow as vf
 from tests.trainer.keras.lives import Relay
 from tests.trainer.keras.parity import CLASSES, TOKENS, X, assert_same_weights, classifier, tagger, twins
 from virtualflow.errors import FatalError
-from virtualflow.keras import epochs
-from virtualflow.keras.cuts import cut
-from virtualflow.keras.steps import compiled_step
+from virtualflow.keras import fit_task
+from virtualflow.keras.compilation import compiled_step
+from virtualflow.keras.partitioning import partition
 from virtualflow.step.compiled import CompiledStep
 
 FIT = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0, "virtual_nodes": 6}
@@ -65,7 +65,7 @@ def test_a_cut_model_with_skip_connections_trains_and_infers_as_the_uncut_one(de
 def test_each_stage_computes_its_own_gradients_and_update(devices, monkeypatch):
     devices(3)
     steps = []
-    monkeypatch.setattr(epochs, "compiled_step", lambda *a: steps.append(compiled_step(*a)) or steps[-1])
+    monkeypatch.setattr(fit_task, "compiled_step", lambda *a: steps.append(compiled_step(*a)) or steps[-1])
     given = []
     monkeypatch.setattr(CompiledStep, "try_out", lambda *_: None)
     model = skipping()
@@ -181,7 +181,7 @@ def test_virtual_nodes_are_in_several_stages_at_once_but_no_more_than_the_device
 
 def test_balanced_cuts_weigh_weights_and_arithmetic():
     def sizes(stages, *parts):
-        return [len(own) for own in cut(keras.Sequential(list(parts)), stages)]
+        return [len(own) for own in partition(keras.Sequential(list(parts)), stages)]
 
     assert sizes(3, keras.Input([8]), *[layers.Dense(8) for _ in range(6)]) == [2, 2, 2]
     assert sizes(2, keras.Input([99]), layers.Dense(8), *[layers.Dense(8) for _ in range(5)]) == [1, 5]
@@ -194,7 +194,7 @@ def test_balanced_cuts_weigh_weights_and_arithmetic():
 def test_a_cut_may_lie_inside_or_after_a_nested_model():
     inner = keras.Sequential([layers.Dense(4, name="first"), layers.Dense(4)], name="inner")
     model = keras.Sequential([keras.Input([5]), inner, layers.Dense(3), layers.Dense(3)])
-    assert [len(own) for own in cut(model, ["inner", "first"])] == [1, 1, 2]
+    assert [len(own) for own in partition(model, ["inner", "first"])] == [1, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tests.trainer.keras.lives import Relay
 from tests.trainer.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, noisy_classifier, tagger
 from virtualflow import numerics, runtime
 from virtualflow.errors import FatalError
-from virtualflow.keras.epochs import Fit
+from virtualflow.keras.fit_task import FitTask
 from virtualflow.keras.state import Variables
 from virtualflow.protocol.fingerprint import differences
 from virtualflow.step import update
@@ -163,7 +163,7 @@ def test_several_devices_and_a_replaced_worker_keep_the_compiled_bits(devices):
 
 def test_workers_with_equal_numerics_must_compile_alike(monkeypatch):
     fingerprints = []
-    monkeypatch.setattr(Fit, "run", lambda self: fingerprints.append(self.fingerprint) or 1 / 0)
+    monkeypatch.setattr(FitTask, "run", lambda self: fingerprints.append(self.fingerprint) or 1 / 0)
     for obstacle in (None, "a fault of this worker's own"):
         monkeypatch.setattr(Compiler, "obstacle", lambda *arguments, obstacle=obstacle: obstacle)
         with pytest.raises(ZeroDivisionError):

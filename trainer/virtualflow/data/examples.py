@@ -14,7 +14,7 @@ from virtualflow.data.indexed import Indexes, Table
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Layout, Leaves, leaves_of, spec_of, standard
 from virtualflow.step.graphs import refuse_hidden_state
-from virtualflow.step.node import Seeded
+from virtualflow.step.node_scope import SeededScope
 from virtualflow.step.streams import Stream
 
 _IN_FLIGHT = 16
@@ -72,7 +72,7 @@ class Transformed:
         self.untransformed = table
 
         def one(key: tf.Tensor, *leaves: tf.Tensor) -> Any:
-            with Seeded(key[0]):
+            with SeededScope(key[0]):
                 example = transform(table.layout.nest(leaves), key[1])
             return tf.nest.map_structure(tf.convert_to_tensor, keras.tree.lists_to_tuples(example))
 

@@ -17,6 +17,8 @@ Indexes = NDArray[np.int64]
 
 
 class Table(Protocol):
+    """Examples that can be read in any order."""
+
     layout: Layout
     in_memory: bool
     """Whether reading is too quick to be worth a thread."""
@@ -27,12 +29,14 @@ class Table(Protocol):
         """Reads some examples as a batch. Any augmentation draws from `stream`."""
 
 
-def spread(size: int, count: int) -> Indexes:
+def evenly_spaced(size: int, count: int) -> Indexes:
     """Indexes from all over the data, which may be sorted by class or by length."""
     return np.linspace(0, size - 1, min(size, count)).astype(np.int64)
 
 
 class Indexed:
+    """A `Source` over a `Table`. A batch depends only on its turn and index, so nothing has to be replayed."""
+
     replayed = False
     endless = False
 
@@ -52,7 +56,7 @@ class Indexed:
         self._fetched: dict[tuple[int, int, int], Future[Leaves]] = {}
 
     def sample(self, rows: int) -> Leaves:
-        return self._table.take(spread(len(self._table), rows), Stream(()))
+        return self._table.take(evenly_spaced(len(self._table), rows), Stream(()))
 
     def read(self, turn: int, index: int, nodes: range) -> Batch:
         indexes = self._indexes(turn, index)
@@ -76,7 +80,7 @@ class Indexed:
         # No two workers read the same example in a step, so they compare a sample instead.
         # It is taken before any transform, whose rounding may differ between processors.
         table = getattr(self._table, "untransformed", self._table)
-        return checksum(table.take(spread(len(table), 256 if table.in_memory else 32), Stream(())))
+        return checksum(table.take(evenly_spaced(len(table), 256 if table.in_memory else 32), Stream(())))
 
     def _fetch(self, turn: int, index: int, nodes: range) -> dict[tuple[int, int, int], Future[Leaves]]:
         indexes = self._indexes(turn, index)

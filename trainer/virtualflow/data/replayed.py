@@ -47,6 +47,8 @@ def _py_dataset_turn(data: keras.utils.PyDataset, shuffle: bool, stream: Stream)
 
 
 class Replayed:
+    """A `Source` that can reach a batch only by reading all before it."""
+
     replayed = True
 
     def __init__(self, data: Any, shuffle: bool, stream: Stream, virtual_nodes: int) -> None:

@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 
 from virtualflow.data.arrays import Arrays, are_arrays
+from virtualflow.data.cursor import replay_skipped
 from virtualflow.data.examples import is_sequence, table_of
 from virtualflow.data.indexed import Indexed, Table
-from virtualflow.data.reading import replay_skipped
 from virtualflow.data.replayed import Replayed
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Source

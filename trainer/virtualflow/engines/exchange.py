@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.engines.all_reduce import ALIGNMENT, AllReduce, BucketTotal, MemberWords, padded
 from virtualflow.engines.engine import Engine
-from virtualflow.engines.ways import ALIGNMENT, Finished, Heard, Ways, padded
 from virtualflow.errors import EngineError
 from virtualflow.plan.mapping import Mapping
 from virtualflow.step.sums import Rows, Sums, beside, joined, span
@@ -19,6 +19,8 @@ GATHER_ELEMENTS = 1 << 16
 
 
 class Exchange:
+    """One member's side of a group's transfers, for one mapping. All members make the same calls in the same order."""
+
     _check_width = 1
 
     def __init__(
@@ -30,30 +32,30 @@ class Exchange:
         self._on_transfer = on_transfer
         self._exact = exact
         self._size = len(mapping.counts)
-        self._ways = Ways(engine, mapping if exact else Mapping.even(self._size, self._size), rank)
-        self.block_count = len(self._ways.blocks[rank])
+        self._all_reduce = AllReduce(engine, mapping if exact else Mapping.even(self._size, self._size), rank)
+        self.block_count = len(self._all_reduce.blocks[rank])
 
     def check(self) -> None:
         """Proves with known answers that the members reach each other and agree on their ranks."""
         rank, ranks = self._rank, np.arange(self._size, dtype=np.float32)[:, None].repeat(self._check_width, 1)
-        with self._ways.at_engine():
+        with self._all_reduce.at_engine():
             gathered = self._engine.all_gather(tf.constant(ranks[rank]))
             swapped = self._engine.all_to_all(tf.constant(rank * self._size + ranks))
         self._confirm()
         if not (np.array_equal(gathered, ranks) and np.array_equal(swapped, ranks * self._size + rank)):
             raise EngineError("the new group gave a wrong answer to a known exchange")
 
-    def sum(self, partials: Sequence[Sums], words: Sequence[int]) -> tuple[Sums, Heard]:
+    def sum(self, partials: Sequence[Sums], words: Sequence[int]) -> tuple[Sums, MemberWords]:
         """Takes the sums of each of this worker's blocks. Returns the totals, and every member's words."""
         columns = list(zip(*partials, strict=True))
-        tables = [padded(column, self._ways.depth) for column in columns if isinstance(column[0], Rows)]
+        tables = [padded(column, self._all_reduce.depth) for column in columns if isinstance(column[0], Rows)]
         counts = [word for table in tables for rows in table for word in divmod(rows.indexes.shape[0], MAX_WORD)]
-        totals, heard = self._sum_dense(columns[: len(columns) - len(tables)], [*words, *counts])
+        totals, all_words = self._sum_dense(columns[: len(columns) - len(tables)], [*words, *counts])
         if tables:
-            said = np.array([member[len(words) :] for member in heard]).reshape(self._size, len(tables), -1, 2)
+            said = np.array([member[len(words) :] for member in all_words]).reshape(self._size, len(tables), -1, 2)
             totals += map(self._sum_rows, tables, (said @ [MAX_WORD, 1]).swapaxes(0, 1).tolist())
             self._confirm()
-        return totals, [member[: len(words)] for member in heard]
+        return totals, [member[: len(words)] for member in all_words]
 
     def share(self, data: bytearray, longest: int) -> list[bytes]:
         """Returns every member's bytes, padded."""
@@ -66,35 +68,39 @@ class Exchange:
     def _bucket_elements(self) -> int:
         return BUCKET_ELEMENTS
 
-    def _sum_dense(self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int]) -> tuple[list[tf.Tensor], Heard]:
+    def _sum_dense(
+        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int]
+    ) -> tuple[list[tf.Tensor], MemberWords]:
         """The words ride along with the first vector."""
-        total, heard = self._sum_vectors(columns[0], words)
-        return [total, *(self._sum_vectors(column, ())[0] for column in columns[1:])], heard
+        total, all_words = self._sum_vectors(columns[0], words)
+        return [total, *(self._sum_vectors(column, ())[0] for column in columns[1:])], all_words
 
     def _confirm(self) -> None:
         """Raises unless all transfers so far were whole. Through host memory, one that has returned was."""
 
-    def _sum_vectors(self, partials: Sequence[tf.Tensor], words: Sequence[int]) -> tuple[tf.Tensor, Heard]:
+    def _sum_vectors(self, partials: Sequence[tf.Tensor], words: Sequence[int]) -> tuple[tf.Tensor, MemberWords]:
         length = partials[0].shape[0]
-        way, pieces = self._way(length), []
+        algorithm, pieces = self._algorithm(length), []
         with beside(partials[0]):
             for start, count in self._buckets(length):
-                total, heard = way([span(p, start, count) for p in partials], words if start + count == length else ())
+                total, all_words = algorithm(
+                    [span(p, start, count) for p in partials], words if start + count == length else ()
+                )
                 pieces += total
-            return joined(pieces), heard
+            return joined(pieces), all_words
 
-    def _way(self, length: int) -> Callable[[list[tf.Tensor], Sequence[int]], Finished]:
-        ways, size = self._ways, self._size
+    def _algorithm(self, length: int) -> Callable[[list[tf.Tensor], Sequence[int]], BucketTotal]:
+        all_reduce, size = self._all_reduce, self._size
         if not self._exact and self._engine.has_all_reduce:
-            return ways.reduce
-        # Between two members with a block each, gathering sends no more than any other way.
-        if length * ways.depth * (size - 1) <= GATHER_ELEMENTS or (size, ways.depth) == (2, 1):
-            return ways.gather
-        return ways.scatter
+            return all_reduce.reduce
+        # Between two members with a block each, gathering sends no more than any other algorithm.
+        if length * all_reduce.depth * (size - 1) <= GATHER_ELEMENTS or (size, all_reduce.depth) == (2, 1):
+            return all_reduce.gather
+        return all_reduce.scatter
 
     def _sum_rows(self, partials: Sequence[Rows], counts: list[list[int]]) -> Rows:
         """Everyone gets all members' rows. `counts` holds the number of rows in each member's blocks."""
-        counts = [row[: len(held)] for row, held in zip(counts, self._ways.blocks, strict=True)]
+        counts = [row[: len(held)] for row, held in zip(counts, self._all_reduce.blocks, strict=True)]
         kind = type(partials[0])
         own = kind(*map(joined, zip(*partials[: self.block_count], strict=True)))
         most, shape = max(map(sum, counts)), own.values.shape[1:]
@@ -113,11 +119,11 @@ class Exchange:
             ]
             for (indexes, values), row in zip(members, counts, strict=True)
         ]
-        return self._ways.finish_tree(received)
+        return self._all_reduce.finish_tree(received)
 
     def _share(self, vector: tf.Tensor, length: int) -> list[tf.Tensor]:
         """Gathers vectors of unequal lengths, padded to `length`."""
-        with self._ways.at_engine():
+        with self._all_reduce.at_engine():
             if spare := length - vector.shape[0]:
                 vector = tf.raw_ops.Pad(input=vector, paddings=[[0, spare]])
             buckets = [self._engine.all_gather(span(vector, start, count)) for start, count in self._buckets(length)]

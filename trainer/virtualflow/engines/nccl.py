@@ -113,7 +113,8 @@ class NcclEngine:
         """Returns every member's words, and proves that all earlier transfers were whole.
 
         A rank that aborts passes on whatever its buffers held, and its peers' transfers then end with no error. But it
-        never gets as far as this call, and no buffer can hold its seal by chance, since each seal is used once.
+        never gets as far as this call. Here each member sends a seal, a number that is used once, which no buffer can
+        hold by chance.
         """
         self._confirmations += 1
         seal = self._number << 32 | self._confirmations % 2**32

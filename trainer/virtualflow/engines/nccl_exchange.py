@@ -1,12 +1,12 @@
-"""The exchange on NCCL: few and large transfers, and then the words, which confirm them."""
+"""The exchange on NCCL: a few large transfers, then a small one that carries the words and proves them whole."""
 
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from virtualflow.engines.all_reduce import ALIGNMENT, MemberWords
 from virtualflow.engines.exchange import Exchange
 from virtualflow.engines.nccl import NcclEngine
-from virtualflow.engines.ways import ALIGNMENT, Heard
 from virtualflow.step.sums import constant, joined
 
 BUCKET_ELEMENTS = 1 << 25
@@ -21,7 +21,9 @@ class NcclExchange(Exchange):
     def _bucket_elements(self) -> int:
         return BUCKET_ELEMENTS
 
-    def _sum_dense(self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int]) -> tuple[list[tf.Tensor], Heard]:
+    def _sum_dense(
+        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int]
+    ) -> tuple[list[tf.Tensor], MemberWords]:
         totals: dict[int, tf.Tensor] = {}
         with tf.device(self._engine.device):
             for indexes in _bundles([column[0] for column in columns]):

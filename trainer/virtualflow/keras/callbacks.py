@@ -4,12 +4,13 @@ from typing import Any
 
 import keras
 
+from virtualflow.codec import Tree
 from virtualflow.compat.keras_callbacks import set_batch_count
 from virtualflow.errors import FatalError
-from virtualflow.keras.attributes import load_attributes, save_attributes, watch_attributes
+from virtualflow.keras.callback_files import LoggedRows, SavedModels, files
+from virtualflow.keras.callback_state import load_attributes, save_attributes, watch_attributes
 from virtualflow.keras.display import display
-from virtualflow.keras.files import LoggedRows, SavedModels, files
-from virtualflow.task import Group, Tree
+from virtualflow.task import Group
 
 _REFUSED = ("BackupAndRestore", "OrbaxCheckpoint")
 _CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor

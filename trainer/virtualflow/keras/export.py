@@ -5,12 +5,12 @@ from pathlib import Path
 
 import keras
 
+from virtualflow.codec import Tree
 from virtualflow.compat.attachments import attached
 from virtualflow.compat.keras_metrics import all_metrics
 from virtualflow.compat.keras_saving import weights_file_groups, write_weights_file
 from virtualflow.keras.state import Variables, optimizers_of
 from virtualflow.step.effects import unique
-from virtualflow.task import Tree
 
 
 class Weights(Variables):

@@ -7,13 +7,13 @@ import keras
 
 from virtualflow import runtime
 from virtualflow.compat.attachments import attach
-from virtualflow.data.reading import Reading
+from virtualflow.data.cursor import DataCursor
 from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
-from virtualflow.keras.call import agreed, positive, with_own_randomness
+from virtualflow.keras.base_task import agreed, positive, with_own_randomness
 from virtualflow.keras.callbacks import Callbacks
-from virtualflow.keras.epochs import Fit, Schedule, plain
-from virtualflow.keras.spread import spread
+from virtualflow.keras.fit_task import FitTask, Schedule, plain
+from virtualflow.keras.stage_placement import place_stages
 from virtualflow.step.streams import Stream
 
 
@@ -75,12 +75,12 @@ def fit(
         size = positive("validation_batch_size", validation_batch_size) or batch_size
         sources["test"] = validation.open(size, validation_steps, False, stream.at("test data"), virtual_nodes)
 
-    spread(model, stages, sources["train"])
+    place_stages(model, stages, sources["train"])
     steps = steps_per_epoch or sources["train"].batches
-    listeners = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
-    result = Fit(model, Reading(sources), listeners, stream, virtual_nodes, schedule, class_weight).run()
-    listeners.stand_in_files(result["files"])
+    all_callbacks = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
+    result = FitTask(model, DataCursor(sources), all_callbacks, stream, virtual_nodes, schedule, class_weight).run()
+    all_callbacks.stand_in_files(result["files"])
     attach(model, "virtual_nodes", virtual_nodes)
-    history = listeners.history
+    history = all_callbacks.history
     history.epoch, history.history = list(result["epoch"]), plain(result["history"])
     return history

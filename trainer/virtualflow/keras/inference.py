@@ -1,4 +1,4 @@
-"""`vf.evaluate` and `vf.predict`: one sweep over the data, as a task of the elastic loop."""
+"""`vf.evaluate` and `vf.predict`: one pass over the data, as a task of the elastic loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,25 +8,26 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.codec import Tree
 from virtualflow.compat.attachments import attached
 from virtualflow.compat.keras_models import concat_predictions, evaluation_result
-from virtualflow.data.reading import Reading
+from virtualflow.data.cursor import DataCursor
 from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
-from virtualflow.keras.call import Call, agreed, positive, reportable, with_own_randomness
+from virtualflow.keras.base_task import KerasTask, agreed, positive, reportable, with_own_randomness
 from virtualflow.keras.callbacks import Callbacks
-from virtualflow.keras.memory import node_sample
-from virtualflow.keras.spread import stages_of
-from virtualflow.keras.steps import compiled_step, compiler_for, kept
-from virtualflow.keras.sweep import Step, Sweep
+from virtualflow.keras.compilation import cached_trace, compiled_step, compiler_for
+from virtualflow.keras.out_of_memory import node_sample
+from virtualflow.keras.stage_placement import stages_of
+from virtualflow.keras.step_loop import Step, StepLoop
 from virtualflow.step.batch import Batch, Source, is_composite
 from virtualflow.step.compiled import Logs, Proceed, node_inputs
 from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.lanes import Lanes
-from virtualflow.step.node import PLACE, Node
 from virtualflow.step.node_function import NodeFunction
+from virtualflow.step.node_scope import PLACE, NodeScope
 from virtualflow.step.streams import Stream
-from virtualflow.task import Group, Tree
+from virtualflow.task import Group
 from virtualflow_api.messages import Progress
 
 
@@ -46,7 +47,7 @@ class Forward:
         layout, sample = source.layout, node_sample(source, virtual_nodes)
 
         def virtual_node(place: tf.Tensor, *leaves: Any) -> Any:
-            with stages_of(model).tracing(), Node(place, None, model.variables) as node:
+            with stages_of(model).tracing(), NodeScope(place, None, model.variables) as node:
                 outputs = model.predict_step(layout.nest(leaves))
             for variable, _ in node.changes.values():
                 raise FatalError(f"{variable.path} is changed by a prediction. Change it only if training is true.")
@@ -102,7 +103,9 @@ class Predictions:
         return _joined([self._forward.nest(piece) for piece in pieces])
 
 
-class Inference(Call):
+class InferenceTask(KerasTask):
+    """One `vf.evaluate`, whose `role` is test, or one `vf.predict`."""
+
     def __init__(
         self,
         role: str,
@@ -115,8 +118,8 @@ class Inference(Call):
         limit: int | None,
     ) -> None:
         name = "evaluate" if role == "test" else role
-        super().__init__(name, model, Reading({role: source}), callbacks, stream, virtual_nodes)
-        self._sweep = self.add(Sweep(role, model, step, self.reading, callbacks, stream, virtual_nodes, limit))
+        super().__init__(name, model, DataCursor({role: source}), callbacks, stream, virtual_nodes)
+        self._loop = self.add(StepLoop(role, model, step, self.cursor, callbacks, stream, virtual_nodes, limit))
         self._period = "new"
         self.parts["position"] = self
         if isinstance(step, Predictions):
@@ -134,32 +137,32 @@ class Inference(Call):
 
     @property
     def progress(self) -> Progress:
-        metrics = {f"eval_{name}": value for name, value in self._sweep.logs.items()}
-        return Progress(metrics=reportable(metrics), examples_per_second=self.speed.at(self._sweep.examples))
+        metrics = {f"eval_{name}": value for name, value in self._loop.logs.items()}
+        return Progress(metrics=reportable(metrics), examples_per_second=self.throughput.at(self._loop.examples))
 
     def missed_hooks(self) -> list[tuple[Any, ...]]:
-        return [] if self._period == "new" else [(f"on_{self._sweep.role}_begin", {})]
+        return [] if self._period == "new" else [(f"on_{self._loop.role}_begin", {})]
 
     def enter(self, group: Group) -> None:
         super().enter(group)
         if self._period == "new":
-            self.callbacks.call(f"on_{self._sweep.role}_begin", {})
-            if self._sweep.role == "test":
+            self.callbacks.call(f"on_{self._loop.role}_begin", {})
+            if self._loop.role == "test":
                 self.model.reset_metrics()
             self._period = "running"
 
     def advance(self, group: Group) -> None:
         self.enter(group)
-        if self._sweep.advance(group):
+        if self._loop.advance(group):
             self._period = "done"
 
     def finish(self, group: Group) -> Tree:
         self.enter(group)
-        step = self._sweep.step
-        logs = {} if isinstance(step, Predictions) else self._sweep.logs
-        self.callbacks.call(f"on_{self._sweep.role}_end", logs)
+        step = self._loop.step
+        logs = {} if isinstance(step, Predictions) else self._loop.logs
+        self.callbacks.call(f"on_{self._loop.role}_end", logs)
         output = step.pieces if isinstance(step, Predictions) else logs
-        return {"output": output, "data": self.reading.save()}
+        return {"output": output, "data": self.cursor.save()}
 
 
 def _open(
@@ -195,8 +198,8 @@ def evaluate(
     if not model.compiled:
         raise FatalError("The model is not compiled. Call model.compile() before vf.evaluate().")
     step = compiled_step(model, "test", source, virtual_nodes)
-    listeners = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
-    logs = dict(Inference("test", model, source, step, listeners, stream, virtual_nodes, steps).run()["output"])
+    all_callbacks = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
+    logs = dict(InferenceTask("test", model, source, step, all_callbacks, stream, virtual_nodes, steps).run()["output"])
     return logs if return_dict else evaluation_result(model, logs)
 
 
@@ -213,9 +216,9 @@ def predict(
 ) -> Any:
     """Like `model.predict`, shared among the job's workers. Each gets all predictions, in the order of the input."""
     source, stream, virtual_nodes = _open(model, Data(x), batch_size, steps, virtual_nodes)
-    forward = kept(model, "predict", source.layout, lambda: Forward(model, source, virtual_nodes))
+    forward = cached_trace(model, "predict", source.layout, lambda: Forward(model, source, virtual_nodes))
     step = Predictions(forward, virtual_nodes)
-    listeners = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
+    all_callbacks = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
     return step.joined(
-        Inference("predict", model, source, step, listeners, stream, virtual_nodes, steps).run()["output"]
+        InferenceTask("predict", model, source, step, all_callbacks, stream, virtual_nodes, steps).run()["output"]
     )

@@ -18,18 +18,21 @@ from virtualflow.compat import keras_losses, keras_models
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.errors import FatalError
 from virtualflow.step.graphs import as_ratio
-from virtualflow.step.node import Node, Update
+from virtualflow.step.node_scope import NodeScope, Update
 
 Rule = Literal["mean", "sum", "ratio"]
+"""How nodes' values of a term combine: weighted by rows, added, or as summed numerators over summed denominators."""
 
 
 @dataclass
 class Term:
+    """One summand of the loss: an output's loss, a regularizer, or a value given to `add_loss`."""
+
     name: str
     value: tf.Tensor
     """As Keras computes it on this node's rows."""
     rule: Rule | None
-    """None if only a comparison can tell."""
+    """None if only a trial can tell. `decomposition` runs that."""
     ratio: tuple[tf.Tensor, tf.Tensor] | None = None
     trusted: bool = False
     """Whether it is known to treat examples separately."""
@@ -99,6 +102,8 @@ def _note_sparse(optimizer: keras.Optimizer, gradients: list[Any]) -> None:
 
 @dataclass
 class Objective:
+    """Takes the place of Keras's `train_step` or `test_step` on one virtual node."""
+
     model: keras.Model
     training: bool
     virtual_nodes: int
@@ -108,7 +113,7 @@ class Objective:
     terms: list[Term] = field(default_factory=list)
     """Of the last trace."""
 
-    def __call__(self, data: Any, node: Node) -> Mapping[str, Any] | None:
+    def __call__(self, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
         model = self.model
         x, y, weights = self.unpack(data)
         divisor = None
@@ -153,7 +158,7 @@ class Objective:
         return x, y, _class_weights(y, self.class_weight)
 
     def loss(
-        self, x: Any, y: Any, y_pred: Any, weights: Any, node: Node, part: Callable[[int, Term, bool], tf.Tensor]
+        self, x: Any, y: Any, y_pred: Any, weights: Any, node: NodeScope, part: Callable[[int, Term, bool], tf.Tensor]
     ) -> tf.Tensor:
         """Keras's `compute_loss`, with each term replaced by `part(index, term, whether it is the only one)`."""
         model = self.model
@@ -203,7 +208,7 @@ class Objective:
         name = "The model's compute_loss"
         return Term(name, value, "sum") if value.shape.rank else _opaque(name, value)
 
-    def _track(self, loss: tf.Tensor, node: Node, divisor: tf.Tensor | None) -> None:
+    def _track(self, loss: tf.Tensor, node: NodeScope, divisor: tf.Tensor | None) -> None:
         tracker = loss_tracker(self.model)
         rows, batch_rows = (tf.cast(count, tracker.dtype) for count in (node.rows, node.batch_rows))
         if loss.shape.rank:

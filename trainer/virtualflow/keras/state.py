@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow.step.effects import unique
 from virtualflow.step.function import Function, trace_own
-from virtualflow.task import Tree
 
 
 def _snapshot(variable: Any) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""One step: the mapping, the tree sum, random streams and the compiled functions."""
+"""One step in TensorFlow: the traced virtual node, the update, random streams, devices and stages."""

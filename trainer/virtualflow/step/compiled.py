@@ -21,8 +21,8 @@ from virtualflow.step.effects import Effects, metric_variables, unique
 from virtualflow.step.function import Function, trace
 from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.lanes import Lanes
-from virtualflow.step.node import PLACE, Node, Update
 from virtualflow.step.node_function import NodeFunction
+from virtualflow.step.node_scope import PLACE, NodeScope, Update
 from virtualflow.step.packing import Packing
 from virtualflow.step.stages import UNCUT, Stages
 from virtualflow.step.streams import Stream
@@ -35,7 +35,7 @@ from virtualflow.task import Group
 
 Logs = dict[str, Any]
 Proceed = Callable[[list[list[int]]], bool]
-StepFunction = Callable[[Any, Node], Mapping[str, Any] | None]
+StepFunction = Callable[[Any, NodeScope], Mapping[str, Any] | None]
 
 Summands = tuple[list[tf.Tensor], list[int]]
 """What a node adds to the sums, and the stage of each gradient at its end."""
@@ -53,6 +53,8 @@ def node_inputs(batch: Batch, stream: Stream, virtual_nodes: int, node: int) -> 
 
 @dataclass
 class _Pass:
+    """A function that every virtual node runs, and how its results are packed for one exchange."""
+
     function: NodeFunction
     packing: Packing
 
@@ -186,9 +188,9 @@ class CompiledStep:
         with self._stages.on(self._stages.home(variable)):
             return tf.Variable(variable.value)
 
-    def _call(self, totals: tf.Tensor | None, place: tf.Tensor, leaves: Sequence[Any]) -> tuple[Node, Logs]:
+    def _call(self, totals: tf.Tensor | None, place: tf.Tensor, leaves: Sequence[Any]) -> tuple[NodeScope, Logs]:
         model = self._model
-        with Node(place, totals, model.variables, metric_variables(model), self._earlier) as node:
+        with NodeScope(place, totals, model.variables, metric_variables(model), self._earlier) as node:
             logs = self._function(self._layout.nest(leaves), node) or {}
         if not isinstance(logs, Mapping):
             raise FatalError(f"A step returned a {type(logs).__name__}. Return a dict of metrics, or nothing.")
@@ -239,7 +241,7 @@ class CompiledStep:
     def _trace_phase(self) -> bool:
         """Adds the next phase, and tells whether it is the last."""
         index = len(self._phases)
-        node: Node
+        node: NodeScope
         effects: Effects
         last = False
 

@@ -12,7 +12,7 @@ from virtualflow.compat.keras_metrics import all_metrics, results_observed
 from virtualflow.compat.keras_models import all_layers
 from virtualflow.errors import FatalError
 from virtualflow.step.graphs import is_constant
-from virtualflow.step.node import Node
+from virtualflow.step.node_scope import NodeScope
 
 
 def unique(variables: Iterable[Any]) -> list[Any]:
@@ -23,7 +23,7 @@ def metric_variables(model: keras.Model) -> list[keras.Variable]:
     return unique(variable for metric in all_metrics(model) for variable in metric.variables)
 
 
-def averaged_tallies(model: keras.Model, node: Node) -> set[int]:
+def averaged_tallies(model: keras.Model, node: NodeScope) -> set[int]:
     """A `Mean` that is given one number a step counts steps, not examples, so the nodes share that one count."""
     means = [metric for metric in all_metrics(model) if isinstance(metric, keras.metrics.Mean)]
     return {
@@ -60,7 +60,7 @@ class Effects:
                 stack.enter_context(results_observed(metric, partial(note, metric)))
             yield
 
-    def collect(self, node: Node, logs: Mapping[str, Any]) -> list[tf.Tensor]:
+    def collect(self, node: NodeScope, logs: Mapping[str, Any]) -> list[tf.Tensor]:
         tensors = []
         averaged = averaged_tallies(self._model, node)
         known = {id(variable) for variable in metric_variables(self._model)}
@@ -92,7 +92,7 @@ class Effects:
                 tensors.append(tf.reduce_mean(tf.cast(value, tf.float32)) * tf.cast(node.share, tf.float32))
         return tensors
 
-    def _weight(self, variable: keras.Variable, node: Node) -> Any:
+    def _weight(self, variable: keras.Variable, node: NodeScope) -> Any:
         if variable.aggregation == "sum" or self._virtual_nodes == 1:
             return 1
         if variable.aggregation == "only_first_replica":

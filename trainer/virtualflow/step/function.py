@@ -34,13 +34,16 @@ def trace_own(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
 
 
 class Function:
-    """Takes arrays and tensors, and returns a flat list of tensors.
+    """Calls a traced function on arrays and tensors, and returns a flat list of tensors.
 
     TensorFlow's own way to call a traced function spends several times longer in Python than the bare operation.
     """
 
     def __init__(self, traced: Any, *, pure: bool, folds_shapes: bool = False) -> None:
-        """With `folds_shapes` it is called the usual way, which tells the graph optimiser the variables' shapes."""
+        """A `pure` function writes no variable, so after a failure it can be run again for a better message.
+
+        With `folds_shapes` it is called the usual way, which tells the graph optimiser the variables' shapes.
+        """
         self.traced = traced
         self._pure = pure
         self._captures = list(traced.captured_inputs)

@@ -1,4 +1,7 @@
-"""Running a worker's virtual nodes: side by side on CPU cores, in turn on each GPU, or through a pipeline."""
+"""Running a worker's virtual nodes: side by side on CPU cores, in turn on each GPU, or through a pipeline.
+
+A lane is a thread that runs one virtual node at a time.
+"""
 
 import contextlib
 import functools
@@ -12,7 +15,7 @@ import tensorflow as tf
 
 from virtualflow.plan.mapping import Mapping
 from virtualflow.plan.tree import fold
-from virtualflow.step.mirrors import Mirror, brought_to, current_mirror, use_mirror
+from virtualflow.step.mirrors import DeviceMirror, brought_to, current_mirror, use_mirror
 from virtualflow.step.sums import Sums, add_all
 
 T = TypeVar("T")
@@ -95,7 +98,7 @@ class Lanes:
         def on_device(index: int) -> R:
             places = mapping.nodes(index)
             run = nodes[places.start : places.stop]
-            use_mirror(Mirror(self._devices[index]) if index else None)
+            use_mirror(DeviceMirror(self._devices[index]) if index else None)
             try:
                 with tf.device(self._devices[index]):
                     return use(run, map(compute, run))

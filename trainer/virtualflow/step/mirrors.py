@@ -1,4 +1,4 @@
-"""Keeping a worker's further devices supplied, and bringing their results back.
+"""Mirroring variables from a worker's first device to its others, and bringing their results back.
 
 TensorFlow makes the host wait for a GPU before each tensor that it copies eagerly, but not for those that a traced
 function copies. So all copies between devices are traced.
@@ -17,7 +17,7 @@ from virtualflow.step.sums import Sums
 _lane = threading.local()
 
 
-class Mirror:
+class DeviceMirror:
     """Copies of variables on a further device, for one run of nodes. Each is refreshed at the run's first read."""
 
     def __init__(self, device: str) -> None:
@@ -31,7 +31,7 @@ class Mirror:
 
 
 class Copies:
-    """What one function captures, as it is on a further device."""
+    """The variables and tensors that one traced function captures, copied to a further device."""
 
     def __init__(self, captures: Sequence[tf.Tensor], variables: Sequence[tf.Variable], device: str) -> None:
         pairs = [(variable, _copy_of(variable, device)) for variable in variables]
@@ -60,12 +60,12 @@ def _copy_of(variable: tf.Variable, device: str) -> tf.Variable:
     return copies[device]
 
 
-def current_mirror() -> Mirror | None:
+def current_mirror() -> DeviceMirror | None:
     """None on the first device, where the variables themselves live."""
     return getattr(_lane, "mirror", None)
 
 
-def use_mirror(mirror: Mirror | None) -> None:
+def use_mirror(mirror: DeviceMirror | None) -> None:
     """For this thread."""
     _lane.mirror = mirror
 

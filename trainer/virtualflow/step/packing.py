@@ -1,4 +1,4 @@
-"""Many tensors as the few vectors that a group adds up."""
+"""Packing a node's many tensors into the few vectors that a group adds up: one for each type and stage."""
 
 import math
 from collections.abc import Sequence

@@ -35,6 +35,7 @@ class Stages:
         return [len(own) for own in self.layers]
 
     def home(self, variable: keras.Variable) -> int:
+        """The stage whose device holds it."""
         return self._homes.get(id(variable), 0)
 
     def on(self, stage: int) -> AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from virtualflow.compat.keras_optimizers import GradientPairs, update_steps_wrapped, without_replica_sum
-from virtualflow.step.node import Update
+from virtualflow.step.node_scope import Update
 from virtualflow.step.row_updates import subtracting_totals_once
 from virtualflow.step.sums import RepeatedRows, Rows, merged
 

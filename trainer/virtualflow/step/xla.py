@@ -25,6 +25,8 @@ _DATA_DEPENDENT = re.compile("^(Where|Unique|ListDiff|DynamicPartition|NonMaxSup
 
 @dataclass(frozen=True)
 class Compiler:
+    """The settings that decide how a step is traced and compiled."""
+
     xla: bool = False
     """Whether to use XLA wherever it has no obstacle."""
     gpu: bool = False

@@ -1,4 +1,4 @@
-"""A run of steps with their callbacks: an epoch of training, an evaluation or a prediction."""
+"""The loop over batches, with their callbacks: an epoch of training, an evaluation or a prediction."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,19 +7,22 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
+from virtualflow.codec import Tree
 from virtualflow.compat import keras_models
-from virtualflow.data.reading import Reading
+from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
-from virtualflow.keras.memory import node_sample, out_of_memory
+from virtualflow.keras.out_of_memory import node_sample, out_of_memory
 from virtualflow.step.batch import Batch
 from virtualflow.step.compiled import Logs, Proceed
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.streams import Stream
-from virtualflow.task import MAX_WORD, Group, Tree
+from virtualflow.task import MAX_WORD, Group
 
 
 class Step(Protocol):
+    """What is done with each batch."""
+
     @property
     def compiled(self) -> list[bool]:
         """For each pass over the virtual nodes, whether XLA compiles it."""
@@ -38,7 +41,7 @@ class Step(Protocol):
         """Returns None, having changed nothing, if `proceed` declines when it sees all members' `words`."""
 
 
-class Sweep:
+class StepLoop:
     """A part of the training state. `role` is train, test or predict.
 
     The callbacks that come before a step run before its exchange, which may be interrupted. `_announced` records that
@@ -50,7 +53,7 @@ class Sweep:
         role: str,
         model: keras.Model,
         step: Step,
-        reading: Reading,
+        cursor: DataCursor,
         callbacks: Callbacks,
         stream: Stream,
         virtual_nodes: int,
@@ -59,16 +62,16 @@ class Sweep:
         self.role = role
         self.step = step
         self._model = model
-        self._reading = reading
+        self._cursor = cursor
         self._callbacks = callbacks
         self._stream = stream.at(role)
-        self._source = reading.sources[role]
+        self._source = cursor.sources[role]
         self._virtual_nodes = virtual_nodes
         self._limit = limit
         self.index = 0
-        """Steps in this sweep."""
+        """Steps in the current epoch, evaluation or prediction."""
         self.steps = 0
-        """Steps in all sweeps of the call."""
+        """Steps in the whole call."""
         self.examples = 0
         self.logs: dict[str, Any] = {}
         self._announced = False
@@ -115,11 +118,11 @@ class Sweep:
         self.step.rehearse(node_sample(self._source, self._virtual_nodes))
 
     def advance(self, group: Group) -> bool:
-        """Runs one tick, and tells whether it ended the sweep."""
+        """Runs one step, or agrees with the group to stop. Tells whether the epoch, evaluation or prediction is over."""
         stopping = self.stop_flag and self.index > 0 and not self._announced
         if not stopping:
             self._announce()
-        batch = self._reading.read(self.role, group.nodes)
+        batch = self._cursor.read(self.role, group.nodes)
         votes: list[int] = []
 
         def proceed(words: list[list[int]]) -> bool:
@@ -132,10 +135,10 @@ class Sweep:
             logs = self.step.run(group, batch, self._stream.at(self.steps), words, proceed)
         except tf.errors.ResourceExhaustedError as error:
             raise out_of_memory(error, self._source, self._virtual_nodes, self.step.rehearse) from error
-        ran_out = self._reading.consume(self.role)
+        ran_out = self._cursor.consume(self.role)
         if logs is None:
             if not all(votes):
-                self._announce()  # As the members that did not know have done.
+                self._announce()  # Members that had not voted to stop ran these callbacks, and all must agree.
             self._announced, self.stop_flag, self.index = False, True, 0
             return True
         self._announced, self.logs = False, logs

@@ -1,4 +1,4 @@
-"""Where `stages` cuts a model."""
+"""Partitioning a model's layers into pipeline stages, as `vf.fit(stages=...)` asks."""
 
 import bisect
 import difflib
@@ -14,13 +14,14 @@ from virtualflow.errors import FatalError
 from virtualflow.step.effects import unique
 
 _WHOLE = 10**6
+"""Costs are counted in millionths of the model's, as integers, so that all workers cut in the same places."""
 
 
 def has_graph(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Sequential | keras.Function)
 
 
-def cut(model: keras.Model, stages: Any) -> list[list[keras.Layer]]:
+def partition(model: keras.Model, stages: Any) -> list[list[keras.Layer]]:
     """Takes the names of the layers to cut after, or a number of stages. Returns each stage's layers."""
     layers = unique(_layers(model))
     if isinstance(stages, list | tuple) and all(isinstance(name, str) for name in stages):

@@ -12,11 +12,11 @@ from virtualflow.compat.attachments import attached_or_set
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_models import all_layers, made_under_strategy
 from virtualflow.errors import FatalError
-from virtualflow.keras.custom import check_losses_are_means, overridden_step
-from virtualflow.keras.memory import node_sample, out_of_memory
+from virtualflow.keras.custom_steps import check_losses_are_means, overridden_step
+from virtualflow.keras.decomposition import find_rules
 from virtualflow.keras.objective import Objective, overrides
-from virtualflow.keras.splits import find_rules
-from virtualflow.keras.spread import stages_of
+from virtualflow.keras.out_of_memory import node_sample, out_of_memory
+from virtualflow.keras.stage_placement import stages_of
 from virtualflow.step.batch import Source
 from virtualflow.step.compiled import CompiledStep, StepFunction
 from virtualflow.step.xla import PLAIN, Compiler
@@ -33,7 +33,7 @@ class _Traces:
         self.by_kind: dict[str, tuple[Any, Any]] = {}
 
 
-def kept(model: keras.Model, kind: str, settings: Any, make: Callable[[], T]) -> T:
+def cached_trace(model: keras.Model, kind: str, settings: Any, make: Callable[[], T]) -> T:
     """Calls `make`, unless it has been called with equal settings since the model was compiled or frozen."""
     traces = attached_or_set(model, "traces", _Traces())
 
@@ -109,6 +109,6 @@ def compiled_step(
 
     settings = source.layout, virtual_nodes, dict(class_weight or {}), getattr(model, "optimizer", None)
     try:
-        return kept(model, kind, settings, make)
+        return cached_trace(model, kind, settings, make)
     except tf.errors.ResourceExhaustedError as error:
         raise out_of_memory(error, source, virtual_nodes) from error

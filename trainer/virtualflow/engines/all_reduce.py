@@ -1,7 +1,8 @@
-"""Three ways to finish the sum of one bucket across workers. The first two give the tree's bits.
+"""Three all-reduce algorithms for one bucket. The first two add in the fixed order of `plan.tree`, so they are exact.
 
-Each takes this worker's partial sums, one for each block of the tree that it holds whole, and some words. It returns
-the total in pieces, and every member's words. For W workers that hold one block each, a bucket of N bytes costs each:
+Each takes this worker's partial sums, one for each block (a whole subtree of virtual nodes) that it holds, and some
+words (small integers, such as a vote to stop). It returns the total in pieces, and every member's words.
+For W workers that hold one block each, a bucket of N bytes costs each:
 
     gather    (W - 1) N      in one round trip
     scatter   2 N (W - 1)/W  as a ring does, in two
@@ -24,8 +25,9 @@ ALIGNMENT = 16
 """TensorFlow cuts a tensor without copying it at multiples of this many elements."""
 
 T = TypeVar("T")
-Heard = list[list[int]]
-Finished = tuple[list[tf.Tensor], Heard]
+MemberWords = list[list[int]]
+"""Each member's words, by rank."""
+BucketTotal = tuple[list[tf.Tensor], MemberWords]
 
 
 def padded(items: Sequence[T], count: int) -> list[T]:
@@ -33,7 +35,7 @@ def padded(items: Sequence[T], count: int) -> list[T]:
     return [*items, *[items[-1]] * (count - len(items))]
 
 
-class Ways:
+class AllReduce:
     def __init__(self, engine: Engine, mapping: Mapping, rank: int) -> None:
         self._engine = engine
         self._rank = rank
@@ -47,20 +49,21 @@ class Ways:
         """Surrounds what only cuts and joins. Sums stay on the worker's own device, which has its own rounding."""
         return tf.device(self._engine.device) if self._has_gpus else nullcontext()
 
-    def gather(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
+    def gather(self, bucket: list[tf.Tensor], words: Sequence[int]) -> BucketTotal:
         """Everyone gets all partial sums, and finishes the whole tree."""
-        rows, heard = self._all_gather(padded(bucket, self.depth), words)
-        return [self.finish_tree([_cut(row, self.depth) for row in rows])], heard
+        rows, all_words = self._all_gather(padded(bucket, self.depth), words)
+        return [self.finish_tree([_cut(row, self.depth) for row in rows])], all_words
 
-    def scatter(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
+    def scatter(self, bucket: list[tf.Tensor], words: Sequence[int]) -> BucketTotal:
         """Each member gets all partial sums of one slice, finishes the tree for it, and shares the result."""
         grids = [tf.raw_ops.Reshape(tensor=_divisible(p, self._size), shape=constant(self._size, -1)) for p in bucket]
         with self.at_engine():
             rows = self._engine.all_to_all(joined(padded(grids, self.depth), axis=1))
-        slices, heard = self._all_gather([self.finish_tree([_cut(row, self.depth) for row in rows])], words)
-        return _trimmed(slices, bucket[0].shape[0]), heard
+        slices, all_words = self._all_gather([self.finish_tree([_cut(row, self.depth) for row in rows])], words)
+        return _trimmed(slices, bucket[0].shape[0]), all_words
 
-    def reduce(self, bucket: list[tf.Tensor], words: Sequence[int]) -> Finished:
+    def reduce(self, bucket: list[tf.Tensor], words: Sequence[int]) -> BucketTotal:
+        """Each member writes its words into its own slot of a tail of zeros, so that the sum also gathers them."""
         [vector] = bucket
         if not words:
             return [self._engine.all_reduce(vector)], []
@@ -68,8 +71,8 @@ class Ways:
         places[self._rank] = words
         with self.at_engine():
             total = self._engine.all_reduce(joined([vector, places.ravel()]))
-            heard = np.asarray(span(total, vector.shape[0], places.size)).reshape(places.shape)
-            return [span(total, 0, vector.shape[0])], heard.astype(int).tolist()
+            all_words = np.asarray(span(total, vector.shape[0], places.size)).reshape(places.shape)
+            return [span(total, 0, vector.shape[0])], all_words.astype(int).tolist()
 
     def finish_tree(self, partials: Sequence[Sequence[tf.Tensor | Rows]]) -> tf.Tensor | Rows:
         """Takes each member's partial sums, with any padding."""
@@ -78,7 +81,7 @@ class Ways:
         [(_, total)] = fold(sums, self._virtual_nodes, add)
         return total
 
-    def _all_gather(self, vectors: list[tf.Tensor], words: Sequence[int]) -> Finished:
+    def _all_gather(self, vectors: list[tf.Tensor], words: Sequence[int]) -> BucketTotal:
         with self.at_engine():
             if not words:
                 return self._engine.all_gather(joined(vectors)), []
@@ -86,8 +89,8 @@ class Ways:
             tail = np.zeros(len(words) + -(length + len(words)) % ALIGNMENT, np.float32)
             tail[: len(words)] = words
             rows = self._engine.all_gather(joined([*vectors, tail]))
-            heard = [np.asarray(span(row, length, len(words))).astype(int).tolist() for row in rows]
-            return [span(row, 0, length) for row in rows], heard
+            all_words = [np.asarray(span(row, length, len(words))).astype(int).tolist() for row in rows]
+            return [span(row, 0, length) for row in rows], all_words
 
 
 def _cut(vector: tf.Tensor, parts: int) -> list[tf.Tensor]:

@@ -12,7 +12,7 @@ from virtualflow.errors import FatalError
 from virtualflow.keras.objective import Objective, Term
 from virtualflow.step.batch import Batch, Source, gather, rows_of
 from virtualflow.step.compiled import CompiledStep
-from virtualflow.step.node import Node, Update, current_node
+from virtualflow.step.node_scope import NodeScope, Update, current_node
 from virtualflow.step.streams import Stream
 
 _REPEATS = 8
@@ -71,7 +71,7 @@ def check_losses_are_means(step: CompiledStep, source: Source) -> None:
             runtime.current().warn("SummedLoss", message)
 
 
-def overridden_step(objective: Objective, data: Any, node: Node) -> Mapping[str, Any] | None:
+def overridden_step(objective: Objective, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
     """Runs the model's own step, and checks that the compiled losses that it uses are means over examples."""
     model = objective.model
     terms: list[Term] = []

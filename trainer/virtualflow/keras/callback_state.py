@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import codec
+from virtualflow.codec import Tree
 from virtualflow.compat.attachments import attach, attached, is_attachment
 from virtualflow.compat.keras_callbacks import PER_WORKER_ATTRIBUTES, restore_attribute
-from virtualflow.task import Tree
 
 _DATA_BYTES = 1 << 20
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
@@ -107,6 +107,8 @@ def _refill(kind: str, contents: list[Tree], old: Any) -> Any:
 
 
 class _FirstSeen:
+    """A callback's attributes before training, against which changes are found."""
+
     def __init__(self, owner: Any) -> None:
         # Large arrays are taken for data that the callback only reads, until it replaces them.
         self.data = {n: v for n, v in vars(owner).items() if isinstance(v, np.ndarray) and v.nbytes > _DATA_BYTES}

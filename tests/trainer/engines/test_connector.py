@@ -1,6 +1,6 @@
 import pytest
 
-from virtualflow.engines.choice import why_not_nccl
+from virtualflow.engines.connector import why_not_nccl
 from virtualflow.errors import FatalError
 from virtualflow.protocol.board_messages import Hello
 

@@ -1,4 +1,6 @@
-"""Where it cannot be known how a loss or metric splits over virtual nodes, a small batch is tried whole and in pieces.
+"""Finding how a user's loss or metric on a batch decomposes into its values on the batch's parts.
+
+A small batch is tried whole and in pieces, and the results are compared.
 
 Keras sums what `add_loss` is given, so a value may be a mean or a sum over the batch, and a wrong guess would be off by
 the number of nodes. It may also be neither.
@@ -20,11 +22,11 @@ from virtualflow.compat.keras_metrics import all_metrics, compiled_metrics, loss
 from virtualflow.compat.keras_models import all_layers, forward, using_moving_statistics
 from virtualflow.errors import FatalError
 from virtualflow.keras.objective import Objective, Rule, Term, from_keras
-from virtualflow.keras.spread import stages_of
+from virtualflow.keras.stage_placement import stages_of
 from virtualflow.step.batch import Source, gather, rows_of
 from virtualflow.step.effects import averaged_tallies, metric_variables
 from virtualflow.step.function import trace
-from virtualflow.step.node import PLACE, Node
+from virtualflow.step.node_scope import PLACE, NodeScope
 
 _ROWS = 8
 _COUPLED = (
@@ -39,7 +41,9 @@ class _Trial:
     terms: list[list[float]]
     """For each term its value, then its numerator and denominator if it has them."""
     tallies: dict[int, Any]
+    """The value of each metric's variable, by its `id`, after one update."""
     twice: dict[int, Any]
+    """The same after a second update with the same rows."""
 
 
 def _doubtful_metrics(model: keras.Model) -> list[keras.Metric]:
@@ -50,6 +54,8 @@ def _doubtful_metrics(model: keras.Model) -> list[keras.Metric]:
 
 
 class _Probe:
+    """Computes the loss terms and the metrics on chosen rows of a sample, and changes nothing."""
+
     def __init__(self, objective: Objective, source: Source, training: bool) -> None:
         self.terms: list[Term] = []
         self.averaged: set[int] = set()
@@ -72,7 +78,7 @@ class _Probe:
             self.terms.append(term)
             return term.value
 
-        with Node(place, None, model.variables, metric_variables(model)) as node:
+        with NodeScope(place, None, model.variables, metric_variables(model)) as node:
             x, y, weights = objective.unpack(self._layout.nest(leaves))
             y_pred = forward(model, x, self._training)
             objective.loss(x, y, y_pred, weights, node, note)
@@ -92,6 +98,8 @@ class _Probe:
 
 
 class _Comparison:
+    """The sample whole, whole again with another random key, and split in two at two places."""
+
     def __init__(self, probe: _Probe, model: keras.Model) -> None:
         self._probe = probe
         rows = range(max(probe.rows, _ROWS))

@@ -20,9 +20,9 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.codec import Tree
 from virtualflow.compat.keras_callbacks import csv_row, forget_csv_columns, saves_redirected
 from virtualflow.compat.keras_saving import is_remote_path
-from virtualflow.task import Tree
 
 
 def _signature(data: bytes) -> int:
@@ -98,6 +98,7 @@ class Files:
         self.place(self._patterns, only_over_older=True)
 
     def place(self, keys: Iterable[str], only_over_older: bool = False) -> None:
+        """Writes each latest file to this worker's disk, unless it is there already."""
         for key, name in self.names(keys).items():
             path, latest = os.path.join(self._folder(key), name), self._latest[key]
             found = None if path in self._stand_ins else _read(path)

@@ -45,6 +45,8 @@ class EngineConnection:
 
 
 class Engines:
+    """Every worker has an engine through host memory. A group uses NCCL instead if all its members can."""
+
     def __init__(self, worker: ElasticWorker, lanes: Lanes) -> None:
         config = worker.config
         self._worker = worker

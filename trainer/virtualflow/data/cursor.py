@@ -1,18 +1,21 @@
-"""How far a call has read its sources, and how a newcomer gets there."""
+"""How far a `vf` call has read its data, and how a worker that joins later gets to the same place.
+
+A position is a turn, which counts the passes over a source, and the index of a batch in that turn.
+"""
 
 import weakref
 from collections.abc import Callable, Mapping
 
 from virtualflow import runtime
+from virtualflow.codec import Tree
 from virtualflow.step.batch import Batch, Source
 from virtualflow.step.streams import globals_kept
-from virtualflow.task import Tree
 
 _NO_NODES = range(0)
 
 
-class Reading:
-    """A part of the training state. A source has a role: train, test or predict."""
+class DataCursor:
+    """The position in each source, as a part of the training state. A source's role is train, test or predict."""
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self.sources = sources
@@ -32,7 +35,7 @@ class Reading:
 
     def read(self, role: str, nodes: range) -> Batch:
         if self._behind:
-            self.wind(self.save())
+            self.replay_to(self.save())
             self._behind = False
         turn, index = self._at[role]
         self._reached[role] = turn, index + 1
@@ -54,7 +57,7 @@ class Reading:
             if self.sources[role].replayed:
                 self._ended += ((role, turn, index),)
 
-    def wind(self, saved: Tree) -> None:
+    def replay_to(self, saved: Tree) -> None:
         """Reads what the group has read, since a shuffle or an augmentation may remember it."""
         for role, turn, length in self._unread(saved):
             self._reached[role] = turn, length
@@ -79,7 +82,7 @@ class Reading:
                 return
             if gap is None:
                 _warn_of_replay(batches)
-            self.wind(saved)
+            self.replay_to(saved)
             done, gap = batches, batches - done
 
     def close(self, final: Tree = None) -> None:
@@ -91,21 +94,21 @@ class Reading:
             source.close()
 
 
-_by_job: "weakref.WeakKeyDictionary[object, list[tuple[Reading, Tree]]]" = weakref.WeakKeyDictionary()
+_by_job: "weakref.WeakKeyDictionary[object, list[tuple[DataCursor, Tree]]]" = weakref.WeakKeyDictionary()
 
 
-def _skipped() -> list[tuple[Reading, Tree]]:
+def _skipped() -> list[tuple[DataCursor, Tree]]:
     return _by_job.setdefault(runtime.current(), [])
 
 
 def replay_skipped() -> None:
     """Reads what finished calls have read, before a new call opens a dataset that may share their past."""
     while _skipped():
-        reading, final = _skipped().pop(0)
+        cursor, final = _skipped().pop(0)
         _warn_of_replay(_batches(final))
         with globals_kept():
-            reading.wind(final)
-            reading.close()
+            cursor.replay_to(final)
+            cursor.close()
 
 
 def _batches(saved: Tree) -> int:

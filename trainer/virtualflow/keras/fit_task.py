@@ -8,20 +8,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.codec import Tree
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_optimizers import optimized_variables
-from virtualflow.data.reading import Reading
+from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import FatalError
-from virtualflow.keras.call import Call, reportable
+from virtualflow.keras.base_task import KerasTask, reportable
+from virtualflow.keras.callback_files import files
 from virtualflow.keras.callbacks import Callbacks
-from virtualflow.keras.files import files
+from virtualflow.keras.compilation import compiled_step
 from virtualflow.keras.fingerprint import describe_loss, describe_optimizers
 from virtualflow.keras.state import Variables, digest, optimizers_of
-from virtualflow.keras.steps import compiled_step
-from virtualflow.keras.sweep import Sweep
+from virtualflow.keras.step_loop import StepLoop
 from virtualflow.step.effects import metric_variables, unique
 from virtualflow.step.streams import Stream
-from virtualflow.task import Group, Tree
+from virtualflow.task import Group
 from virtualflow_api.messages import Progress
 
 
@@ -37,13 +38,13 @@ class Schedule:
         return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
 
 
-class Fit(Call):
-    """An epoch has the periods new, train, validate and vote, in which the members agree whether to go on."""
+class FitTask(KerasTask):
+    """One `vf.fit`. An epoch has the periods new, train, validate and vote. In the last, all agree whether to go on."""
 
     def __init__(
         self,
         model: keras.Model,
-        reading: Reading,
+        cursor: DataCursor,
         callbacks: Callbacks,
         stream: Stream,
         virtual_nodes: int,
@@ -52,15 +53,15 @@ class Fit(Call):
     ) -> None:
         steps = {
             role: compiled_step(model, role, source, virtual_nodes, class_weight if role == "train" else None)
-            for role, source in reading.sources.items()
+            for role, source in cursor.sources.items()
         }
-        super().__init__("fit", model, reading, callbacks, stream, virtual_nodes)
+        super().__init__("fit", model, cursor, callbacks, stream, virtual_nodes)
         self.subject = model
         self._schedule = schedule
         limits = {"train": schedule.steps_per_epoch, "test": schedule.validation_steps}
         for role, step in steps.items():
-            self.add(Sweep(role, model, step, reading, callbacks, stream, virtual_nodes, limits[role]))
-        self._train = self.sweeps[0]
+            self.add(StepLoop(role, model, step, cursor, callbacks, stream, virtual_nodes, limits[role]))
+        self._train = self.loops[0]
         self._step = steps["train"]
         self._optimizers = self._step.optimizers
         self._epoch = schedule.epochs.start
@@ -95,14 +96,14 @@ class Fit(Call):
 
     @property
     def progress(self) -> Progress:
-        batches = self.reading.sources["train"].batches
+        batches = self.cursor.sources["train"].batches
         per_epoch = self._schedule.steps_per_epoch or batches
         total = per_epoch and per_epoch * len(self._schedule.epochs)
         return Progress(
             step=self._train.steps,
             total_steps=self._train.steps if self.done else total,
             metrics=reportable(self._logs | self._train.logs),
-            examples_per_second=self.speed.at(self._train.examples),
+            examples_per_second=self.throughput.at(self._train.examples),
             digest=self._digest,
         )
 
@@ -146,24 +147,24 @@ class Fit(Call):
             if self._train.advance(group):
                 self._end_training()
         elif self._period == "validate":
-            if self.sweeps[1].advance(group):
+            if self.loops[1].advance(group):
                 self._end_validation()
         else:
             self._vote(group)
 
     def _end_training(self) -> None:
         self._logs = dict(self._train.logs)
-        if len(self.sweeps) > 1 and self._schedule.validates(self._epoch):
+        if len(self.loops) > 1 and self._schedule.validates(self._epoch):
             self._period = "validate"
-            self.sweeps[1].stop_flag = False
+            self.loops[1].stop_flag = False
             self.callbacks.call("on_test_begin", {})
             self.model.reset_metrics()
         else:
             self._end_epoch()
 
     def _end_validation(self) -> None:
-        self.reading.restart("test")
-        logs = dict(self.sweeps[1].logs)
+        self.cursor.restart("test")
+        logs = dict(self.loops[1].logs)
         self.callbacks.call("on_test_end", logs)
         self._logs |= {f"val_{name}": value for name, value in logs.items()}
         self._end_epoch()
@@ -199,7 +200,7 @@ class Fit(Call):
         return {
             "epoch": list(history.epoch),
             "history": plain(history.history),
-            "data": self.reading.save(),
+            "data": self.cursor.save(),
             "files": placed,
         }
 

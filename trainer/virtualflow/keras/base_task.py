@@ -11,26 +11,27 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import keras
 
 from virtualflow import numerics, runtime
+from virtualflow.codec import Tree
 from virtualflow.compat.keras_models import all_layers
 from virtualflow.compat.keras_variables import make_global_seed_generator
-from virtualflow.data.reading import Reading
+from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
+from virtualflow.keras.compilation import refuse_unsplittable
 from virtualflow.keras.export import Weights
 from virtualflow.keras.fingerprint import describe_model
-from virtualflow.keras.spread import stages_of
+from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.state import Checksum, Variables
-from virtualflow.keras.steps import refuse_unsplittable
-from virtualflow.keras.sweep import Sweep
+from virtualflow.keras.step_loop import StepLoop
 from virtualflow.step.effects import metric_variables
 from virtualflow.step.streams import Stream, globals_kept
-from virtualflow.task import Group, Part, Tree
+from virtualflow.task import Group, Part
 from virtualflow_api.messages import MAX_METRICS
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SPEED_SECONDS = 5.0
+_THROUGHPUT_SECONDS = 5.0
 
 
 def positive(name: str, value: Any) -> int | None:
@@ -52,12 +53,16 @@ def agreed(name: str, given: Any, field: str, of_job: int | None) -> int | None:
 
 
 def reportable(logs: Mapping[str, Any]) -> dict[str, float]:
+    """The logs that fit into a job's status: finite numbers, the loss first."""
     finite = [(name[:64], value) for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)]
     return dict(sorted(finite, key=lambda item: item[0] != "loss")[:MAX_METRICS])
 
 
 def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Callable[Concatenate[keras.Model, P], T]:
-    """A newcomer skips finished calls, so what a call draws from `random` and `numpy.random` must leave no trace."""
+    """Seeds `random` and `numpy.random` for a call, and restores them after it.
+
+    A worker that joins later skips finished calls, and the script must draw the same numbers there as on the others.
+    """
 
     @functools.wraps(call)
     def wrapper(model: keras.Model, *arguments: P.args, **options: P.kwargs) -> T:
@@ -78,7 +83,7 @@ def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Calla
     return wrapper
 
 
-class Speed:
+class ThroughputMeter:
     """Examples a second, over the last few seconds."""
 
     def __init__(self) -> None:
@@ -86,65 +91,71 @@ class Speed:
 
     def at(self, examples: int) -> float | None:
         now = time.monotonic()
-        if not self._marks or now - self._marks[-1][0] > _SPEED_SECONDS:
+        if not self._marks or now - self._marks[-1][0] > _THROUGHPUT_SECONDS:
             self._marks = [*self._marks[-1:], (now, examples)]
         since, before = self._marks[0]
         return (examples - before) / (now - since) if examples > before and now > since else None
 
 
-class Call:
-    """Subclasses add `advance`, `done`, `progress` and `finish`, and name the hooks that a newcomer has missed."""
+class KerasTask:
+    """A `Task` on a Keras model. Subclasses add `advance`, `done`, `progress`, `finish` and `missed_hooks`."""
 
     subject: object | None = None
 
     def __init__(
-        self, name: str, model: keras.Model, reading: Reading, callbacks: Callbacks, stream: Stream, virtual_nodes: int
+        self,
+        name: str,
+        model: keras.Model,
+        cursor: DataCursor,
+        callbacks: Callbacks,
+        stream: Stream,
+        virtual_nodes: int,
     ) -> None:
         self.model = model
-        self.reading = reading
+        self.cursor = cursor
         self.callbacks = callbacks
         self.virtual_nodes = virtual_nodes
-        self.sweeps: list[Sweep] = []
-        self.speed = Speed()
+        self.loops: list[StepLoop] = []
+        self.throughput = ThroughputMeter()
         self.parts: dict[str, Part] = {
             "model": Weights(model),
             "metrics": Variables("metrics", metric_variables(model)),
-            "data": reading,
+            "data": cursor,
             "callbacks": callbacks,
         }
         self.fingerprint = {
             "call": name,
             "model": describe_model(model),
-            "data size": ", ".join(f"{role}: {source.size}" for role, source in reading.sources.items()),
-            "batch size": ", ".join(str(source.batch_size) for source in reading.sources.values()),
+            "data size": ", ".join(f"{role}: {source.size}" for role, source in cursor.sources.items()),
+            "batch size": ", ".join(str(source.batch_size) for source in cursor.sources.values()),
             "virtual nodes": str(virtual_nodes),
             "layers in each stage": str(stages_of(model).sizes),
             "seed": str(stream.path[0]),
             "exact": str(runtime.current().exact),
         }
 
-    def add(self, sweep: Sweep) -> Sweep:
-        self.sweeps.append(sweep)
-        self.parts[f"{sweep.role}_steps"] = sweep
+    def add(self, loop: StepLoop) -> StepLoop:
+        self.loops.append(loop)
+        self.parts[f"{loop.role}_steps"] = loop
         # Only workers with equal numerics share this name, and those must not differ in what they compile.
-        self.fingerprint[f"XLA for {sweep.role} under {numerics.key()}"] = str(sweep.step.compiled)
-        return sweep
+        self.fingerprint[f"XLA for {loop.role} under {numerics.key()}"] = str(loop.step.compiled)
+        return loop
 
     @property
     def bookmark(self) -> Tree:
-        return self.reading.save()
+        return self.cursor.save()
 
     def prepare(self, ahead: Callable[[], Tree]) -> None:
-        for sweep in self.sweeps:
-            sweep.try_out(runtime.current().lanes)
-        self.reading.catch_up(ahead)
+        for loop in self.loops:
+            loop.try_out(runtime.current().lanes)
+        self.cursor.catch_up(ahead)
 
     def rehearse(self) -> None:
-        self.sweeps[0].rehearse()
+        self.loops[0].rehearse()
         runtime.current().lanes.finish()
 
     def checksum(self) -> int | None:
-        logs = [reportable(sweep.logs) for sweep in self.sweeps]
+        logs = [reportable(loop.logs) for loop in self.loops]
         return self._checksum() ^ zlib.crc32(repr(logs).encode())
 
     @functools.cached_property
@@ -166,6 +177,7 @@ class Call:
         self.callbacks.follow(group)
 
     def missed_hooks(self) -> list[tuple[Any, ...]]:
+        """The callback hooks, with arguments, that began the fit, epoch or test which a newcomer enters midway."""
         raise NotImplementedError
 
     def run(self) -> Tree:
@@ -174,5 +186,5 @@ class Call:
             with runtime.current().lanes.through(len(stages_of(self.model))):
                 result = runtime.current().run(self, self.virtual_nodes)  # type: ignore[arg-type]
         finally:
-            self.reading.close(result["data"])
+            self.cursor.close(result["data"])
         return result

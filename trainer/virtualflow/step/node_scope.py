@@ -19,7 +19,7 @@ PLACE = tf.TensorSpec([5], tf.int64)
 """A node's place in a step: two words of random key, its rows, the global batch's rows, and its index."""
 
 
-class Seeded(keras.StatelessScope):
+class SeededScope(keras.StatelessScope):
     """Makes every Keras seed generator draw from `key`. `known` generators are part of the training state."""
 
     def __init__(self, key: tf.Tensor, known: Iterable[keras.Variable] = ()) -> None:
@@ -67,8 +67,12 @@ class Update:
     denominator: tf.Tensor | None
 
 
-class Node(Seeded):
-    """`earlier[i]` holds the weights as they were before update i, for each update that this step has made so far."""
+class NodeScope(SeededScope):
+    """Collects all that one virtual node would write: gradients, metrics' tallies, and changes to other variables.
+
+    `totals` holds the answers to `total`, in the order of its calls. `earlier[i]` holds the weights as they were before
+    update i, for each update that this step has made so far.
+    """
 
     def __init__(
         self,
@@ -152,6 +156,6 @@ class Node(Seeded):
             self.changes[id(variable)] = variable, tf.stop_gradient(value - self._stored(variable))
 
 
-def current_node() -> Node | None:
+def current_node() -> NodeScope | None:
     scope = current_scope()
-    return scope if isinstance(scope, Node) else None
+    return scope if isinstance(scope, NodeScope) else None

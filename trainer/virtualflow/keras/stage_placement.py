@@ -13,7 +13,7 @@ from virtualflow.compat.keras_models import all_layers, forget_traced_steps
 from virtualflow.compat.keras_optimizers import optimized_variables
 from virtualflow.compat.keras_variables import replace_storage
 from virtualflow.errors import FatalError
-from virtualflow.keras.cuts import cut, has_graph
+from virtualflow.keras.partitioning import has_graph, partition
 from virtualflow.keras.state import optimizers_of
 from virtualflow.step.batch import Source
 from virtualflow.step.stages import UNCUT, Stages
@@ -25,8 +25,8 @@ def stages_of(model: keras.Model) -> Stages:
     return stages
 
 
-def spread(model: keras.Model, cuts: Any, source: Source) -> None:
-    """With no `cuts`, a model that was spread before returns to the first device."""
+def place_stages(model: keras.Model, cuts: Any, source: Source) -> None:
+    """`cuts` is `vf.fit`'s `stages`. With None, a model that an earlier call cut returns to the first device."""
     if cuts is None and not stages_of(model):
         return
     devices, stages = runtime.current().devices, UNCUT
@@ -37,7 +37,7 @@ def spread(model: keras.Model, cuts: Any, source: Source) -> None:
                 "have no known order. Build it as keras.Model(inputs, outputs)."
             )
         _build(model, source)
-        if len(layers := cut(model, cuts)) > 1:
+        if len(layers := partition(model, cuts)) > 1:
             stages = Stages(layers, devices)
     attach(model, "stages", stages)
     homes = stages.devices or devices
@@ -56,7 +56,7 @@ def _variables(model: keras.Model, stages: Stages) -> Iterator[tuple[keras.Varia
     """An optimizer that is built later makes its state beside each weight by itself."""
     yield from ((weight, stages.home(weight)) for weight in model.weights)
     for optimizer in optimizers_of(model):
-        # Only its name ties a slot to its weight.
+        # Only its name ties an optimizer's variable, such as a momentum, to the weight that it belongs to.
         weights = {f"{weight.path.replace('/', '_')}_": weight for weight in optimized_variables(optimizer)}
         for slot in optimizer.variables:
             owners = [name for name in weights if slot.name.startswith(name) and weights[name].shape == slot.shape]
