@@ -25,7 +25,8 @@ $(INSTALLED): $(REQUIREMENTS)
 PACKAGES_cuda := --constraint requirements/pins.txt --editable '.[cuda]'
 PACKAGES_oldest := --resolution lowest-direct --editable .
 PACKAGES_newest := --upgrade --editable .
-TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/dev.txt) tensorboard
+# With no lower bound, the oldest TensorBoard would be chosen, and would rule out the oldest TensorFlow.
+TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/dev.txt) 'tensorboard>=2.19'
 
 .venv-%/.installed: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
