@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import virtualflow as vf
+import virtualflow.public
 from virtualflow import numerics
 from virtualflow.compat import versions
 from virtualflow.engines.nccl import NcclEngine

@@ -1,6 +1,6 @@
 """The inner steps of a Keras optimizer's `apply`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -16,6 +16,17 @@ GradientPairs = Sequence[tuple[Any, tf.Variable]]
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that it was built for, in their order."""
     return list(optimizer._trainable_variables)
+
+
+def slot_owners(optimizer: keras.Optimizer) -> Iterator[tuple[keras.Variable, keras.Variable | None]]:
+    """Each of its own variables, such as a momentum, with the weight that it belongs to, if any.
+
+    Assumes that such a variable's name starts with its weight's path, since nothing else ties the two.
+    """
+    weights = {f"{weight.path.replace('/', '_')}_": weight for weight in optimized_variables(optimizer)}
+    for slot in optimizer.variables:
+        owners = [name for name in weights if slot.name.startswith(name) and weights[name].shape == slot.shape]
+        yield slot, weights[max(owners, key=len)] if owners else None
 
 
 def learning_rate_source(optimizer: keras.Optimizer) -> Any:

@@ -6,7 +6,7 @@ from functools import reduce
 
 TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 15), (3, 16))}
 
-# A test holds the next two equal to what the source of this package uses.
+# A test holds these two tables equal to what the source uses. The two raw operations are public, but recent.
 PRIVATE_NAMES = {
     "tensorflow.python.pywrap_tfe": "TFE_NewContext TFE_NewContextOptions TFE_ContextOptionsSetConfig "
     "TFE_DeleteContextOptions TFE_EnableCollectiveOps TFE_AbortCollectiveOps TFE_FromDlpackCapsule TFE_Py_Execute",

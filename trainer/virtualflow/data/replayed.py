@@ -152,7 +152,7 @@ class Replayed:
 
 
 def _present(spec: tf.TypeSpec) -> tf.TypeSpec | None:
-    return None if type(spec).__name__ == "NoneTensorSpec" else spec
+    return None if isinstance(spec, tf.NoneTensorSpec) else spec
 
 
 def _covering(first: Any, second: Any) -> tf.TypeSpec:

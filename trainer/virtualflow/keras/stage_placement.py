@@ -10,7 +10,7 @@ import tensorflow as tf
 from virtualflow import runtime
 from virtualflow.compat.attachments import attach, attached, detach
 from virtualflow.compat.keras_models import all_layers, forget_traced_steps
-from virtualflow.compat.keras_optimizers import optimized_variables
+from virtualflow.compat.keras_optimizers import slot_owners
 from virtualflow.compat.keras_variables import replace_storage
 from virtualflow.errors import FatalError
 from virtualflow.keras.partitioning import has_graph, partition
@@ -56,11 +56,8 @@ def _variables(model: keras.Model, stages: Stages) -> Iterator[tuple[keras.Varia
     """An optimizer that is built later makes its state beside each weight by itself."""
     yield from ((weight, stages.home(weight)) for weight in model.weights)
     for optimizer in optimizers_of(model):
-        # Only its name ties an optimizer's variable, such as a momentum, to the weight that it belongs to.
-        weights = {f"{weight.path.replace('/', '_')}_": weight for weight in optimized_variables(optimizer)}
-        for slot in optimizer.variables:
-            owners = [name for name in weights if slot.name.startswith(name) and weights[name].shape == slot.shape]
-            yield slot, stages.home(weights[max(owners, key=len)]) if owners else 0
+        for slot, weight in slot_owners(optimizer):
+            yield slot, 0 if weight is None else stages.home(weight)
 
 
 def _move(variable: keras.Variable, device: str) -> bool:

@@ -118,7 +118,7 @@ class StepLoop:
         self.step.rehearse(node_sample(self._source, self._virtual_nodes))
 
     def advance(self, group: Group) -> bool:
-        """Runs one step, or agrees with the group to stop. Tells whether the epoch, evaluation or prediction is over."""
+        """Runs one step, or agrees with the group to stop. Tells whether the loop over batches has ended."""
         stopping = self.stop_flag and self.index > 0 and not self._announced
         if not stopping:
             self._announce()
