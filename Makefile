@@ -4,8 +4,9 @@ INSTALLED := .venv/.installed
 REQUIREMENTS := pyproject.toml $(wildcard requirements/*.txt)
 # Most tests keep a core or two busy, and more at once would only time each other out.
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
-# Enough to meet every private name of TensorFlow and Keras. For all: make test-versions VERSION_TESTS=tests/trainer
-VERSION_TESTS := $(addprefix tests/trainer/,compat engines/test_collectives.py step/test_update.py \
+# Each assumption about TensorFlow and Keras, and a sample of what rests on them. For all: make test-versions VERSION_TESTS=tests/trainer
+VERSION_TESTS := $(addprefix tests/trainer/,compat engines/test_collectives.py \
+	$(addprefix step/test_update.py::test_,compiled_updates_match_keras[AdamW] a_snapshot_keeps_its_values_while_training_goes_on) \
 	$(addprefix keras/test_,callbacks.py losses_match_keras.py inference.py) \
 	keras/test_stages.py::test_each_stage_computes_its_own_gradients_and_update \
 	$(addprefix step/test_xla.py::test_,a_cnn_with_max_pooling_is_compiled_and_matches_keras repeated_rows_give_what_merged_rows_give)) \

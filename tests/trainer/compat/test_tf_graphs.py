@@ -44,6 +44,11 @@ def test_the_functions_of_all_datasets_that_feed_one_are_found():
     assert types >= {"Sin", "Cos"}
 
 
+def test_a_none_in_a_dataset_is_known_by_its_spec():
+    specs = tf.data.Dataset.range(1).map(lambda x: (x, None)).element_spec
+    assert list(map(tf_graphs.is_none_spec, specs)) == [False, True]
+
+
 def test_an_operation_runs_where_it_is_placed_during_the_trace():
     def traced(x):
         result = tf.sin(x)

@@ -34,6 +34,11 @@ def dataset_graphs(dataset: tf.data.Dataset) -> Iterator[tf.Graph]:
             yield function.function.graph
 
 
+def is_none_spec(spec: tf.TypeSpec) -> bool:
+    """Whether it stands for a None in a dataset's elements. TensorFlow 2.19 does not export the class."""
+    return type(spec).__name__ == "NoneTensorSpec"
+
+
 def set_device(operation: tf.Operation, device: str) -> None:
     """Places an operation that exists already. Assumes that this counts while its graph is still being traced."""
     operation._set_device(device)

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.compat.tf_graphs import dataset_graphs
+from virtualflow.compat.tf_graphs import dataset_graphs, is_none_spec
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Batch, Layout, Leaves, cut, is_composite, leaves_of, rows_of, spec_of, standard
 from virtualflow.step.graphs import hidden_randomness
@@ -152,7 +152,7 @@ class Replayed:
 
 
 def _present(spec: tf.TypeSpec) -> tf.TypeSpec | None:
-    return None if isinstance(spec, tf.NoneTensorSpec) else spec
+    return None if is_none_spec(spec) else spec
 
 
 def _covering(first: Any, second: Any) -> tf.TypeSpec:
