@@ -30,12 +30,12 @@ from testbed.cluster.jobs import manifest
 from testbed.cluster.kubectl import Kubectl
 from testbed.cluster.pools import Pool, gpus
 from virtualflow_operator.kube.client import JOBS, Client, Object, load_configuration
-from virtualflow_operator.kube.mirror import Mirror
+from virtualflow_operator.kube.informer import Informer
 
 WORKERS = 4
 SUBMITTERS = 4
 RESIZES_PER_SECOND = 4
-IDLE_SECONDS = 65  # Longer than the time between the operator's listings and resyncs.
+IDLE_SECONDS = 65  # Longer than the time between the operator's resyncs.
 PATIENCE_SECONDS = 240
 WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="(?:pods|secrets|events|networkpolicies|virtualflow\w+)".*'
@@ -65,7 +65,7 @@ class Bench:
         self._kubectl, self._command, self._window, self._pool = kubectl, command, window, pool
         self._client = Client(load_configuration(kubectl.kubeconfig))
         self._stand_ins = StandIns(self._client, kubectl.namespace)
-        self._jobs = Mirror(self._client, JOBS.path(kubectl.namespace), read_job, lambda: None)
+        self._jobs = Informer(self._client, JOBS.path(kubectl.namespace), read_job)
         self._count = 0
         self._operator = psutil.Popen(command)
 
@@ -112,7 +112,7 @@ class Bench:
         self._operator.kill()
         self._jobs.task.cancel()
         await self._stand_ins.close()
-        self._client.close()
+        await self._client.aclose()
 
     async def _submit(self, indexes: range) -> None:
         pool = {"pool": self._pool} if self._pool else {}

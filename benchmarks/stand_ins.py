@@ -10,7 +10,7 @@ from aiohttp import web
 from virtualflow_api.job import JOB_LABEL, TRAINER
 from virtualflow_api.messages import Formed, Orders, Outcome, Pace, Port, Progress, Report, State, Verdict
 from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
-from virtualflow_operator.kube.mirror import Mirror
+from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.ownership import WORKER_LABEL
 
 FIRST_ADDRESS = ipaddress.ip_address("127.64.0.1")
@@ -24,7 +24,7 @@ class StandIns:
         self._known: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._trained, self._training_since = 0.0, None
-        self._tasks.add(Mirror(client, PODS.path(namespace), self._see, lambda: None).task)
+        self._tasks.add(Informer(client, PODS.path(namespace), self._see).task)
 
     def train(self, training: bool) -> None:
         """While they train, every report shows progress."""

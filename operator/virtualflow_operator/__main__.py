@@ -6,16 +6,17 @@ import contextlib
 import gc
 import logging
 import resource
+import signal
 from pathlib import Path
 from typing import Any
 
-import kopf
 import kubernetes
+from prometheus_client.aiohttp import make_aiohttp_handler
 from pythonjsonlogger.json import JsonFormatter
 
 from virtualflow_operator.kube import metrics
 from virtualflow_operator.kube.client import Client, load_configuration
-from virtualflow_operator.kube.handlers import build_registry, build_settings
+from virtualflow_operator.kube.endpoints import HEALTH_PORT, METRICS_PORT, health_handler, serving
 from virtualflow_operator.kube.supervisor import Supervisor, current_job
 
 MIN_KEY_BYTES = 32
@@ -27,9 +28,9 @@ def main() -> None:
     parser.add_argument("--namespace", action="append", default=[], help="serve this namespace (default: all)")
     parser.add_argument("--network-policy-from", metavar="NAMESPACE", help="isolate jobs; the operator's namespace")
     parser.add_argument("--kubeconfig", help="for use outside a cluster (default: the pod's service account)")
-    parser.add_argument("--health-address", metavar="IP", help="serve /healthz on port 8080 of this address")
+    parser.add_argument("--health-address", metavar="IP", help=f"serve /healthz on port {HEALTH_PORT} of this address")
     parser.add_argument(
-        "--metrics-address", metavar="IP", help=f"serve /metrics on port {metrics.PORT} of this address"
+        "--metrics-address", metavar="IP", help=f"serve /metrics on port {METRICS_PORT} of this address"
     )
     parser.add_argument("--log-format", choices=["text", "json"], default="text")
     parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
@@ -50,26 +51,28 @@ def main() -> None:
     # Most objects live as long as a poll. At the default threshold they are all scanned, again and again.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
-    asyncio.run(serve(args, key, configuration))
+    with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
+        asyncio.run(serve(args, key, configuration))
 
 
 async def serve(args: argparse.Namespace, key: bytes, configuration: Any) -> None:
+    """Runs until SIGTERM or SIGINT cancels it."""
+    task = asyncio.current_task()
+    assert task
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     client = Client(configuration)
     supervisor = Supervisor(client, key, args.namespace, args.network_policy_from)
-    host = f"[{args.health_address}]" if ":" in (args.health_address or "") else args.health_address
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(client.close)
+        stack.push_async_callback(client.aclose)
+        stack.push_async_callback(supervisor.stop)
         if args.metrics_address:
-            await stack.enter_async_context(metrics.serving(args.metrics_address, supervisor.census))
-        await kopf.operator(
-            registry=build_registry(supervisor, configuration),
-            settings=build_settings(),
-            standalone=True,
-            identity="virtualflow",  # type: ignore[arg-type]  # kopf would look up a user name, which may not exist.
-            clusterwide=not args.namespace,
-            namespaces=args.namespace,
-            liveness_endpoint=f"http://{host}:8080/healthz" if host else None,
-        )
+            scrape = make_aiohttp_handler(metrics.build_registry(supervisor.census))
+            await stack.enter_async_context(serving(args.metrics_address, METRICS_PORT, "/metrics", scrape))
+        await supervisor.start()
+        if args.health_address:  # Only now, so that the pod is not ready before the first listing.
+            probe = health_handler(supervisor.fault)
+            await stack.enter_async_context(serving(args.health_address, HEALTH_PORT, "/healthz", probe))
+        await asyncio.Event().wait()
 
 
 def configure_logging(level: str, format: str) -> None:
@@ -82,7 +85,7 @@ def configure_logging(level: str, format: str) -> None:
     if format == "json":
         names = {"levelname": "level"}
         handler.setFormatter(JsonFormatter("%(levelname)s %(job)s %(message)s", rename_fields=names, timestamp="time"))
-    # Libraries stay at WARNING: below it, they log every event and probe, and may log request bodies.
+    # Libraries stay at WARNING: below it, they may log request bodies.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(job)s %(message)s", handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("virtualflow_operator").setLevel(level.upper())

@@ -57,7 +57,7 @@ class FlakyApi:
         tls = ssl.create_default_context(cafile=self._upstream.ssl_ca_cert)
         if self._upstream.cert_file:
             tls.load_cert_chain(self._upstream.cert_file, self._upstream.key_file)
-        bearer = self._upstream.auth_settings().get("BearerToken")
+        bearer = (await self._upstream.auth_settings()).get("BearerToken")
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=tls), headers={"Authorization": bearer["value"]} if bearer else {}
         )

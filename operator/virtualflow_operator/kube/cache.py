@@ -37,6 +37,8 @@ class CachedPod:
     """Its node selector, under the same condition."""
     gone_by: datetime | None
     """When its deletion should be complete."""
+    starting: Object | None
+    """The pod itself, while a kubelet is trying to start it. Such a pod reads differently as time passes."""
 
 
 class JobCache:
@@ -82,8 +84,8 @@ class JobCache:
         known, metadata = self.pods.get(worker), pod["metadata"]
         if worker in self._deleted_pods or (known and known.version > version_of(pod)):
             return
-        if known and known.version == version_of(pod) and known.worker.address:
-            return  # Only a pod that has not started can look different as time passes.
+        if known and known.version == version_of(pod) and not known.starting:
+            return
         seen = read_worker(worker, pod, datetime.now(UTC))
         if self.job is None:
             self.pool = self.pool or metadata["labels"].get(POOL_LABEL)
@@ -97,12 +99,19 @@ class JobCache:
             pod_requests(pod["spec"]) if holds else {},
             pod["spec"].get("nodeSelector", {}) if holds else {},
             datetime.fromisoformat(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
+            pod if "startTime" in pod.get("status", {}) and not (seen.address or seen.exit) else None,
         )
         self.tell_pool()
         if known and not known.worker.exit and (rejection := read_rejection(pod)):
             self.rejection = rejection
         if known is None or known.worker != seen:
             self.wake()
+
+    def reread_starting_pods(self) -> None:
+        """No event tells that a pod has been starting for too long."""
+        for worker, cached in list(self.pods.items()):
+            if cached.starting:
+                self.see_pod(worker, cached.starting)
 
     def forget_pod(self, worker: int) -> None:
         self._deleted_pods.add(worker)

@@ -1,31 +1,31 @@
-"""The API server, through the official client. Objects are plain dicts, and calls run in threads."""
+"""The API server, through the official asynchronous client. Objects are plain dicts."""
 
 import asyncio
 import contextlib
 import json
-import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import aiohttp
 import kubernetes
-import urllib3
-from kubernetes.watch.watch import iter_resp_lines
+from aiohttp.http import HttpProcessingError
+from kubernetes.aio.client import ApiClient, Configuration
 
 from virtualflow_api.job import GROUP, PLURAL, VERSION
 from virtualflow_api.pool import POOL_PLURAL
 
 Object = dict[str, Any]
 
-THREADS = 16
-TIMEOUT_SECONDS = (5, 30)  # To connect, and to answer.
+CONCURRENT_REQUESTS = 16
 THROTTLED_TRIES = 4
 MAX_THROTTLED_SECONDS = 10
 PAGE_SIZE = 100
-MAX_REST_SECONDS = 0.5  # A listing expires after some minutes.
-WATCHES = 3
-WATCH_SECONDS = 300
+MAX_EVENT_BYTES = 1 << 26  # An object can be several times larger as JSON than the 1.5 MB that etcd stores.
+WATCH_SECONDS = 30
+"""The server ends a watch after this long, so one that stays silent for much longer has lost its connection."""
+REQUEST_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=30)
+WATCH_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=2 * WATCH_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -66,35 +66,37 @@ class Rejected(Exception):
 
 def load_configuration(kubeconfig: str | None) -> Any:
     """The named kubeconfig, or else the pod's service account. Never whatever context happens to be current."""
-    configuration = kubernetes.client.Configuration()
+    configuration = Configuration(connection_pool_maxsize=0)  # No limit: watches must not hold up requests.
+    # The loaders of `kubernetes.aio` would not renew the token of a credential plugin when it expires.
     if kubeconfig:
         kubernetes.config.load_kube_config(kubeconfig, client_configuration=configuration)
     else:
         kubernetes.config.load_incluster_config(client_configuration=configuration)
-    configuration.connection_pool_maxsize = THREADS + WATCHES
-    configuration.retries = False
     return configuration
 
 
 class Client:
+    """Each call raises `Rejected` or `Unavailable` if it fails."""
+
     def __init__(self, configuration: Any) -> None:
-        self._client = kubernetes.client.ApiClient(configuration)
+        self._client = ApiClient(configuration)
         self._client.user_agent = "virtualflow"
-        self._threads = ThreadPoolExecutor(THREADS + WATCHES, thread_name_prefix="api")
+        self._slots = asyncio.Semaphore(CONCURRENT_REQUESTS)
 
     async def request(
         self, method: str, path: str, body: object = None, content_type: str = "application/json", **query: str
     ) -> Object:
-        """Returns the answer, or raises `Rejected` or `Unavailable`."""
-        loop = asyncio.get_running_loop()
-        for _ in range(THROTTLED_TRIES):
-            response = await loop.run_in_executor(self._threads, self._send, method, path, body, content_type, query)
-            if response.status != 429:
-                break
-            wait = response.getheader("Retry-After", "")
-            await asyncio.sleep(min(int(wait) if wait.isdecimal() else 1, MAX_THROTTLED_SECONDS))
-        _check(f"{method} {path}", response)
-        return json.loads(response.data)
+        with _unavailable_if_cut_off(f"{method} {path}"):
+            for _ in range(THROTTLED_TRIES):
+                async with self._slots, await self._send(method, path, query, body, content_type) as response:
+                    data = await response.read()
+                if response.status != 429:
+                    break
+                wait = response.headers.get("Retry-After", "")
+                await asyncio.sleep(min(int(wait) if wait.isdecimal() else 1, MAX_THROTTLED_SECONDS))
+            if response.status >= 300:
+                raise _failure(f"{method} {path}", response.status, data)
+            return json.loads(data)
 
     async def find(self, path: str) -> Object | None:
         try:
@@ -104,42 +106,35 @@ class Client:
                 raise
             return None
 
-    async def pages(self, path: str, rest: float = 0, **query: str) -> AsyncIterator[Object]:
-        """Lists a collection, as it was at one resource version. After a page it rests `rest` times as long."""
+    async def pages(self, path: str, **query: str) -> AsyncIterator[Object]:
+        """Lists a collection, as it was at one resource version."""
         while True:
-            started = time.monotonic()
             page = await self.request("GET", path, None, limit=str(PAGE_SIZE), **query)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
-            await asyncio.sleep(min(MAX_REST_SECONDS, rest * (time.monotonic() - started)))
 
     async def watch(self, path: str, **query: str) -> AsyncGenerator[Object, None]:
-        """Yields events until the server ends the watch. Each watch that is open takes a thread."""
-        loop = asyncio.get_running_loop()
+        """Yields events until the server ends the watch."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
-        response = await loop.run_in_executor(self._threads, self._send, "GET", path, None, "application/json", query)
-        _check(f"WATCH {path}", response)
-        lines = filter(None, iter_resp_lines(response.response))
-        try:
-            while line := await loop.run_in_executor(self._threads, next, lines, ""):
-                if (event := json.loads(line))["type"] == "ERROR":
-                    raise Rejected(event["object"].get("code", 0), json.dumps(event["object"]).encode())
-                yield event
-        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            raise Unavailable(f"WATCH {path}: {error}") from None
-        finally:
-            with contextlib.suppress(RuntimeError, ValueError, OSError):  # It has ended by itself.
-                response.response.shutdown()
+        with _unavailable_if_cut_off(f"WATCH {path}"):
+            async with await self._send("GET", path, query) as response:
+                if response.status >= 300:
+                    raise _failure(f"WATCH {path}", response.status, await response.read())
+                while line := await response.content.readline(max_line_length=MAX_EVENT_BYTES):
+                    if (event := json.loads(line))["type"] == "ERROR":
+                        raise Rejected(event["object"].get("code", 0), json.dumps(event["object"]).encode())
+                    yield event
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._client.close()
+    async def aclose(self) -> None:
+        await self._client.close()
 
-    def _send(self, method: str, path: str, body: object, content_type: str, query: dict[str, str]) -> Any:
+    async def _send(
+        self, method: str, path: str, query: dict[str, str], body: object = None, content_type: str = "application/json"
+    ) -> aiohttp.ClientResponse:
         # The typed API classes would drop a template's misspelt fields, and take longer to decode than to fetch.
-        request = self._client.param_serialize(
+        request = await self._client.param_serialize(
             method,
             path,
             query_params=list(query.items()),
@@ -147,19 +142,18 @@ class Client:
             body=body,
             auth_settings=["BearerToken"],
         )
-        try:
-            connect, answer = TIMEOUT_SECONDS
-            answer += WATCH_SECONDS if "watch" in query else 0
-            response = self._client.call_api(*request, _request_timeout=(connect, answer))
-            if "watch" not in query or response.status != 200:
-                response.read()
-        except (urllib3.exceptions.HTTPError, kubernetes.client.ApiException) as error:
-            raise Unavailable(f"{method} {path}: {error}") from None
-        return response
+        timeout = WATCH_TIMEOUT if "watch" in query else REQUEST_TIMEOUT
+        return (await self._client.call_api(*request, _request_timeout=timeout)).response
 
 
-def _check(what: str, response: Any) -> None:
-    if response.status in (401, 408, 429) or response.status >= 500:
-        raise Unavailable(f"{what}: {response.status} {Rejected(response.status, response.data)}")
-    if response.status >= 300:
-        raise Rejected(response.status, response.data)
+@contextlib.contextmanager
+def _unavailable_if_cut_off(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:  # ValueError: half a JSON text.
+        raise Unavailable(f"{what}: {str(error) or type(error).__name__}") from None
+
+
+def _failure(what: str, code: int, body: bytes) -> Exception:
+    rejected = Rejected(code, body)
+    return Unavailable(f"{what}: {code} {rejected}") if code in (401, 408, 429) or code >= 500 else rejected

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from virtualflow_api.pool import POOL_LABEL, PoolSpec
 from virtualflow_operator.kube.client import NODES, PODS, Client, Object
-from virtualflow_operator.kube.mirror import Mirror
+from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.resources import Amounts, amounts, pod_requests
 from virtualflow_operator.scheduling.capacity import NodeUse
@@ -34,8 +34,8 @@ class Nodes:
     """Watches every node and every running pod, until it is closed."""
 
     def __init__(self, client: Client, changed: Callable[[], None]) -> None:
-        self._nodes = Mirror(client, NODES.path(None), _read_node, changed)
-        self._pods = Mirror(client, PODS.path(None), _read_pod, changed, fieldSelector=ON_A_NODE)
+        self._nodes = Informer(client, NODES.path(None), _read_node, changed)
+        self._pods = Informer(client, PODS.path(None), _read_pod, changed, fieldSelector=ON_A_NODE)
         self.tasks = [self._nodes.task, self._pods.task]
 
     def of_pool(self, name: str, spec: PoolSpec) -> dict[str, NodeUse] | None:

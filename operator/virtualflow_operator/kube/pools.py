@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from virtualflow_api.pool import Pool, PoolStatus
 from virtualflow_operator.kube.cache import JobCache
 from virtualflow_operator.kube.client import POOLS, Client, Object, Rejected, Unavailable
-from virtualflow_operator.kube.mirror import Mirror
+from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.nodes import Nodes
 from virtualflow_operator.kube.pool import PoolState, Seat
 
@@ -27,7 +27,7 @@ class Pools:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._states: dict[str, PoolState] = {}
-        self._pools: Mirror[Pool | str] | None = None
+        self._pools: Informer[Pool | str] | None = None
         self._nodes: Nodes | None = None
         self._planning: asyncio.Task[None] | None = None
 
@@ -55,7 +55,7 @@ class Pools:
     def start(self, served: bool) -> None:
         """Call it after the first full listing. Only an operator that sees all namespaces can serve pools."""
         if served:
-            self._pools = Mirror(self._client, POOLS.path(None), _read_pool, self._outdate_all)
+            self._pools = Informer(self._client, POOLS.path(None), _read_pool, self._outdate_all)
         self._planning = asyncio.create_task(self._keep_planning())
 
     @property

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from contextvars import ContextVar
+from functools import partial
 
 from pydantic import ValidationError
 
@@ -17,7 +18,8 @@ from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.kube import metrics
 from virtualflow_operator.kube.backend import KubeBackend
 from virtualflow_operator.kube.cache import JobCache, version_of
-from virtualflow_operator.kube.client import JOBS, PODS, Client, Object, Rejected, Unavailable
+from virtualflow_operator.kube.client import JOBS, PODS, Client, Object
+from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pools import Pools
 
@@ -26,15 +28,14 @@ log = logging.getLogger(__name__)
 current_job: ContextVar[str] = ContextVar("current_job", default="-")
 """The job that a task works on, for the log."""
 
-RELIST_SECONDS = 60.0
-RELIST_PAUSE_SECONDS = 3.0
-RELIST_REST = 5
-"""A listing that only checks the watches leaves this many times its own time to the jobs."""
+UPKEEP_SECONDS = 60.0
 STUCK_SECONDS = 600.0
 ERRORS_BEFORE_STALL = 5
 
 Key = tuple[str, str]
 """A job's namespace and UID. With the namespace, no pod can pass for a worker of another namespace's job."""
+Scope = str | None
+"""A namespace that the operator serves, or None for all of them."""
 
 
 class WatchedLoop(JobLoop):
@@ -75,11 +76,12 @@ class Supervisor:
         self._operator_namespace = operator_namespace
         self._caches: defaultdict[Key, JobCache] = defaultdict(JobCache)
         self._loops: dict[Key, tuple[WatchedLoop, asyncio.Task[None]]] = {}
-        # A scope is a namespace, or None for all of them.
-        scopes: list[str | None] = [*namespaces] or [None]
-        self._relist = {scope: asyncio.Event() for scope in scopes}
-        self._listed: set[str | None] = set()
-        self._listers: list[asyncio.Task[None]] = []
+        self._scopes: set[Scope] = {*namespaces} or {None}
+        self._job_informers: dict[Scope, Informer[Key]] = {}
+        self._pod_informers: dict[Scope, Informer[Key]] = {}
+        self._jobs_listed: set[Scope] = set()
+        self._pods_listed: set[Scope] = set()
+        self._tasks: list[asyncio.Task[None]] = []
         self._ready = asyncio.Event()
         self._pools = Pools(client)
         self._budget = PollBudget()
@@ -87,43 +89,37 @@ class Supervisor:
 
     async def start(self) -> None:
         """Returns after the first full listing."""
-        self._listers = [asyncio.create_task(self._keep_listing(scope)) for scope in self._relist]
+        for scope in self._scopes:
+            self._job_informers[scope] = jobs = Informer(
+                self._client,
+                JOBS.path(scope),
+                self._see_job,
+                deleted=self._forget_job,
+                listed=partial(self._after_listing_jobs, scope),
+            )
+            self._pod_informers[scope] = pods = Informer(
+                self._client,
+                PODS.path(scope),
+                self._see_pod,
+                deleted=self._forget_pod,
+                listed=partial(self._after_listing_pods, scope),
+                labelSelector=JOB_LABEL,
+            )
+            self._tasks += [jobs.task, pods.task]
+        self._tasks.append(asyncio.create_task(self._keep_up()))
         await self._ready.wait()
-        self._pools.start(served=None in self._relist)
+        self._pools.start(served=None in self._scopes)
 
     async def stop(self) -> None:
-        tasks = self._listers + self._pools.tasks + [task for _, task in self._loops.values()]
+        tasks = self._tasks + self._pools.tasks + [task for _, task in self._loops.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def see_job(self, job: Object, deleted: bool = False) -> Key:
-        key = job["metadata"]["namespace"], job["metadata"]["uid"]
-        if deleted:
-            self._caches[key].forget_job()
-        else:
-            self._caches[key].see_job(job)
-            self._pools.seat(self._caches[key])
-            self._ensure_loop(key)
-        return key
-
-    def see_pod(self, pod: Object, deleted: bool = False) -> None:
-        if found := worker_of(pod):
-            cache = self._caches[pod["metadata"]["namespace"], found[0]]
-            if deleted:
-                cache.forget_pod(found[1])
-            else:
-                cache.see_pod(found[1], pod)
-                self._pools.seat(cache)
-
-    def watch_restarted(self, namespace: str) -> None:
-        """A watch that starts over tells what exists, but not what was deleted while it was away."""
-        self._relist[namespace if namespace in self._relist else None].set()
-
     def fault(self) -> str | None:
         """Says what only a restart would cure. An API server that is away is no such thing."""
-        if any(lister.done() for lister in self._listers):
-            return "the listing of jobs and pods has stopped"
+        if any(task.done() for task in self._tasks):
+            return "the watching of jobs and pods has stopped"
         if any(task.done() for task in self._pools.tasks):
             return "the planning of pools has stopped"
         for (namespace, uid), (loop, _) in self._loops.items():
@@ -141,9 +137,67 @@ class Supervisor:
                     jobs[job.metadata.namespace, job.metadata.name] = job
         return list(jobs.values())
 
+    def _see_job(self, job: Object) -> Key:
+        key = job["metadata"]["namespace"], job["metadata"]["uid"]
+        self._caches[key].see_job(job)
+        self._pools.seat(self._caches[key])
+        self._ensure_loop(key)
+        return key
+
+    def _forget_job(self, job: Object) -> None:
+        self._caches[job["metadata"]["namespace"], job["metadata"]["uid"]].forget_job()
+
+    def _see_pod(self, pod: Object) -> Key | None:
+        if not (found := worker_of(pod)):
+            return None
+        key = pod["metadata"]["namespace"], found[0]
+        self._caches[key].see_pod(found[1], pod)
+        self._pools.seat(self._caches[key])
+        return key
+
+    def _forget_pod(self, pod: Object) -> None:
+        if found := worker_of(pod):
+            self._caches[pod["metadata"]["namespace"], found[0]].forget_pod(found[1])
+
+    def _after_listing_jobs(self, scope: Scope, version: int) -> None:
+        """What a listing lacks has been deleted, unless the answer to one of our own requests is newer than it."""
+        for key, cache in self._caches_in(scope):
+            if cache.job and not self._is_watched(key) and version_of(cache.job) <= version:
+                cache.forget_job()
+        self._jobs_listed.add(scope)
+        self._start_loops(scope)
+
+    def _after_listing_pods(self, scope: Scope, version: int) -> None:
+        listed = self._pod_informers[scope].items or {}
+        for _, cache in self._caches_in(scope):
+            for worker, cached in list(cache.pods.items()):
+                if cached.uid not in listed and cached.version <= version:
+                    cache.forget_pod(worker)
+        self._pods_listed.add(scope)
+        self._start_loops(scope)
+
+    def _scope_of(self, key: Key) -> Scope:
+        return None if None in self._scopes else key[0]
+
+    def _caches_in(self, scope: Scope) -> list[tuple[Key, JobCache]]:
+        return [(key, cache) for key, cache in self._caches.items() if self._scope_of(key) == scope]
+
+    def _is_listed(self, scope: Scope) -> bool:
+        return scope in self._jobs_listed and scope in self._pods_listed
+
+    def _is_watched(self, key: Key) -> bool:
+        """Whether the job exists as far as its informer knows."""
+        return key[1] in (self._job_informers[self._scope_of(key)].items or {})
+
+    def _start_loops(self, scope: Scope) -> None:
+        for key, _ in self._caches_in(scope):
+            self._ensure_loop(key)
+        if self._is_listed(scope):
+            self._ready.set()
+
     def _ensure_loop(self, key: Key) -> None:
         cache = self._caches[key]
-        if key in self._loops or cache.job is None or cache.deleted or not self._listed & {None, key[0]}:
+        if key in self._loops or cache.job is None or cache.deleted or not self._is_listed(self._scope_of(key)):
             return
         credentials = job_credentials(self._key, key[1])
         seat = self._pools.seat(cache)
@@ -157,52 +211,20 @@ class Supervisor:
         try:
             await loop.run()
         except Exception:
-            log.exception("the job's loop ended; the next listing starts it again")
+            log.exception("the job's loop ended; it starts again within a minute")
         finally:
             del self._loops[key]
             if (cache := self._caches[key]).deleted and (seat := self._pools.seat(cache)):
                 seat.leave()
 
-    async def _keep_listing(self, scope: str | None) -> None:
+    async def _keep_up(self) -> None:
+        """Does what no event asks for."""
         while True:
-            self._relist[scope].clear()
-            try:
-                await self._list(scope)
-            except (Rejected, Unavailable) as error:
-                hint = " Is the CRD installed?" if isinstance(error, Rejected) and error.code == 404 else ""
-                log.warning("cannot list the jobs and pods of %s: %s.%s", scope or "the cluster", error, hint)
-                self._relist[scope].set()
-            await asyncio.sleep(RELIST_PAUSE_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(RELIST_SECONDS):
-                    await self._relist[scope].wait()
-
-    async def _list(self, scope: str | None) -> None:
-        """Whatever a listing lacks, and was last changed before it, has been deleted."""
-        long_gone = [key for key, cache in self._caches.items() if cache.deleted or cache.job is None]
-        pods: set[str] = set()
-        jobs: set[Key] = set()
-        rest = RELIST_REST if scope in self._listed else 0
-        async for page in self._client.pages(PODS.path(scope), rest, labelSelector=JOB_LABEL):
-            pods_version = version_of(page)
-            for pod in page["items"]:
-                pods.add(pod["metadata"]["uid"])
-                self.see_pod(pod)
-        async for page in self._client.pages(JOBS.path(scope), rest):
-            jobs_version = version_of(page)
-            jobs.update(self.see_job(job) for job in page["items"])
-
-        self._listed.add(scope)
-        for key, cache in list(self._caches.items()):
-            if scope in (None, key[0]):
-                for worker, cached in list(cache.pods.items()):
-                    if cached.uid not in pods and cached.version <= pods_version:
-                        cache.forget_pod(worker)
-                if key not in jobs and cache.job is not None and version_of(cache.job) <= jobs_version:
-                    cache.forget_job()
+            await asyncio.sleep(UPKEEP_SECONDS)
+            for key, cache in list(self._caches.items()):
+                cache.reread_starting_pods()
                 self._ensure_loop(key)
-        # Kept until now, so that a late event could not bring a deleted job back.
-        for key in long_gone:
-            if scope in (None, key[0]) and key not in jobs and key not in self._loops and not self._caches[key].pods:
-                self._pools.release(self._caches.pop(key))
-        self._ready.set()
+                # A deleted job's cache stays until its informer knows too, or a late event would bring the job back.
+                gone = (cache.deleted or cache.job is None) and not self._is_watched(key)
+                if gone and not cache.pods and key not in self._loops:
+                    self._pools.release(self._caches.pop(key))

@@ -1,77 +1,170 @@
 """Orders of events that a real API server cannot be made to produce on request."""
 
 import asyncio
+import contextlib
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+
+import pytest
 
 from tests.operator.kube.builders import job_resource, stored_pod
+from virtualflow_operator.kube import informer, workers
 from virtualflow_operator.kube import supervisor as module
+from virtualflow_operator.kube.client import Rejected
 from virtualflow_operator.kube.supervisor import Supervisor
+
+JOBS = "virtualflowjobs"
 
 
 class ScriptedApi:
-    """Lists `pods` and `jobs` at version 10 once `answering` is set, and leaves every other request hanging."""
+    """Lists `items` at `version`, and stores statuses. It holds back the collections in `slow`, and new pods."""
 
     def __init__(self, pods, jobs):
-        self.items = {"pods": pods, "virtualflowjobs": jobs, "virtualflowpools": []}
-        self.answering = asyncio.Event()
-        self.writes = asyncio.Queue()
+        self.items, self.version, self.slow = {"pods": pods, JOBS: jobs, "virtualflowpools": []}, 10, set()
+        self.events = defaultdict(asyncio.Queue)
+        self.statuses, self.watched, self.created_at = [], [], None
 
-    async def pages(self, path, rest, **query):
-        await self.answering.wait()
-        yield {"metadata": {"resourceVersion": "10"}, "items": self.items[path.rpartition("/")[2]]}
+    async def pages(self, path, **query):
+        plural = path.rpartition("/")[2]
+        await until(lambda: plural not in self.slow)
+        items = [o for o in self.items[plural] if "namespaces" not in path or o["metadata"]["namespace"] in path]
+        yield {"metadata": {"resourceVersion": str(self.version)}, "items": items}
 
     async def watch(self, path, **query):
-        yield await asyncio.Event().wait()
+        self.watched.append(path)
+        while event := await self.events[path.rpartition("/")[2]].get():
+            yield event
+        raise Rejected(410, b"")
 
     async def request(self, method, path, body, *args, **query):
-        self.writes.put_nowait(body)
-        await asyncio.Event().wait()
+        if path.endswith("/status"):
+            self.statuses.append(status := body[-1]["value"])
+            return job_resource(version=int(body[0]["value"]) + 1) | {"status": status}
+        if path.endswith("/pods"):
+            if self.created_at is None:
+                await asyncio.Event().wait()
+            version, self.created_at = self.created_at, None
+            return stored_pod(0, version=version)
+        return {}
+
+    async def expire(self, plural):
+        """Returns once the collection has been listed again."""
+        watches = len(self.watched)
+        self.events[plural].put_nowait(None)
+        await until(lambda: len(self.watched) > watches)
 
 
-def run(api, events, then=lambda supervisor: None):
-    """Delivers watch events before the first listing is answered. Returns the workers in the first status."""
+async def until(check):
+    async with asyncio.timeout(10):
+        while not check():
+            await asyncio.sleep(0.001)
 
-    async def scenario():
-        supervisor = Supervisor(api, b"key", [], None)
-        starting = asyncio.create_task(supervisor.start())
-        events(supervisor)
-        for _ in range(20):
-            await asyncio.sleep(0)
-        assert api.writes.empty()
-        api.answering.set()
+
+@contextlib.asynccontextmanager
+async def supervising(api, namespaces=()):
+    supervisor = Supervisor(api, b"key", list(namespaces), None)
+    starting = asyncio.create_task(supervisor.start())
+    try:
+        yield supervisor
         await starting
-        status = (await api.writes.get())[-1]["value"]
-        then(supervisor)
+    finally:
         await supervisor.stop()
-        return [worker["name"] for worker in status["otherWorkers"]]
-
-    return asyncio.run(scenario())
 
 
-def test_no_job_is_reconciled_before_its_pods_are_listed():
-    api = ScriptedApi([stored_pod(0)], [job_resource()])
-    assert run(api, lambda supervisor: supervisor.see_job(job_resource())) == ["fashion-0"]
+def workers_in(status):
+    return [worker["name"] for worker in status["otherWorkers"]]
 
 
-def test_a_listing_drops_what_it_lacks_unless_that_is_newer():
-    def events(supervisor):
-        supervisor.see_pod(stored_pod(0, version=9))
-        supervisor.see_pod(stored_pod(1, version=11))
+def cached_workers(supervisor):
+    return [pod.worker for cache in supervisor._caches.values() for pod in cache.pods.values()]
 
-    assert run(ScriptedApi([], [job_resource()]), events) == ["fashion-1"]
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(informer, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(module, "UPKEEP_SECONDS", 0.005)
+
+
+@pytest.mark.parametrize("namespaces", [[], ["team", "other"]])
+def test_no_job_is_reconciled_before_its_pods_are_listed(namespaces):
+    async def scenario():
+        api = ScriptedApi([stored_pod(0)], [job_resource()])
+        api.slow = {"pods"}
+        async with supervising(api, namespaces):
+            await asyncio.sleep(0.05)
+            assert api.watched and not api.statuses
+            api.slow = set()
+            await until(lambda: api.statuses)
+        assert workers_in(api.statuses[0]) == ["fashion-0"]
+        assert not namespaces or all("/namespaces/" in path for path in api.watched)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(("created_at", "left"), [(19, 0), (21, 1)])
+def test_a_listing_drops_a_pod_that_no_watch_told_of_unless_the_pod_is_newer(created_at, left):
+    async def scenario():
+        api = ScriptedApi([], [job_resource()])
+        api.created_at = created_at
+        async with supervising(api) as supervisor:
+            await until(lambda: cached_workers(supervisor))
+            api.version = 20
+            await api.expire("pods")
+            assert len(cached_workers(supervisor)) == left
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("told", [True, False], ids=["by an event", "while no watch was open"])
+def test_nothing_is_kept_of_a_deleted_job(told):
+    async def scenario():
+        api = ScriptedApi([stored_pod(0)], [job_resource()])
+        async with supervising(api) as supervisor:
+            await until(lambda: api.statuses)
+            api.version = 20
+            for plural in (JOBS, "pods"):
+                gone = api.items[plural].pop()
+                if told:
+                    api.events[plural].put_nowait({"type": "DELETED", "object": gone})
+                else:
+                    await api.expire(plural)
+                await until(lambda: not supervisor._loops)
+            await until(lambda: not supervisor._caches)
+
+    asyncio.run(scenario())
 
 
 def test_a_pod_of_another_namespace_is_no_worker():
-    api = ScriptedApi([stored_pod(0, metadata={"namespace": "other"})], [job_resource()])
-    assert run(api, lambda supervisor: None) == []
+    async def scenario():
+        api = ScriptedApi([stored_pod(0, metadata={"namespace": "other"})], [job_resource()])
+        async with supervising(api):
+            await until(lambda: api.statuses)
+        assert workers_in(api.statuses[0]) == []
+
+    asyncio.run(scenario())
 
 
-def test_a_reconcile_that_hangs_fails_the_health_check(monkeypatch):
-    faults = []
+def test_a_slow_start_is_reported_although_no_event_tells_of_it(monkeypatch):
+    async def scenario():
+        api = ScriptedApi([stored_pod(0, startTime=datetime.now(UTC).isoformat())], [job_resource()])
+        async with supervising(api):
+            await until(lambda: api.statuses)
+            assert "SlowStart" not in str(api.statuses)
+            monkeypatch.setattr(workers, "SLOW_START", timedelta(0))
+            await until(lambda: "SlowStart" in str(api.statuses))
 
-    def probe(supervisor):
-        faults.append(supervisor.fault())
-        monkeypatch.setattr(module, "STUCK_SECONDS", -1)
-        faults.append(supervisor.fault())
+    asyncio.run(scenario())
 
-    run(ScriptedApi([], [job_resource()]), lambda supervisor: None, probe)
-    assert faults[0] is None and "has hung" in faults[1]
+
+def test_a_reconcile_that_hangs_or_a_watch_that_crashed_fails_the_health_check(monkeypatch):
+    async def scenario():
+        api = ScriptedApi([], [job_resource()])
+        async with supervising(api) as supervisor:
+            await until(lambda: api.statuses)
+            assert supervisor.fault() is None
+            monkeypatch.setattr(module, "STUCK_SECONDS", -1)
+            assert "has hung" in supervisor.fault()
+            api.events["pods"].put_nowait({"type": "ADDED", "object": {}})
+            await until(lambda: "has stopped" in supervisor.fault())
+
+    asyncio.run(scenario())

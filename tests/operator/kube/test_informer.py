@@ -1,8 +1,8 @@
 import asyncio
 
-from virtualflow_operator.kube import mirror as module
+from virtualflow_operator.kube import informer as module
 from virtualflow_operator.kube.client import Rejected, Unavailable
-from virtualflow_operator.kube.mirror import Mirror
+from virtualflow_operator.kube.informer import Informer
 
 
 def thing(uid, value, version):
@@ -19,7 +19,7 @@ class ScriptedApi:
     def __init__(self, *answers):
         self.answers, self.asked, self.done = list(answers), [], asyncio.Event()
 
-    async def watch(self, path, rest=0, resourceVersion=None):
+    async def watch(self, path, resourceVersion=None):
         self.asked.append(resourceVersion)
         if not self.answers:
             self.done.set()
@@ -42,12 +42,31 @@ def test_it_carries_on_after_an_outage_and_lists_again_when_the_watch_has_expire
         [{"type": "DELETED", "object": thing("b", 1, 16)}, Rejected(410, b"")],
         listing(30, thing("c", 1, 20), thing("d", None, 21)),
     )
-    seen = []
+    seen, deleted, listed = [], [], []
 
     async def scenario():
-        mirror = Mirror(api, "/things", lambda thing: thing["value"], lambda: seen.append(dict(mirror.items)))
+        informer = Informer(
+            api,
+            "/things",
+            lambda thing: thing["value"],
+            lambda: seen.append(dict(informer.items)),
+            deleted=deleted.append,
+            listed=listed.append,
+        )
         await api.done.wait()
 
     asyncio.run(scenario())
     assert api.asked == [None, None, "10", "11", "15", None, "30"]
     assert seen == [{}, {"a": 1, "b": 1}, {"a": 2, "b": 1}, {"a": 2}, {"c": 1}]
+    assert (deleted, listed) == ([thing("b", 1, 16)], [10, 30])
+
+
+def test_it_does_not_hammer_a_server_that_fails():
+    api = ScriptedApi(listing(10), *[[Unavailable()]] * 100)
+
+    async def scenario():
+        Informer(api, "/things", lambda thing: thing)
+        await asyncio.sleep(0.1)
+
+    asyncio.run(scenario())
+    assert api.asked == [None, "10"]
