@@ -62,7 +62,7 @@ def argument(action: argparse.Action) -> tuple[str, ...]:
 
 
 def metric_rows() -> Rows:
-    for family in metrics.build_registry(metrics.Census(list, list)).collect():
+    for family in metrics.build_registry(metrics.StateCollector(list, list)).collect():
         if family.name.startswith("virtualflow_"):
             yield f"`{family.name}{'_total' * (family.type == 'counter')}`", family.type, family.documentation
 

@@ -1,6 +1,6 @@
 """`virtualflow export`."""
 
-import sys
+import logging
 from argparse import Namespace
 
 import virtualflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
@@ -10,6 +10,8 @@ from virtualflow.checkpoint.store import SUFFIX, checkpoint_names, read_newest
 from virtualflow.codec import Tree
 from virtualflow.keras.export import export_weights
 from virtualflow_operator.local.folder import LocalError
+
+log = logging.getLogger("virtualflow.export")  # Under the trainer's logger, whose handler writes to standard error.
 
 
 def main(arguments: Namespace) -> int:
@@ -34,7 +36,7 @@ def _read(source: str) -> Tree:
     top = Folder(source)
     for folder in (top, top / "checkpoints", *(top / name / "checkpoints" for name in reversed(top.names()))):
         if checkpoint_names(folder):
-            return read_newest(folder, lambda warning: print(f"virtualflow: warning: {warning}", file=sys.stderr))
+            return read_newest(folder, log.warning)
     raise LocalError(f"There is no checkpoint in {source}. Give a job's folder, or a {SUFFIX} file.")
 
 

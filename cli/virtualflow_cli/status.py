@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from virtualflow_api.job import Job
 from virtualflow_api.status import WorkerStatus
-from virtualflow_cli.source import follow_job, read_job
-from virtualflow_cli.wording import notable_conditions, printable, progress
+from virtualflow_cli.formatting import notable_conditions, printable, progress
+from virtualflow_cli.job_source import follow_job, read_job
 
 CLEAR_SCREEN = "\x1b[H\x1b[J"
 

@@ -66,7 +66,7 @@ async def serve(args: argparse.Namespace, key: bytes, configuration: Any) -> Non
         stack.push_async_callback(client.aclose)
         stack.push_async_callback(supervisor.stop)
         if args.metrics_address:
-            scrape = make_aiohttp_handler(metrics.build_registry(supervisor.census))
+            scrape = make_aiohttp_handler(metrics.build_registry(supervisor.collector))
             await stack.enter_async_context(serving(args.metrics_address, METRICS_PORT, "/metrics", scrape))
         await supervisor.start()
         if args.health_address:  # Only now, so that the pod is not ready before the first listing.

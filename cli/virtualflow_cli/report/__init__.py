@@ -3,9 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
+from virtualflow_cli.job_source import STANDARD_INPUT, read_job
+from virtualflow_cli.report.history import read_history
 from virtualflow_cli.report.page import render
-from virtualflow_cli.report.past import read_past
-from virtualflow_cli.source import STANDARD_INPUT, read_job
 from virtualflow_operator.local.folder import JobFolder, LocalError
 
 
@@ -17,6 +17,6 @@ def main(arguments: Namespace) -> int:
         raise LocalError(f"-o is {output}, but there is no folder {output.parent}.")
     job = read_job(arguments.source)
     folder = None if arguments.source == STANDARD_INPUT else JobFolder(Path(arguments.source))
-    output.write_text(render(job, read_past(job, folder)), encoding="utf-8")
+    output.write_text(render(job, read_history(job, folder)), encoding="utf-8")
     print(f"Wrote {output}")
     return 0

@@ -16,8 +16,8 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from virtualflow_api.history import Mark
 from virtualflow_api.job import Job
-from virtualflow_cli.report.past import Past, Series
-from virtualflow_cli.wording import printable
+from virtualflow_cli.formatting import printable
+from virtualflow_cli.report.history import RunHistory, Series
 
 COLUMNS = 900
 """A longer series is drawn as the mean and the range of each of this many stretches."""
@@ -36,23 +36,23 @@ STYLE: dict[Any, object] = {
 }
 
 
-def draw(job: Job, past: Past) -> str:
+def draw(job: Job, history: RunHistory) -> str:
     """Returns an `svg` element."""
-    names = sorted({name.removeprefix("val_") for name in past.metrics}, key=lambda name: (name != "loss", name))
+    names = sorted({name.removeprefix("val_") for name in history.metrics}, key=lambda name: (name != "loss", name))
     names = names[:MAX_PANELS]
     heights = [0.75, 2.2, 1.4, *[1.7] * len(names)]
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(10.5, sum(heights) + 0.4), layout="constrained")
         events, mapping, speed, *panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
-        events.set_xlim(0, max(1, past.last_step))
-        _draw_marks(events, [speed, *panels], past.marks)
-        _draw_mapping(mapping, job, past)
+        events.set_xlim(0, max(1, history.last_step))
+        _draw_marks(events, [speed, *panels], history.marks)
+        _draw_mapping(mapping, job, history)
         speed.set_title("Examples a second")
-        _draw_series(speed, past.speed, "C0")
+        _draw_series(speed, history.speed, "C0")
         speed.set_ylim(bottom=0)
         for panel, name in zip(panels, names, strict=True):
-            _draw_metric(panel, name, past)
+            _draw_metric(panel, name, history)
         last = [speed, *panels][-1]
         last.set_xlabel("step")
         last.xaxis.set(
@@ -80,12 +80,12 @@ def _draw_marks(events: Axes, others: Sequence[Axes], marks: Sequence[Mark]) -> 
     events.spines[["left", "bottom"]].set_visible(False)
 
 
-def _draw_mapping(panel: Axes, job: Job, past: Past) -> None:
-    nodes, width = job.spec.virtual_nodes, max(1, past.last_step)
+def _draw_mapping(panel: Axes, job: Job, history: RunHistory) -> None:
+    nodes, width = job.spec.virtual_nodes, max(1, history.last_step)
     # A worker's box goes on for as long as it keeps the same nodes.
     boxes: list[list[int]] = []
     open_boxes: dict[tuple[int, ...], list[int]] = {}
-    for shares, end in zip(past.mappings, [*(later.step for later in past.mappings[1:]), width], strict=False):
+    for shares, end in zip(history.mappings, [*(later.step for later in history.mappings[1:]), width], strict=False):
         runs = itertools.pairwise([0, *itertools.accumulate(shares.counts)])
         keys = [(worker, *run) for worker, run in zip(shares.workers, runs, strict=False)]
         boxes += (fresh := [[*key, shares.step, end] for key in keys if key not in open_boxes])
@@ -111,12 +111,12 @@ def _draw_mapping(panel: Axes, job: Job, past: Past) -> None:
     panel.set_yticks([tick + 0.5 for tick in ticks], map(str, ticks))
 
 
-def _draw_metric(panel: Axes, name: str, past: Past) -> None:
+def _draw_metric(panel: Axes, name: str, history: RunHistory) -> None:
     panel.set_title(printable(name).replace("\n", " "))
-    if name in past.metrics:
-        _draw_series(panel, past.metrics[name], "C0")
-    if f"val_{name}" in past.metrics:
-        _draw_series(panel, past.metrics[f"val_{name}"], "C1")
+    if name in history.metrics:
+        _draw_series(panel, history.metrics[name], "C0")
+    if f"val_{name}" in history.metrics:
+        _draw_series(panel, history.metrics[f"val_{name}"], "C1")
         lines = [Line2D([], [], color=color) for color in ("C0", "C1")]
         panel.legend(
             lines,

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from virtualflow_api.job import Job
+from virtualflow_cli.formatting import duration, notable_conditions, printable, progress
 from virtualflow_cli.report.charts import draw
-from virtualflow_cli.report.past import Past
-from virtualflow_cli.wording import duration, notable_conditions, printable, progress
+from virtualflow_cli.report.history import RunHistory
 
 MAX_ROWS = 1000
 HEAD = """<!DOCTYPE html>
@@ -24,16 +24,16 @@ td { white-space: nowrap } td:last-child { white-space: pre-wrap }
 </style>"""
 
 
-def render(job: Job, past: Past) -> str:
-    return "\n".join([HEAD, *_body(job, past), "</html>\n"])
+def render(job: Job, history: RunHistory) -> str:
+    return "\n".join([HEAD, *_body(job, history), "</html>\n"])
 
 
-def _body(job: Job, past: Past) -> Iterator[str]:
+def _body(job: Job, history: RunHistory) -> Iterator[str]:
     yield _element("title", f"{job.metadata.name}: VirtualFlow report")
     yield _element("h1", f"{job.metadata.name}: {job.status.phase}")
-    rows = (f"<tr>{_element('th', name)}{_element('td', value)}</tr>" for name, value in _facts(job, past))
+    rows = (f"<tr>{_element('th', name)}{_element('td', value)}</tr>" for name, value in _facts(job, history))
     yield f"<table>{''.join(rows)}</table>"
-    yield draw(job, past) if past.last_step or past.marks else _element("p", "The job has not taken a step.")
+    yield draw(job, history) if history.last_step or history.marks else _element("p", "The job has not taken a step.")
     if workers := job.status.workers + job.status.other_workers:
         yield _element("h2", "Workers at the end" if job.status.finished else "Workers")
         yield _table(
@@ -43,7 +43,7 @@ def _body(job: Job, past: Past) -> Iterator[str]:
                 for w in workers
             ),
         )
-    if marks := [mark for mark in past.marks if mark.kind != "checkpoint"]:
+    if marks := [mark for mark in history.marks if mark.kind != "checkpoint"]:
         yield _element("h2", f"Resizes and crashes{f': the latest {MAX_ROWS}' if len(marks) > MAX_ROWS else ''}")
         yield _table(
             ["Time (UTC)", "Step", "Pause", "What happened"],
@@ -59,7 +59,7 @@ def _body(job: Job, past: Past) -> Iterator[str]:
         )
 
 
-def _facts(job: Job, past: Past) -> Iterator[tuple[str, str]]:
+def _facts(job: Job, history: RunHistory) -> Iterator[tuple[str, str]]:
     status = job.status
     yield "Progress", progress(job)
     if status.metrics:
@@ -73,7 +73,7 @@ def _facts(job: Job, past: Past) -> Iterator[tuple[str, str]]:
         yield "Digest", status.digest
     for condition in notable_conditions(job):
         yield condition.type, condition.message or condition.reason
-    if past.thinned:
+    if history.thinned:
         yield "History", "Thinned, as the job's status keeps it."
 
 

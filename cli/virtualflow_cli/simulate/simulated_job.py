@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from virtualflow_api.status import Timing
 from virtualflow_cli.simulate.trace import TraceJob
 from virtualflow_operator.scheduling.claim import Claim, TypeClaim
-from virtualflow_operator.scheduling.scaling import Scaling, uneven_seconds
+from virtualflow_operator.scheduling.scaling_model import ScalingModel, uneven_seconds
 
 REPORT_SECONDS = 30.0
 """How long a job runs before its speed and length are known: time to start, and to take a few steps."""
@@ -16,7 +16,7 @@ STEPS = 1000
 
 
 @dataclass
-class Run:
+class JobRun:
     """What became of one job."""
 
     job: TraceJob
@@ -41,20 +41,20 @@ class SimulatedJob:
     """The truth about a job, of which `claim` shows the policy a part."""
 
     def __init__(self, name: str, job: TraceJob, report_seconds: float, lengths_known: bool) -> None:
-        self.run = Run(job)
+        self.run = JobRun(job)
         self.claim = Claim(
             name,
             job.arrival_seconds,
             job.priority,
             job.gpus,
-            Scaling(job.virtual_nodes),
+            ScalingModel(job.virtual_nodes),
             job.min_gpus,
             since=job.arrival_seconds,
         )
         step, serial = job.duration_seconds / STEPS, job.serial_fraction
         node = step * (1 - serial) / math.ceil(job.virtual_nodes / job.gpus)
         timing = Timing(workers=1, node_seconds=node, exchange_seconds=0, other_seconds=step * serial)
-        self._timing, self._scaling = timing, Scaling(job.virtual_nodes, [timing])
+        self._timing, self._scaling = timing, ScalingModel(job.virtual_nodes, [timing])
         self._left = float(STEPS)
         self._unreported = report_seconds
         self._length_known = lengths_known
@@ -129,7 +129,7 @@ class MixedJob(SimulatedJob):
             known = self.types.node_seconds
             seen = {**known, **{type: self._node_seconds[type] for type, n in self._helping(now).items() if n}}
             timing = self._timing.model_copy(update={"node_seconds": min(seen.values())})
-            self.types.node_seconds, self.claim.scaling = seen, Scaling(self.run.job.virtual_nodes, [timing])
+            self.types.node_seconds, self.claim.scaling = seen, ScalingModel(self.run.job.virtual_nodes, [timing])
             news |= seen != known
         return news
 

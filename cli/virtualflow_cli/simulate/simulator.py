@@ -5,7 +5,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 
-from virtualflow_cli.simulate.simulated_job import REPORT_SECONDS, MixedJob, Run, SimulatedJob
+from virtualflow_cli.simulate.simulated_job import REPORT_SECONDS, JobRun, MixedJob, SimulatedJob
 from virtualflow_cli.simulate.trace import TraceJob
 from virtualflow_operator.scheduling.claim import Claim, Plan, Policy, Supply
 
@@ -21,7 +21,7 @@ def replay(
     report_seconds: float = REPORT_SECONDS,
     lengths_known: bool = True,
     speeds_of: Callable[[TraceJob], Mapping[str, float]] | None = None,
-) -> list[Run]:
+) -> list[JobRun]:
     """Returns the runs in the order of the trace. Without `lengths_known`, no job ever says how many steps it has.
 
     A supply with types needs `speeds_of`, which gives a job's true speed on each.

@@ -4,10 +4,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from virtualflow_cli.simulate.simulated_job import Run
+from virtualflow_cli.simulate.simulated_job import JobRun
 
 
-def summarize(runs: Sequence[Run], gpus: int) -> dict[str, Any]:
+def summarize(runs: Sequence[JobRun], gpus: int) -> dict[str, Any]:
     """Times are in seconds."""
     makespan = max(run.grants[-1][0] for run in runs) - min(run.job.arrival_seconds for run in runs)
     by_priority: dict[float, list[float]] = {}

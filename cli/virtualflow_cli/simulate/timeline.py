@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from virtualflow_cli.simulate.simulated_job import Run
-from virtualflow_cli.wording import printable
+from virtualflow_cli.formatting import printable
+from virtualflow_cli.simulate.simulated_job import JobRun
 
 MAX_MOMENTS = 2000
 MAX_NAMED = 20
@@ -20,7 +20,7 @@ MAX_NAME = 30
 UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
-def plot(runs: Sequence[Run], gpus: int, title: str, path: Path) -> None:
+def plot(runs: Sequence[JobRun], gpus: int, title: str, path: Path) -> None:
     runs = sorted(runs, key=lambda run: run.job.arrival_seconds)
     moments = np.unique([time for run in runs for time in (run.job.arrival_seconds, *dict(run.grants))])
     if len(moments) > MAX_MOMENTS:

@@ -11,7 +11,6 @@ from virtualflow_api.status import Condition, JobStatus
 from virtualflow_operator.control.backend import Conflict, Refused
 from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.kube import metrics
-from virtualflow_operator.kube.cache import STALLED, JobCache
 from virtualflow_operator.kube.client import (
     EVENTS,
     JOBS,
@@ -24,9 +23,10 @@ from virtualflow_operator.kube.client import (
     Unavailable,
 )
 from virtualflow_operator.kube.isolation import build_network_policy, build_secret, secret_name
+from virtualflow_operator.kube.job_cache import STALLED, JobCache
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pods import build_pod
-from virtualflow_operator.kube.pool import Seat
+from virtualflow_operator.kube.pool_state import Allocation
 from virtualflow_operator.kube.refusals import MAX_MESSAGE, malformed_template, over_quota, refusal
 from virtualflow_operator.reconcile.decision import Event
 from virtualflow_operator.reconcile.view import Obstacle, Placement, Worker
@@ -49,13 +49,13 @@ class KubeBackend:
         cache: JobCache,
         credentials: Credentials,
         operator_namespace: str | None,
-        seat: Seat | None,
+        allocation: Allocation | None,
     ) -> None:
         """Without `operator_namespace`, the job gets no NetworkPolicy."""
         assert cache.job is not None
         self._client = client
         self._cache = cache
-        self._seat = seat
+        self._allocation = allocation
         self._credentials = credentials
         self._operator_namespace = operator_namespace
         self._namespace, self._name, self._uid = (cache.job["metadata"][key] for key in ("namespace", "name", "uid"))
@@ -97,7 +97,7 @@ class KubeBackend:
             # It was no crash, so without this refusal, pods would be made and turned away as fast as can be.
             self._cache.rejection = None
             raise Refused(rejection)
-        pool_nodes = self._seat.pool.node_selector(placement.type) if self._seat else None
+        pool_nodes = self._allocation.pool.node_selector(placement.type) if self._allocation else None
         with malformed_template():
             secret = secret_name(job, self._credentials)
             pod = build_pod(job, worker, secret, self._silent_nodes(), pool_nodes, placement.group)

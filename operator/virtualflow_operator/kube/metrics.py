@@ -61,7 +61,7 @@ def count(entries: Iterable[Entry]) -> None:
             FAILURES.inc()
 
 
-class Census(Collector):
+class StateCollector(Collector):
     """Reads the operator's caches at each scrape, so that the series of a job that is gone go with it."""
 
     def __init__(self, jobs: Callable[[], list[Job]], pools: Callable[[], list[Pool]]) -> None:
@@ -93,9 +93,9 @@ class Census(Collector):
         return gauge
 
 
-def build_registry(census: Census) -> CollectorRegistry:
+def build_registry(state: StateCollector) -> CollectorRegistry:
     registry = CollectorRegistry()
-    for collector in (census, RECONCILE_SECONDS, RECONCILE_ERRORS, PAUSE_SECONDS, FAILURES):
+    for collector in (state, RECONCILE_SECONDS, RECONCILE_ERRORS, PAUSE_SECONDS, FAILURES):
         registry.register(collector)
     ProcessCollector(registry=registry)
     return registry

@@ -15,7 +15,7 @@ ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 
 @dataclass(frozen=True)
-class Node:
+class ClusterNode:
     name: str
     labels: dict[str, str]
     allocatable: Amounts
@@ -24,13 +24,15 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Occupant:
+class ScheduledPod:
+    """Any pod that holds a part of a node. `pool` is set if it is a worker in one."""
+
     node: str
     pool: str | None
     requests: Amounts
 
 
-class Nodes:
+class NodeTracker:
     """Watches every node and every running pod, until it is closed."""
 
     def __init__(self, client: Client, changed: Callable[[], None]) -> None:
@@ -63,9 +65,9 @@ class Nodes:
             task.cancel()
 
 
-def _read_node(node: Object) -> Node:
+def _read_node(node: Object) -> ClusterNode:
     status = node.get("status", {})
-    return Node(
+    return ClusterNode(
         node["metadata"]["name"],
         node["metadata"].get("labels", {}),
         amounts(status.get("allocatable")),
@@ -74,7 +76,7 @@ def _read_node(node: Object) -> Node:
     )
 
 
-def _read_pod(pod: Object) -> Occupant | None:
+def _read_pod(pod: Object) -> ScheduledPod | None:
     requests = pod_requests(pod["spec"])
     pool = pod["metadata"]["labels"].get(POOL_LABEL) if worker_of(pod) else None
-    return Occupant(pod["spec"]["nodeName"], pool, requests) if requests else None
+    return ScheduledPod(pod["spec"]["nodeName"], pool, requests) if requests else None

@@ -17,11 +17,11 @@ from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.kube import metrics
 from virtualflow_operator.kube.backend import KubeBackend
-from virtualflow_operator.kube.cache import JobCache, version_of
 from virtualflow_operator.kube.client import JOBS, PODS, Client, Object
 from virtualflow_operator.kube.informer import Informer
+from virtualflow_operator.kube.job_cache import JobCache, version_of
 from virtualflow_operator.kube.ownership import worker_of
-from virtualflow_operator.kube.pools import Pools
+from virtualflow_operator.kube.pool_controller import PoolController
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ Scope = str | None
 """A namespace that the operator serves, or None for all of them."""
 
 
-class WatchedLoop(JobLoop):
+class MonitoredLoop(JobLoop):
     """A loop that shows when it hangs, and tells the job's owner when it keeps failing."""
 
-    def __init__(self, backend: KubeBackend, token: str, budget: PollBudget, seat: PoolSeat | None) -> None:
-        super().__init__(backend, token, budget, seat)
+    def __init__(self, backend: KubeBackend, token: str, budget: PollBudget, allocation: PoolSeat | None) -> None:
+        super().__init__(backend, token, budget, allocation)
         self.busy_since: float | None = None
         self._kube = backend
         self._errors = 0
@@ -75,7 +75,7 @@ class Supervisor:
         self._key = key
         self._operator_namespace = operator_namespace
         self._caches: defaultdict[Key, JobCache] = defaultdict(JobCache)
-        self._loops: dict[Key, tuple[WatchedLoop, asyncio.Task[None]]] = {}
+        self._loops: dict[Key, tuple[MonitoredLoop, asyncio.Task[None]]] = {}
         self._scopes: set[Scope] = {*namespaces} or {None}
         self._job_informers: dict[Scope, Informer[Key]] = {}
         self._pod_informers: dict[Scope, Informer[Key]] = {}
@@ -83,9 +83,9 @@ class Supervisor:
         self._pods_listed: set[Scope] = set()
         self._tasks: list[asyncio.Task[None]] = []
         self._ready = asyncio.Event()
-        self._pools = Pools(client)
+        self._pools = PoolController(client)
         self._budget = PollBudget()
-        self.census = metrics.Census(self._jobs, lambda: self._pools.known)
+        self.collector = metrics.StateCollector(self._jobs, lambda: self._pools.known)
 
     async def start(self) -> None:
         """Returns after the first full listing."""
@@ -128,7 +128,7 @@ class Supervisor:
         return None
 
     def _jobs(self) -> list[Job]:
-        """By name, since a job may be seen before the deletion of the last one of that name."""
+        """One for each name: a new job may be seen before the deletion of its namesake."""
         jobs = {}
         for cache in self._caches.values():
             with contextlib.suppress(ValidationError):
@@ -140,7 +140,7 @@ class Supervisor:
     def _see_job(self, job: Object) -> Key:
         key = job["metadata"]["namespace"], job["metadata"]["uid"]
         self._caches[key].see_job(job)
-        self._pools.seat(self._caches[key])
+        self._pools.allocation_of(self._caches[key])
         self._ensure_loop(key)
         return key
 
@@ -152,7 +152,7 @@ class Supervisor:
             return None
         key = pod["metadata"]["namespace"], found[0]
         self._caches[key].see_pod(found[1], pod)
-        self._pools.seat(self._caches[key])
+        self._pools.allocation_of(self._caches[key])
         return key
 
     def _forget_pod(self, pod: Object) -> None:
@@ -200,13 +200,13 @@ class Supervisor:
         if key in self._loops or cache.job is None or cache.deleted or not self._is_listed(self._scope_of(key)):
             return
         credentials = job_credentials(self._key, key[1])
-        seat = self._pools.seat(cache)
-        backend = KubeBackend(self._client, cache, credentials, self._operator_namespace, seat)
-        loop = WatchedLoop(backend, credentials.token, self._budget, seat)
+        allocation = self._pools.allocation_of(cache)
+        backend = KubeBackend(self._client, cache, credentials, self._operator_namespace, allocation)
+        loop = MonitoredLoop(backend, credentials.token, self._budget, allocation)
         cache.wake = loop.wake
         self._loops[key] = loop, asyncio.create_task(self._run(key, loop, cache.job["metadata"]["name"]))
 
-    async def _run(self, key: Key, loop: WatchedLoop, name: str) -> None:
+    async def _run(self, key: Key, loop: MonitoredLoop, name: str) -> None:
         current_job.set(f"{key[0]}/{name}")
         try:
             await loop.run()
@@ -214,11 +214,11 @@ class Supervisor:
             log.exception("the job's loop ended; it starts again within a minute")
         finally:
             del self._loops[key]
-            if (cache := self._caches[key]).deleted and (seat := self._pools.seat(cache)):
-                seat.leave()
+            if (cache := self._caches[key]).deleted and (allocation := self._pools.allocation_of(cache)):
+                allocation.leave()
 
     async def _keep_up(self) -> None:
-        """Does what no event asks for."""
+        """Does what no event asks for: notices slow starts, restarts loops that crashed, and drops unused caches."""
         while True:
             await asyncio.sleep(UPKEEP_SECONDS)
             for key, cache in list(self._caches.items()):

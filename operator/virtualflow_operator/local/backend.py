@@ -16,7 +16,7 @@ from virtualflow_operator.control.backend import Conflict, Refused
 from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.local.folder import JobFolder
-from virtualflow_operator.local.processes import Record, WorkerProcess, outcome_path
+from virtualflow_operator.local.processes import ProcessRecord, WorkerProcess, outcome_path
 from virtualflow_operator.reconcile.decision import Event
 from virtualflow_operator.reconcile.view import Obstacle, Placement, Worker
 
@@ -72,7 +72,7 @@ class LocalBackend:
             **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
         }
         template, group = job.spec.template_hash, placement.group
-        record = Record(id=worker, pid=0, started=0, template=template, address=address, gpu=gpu, group=group)
+        record = ProcessRecord(id=worker, pid=0, started=0, template=template, address=address, gpu=gpu, group=group)
         container = trainer_container(job.spec.template)
         try:
             self.processes[worker] = WorkerProcess.start(self._folder, record, container, environment)

@@ -27,11 +27,11 @@ def run(job: Job, folder: JobFolder, engine: EngineName = "zeromq", echo: bool =
     localize(job, folder)
     with folder.running():
         submit(job, folder)
-        asyncio.run(Controller(folder, engine, echo).run())
+        asyncio.run(LocalController(folder, engine, echo).run())
         return folder.read()
 
 
-class Controller:
+class LocalController:
     def __init__(self, folder: JobFolder, engine: EngineName, echo: bool) -> None:
         self._folder = folder
         self._echo = echo

@@ -20,7 +20,7 @@ from virtualflow_operator.reconcile.view import Exit, Worker
 LOG_TAIL_BYTES = 2048
 
 
-class Record(Model):
+class ProcessRecord(Model):
     id: int
     pid: int
     started: float
@@ -32,7 +32,7 @@ class Record(Model):
 
 
 class WorkerProcess:
-    def __init__(self, folder: JobFolder, record: Record, child: subprocess.Popen[bytes] | None = None) -> None:
+    def __init__(self, folder: JobFolder, record: ProcessRecord, child: subprocess.Popen[bytes] | None = None) -> None:
         self.record = record
         self._folder = folder
         self._child = child
@@ -40,7 +40,7 @@ class WorkerProcess:
 
     @classmethod
     def start(
-        cls, folder: JobFolder, record: Record, container: dict[str, Any], ours: dict[str, str]
+        cls, folder: JobFolder, record: ProcessRecord, container: dict[str, Any], ours: dict[str, str]
     ) -> "WorkerProcess":
         command, environment = launch_settings(container)
         with log_path(folder, record.id).open("ab") as log:
@@ -60,7 +60,9 @@ class WorkerProcess:
 
     @classmethod
     def adopt_all(cls, folder: JobFolder) -> list["WorkerProcess"]:
-        return [cls(folder, Record.model_validate_json(path.read_bytes())) for path in folder.workers.glob("*.json")]
+        return [
+            cls(folder, ProcessRecord.model_validate_json(path.read_bytes())) for path in folder.workers.glob("*.json")
+        ]
 
     def observe(self) -> Worker:
         if not self._exit and not self._is_alive():

@@ -1,4 +1,8 @@
-"""Whom `efficient` lets run: floors are granted in the order of jobs' due times."""
+"""Which jobs the `efficient` policy lets run.
+
+A job's floor is the fewest workers that it runs with. Its due time is its arrival plus a wait that grows with its work
+and shrinks with its priority. Floors are granted in the order of due times.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -27,9 +31,9 @@ def admit(
     queue: Iterable[Claim],
     supply: Supply,
     now: float,
-    seat: Callable[[Claim], bool] | None = None,
+    place: Callable[[Claim], bool] | None = None,
 ) -> tuple[Plan, list[Claim], int]:
-    """Returns a plan of floors, the jobs that may get more, and the units left. `seat` takes or refuses a floor."""
+    """Returns a plan of floors, the jobs that may get more, and the units left. `place` may refuse a floor."""
     plan = Plan({claim.name: claim.kept for claim in running if not claim.can_checkpoint})
     free = supply.capacity - sum(claim.kept * claim.units for claim in running if not claim.can_checkpoint)
     admitted = [claim for claim in running if claim.kept == claim.floor]
@@ -43,7 +47,7 @@ def admit(
             claim = holders.pop()[1]
         need = (claim.floor - claim.kept) * claim.units
         # Whoever passes a job that does not fit must be able to give way to it later.
-        if need <= free and (claim.can_checkpoint or not passed) and (not seat or seat(claim)):
+        if need <= free and (claim.can_checkpoint or not passed) and (not place or place(claim)):
             plan.workers[claim.name], free = claim.floor, free - need
             admitted.append(claim)
         elif not claim.granted:

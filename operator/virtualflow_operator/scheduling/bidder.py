@@ -6,7 +6,7 @@ from functools import cached_property
 
 from virtualflow_operator.scheduling.admission import PRIORITY_POWER, steps_to_go
 from virtualflow_operator.scheduling.claim import Claim, Supply
-from virtualflow_operator.scheduling.scaling import nodes_within, uneven_seconds
+from virtualflow_operator.scheduling.scaling_model import nodes_within, uneven_seconds
 
 Mix = tuple[int, ...]
 """Workers on each of the supply's types, in its order."""
@@ -17,6 +17,8 @@ def covers(larger: Mix, smaller: Mix) -> bool:
 
 
 class Bidder:
+    """One job in the auction of `gpu_types`: the mixes that it may have, and the worth of each."""
+
     def __init__(self, claim: Claim, supply: Supply) -> None:
         assert claim.types
         self.claim = claim

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from virtualflow_operator.scheduling.scaling import Scaling
+from virtualflow_operator.scheduling.scaling_model import ScalingModel
 
 
 @dataclass(slots=True)
@@ -27,8 +27,10 @@ class Claim:
     arrival: float
     priority: float
     demand: int
-    scaling: Scaling
+    """The most workers that it asks for."""
+    scaling: ScalingModel
     floor: int = 1
+    """The fewest workers that it runs with."""
     units: int = 1
     """What each worker takes."""
     can_checkpoint: bool = True

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Sequence
 
-from virtualflow_operator.scheduling import mixed
+from virtualflow_operator.scheduling import gpu_types
 from virtualflow_operator.scheduling.admission import INCUMBENCY, LEAST_GAIN, PRIORITY_POWER, admit, due, steps_to_go
 from virtualflow_operator.scheduling.claim import Claim, Plan, Policy, Supply
 
@@ -13,7 +13,7 @@ Bid = tuple[bool, float, float, str, int, Claim]
 
 def allocate(running: Sequence[Claim], queue: Iterable[Claim], supply: Supply, now: float) -> Plan:
     if supply.types:
-        return mixed.allocate(running, queue, supply, now)
+        return gpu_types.allocate(running, queue, supply, now)
     plan, admitted, free = admit(running, queue, supply, now)
     _auction(plan, admitted, free, supply)
     return plan

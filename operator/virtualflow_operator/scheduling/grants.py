@@ -12,7 +12,7 @@ from virtualflow_api.status import Grant
 from virtualflow_operator.scheduling.capacity import Capacity, workers_in
 from virtualflow_operator.scheduling.claim import Claim, Supply, TypeClaim
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.scaling import Scaling
+from virtualflow_operator.scheduling.scaling_model import ScalingModel
 
 Verdict = tuple[str, str]
 """A reason and a message. Messages hold nothing that other jobs change, or each arrival would rewrite every status."""
@@ -96,7 +96,7 @@ def _claim(applicant: Applicant, priority: int, now: datetime) -> Claim:
         arrival=arrival,
         priority=priority,
         demand=spec.replicas,
-        scaling=Scaling(spec.virtual_nodes, status.timings),
+        scaling=ScalingModel(spec.virtual_nodes, status.timings),
         floor=spec.min_replicas,
         units=applicant.units,
         can_checkpoint=spec.checkpoint is not None and not (failing and failing.status == "True"),

@@ -18,7 +18,9 @@ def registry():
     training.status = JobStatus(phase="Running", replicas=3, step=7, total_steps=9, checkpoint_time=saved)
     done.metadata.name, done.status = "done", JobStatus(phase="Failed", step=1)
     pools = [{"metadata": {"name": "gpus"}, "status": {"capacity": 8, "used": 5}}, {"metadata": {"name": "new"}}]
-    return metrics.build_registry(metrics.Census(lambda: [training, done], lambda: map(Pool.model_validate, pools)))
+    return metrics.build_registry(
+        metrics.StateCollector(lambda: [training, done], lambda: map(Pool.model_validate, pools))
+    )
 
 
 def test_jobs_and_pools_are_told_and_a_finished_job_is_only_counted():

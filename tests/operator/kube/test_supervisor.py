@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.operator.kube.builders import job_resource, stored_pod
-from virtualflow_operator.kube import informer, workers
+from virtualflow_operator.kube import informer, pod_status
 from virtualflow_operator.kube import supervisor as module
 from virtualflow_operator.kube.client import Rejected
 from virtualflow_operator.kube.supervisor import Supervisor
@@ -150,7 +150,7 @@ def test_a_slow_start_is_reported_although_no_event_tells_of_it(monkeypatch):
         async with supervising(api):
             await until(lambda: api.statuses)
             assert "SlowStart" not in str(api.statuses)
-            monkeypatch.setattr(workers, "SLOW_START", timedelta(0))
+            monkeypatch.setattr(pod_status, "SLOW_START", timedelta(0))
             await until(lambda: "SlowStart" in str(api.statuses))
 
     asyncio.run(scenario())

@@ -1,7 +1,7 @@
 from virtualflow_api.status import Timing
 from virtualflow_operator.scheduling.claim import Claim, Supply
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.scaling import Scaling
+from virtualflow_operator.scheduling.scaling_model import ScalingModel
 
 NOW = 10_000
 
@@ -9,7 +9,7 @@ NOW = 10_000
 def claim(name, demand=4, priority=1, arrival=NOW - 1000, nodes=8, step=None, **fields):
     """`step` is the seconds of a virtual node, of the exchange and of the rest. Without it, the job has not trained."""
     timings = [timing(1, *step)] if step else []
-    return Claim(name, arrival, priority, demand, Scaling(nodes, timings), **{"since": arrival} | fields)
+    return Claim(name, arrival, priority, demand, ScalingModel(nodes, timings), **{"since": arrival} | fields)
 
 
 def timing(workers, node, exchange=0, other=0):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.operator.scheduling.claims import NOW, allocate, claim, timing
-from virtualflow_operator.scheduling.scaling import Scaling
+from virtualflow_operator.scheduling.scaling_model import ScalingModel
 
 LINEAR, SERIAL = (1, 0, 0), (0.001, 0, 1)
 
@@ -96,5 +96,5 @@ def test_policy(case):
 
 def test_a_size_that_was_measured_as_slow_is_not_tried_again():
     job = trained("a", demand=8, granted=4)
-    job.scaling = Scaling(8, [timing(4, node=1, exchange=0.1), timing(8, node=1, exchange=2)])
+    job.scaling = ScalingModel(8, [timing(4, node=1, exchange=0.1), timing(8, node=1, exchange=2)])
     assert allocate("efficient", [job], 8) == {"a": 4}

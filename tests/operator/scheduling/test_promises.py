@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.operator.scheduling.claims import NOW, allocate, carry_out, claim, timing
 from virtualflow_operator.scheduling.admission import PATIENCE
 from virtualflow_operator.scheduling.policies import POLICIES
-from virtualflow_operator.scheduling.scaling import Scaling
+from virtualflow_operator.scheduling.scaling_model import ScalingModel
 
 SEEDS = st.randoms(use_true_random=True)
 thoroughly = settings(deadline=None, max_examples=300)
@@ -93,7 +93,7 @@ def test_noise_in_the_timings_of_like_jobs_moves_no_grant(chance):
     capacity, changes = chance.randint(1, 20), []
     for tick in range(30):
         for c in claims:
-            c.scaling = Scaling(8, [timing(1, chance.uniform(0.96, 1.04), 0, chance.uniform(0.96, 1.04))])
+            c.scaling = ScalingModel(8, [timing(1, chance.uniform(0.96, 1.04), 0, chance.uniform(0.96, 1.04))])
         changes.append(carry_out("efficient", claims, capacity, NOW + 200 * tick))
     assert not any(changes[1:])
 
@@ -112,7 +112,7 @@ def finishes_despite_a_stream(policy, chance, victim, priority):
         for c in [c for c in claims if c.granted]:
             work[c.name] -= 100
             c.steps_done += 100
-            c.scaling = Scaling(c.demand, [timing(1, 1e-6, 0, 1)])
+            c.scaling = ScalingModel(c.demand, [timing(1, 1e-6, 0, 1)])
             c.steps_left = None if c.steps_left is None else work[c.name]
             if work[c.name] <= 0:
                 claims.remove(c)

@@ -10,9 +10,9 @@ from tests.operator.reconcile.world import KILLED, Pod, World
 from virtualflow_api.messages import Report
 from virtualflow_api.pool import POOL_LABEL, Pool
 from virtualflow_api.status import Phase
-from virtualflow_operator.kube.cache import JobCache
+from virtualflow_operator.kube.job_cache import JobCache
 from virtualflow_operator.kube.pods import build_pod
-from virtualflow_operator.kube.pools import Pools
+from virtualflow_operator.kube.pool_controller import PoolController
 from virtualflow_operator.scheduling.capacity import NodeUse
 
 GPU = "nvidia.com/gpu"
@@ -34,7 +34,7 @@ class Member(World):
         for id in [*self.pods, *self.terminating]:
             self.show_pod(id)
         self.show_job()
-        self.seat = pools.seat(self.cache)
+        self.allocation = pools.allocation_of(self.cache)
 
     def show_job(self):
         self.job.metadata.resource_version = str(next(self.versions))
@@ -55,11 +55,11 @@ class Member(World):
 
     def _round(self):
         if self.deleted:
-            return self.seat.leave()
-        self.share = self.seat.share(self.job)
+            return self.allocation.leave()
+        self.share = self.allocation.share(self.job)
         decision = self.decide()
         if decision.create:
-            self.seat.reserve(self.job, len(decision.create))
+            self.allocation.reserve(self.job, len(decision.create))
         yield
         if decision.status != self.status:
             self.job.status = decision.status
@@ -69,7 +69,7 @@ class Member(World):
             if self.pods.pop(id, None):
                 self.terminating.add(id)
         for id, placement in decision.create.items():
-            self.selectors[id] = self.seat.pool.node_selector(placement.type)
+            self.selectors[id] = self.allocation.pool.node_selector(placement.type)
             yield
             self.pods[id] = Pod(self.job.spec.template_hash, Report(id=id))
             yield
@@ -103,7 +103,7 @@ class Cluster:
         self.restart()
 
     def restart(self):
-        self.pools = Pools(client=None)
+        self.pools = PoolController(client=None)
         for member in self.members:
             member.attach(self.pools)
 
@@ -113,13 +113,13 @@ class Cluster:
         return member
 
     def plan(self):
-        state = self.members[0].seat.pool
+        state = self.members[0].allocation.pool
         if state.stale or (state.review and state.review <= self.now.timestamp()):
             self.status = state.plan(self.pool, self.nodes, self.now)
 
     def change(self, **spec):
         self.pool = self.pool.model_copy(update={"spec": self.pool.spec.model_copy(update=spec)})
-        self.members[0].seat.pool.stale = True
+        self.members[0].allocation.pool.stale = True
 
     def run(self, seconds=15, bury=True):
         for _ in range(seconds):
@@ -205,7 +205,7 @@ def test_a_pool_with_types_places_each_worker_and_moves_it_to_a_faster_one():
     assert cluster.status.types == {"fast": 0, "slow": 1} and job.status.grant.types == {"slow": 1}
 
     cluster.nodes = cluster.nodes | {"a": NodeUse(1, 0, 0, type="fast")}
-    job.seat.pool.stale = True
+    job.allocation.pool.stale = True
     cluster.run(30)
     assert [pod.selector for pod in job.cache.pods.values()] == [{"nvidia.com/gpu.product": "fast"}]
     assert job.resizes() == [(1, 1, "Moved")]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from virtualflow_api.status import Timing
 
 
-class Scaling:
+class ScalingModel:
     """Remembers its answers, because a replay asks for the same ones at every event."""
 
     def __init__(self, virtual_nodes: int, timings: Sequence[Timing] = ()) -> None:

@@ -30,7 +30,7 @@ class Series:
 
 
 @dataclass
-class Past:
+class RunHistory:
     thinned: bool
     metrics: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
     speed: Series = field(default_factory=Series)
@@ -39,25 +39,25 @@ class Past:
     last_step: int = 0
 
 
-def read_past(job: Job, folder: JobFolder | None) -> Past:
+def read_history(job: Job, folder: JobFolder | None) -> RunHistory:
     whole = folder is not None and any(folder.history.glob("*.jsonl"))
-    past = Past(thinned=not whole, last_step=job.status.step)
+    history = RunHistory(thinned=not whole, last_step=job.status.step)
     for entry in _files(folder) if folder and whole else _status(job):
-        past.last_step = max(past.last_step, entry.step)
+        history.last_step = max(history.last_step, entry.step)
         if isinstance(entry, Sample):
             for name, value in entry.metrics.items():
-                past.metrics[name].add(entry, value)
+                history.metrics[name].add(entry, value)
             if entry.speed:
-                past.speed.add(entry, entry.speed)
+                history.speed.add(entry, entry.speed)
         elif isinstance(entry, Shares):
             # After going back to a checkpoint, the steps since are taken again.
-            while past.mappings and past.mappings[-1].step >= entry.step:
-                past.mappings.pop()
-            past.mappings.append(entry)
+            while history.mappings and history.mappings[-1].step >= entry.step:
+                history.mappings.pop()
+            history.mappings.append(entry)
         else:
-            past.marks.append(entry)
-    past.marks.sort(key=lambda mark: (mark.time, mark.step))
-    return past
+            history.marks.append(entry)
+    history.marks.sort(key=lambda mark: (mark.time, mark.step))
+    return history
 
 
 def _files(folder: JobFolder) -> Iterator[Entry]:
@@ -67,11 +67,11 @@ def _files(folder: JobFolder) -> Iterator[Entry]:
 
 
 def _status(job: Job) -> list[Entry]:
-    if not (history := job.status.history):
+    if not (packed := job.status.history):
         return []
-    if history.version > FORMAT:
+    if packed.version > FORMAT:
         raise LocalError("The job's history was written by a later release of VirtualFlow. Upgrade to draw it.")
     try:
-        return history.unpack()
+        return packed.unpack()
     except ValueError as error:
         raise LocalError(f"status.history of the job is damaged ({error}). Fetch the job again.") from None

@@ -1,4 +1,4 @@
-"""`efficient`, in a pool with several types of GPU.
+"""The `efficient` policy, in a pool with several types of GPU.
 
 Jobs bid for better mixes of types, starting once from their floors and once from what they hold. The first outcome
 is taken only if its winners gain clearly more than its losers lose, so grants cannot go round in a circle.
@@ -16,7 +16,7 @@ Bid = tuple[bool, float, float, str, Mix, Bidder]
 """Whether the job is yet to train, the bid's worth negated, tie-breakers, the mix asked for. The least one wins."""
 
 
-class _Stock:
+class _FreeUnits:
     """The units of each type that are left."""
 
     def __init__(self, supply: Supply, taken: Mapping[Bidder, Mix]) -> None:
@@ -37,11 +37,13 @@ class _Stock:
 
 def allocate(running: Sequence[Claim], queue: Iterable[Claim], supply: Supply, now: float) -> Plan:
     bidders = {claim.name: Bidder(claim, supply) for claim in running}
-    floors = _Stock(supply, {bidder: bidder.kept for bidder in bidders.values() if bidder.claim.kept})
-    holdings = _Stock(supply, {bidder: bidder.held for bidder in bidders.values()})
-    held_floors = _Stock(supply, {bidder: _floor(bidder, bidder.held) or bidder.kept for bidder in bidders.values()})
+    floors = _FreeUnits(supply, {bidder: bidder.kept for bidder in bidders.values() if bidder.claim.kept})
+    holdings = _FreeUnits(supply, {bidder: bidder.held for bidder in bidders.values()})
+    held_floors = _FreeUnits(
+        supply, {bidder: _floor(bidder, bidder.held) or bidder.kept for bidder in bidders.values()}
+    )
 
-    def seat(claim: Claim) -> bool:
+    def place(claim: Claim) -> bool:
         """Where it disturbs least: on what it holds, else on idle GPUs, else on what others hold beyond floors."""
         bidder = bidders[claim.name] = bidders.get(claim.name) or Bidder(claim, supply)
         left = floors.most_for(bidder)
@@ -56,9 +58,9 @@ def allocate(running: Sequence[Claim], queue: Iterable[Claim], supply: Supply, n
 
     for claim in running:
         if claim.kept == claim.floor > sum(bidders[claim.name].kept):
-            seat(claim)  # Its grant is from before the pool had types, and none of its workers has joined.
-    plan, _, _ = admit(running, queue, supply, now, seat)
-    steady = _Stock(supply, {b: b.trimmed(b.held) if b.allows(b.held) else mix for b, mix in floors.mixes.items()})
+            place(claim)  # Its grant is from before the pool had types, and none of its workers has joined.
+    plan, _, _ = admit(running, queue, supply, now, place)
+    steady = _FreeUnits(supply, {b: b.trimmed(b.held) if b.allows(b.held) else mix for b, mix in floors.mixes.items()})
     can_stay = min(steady.units) >= 0
     chosen = _auction(floors, supply)
     if can_stay:
@@ -77,28 +79,28 @@ def _floor(bidder: Bidder, most: Mix) -> Mix | None:
     return next(bidder.choices(bidder.claim.floor, most, bidder.fastest_first[::-1]), None)
 
 
-def _auction(stock: _Stock, supply: Supply) -> Mixes:
+def _auction(free: _FreeUnits, supply: Supply) -> Mixes:
     """Goes round again after any change, since a job that moves leaves GPUs behind."""
     prices = [supply.speeds.get(name, 1) for name in supply.types]
-    bidders = [bidder for bidder, mix in stock.mixes.items() if bidder.allows(mix)]
-    while bids := [bid for bidder in bidders if (bid := _bid(bidder, stock, prices))]:
+    bidders = [bidder for bidder, mix in free.mixes.items() if bidder.allows(mix)]
+    while bids := [bid for bidder in bidders if (bid := _bid(bidder, free, prices))]:
         heapq.heapify(bids)
         while bids:
             *_, mix, bidder = heapq.heappop(bids)
-            if covers(stock.most_for(bidder), mix):
-                stock.give(bidder, mix)
-            if bid := _bid(bidder, stock, prices):
+            if covers(free.most_for(bidder), mix):
+                free.give(bidder, mix)
+            if bid := _bid(bidder, free, prices):
                 heapq.heappush(bids, bid)
-    return stock.mixes
+    return free.mixes
 
 
-def _bid(bidder: Bidder, stock: _Stock, prices: list[float]) -> Bid | None:
+def _bid(bidder: Bidder, free: _FreeUnits, prices: list[float]) -> Bid | None:
     """For the mix that gains most for what it takes from the pool, where a GPU counts by its usual speed."""
-    if max(stock.units) < bidder.claim.units:
+    if max(free.units) < bidder.claim.units:
         return None
-    have, claim = stock.mixes[bidder], bidder.claim
+    have, claim = free.mixes[bidder], bidder.claim
     worth, best, best_mix = bidder.worth(have), 0.0, None
-    for mix in bidder.options(have, stock.most_for(bidder)):
+    for mix in bidder.options(have, free.most_for(bidder)):
         gain = bidder.worth(mix) - worth
         if gain >= worth * (LEAST_GAIN / 2 if covers(bidder.held, mix) else LEAST_GAIN):
             price = sum(each * (new - old) for each, new, old in zip(prices, mix, have, strict=True))

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from virtualflow_api.job import Job
 from virtualflow_api.pool import Pool, PoolSpec, PoolStatus
 from virtualflow_api.status import Grant
-from virtualflow_operator.kube.cache import CachedPod, JobCache
+from virtualflow_operator.kube.job_cache import CachedPod, JobCache
 from virtualflow_operator.kube.resources import pod_requests
 from virtualflow_operator.reconcile.view import Share
 from virtualflow_operator.scheduling.capacity import Capacity, Damper, NodeUse
@@ -29,21 +29,25 @@ SETTLE = 3
 
 
 @dataclass
-class Seat:
-    """One job's place in its pool."""
+class Allocation:
+    """What one job is granted of its pool, and what it holds."""
 
     pool: "PoolState"
     cache: JobCache
     planned: Grant | None = None
+    """The policy's last answer."""
     offered: Grant | None = None
     """`planned`, as soon as that is within the capacity."""
     taken: int = 0
     """The workers that the job's loop was last told of, which it may be storing now."""
     units: int = 0
+    """What each of its workers takes of the pool's resource."""
     held: int = 0
+    """The units of its pods, with those that are reserved."""
     reserved: int = 0
     """Units for pods that the job's loop may be creating."""
     room: int | None = None
+    """How many new pods its loop was last told would fit."""
 
     def share(self, job: Job) -> Share:
         """Call it only once every pod that was reserved for has been seen, or is known not to exist."""
@@ -78,7 +82,7 @@ class PoolState:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.seats: dict[JobCache, Seat] = {}
+        self.allocations: dict[JobCache, Allocation] = {}
         self.spec: PoolSpec | None = None
         self.stale = True
         """Something has changed since the last plan."""
@@ -97,7 +101,7 @@ class PoolState:
         return max(0, self._capacity - self._used) // max(1, self.units_of(job))
 
     def units_of(self, job: Job) -> int:
-        """Those of its largest kind of worker."""
+        """The units that the job's largest kind of worker takes."""
         try:
             templates = [job.spec.template_for(group.name) for group in job.spec.worker_groups or []]
             return max(self._units(pod_requests(template["spec"])) for template in templates or [job.spec.template])
@@ -108,21 +112,23 @@ class PoolState:
     def type_label(self) -> str | None:
         return self.spec.type_label if self.spec and self._types else None
 
-    def types_of(self, seat: Seat) -> dict[int, str]:
+    def types_of(self, allocation: Allocation) -> dict[int, str]:
         if not (label := self.type_label):
             return {}
         nodes = self._nodes or {}
-        pods = seat.cache.pods.items()
+        pods = allocation.cache.pods.items()
         types = {id: nodes[pod.node].type if pod.node in nodes else pod.selector.get(label) for id, pod in pods}
         return {id: type for id, type in types.items() if type}
 
     def node_selector(self, type: str) -> dict[str, str]:
         return self.spec.node_selector | ({self.spec.type_label: type} if type else {}) if self.spec else {}
 
-    def recount(self, seat: Seat) -> None:
-        held = seat.reserved + sum(self._units(pod.requests) for pod in seat.cache.pods.values() if self._counts(pod))
-        if held != seat.held:
-            self._used, seat.held, self.stale = self._used + held - seat.held, held, True
+    def recount(self, allocation: Allocation) -> None:
+        held = allocation.reserved + sum(
+            self._units(pod.requests) for pod in allocation.cache.pods.values() if self._counts(pod)
+        )
+        if held != allocation.held:
+            self._used, allocation.held, self.stale = self._used + held - allocation.held, held, True
 
     def plan(self, pool: Pool | None, nodes: dict[str, NodeUse] | None, now: datetime) -> PoolStatus | None:
         """Every job and pod must have been listed. `nodes` is for a pool that names no capacity."""
@@ -130,30 +136,32 @@ class PoolState:
         if spec != self.spec:
             self._damper = Damper()
         self.spec, self._nodes, self._now = spec, nodes, now
-        for seat in self.seats.values():
-            self.recount(seat)
+        for allocation in self.allocations.values():
+            self.recount(allocation)
         self.stale, self.review = False, None
-        seats = [(seat, job) for seat in self.seats.values() if (job := seat.job)]
+        allocations = [(allocation, job) for allocation in self.allocations.values() if (job := allocation.job)]
         capacity = self._measure(spec, now) if spec else None
         self._types = capacity.units_by_type if capacity else {}
-        applicants = [self._applicant(seat, job) for seat, job in seats]
+        applicants = [self._applicant(allocation, job) for allocation, job in allocations]
         if spec is None or capacity is None:
             self._capacity, grants = None, [without_pool(applicant, now) for applicant in applicants]
         else:
             self._capacity = capacity.units
             grants, self.review = share_out(spec, capacity, applicants, now)
-        self._offer(seats, grants)
+        self._offer(allocations, grants)
         if not self._damper.settled or any(pod.gone_by and self._counts(pod) for pod in self._pods()):
             self.review = min(self.review or math.inf, now.timestamp() + 1)
-        return self._status(pool, seats) if pool else None
+        return self._status(pool, allocations) if pool else None
 
-    def _applicant(self, seat: Seat, job: Job) -> Applicant:
+    def _applicant(self, allocation: Allocation, job: Job) -> Applicant:
         # Members keep their size when the template is edited, so the pods tell more than it does.
-        pods = [self._units(pod.requests) for pod in seat.cache.pods.values() if pod.requests and not pod.gone_by]
-        seat.units = max(pods, default=0) or self.units_of(job)
-        types = self.types_of(seat)
+        pods = [self._units(pod.requests) for pod in allocation.cache.pods.values() if pod.requests and not pod.gone_by]
+        allocation.units = max(pods, default=0) or self.units_of(job)
+        types = self.types_of(allocation)
         training = Counter(types[id] for id in job.status.membership.member_ids if id in types)
-        return Applicant(job, seat.units, seat.planned or job.status.grant, has_pods=bool(pods), training=training)
+        return Applicant(
+            job, allocation.units, allocation.planned or job.status.grant, has_pods=bool(pods), training=training
+        )
 
     def _measure(self, spec: PoolSpec, now: datetime) -> Capacity:
         if spec.capacity is not None:
@@ -161,25 +169,27 @@ class PoolState:
         capacity = Capacity.of_nodes((self._nodes or {}).values())
         return self._damper.steady(capacity, now.timestamp(), SETTLE * spec.grow_seconds)
 
-    def _offer(self, seats: list[tuple[Seat, Job]], grants: list[Grant]) -> None:
+    def _offer(self, allocations: list[tuple[Allocation, Job]], grants: list[Grant]) -> None:
         """Passes on the grants that are safe to, and wakes the jobs that have news."""
 
-        def promised(seat: Seat, job: Job) -> int:
-            return max(seat.taken, *(grant.workers if grant else 0 for grant in (seat.offered, job.status.grant)))
+        def promised(allocation: Allocation, job: Job) -> int:
+            return max(
+                allocation.taken, *(grant.workers if grant else 0 for grant in (allocation.offered, job.status.grant))
+            )
 
-        total = sum(promised(seat, job) * seat.units for seat, job in seats)
-        for (seat, job), grant in zip(seats, grants, strict=True):
-            seat.planned, before = grant, seat.offered
-            more = max(0, grant.workers - promised(seat, job)) * seat.units
+        total = sum(promised(allocation, job) * allocation.units for allocation, job in allocations)
+        for (allocation, job), grant in zip(allocations, grants, strict=True):
+            allocation.planned, before = grant, allocation.offered
+            more = max(0, grant.workers - promised(allocation, job)) * allocation.units
             if not more or self._capacity is None or total + more <= self._capacity:
-                seat.offered, total = grant, total + more
+                allocation.offered, total = grant, total + more
             # A job that is as large as its grant has no use for room, unless it is replacing a worker.
-            cramped = seat.room is not None and seat.room <= seat.taken and grant.workers
-            if seat.offered != before or (cramped and seat.room != self.room(job)):
-                seat.cache.wake()
+            cramped = allocation.room is not None and allocation.room <= allocation.taken and grant.workers
+            if allocation.offered != before or (cramped and allocation.room != self.room(job)):
+                allocation.cache.wake()
 
-    def _status(self, pool: Pool, seats: list[tuple[Seat, Job]]) -> PoolStatus:
-        offers = [(seat.offered, seat.units) for seat, _ in seats if seat.offered]
+    def _status(self, pool: Pool, allocations: list[tuple[Allocation, Job]]) -> PoolStatus:
+        offers = [(allocation.offered, allocation.units) for allocation, _ in allocations if allocation.offered]
         return PoolStatus(
             observed_generation=pool.metadata.generation,
             capacity=self._capacity or 0,
@@ -191,7 +201,7 @@ class PoolState:
         )
 
     def _pods(self) -> list[CachedPod]:
-        return [pod for seat in self.seats.values() for pod in seat.cache.pods.values()]
+        return [pod for allocation in self.allocations.values() for pod in allocation.cache.pods.values()]
 
     def _units(self, requests: dict[str, float]) -> int:
         return max(0, math.ceil(requests.get(self.spec.resource, 0) - 1e-9)) if self.spec else 0

@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from pydantic import ValidationError
 
 from virtualflow_api.pool import Pool, PoolStatus
-from virtualflow_operator.kube.cache import JobCache
 from virtualflow_operator.kube.client import POOLS, Client, Object, Rejected, Unavailable
 from virtualflow_operator.kube.informer import Informer
-from virtualflow_operator.kube.nodes import Nodes
-from virtualflow_operator.kube.pool import PoolState, Seat
+from virtualflow_operator.kube.job_cache import JobCache
+from virtualflow_operator.kube.nodes import NodeTracker
+from virtualflow_operator.kube.pool_state import Allocation, PoolState
 
 log = logging.getLogger(__name__)
 
@@ -23,34 +23,34 @@ REST = 10
 """After planning, it rests this many times as long, so that a large pool cannot take the operator's time."""
 
 
-class Pools:
+class PoolController:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._states: dict[str, PoolState] = {}
         self._pools: Informer[Pool | str] | None = None
-        self._nodes: Nodes | None = None
+        self._nodes: NodeTracker | None = None
         self._planning: asyncio.Task[None] | None = None
 
-    def seat(self, cache: JobCache) -> Seat | None:
-        """The place of a job, or of pods whose job is gone, in their pool."""
+    def allocation_of(self, cache: JobCache) -> Allocation | None:
+        """That of a job, or of pods whose job is gone. None if they are in no pool."""
         if cache.pool is None:
             return None
         state = self._state(cache.pool)
-        if cache not in state.seats:
-            state.seats[cache] = seat = Seat(state, cache)
+        if cache not in state.allocations:
+            state.allocations[cache] = allocation = Allocation(state, cache)
 
             def changed() -> None:
-                state.recount(seat)
+                state.recount(allocation)
                 state.stale = True
 
             cache.tell_pool = changed
             changed()
-        return state.seats[cache]
+        return state.allocations[cache]
 
     def release(self, cache: JobCache) -> None:
-        """For a cache with no job and no pods."""
+        """Drops the allocation of a cache that has no job and no pods left."""
         if state := self._states.get(cache.pool or ""):
-            state.seats.pop(cache, None)
+            state.allocations.pop(cache, None)
 
     def start(self, served: bool) -> None:
         """Call it after the first full listing. Only an operator that sees all namespaces can serve pools."""
@@ -90,7 +90,7 @@ class Pools:
 
     def _follow_nodes(self, wanted: bool) -> None:
         if wanted and not self._nodes:
-            self._nodes = Nodes(self._client, self._outdate_all)
+            self._nodes = NodeTracker(self._client, self._outdate_all)
         elif self._nodes and not wanted:
             self._nodes.close()
             self._nodes = None
@@ -98,7 +98,7 @@ class Pools:
     async def _revise(self, state: PoolState, pool: Pool | None) -> float:
         """Returns the processor time that it took."""
         started, now = time.thread_time(), datetime.now(UTC)
-        if not (pool or state.seats):
+        if not (pool or state.allocations):
             del self._states[state.name]
             return 0
         if not state.stale and (state.review is None or now.timestamp() < state.review):

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from virtualflow_api.job import Job
 from virtualflow_api.pool import POOL_LABEL
 from virtualflow_operator.kube.client import Object
+from virtualflow_operator.kube.pod_status import read_rejection, read_worker
 from virtualflow_operator.kube.resources import Amounts, pod_requests
-from virtualflow_operator.kube.workers import read_rejection, read_worker
 from virtualflow_operator.reconcile.view import Obstacle, Worker
 
 STALLED = "Stalled"
@@ -34,7 +34,7 @@ class CachedPod:
     requests: Amounts
     """What it holds, if it is in a pool and has not ended."""
     selector: dict[str, str]
-    """Its node selector, under the same condition."""
+    """Its node selector, if it is in a pool and has not ended."""
     gone_by: datetime | None
     """When its deletion should be complete."""
     starting: Object | None
@@ -60,7 +60,7 @@ class JobCache:
         """The job must have been seen. Raises `ValidationError`."""
         if self._parsed is None:
             self._parsed = job = Job.model_validate(self.job)
-            job.status.conditions = [c for c in job.status.conditions if c.type != STALLED]  # Not the reconcile's.
+            job.status.conditions = [c for c in job.status.conditions if c.type != STALLED]  # The backend's own.
         return self._parsed
 
     def see_job(self, job: Object) -> None:

@@ -6,7 +6,7 @@ from tests.operator.scheduling.claims import NOW, claim
 from tests.operator.scheduling.test_promises import SEEDS, any_claim
 from virtualflow_operator.scheduling.claim import Supply, TypeClaim
 from virtualflow_operator.scheduling.efficient import POLICY
-from virtualflow_operator.scheduling.scaling import uneven_seconds
+from virtualflow_operator.scheduling.scaling_model import uneven_seconds
 
 SPEEDS = {"v100": 1, "p100": 0.5, "k80": 0.1}
 
