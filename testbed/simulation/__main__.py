@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import os
 import sys
 import time
@@ -12,14 +13,15 @@ from testbed.simulation import old_bugs
 from testbed.simulation.history import History, Result
 
 
-def run_quietly(seed: int) -> Result:
-    return dataclasses.replace(History(seed).run(), trace=[])
+def run_quietly(bug: str | None, seed: int) -> Result:
+    with old_bugs.put_back(bug):
+        return dataclasses.replace(History(seed).run(), trace=[])
 
 
 def run_batch(seeds: range, processes: int, bug: str | None) -> int:
     started, counts, seconds, failed = time.monotonic(), Counter[str](), 0.0, 0
-    with ProcessPoolExecutor(processes, initializer=old_bugs.put_back, initargs=[bug]) as pool:
-        for result in pool.map(run_quietly, seeds, chunksize=10):
+    with ProcessPoolExecutor(processes) as pool:
+        for result in pool.map(functools.partial(run_quietly, bug), seeds, chunksize=10):
             counts, seconds = counts + result.counts, seconds + result.seconds
             if result.violations:
                 failed += 1
@@ -43,8 +45,8 @@ def main() -> int:
     if arguments.replay is None:
         seeds = range(arguments.first, arguments.first + arguments.histories)
         return run_batch(seeds, arguments.processes, arguments.bug)
-    old_bugs.put_back(arguments.bug)
-    result = History(arguments.replay).run()
+    with old_bugs.put_back(arguments.bug):
+        result = History(arguments.replay).run()
     print(*result.trace, sep="\n")
     return int(bool(result.violations))
 

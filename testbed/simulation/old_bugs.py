@@ -1,5 +1,48 @@
-BUGS = {}
+"""Protocol bugs from the git history, put back into today's code to show that the simulation can fail."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from types import FunctionType
+from typing import NamedTuple
+
+from virtualflow_operator.reconcile import handover, membership, staffing
 
 
-def put_back(name):
-    pass
+class Edit(NamedTuple):
+    function: FunctionType
+    now: str
+    then: str
+
+
+BUGS = {
+    # Until 69e4bff: a sole worker that had finished with chief-only code left undone was never replaced.
+    "no-fresh-worker": [Edit(staffing.fill, ">= _wanted(round) > 0", ">= round.size > 1")],
+    # Until 2b4073f: a donor stayed in the membership after its handover, so newcomers waited for its answer.
+    "donor-kept": [
+        Edit(handover._conclude_group, "_dismiss_donors(round)", "[round.retire(donor) for donor in round.donors]"),
+        Edit(membership._revise_group, "or len(donors) <", "or bool(ledger.change) and len(donors) <"),
+    ],
+    # Until 2b4073f: a stand-in lost its role on being named a member.
+    "stand-in-too-short": [Edit(membership._choose_stand_in, "round.newcomers + round.members", "round.newcomers")],
+    # Until 2c4124b: a worker that had been a member could be named the stand-in.
+    "veteran-stand-in": [Edit(membership._choose_stand_in, " and not r.formed", "")],
+    # In 0.2.0: after a lost message, a job that was being suspended waited for ever.
+    "endless-drain": [Edit(membership._is_stuck, "bool(exchanging)", "bool(members)")],
+}
+
+
+@contextlib.contextmanager
+def put_back(name: str | None) -> Iterator[None]:
+    edits = BUGS[name] if name else []
+    originals = [edit.function.__code__ for edit in edits]
+    try:
+        for function, now, then in edits:
+            source = inspect.getsource(function)
+            assert source.count(now) == 1, f"{function.__name__} has changed: put the bug '{name}' back in its new form"
+            module = compile(source.replace(now, then), f"<{name}>", "exec")
+            [function.__code__] = [constant for constant in module.co_consts if inspect.iscode(constant)]
+        yield
+    finally:
+        for edit, code in zip(edits, originals, strict=True):
+            edit.function.__code__ = code

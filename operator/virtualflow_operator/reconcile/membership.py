@@ -99,8 +99,11 @@ def _is_stuck(round: Round, members: list[Worker], donors: list[Worker]) -> bool
         round.ledger.regroups = 0
     if any(report.broken == number for report in reports) and number:
         return True
+    # Donors with nobody to hand over to may still be in their old group's exchange, until that is interrupted.
+    exchanging = members or (donors and round.status.membership.interrupts < number - 1)
     # When everyone waits, nobody is working: a message was lost, or they cannot reach each other.
-    return bool(members) and all(r.seen == number and r.waiting_seconds > round.spec.silence_seconds for r in reports)
+    silence = round.spec.silence_seconds
+    return bool(exchanging) and all(report.seen == number and report.waiting_seconds > silence for report in reports)
 
 
 def _admit(round: Round) -> list[Worker]:

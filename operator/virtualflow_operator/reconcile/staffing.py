@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from virtualflow_api.messages import State
+from virtualflow_api.messages import PROTOCOL, State
 from virtualflow_operator.reconcile import placement
 from virtualflow_operator.reconcile.round import Round, is_finished, is_leaving, report_of
 from virtualflow_operator.reconcile.view import Placement, Worker
@@ -60,10 +60,14 @@ def fill(round: Round) -> None:
         ledger.next_worker += len(missing)
 
     for worker in round.workers.values():
-        # A retired worker that answers exits by itself, once its checkpoint is written.
-        unreachable = not worker.contact.report or worker.contact.silent_seconds > round.spec.silence_seconds
-        if worker.id in ledger.retired and (worker.exit or unreachable):
+        # A retired worker that takes orders exits by itself, once its checkpoint is written.
+        if worker.id in ledger.retired and (worker.exit or not _takes_orders(round, worker)):
             round.decision.remove.append(worker.id)
+
+
+def _takes_orders(round: Round, worker: Worker) -> bool:
+    report, silent = worker.contact.report, worker.contact.silent_seconds
+    return report is not None and report.protocol == PROTOCOL and silent <= round.spec.silence_seconds
 
 
 def _slots(round: Round) -> list[Placement]:

@@ -163,6 +163,30 @@ def test_workers_that_cannot_reach_each_other_are_regrouped_and_then_one_is_drop
     assert world.status.last_failure.startswith("job-1 was dropped after 5 groups")
 
 
+def test_a_drain_in_which_all_wait_for_each_other_is_interrupted_once():
+    world = World(2).run()
+    world.job.spec.suspend = True
+    world.reconcile()
+    for _ in range(4):
+        for id, pod in world.pods.items():
+            pod.report.waiting_seconds = 20
+            world.deliver(id), world.poll(id)
+        world.reconcile()
+
+    assert (world.status.membership.number, world.status.membership.interrupts) == (3, 2)
+
+
+def test_a_newcomer_that_cannot_read_its_dismissal_is_removed():
+    world = World(1).run()
+    world.job.spec.replicas = 2
+    world.reconcile()
+    world.pods[1].report.protocol += 1
+    world.advance(1), world.poll(1)
+
+    assert world.reconcile().remove == [1]
+    assert world.status.condition("WorkerRefused").reason == "ProtocolMismatch"
+
+
 def test_the_job_completes_with_the_chief_and_frees_what_still_runs():
     world = World(3, ttlSecondsAfterFinished=60).run()
     world.pods[0].lingering = True
