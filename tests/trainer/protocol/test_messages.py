@@ -1,0 +1,136 @@
+"""The dicts here are what 0.2.0 sends and reads. They change only with `PEER_PROTOCOL`."""
+
+import json
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from virtualflow import codec
+from virtualflow.plan.balancer import TimingSummary
+from virtualflow.protocol.board_messages import (
+    POST_ANSWER,
+    QUESTION,
+    AskJournal,
+    AskOverview,
+    AskPost,
+    CallIsFinished,
+    CallState,
+    GroupIsInterrupted,
+    Hello,
+    Overview,
+    Posted,
+    PostKey,
+    ScriptHasEnded,
+)
+from virtualflow.protocol.control_words import ControlWords
+from virtualflow.protocol.journal import JournalPage
+from virtualflow.protocol.message import PEER_PROTOCOL, Envelope
+from virtualflow_api import __version__
+
+ENVELOPE = {"protocol": 1, "release": __version__}
+FINGERPRINT = {"call": "fit"}
+SUMMARY = {"performed": [0], "skipped": [0, 1], "numerics": [{"GPU": ""}]}
+HELLO = {"tick": 3, "checksum": None, "fingerprint": FINGERPRINT, "numerics": {"GPU": ""}, "port": 7472}
+HELLO |= {"summary": SUMMARY}
+# 0.2.0 passes a record's fields to a dataclass, so it can read none that has one more.
+RECORD = {"fingerprint": FINGERPRINT, "result": (0.5, b"x"), "progress": {"step": 6, "metrics": {}}, "subject": 0}
+RECORD |= {"parts": {"model": [1.0]}, "chief": 2}
+PAGE = {**SUMMARY, "since": 1, "records": [RECORD, RECORD | {"subject": None, "parts": None, "chief": None}]}
+OVERVIEW = {"holds": False, "finished": 0, "summary": SUMMARY, "pace": None, "call": None}
+PACE = {"number": 2, "virtualNodes": 4, "computeSeconds": 0.2, "exchangeSeconds": 0.1, "stepSeconds": 0.4, "lanes": 1}
+CALL = {"index": 1, "fingerprint": FINGERPRINT, "bookmark": (2, 5)}
+
+QUESTIONS = [
+    (AskOverview(), {"about": "overview"}),
+    (AskJournal(since=2), {"about": "journal", "since": 2}),
+    *(
+        (AskPost(key=PostKey(topic, membership=4, call=1)), {"about": "post", "key": [topic, 4, 1, 0]})
+        for topic in ("hello", "state", "formed")
+    ),
+    (AskPost(key=PostKey("update", membership=4, call=1, tick=9)), {"about": "post", "key": ["update", 4, 1, 9]}),
+]
+ANSWERS = [
+    (Overview.model_validate, Overview, OVERVIEW),
+    (Overview.model_validate, Overview, OVERVIEW | {"holds": True, "pace": PACE, "call": CALL}),
+    (JournalPage.model_validate, JournalPage, PAGE),
+    (JournalPage.model_validate, JournalPage, PAGE | {"records": []}),
+    (CallState.model_validate, CallState, {"tick": 3, "parts": {"model": [1.0], "position": (2, 5)}}),
+    (POST_ANSWER.validate_python, Posted, {"value": HELLO}),
+    (POST_ANSWER.validate_python, Posted, {"value": True}),
+    (POST_ANSWER.validate_python, Posted, {"value": None}),
+    (POST_ANSWER.validate_python, CallIsFinished, {"finished": True}),
+    (POST_ANSWER.validate_python, ScriptHasEnded, {"ended": True}),
+    (POST_ANSWER.validate_python, GroupIsInterrupted, {"stale": True}),
+]
+from_any_release = pytest.mark.parametrize("extra", [{}, ENVELOPE | {"unknown": 1}], ids=["0.2.0", "a later release"])
+
+
+@from_any_release
+@pytest.mark.parametrize(("question", "old"), QUESTIONS)
+def test_questions_keep_their_wire_form_and_unknown_fields_are_ignored(question, old, extra):
+    assert QUESTION.validate_python(old | extra) == question
+    assert json.loads(json.dumps(question.to_wire())) == old | ENVELOPE
+
+
+@from_any_release
+@pytest.mark.parametrize(("read", "kind", "old"), ANSWERS)
+def test_answers_keep_their_wire_form_and_unknown_fields_are_ignored(read, kind, old, extra):
+    answer = read(old | extra)
+
+    assert type(answer) is kind
+    assert codec.from_frames(codec.to_frames(answer.to_wire())) == old | ENVELOPE
+
+
+@from_any_release
+def test_a_hello_has_only_gained_a_field_with_a_default(extra):
+    assert Hello.model_validate(HELLO | extra).to_tree() == HELLO | {"nccl": None}
+
+
+def test_unknown_fields_are_ignored_inside_a_message_too():
+    page = JournalPage.model_validate(PAGE | {"records": [RECORD | {"unknown": 1}]})
+
+    assert page.to_tree()["records"] == [RECORD]
+
+
+def test_a_message_without_an_envelope_is_from_the_release_that_sent_none():
+    assert Envelope.model_validate({"about": "overview"}) == Envelope(protocol=PEER_PROTOCOL, release="0.2.0")
+
+
+def test_a_state_has_the_checksum_that_it_had_and_its_arrays_are_not_copied():
+    weights = np.arange(4, dtype=np.float32)
+    old = {"tick": 3, "parts": {"model": [weights], "position": (2, 5)}}
+
+    tree = CallState.model_validate(old).to_tree()
+
+    assert codec.checksum(tree) == codec.checksum(old)
+    assert tree["parts"]["model"][0] is weights
+
+
+def test_control_words_keep_their_positions():
+    words = ControlWords(True, TimingSummary(low=2, high=3, lanes=4, rest=5, exchange=6), task=[7, 8])
+
+    assert words.pack() == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert ControlWords.unpack(words.pack()) == words
+
+
+@pytest.mark.parametrize(
+    ("read", "malformed", "blamed"),
+    [
+        (QUESTION.validate_python, {}, "about"),
+        (QUESTION.validate_python, {"about": "weather"}, "weather"),
+        (QUESTION.validate_python, {"about": "journal"}, "journal.since"),
+        (QUESTION.validate_python, {"about": "post", "key": ["gossip", 4, 1, 0]}, "post.key"),
+        (QUESTION.validate_python, {"about": "post", "key": ["hello", 4]}, "post.key"),
+        (POST_ANSWER.validate_python, ENVELOPE, "Posted.value"),
+        (POST_ANSWER.validate_python, {"finished": False}, "CallIsFinished.finished"),
+        (Envelope.model_validate, {"protocol": "next"}, "protocol"),
+        (Hello.model_validate, HELLO | {"tick": None}, "tick"),
+        (Overview.model_validate, OVERVIEW | {"summary": {}}, "summary.performed"),
+        (JournalPage.model_validate, PAGE | {"records": [{}]}, "records.0.fingerprint"),
+        (CallState.model_validate, {"tick": 3, "parts": None}, "parts"),
+    ],
+)
+def test_a_malformed_message_is_refused(read, malformed, blamed):
+    with pytest.raises(ValidationError, match=blamed):
+        read(malformed)
