@@ -1,0 +1,47 @@
+"""The NumPy script as a worker. Its group goes past the step in the file `until` only to reach a new membership."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import virtualflow_api
+
+CONTROL = Path(os.environ["CONTROL"])
+
+# As another release would have them, so before anything imports these names.
+if (CONTROL / "release").exists():
+    virtualflow_api.__version__ = (CONTROL / "release").read_text()
+if (CONTROL / "peer-protocol").exists():
+    from virtualflow.protocol import message
+
+    message.PEER_PROTOCOL = int((CONTROL / "peer-protocol").read_text())
+
+from testbed.numpy_training import framework, script  # noqa: E402
+from virtualflow.worker.worker import ElasticWorker  # noqa: E402
+
+worker = ElasticWorker.from_environment()
+
+
+def note(kind, value):
+    with (CONTROL / f"notes.{kind}.{worker.config.id}").open("a") as file:
+        print(json.dumps(value), file=file)
+
+
+def may_go_on(life):
+    is_settled = life.in_group and life.newest.number == life.membership.number
+    return not is_settled or worker.progress.step < int((CONTROL / "until").read_text())
+
+
+def work():
+    note("frameworks", sorted({"tensorflow", "keras"} & set(sys.modules)))
+    while not may_go_on(worker.machine.life):
+        worker.machine.wait_until(may_go_on, 0.05)
+
+
+note("pid", os.getpid())
+if (CONTROL / "operator-protocol").exists():
+    worker.reporter.update(protocol=int((CONTROL / "operator-protocol").read_text()))
+    worker.accept = lambda orders: None  # It cannot be counted on to understand that it is dismissed.
+framework.start(worker)
+script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: note("saved", {name: saved}))

@@ -1,0 +1,79 @@
+"""The trainer's core in real processes, with NumPy as the framework."""
+
+from pathlib import Path
+
+import pytest
+
+from testbed.local_job import is_running, wait_for
+from testbed.numpy_training import script
+from tests.harness.manual import ROOT
+from virtualflow.protocol.message import PEER_PROTOCOL
+from virtualflow_api import __version__
+from virtualflow_api.messages import PROTOCOL
+
+SCRIPT = Path(__file__).with_name("numpy_script.py")
+VIRTUAL_NODES = 6
+
+
+@pytest.fixture
+def job(local_job):
+    job = local_job(script=SCRIPT, virtual_nodes=VIRTUAL_NODES, env={"PYTHONPATH": str(ROOT)})
+    job.tell("until", 0)
+    return job
+
+
+def train(job, until, workers, without=()):
+    job.wait_training(workers, without, steps=0)
+    job.tell("until", until)
+    return job.wait(lambda status: status.step >= until, f"step {until}")
+
+
+def finish_undisturbed(job):
+    job.tell("until", script.STEPS + 1)
+    status, expected = job.finish(), script.undisturbed(VIRTUAL_NODES)
+
+    assert (status.step, status.digest) == (script.STEPS, expected["final"]["digest"])
+    assert {name: file for notes in job.notes("saved").values() for n in notes for name, file in n.items()} == expected
+    return status
+
+
+def test_a_job_that_grows_loses_its_chief_and_shrinks_ends_undisturbed_without_tensorflow(job):
+    train(job.start(1), until=3, workers=1)
+    job.scale(3)
+    train(job, until=12, workers=3)
+    job.kill(chief := job.chief)
+    train(job, until=33, workers=3, without=[chief])  # Into the script's last call.
+    job.scale(2)
+    train(job, until=37, workers=2)
+    status = finish_undisturbed(job)
+
+    assert f"job-{chief} was killed by SIGKILL" in status.last_failure
+    assert (status.resizes[-1].from_, status.resizes[-1].to) == (3, 2)
+    loaded = job.notes("frameworks")
+    assert len(loaded) == 4 and not any(names for notes in loaded.values() for names in notes)
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "reason", "phrases"),
+    [
+        ("peer-protocol", PEER_PROTOCOL + 1, "ReleaseMismatch", [f"runs VirtualFlow {__version__}", "runs 99.0.0"]),
+        ("operator-protocol", PROTOCOL + 1, "ProtocolMismatch", [f"protocol {PROTOCOL + 1}", f"operator {PROTOCOL}"]),
+    ],
+    ids=["between workers", "with the operator"],
+)
+def test_a_newcomer_of_another_protocol_is_refused_by_name_and_its_process_ends(job, setting, value, reason, phrases):
+    train(job.start(2), until=3, workers=2)
+    group = job.pids
+    job.tell("release", "99.0.0")
+    job.tell(setting, value)
+    job.scale(3)
+
+    refused = job.wait_condition("WorkerRefused")
+    assert refused.reason == reason
+    assert "job-2" in refused.message and all(phrase in refused.message for phrase in phrases), refused.message
+    [pid] = job.notes("pid")[2]
+    wait_for(lambda: not is_running(pid) and pid not in job.all_pids(), "the newcomer to be removed")
+
+    train(job, until=10, workers=2)
+    assert job.pids == group
+    finish_undisturbed(job)
