@@ -1,0 +1,51 @@
+"""Trains on the release in the folder that the file `release` names, or else on this one.
+
+It uses only public names, and trains until the test takes away the file `slow`, or for the epochs in its argument.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+CONTROL = Path(os.environ["CONTROL"])
+WORKER = json.loads(os.environ.get("VIRTUALFLOW_WORKER", "{}")).get("id")
+if (CONTROL / "release").exists():
+    release = Path((CONTROL / "release").read_text())
+    sys.path[:0] = [str(release / "api"), str(release / "trainer")]
+
+import keras  # noqa: E402
+import numpy as np  # noqa: E402
+
+import virtualflow as vf  # noqa: E402
+
+
+def note(kind, value):
+    with (CONTROL / f"notes.{kind}.{WORKER}").open("a") as file:
+        print(json.dumps(value), file=file)
+
+
+def after_step(batch, logs):
+    note("step", int(model.optimizer.iterations))
+    if (CONTROL / "slow").exists():
+        time.sleep(0.1)  # Leaves the processor to newcomers, and keeps the undisturbed run short.
+
+
+def after_epoch(epoch, logs):
+    model.stop_training = not sys.argv[1:] and not (CONTROL / "slow").exists()
+
+
+vf.init(seed=1)
+note("source", vf.__file__)
+x = np.random.default_rng(0).normal(size=(43, 4)).astype("float32")
+hidden = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
+model = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(4)])
+model.compile("adam", "mse")
+
+# A first call, so that a newcomer needs the group's journal as well as its state.
+vf.fit(model, x, x, batch_size=16, virtual_nodes=4, verbose=0)
+callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_step, on_epoch_end=after_epoch)
+epochs = int(sys.argv[1]) if sys.argv[1:] else 10**6
+vf.fit(model, x, x, batch_size=16, epochs=epochs, virtual_nodes=4, callbacks=[callback], verbose=0)
+print(vf.digest(model))
