@@ -1,7 +1,12 @@
 """A life is a list of rows: an event, the stage that it leads to, and its effects."""
 
+import contextlib
+import re
+from typing import get_args
+
 import pytest
 
+from tests.harness.manual import block
 from tests.trainer.protocol.builders import orders
 from virtualflow.protocol.events import (
     AbortExchanges,
@@ -27,6 +32,7 @@ from virtualflow.protocol.events import (
     Terminated,
     Ticked,
     TrialEnded,
+    WorkerEvent,
 )
 from virtualflow.protocol.lifecycle import Lifecycle, Stage, advance
 from virtualflow_api.messages import Formed, State
@@ -306,3 +312,51 @@ def test_an_impossible_event_raises(rows, event, message):
     life = live(rows)
     with pytest.raises(AssertionError, match=message):
         advance(life, event)
+
+
+def reachable_transitions():
+    """Tries every event in every state that a worker reaches through two memberships."""
+    roles = [
+        {"members": [OTHER]},
+        {"members": [OTHER, ME]},
+        {"members": [ME]},
+        {"members": [OTHER], "donors": [ME]},
+        {"donors": [ME]},
+        {"members": [OTHER], "standbys": [ME]},
+        {"members": [OTHER], "dismissed": [ME]},
+    ]
+    events = [
+        *(ordered(number, interrupts=up_to, **role) for number, up_to in [(1, 0), (2, 0), (2, 1)] for role in roles),
+        *(kind(flag) for kind in (CallPrepared, Ticked, SaveEnded, TrialEnded) for flag in (False, True)),
+        *(kind() for kind in (Terminated, HandoverOverdue, OperatorLost, Idle, StateAcquired, GroupFormed)),
+        *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers()),
+    ]
+    assert set(map(type, events)) == set(get_args(WorkerEvent))
+
+    transitions, seen, unexplored = set(), set(), [Lifecycle(ME, has_storage=True)]
+    while unexplored:
+        life = unexplored.pop()
+        for event in events:
+            with contextlib.suppress(AssertionError):
+                after, _ = advance(life, event)
+                transitions.add((life.stage.name, after.stage.name))
+                # Orders and memberships have no hash, but they are always the same few objects.
+                key = tuple((vars(after) | {"orders": id(after.orders), "membership": id(after.membership)}).values())
+                if key not in seen:
+                    seen.add(key)
+                    unexplored.append(after)
+    return {(before, after) for before, after in transitions if before != after}
+
+
+def drawn_transitions():
+    arrows = re.findall(r"(\w+) --> (\w+)", block("docs/architecture.md", "stateDiagram-v2"))
+    sources = {
+        "any_stage": [stage.name for stage in Stage if stage != Stage.EXITING],
+        "next_role": [before for before, after in arrows if after == "next_role"],
+    }
+    pairs = ((source, after) for before, after in arrows for source in sources.get(before, [before]))
+    return {(before, after) for before, after in pairs if after not in (before, "next_role")}
+
+
+def test_the_architecture_page_draws_exactly_the_transitions_that_can_happen():
+    assert drawn_transitions() == reachable_transitions()
