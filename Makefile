@@ -12,7 +12,7 @@ VERSION_TESTS := $(addprefix tests/trainer/,compat engines/test_collectives.py \
 	$(addprefix step/test_xla.py::test_,a_cnn_with_max_pooling_is_compiled_and_matches_keras repeated_rows_give_what_merged_rows_give)) \
 	tests/jobs/test_released_formats.py
 
-.PHONY: install demo test test-slow test-long test-gpu test-versions test-cluster lint crds reference
+.PHONY: install demo test test-slow test-long test-gpu test-versions test-cluster simulate lint crds reference
 
 install: $(INSTALLED)
 
@@ -55,6 +55,9 @@ test-versions: .venv-oldest/.installed .venv-newest/.installed
 
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
+
+simulate: $(INSTALLED)
+	$(BIN)/python -m testbed.simulation $(SIMULATE_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -26,8 +26,9 @@ from virtualflow_api.messages import WorkerConfig
 from virtualflow_api.status import Phase
 from virtualflow_operator.control.storage import storage_under
 
-DEADLINE_SECONDS = 1500
-"""An undisturbed job takes under a minute. This is below `stepDeadlineSeconds`, which would end a hang in time."""
+DEADLINE_SECONDS = 900
+"""After the last fault. An undisturbed job takes under a minute. This is below `stepDeadlineSeconds`, which would end a
+hang in time."""
 CLEAN_UP_SECONDS = NODE_TIMEOUT_SECONDS + 150
 STEP_SECONDS = 0.8
 """On one worker."""
@@ -108,7 +109,7 @@ class History:
             host.clock.sleep(STEP_SECONDS / nodes * host.slowdown * world.chance.uniform(0.9, 1.1))
 
         def save(name: str, content: Tree) -> None:
-            host.clock.point("disk")
+            host.clock.point("chief")
             world.note(f"worker {host.id} saves '{name}' as chief")
             self._saved[name] = content
             if content != self._expected[name]:
@@ -123,7 +124,7 @@ class History:
         world, cluster = self._world, self._cluster
         self._operator.start()
         self._schedule.reach(0)
-        while not (cluster.job.status.finished or world.violations or world.loop.time() > DEADLINE_SECONDS):
+        while not (cluster.job.status.finished or world.violations or self._schedule.calm_seconds > DEADLINE_SECONDS):
             await asyncio.sleep(1)
         if not world.violations:
             self._check_result()

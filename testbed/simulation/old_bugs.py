@@ -28,7 +28,9 @@ BUGS = {
     # Until 2c4124b: a worker that had been a member could be named the stand-in.
     "veteran-stand-in": [Edit(membership._choose_stand_in, " and not r.formed", "")],
     # In 0.2.0: after a lost message, a job that was being suspended waited for ever.
-    "endless-drain": [Edit(membership._is_stuck, "bool(exchanging)", "bool(members)")],
+    "endless-drain": [Edit(membership._is_stuck, "bool(exchanging ", "bool(members ")],
+    # In 0.2.0: so did a job whose very last exchange lost a message, since finished workers do not count as waiting.
+    "endless-last-step": [Edit(membership._is_stuck, " if r.state != State.FINISHED", "")],
 }
 
 

@@ -7,9 +7,9 @@ from testbed.numpy_training.script import EPOCHS, STEPS
 from testbed.numpy_training.tasks import STEPS_PER_EPOCH
 from testbed.simulation.faults import KINDS, Faults
 
-PLACES = {"line": 60, "send": 12, "stage": 5, "disk": 4, "api": 8}
+PLACES = {"line": 60, "send": 12, "stage": 5, "disk": 4, "api": 8, "chief": 1}
 """A fault can wait for up to so many of these: a lock or clock in a worker's code, a message that it sends, a change
-of its stage, an access to storage, or a half of a request to the API."""
+of its stage, an access to storage, a half of a request to the API, or a chief that is about to save a file."""
 PATIENCE_SECONDS = 20
 """It strikes anyway if they do not come."""
 COMMON = ["kill", "evict", "resize", "slow_worker", "lose_messages"]
@@ -28,6 +28,7 @@ class Schedule:
         self._faults = faults
         self._world = faults.world
         self._pending: list[Pending] = []
+        self._last_fired = 0.0
         chance = self._world.chance
         # Few kinds in each history, so that each comes often enough to meet itself and the others.
         kinds = chance.sample(KINDS, chance.randint(1, 6)) + chance.sample(COMMON, chance.randint(0, 2))
@@ -38,6 +39,10 @@ class Schedule:
         )
         self._bursts = [(step, chance.choices(kinds, k=chance.randint(1, 4))) for step in steps]
         self._world.on_point = self._pass
+
+    @property
+    def calm_seconds(self) -> float:
+        return self._world.loop.time() - self._last_fired
 
     def reach(self, step: int) -> None:
         while self._bursts and self._bursts[0][0] <= step:
@@ -70,6 +75,7 @@ class Schedule:
         target = chance.choice([wish for wish in wishes if wish in cluster.running])
         kind, *rest = pending.kinds
         self.fired[kind] += 1
+        self._last_fired = self._world.loop.time()
         before_its_effects = len(self._world.trace)
         self._world.note(f"FAULT {kind}: {getattr(self._faults, kind)(target)}")
         self._world.trace.insert(before_its_effects, self._world.trace.pop())

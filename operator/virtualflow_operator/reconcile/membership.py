@@ -102,8 +102,8 @@ def _is_stuck(round: Round, members: list[Worker], donors: list[Worker]) -> bool
     # Donors with nobody to hand over to may still be in their old group's exchange, until that is interrupted.
     exchanging = members or (donors and round.status.membership.interrupts < number - 1)
     # When everyone waits, nobody is working: a message was lost, or they cannot reach each other.
-    silence = round.spec.silence_seconds
-    return bool(exchanging) and all(report.seen == number and report.waiting_seconds > silence for report in reports)
+    silence, unfinished = round.spec.silence_seconds, [r for r in reports if r.state != State.FINISHED]
+    return bool(exchanging and unfinished) and all(r.seen == number and r.waiting_seconds > silence for r in unfinished)
 
 
 def _admit(round: Round) -> list[Worker]:

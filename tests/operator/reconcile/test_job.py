@@ -176,6 +176,14 @@ def test_a_drain_in_which_all_wait_for_each_other_is_interrupted_once():
     assert (world.status.membership.number, world.status.membership.interrupts) == (3, 2)
 
 
+def test_a_member_that_waits_for_a_finished_one_is_interrupted():
+    world = World(2).run()
+    world.pods[0].report.waiting_seconds, world.pods[1].report.state = 20, State.FINISHED
+    world.poll(0), world.poll(1)
+
+    assert world.reconcile().status.membership.interrupts == 1
+
+
 def test_a_newcomer_that_cannot_read_its_dismissal_is_removed():
     world = World(1).run()
     world.job.spec.replicas = 2
