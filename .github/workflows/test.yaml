@@ -35,6 +35,8 @@ jobs:
         target: [test-long, test-gpu, test-versions]
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # One test runs the workers of an earlier release.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

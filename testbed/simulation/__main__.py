@@ -7,21 +7,23 @@ import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 
 from testbed.simulation import old_bugs
+from testbed.simulation.faults import KINDS
 from testbed.simulation.history import History, Result
 
 
-def run_quietly(bug: str | None, seed: int) -> Result:
+def run_quietly(bug: str | None, kinds: Sequence[str], seed: int) -> Result:
     with old_bugs.put_back(bug):
-        return dataclasses.replace(History(seed).run(), trace=[])
+        return dataclasses.replace(History(seed, kinds).run(), trace=[])
 
 
-def run_batch(seeds: range, processes: int, bug: str | None) -> int:
+def run_batch(seeds: range, processes: int, bug: str | None, kinds: Sequence[str]) -> int:
     started, counts, seconds, failed = time.monotonic(), Counter[str](), 0.0, 0
     with ProcessPoolExecutor(processes) as pool:
-        for result in pool.map(functools.partial(run_quietly, bug), seeds, chunksize=10):
+        for result in pool.map(functools.partial(run_quietly, bug, kinds), seeds, chunksize=10):
             counts, seconds = counts + result.counts, seconds + result.seconds
             if result.violations:
                 failed += 1
@@ -38,15 +40,16 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, metavar="SEED", help="the seed of the first (default 0)")
     parser.add_argument("--processes", type=int, default=os.cpu_count(), help="default: one for each core")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run one history, and print all that happens")
+    parser.add_argument("--faults", nargs="+", choices=KINDS, default=(), help="only these (default: any)")
     parser.add_argument("--bug", choices=old_bugs.BUGS, help="put back a bug that was mended")
     arguments = parser.parse_args()
     if arguments.histories < 1 or arguments.processes < 1:
         parser.error("--histories and --processes must be at least 1")
     if arguments.replay is None:
         seeds = range(arguments.first, arguments.first + arguments.histories)
-        return run_batch(seeds, arguments.processes, arguments.bug)
+        return run_batch(seeds, arguments.processes, arguments.bug, arguments.faults)
     with old_bugs.put_back(arguments.bug):
-        result = History(arguments.replay).run()
+        result = History(arguments.replay, arguments.faults).run()
     print(*result.trace, sep="\n")
     return int(bool(result.violations))
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from greenlet import getcurrent
@@ -48,13 +48,13 @@ class Result:
 
 
 class History:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, kinds: Sequence[str] = ()) -> None:
         self._seed = seed
         self._world = world = World(seed)
         self._network, self._disk = Network(world), Disk(world)
         self._cluster = Cluster(world, self._network, self._draw_job(), self._run_worker)
         self._operator = Operator(world, self._cluster)
-        self._schedule = Schedule(Faults(world, self._cluster, self._network, self._disk, self._operator))
+        self._schedule = Schedule(Faults(world, self._cluster, self._network, self._disk, self._operator), kinds)
         self._expected = undisturbed(self._cluster.job.spec.virtual_nodes)
         self._saved: dict[str, Tree] = {}
         self._stages: Counter[str] = Counter()

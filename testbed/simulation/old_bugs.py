@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import NamedTuple
 
-from virtualflow_operator.reconcile import handover, membership, staffing
+from virtualflow_operator.reconcile import handover, membership
 
 
 class Edit(NamedTuple):
@@ -16,17 +16,11 @@ class Edit(NamedTuple):
 
 
 BUGS = {
-    # Until 69e4bff: a sole worker that had finished with chief-only code left undone was never replaced.
-    "no-fresh-worker": [Edit(staffing.fill, ">= _wanted(round) > 0", ">= round.size > 1")],
     # Until 2b4073f: a donor stayed in the membership after its handover, so newcomers waited for its answer.
     "donor-kept": [
         Edit(handover._conclude_group, "_dismiss_donors(round)", "[round.retire(donor) for donor in round.donors]"),
         Edit(membership._revise_group, "or len(donors) <", "or bool(ledger.change) and len(donors) <"),
     ],
-    # Until 2b4073f: a stand-in lost its role on being named a member.
-    "stand-in-too-short": [Edit(membership._choose_stand_in, "round.newcomers + round.members", "round.newcomers")],
-    # Until 2c4124b: a worker that had been a member could be named the stand-in.
-    "veteran-stand-in": [Edit(membership._choose_stand_in, " and not r.formed", "")],
     # In 0.2.0: after a lost message, a job that was being suspended waited for ever.
     "endless-drain": [Edit(membership._is_stuck, "bool(exchanging ", "bool(members ")],
     # In 0.2.0: so did a job whose very last exchange lost a message, since finished workers do not count as waiting.

@@ -1,6 +1,7 @@
 """When faults strike: in bursts, each of which begins at some step and sets off its faults one after another."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from testbed.numpy_training.script import EPOCHS, STEPS
@@ -23,7 +24,7 @@ class Pending:
 
 
 class Schedule:
-    def __init__(self, faults: Faults) -> None:
+    def __init__(self, faults: Faults, kinds: Sequence[str] = ()) -> None:
         self.fired: Counter[str] = Counter()
         self._faults = faults
         self._world = faults.world
@@ -31,7 +32,7 @@ class Schedule:
         self._last_fired = 0.0
         chance = self._world.chance
         # Few kinds in each history, so that each comes often enough to meet itself and the others.
-        kinds = chance.sample(KINDS, chance.randint(1, 6)) + chance.sample(COMMON, chance.randint(0, 2))
+        kinds = kinds or chance.sample(KINDS, chance.randint(1, 6)) + chance.sample(COMMON, chance.randint(0, 2))
         # The ends of calls are where most can go wrong.
         edges = [0, *(end - early for end in (EPOCHS[0] * STEPS_PER_EPOCH, STEPS) for early in (0, 1, 4))]
         steps = sorted(
