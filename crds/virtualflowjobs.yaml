@@ -619,7 +619,7 @@ spec:
                 description: The newest membership.
                 properties:
                   number:
-                    description: Rises with every change.
+                    description: Rises with each new group. Dismissing donors keeps it.
                     type: integer
                   members:
                     description: The workers that train, in the order in which they hold virtual nodes.

@@ -89,10 +89,10 @@ class Peer(Model):
 
 
 class Membership(Model):
-    """Who trains together. A worker accepts only a number higher than the last."""
+    """Who trains together. A worker ignores a lower number than its last, or an equal one with other members."""
 
     number: int = 0
-    """Rises with every change."""
+    """Rises with each new group. Dismissing donors keeps it."""
     members: list[Peer] = Field(default_factory=list)
     """The workers that train, in the order in which they hold virtual nodes."""
     chief: int | None = None

@@ -27,8 +27,13 @@ def run_batch(seeds: range, processes: int, bug: str | None, kinds: Sequence[str
             counts, seconds = counts + result.counts, seconds + result.seconds
             if result.violations:
                 failed += 1
-                print(f"seed {result.seed}: {result.violations[0].strip().splitlines()[-1]}", flush=True)
-    print(*(f"{count:10}  {name}" for name, count in sorted(counts.items())), sep="\n")
+                print(f"seed {result.seed}: {result.violations[0].strip().splitlines()[-1]}")
+                flags = [*(["--bug", bug] if bug else []), *(["--faults", *kinds] if kinds else [])]
+                print("    python -m testbed.simulation --replay", result.seed, *flags, flush=True)
+    stages = [name for name in counts if name.startswith("stage ")]
+    effects = counts.keys() - {*KINDS, *stages}
+    for title, names in {"Faults": counts.keys() & KINDS, "Their effects": effects, "Stages entered": stages}.items():
+        print(title, *(f"{counts[name]:10}  {name.removeprefix('stage ')}" for name in sorted(names)), sep="\n")
     took = time.monotonic() - started
     print(f"{failed} of {len(seeds)} histories failed. {seconds / 3600:.1f} simulated hours took {took:.0f} s.")
     return int(failed > 0)
@@ -50,7 +55,7 @@ def main() -> int:
         return run_batch(seeds, arguments.processes, arguments.bug, arguments.faults)
     with old_bugs.put_back(arguments.bug):
         result = History(arguments.replay, arguments.faults).run()
-    print(*result.trace, sep="\n")
+    print(*result.trace, "The history failed." if result.violations else "The history passed.", sep="\n")
     return int(bool(result.violations))
 
 

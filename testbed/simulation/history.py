@@ -138,7 +138,8 @@ class History:
         status, violate = self._cluster.job.status, self._world.violate
         if status.phase != Phase.SUCCEEDED:
             conditions = "; ".join(f"{c.type}={c.status}: {c.message}" for c in status.conditions)
-            return violate(f"the job is {status.phase} at step {status.step}. {conditions}")
+            late = "" if status.finished else f"{DEADLINE_SECONDS} s after its last fault, "
+            return violate(f"{late}the job is {status.phase} at step {status.step}. {conditions}")
         if (status.digest, status.step) != (self._expected["final"]["digest"], script.STEPS):
             violate(f"the job ended at step {status.step}, and with another digest than an undisturbed run")
         if missing := [name for name in self._expected if name not in self._saved]:

@@ -32,7 +32,9 @@ class Schedule:
         self._last_fired = 0.0
         chance = self._world.chance
         # Few kinds in each history, so that each comes often enough to meet itself and the others.
-        kinds = kinds or chance.sample(KINDS, chance.randint(1, 6)) + chance.sample(COMMON, chance.randint(0, 2))
+        kinds = sorted(kinds) or chance.sample(KINDS, chance.randint(1, 6)) + chance.sample(
+            COMMON, chance.randint(0, 2)
+        )
         # The ends of calls are where most can go wrong.
         edges = [0, *(end - early for end in (EPOCHS[0] * STEPS_PER_EPOCH, STEPS) for early in (0, 1, 4))]
         steps = sorted(

@@ -39,7 +39,10 @@ def test_a_seed_replays_exactly_in_any_process():
     assert sum("FAULT" in line for line in trace) > 2
     assert trace != History(76).run().trace
     for hash_seed in "12":
-        assert simulate("--replay", "75", PYTHONHASHSEED=hash_seed).stdout.splitlines() == trace
+        assert simulate("--replay", "75", PYTHONHASHSEED=hash_seed).stdout.splitlines() == [
+            *trace,
+            "The history passed.",
+        ]
 
 
 @pytest.mark.parametrize("bug", old_bugs.BUGS)

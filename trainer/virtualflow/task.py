@@ -96,7 +96,10 @@ class Task(Protocol):
         """Runs one virtual node to its end, changing nothing, so that a standby can time itself."""
 
     def checksum(self) -> int | None:
-        """Up to 47 bits that tell whether two members' states differ after a tick, or None if only a copy is safe."""
+        """Tells whether members' states differ after a tick. With None, they copy the chief's without comparing.
+
+        It travels as two words, so it may have 47 bits.
+        """
 
     def begin(self, group: Group) -> None:
         """Called once on each worker, when it has the group's state. It makes no exchange."""

@@ -27,13 +27,13 @@ class OperatorLost:
     pass
 
 
-# From the script's thread, as it does the work of a phase.
+# From the script's thread, as it does the work of a stage.
 
 
 @dataclass(frozen=True)
 class CallPrepared:
     superseded: bool = False
-    """As in the last tick of the call before."""
+    """Whether the last tick of the call before showed that the group is superseded."""
 
 
 @dataclass(frozen=True)

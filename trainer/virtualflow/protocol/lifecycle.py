@@ -62,7 +62,7 @@ class Lifecycle:
     in_group: bool = False
     """That membership's group has formed, and this worker has not left it. A group outlasts a call."""
     spent: int = 0
-    """Memberships up to this number are behind it."""
+    """The highest membership that it has finished with, and will not act on again."""
     failure: BaseException | None = None
 
     @property
@@ -194,7 +194,7 @@ def _enter_call(life: Lifecycle, superseded: bool) -> Transition:
 
 
 def _group_is_over(life: Lifecycle, superseded: bool) -> bool:
-    """Members must stop after the same tick, so several go by what their exchange showed, not by their own orders."""
+    """Members must stop after the same tick, so a group of several goes by its exchange, and not by orders."""
     group = life.membership
     if life.is_interrupted(group.number):
         return True
@@ -209,7 +209,7 @@ def _leave_broken_group(life: Lifecycle, cause: str) -> Transition:
 
 
 def _next_role(life: Lifecycle) -> Transition:
-    """Leaves its group, if it is in one, and takes the part that the newest membership gives it."""
+    """Leaves its group, if it is in one, and takes the role that the newest membership gives it."""
     newest, last = life.newest, life.membership
     # After an orderly end the chief has the same state, and writes it. Should it be lost, another membership follows.
     chief_saves = life.in_group and last.chief != life.worker and not life.is_interrupted(last.number)

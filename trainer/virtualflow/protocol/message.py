@@ -24,7 +24,7 @@ class Message(BaseModel):
 
 
 class Envelope(Message):
-    """Who speaks. The defaults are those of the one release that does not say."""
+    """Who speaks. Release 0.2.0 sends no envelope, so the defaults are its values."""
 
     protocol: int = 1
     release: str = "0.2.0"

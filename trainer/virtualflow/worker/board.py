@@ -26,7 +26,7 @@ Answerer = Callable[[Tree], Tree]
 
 CHUNK_BYTES = 4 << 20
 QUEUED_CHUNKS = 4
-"""With no limit, a slow asker would hold a state twice: in the queue, and where it belongs."""
+"""With no limit, a slow asker would hold a state twice: in ZeroMQ's queue, and in the arrays that it fills."""
 POLL_MILLISECONDS = 10
 
 

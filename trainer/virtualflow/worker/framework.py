@@ -20,6 +20,7 @@ class NodeRunner(Protocol):
     count: int
     """How many virtual nodes it runs side by side."""
     exact: bool
+    """If false, sums may be added in any order."""
 
     def map(self, compute: Callable[[int], T], nodes: range) -> list[T]: ...
 
@@ -64,7 +65,7 @@ class Connection(Protocol):
 
 class Connector(Protocol):
     def greeting(self) -> tuple[int, dict[str, str] | None]:
-        """The `port` and `nccl` of this worker's hello."""
+        """For this worker's hello: its engine's port, and what NCCL needs to know of it, if it can use that."""
 
     def connect(self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier) -> Connection:
         """Called by all members of a group of several. It may raise `EngineError`."""
