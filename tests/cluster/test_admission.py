@@ -85,7 +85,7 @@ def test_kubectl_explains_and_lists_jobs(jobs, module_kubectl):
     jobs["bare"].await_phase("Suspended")
     assert "How many slices each batch" in module_kubectl("explain", "vfj.spec.virtualNodes")
     header, row = module_kubectl("get", "vfj", "bare").splitlines()
-    assert header.split() == ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "EXAMPLES/S", "DEVICES", "ENGINE", "AGE"]
+    assert header.split() == ["NAME", "PHASE", "WORKERS", "STEP", "LOSS", "EXAMPLES/S", "AGE", "ENGINE", "DEVICES"]
     assert row.split()[:3] == ["bare", "Suspended", "0"]
     scale = module_kubectl.get("vfj", "bare", "--subresource=scale")
     assert scale["status"]["selector"] == "virtualflow.dev/job=bare"
