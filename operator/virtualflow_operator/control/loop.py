@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 RESYNC_SECONDS = 60.0
 MAX_BACKOFF_SECONDS = 10.0
+REMINDER_SECONDS = 300.0
 PROGRESS_FIELDS = ("step", "metrics", "examples_per_second", "seconds_left", "history")
 
 
@@ -50,6 +51,7 @@ class JobLoop:
         self._written = self._decided = 0.0
         self._turn: float | None = None
         self._nudge: asyncio.TimerHandle | None = None
+        self._logged: dict[type[Exception], float] = {}
 
     def wake(self) -> None:
         self._woken.set()
@@ -75,14 +77,32 @@ class JobLoop:
                 except Exception as error:
                     backoff = min(MAX_BACKOFF_SECONDS, 2 * backoff or 0.05)
                     if not isinstance(error, Conflict):
-                        log.warning("reconcile failed; trying again in %.2f s", backoff, exc_info=True)
+                        self._log_failure(error)
                     await asyncio.sleep(backoff)
                     continue
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(delay):  # Python 3.11's `wait_for` can swallow a cancellation.
                         await self._woken.wait()
         finally:
-            await asyncio.gather(*(link.close() for link in self._links.values()))
+            await self._close_links()
+
+    def _log_failure(self, error: Exception) -> None:
+        """A kind of error gets one traceback, and then a line now and then for as long as it recurs."""
+        last = self._logged.get(type(error))
+        if last is None:
+            log.warning("reconcile failed, and is tried again", exc_info=error)
+        elif _seconds() - last >= REMINDER_SECONDS:
+            log.warning("reconcile failed again: %r", error)
+        else:
+            return
+        self._logged[type(error)] = _seconds()
+
+    async def _close_links(self) -> None:
+        closing = asyncio.gather(*(link.close() for link in self._links.values()))
+        try:
+            await asyncio.shield(closing)  # A task that is cancelled before its first turn never runs.
+        finally:
+            await closing
 
     async def _reconcile(self, job: Job) -> float:
         workers = await self._contact(job, await self._backend.list_workers(job))
