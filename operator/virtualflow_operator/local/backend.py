@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
@@ -16,15 +15,17 @@ from virtualflow_operator.control.backend import Conflict, Refused
 from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.local.folder import JobFolder
-from virtualflow_operator.local.processes import ProcessRecord, WorkerProcess, outcome_path
+from virtualflow_operator.local.processes import (
+    ABANDONED_SECONDS,
+    ProcessRecord,
+    WorkerProcess,
+    make_address,
+    outcome_path,
+)
 from virtualflow_operator.reconcile.decision import Event
 from virtualflow_operator.reconcile.view import Obstacle, Placement, Worker
 
 EngineName = Literal["tensorflow", "zeromq"]
-
-ABANDONED_SECONDS = 60
-# A Unix socket's path holds about 100 bytes, which rules out the job's folder and some temporary ones.
-MAX_SOCKET_PARENT = 60
 
 
 class LocalBackend:
@@ -50,8 +51,16 @@ class LocalBackend:
             self._folder.write(job.model_copy(update={"status": status}, deep=True))
 
     async def create_worker(self, job: Job, worker: int, placement: Placement) -> None:
-        parent = tempfile.gettempdir()
-        address = tempfile.mkdtemp(prefix="virtualflow-", dir=parent if len(parent) <= MAX_SOCKET_PARENT else "/tmp")
+        try:
+            with contextlib.ExitStack() as undo:
+                address = make_address()
+                undo.callback(shutil.rmtree, address)
+                self.processes[worker] = self._start(job, worker, placement, address)
+                undo.pop_all()
+        except OSError as error:
+            raise Refused(Obstacle("CannotStart", f"The command cannot be started: {error}")) from None
+
+    def _start(self, job: Job, worker: int, placement: Placement, address: str) -> WorkerProcess:
         config = WorkerConfig(
             id=worker,
             virtual_nodes=job.spec.virtual_nodes,
@@ -61,7 +70,7 @@ class LocalBackend:
             listen=address,
             storage=self._storage(job),
             history=str(self._folder.history),
-            outcome_path=str(outcome_path(self._folder, worker)),
+            outcome_path=str(outcome_path(address)),
             abandoned_seconds=ABANDONED_SECONDS,
         )
         gpu = self._least_used_gpu()
@@ -73,12 +82,7 @@ class LocalBackend:
         }
         template, group = job.spec.template_hash, placement.group
         record = ProcessRecord(id=worker, pid=0, started=0, template=template, address=address, gpu=gpu, group=group)
-        container = trainer_container(job.spec.template)
-        try:
-            self.processes[worker] = WorkerProcess.start(self._folder, record, container, environment)
-        except OSError as error:
-            shutil.rmtree(address)
-            raise Refused(Obstacle("CannotStart", f"The command cannot be started: {error}")) from None
+        return WorkerProcess.start(self._folder, record, trainer_container(job.spec.template), environment)
 
     async def remove_worker(self, job: Job, worker: int) -> None:
         self.processes.pop(worker).remove()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import signal
 import sys
 import time
@@ -13,8 +14,9 @@ from virtualflow_operator.control.credentials import job_credentials
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.local.backend import EngineName, LocalBackend
-from virtualflow_operator.local.folder import JobFolder
-from virtualflow_operator.local.processes import log_path
+from virtualflow_operator.local.echo import ChiefEcho
+from virtualflow_operator.local.folder import JobFolder, LocalError, is_disk_full
+from virtualflow_operator.local.plain_text import with_margin
 from virtualflow_operator.local.submission import localize, submit
 from virtualflow_operator.reconcile.decision import Event
 
@@ -25,21 +27,38 @@ STOP_SECONDS = 20
 def run(job: Job, folder: JobFolder, engine: EngineName = "zeromq", echo: bool = True) -> Job:
     """Returns the job once it has ended or been interrupted. No worker is left running."""
     localize(job, folder)
-    with folder.running():
-        submit(job, folder)
-        asyncio.run(LocalController(folder, engine, echo).run())
+    with contextlib.ExitStack() as running:
+        try:
+            running.enter_context(folder.running())
+            key = folder.key()
+            news = submit(job, folder)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            raise LocalError(f"The disk of {folder.path} is full. Free some space, or use another --dir.") from None
+        if news:
+            _tell(folder, news)
+        asyncio.run(LocalController(folder, key, engine, echo).run())
         return folder.read()
 
 
+def _tell(folder: JobFolder, event: Event) -> None:
+    line = with_margin(f"{'warning: ' if event.warning else ''}{event.reason}: {event.message}")
+    with contextlib.suppress(OSError), (folder.logs / "events.log").open("a", encoding="utf-8") as log:
+        print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}", file=log)
+    with contextlib.suppress(OSError):  # The terminal may be gone.
+        print(f"[virtualflow] {line}", file=sys.stderr, flush=True)
+
+
 class LocalController:
-    def __init__(self, folder: JobFolder, engine: EngineName, echo: bool) -> None:
+    def __init__(self, folder: JobFolder, key: bytes, engine: EngineName, echo: bool) -> None:
         self._folder = folder
-        self._echo = echo
-        credentials = job_credentials(folder.key(), folder.read().metadata.uid)
+        self._echo = ChiefEcho(folder) if echo else None
+        credentials = job_credentials(key, folder.read().metadata.uid)
         self._backend = LocalBackend(folder, credentials, engine, self._tell)
         self._loop = JobLoop(self._backend, credentials.token, PollBudget(poll_seconds=0.4, progress_seconds=0.3))
-        self._stop_by = float("inf")
-        self._echoed: dict[int, int] = {}
+        self._stop_by = math.inf
+        self._terminated = self._told_full = False
 
     async def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -52,44 +71,50 @@ class LocalController:
             reconciling.cancel()
             await asyncio.wait([reconciling])
             self._backend.remove_all()
+            if self._echo:
+                self._echo.end_line()
 
     async def _watch(self) -> None:
         """Does what watches do on a cluster: wakes the loop when the spec or a worker changes."""
         seen, stored, job = None, None, self._folder.read()
         while time.monotonic() < self._stop_by:
-            if stored != (stored := self._folder.job_path.read_bytes()):
+            if stored != (stored := self._folder.stored()):
                 job = self._folder.read()
             self._echo_chief(job)
+            self._warn_of_full_disk()
             if job.status.finished or (job.spec.suspend and job.status.phase == Phase.SUSPENDED):
                 return
-            if seen != (seen := (job.metadata.generation, await self._backend.list_workers(job))):
+            workers = await self._backend.list_workers(job)
+            if self._terminated and all(worker.exit for worker in workers):
+                return
+            if seen != (seen := (job.metadata.generation, workers)):
                 self._loop.wake()
             await asyncio.sleep(LOOK_SECONDS)
 
     def _interrupt(self) -> None:
-        if self._folder.read().spec.suspend:
+        if self._stop_by < math.inf:
             self._stop_by = 0
             return
         self._stop_by = time.monotonic() + STOP_SECONDS
-        self._folder.patch(suspend=True)
+        try:
+            self._folder.patch(suspend=True)
+        except (OSError, LocalError):  # With no status to store, the loop cannot arrange anything.
+            self._terminated = True
+            for process in self._backend.processes.values():
+                process.terminate()
         self._tell(Event("Stopping", "Writing a checkpoint. Press Ctrl-C again to stop at once."))
 
+    def _warn_of_full_disk(self) -> None:
+        if self._folder.was_full and not self._told_full:
+            self._told_full = True
+            message = f"The disk of {self._folder.path} is full. Logs and history stop until you free some space."
+            self._tell(Event("DiskFull", message, warning=True))
+
     def _tell(self, event: Event) -> None:
-        line = f"{'warning: ' if event.warning else ''}{event.reason}: {event.message}"
-        with contextlib.suppress(OSError), (self._folder.logs / "events.log").open("a", encoding="utf-8") as log:
-            print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}", file=log)
-        with contextlib.suppress(OSError):  # The terminal may be gone.
-            print(f"[virtualflow] {line}", file=sys.stderr, flush=True)
+        _tell(self._folder, event)
 
     def _echo_chief(self, job: Job) -> None:
-        """Shows one worker's output. All of it is in the logs."""
         chief = job.status.membership.chief
         shown = job.status.ledger.stand_in if chief is None else chief
-        if not self._echo or shown is None:
-            return
-        with contextlib.suppress(OSError), log_path(self._folder, shown).open("rb") as log:
-            # A chief that takes over has printed the same as the last one, up to now.
-            log.seek(self._echoed.get(shown, log.seek(0, 2) if self._echoed else 0))
-            sys.stdout.buffer.write(log.read())
-            sys.stdout.buffer.flush()
-            self._echoed[shown] = log.tell()
+        if self._echo and shown is not None:
+            self._echo.show(shown)

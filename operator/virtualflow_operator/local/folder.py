@@ -1,6 +1,7 @@
 """A local job's folder, which stands in for the API server."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -12,12 +13,23 @@ from typing import Any
 from pydantic import ValidationError
 
 from virtualflow_api.job import Job, JobSpec
+from virtualflow_operator.local.plain_text import with_margin
+from virtualflow_operator.local.reserve import Reserve
 
 FORMAT = 1
+STATUS_BYTES = 128 << 10
+"""How much the status can grow on a full disk."""
 
 
 class LocalError(Exception):
     """Something that the user can mend. Its message says how."""
+
+    def __str__(self) -> str:
+        return with_margin(super().__str__())  # It may quote a manifest or a path.
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def explain(error: ValidationError) -> str:
@@ -39,10 +51,13 @@ def revised(spec: JobSpec, **changes: Any) -> JobSpec:
 
 def write_whole(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    # Private, because a job's environment may hold credentials.
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
-        file.write(text)
-    partial.replace(path)
+    try:
+        # Private, because a job's environment may hold credentials.
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+            file.write(text)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class JobFolder:
@@ -52,10 +67,19 @@ class JobFolder:
         self.workers = self.path / "workers"
         self.logs = self.path / "logs"
         self.history = self.path / "history"
+        self.checkpoints = self.path / "checkpoints"
+        self.output = self.path / "output"
+        self.earlier = self.path / "earlier"
+        self.was_full = False
+        """Whether a write through this object has found the disk full."""
+        self._reserve = Reserve(self.job_path)
+
+    def stored(self) -> bytes:
+        return self._reserve.read()
 
     def read(self) -> Job:
         try:
-            stored = json.loads(self.job_path.read_bytes())
+            stored = json.loads(self.stored())
             if stored["format"] > FORMAT:
                 raise LocalError(f"{self.path} was written by a later release of VirtualFlow. Upgrade to open it.")
             return Job.model_validate(stored["job"])
@@ -69,7 +93,22 @@ class JobFolder:
     def write(self, job: Job) -> None:
         """Call it under `editing`."""
         job.metadata.resource_version = str(int(job.metadata.resource_version or 0) + 1)
-        write_whole(self.job_path, json.dumps({"format": FORMAT, "job": job.to_dict()}, indent=2))
+        text = json.dumps({"format": FORMAT, "job": job.to_dict()}, indent=2)
+        try:
+            write_whole(self.job_path, text)
+        except OSError as error:
+            self.was_full |= is_disk_full(error)
+            if not (is_disk_full(error) and self.job_path.exists() and self._reserve.path.exists()):
+                raise
+            self._reserve.write(text)
+
+    def reserve_space(self, job: Job) -> None:
+        """Lets `write` go on when the disk fills up, until `running` ends."""
+        if not self._reserve.is_in_use():
+            self._reserve.allocate(2 * len(json.dumps(job.to_dict(), indent=2)) + STATUS_BYTES)
+
+    def has_checkpoint(self) -> bool:
+        return any(self.checkpoints.glob("*.vfckpt"))
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
@@ -88,7 +127,19 @@ class JobFolder:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise LocalError(f"A job is already running in {self.path}. Stop it, or use another --dir.") from None
-            yield
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError), self.editing():
+                    self._tidy()
+
+    def _tidy(self) -> None:
+        """Removes what killed writers have left, and the reserve unless the disk is still too full for its text."""
+        for partial in [*self.path.glob(".job.json.[0-9]*"), *self.workers.glob(".*.json.[0-9]*")]:
+            partial.unlink()
+        if self._reserve.is_in_use():
+            write_whole(self.job_path, self.stored().decode())
+        self._reserve.path.unlink(missing_ok=True)
 
     def is_running(self) -> bool:
         """Whether a `virtualflow run` command is at work here."""

@@ -182,10 +182,13 @@ def _check_launch_fields(container: dict[str, Any]) -> None:
         raise LocalError("the trainer's env must be a list of objects, each with a name.")
     texts = {name: container.get(name, []) for name in ("command", "args")}
     texts["workingDir"] = [container.get("workingDir", "")]
-    texts |= {f"env {variable['name']}": [variable["name"], variable.get("value", "")] for variable in variables}
+    for variable in variables:  # A name may be given twice.
+        texts.setdefault(f"env {variable['name']}", []).extend([variable["name"], variable.get("value", "")])
     for name, words in texts.items():
         if not isinstance(words, list):
             raise LocalError(f"the trainer's {name} must be a list, such as [python, train.py].")
         for word in words:
-            if not isinstance(word, str) or "\0" in word:
+            if not isinstance(word, str):
                 raise LocalError(f"the trainer's {name} has {word!r}, which is not text. Put it in quotes.")
+            if "\0" in word:
+                raise LocalError(f"the trainer's {name} has a NUL character, which no process can be given. Remove it.")

@@ -2,22 +2,28 @@
 
 import contextlib
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from virtualflow_api.messages import MAX_OUTCOME_BYTES
 from virtualflow_api.model import Model
+from virtualflow_operator.local import log_relay
 from virtualflow_operator.local.folder import JobFolder, write_whole
+from virtualflow_operator.local.launch import launch_settings
 from virtualflow_operator.reconcile.view import Exit, Worker
 
+ABANDONED_SECONDS = 60
 LOG_TAIL_BYTES = 2048
+RELAY_SECONDS = 1
+# A Unix socket's path holds about 100 bytes, which rules out the job's folder and some temporary ones.
+MAX_SOCKET_PARENT = 60
 
 
 class ProcessRecord(Model):
@@ -32,46 +38,79 @@ class ProcessRecord(Model):
 
 
 class WorkerProcess:
-    def __init__(self, folder: JobFolder, record: ProcessRecord, child: subprocess.Popen[bytes] | None = None) -> None:
+    def __init__(
+        self,
+        folder: JobFolder,
+        record: ProcessRecord,
+        child: subprocess.Popen[bytes] | None = None,
+        relay: subprocess.Popen[bytes] | None = None,
+    ) -> None:
         self.record = record
         self._folder = folder
         self._child = child
+        self._relay = relay
         self._exit: Exit | None = None
+        self._is_recorded = child is None
 
     @classmethod
     def start(
         cls, folder: JobFolder, record: ProcessRecord, container: dict[str, Any], ours: dict[str, str]
     ) -> "WorkerProcess":
         command, environment = launch_settings(container)
-        with log_path(folder, record.id).open("ab") as log:
-            # In a session of its own, so that Ctrl-C reaches only the controller, which then checkpoints the job.
-            child = subprocess.Popen(
-                command,
-                env=environment | ours,
-                cwd=container.get("workingDir"),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+        # In sessions of their own, so that Ctrl-C reaches only the controller, which then checkpoints the job.
+        reader, writer = os.pipe()
+        with open(reader, "rb") as source, open(writer, "wb") as log:
+            relay = subprocess.Popen(
+                [sys.executable, "-IS", log_relay.__file__, log_path(folder, record.id), str(LOG_TAIL_BYTES)],
+                stdin=source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
+            with contextlib.suppress(OSError):
+                log_path(folder, record.id).touch()
+            try:
+                child = subprocess.Popen(
+                    command,
+                    env=environment | ours,
+                    cwd=container.get("workingDir"),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            except OSError:
+                log.close()
+                relay.communicate()
+                raise
         record = record.model_copy(update={"pid": child.pid, "started": _start_since_boot(psutil.Process(child.pid))})
-        write_whole(folder.workers / f"{record.id}.json", record.to_json())
-        return cls(folder, record, child)
+        process = cls(folder, record, child, relay)
+        process._write_record()
+        return process
 
     @classmethod
     def adopt_all(cls, folder: JobFolder) -> list["WorkerProcess"]:
-        return [
-            cls(folder, ProcessRecord.model_validate_json(path.read_bytes())) for path in folder.workers.glob("*.json")
-        ]
+        processes = []
+        for path in folder.workers.glob("*.json"):
+            with contextlib.suppress(FileNotFoundError):  # A runner has just removed it.
+                processes.append(cls(folder, ProcessRecord.model_validate_json(path.read_bytes())))
+        return processes
 
     def observe(self) -> Worker:
+        self._write_record()
         if not self._exit and not self._is_alive():
             code = self._child.returncode if self._child else None
-            self._exit = Exit(128 - code if code and code < 0 else code, self._last_words(code))
             if self._child:
                 self._kill_group()
+            self._exit = Exit(128 - code if code and code < 0 else code, self._last_words(code))
         record = self.record
         return Worker(record.id, record.template, record.address, self._exit, pid=record.pid, group=record.group)
+
+    def terminate(self) -> None:
+        """Left to itself, a worker then writes a checkpoint and exits."""
+        if self._is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.record.pid, signal.SIGTERM)
 
     def remove(self) -> None:
         """Kills the process and whatever it started, and keeps only its log."""
@@ -79,9 +118,34 @@ class WorkerProcess:
             self._kill_group()
         if self._child:
             self._child.wait()
+        self._finish_log()
         shutil.rmtree(self.record.address, ignore_errors=True)
-        outcome_path(self._folder, self.record.id).unlink(missing_ok=True)
-        (self._folder.workers / f"{self.record.id}.json").unlink(missing_ok=True)
+        for path in (self._old_outcome_path, self._record_path):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    @property
+    def _record_path(self) -> Path:
+        return self._folder.workers / f"{self.record.id}.json"
+
+    @property
+    def _old_outcome_path(self) -> Path:
+        """That of a worker that release 0.2.0 started."""
+        return self._folder.workers / f"{self.record.id}.outcome"
+
+    def _write_record(self) -> None:
+        """On a full disk the worker runs without one, until there is room."""
+        if not self._is_recorded:
+            with contextlib.suppress(OSError):
+                write_whole(self._record_path, self.record.to_json())
+                self._is_recorded = True
+
+    def _finish_log(self) -> bytes:
+        """Waits for the last output to reach the log. Returns the end of the output if that did not fit."""
+        relay, self._relay = self._relay, None
+        with contextlib.suppress(subprocess.TimeoutExpired):  # A daemon that the script started may still print.
+            return relay.communicate(timeout=RELAY_SECONDS)[0] if relay else b""
+        return b""
 
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -99,37 +163,41 @@ class WorkerProcess:
             return False
 
     def _last_words(self, code: int | None) -> str:
-        with contextlib.suppress(FileNotFoundError):
-            return outcome_path(self._folder, self.record.id).read_text(encoding="utf-8", errors="replace")
-        with contextlib.suppress(FileNotFoundError), log_path(self._folder, self.record.id).open("rb") as log:
+        tail = self._finish_log()
+        for path in (outcome_path(self.record.address), self._old_outcome_path):
+            with contextlib.suppress(OSError):
+                if outcome := path.read_text(encoding="utf-8", errors="replace").strip():
+                    return outcome
+        with contextlib.suppress(OSError), log_path(self._folder, self.record.id).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
-            return "" if code == -signal.SIGKILL else log.read().decode(errors="replace")
-        return ""
+            tail = tail or log.read()
+        return "" if code == -signal.SIGKILL else tail.decode(errors="replace")
 
 
-def launch_settings(container: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """A container's command line and environment, as the kubelet would make them, on top of this process's."""
-    own: dict[str, str] = {}
-    for variable in container.get("env") or []:
-        name = variable["name"]
-        own[name] = os.environ[name] if "valueFrom" in variable else _expand(variable.get("value") or "", own)
-    # So that `python` is the one that has VirtualFlow, even if its environment was not activated.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    defaults = {"PYTHONUNBUFFERED": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-    command = [_expand(word, own) for word in [*container["command"], *(container.get("args") or [])]]
-    return command, {**defaults, **os.environ, "PATH": path, **own}
+def make_address() -> str:
+    """Makes a worker's private folder, for its sockets and its outcome, on the first disk with room for that."""
+    failure = OSError()
+    for parent in (os.environ.get("TMPDIR"), os.environ.get("TEMP"), os.environ.get("TMP"), "/tmp", "/dev/shm"):
+        if not parent or len(parent := os.path.abspath(parent)) > MAX_SOCKET_PARENT:
+            continue
+        try:
+            with contextlib.ExitStack() as undo:
+                address = tempfile.mkdtemp(prefix="virtualflow-", dir=parent)
+                undo.callback(shutil.rmtree, address)
+                outcome_path(address).write_text(" " * MAX_OUTCOME_BYTES)  # The disk may be full by the time it ends.
+                undo.pop_all()
+            return address
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 def log_path(folder: JobFolder, worker: int) -> Path:
     return folder.logs / f"worker-{worker}.log"
 
 
-def outcome_path(folder: JobFolder, worker: int) -> Path:
-    return folder.workers / f"{worker}.outcome"
-
-
-def _expand(text: str, variables: Mapping[str, str]) -> str:
-    return re.sub(r"\$\$|\$\(([^)]+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
+def outcome_path(address: str) -> Path:
+    return Path(address, "outcome")
 
 
 def _start_since_boot(process: psutil.Process) -> float:

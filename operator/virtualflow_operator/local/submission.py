@@ -3,27 +3,33 @@
 import os
 import shutil
 import uuid
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from virtualflow_api.job import CheckpointSpec, Job, trainer_container
 from virtualflow_api.messages import Membership
 from virtualflow_api.status import JobStatus, Ledger
+from virtualflow_operator.local.earlier_jobs import set_aside
 from virtualflow_operator.local.folder import JobFolder, LocalError, revised
-from virtualflow_operator.local.processes import WorkerProcess, launch_settings
+from virtualflow_operator.local.launch import launch_settings
+from virtualflow_operator.local.processes import WorkerProcess
+from virtualflow_operator.reconcile.decision import Event
+
+MAX_NAME = 253
 
 
 def localize(job: Job, folder: JobFolder) -> None:
     """Makes a job fit for this machine, or says why it is not."""
+    _check_name("name", job.metadata.name)
+    _check_name("namespace", job.metadata.namespace)
     checkpoint = job.spec.checkpoint or CheckpointSpec(uri=str(folder.path))
+    if "\0" in (checkpoint.uri or ""):
+        raise LocalError("checkpoint.uri has a NUL character, which no path can hold. Remove it.")
     checkpoint = checkpoint.model_copy(update={"uri": checkpoint.uri or str(folder.path), "claim_name": None})
     job.spec = revised(job.spec, checkpoint=checkpoint.model_dump(), suspend=False)
 
     container = trainer_container(job.spec.template)
     if not container.get("command"):
         raise LocalError("The trainer container has no command, and a local run uses no image. Add `command`.")
-    for variable in container.get("env") or []:
-        if "valueFrom" in variable and variable["name"] not in os.environ:
-            raise LocalError(f"{variable['name']} takes its value from the cluster. Set it in the environment here.")
     if (directory := container.get("workingDir")) and not os.path.isdir(directory):
         raise LocalError(f"workingDir {directory} does not exist on this machine. Create it, or remove the field.")
     (program, *_), environment = launch_settings(container)
@@ -33,14 +39,50 @@ def localize(job: Job, folder: JobFolder) -> None:
         raise LocalError(f"{program} is not a program that can be run. To run a script, write: python SCRIPT")
 
 
-def submit(job: Job, folder: JobFolder) -> None:
+def _check_name(field: str, name: str) -> None:
+    """Looser than a cluster's rule: it refuses only what would lead out of a path or a URL, or break a line."""
+    astray = name and ({"", ".", ".."} & set(name.split("/")) or "::" in name)
+    if astray or not name.isprintable() or len(name) > MAX_NAME:
+        raise LocalError(
+            f"metadata.{field} is {name[:80]!r}, which cannot name a folder for the job's files. "
+            f"Use up to {MAX_NAME} letters, digits and hyphens."
+        )
+
+
+def submit(job: Job, folder: JobFolder) -> Event | None:
+    """Returns what its owner should know about the job that was there before."""
+    event = None
     with folder.editing():
-        if folder.job_path.exists():
-            _carry_on(job, folder.read(), folder)
+        old = folder.read() if folder.job_path.exists() else None
+        never = job.spec.checkpoint is not None and job.spec.checkpoint.resume == "Never"
+        if old and not (never and old.status.finished):
+            _carry_on(job, old, folder)
+            folder.reserve_space(job)
+            if never:
+                message = "The job here has not ended, so it resumes despite resume: Never. To start afresh now, "
+                event = Event("Resuming", message + "use another --dir.")
         else:
-            job.metadata.uid = str(uuid.uuid4())
-            job.metadata.creation_timestamp = datetime.now(UTC).replace(microsecond=0)
+            folder.reserve_space(job)  # First, so that a full disk is met before anything is moved.
+            if never and (old or folder.has_checkpoint()):
+                _remove_workers(folder)
+                event = Event("StartingAfresh", f"The earlier job's files are now in {set_aside(folder, old)}.")
+            _identify(job, old)
         folder.write(job)
+    return event
+
+
+def _identify(job: Job, old: Job | None) -> None:
+    created = datetime.now(UTC).replace(microsecond=0)
+    if old and old.metadata.creation_timestamp:  # Under a `uri`, jobs' folders must sort by age.
+        created = max(created, old.metadata.creation_timestamp + timedelta(seconds=1))
+    job.metadata.uid, job.metadata.creation_timestamp = str(uuid.uuid4()), created
+    if old:
+        job.metadata.generation = old.metadata.generation + 1
+
+
+def _remove_workers(folder: JobFolder) -> None:
+    for process in WorkerProcess.adopt_all(folder):
+        process.remove()
 
 
 def _carry_on(job: Job, old: Job, folder: JobFolder) -> None:
@@ -53,13 +95,20 @@ def _carry_on(job: Job, old: Job, folder: JobFolder) -> None:
     job.metadata, job.status = old.metadata, old.status
     job.metadata.generation += 1
     if old.status.finished or old.spec.suspend:
-        for process in WorkerProcess.adopt_all(folder):
-            process.remove()
+        _remove_workers(folder)
         ledger = old.status.ledger
         job.status = JobStatus(
             step=old.status.step,
+            checkpoint_step=old.status.checkpoint_step,
+            checkpoint_time=old.status.checkpoint_time,
             resizes=old.status.resizes,
             history=old.status.history,
             membership=Membership(number=old.status.membership.number + 1),
             ledger=Ledger(next_worker=ledger.next_worker, furthest_step=ledger.furthest_step),
         )
+    if _location(job) != _location(old):
+        job.status.checkpoint_step = job.status.checkpoint_time = None
+
+
+def _location(job: Job) -> tuple[str | None, str | None] | None:
+    return (job.spec.checkpoint.uri, job.spec.checkpoint.name) if job.spec.checkpoint else None

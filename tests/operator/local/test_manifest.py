@@ -5,8 +5,8 @@ import yaml
 
 from virtualflow_api.job import trainer_container
 from virtualflow_operator.local.folder import LocalError
+from virtualflow_operator.local.launch import launch_settings
 from virtualflow_operator.local.manifest import read_manifest
-from virtualflow_operator.local.processes import launch_settings
 
 MANIFEST = """\
 # Größe: a comment
