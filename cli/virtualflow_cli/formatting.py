@@ -2,11 +2,14 @@
 
 from virtualflow_api.job import Job
 from virtualflow_api.status import Condition
+from virtualflow_operator.local.plain_text import one_line
+
+DIGEST_MEANING = "the model as the last vf.fit left it, whatever the script loaded or changed afterwards"
 
 
 def printable(text: str) -> str:
     """Without the characters that a terminal would obey, or that a page cannot hold."""
-    return "".join(character if character.isprintable() or character == "\n" else " " for character in text)
+    return "\n".join(map(one_line, text.split("\n")))
 
 
 def duration(seconds: float) -> str:
@@ -28,6 +31,10 @@ def progress(job: Job) -> str:
     if status.seconds_left is not None and not status.finished:
         parts.append(f"about {duration(status.seconds_left)} left")
     return ", ".join(parts)
+
+
+def latest_metrics(job: Job) -> str:
+    return one_line(", ".join(f"{name} {value:.4g}" for name, value in job.status.metrics.items()))
 
 
 def notable_conditions(job: Job) -> list[Condition]:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from virtualflow_api.job import KIND, Job
 from virtualflow_api.status import Phase
 from virtualflow_operator.local.folder import JobFolder, LocalError, explain
+from virtualflow_operator.local.unattended import read_as_it_is, state_of
 
 STANDARD_INPUT = "-"
 MAX_BYTES = 16 << 20
@@ -21,7 +22,7 @@ _CURE = "Pipe in: kubectl get vfj NAME -o json"
 
 def read_job(source: str) -> Job:
     if source != STANDARD_INPUT:
-        return _folder(source).read()
+        return read_as_it_is(_folder(source))
     if sys.stdin.isatty():
         raise LocalError(f"Standard input is a terminal. {_CURE}")
     return _parse(sys.stdin.buffer.read(MAX_BYTES + 1))
@@ -43,9 +44,8 @@ def _folder(source: str) -> JobFolder:
 
 def _follow_folder(folder: JobFolder) -> Iterator[Job]:
     while True:
-        running = folder.is_running()
-        yield folder.read()
-        if not running:
+        yield (job := read_as_it_is(folder))
+        if state_of(job) != job.status.phase:  # Its runner has gone.
             return
         time.sleep(LOOK_SECONDS)
 

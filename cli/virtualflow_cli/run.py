@@ -1,5 +1,6 @@
 """`virtualflow run`."""
 
+import contextlib
 import math
 import re
 import sys
@@ -7,9 +8,12 @@ from argparse import Namespace
 from pathlib import Path
 
 from virtualflow_api.job import MAX_SECONDS, TRAINER, Job, JobSpec, Metadata
+from virtualflow_api.messages import CHECKPOINT_FAILED
 from virtualflow_api.status import Phase
+from virtualflow_cli.formatting import DIGEST_MEANING
 from virtualflow_operator.local import controller
 from virtualflow_operator.local.folder import JobFolder, LocalError, revised
+from virtualflow_operator.local.plain_text import one_line
 
 INTERRUPTED = 130
 
@@ -19,13 +23,34 @@ def main(arguments: Namespace) -> int:
     job = controller.run(_job(arguments, folder.path), folder, arguments.engine)
     if job.status.phase == Phase.SUCCEEDED:
         if job.status.digest:
+            _say(f"the digest is of {DIGEST_MEANING}.")
             print(f"digest: {job.status.digest}")
         return 0
     if job.status.phase == Phase.FAILED:
-        print(f"virtualflow: the job failed. Its logs are in {folder.logs}.", file=sys.stderr)
+        _say(f"the job failed. Its logs are in {folder.logs}.")
         return 1
-    print("virtualflow: stopped. Run the same command to resume.", file=sys.stderr)
+    if (failed := job.status.condition(CHECKPOINT_FAILED)) and failed.status == "True":
+        _say(f"{CHECKPOINT_FAILED}: {failed.message}")
+    _say(_what_is_kept(job, folder))
     return INTERRUPTED
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # The terminal may be gone, or be a file on a full disk.
+        print(f"virtualflow: {one_line(text)}", file=sys.stderr)
+
+
+def _what_is_kept(job: Job, folder: JobFolder) -> str:
+    step, saved = job.status.step, job.status.checkpoint_step
+    is_here = job.spec.checkpoint is not None and job.spec.checkpoint.uri == str(folder.path)
+    if is_here and not folder.has_checkpoint():
+        return f"stopped at step {step}, with no checkpoint. The same command starts the job over."
+    if not is_here and saved is None:  # Only workers can look under a `uri`.
+        return f"stopped at step {step}, with no checkpoint reported. Without one, the same command starts it over."
+    if saved is not None and saved >= step:
+        return "stopped. Run the same command to resume."
+    earlier = "an earlier one" if saved is None else f"that of step {saved}"
+    return f"stopped at step {step}, with no checkpoint of that step. Run the same command to resume from {earlier}."
 
 
 def job_of_command(command: list[str], directory: Path) -> Job:

@@ -2,14 +2,23 @@
 
 from argparse import Namespace
 
+from virtualflow_api.status import Phase
 from virtualflow_operator.local.folder import JobFolder, LocalError
+from virtualflow_operator.local.plain_text import one_line
+from virtualflow_operator.local.unattended import read_as_it_is, state_of
 
 
 def main(arguments: Namespace) -> int:
     folder = JobFolder(arguments.dir)
-    job = folder.read()
+    job = read_as_it_is(folder)
+    if state_of(job) != job.status.phase:
+        raise LocalError(
+            f"The job in {folder.path} cannot be resized, because its `virtualflow run` has ended. "
+            f"Run that again, with --replicas {arguments.replicas}."
+        )
     if job.status.finished or job.spec.suspend:
-        raise LocalError(f"The job in {folder.path} is not running: it is {job.status.phase}.")
+        state = job.status.phase if job.status.finished or job.status.phase == Phase.SUSPENDED else "stopping"
+        raise LocalError(f"The job in {folder.path} is not running: it is {state}.")
     folder.patch(replicas=arguments.replicas)
-    print(f"{job.metadata.name} scaled to {arguments.replicas}")
+    print(f"{one_line(job.metadata.name)} scaled to {arguments.replicas}")
     return 0

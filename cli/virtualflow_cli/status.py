@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 from virtualflow_api.job import Job
 from virtualflow_api.status import WorkerStatus
-from virtualflow_cli.formatting import notable_conditions, printable, progress
+from virtualflow_cli.formatting import DIGEST_MEANING, latest_metrics, notable_conditions, progress
 from virtualflow_cli.job_source import follow_job, read_job
+from virtualflow_operator.local.plain_text import one_line, with_margin
+from virtualflow_operator.local.unattended import state_of
 
 CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -16,7 +18,7 @@ CLEAR_SCREEN = "\x1b[H\x1b[J"
 def main(arguments: Namespace) -> int:
     shown = None
     for job in follow_job(arguments.dir) if arguments.watch else [read_job(arguments.dir)]:
-        text = json.dumps(job.to_dict(), indent=2) if arguments.json else printable("\n".join(_describe(job)))
+        text = json.dumps(job.to_dict(), indent=2) if arguments.json else "\n".join(_describe(job))
         if text != shown:
             redrawn = arguments.watch and not arguments.json
             print((CLEAR_SCREEN if sys.stdout.isatty() else "\n" * bool(shown)) * redrawn + text, flush=True)
@@ -25,11 +27,21 @@ def main(arguments: Namespace) -> int:
 
 
 def _describe(job: Job) -> Iterator[str]:
+    yield from map(one_line, _facts(job))
+    for condition in notable_conditions(job):
+        title = one_line(f"{condition.type}={condition.status} ({condition.reason})")
+        yield with_margin(f"{title}: {condition.message}")
+    if job.status.digest:
+        yield f"the digest is of {DIGEST_MEANING}"
+        yield one_line(f"digest: {job.status.digest}")
+
+
+def _facts(job: Job) -> Iterator[str]:
     status = job.status
-    yield f"{job.metadata.name}: {status.phase}, {status.replicas} of {job.spec.replicas} worker(s)"
+    yield f"{job.metadata.name}: {state_of(job)}, {status.replicas} of {job.spec.replicas} worker(s)"
     yield progress(job)
     if status.metrics:
-        yield ", ".join(f"{name} {value:.4g}" for name, value in status.metrics.items())
+        yield f"metrics: {latest_metrics(job)}"
     first = 0
     for worker in status.workers + status.other_workers:
         yield f"  {_describe_worker(worker, first)}"
@@ -40,10 +52,6 @@ def _describe(job: Job) -> Iterator[str]:
         yield f"checkpoint at step {status.checkpoint_step}"
     for resize in status.resizes[-5:]:
         yield f"step {resize.step}: {resize.from_} -> {resize.to} ({resize.reason}), paused {resize.pause_seconds} s"
-    for condition in notable_conditions(job):
-        yield f"{condition.type}={condition.status} ({condition.reason}): {condition.message}"
-    if status.digest:
-        yield f"digest: {status.digest}"
 
 
 def _describe_worker(worker: WorkerStatus, first: int) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from virtualflow_api.job import Job
-from virtualflow_cli.formatting import duration, notable_conditions, printable, progress
+from virtualflow_cli.formatting import DIGEST_MEANING, duration, latest_metrics, notable_conditions, printable, progress
 from virtualflow_cli.report.charts import draw
 from virtualflow_cli.report.history import RunHistory
+from virtualflow_operator.local.unattended import state_of
 
 MAX_ROWS = 1000
 HEAD = """<!DOCTYPE html>
@@ -30,7 +31,7 @@ def render(job: Job, history: RunHistory) -> str:
 
 def _body(job: Job, history: RunHistory) -> Iterator[str]:
     yield _element("title", f"{job.metadata.name}: VirtualFlow report")
-    yield _element("h1", f"{job.metadata.name}: {job.status.phase}")
+    yield _element("h1", f"{job.metadata.name}: {state_of(job)}")
     rows = (f"<tr>{_element('th', name)}{_element('td', value)}</tr>" for name, value in _facts(job, history))
     yield f"<table>{''.join(rows)}</table>"
     yield draw(job, history) if history.last_step or history.marks else _element("p", "The job has not taken a step.")
@@ -63,14 +64,14 @@ def _facts(job: Job, history: RunHistory) -> Iterator[tuple[str, str]]:
     status = job.status
     yield "Progress", progress(job)
     if status.metrics:
-        yield "Metrics", ", ".join(f"{name} {value:.4g}" for name, value in status.metrics.items())
+        yield "Metrics", latest_metrics(job)
     if status.start_time and status.completion_time:
         yield (
             "Ran for",
             f"{duration(status.completion_time.timestamp() - status.start_time.timestamp())} since its last start",
         )
     if status.digest:
-        yield "Digest", status.digest
+        yield "Digest", f"{status.digest}\nOf {DIGEST_MEANING}."
     for condition in notable_conditions(job):
         yield condition.type, condition.message or condition.reason
     if history.thinned:
