@@ -128,8 +128,8 @@ spec:
                   resume:
                     default: IfSame
                     description: What to do with an earlier job's checkpoint under this name. IfSame resumes if
-                      the script, arguments, model, optimizer, data size and seed match, and otherwise stops. Always
-                      resumes regardless. Never starts afresh.
+                      the script, its modules and arguments, model, optimizer, data size and the options of fit
+                      match, and otherwise stops. Always resumes regardless. Never starts afresh.
                     enum:
                     - IfSame
                     - Always
@@ -241,7 +241,7 @@ spec:
                 description: The job is deleted this long after it ends. Its checkpoints stay.
               silenceSeconds:
                 default: 15
-                description: A worker that does not answer for this long is replaced.
+                description: A worker that shows no sign of life for this long is replaced.
                 maximum: 2147483647
                 minimum: 2
                 type: integer
@@ -249,6 +249,14 @@ spec:
                 default: 1800
                 description: A worker that spends longer than this on its share of one step is replaced, and counts
                   as a crash.
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+              progressDeadlineSeconds:
+                default: 86400
+                description: The job fails if its workers run for this long without a step or the end of a vf call.
+                  Waiting for pods does not count. The condition NoProgress says where they are, after 300 s or
+                  half of this.
                 maximum: 2147483647
                 minimum: 1
                 type: integer
@@ -414,7 +422,9 @@ spec:
                 description: Until `totalSteps`, at the pace of recent training steps. Validation is not counted.
               digest:
                 type: string
-                description: 'At the end: the SHA-256 of the last fitted model''s weights and optimizer state.'
+                description: 'At the end: the SHA-256 of the weights and optimizer state when the last `vf.fit`
+                  returned. What the script does to the model afterwards, such as loading other weights, is not
+                  in it.'
               workers:
                 description: The members of the group.
                 items:

@@ -37,8 +37,9 @@ class CheckpointSpec(Model):
     keep: int = Field(3, ge=2, le=10000)
     """How many checkpoints to keep."""
     resume: Resume = "IfSame"
-    """What to do with an earlier job's checkpoint under this name. IfSame resumes if the script, arguments, model,
-    optimizer, data size and seed match, and otherwise stops. Always resumes regardless. Never starts afresh."""
+    """What to do with an earlier job's checkpoint under this name. IfSame resumes if the script, its modules and
+    arguments, model, optimizer, data size and the options of fit match, and otherwise stops. Always resumes regardless.
+    Never starts afresh."""
 
     @model_validator(mode="after")
     def _one_location(self) -> Self:
@@ -98,9 +99,12 @@ class JobSpec(Model):
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=MAX_SECONDS)
     """The job is deleted this long after it ends. Its checkpoints stay."""
     silence_seconds: int = Field(15, ge=2, le=MAX_SECONDS)
-    """A worker that does not answer for this long is replaced."""
+    """A worker that shows no sign of life for this long is replaced."""
     step_deadline_seconds: int = Field(1800, ge=1, le=MAX_SECONDS)
     """A worker that spends longer than this on its share of one step is replaced, and counts as a crash."""
+    progress_deadline_seconds: int = Field(86400, ge=1, le=MAX_SECONDS)
+    """The job fails if its workers run for this long without a step or the end of a vf call. Waiting for pods does not
+    count. The condition NoProgress says where they are, after 300 s or half of this."""
     encrypted: bool = False
     """Send gradients over ZeroMQ, authenticated and encrypted, instead of TensorFlow's collectives. Immutable."""
     pool: str | None = Field(None, max_length=MAX_LABEL, pattern=OBJECT_NAME)

@@ -30,11 +30,14 @@ MAX_TEXT = 1000
 MAX_VIRTUAL_NODES = 4096
 
 # The notices that the operator acts on.
+CATCHING_UP = "CatchingUp"
 CHECKPOINT_FAILED = "CheckpointFailed"
 GPU_UNUSED = "GpuUnused"
 IDLE_DEVICES = "IdleDevices"
 NCCL_UNUSED = "NcclUnused"
 NOT_CONNECTED = "NotConnected"
+OUTPUT_NOT_STORED = "OutputNotStored"
+PEERS_UNREACHABLE = "PeersUnreachable"
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0, le=1e10)]
@@ -156,7 +159,7 @@ class Progress(Model):
     metrics: Annotated[dict[Name, float], Field(max_length=MAX_METRICS)] = Field(default_factory=dict)
     examples_per_second: Annotated[float, Field(ge=0)] | None = None
     digest: Digest | None = None
-    """Of the last model whose `fit` has returned."""
+    """Of the model, at the moment when the last `fit` returned."""
 
 
 class Formed(Model):
@@ -227,6 +230,10 @@ class Report(Model):
     """How long its own share of the current step has taken so far."""
     waiting_seconds: Seconds = 0
     """How long it has waited with no word from its peers, or, when Ready, for a membership."""
+    idle_seconds: Count = 0
+    """Since its last step of any kind, or the end of its last call."""
+    activity: Annotated[str, Field(max_length=MAX_TEXT)] = ""
+    """While it is idle: what it is doing, and at which line of the script."""
     progress: Progress = Field(default_factory=Progress)
     pace: Pace | None = None
     checkpoint_step: Count | None = None

@@ -110,6 +110,8 @@ class Change(Model):
     """When it was decided."""
     workers: int
     """The size of the group before."""
+    furthest_step: int | None = None
+    """The highest step that the job had reached when the newest membership was decided."""
 
 
 class Ledger(Model):
@@ -129,6 +131,8 @@ class Ledger(Model):
     """The highest step that the job has reached."""
     failure_step: int = 0
     """`furthestStep` at the last crash."""
+    replacements_from: int | None = None
+    """The first worker started since one fell silent, unless the job has made progress since."""
     setbacks: int = 0
     """Workers in a row that failed. The delay before the next one grows with it."""
     not_before: datetime | None = None
@@ -163,7 +167,8 @@ class JobStatus(Model):
     seconds_left: int | None = None
     """Until `totalSteps`, at the pace of recent training steps. Validation is not counted."""
     digest: str | None = None
-    """At the end: the SHA-256 of the last fitted model's weights and optimizer state."""
+    """At the end: the SHA-256 of the weights and optimizer state when the last `vf.fit` returned. What the script does
+    to the model afterwards, such as loading other weights, is not in it."""
     workers: list[WorkerStatus] = Field(default_factory=list)
     """The members of the group."""
     devices: str | None = None

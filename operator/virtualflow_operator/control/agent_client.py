@@ -1,5 +1,6 @@
 """HTTP requests to one worker's agent."""
 
+import asyncio
 from typing import Protocol
 
 import aiohttp
@@ -19,11 +20,15 @@ class AgentClient(Protocol):
 
     async def put_orders(self, body: str) -> None: ...
 
+    async def probe(self) -> None:
+        """Returns if the worker's process runs, even while a call into C keeps its agent from answering."""
+
     async def close(self) -> None: ...
 
 
 class HttpAgentClient:
     def __init__(self, address: str, token: str) -> None:
+        self._address = address
         connector: aiohttp.BaseConnector
         if address.startswith("/"):
             connector, url = aiohttp.UnixConnector(f"{address}/{Port.AGENT}"), "http://agent"
@@ -39,6 +44,18 @@ class HttpAgentClient:
 
     async def put_orders(self, body: str) -> None:
         await self._request("PUT", ORDERS_PATH, body)
+
+    async def probe(self) -> None:
+        # ZeroMQ greets whoever connects, from a thread that needs no Python. The kernel alone would send nothing.
+        if self._address.startswith("/"):
+            reader, writer = await asyncio.open_unix_connection(f"{self._address}/{Port.BOARD}")
+        else:
+            reader, writer = await asyncio.open_connection(self._address, Port.BOARD)
+        try:
+            if await reader.read(1) != b"\xff":
+                raise ConnectionError("no greeting")
+        finally:
+            writer.close()
 
     async def close(self) -> None:
         await self._session.close()

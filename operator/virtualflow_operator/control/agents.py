@@ -52,8 +52,10 @@ class AgentLink:
     async def close(self) -> None:
         self._budget.links -= 1
         self._polling.cancel()
-        await asyncio.wait([self._polling])
-        await self._client.close()
+        try:
+            await asyncio.wait([self._polling])
+        finally:  # Its loop has let go of this link, so a cancellation here would leave the client open for good.
+            await self._client.close()
 
     async def _poll(self) -> None:
         clock = asyncio.get_running_loop().time
@@ -71,10 +73,21 @@ class AgentLink:
                 pause = min(MAX_RETRY_SECONDS, max(RETRY_SECONDS, before.silent_seconds / 20))
                 pause = pause * self._budget.slowdown if before.silent_seconds else 0.02
                 silent = before.silent_seconds + spent + pause
-                self.contact = dataclasses.replace(before, silent_seconds=silent, refused=refused)
+                contact = dataclasses.replace(before, silent_seconds=silent, refused=refused)
+                self.contact = await self._probe(contact) if isinstance(error, TimeoutError) else contact
             if self.contact != before:
                 self._tell(not _only_progress(before, self.contact))
             await asyncio.sleep(pause)
+
+    async def _probe(self, contact: Contact) -> Contact:
+        """Tells a busy worker from a frozen one."""
+        try:
+            async with _patience(0):
+                await self._client.probe()
+            return dataclasses.replace(contact, busy_seconds=contact.silent_seconds)
+        except OSError as error:
+            spent = PATIENCE_SECONDS if isinstance(error, TimeoutError) else 0
+            return dataclasses.replace(contact, silent_seconds=contact.silent_seconds + spent)
 
     async def _fetch_report(self) -> Report:
         known = self.contact.report

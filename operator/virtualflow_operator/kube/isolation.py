@@ -27,7 +27,7 @@ def build_secret(job: Job, credentials: Credentials) -> Object:
 
 
 def build_network_policy(job: Job, operator_namespace: str) -> Object:
-    """Admits the job's own pods, the operator on the agent's port, and anyone on ports that the template declares."""
+    """Admits the job's own pods, the operator on two ports, and anyone on ports that the template declares."""
     own_pods = {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
@@ -35,7 +35,7 @@ def build_network_policy(job: Job, operator_namespace: str) -> Object:
     }
     ingress: list[Object] = [
         {"from": [{"podSelector": own_pods}]},
-        {"from": [operator], "ports": [{"port": Port.AGENT, "protocol": "TCP"}]},
+        {"from": [operator], "ports": [{"port": port, "protocol": "TCP"} for port in (Port.AGENT, Port.BOARD)]},
     ]
     if declared := _declared_ports(job.spec.template["spec"]):
         ingress.append({"ports": declared})

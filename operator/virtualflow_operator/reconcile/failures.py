@@ -40,7 +40,7 @@ def account(round: Round) -> Failure | None:
     ledger = round.ledger
     ledger.retired = [worker for worker in ledger.retired if worker in round.workers]
     if ledger.furthest_step >= ledger.failure_step + PROGRESS_STEPS:
-        round.status.failures = 0
+        round.status.failures, ledger.replacements_from = 0, None
         if len(round.members) >= round.size and not ledger.change:
             ledger.setbacks = 0
 
@@ -49,11 +49,11 @@ def account(round: Round) -> Failure | None:
     for worker in round.workers.values():
         if worker.id in ledger.retired:
             continue
-        if round.has_answered(worker) and not worker.exit and worker.contact.silent_seconds > silence:
+        lifeless_seconds = worker.contact.silent_seconds - worker.contact.busy_seconds
+        if round.has_answered(worker) and not worker.exit and lifeless_seconds > silence:
             round.retire(worker)
-            message = f"{round.name(worker)} has not answered for {silence} s."
-            round.event("WorkerSilent", message, warning=True)
-            history.mark(round, "crash", message, round.status.step)
+            if failure := _note_silence(round, worker, silence):
+                crashes.append((worker, failure))
         elif failure := _explain(worker.exit) if worker.exit else _fault(round, worker):
             round.retire(worker)
             if not worker.disrupted:
@@ -64,6 +64,18 @@ def account(round: Round) -> Failure | None:
     if crashes:
         staffing.hold_back(round, at_least=REFUSED_SECONDS if any(failure.fatal for _, failure in crashes) else 0)
     return next(filter(None, verdicts), None)
+
+
+def _note_silence(round: Round, worker: Worker, seconds: int) -> Failure | None:
+    """A lost node is no crash. But it is one if the replacement falls silent too, and the job has not got on."""
+    ledger, cause = round.ledger, f"has not answered for {seconds} s"
+    if ledger.replacements_from is not None and worker.id >= ledger.replacements_from and not worker.disrupted:
+        return Failure("WorkerSilent", f"{cause}, like the worker that it replaced.")
+    if ledger.replacements_from is None:
+        ledger.replacements_from, ledger.failure_step = ledger.next_worker, ledger.furthest_step
+    round.event("WorkerSilent", message := f"{round.name(worker)} {cause}.", warning=True)
+    history.mark(round, "crash", message, round.status.step)
+    return None
 
 
 def _count(round: Round, worker: Worker, failure: Failure) -> Failure | None:
@@ -108,6 +120,9 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
         return Failure("NoAnswer", f"did not answer within {limit} s. Call vf.init() before any long preparation.")
     if report.busy_seconds > deadline:
         return Failure("StepDeadlineExceeded", f"spent more than stepDeadlineSeconds ({deadline}) on one step.")
+    if worker.contact.busy_seconds > deadline:
+        message = f"held Python's lock for more than stepDeadlineSeconds ({deadline}), in one long call into C."
+        return Failure("StepDeadlineExceeded", message)
     if round.ledger.regroups > MAX_REGROUPS and round.members and worker is round.members[-1]:
         round.ledger.regroups = 0
         message = f"was dropped after {MAX_REGROUPS} groups in a row took no step. Check that workers reach each other."
@@ -129,7 +144,7 @@ def _explain(exit: Exit) -> Failure | None:
     killed = {128 + number: f"was killed by {number.name}" for number in signal.Signals}
     how = killed.get(exit.code or 0, f"exited with code {exit.code}")
     text = (outcome.message if outcome else exit.message).strip()[-MAX_MESSAGE:]
-    return Failure("WorkerCrashed", f"{how}:\n{text}" if text else f"{how}.")
+    return Failure((outcome and outcome.reason) or "WorkerCrashed", f"{how}:\n{text}" if text else f"{how}.")
 
 
 def _outcome(exit: Exit) -> Outcome | None:

@@ -62,8 +62,9 @@ def _in_one_line(workers: list[WorkerStatus]) -> str | None:
 def _record_group(round: Round, change: Change, formed: list[Formed]) -> None:
     step = formed[0].step
     pauses = [group.pause_seconds for group in formed if group.pause_seconds is not None]
-    if not pauses and step == 0 and round.ledger.furthest_step > 0:
-        message = f"Every worker was lost at step {round.ledger.furthest_step} with no checkpoint, so it started over."
+    # Not the ledger's: a group may have taken steps by the time that the operator hears that it has formed.
+    if not pauses and step == 0 and change.furthest_step:
+        message = f"Every worker was lost at step {change.furthest_step} with no checkpoint, so it started over."
         round.warn("StartedOver", "NoCheckpoint", message)
     if change.workers == 0 and change.reason != "Resumed":
         round.event("Started", f"Training on {len(formed)} worker(s) from step {step}.")

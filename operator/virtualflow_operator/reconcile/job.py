@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from virtualflow_api.job import JOB_LABEL, Job
+from virtualflow_api.messages import CATCHING_UP, CHECKPOINT_FAILED, OUTPUT_NOT_STORED, PEERS_UNREACHABLE
 from virtualflow_api.status import Phase
 from virtualflow_operator.reconcile import (
     failures,
@@ -12,6 +13,7 @@ from virtualflow_operator.reconcile import (
     placement,
     speeds,
     staffing,
+    stalls,
     summary,
     timings,
 )
@@ -39,8 +41,13 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
         if outcome.progress:
             summary.record_progress(round, outcome.progress)
             round.status.digest = outcome.progress.digest
-        return _end(round, Phase.SUCCEEDED, "Completed", f"The script ended after {round.status.step} steps.")
-    if failure := failures.account(round) or _overdue(round):
+            if round.spec.checkpoint and outcome.progress.step:
+                summary.record_checkpoint(round, outcome.progress.step)
+        round.clear_condition(OUTPUT_NOT_STORED, "Uploaded")
+        round.clear_condition(CHECKPOINT_FAILED, "CheckpointWritten")
+        hint = "" if round.status.step else " Only those of vf.fit and vf.train count, and only they are elastic."
+        return _end(round, Phase.SUCCEEDED, "Completed", f"The script ended after {round.status.step} steps.{hint}")
+    if failure := failures.account(round) or _overdue(round) or stalls.watch(round):
         return _end(round, Phase.FAILED, failure.reason, failure.message)
 
     placement.watch_groups(round)
@@ -78,7 +85,14 @@ def _end(round: Round, phase: Phase, reason: str, message: str) -> Decision:
     round.status.phase = phase
     round.status.completion_time = round.timestamp
     round.status.other_workers, round.status.grant, round.status.seconds_left = [], None, None
-    passing = (summary.WORKERS_READY, placement.PASSED_OVER, speeds.SLOW)
+    passing = (
+        summary.WORKERS_READY,
+        placement.PASSED_OVER,
+        speeds.SLOW,
+        stalls.NO_PROGRESS,
+        CATCHING_UP,
+        PEERS_UNREACHABLE,
+    )
     round.status.conditions = [c for c in round.status.conditions if c.type not in passing]
     round.set_condition("Failed" if failed else "Complete", True, reason, message)
     round.event(reason, message, warning=failed)

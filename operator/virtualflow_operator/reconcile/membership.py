@@ -57,6 +57,7 @@ def _revise_group(round: Round) -> None:
     change = ledger.change or Change(reason=reason, since=round.now, workers=round.status.replicas)
     if lost or reason == "Suspended":
         change.reason = reason
+    change.furthest_step = ledger.furthest_step
     ledger.change = change
     round.decision.wake_in(0)
 

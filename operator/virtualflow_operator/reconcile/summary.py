@@ -1,11 +1,22 @@
 """The parts of the status that only tell: progress, warnings, the phase, and what holds workers up."""
 
-from virtualflow_api.messages import CHECKPOINT_FAILED, GPU_UNUSED, IDLE_DEVICES, NCCL_UNUSED, NOT_CONNECTED, Progress
+from virtualflow_api.messages import (
+    CATCHING_UP,
+    CHECKPOINT_FAILED,
+    GPU_UNUSED,
+    IDLE_DEVICES,
+    NCCL_UNUSED,
+    NOT_CONNECTED,
+    OUTPUT_NOT_STORED,
+    PEERS_UNREACHABLE,
+    Progress,
+)
 from virtualflow_api.status import Grant, Phase, WorkerStatus
 from virtualflow_operator.reconcile import history
 from virtualflow_operator.reconcile.placement import PASSED_OVER
 from virtualflow_operator.reconcile.round import Round, report_of
 from virtualflow_operator.reconcile.speeds import SLOW, speed_of
+from virtualflow_operator.reconcile.stalls import NO_PROGRESS
 from virtualflow_operator.reconcile.view import Obstacle, Worker
 
 WORKERS_READY = "WorkersReady"
@@ -18,6 +29,7 @@ OPERATOR_CONDITIONS = (
     WORKERS_READY,
     PASSED_OVER,
     SLOW,
+    NO_PROGRESS,
 )
 NO_ROOM = "NoRoom"
 NO_GRANT = "NoGrant"
@@ -27,9 +39,12 @@ PASSING_NOTICES = {
     GPU_UNUSED: "Resolved",
     NCCL_UNUSED: "Resolved",
     NOT_CONNECTED: "Connected",
+    PEERS_UNREACHABLE: "Connected",
+    CATCHING_UP: "CaughtUp",
+    OUTPUT_NOT_STORED: "Uploaded",
 }
 """Their conditions end, with these reasons, when no worker reports them any more."""
-MAX_CONDITIONS = 20
+MAX_CONDITIONS = 30
 MAX_MESSAGE = 2000
 
 
@@ -41,7 +56,7 @@ def record_reports(round: Round) -> None:
     saved = [report.checkpoint_step for report in holders if report.checkpoint_step is not None]
     # A lower step comes from a member whose own last checkpoint is old, or after the job has gone back to one.
     if saved and (status.checkpoint_step is None or not max(saved) <= status.checkpoint_step <= status.step):
-        _record_checkpoint(round, max(saved))
+        record_checkpoint(round, max(saved))
 
     notices = {notice.reason: notice for worker in round.active for notice in report_of(worker).notices}
     for reason, notice in notices.items():
@@ -54,7 +69,7 @@ def record_reports(round: Round) -> None:
             round.clear_condition(reason, PASSING_NOTICES[reason])
 
 
-def _record_checkpoint(round: Round, step: int) -> None:
+def record_checkpoint(round: Round, step: int) -> None:
     if step != round.status.checkpoint_step:
         round.status.checkpoint_step, round.status.checkpoint_time = step, round.timestamp
         history.mark(round, "checkpoint", "", step)

@@ -44,6 +44,8 @@ class Contact:
     report: Report | None = None
     silent_seconds: float = 0
     """Time spent on unanswered polls since its last answer, or since this operator began to ask."""
+    busy_seconds: float = 0
+    """How much of that silence had passed when its process last showed that it runs."""
     refused: bool = False
     """Its port is closed: the process has not opened it yet, or is gone."""
 

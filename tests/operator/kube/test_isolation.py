@@ -12,7 +12,7 @@ def test_a_policy_admits_the_jobs_pods_and_the_operator_on_one_port():
     (peer,) = operator["from"]  # In one peer, both selectors must match.
     assert peer["namespaceSelector"] == {"matchLabels": {"kubernetes.io/metadata.name": "system"}}
     assert peer["podSelector"]["matchLabels"]
-    assert operator["ports"] == [{"port": 7470, "protocol": "TCP"}]
+    assert operator["ports"] == [{"port": 7470, "protocol": "TCP"}, {"port": 7471, "protocol": "TCP"}]
 
 
 def test_declared_ports_are_opened_but_never_the_workers_own():

@@ -71,7 +71,7 @@ class Board:
         poller = zmq.Poller()
         poller.register(self._server, zmq.POLLIN)
         poller.register(self._bell, zmq.POLLIN)
-        waiting: list[tuple[bytes, Tree]] = []
+        waiting: list[list[bytes]] = []
         while True:
             ready = dict(poller.poll())
             fresh = []
@@ -79,12 +79,12 @@ class Board:
                 os.read(self._bell, 4096)
                 fresh, waiting = waiting, []
             if self._server in ready:
-                asker, text = self._server.recv_multipart()
-                fresh.append((asker, json.loads(text)))
-            for asker, question in fresh:
+                fresh.append(self._server.recv_multipart())
+            for message in fresh:
                 try:
-                    if (answer := self._answer(question)) is None:
-                        waiting.append((asker, question))
+                    asker, question = message
+                    if (answer := self._answer(json.loads(question))) is None:
+                        waiting.append(message)
                     else:
                         self._send(asker, answer)
                 except Exception:
