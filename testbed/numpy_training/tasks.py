@@ -50,6 +50,8 @@ class LinearModel(Arrays):
 class _Steps:
     """What both tasks share. `work` is called once for each virtual node that is run, to take time."""
 
+    script_parts = ()
+
     def __init__(self, model: LinearModel, steps: int, virtual_nodes: int, work: Callable[[], None]) -> None:
         self._model, self._steps, self._virtual_nodes, self._work = model, steps, virtual_nodes, work
         self._position = np.zeros((), np.int64)

@@ -9,10 +9,11 @@ from testbed.simulation.host import SimulatedHost
 from testbed.simulation.network import Network
 from testbed.simulation.world import World
 from virtualflow_api.job import Job
-from virtualflow_api.messages import Outcome, Verdict
+from virtualflow_api.messages import CHECKPOINT_FAILED, PEERS_UNREACHABLE, Outcome, Verdict
 from virtualflow_api.status import JobStatus
 from virtualflow_operator.reconcile.view import Exit, Worker
 
+CAUSED_BY_FAULTS = CHECKPOINT_FAILED, PEERS_UNREACHABLE
 NODE_TIMEOUT_SECONDS = 50
 """Until the pods of a node that has stopped are given up."""
 
@@ -81,7 +82,11 @@ class Cluster:
 
         def on_exit(code: int, outcome: Outcome | None) -> None:
             self._world.note(f"worker {worker} exits with {code}{f': {outcome.verdict}' if outcome else ''}")
-            if outcome and outcome.verdict in (Verdict.CRASHED, Verdict.FATAL):
+            if (
+                outcome
+                and outcome.verdict in (Verdict.CRASHED, Verdict.FATAL)
+                and outcome.reason not in CAUSED_BY_FAULTS
+            ):
                 self._world.violate(f"worker {worker} raised an error: {outcome.message}")
             if worker not in self._on_lost_nodes:
                 exit = Exit(code, outcome.to_json() if outcome else "")

@@ -81,6 +81,9 @@ class SimulatedProcess:
     def listen(self, on_sigterm: Callable[[], None], on_script_end: Callable[[object], None]) -> None:
         self._on_sigterm, self._on_script_end = on_sigterm, on_script_end
 
+    def script_line(self) -> None:
+        return None
+
     def record(self, outcome: Outcome) -> bool:
         self._threads.point("line")
         first, self.outcome = self.outcome is None, self.outcome or outcome
@@ -223,6 +226,9 @@ class SimulatedAgentClient:
 
     async def put_orders(self, body: str) -> None:
         await self._request(lambda agent: agent.accept(Orders.model_validate_json(body)) or "")
+
+    async def probe(self) -> None:
+        await self._request(lambda agent: "")
 
     async def close(self) -> None:
         pass

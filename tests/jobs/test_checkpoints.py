@@ -45,6 +45,8 @@ def test_another_script_stops_at_a_checkpoint_unless_told_to_resume_always(local
     status = job.start(slow=False).finish()
     assert job.notes("step")[3] == list(range(13, 25))
     assert_undisturbed(status)
+    exported = virtualflow("export", job.folder.path, "-o", job.path / "model.weights.h5")
+    assert "at step 24" in exported.stdout, exported.stderr
 
 
 def test_a_job_on_s3_survives_its_last_workers_preemption_and_uploads_its_output(

@@ -21,7 +21,10 @@ __all__ = [
     "is_chief",
     "output_dir",
     "predict",
+    "scratch_dir",
+    "track",
     "train",
+    "worker_id",
 ]
 
 logs.install()

@@ -86,6 +86,10 @@ def from_bytes(data: Buffer) -> Any:
     return from_frames([memoryview(data)[ends[index] : ends[index + 1]] for index in range(count)])
 
 
+def size(tree: Tree) -> int:
+    return sum(map(len, to_frames(tree)))
+
+
 def checksum(tree: Tree) -> str:
     digest = hashlib.sha256()
     for frame in to_frames(tree):

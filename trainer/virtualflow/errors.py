@@ -11,3 +11,8 @@ class FatalError(ValueError):
 
 class EngineError(Exception):
     """A transfer failed or was aborted. The engine is of no use until it is formed again."""
+
+
+def printable(text: str) -> str:
+    """File names can hold what UTF-8 cannot."""
+    return text.encode(errors="backslashreplace").decode()

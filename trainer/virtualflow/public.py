@@ -10,6 +10,7 @@ from virtualflow.data.tfrecords import TFRecords
 from virtualflow.keras.custom_steps import apply_gradients
 from virtualflow.keras.fit import fit
 from virtualflow.keras.inference import evaluate, predict
+from virtualflow.keras.script_state import track
 from virtualflow.keras.state import digest
 from virtualflow.keras.train import train
-from virtualflow.runtime import init, is_chief, output_dir
+from virtualflow.runtime import init, is_chief, output_dir, scratch_dir, worker_id

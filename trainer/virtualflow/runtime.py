@@ -1,6 +1,10 @@
 """What `vf.init()` sets up, and the one door through which every `vf` call is run."""
 
+import atexit
 import logging
+import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import keras
@@ -8,8 +12,10 @@ import keras
 from virtualflow import numerics
 from virtualflow.checkpoint.output import unstored_output
 from virtualflow.codec import Tree
+from virtualflow.compat.tf_data import rename_cache_files
 from virtualflow.engines.connector import Engines
 from virtualflow.errors import FatalError
+from virtualflow.file_caches import own_cache
 from virtualflow.gpu import memory, usability
 from virtualflow.step.lanes import Lanes
 from virtualflow.task import Task
@@ -33,11 +39,14 @@ class Runtime:
         """The job's, or None outside a job."""
         self.global_batch_size = worker.config.global_batch_size if worker else None
         """The job's, if it sets one."""
+        self.probe = worker.probe if worker else None
+        """Set under `virtualflow check`."""
         self.calls = 0
         """The index of the next `vf` call. Calls made inside another do not count."""
         self.busy = False
         """True during a `vf` call. A call made then, from a callback, runs on this worker alone."""
         self.output: Path | None = None
+        self.scratch: Path | None = None
 
     def run(self, task: Task, virtual_nodes: int) -> Tree:
         """Runs a task to its end and returns its result, or the recorded one if the job is past this call."""
@@ -84,6 +93,8 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     if xla not in (None, True, False):
         raise FatalError(f"xla is {xla!r}. Pass True or False, or leave it out.")
     worker = ElasticWorker.from_environment()
+    if worker and worker.probe:
+        worker.probe.wait_for_turn(worker.config.id)
     unused = usability.check(given=bool(worker and worker.config.given_gpu))
     if worker and worker.config.engine == "tensorflow" and worker.config.virtual_nodes > 1:
         memory.leave_room_for_nccl()
@@ -93,6 +104,7 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     if unused:
         _runtime.warn(GPU_UNUSED, unused)
     if worker:
+        rename_cache_files(lambda name: own_cache(name, worker.config.id))
         lanes = _runtime.lanes
         worker.start(Framework(lanes, Engines(worker, lanes), numerics.describe_devices(), numerics.describe))
 
@@ -109,3 +121,29 @@ def output_dir() -> Path:
     if runtime.output is None:
         runtime.output = (runtime.worker and runtime.worker.open_output()) or unstored_output()
     return runtime.output
+
+
+def worker_id() -> int:
+    """This worker's number, which no other of the job has had, or 0 outside a job. Training must not depend on it."""
+    worker = current().worker
+    return worker.config.id if worker else 0
+
+
+def scratch_dir() -> Path:
+    """A folder of this worker's own, which is empty at first and ends with the worker."""
+    runtime = current()
+    if runtime.scratch is None:
+        runtime.scratch = Path(tempfile.mkdtemp(prefix="virtualflow-scratch-", dir=_scratch_parent(runtime)))
+        atexit.register(_remove_scratch, runtime.scratch, os.getpid())
+    return runtime.scratch
+
+
+def _remove_scratch(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # And not a forked child.
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _scratch_parent(runtime: Runtime) -> str | None:
+    """A local worker's folder of sockets is removed even if the worker is killed. So is all of a pod."""
+    listen = runtime.worker.config.listen if runtime.worker else ""
+    return listen if listen.startswith("/") else None

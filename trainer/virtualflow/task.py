@@ -4,7 +4,7 @@ Each `vf` call is a `Task`. The loop knows no framework: it keeps every member's
 `advance` until the task is done. One `advance` is a tick: a training step, a validation batch, or the like.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -82,6 +82,10 @@ class Task(Protocol):
         """All the state that a tick reads or changes, including the position."""
 
     @property
+    def script_parts(self) -> Collection[str]:
+        """The names of those parts that are the script's own objects, which no later call need bring up to date."""
+
+    @property
     def subject(self) -> object | None:
         """The model that the call changes, if any. Its final state is kept until a later call has changed it again."""
 
@@ -100,6 +104,9 @@ class Task(Protocol):
 
         It travels as two words, so it may have 47 bits.
         """
+
+    def observe(self) -> dict[str, str | None]:
+        """For `virtualflow check`: a hash of each piece of state, by a name fit for a person."""
 
     def begin(self, group: Group) -> None:
         """Called once on each worker, when it has the group's state. It makes no exchange."""

@@ -9,6 +9,7 @@ from virtualflow.checkpoint import format
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.errors import FatalError
+from virtualflow.protocol.journal import Journal
 from virtualflow.worker.checkpoint_writer import CheckpointWriter
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.reporter import Reporter
@@ -25,7 +26,8 @@ def store(location, job="1", worker=0, **settings):
 
 
 def checkpoint(tick, size=10):
-    return {"call": 0, "tick": tick, "step": tick, "parts": {"weights": np.full(size, tick, "float32")}}
+    parts = {"weights": np.full(size, tick, "float32")}
+    return {"call": 0, "tick": tick, "step": tick, "parts": parts, "journal": {"records": []}}
 
 
 def ticks(store):
@@ -126,7 +128,7 @@ def test_the_trial_write_names_the_place(tmp_path):
 
 def test_a_full_disk_costs_a_warning_and_no_older_checkpoint(small_disk):
     ours, reporter = store(str(small_disk), keep=2), Reporter(0, Clock())
-    writer = CheckpointWriter(ours, Clock(), reporter, lambda: None)
+    writer = CheckpointWriter(ours, Clock(), reporter, Journal(), lambda: None)
     assert writer.write_now(checkpoint(10)) and writer.write_now(checkpoint(20))
 
     assert not writer.write_now(checkpoint(30, size=1 << 20))

@@ -10,7 +10,7 @@ def test_keras_sets_the_attributes_that_each_worker_keeps_for_itself(model):
     stopping.set_params({"epochs": 1})
     stopping.on_epoch_end(0, {"loss": 1.0})
     own = {name: vars(stopping)[name] for name in keras_callbacks.PER_WORKER_ATTRIBUTES}
-    assert own.keys() == {"params", "_model", "min_delta"}
+    assert own.keys() == {"params", "_model", "min_delta", "monitor_op"}
     assert (own["params"], own["_model"], abs(own["min_delta"])) == ({"epochs": 1}, model, 0.5)
 
 

@@ -62,7 +62,7 @@ def test_a_tape_finds_a_variable_behind_a_value_that_stands_for_it():
 
 def test_each_draw_reads_a_seed_and_then_writes_it_once():
     generator = keras.random.SeedGenerator(5)
-    keras_variables.make_global_seed_generator()
+    keras_variables.global_seeds()
     for seed in (generator, None):
         with Recording() as scope:
             keras.random.normal([1], seed=seed)

@@ -7,6 +7,7 @@ import pytest
 
 LISTEN = """
 import sys, threading
+from sys import exit as leave
 from concurrent.futures import ThreadPoolExecutor
 from virtualflow.compat.python import on_script_end, on_uncaught_exception
 """
@@ -22,6 +23,13 @@ def run(script):
         ("pass", "None", 0),
         ("sys.exit()", "None", 0),
         ("sys.exit(3)", "3", 3),
+        ("raise SystemExit(1)", "1", 1),
+        ("raise SystemExit", "None", 0),
+        ("exit(4)", "4", 4),
+        ("leave(7)", "7", 7),
+        ("class Stop(SystemExit): pass\nraise Stop(5)", "5", 5),
+        ("try: sys.exit(3)\nexcept SystemExit as stop: assert stop.code == 3", "None", 0),
+        ("try: sys.exit(3)\nexcept SystemExit as stop: stop.code = 6; raise", "6", 6),
         ("sys.exit('no data')", "'no data'", 1),
         ("import argparse; argparse.ArgumentParser().error('bad flag')", "2", 2),
         ("threading.Thread(target=sys.exit, args=[3]).start()", "None", 0),

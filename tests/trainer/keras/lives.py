@@ -65,6 +65,9 @@ class Relay:
             self._take_part(task, SoloGroup(virtual_nodes, job.lanes))
         elif kept := self._records[job.calls]["parts"]:
             load_parts(task, kept)
+        else:
+            for name, saved in self._records[job.calls]["script_parts"].items():
+                task.parts[name].load(saved)
         record = self._records[job.calls]
         assert dict(task.fingerprint) == record["fingerprint"]
         job.busy, job.calls = False, job.calls + 1
@@ -88,7 +91,8 @@ class Relay:
             for record in self._records:
                 record["parts"] = None
         kept = None if task.subject is None else self.parts
-        self._records.append({"result": result, "parts": kept, "fingerprint": dict(task.fingerprint)})
+        record = {"result": result, "parts": kept, "fingerprint": dict(task.fingerprint)}
+        self._records.append(record | {"script_parts": {name: self.parts[name] for name in task.script_parts}})
 
 
 class Flaky(SoloGroup):

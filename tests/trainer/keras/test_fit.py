@@ -41,14 +41,29 @@ def test_progress_ends_with_the_digest_and_the_fingerprint_ignores_names_and_his
         assert first.progress.metrics == {name: values[-1] for name, values in history.history.items()}
         assert (first.progress.step, first.progress.total_steps, first.progress.digest) == (6, 6, vf.digest(model))
         model.optimizer.learning_rate = 0.5
-        vf.fit(model, X, CLASSES, batch_size=16, verbose=0)
+        vf.fit(model, X, CLASSES, batch_size=16, epochs=2, verbose=0)
         assert Watched.task.fingerprint == first.fingerprint
-        vf.fit(noisy_classifier(), X, CLASSES, batch_size=16, verbose=0)
+        vf.fit(noisy_classifier(), X, CLASSES, batch_size=16, epochs=2, verbose=0)
         assert Watched.task.fingerprint == first.fingerprint
         vf.fit(classifier(), X[:9], CLASSES[:9], batch_size=8, seed=3, verbose=0)
         return {name for name, value in Watched.task.fingerprint.items() if value != first.fingerprint[name]}
 
-    assert run_in(Watched, script) == {"model", "optimizer", "data size", "batch size", "seed"}
+    assert run_in(Watched, script) == {"model", "optimizer", "data size", "batch size", "seed", "epochs"}
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("shuffle", False), ("class_weight", {0: 2.0}), ("steps_per_epoch", 2), ("validation_freq", [2])],
+)
+def test_the_fingerprint_covers_each_option_that_changes_the_result(option, value):
+    def script():
+        model = classifier()
+        vf.fit(model, X, CLASSES, batch_size=16, verbose=0)
+        first = Watched.task.fingerprint
+        vf.fit(model, X, CLASSES, batch_size=16, verbose=0, **{option: value})
+        return {name for name, entry in Watched.task.fingerprint.items() if entry != first[name]}
+
+    assert run_in(Watched, script) == {option}
 
 
 def test_the_digest_covers_weights_and_optimizer():

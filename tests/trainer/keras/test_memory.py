@@ -32,7 +32,7 @@ def test_a_virtual_node_that_does_not_fit_says_how_many_would():
 
 def test_if_one_example_does_not_fit_the_cure_is_stages():
     with pytest.raises(FatalError, match=r"Even one example does not.*stages"):
-        vf.predict(classifier(Greedy(0)), X, verbose=0)
+        vf.predict(classifier(Greedy(0)), X, batch_size=2, verbose=0)
 
 
 def test_running_out_in_a_later_step_is_explained_too():

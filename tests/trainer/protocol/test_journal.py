@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from tests.trainer.protocol.builders import record
-from virtualflow.protocol.journal import Journal
+from virtualflow.protocol.journal import SMALL_PART_BYTES, Journal
 
 
 def journal_of(*records, **notes):
@@ -76,3 +77,35 @@ def test_a_page_that_is_being_sent_does_not_change_with_the_journal():
     journal.note(performed=[0], numerics=[{"GPU": ""}])
 
     assert page == journal_of(record(step=5)).page() != journal.page()
+
+
+def test_only_the_last_record_keeps_large_parts_of_the_script():
+    parts = {"small": 1, "large": np.zeros(SMALL_PART_BYTES)}
+    journal = journal_of(*(record(None).model_copy(update={"script_parts": parts}) for _ in range(3)))
+
+    assert [list(each.script_parts) for each in journal.records] == [["small"], ["small"], ["small", "large"]]
+
+
+def test_what_a_peer_has_archived_is_dropped_here_too_and_forgotten_once_a_later_call_trains_its_model():
+    theirs, ours = journal_of(record(result=7)), journal_of(record(result=7))
+    theirs.note_archived({0: {"result": "r", "parts": "p"}})
+
+    ours.merge_summary(theirs.summary())
+    [first] = ours.records
+    assert (first.result, first.parts, first.has_parts) == (None, None, True)
+
+    ours.append(record())
+    ours.merge_summary(theirs.summary())
+    assert (ours.records[0].archived, ours.records[0].has_parts) == ({"result": "r"}, False)
+
+
+def test_a_later_generation_voids_what_an_earlier_one_noted_in_whichever_order_they_meet():
+    notes = {"performed": [0, 1, 2], "skipped": [2], "released": [0]}
+    earlier, later = journal_of(**notes), journal_of(**notes)
+    later.start_generation(1, last_stretch=0)
+
+    later.merge_summary(earlier.summary())
+    earlier.merge_summary(later.summary())
+
+    for journal in (earlier, later):
+        assert (journal.generation, journal.performed, journal.skipped, journal.released) == (1, {0}, set(), set())

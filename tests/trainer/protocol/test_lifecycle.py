@@ -16,6 +16,7 @@ from virtualflow.protocol.events import (
     CallPrepared,
     DropState,
     EndProcess,
+    FellBehind,
     GroupBroke,
     GroupFormed,
     HandoverOverdue,
@@ -329,7 +330,7 @@ def reachable_transitions():
         *(ordered(number, interrupts=up_to, **role) for number, up_to in [(1, 0), (2, 0), (2, 1)] for role in roles),
         *(kind(flag) for kind in (CallPrepared, Ticked, SaveEnded, TrialEnded) for flag in (False, True)),
         *(kind() for kind in (Terminated, HandoverOverdue, OperatorLost, Idle, StateAcquired, GroupFormed)),
-        *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers()),
+        *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers(), FellBehind()),
     ]
     assert set(map(type, events)) == set(get_args(WorkerEvent))
 

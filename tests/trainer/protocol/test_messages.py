@@ -1,4 +1,4 @@
-"""The dicts here are what 0.2.0 sends and reads. They change only with `PEER_PROTOCOL`."""
+"""The dicts here are what 0.2.0 sends and reads. Their fields change only with `PEER_PROTOCOL`."""
 
 import json
 
@@ -24,13 +24,14 @@ from virtualflow.protocol.board_messages import (
     ScriptHasEnded,
 )
 from virtualflow.protocol.control_words import ControlWords
-from virtualflow.protocol.journal import JournalPage
+from virtualflow.protocol.journal import CallRecord, JournalPage
 from virtualflow.protocol.message import PEER_PROTOCOL, Envelope
 from virtualflow_api import __version__
 
 ENVELOPE = {"protocol": 1, "release": __version__}
 FINGERPRINT = {"call": "fit"}
 SUMMARY = {"performed": [0], "skipped": [0, 1], "numerics": [{"GPU": ""}]}
+ADDED = {"generation": 0, "released": [], "archived": {}}
 HELLO = {"tick": 3, "checksum": None, "fingerprint": FINGERPRINT, "numerics": {"GPU": ""}, "port": 7472}
 HELLO |= {"summary": SUMMARY}
 # 0.2.0 passes a record's fields to a dataclass, so it can read none that has one more.
@@ -66,6 +67,11 @@ ANSWERS = [
 from_any_release = pytest.mark.parametrize("extra", [{}, ENVELOPE | {"unknown": 1}], ids=["0.2.0", "a later release"])
 
 
+def known_to(old, new):
+    """Leaves out the fields that 0.2.0 passes over, which it does only in dicts that are not in a list."""
+    return {name: known_to(old[name], new[name]) for name in old} if isinstance(old, dict) else new
+
+
 @from_any_release
 @pytest.mark.parametrize(("question", "old"), QUESTIONS)
 def test_questions_keep_their_wire_form_and_unknown_fields_are_ignored(question, old, extra):
@@ -79,12 +85,20 @@ def test_answers_keep_their_wire_form_and_unknown_fields_are_ignored(read, kind,
     answer = read(old | extra)
 
     assert type(answer) is kind
-    assert codec.from_frames(codec.to_frames(answer.to_wire())) == old | ENVELOPE
+    assert known_to(old | ENVELOPE, codec.from_frames(codec.to_frames(answer.to_wire()))) == old | ENVELOPE
 
 
 @from_any_release
 def test_a_hello_has_only_gained_a_field_with_a_default(extra):
-    assert Hello.model_validate(HELLO | extra).to_tree() == HELLO | {"nccl": None}
+    assert Hello.model_validate(HELLO | extra).to_tree() == HELLO | {"nccl": None, "summary": SUMMARY | ADDED}
+
+
+def test_a_page_brings_what_0_2_0_lacks_beside_its_records_unless_a_value_is_missing():
+    kept, archived = (CallRecord(**RECORD, script_parts={"seeds": call}) for call in range(2))
+    page = JournalPage(**SUMMARY, since=0, records=[kept, archived.without({"result": "a file"})])
+
+    assert JournalPage.model_validate(codec.from_frames(codec.to_frames(page.to_wire()))) == page
+    assert page.to_tree()["records"] == [RECORD, RECORD | {"result": None, "archived": {"result": "a file"}}]
 
 
 def test_unknown_fields_are_ignored_inside_a_message_too():

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ import fsspec
 from virtualflow.checkpoint.direct_io import DirectFile
 
 PARTIAL = ".partial"
+_UNFINISHED = re.compile(rf"\{PARTIAL}-[0-9a-f]{{8}}$")
 
 
 class Folder:
@@ -30,12 +32,13 @@ class Folder:
     def names(self) -> list[str]:
         try:
             return sorted(posixpath.basename(path.rstrip("/")) for path in self._system.ls(self._path, detail=False))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def files(self) -> list[str]:
         """Every whole file below the folder, by its relative path."""
-        return [posixpath.relpath(path, self._path) for path in self._system.find(self._path) if PARTIAL not in path]
+        paths = self._system.find(self._path)
+        return [posixpath.relpath(path, self._path) for path in paths if not _UNFINISHED.search(path)]
 
     def open(self, name: str) -> io.BufferedIOBase:
         file: io.BufferedIOBase = self._system.open(f"{self._path}/{name}", "rb")

@@ -2,6 +2,7 @@
 
 The manifest holds the format version, the tree (see `virtualflow.codec`) and the number of buffers. The zip's own CRCs
 reveal damage. In place of that number, format 1 has each buffer's SHA-256, which took longer than writing the file.
+Format 3 is laid out like 2, but its journal may refer to files in the job's archive.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from virtualflow import codec
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 
 

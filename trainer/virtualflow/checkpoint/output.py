@@ -39,17 +39,21 @@ class Output:
                 self._uploaded.update({name: self._version(name) for name in self._fetch_missing(self._stored)})
 
     def upload(self) -> None:
+        """Tries every file, and then raises the first error, with the file's name."""
         if self._stored.local:
             return
+        failures = []
         with self._lock:
             for name in self._copy.files():
                 try:
                     if self._uploaded.get(name) != (version := self._version(name)):
                         _copy_file(self._copy, self._stored, name)
                         self._uploaded[name] = version
-                except FileNotFoundError:
+                except Exception as error:
                     if (self.path / name).exists():  # Otherwise the script has just removed it.
-                        raise
+                        failures.append(f"{name} could not be uploaded to {self._stored.url}: {error}")
+        if failures:
+            raise OSError(failures[0])
 
     def _fetch_missing(self, source: Folder) -> list[str]:
         missing = [name for name in source.files() if not name.startswith("../") and not (self.path / name).exists()]

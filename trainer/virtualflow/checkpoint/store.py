@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable
 
 from virtualflow.checkpoint import format
+from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow_api.messages import Storage
 
 SUFFIX = ".vfckpt"
-_NAME = re.compile(rf"call-(\d+)-tick-(\d+)-worker-\d+\{SUFFIX}")
+_NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-\d+\{SUFFIX}")
 
 
 class Store:
@@ -18,6 +19,7 @@ class Store:
         self.storage = storage
         self.folder = Folder(storage.folder)
         self._checkpoints = self.folder / "checkpoints"
+        self.archive = Archive(self.folder)
         self._worker = worker
 
     def try_writing(self) -> None:
@@ -34,14 +36,15 @@ class Store:
             ) from error
 
     def write(self, checkpoint: Tree) -> None:
-        position = checkpoint["call"], checkpoint["tick"]
+        generation, call, tick = position = position_of(checkpoint)
         # The worker is in the name, and only older positions are pruned, so a woken ex-chief can harm nothing.
-        name = f"call-{position[0]:06d}-tick-{position[1]:012d}-worker-{self._worker}{SUFFIX}"
+        name = f"call-{call:06d}-tick-{tick:012d}-worker-{self._worker}{SUFFIX}"
+        name = f"generation-{generation:04d}-{name}" if generation else name
         names = self._checkpoints.names()
         if name not in names:
             with self._checkpoints.create(name) as file:
                 format.write(file, checkpoint)
-        older = [other for other in names if _NAME.match(other) and _position(other) < position]
+        older = sorted((other for other in names if _NAME.match(other) and _position(other) < position), key=_position)
         kept = [other for other in older if _NAME.fullmatch(other)][-(self.storage.keep - 1) :]
         for other in older:
             if other not in kept:
@@ -57,6 +60,11 @@ class Store:
                 if checkpoint_names(parent / name / "checkpoints"):
                     return parent / name
         return None
+
+
+def position_of(checkpoint: Tree) -> tuple[int, int, int]:
+    """Later checkpoints have higher ones. A changed script may go back to an earlier call, in a new generation."""
+    return checkpoint.get("generation", 0), checkpoint["call"], checkpoint["tick"]
 
 
 def checkpoint_names(folder: Folder) -> list[str]:
@@ -87,4 +95,4 @@ def read_newest(folder: Folder, warn: Callable[[str], None]) -> Tree:
 
 def _position(name: str) -> tuple[int, ...]:
     match = _NAME.match(name)
-    return tuple(map(int, match.groups())) if match else ()
+    return tuple(map(int, match.groups("0"))) if match else ()

@@ -12,7 +12,7 @@ from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
 
 from virtualflow.compat.patching import replaced
 
-_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
 def all_layers(model: keras.Layer, include_self: bool = True) -> list[keras.Layer]:
@@ -47,12 +47,12 @@ def concat_predictions(batches: list[Any]) -> Any:
 
 def stop_flag(model: keras.Model, role: str) -> bool:
     """Whether a callback has asked to stop. `role` is train, test or predict."""
-    return bool(getattr(model, _STOP_FLAGS[role], False))
+    return bool(getattr(model, STOP_FLAGS[role], False))
 
 
 def set_stop_flag(model: keras.Model, role: str, value: bool) -> None:
     """Assumes that the flag is a plain attribute, and skips Keras's slow `__setattr__`."""
-    vars(model)[_STOP_FLAGS[role]] = value
+    vars(model)[STOP_FLAGS[role]] = value
 
 
 def forget_traced_steps(model: keras.Model) -> None:
@@ -68,6 +68,11 @@ def call_wrapped(layer: keras.Layer, wrapper: Callable[..., Any]) -> AbstractCon
 def using_moving_statistics(layer: keras.layers.BatchNormalization) -> AbstractContextManager[None]:
     """Makes the layer act as in inference. Setting `layer.trainable` would also freeze its weights."""
     return replaced(layer, "_trainable", False)
+
+
+def holding(owner: object, name: str, value: object) -> AbstractContextManager[None]:
+    """Gives a layer, loss, optimizer or variable an attribute's earlier value for a while, with no other effect."""
+    return replaced(owner, name, value)
 
 
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:

@@ -50,9 +50,9 @@ def is_seed(variable: keras.Variable) -> bool:
     return bool(variable.name == "seed_generator_state")
 
 
-def make_global_seed_generator() -> None:
-    """Unseeded draws share one generator, which Keras makes at its first use. That must not be during a trace."""
-    global_seed_generator()
+def global_seeds() -> keras.Variable:
+    """The state that unseeded draws share. Keras makes it at its first use, which must not be during a trace."""
+    return global_seed_generator().state
 
 
 def replace_storage(variable: keras.Variable, value: tf.Tensor) -> None:

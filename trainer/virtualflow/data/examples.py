@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.compat.keras_variables import make_global_seed_generator
+from virtualflow.compat.keras_variables import global_seeds
 from virtualflow.data.arrays import Arrays, are_arrays
 from virtualflow.data.indexed import Indexes, Table
 from virtualflow.errors import FatalError
@@ -76,7 +76,7 @@ class Transformed:
                 example = transform(table.layout.nest(leaves), key[1])
             return tf.nest.map_structure(tf.convert_to_tensor, keras.tree.lists_to_tuples(example))
 
-        make_global_seed_generator()
+        global_seeds()
         singles = [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in table.layout.specs]
         single = tf.function(one).get_concrete_function(tf.TensorSpec([2, 2], tf.int64), *singles)
         refuse_hidden_state(single.graph, "The transform")

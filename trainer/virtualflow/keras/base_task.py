@@ -13,18 +13,21 @@ import keras
 from virtualflow import numerics, runtime
 from virtualflow.codec import Tree
 from virtualflow.compat.keras_models import all_layers
-from virtualflow.compat.keras_variables import make_global_seed_generator
+from virtualflow.compat.keras_variables import global_seeds
 from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import refuse_unsplittable
 from virtualflow.keras.export import Weights
 from virtualflow.keras.fingerprint import describe_model
+from virtualflow.keras.object_state import warn_stranded
+from virtualflow.keras.observation import observe
+from virtualflow.keras.script_state import CallRandomness, ScriptRandomness, Tracked
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.state import Checksum, Variables
 from virtualflow.keras.step_loop import StepLoop
 from virtualflow.step.effects import metric_variables
-from virtualflow.step.streams import Stream, globals_kept
+from virtualflow.step.streams import Stream
 from virtualflow.task import Group, Part
 from virtualflow_api.messages import MAX_METRICS
 
@@ -32,6 +35,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _THROUGHPUT_SECONDS = 5.0
+_randomness: list[ScriptRandomness] = []
+"""Of each call under way, the innermost last."""
 
 
 def positive(name: str, value: Any) -> int | None:
@@ -69,13 +74,17 @@ def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Calla
         job = runtime.current()
         refuse_unsplittable(model, call.__name__)
         unbuilt = not all(layer.built for layer in all_layers(model))
-        python = random.getstate()
-        with globals_kept():
+        python, script = random.getstate(), ScriptRandomness()
+        _randomness.append(script)
+        try:
             Stream((job.seed, job.calls)).seed_globals()
-            make_global_seed_generator()
+            global_seeds()
             if unbuilt:
                 random.setstate(python)  # Layers draw their initializers' seeds from it as they are built.
             result = call(model, *arguments, **options)
+        finally:
+            _randomness.remove(script)
+            script.hand_back()
         if unbuilt:
             random.random()  # So that the next model gets other seeds.
         return result
@@ -101,6 +110,7 @@ class KerasTask:
     """A `Task` on a Keras model. Subclasses add `advance`, `done`, `progress`, `finish` and `missed_hooks`."""
 
     subject: object | None = None
+    script_parts = "callbacks", "tracked", "script_randomness"
 
     def __init__(
         self,
@@ -117,11 +127,17 @@ class KerasTask:
         self.virtual_nodes = virtual_nodes
         self.loops: list[StepLoop] = []
         self.throughput = ThroughputMeter()
+        self._data_seen: dict[str, str | None] = {}
+        self._tracked = Tracked(callbacks.trained)
+        self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
         self.parts: dict[str, Part] = {
             "model": Weights(model),
             "metrics": Variables("metrics", metric_variables(model)),
             "data": cursor,
             "callbacks": callbacks,
+            "tracked": self._tracked,
+            "script_randomness": _randomness[-1],
+            "call_randomness": CallRandomness(),
         }
         self.fingerprint = {
             "call": name,
@@ -137,6 +153,8 @@ class KerasTask:
     def add(self, loop: StepLoop) -> StepLoop:
         self.loops.append(loop)
         self.parts[f"{loop.role}_steps"] = loop
+        if runtime.current().probe:
+            loop.on_batch = lambda batch: self._data_seen.update({f"the {loop.role} data": str(batch.checksum())})
         # Only workers with equal numerics share this name, and those must not differ in what they compile.
         self.fingerprint[f"XLA for {loop.role} under {numerics.key()}"] = str(loop.step.compiled)
         return loop
@@ -171,10 +189,28 @@ class KerasTask:
                 self.callbacks.call(*hook)
             for name, part in self.parts.items():
                 part.load(saved[name])
+            for name, state in self._objects:
+                warn_stranded(name, state.give_up_pending())
+            self.note_set_up()
+
+    def observe(self) -> dict[str, str | None]:
+        data, self._data_seen = self._data_seen, {}
+        return data | observe(self.model, self.callbacks.stateful)
+
+    def note_set_up(self) -> None:
+        """What callbacks have made by now, they make on every worker."""
+        for _, state in self._objects:
+            state.set_baseline(self._tracked.ids)
+
+    def check_state_can_travel(self) -> None:
+        for name, state in self._objects:
+            warn_stranded(name, state.stranded())
 
     def enter(self, group: Group) -> None:
         """Starts each tick. Subclasses run the call's first hooks here, if the state says that they have not run."""
         self.callbacks.follow(group)
+        for _, state in self._objects:
+            state.give_up_pending()
 
     def missed_hooks(self) -> list[tuple[Any, ...]]:
         """The callback hooks, with arguments, that began the fit, epoch or test which a newcomer enters midway."""

@@ -8,8 +8,9 @@ from virtualflow.codec import Tree
 from virtualflow.compat.keras_callbacks import set_batch_count
 from virtualflow.errors import FatalError
 from virtualflow.keras.callback_files import LoggedRows, SavedModels, files
-from virtualflow.keras.callback_state import load_attributes, save_attributes, watch_attributes
 from virtualflow.keras.display import display
+from virtualflow.keras.object_state import ObjectState
+from virtualflow.keras.state import optimizers_of
 from virtualflow.task import Group
 
 _REFUSED = ("BackupAndRestore", "OrbaxCheckpoint")
@@ -51,6 +52,11 @@ class _OnChief:
             getattr(self._callback, hook)(*arguments)
 
 
+def _trained_variables(model: keras.Model) -> set[int]:
+    slots = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
+    return {*map(id, (*model.variables, *slots, *(v for metric in model.metrics for v in metric.variables)))}
+
+
 class Callbacks:
     def __init__(self, given: Any, model: keras.Model, verbose: int | str, history: bool, **params: Any) -> None:
         given = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
@@ -62,7 +68,10 @@ class Callbacks:
         if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given):
             given += display(verbose)
         self._batches = {"train": 0, "test": 0}
-        self._stateful: list[keras.callbacks.Callback] = []
+        self.trained = _trained_variables(model)
+        self.states: list[tuple[str, ObjectState]] = []
+        """With the name of each callback's class."""
+        self.stateful: list[keras.callbacks.Callback] = []
         self._on_chief: list[_OnChief] = []
         self._writers: list[SavedModels | LoggedRows] = []
         self._all = [self._adopt(callback, model, {"verbose": verbose, **params}) for callback in given]
@@ -78,8 +87,8 @@ class Callbacks:
             return self._on_chief[-1].call
         callback.set_model(model)
         if not isinstance(callback, keras.callbacks.ProgbarLogger) and type(callback).__module__ != display.__module__:
-            watch_attributes(callback)
-            self._stateful.append(callback)
+            self.states.append((type(callback).__name__, ObjectState.of(callback, self.trained)))
+            self.stateful.append(callback)
         for kind, writer in ((keras.callbacks.ModelCheckpoint, SavedModels), (keras.callbacks.CSVLogger, LoggedRows)):
             if isinstance(callback, kind):
                 self._writers.append(writer(callback, model))
@@ -117,15 +126,15 @@ class Callbacks:
                 files().stand_in(writer.key, names[writer.key], writer.contents)
 
     def save(self) -> Tree:
-        states = [{"class": type(each).__name__, "attributes": save_attributes(each)} for each in self._stateful]
+        states = [{"class": name, "attributes": state.save()} for name, state in self.states]
         return {"states": states, "batches": dict(self._batches)}
 
     def load(self, saved: Tree) -> None:
         self._batches.update(saved["batches"])
         # By class and not by place, since a script may give only its chief some callback.
         waiting = list(saved["states"])
-        for callback in self._stateful:
+        for name, state in self.states:
             for index, entry in enumerate(waiting):
-                if entry["class"] == type(callback).__name__:
-                    load_attributes(callback, waiting.pop(index)["attributes"])
+                if entry["class"] == name:
+                    state.load(waiting.pop(index)["attributes"])
                     break

@@ -12,11 +12,13 @@ from virtualflow.compat.attachments import attached_or_set
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_models import all_layers, made_under_strategy
 from virtualflow.errors import FatalError
+from virtualflow.keras.batch_norm import check_batch_norm
 from virtualflow.keras.custom_steps import check_losses_are_means, overridden_step
 from virtualflow.keras.decomposition import find_rules
 from virtualflow.keras.objective import Objective, overrides
 from virtualflow.keras.out_of_memory import node_sample, out_of_memory
 from virtualflow.keras.stage_placement import stages_of
+from virtualflow.keras.traced_settings import TracedSettings
 from virtualflow.step.batch import Source
 from virtualflow.step.compiled import CompiledStep, StepFunction
 from virtualflow.step.xla import PLAIN, Compiler
@@ -38,7 +40,7 @@ def cached_trace(model: keras.Model, kind: str, settings: Any, make: Callable[[]
     traces = attached_or_set(model, "traces", _Traces())
 
     def key() -> Any:
-        trainable = [layer.trainable for layer in all_layers(model)]
+        trainable = [each.trainable for each in (*all_layers(model), *model.weights)]
         return settings, loss_tracker(model), trainable, stages_of(model).sizes, compiler_for(model)
 
     if kind not in traces.by_kind or traces.by_kind[kind][0] != key():
@@ -88,24 +90,27 @@ def compiled_step(
 ) -> CompiledStep:
     """`kind` is train or test."""
 
-    def compile(function: StepFunction) -> CompiledStep:
-        sample = node_sample(source, virtual_nodes)
-        return CompiledStep(
-            model, function, source.layout, virtual_nodes, sample, compiler_for(model), stages_of(model)
-        )
-
     def make() -> CompiledStep:
+        layout, sample = source.layout, node_sample(source, virtual_nodes)
         objective = Objective(model, kind == "train", virtual_nodes, class_weight)
-        if overrides(model, f"{kind}_step"):
-            step = compile(partial(overridden_step, objective))
-            if virtual_nodes > 1 and step.optimizers:
-                check_losses_are_means(step, source)
-            return step
-        if objective.training and model.optimizer is None:
+        is_custom = overrides(model, f"{kind}_step")
+        function: StepFunction = partial(overridden_step, objective) if is_custom else objective
+
+        def compile(compiler: Compiler) -> CompiledStep:
+            return CompiledStep(model, function, layout, virtual_nodes, sample, compiler, stages_of(model))
+
+        if not is_custom and objective.training and model.optimizer is None:
             raise FatalError("The model has no optimizer. Pass one to model.compile().")
-        step = compile(objective)
-        objective.rules = find_rules(objective, source)
-        return compile(objective) if objective.rules else step
+        step = compile(compiler_for(model))
+        if is_custom and virtual_nodes > 1 and step.optimizers:
+            check_losses_are_means(step, source)
+        if not is_custom and (rules := find_rules(objective, source)):
+            objective.rules = rules
+            step = compile(compiler_for(model))
+        if objective.training:
+            check_batch_norm(model, source.batch_size, virtual_nodes)
+        step.check_settings = TracedSettings(model, partial(compile, PLAIN)).check
+        return step
 
     settings = source.layout, virtual_nodes, dict(class_weight or {}), getattr(model, "optimizer", None)
     try:

@@ -52,6 +52,7 @@ class Lines(keras.callbacks.Callback):
     def _print(self, logs: Any) -> None:
         self._printed = time.monotonic()
         values = "".join(f" - {name}: {_shown(value)}" for name, value in (logs or {}).items())
+        values = "".join(character if character.isprintable() else " " for character in values)
         line = f"{self._title}step {self._steps}/{self.params['steps'] or '?'}{values}"
         numbers = {
             name: value for name, value in (logs or {}).items() if isinstance(value, float) and math.isfinite(value)

@@ -31,6 +31,11 @@ def _shown(key: str, value: Any) -> bool:
     return key not in ("name", "module", "registered_name", "code") and value is not None and value is not False
 
 
+def describe_values(values: Any) -> str:
+    text = _plain(values)
+    return text if len(text) <= 60 else hashlib.sha256(text.encode()).hexdigest()
+
+
 def describe_model(model: keras.Model) -> str:
     layers = [
         [type(layer).__name__, layer.compute_dtype, *(getattr(layer, name, None) for name in _SETTINGS)]

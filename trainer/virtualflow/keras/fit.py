@@ -1,6 +1,7 @@
 """`vf.fit`."""
 
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,6 +13,8 @@ from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
 from virtualflow.keras.base_task import agreed, positive, with_own_randomness
 from virtualflow.keras.callbacks import Callbacks
+from virtualflow.keras.fingerprint import describe_values
+from virtualflow.keras.finished_task import FinishedTask, build_if_done_with
 from virtualflow.keras.fit_task import FitTask, Schedule, plain
 from virtualflow.keras.stage_placement import place_stages
 from virtualflow.step.streams import Stream
@@ -75,10 +78,27 @@ def fit(
         size = positive("validation_batch_size", validation_batch_size) or batch_size
         sources["test"] = validation.open(size, validation_steps, False, stream.at("test data"), virtual_nodes)
 
+    if job.probe and not job.busy:
+        schedule = Schedule(
+            schedule.epochs[: job.probe.epochs],
+            job.probe.limit(steps_per_epoch, sources["train"].batches),
+            job.probe.limit(validation_steps, sources["test"].batches) if validation else None,
+            schedule.validation_freq,
+        )
+        job.probe.count_fit()
+
     place_stages(model, stages, sources["train"])
     steps = steps_per_epoch or sources["train"].batches
     all_callbacks = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
-    result = FitTask(model, DataCursor(sources), all_callbacks, stream, virtual_nodes, schedule, class_weight).run()
+    common = model, DataCursor(sources), all_callbacks, stream, virtual_nodes
+    trace = partial(FitTask, *common, schedule, class_weight)
+    task = FinishedTask(*common, trace) if build_if_done_with(model, sources["train"], training=True) else trace()
+    classes = sorted((int(label), float(weight)) for label, weight in (class_weight or {}).items())
+    task.fingerprint |= schedule.fingerprint | {
+        "shuffle": str(shuffle if isinstance(shuffle, str) else bool(shuffle)),
+        "class_weight": describe_values(classes),
+    }
+    result = task.run()
     all_callbacks.stand_in_files(result["files"])
     attach(model, "virtual_nodes", virtual_nodes)
     history = all_callbacks.history

@@ -1,6 +1,6 @@
 """Keras's loop over epochs, as a task of the elastic loop."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,17 @@ class Schedule:
     steps_per_epoch: int | None
     validation_steps: int | None
     validation_freq: int | Container[int]
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        every = self.validation_freq
+        listed = sorted(map(int, every)) if isinstance(every, Collection) else "custom"
+        return {
+            "epochs": f"{self.epochs.start} to {self.epochs.stop}",
+            "steps_per_epoch": str(self.steps_per_epoch),
+            "validation_steps": str(self.validation_steps),
+            "validation_freq": str(every if isinstance(every, int) else listed),
+        }
 
     def validates(self, epoch: int) -> bool:
         every = self.validation_freq
@@ -132,6 +143,7 @@ class FitTask(KerasTask):
             self.callbacks.start_files()
             self.callbacks.call("on_train_begin", {})
             self._begun = True
+            self.note_set_up()
 
     def advance(self, group: Group) -> None:
         self.enter(group)
@@ -172,6 +184,8 @@ class FitTask(KerasTask):
     def _end_epoch(self) -> None:
         self.callbacks.call("on_epoch_end", self._epoch, self._logs)
         self._period = "vote"
+        if (epochs := self._epoch + 1 - self._schedule.epochs.start) & (epochs - 1) == 0:  # After 1, 2, 4 ...
+            self.check_state_can_travel()
 
     def _vote(self, group: Group) -> None:
         nothing = [tf.zeros([1])]
@@ -193,6 +207,7 @@ class FitTask(KerasTask):
         optimizer = getattr(self.model, "optimizer", None)
         if optimizer is not None and optimizer in self._optimizers and self._schedule.epochs.stop > 0:
             optimizer.finalize_variable_values(optimized_variables(optimizer))
+        self.check_state_can_travel()
         placed = self.callbacks.place_files()
         self.callbacks.call("on_train_end", self._logs)
         self._digest = digest(self.model)

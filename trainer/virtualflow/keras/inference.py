@@ -17,6 +17,7 @@ from virtualflow.errors import FatalError
 from virtualflow.keras.base_task import KerasTask, agreed, positive, reportable, with_own_randomness
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import cached_trace, compiled_step, compiler_for
+from virtualflow.keras.finished_task import FinishedTask, build_if_done_with
 from virtualflow.keras.out_of_memory import node_sample
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.step_loop import Step, StepLoop
@@ -80,6 +81,9 @@ class Predictions:
     def load(self, saved: Tree) -> None:
         self.pieces = list(saved)
 
+    def check_settings(self, is_first_update: bool) -> None:
+        pass
+
     def try_out(self, batch: Batch, lanes: Lanes) -> None:
         lanes.warm(lambda: self.rehearse(batch))
 
@@ -122,6 +126,7 @@ class InferenceTask(KerasTask):
         self._loop = self.add(StepLoop(role, model, step, self.cursor, callbacks, stream, virtual_nodes, limit))
         self._period = "new"
         self.parts["position"] = self
+        self.fingerprint["steps"] = str(limit)
         if isinstance(step, Predictions):
             self.parts["predictions"] = step
 
@@ -150,6 +155,7 @@ class InferenceTask(KerasTask):
             if self._loop.role == "test":
                 self.model.reset_metrics()
             self._period = "running"
+            self.note_set_up()
 
     def advance(self, group: Group) -> None:
         self.enter(group)
@@ -158,6 +164,7 @@ class InferenceTask(KerasTask):
 
     def finish(self, group: Group) -> Tree:
         self.enter(group)
+        self.check_state_can_travel()
         step = self._loop.step
         logs = {} if isinstance(step, Predictions) else self._loop.logs
         self.callbacks.call(f"on_{self._loop.role}_end", logs)
@@ -197,9 +204,16 @@ def evaluate(
     source, stream, virtual_nodes = _open(model, Data(x, y, sample_weight), batch_size, steps, virtual_nodes)
     if not model.compiled:
         raise FatalError("The model is not compiled. Call model.compile() before vf.evaluate().")
-    step = compiled_step(model, "test", source, virtual_nodes)
     all_callbacks = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
-    logs = dict(InferenceTask("test", model, source, step, all_callbacks, stream, virtual_nodes, steps).run()["output"])
+    if probe := runtime.current().probe:
+        steps = probe.limit(steps, source.batches)
+    task: KerasTask
+    if build_if_done_with(model, source, training=False):
+        task = FinishedTask(model, DataCursor({"test": source}), all_callbacks, stream, virtual_nodes, trace=None)
+    else:
+        step = compiled_step(model, "test", source, virtual_nodes)
+        task = InferenceTask("test", model, source, step, all_callbacks, stream, virtual_nodes, steps)
+    logs = dict(task.run()["output"])
     return logs if return_dict else evaluation_result(model, logs)
 
 

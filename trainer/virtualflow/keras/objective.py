@@ -17,7 +17,7 @@ import tensorflow as tf
 from virtualflow.compat import keras_losses, keras_models
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.errors import FatalError
-from virtualflow.step.graphs import as_ratio
+from virtualflow.step.graphs import are_distinct, as_ratio
 from virtualflow.step.node_scope import NodeScope, Update
 
 Rule = Literal["mean", "sum", "ratio"]
@@ -89,13 +89,15 @@ def _class_weights(y: Any, class_weight: Mapping[int, float]) -> tf.Tensor:
 
 
 def _note_sparse(optimizer: keras.Optimizer, gradients: list[Any]) -> None:
-    linear = type(optimizer) is keras.optimizers.SGD and not (
-        optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
-    )
-    if not linear and any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients):
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    clips = any(each.clipnorm or each.clipvalue or each.global_clipnorm for each in (optimizer, inner))
+    sums_first = type(inner) in (keras.optimizers.SGD, keras.optimizers.Lion) and not clips
+    sparse = [gradient for gradient in gradients if isinstance(gradient, tf.IndexedSlices)]
+    if not sums_first and not all(are_distinct(gradient.indices) for gradient in sparse):
         warnings.warn(
             "An embedding's gradient is summed before the optimizer sees it, as on Keras's other backends. On "
-            "TensorFlow, model.fit squares and clips each occurrence of a token by itself, so its updates differ.",
+            "TensorFlow, model.fit squares and clips each occurrence of a token by itself, so its updates "
+            "differ where a batch holds a token twice.",
             stacklevel=1,
         )
 

@@ -1,7 +1,7 @@
 """The loop over batches, with their callbacks: an epoch of training, an evaluation or a prediction."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import keras
@@ -30,6 +30,10 @@ class Step(Protocol):
     @property
     def obstacle(self) -> str | None:
         """Why XLA does not compile the virtual node, if it was wanted."""
+
+    @property
+    def check_settings(self) -> Callable[[bool], None]:
+        """Called before each epoch's first step, with whether that is the call's first update."""
 
     def try_out(self, batch: Batch, lanes: Lanes) -> None:
         """Rehearses on each device, so that TensorFlow optimises the graphs now."""
@@ -74,6 +78,7 @@ class StepLoop:
         """Steps in the whole call."""
         self.examples = 0
         self.logs: dict[str, Any] = {}
+        self.on_batch: Callable[[Batch], object] = lambda batch: None
         self._announced = False
         self.stop_flag = False
 
@@ -122,7 +127,10 @@ class StepLoop:
         stopping = self.stop_flag and self.index > 0 and not self._announced
         if not stopping:
             self._announce()
+        if self.index == 0:
+            self.step.check_settings(self.role == "train" and self.steps == 0)
         batch = self._cursor.read(self.role, group.nodes)
+        self.on_batch(batch)
         votes: list[int] = []
 
         def proceed(words: list[list[int]]) -> bool:

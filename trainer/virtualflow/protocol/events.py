@@ -31,6 +31,11 @@ class OperatorLost:
 
 
 @dataclass(frozen=True)
+class FellBehind:
+    """A newcomer would not catch up with the group unless that waits for it."""
+
+
+@dataclass(frozen=True)
 class CallPrepared:
     superseded: bool = False
     """Whether the last tick of the call before showed that the group is superseded."""
@@ -98,6 +103,7 @@ WorkerEvent = (
     | Terminated
     | HandoverOverdue
     | OperatorLost
+    | FellBehind
     | CallPrepared
     | Idle
     | StateAcquired

@@ -1,10 +1,13 @@
 """Telling whether two workers, or a worker and a checkpoint, are training the same thing."""
 
+import functools
 import hashlib
 import json
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from virtualflow.own_code import own_file
 
 MAX_SHOWN = 60
 
@@ -16,6 +19,20 @@ def of_script() -> dict[str, str]:
         script = json.dumps(sys.orig_argv[1:]).encode()
     # Arguments are hashed because they may hold secrets, and differences are shown in the job's status.
     return {"script": _hash(script), "arguments": _hash(json.dumps(sys.argv[1:]).encode())}
+
+
+def of_modules() -> dict[str, str]:
+    """The script's own modules that are imported by now, each as it was when this first saw it."""
+    hashes = {name: _of_module(name) for name in list(sys.modules) if not name.startswith("__")}
+    return {f"module {name}": value for name, value in hashes.items() if value}
+
+
+@functools.cache
+def _of_module(name: str) -> str | None:
+    try:
+        return _hash(Path(path).read_bytes()) if (path := own_file(name)) else None
+    except OSError:
+        return None
 
 
 def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:

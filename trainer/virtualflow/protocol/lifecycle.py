@@ -124,6 +124,8 @@ def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
         case _, events.OperatorLost():
             return _abandon(life)
 
+        case Stage.SCRIPT, events.FellBehind():
+            return _report(life, State.READY) if life.reported == State.STARTING else (life, [])
         case Stage.SCRIPT, events.CallPrepared(superseded):
             return _enter_call(life, superseded)
         case Stage.WAITING | Stage.DONATING | Stage.STANDBY, events.Idle():

@@ -93,6 +93,8 @@ class CompiledStep:
         self._names: list[str] = []
         self._no_totals: Any = np.zeros(0)
         self._tried = False
+        self.check_settings: Callable[[bool], None] = lambda is_first_update: None
+        """Sees to it that a change of what was traced as a constant does not go unnoticed."""
         while not self._trace_phase():
             pass
 
@@ -106,6 +108,10 @@ class CompiledStep:
         functions = [function for nodes, apply in self._phases for function in (nodes.function, apply)]
         copies = {id(copy) for weights in self._earlier for copy in weights.values()}
         return unique(v for function in functions for v in function.traced.variables if id(v) not in copies)
+
+    @property
+    def graphs(self) -> list[tf.Graph]:
+        return [function.traced.graph for nodes, apply in self._phases for function in (nodes.function, apply)]
 
     @property
     def compiled(self) -> list[bool]:
@@ -260,6 +266,14 @@ class CompiledStep:
             return tensors, homes
 
         nodes = self._trace_pass(compute, lambda: len(node.counts))
+        unbuilt = unique(update.optimizer for update in node.updates if not update.optimizer.built)
+        for update in node.updates:
+            if not update.optimizer.built:
+                with keras.name_scope(update.optimizer.name, caller=update.optimizer):
+                    update.optimizer.build(update.variables)
+        if any(type(optimizer).scale_loss is not keras.Optimizer.scale_loss for optimizer in unbuilt):
+            # Until it is built, such an optimizer scales by a constant, and not by the variable that it unscales by.
+            nodes = self._trace_pass(compute, lambda: len(node.counts))
         self._updates = node.updates
         if node.counts and not self._count:
             self._count = self._trace_pass(
@@ -267,9 +281,6 @@ class CompiledStep:
             )
         updates = node.updates[index : index + 1]
         for update in updates:
-            if not update.optimizer.built:
-                with keras.name_scope(update.optimizer.name, caller=update.optimizer):
-                    update.optimizer.build(update.variables)
             if not last:
                 self._earlier.append({id(variable): self._copy(variable) for variable in update.variables})
 

@@ -1,12 +1,15 @@
 """Questions about a traced graph: what hidden state it has, and what a tensor is computed from."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from virtualflow.compat.tf_graphs import nested_operations
 from virtualflow.errors import FatalError
+from virtualflow.own_code import is_own_file
 
 _RANDOM = {
     "RandomUniform": "tf.random.uniform",
@@ -48,11 +51,18 @@ def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
     yield from nested_operations(graph)
 
 
+def _origin(graph: tf.Graph, name: str) -> str:
+    """An operation's name, which has its layer's in it, and the script's line that made it, if known."""
+    stack = next((operation.traceback for operation in graph.get_operations() if operation.name == name), None)
+    own = [frame for frame in stack or () if is_own_file(frame.filename)]
+    return f"{name}, from {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else name
+
+
 def hidden_randomness(graph: tf.Graph) -> str | None:
     """Names a random operation that keeps its own state, if there is one."""
     for kind, name in _operations(graph):
         if kind in _RANDOM or kind.endswith("CandidateSampler"):
-            return f"{_RANDOM.get(kind, kind)} (the operation {kind} at {name})"
+            return f"{_RANDOM.get(kind, kind)} (the operation {kind} at {_origin(graph, name)})"
     return None
 
 
@@ -65,8 +75,8 @@ def refuse_hidden_state(graph: tf.Graph, where: str) -> None:
     for kind, name in _operations(graph):
         if kind.startswith(_WRITES):
             raise FatalError(
-                f"{where} writes to a tf.Variable (at {name}), which would differ from worker to worker. "
-                "Keep state in a layer's add_weight() or in a Keras metric, and in a train_step replace "
+                f"{where} writes to a tf.Variable (at {_origin(graph, name)}), which would differ from worker to "
+                "worker. Keep state in a layer's add_weight() or in a Keras metric, and in a train_step replace "
                 "optimizer.apply_gradients(pairs) with vf.apply_gradients(optimizer, pairs)."
             )
 
@@ -84,6 +94,20 @@ def _sources(tensor: tf.Tensor, stop_at: set[str]) -> Iterator[Any]:
 
 def is_constant(tensor: tf.Tensor) -> bool:
     return next(_sources(tensor, set()), None) is None
+
+
+def are_distinct(indexes: tf.Tensor) -> bool:
+    """Whether they are known not to repeat, as the positions in a sequence do not."""
+    while True:
+        kind, inputs = indexes.op.type, indexes.op.inputs
+        if kind in ("Identity", "Cast", "Reshape", "ExpandDims"):
+            indexes = inputs[0]
+        elif kind == "SelectV2" and inputs[0].op.type == "Less" and inputs[0].op.inputs[0] is inputs[2]:
+            indexes = inputs[2]  # Keras's `take` counts negative ones from the end.
+        else:
+            break
+    values = tf.get_static_value(indexes)
+    return indexes.op.type == "Range" or (values is not None and len(np.unique(values)) == np.size(values))
 
 
 def as_ratio(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_global_generators = threading.RLock()
+GLOBAL_GENERATORS = threading.RLock()
+"""Held while a thread that reads data has borrowed `random` and `numpy.random`."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Stream:
     @contextmanager
     def as_globals(self) -> Iterator[None]:
         """Makes `random` and `numpy.random` draw from this stream, for users' code that reads data."""
-        with _global_generators, globals_kept():
+        with GLOBAL_GENERATORS, globals_kept():
             self.seed_globals()
             yield
 

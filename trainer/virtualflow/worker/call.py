@@ -42,7 +42,7 @@ class Call:
         return CallState(tick=self.tick, parts={name: part.save() for name, part in self.task.parts.items()})
 
     def load(self, state: CallState) -> None:
-        for name, part in self.task.parts.items():
+        for name, part in list(self.task.parts.items()):
             if name in state.parts:
                 part.load(state.parts[name])
         self.tick = state.tick

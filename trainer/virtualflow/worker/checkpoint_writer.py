@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 
-from virtualflow.checkpoint.store import Store
+from virtualflow import codec
+from virtualflow.checkpoint.archive import LARGE_BYTES
+from virtualflow.checkpoint.store import Store, position_of
 from virtualflow.codec import Tree
+from virtualflow.protocol.journal import Archived, Journal
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import CHECKPOINT_FAILED
@@ -12,14 +15,19 @@ from virtualflow_api.messages import CHECKPOINT_FAILED
 class CheckpointWriter:
     """Writes one checkpoint at a time, and of those that wait only the newest. A failure costs a warning."""
 
-    def __init__(self, store: Store, clock: Clock, reporter: Reporter, upload_output: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Store, clock: Clock, reporter: Reporter, journal: Journal, upload_output: Callable[[], object]
+    ) -> None:
+        self.failure = ""
+        """Why the last write failed."""
+        self._journal = journal
         self._store = store
         self._clock = clock
         self._reporter = reporter
         self._upload_output = upload_output
         self._next: Tree = None
         self._busy = False
-        self._written: tuple[int, int] | None = None
+        self._written: tuple[int, int, int] | None = None
         self._last = self._clock.now()
         self._changed = clock.condition()
         clock.start_thread("checkpoint", self._work, background=True)
@@ -40,13 +48,12 @@ class CheckpointWriter:
     def write_now(self, checkpoint: Tree) -> bool:
         self.submit(checkpoint)
         self.flush()
-        return self._written == (checkpoint["call"], checkpoint["tick"])
+        return self._written == position_of(checkpoint)
 
-    def ensure(self, checkpoint: Tree) -> None:
-        """Writes a checkpoint, unless this writer has already written one of its position."""
+    def ensure(self, checkpoint: Tree) -> bool:
+        """Writes a checkpoint, unless this writer has already written one of its position. False if it failed."""
         self.flush()
-        if self._written != (checkpoint["call"], checkpoint["tick"]):
-            self.write_now(checkpoint)
+        return self._written == position_of(checkpoint) or self.write_now(checkpoint)
 
     def _work(self) -> None:
         while True:
@@ -60,15 +67,30 @@ class CheckpointWriter:
                 self._changed.notify_all()
 
     def _write(self, checkpoint: Tree) -> None:
+        self._upload_output()
         try:
-            self._upload_output()
+            self._archive(checkpoint)
             self._store.write(checkpoint)
         except Exception as error:
-            folder = self._store.folder.url
-            self._reporter.warn(
-                CHECKPOINT_FAILED, f"A checkpoint could not be written to {folder}: {error}. Older ones are kept."
-            )
+            self.failure = f"A checkpoint could not be written to {self._store.folder.url}: {error}."
+            self._reporter.warn(CHECKPOINT_FAILED, f"{self.failure} Older ones are kept.")
         else:
-            self._written = checkpoint["call"], checkpoint["tick"]
+            self._written = position_of(checkpoint)
             self._reporter.withdraw(CHECKPOINT_FAILED)
             self._reporter.update(checkpoint_step=checkpoint["step"])
+
+    def _archive(self, checkpoint: Tree) -> None:
+        """Moves large results, and the states of models that the script has let go of, out of it and the journal."""
+        journal = checkpoint["journal"]
+        records = journal["records"]
+        # The newest state stays, so that one file is enough to export it.
+        newest = max((call for call, record in enumerate(records) if record["parts"]), default=-1)
+        for call, record in enumerate(records[:-1]):
+            done_with = record["subject"] in journal["released"] and call < newest
+            files: Archived = self._journal.records[call].archived.copy()
+            for field in ("result", "parts") if done_with else ("result",):
+                if field not in files and codec.size(record[field]) > LARGE_BYTES:
+                    files[field] = self._store.archive.put(call, field, record[field])
+            if files:
+                record.update(dict.fromkeys(files), archived=record.get("archived", {}) | files)
+                self._journal.note_archived({call: files})

@@ -16,6 +16,7 @@ from virtualflow.worker.connected_group import ConnectedGroup
 from virtualflow.worker.formation import Formation, FormedGroup
 from virtualflow.worker.history import HistoryFile
 from virtualflow.worker.peers import Peers
+from virtualflow.worker.probe import Probe
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.resumption import make_checkpoint
 from virtualflow.worker.standby import Standby
@@ -38,6 +39,7 @@ class ElasticLoop:
     reporter: Reporter
     writer: CheckpointWriter | None
     history: HistoryFile
+    probe: Probe | None
 
     def __post_init__(self) -> None:
         self._runner = self.formation.framework.runner
@@ -107,6 +109,8 @@ class ElasticLoop:
             call.task.begin(group)
         if not call.task.done:
             self._tick(call, group)
+            if self.probe:
+                self.probe.after_tick(call, group.size, self.machine)
         if not call.task.done:
             return events.Ticked(group.superseded)
         self._finish(call, group)
@@ -138,6 +142,7 @@ class ElasticLoop:
         call.task.advance(group)
         call.tick += 1
         self.reporter.ticks += 1
+        self.reporter.note_progress()
         self.peers.release_state()
         if self.formation.mixed and isinstance(group, ConnectedGroup):
             self.formation.align(call, self.machine.life.membership, group)
@@ -158,14 +163,19 @@ class ElasticLoop:
         self.reporter.start_timer(None)
         result = call.task.finish(group)
         call.observe()
+        kept = call.task.script_parts if call.subject is None else call.task.parts
+        parts = {name: call.task.parts[name].save() for name in kept}
         record = CallRecord(
             fingerprint=call.fingerprint,
             result=result,
             progress=call.progress.to_dict(),
             subject=call.subject,
-            parts=None if call.subject is None else call.save().parts,
+            parts=None if call.subject is None else parts,
+            script_parts={name: parts[name] for name in call.task.script_parts},
             chief=self.machine.life.membership.chief,
         )
+        if self.probe:
+            self.probe.observe(call, call.tick + 1, self.machine.life.worker)
         call.finished_here = True
         self.journal.append(record)
         if self.is_chief and self.writer and (record.parts or self.writer.due):

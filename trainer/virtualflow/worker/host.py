@@ -17,9 +17,13 @@ class Host:
         self.process = Process(config.outcome_path)
         self.process.catch_exceptions()
         self.sockets = Sockets(config.listen, key)
-        self.script = fingerprint.of_script()
+        self._script = fingerprint.of_script()
         self._listen = config.listen
         self._token = token
+
+    @property
+    def script(self) -> dict[str, str]:
+        return self._script | fingerprint.of_modules()
 
     def open_board(self, answer: Answerer) -> Board:
         return Board(self.sockets, answer)

@@ -1,6 +1,7 @@
 """Asking other workers, and answering them."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -30,10 +31,12 @@ from virtualflow.worker.host import Host
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.state_machine import StateMachine
 from virtualflow_api import __version__
-from virtualflow_api.messages import Pace, Peer
+from virtualflow_api.messages import PEERS_UNREACHABLE, Outcome, Pace, Peer, Port, Verdict
 
 ASK_AGAIN_SECONDS = 10
 """A connection that breaks loses its messages. The operator notices that in a group, but not outside one."""
+WARN_AT_ATTEMPT = 2
+GIVE_UP_AT_ATTEMPT = 12
 
 
 class Survey(NamedTuple):
@@ -49,6 +52,7 @@ class Peers:
         self.call: Call | None = None
         """The call that this worker is in, unless the job has finished it."""
         self._clock = host.clock
+        self._process = host.process
         self._machine = machine
         self._journal = journal
         self._reporter = reporter
@@ -108,10 +112,23 @@ class Peers:
 
         Returns None if no peer holds the job's state.
         """
-        while True:
-            self._machine.wait_until(lambda life: life.orders or life.abandoned)
+        self._machine.wait_until(lambda life: life.orders or life.abandoned)
+        for attempt in itertools.count(1):
+            everyone = self._machine.life.newest.peers
             with contextlib.suppress(Interrupted):
-                return self._survey(self._machine.life.newest.peers)
+                survey = self._survey(everyone)
+                break
+            message = (
+                f"Worker {self._machine.life.worker} gets no answer from the workers at "
+                f"{', '.join(peer.address for peer in everyone[:8])}. Check that they can reach each other, on port "
+                f"{Port.BOARD}, and that none is stuck in a long call into C."
+            )
+            if attempt == WARN_AT_ATTEMPT:
+                self._reporter.warn(PEERS_UNREACHABLE, message)
+            if attempt == GIVE_UP_AT_ATTEMPT:
+                self._process.exit(Outcome(verdict=Verdict.CRASHED, reason=PEERS_UNREACHABLE, message=message))
+        self._reporter.withdraw(PEERS_UNREACHABLE)
+        return survey
 
     def bookmark(self, index: int) -> Tree:
         """Where the group is in this call, if it is in it and this worker is outside the group."""

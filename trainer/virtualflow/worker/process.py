@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from virtualflow.compat import python
-from virtualflow.errors import FatalError
+from virtualflow.errors import FatalError, printable
+from virtualflow.own_code import innermost_line
 from virtualflow_api.messages import MAX_OUTCOME_BYTES, Outcome, Verdict
 
 
@@ -40,6 +41,10 @@ class Process:
 
         python.on_script_end(on_exit)
 
+    def script_line(self) -> str | None:
+        """Where the script is now. May be called from any thread."""
+        return innermost_line(python.main_stack())
+
     def record(self, outcome: Outcome) -> bool:
         """Writes the termination message, unless there is one already."""
         with self._lock:
@@ -50,8 +55,13 @@ class Process:
                 outcome.progress.metrics = {}
             while len(outcome.to_json().encode()) > MAX_OUTCOME_BYTES:
                 outcome.message = outcome.message[100:]
-            with contextlib.suppress(OSError):
-                self._outcome_path.write_text(outcome.to_json(), encoding="utf-8")
+            # Over what is there, which may be the only room on a full disk.
+            with (
+                contextlib.suppress(OSError),
+                open(os.open(self._outcome_path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file,
+            ):
+                file.write(outcome.to_json().encode())
+                file.truncate()
             return True
 
     def exit(self, outcome: Outcome) -> NoReturn:
@@ -85,10 +95,8 @@ class Process:
 
 def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, FatalError):
-        return Outcome(verdict=Verdict.FATAL, reason=error.reason, message=_printable(str(error))[:2500])
-    text = _printable("".join(traceback.format_exception(error)))
+        line = innermost_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        message = printable(str(error)[:2500] + (f" (at {line})" if line else ""))
+        return Outcome(verdict=Verdict.FATAL, reason=error.reason, message=message[:MAX_OUTCOME_BYTES])
+    text = printable("".join(traceback.format_exception(error)))
     return Outcome(verdict=Verdict.CRASHED, message=text[-MAX_OUTCOME_BYTES:])
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

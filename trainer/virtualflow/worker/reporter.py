@@ -3,6 +3,7 @@
 import logging
 from typing import Any, Literal
 
+from virtualflow.errors import printable
 from virtualflow.worker.clock import Clock
 from virtualflow_api.messages import MAX_NOTICES, MAX_TEXT, Notice, Report
 
@@ -17,7 +18,11 @@ class Reporter:
         self._clock = clock
         self._report = Report(id=worker, revision=1)
         self._timer: tuple[Timer, float] = (None, 0)
+        self._progressed = clock.now()
         self._changed = clock.condition()
+
+    def note_progress(self) -> None:
+        self._progressed = self._clock.now()
 
     def start_timer(self, timer: Timer) -> None:
         """Restarts the count by which the operator tells a stuck worker or group. None stops it."""
@@ -35,7 +40,7 @@ class Reporter:
                 self._changed.notify_all()
 
     def warn(self, reason: str, message: str) -> None:
-        notice = Notice(reason=reason, message=message[:MAX_TEXT])
+        notice = Notice(reason=reason, message=printable(message)[:MAX_TEXT])
         with self._changed:
             if notice not in self._report.notices:
                 log.warning(message)
@@ -49,9 +54,10 @@ class Reporter:
         """Waits up to `seconds` for a revision above `after`."""
         with self._changed:
             self._changed.wait_for(lambda: self._report.revision > after, seconds)
+            idle = int(self._clock.now() - self._progressed)
             timer, since = self._timer
             running: dict[str, float] = {timer: self._clock.now() - since} if timer else {}
-            return self._report.model_copy(update={"ticks": self.ticks, **running})
+            return self._report.model_copy(update={"ticks": self.ticks, "idle_seconds": idle, **running})
 
     def _notices_but(self, reason: str) -> list[Notice]:
         return [notice for notice in self._report.notices if notice.reason != reason]

@@ -2,18 +2,18 @@
 
 import logging
 import os
-import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store
 from virtualflow.codec import Tree
-from virtualflow.errors import FatalError
+from virtualflow.errors import FatalError, printable
 from virtualflow.protocol import events
 from virtualflow.protocol.board_messages import CallState
+from virtualflow.protocol.catching_up import Chase, group_should_wait
 from virtualflow.protocol.chief import ChiefDuty
-from virtualflow.protocol.journal import Journal
+from virtualflow.protocol.journal import CallRecord, Journal
 from virtualflow.protocol.lifecycle import Lifecycle, Stage
 from virtualflow.task import Task
 from virtualflow.worker.call import Call
@@ -23,21 +23,29 @@ from virtualflow.worker.formation import Formation
 from virtualflow.worker.framework import Framework
 from virtualflow.worker.history import HistoryFile
 from virtualflow.worker.host import Host
+from virtualflow.worker.output_keeper import OutputKeeper
 from virtualflow.worker.peers import Peers, Survey
+from virtualflow.worker.probe import Probe
 from virtualflow.worker.process import outcome_of
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.resumption import Resumption, make_checkpoint
 from virtualflow.worker.standby import Standby
 from virtualflow.worker.state_machine import StateMachine
+from virtualflow.worker.subjects import Subjects
 from virtualflow_api.messages import (
+    CATCHING_UP,
+    CHECKPOINT_FAILED,
     CONFIG_VARIABLE,
     KEY_VARIABLE,
     MAX_NAME,
+    MAX_TEXT,
+    OUTPUT_NOT_STORED,
     TOKEN_VARIABLE,
     Orders,
     Outcome,
     Progress,
     Report,
+    State,
     Verdict,
     WorkerConfig,
 )
@@ -46,20 +54,33 @@ log = logging.getLogger(__name__)
 
 HANDOVER_PATIENCE_SECONDS = 5
 FLUSH_SECONDS = 120
+LOOK_AHEAD_SECONDS = 2
+LONG_CHASE_SECONDS = 60
+LAST_WRITE_DELAYS = (0, 1, 2, 4, 8)
+_ACTIVITIES = {
+    Stage.SCRIPT: "is running the script, outside a vf call",
+    Stage.WAITING: "is waiting for a group",
+    Stage.FORMING: "is waiting for the rest of its group",
+    Stage.TRAINING: "is in a step",
+    Stage.SAVING: "is writing a checkpoint",
+    Stage.ENDING: "is storing its files",
+}
 
 
 class ElasticWorker:
-    def __init__(self, config: WorkerConfig, host: Host) -> None:
+    def __init__(self, config: WorkerConfig, host: Host, probe: Probe | None = None) -> None:
         """From here on errors reach the job's status. Call `start` once the framework is configured."""
         self.config = config
         self.host = host
+        self.probe = probe
         self.reporter = Reporter(config.id, host.clock)
         self.machine = StateMachine(Lifecycle(config.id, config.storage is not None), host.clock, self._carry_out)
         self._journal = Journal()
         self._chief = ChiefDuty(self._journal)
         self._calls = 0
-        self._subjects: dict[int, weakref.ref[object]] = {}
-        self._output: Output | None = None
+        self._subjects = Subjects(self._journal)
+        self._chase: tuple[Chase, float] | None = None
+        """How far behind the group this worker was at first, and when it last looked."""
         self._requests = 0
         """From the operator, so far."""
 
@@ -68,7 +89,10 @@ class ElasticWorker:
         """None outside a job."""
         # Taken out of the environment, so that the script's own child processes do not pose as this worker.
         text, token, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, TOKEN_VARIABLE, KEY_VARIABLE))
-        return cls(config := WorkerConfig.model_validate_json(text), Host(config, token, key)) if text else None
+        if not text:
+            return None
+        config = WorkerConfig.model_validate_json(text)
+        return cls(config, Host(config, token, key), Probe.from_environment())
 
     def start(self, framework: Framework) -> None:
         config, clock, machine, journal = self.config, self.host.clock, self.machine, self._journal
@@ -76,13 +100,16 @@ class ElasticWorker:
         reporter.update(devices=framework.devices[:MAX_NAME])
         self._framework = framework
         self._store = store = Store(config.storage, config.id) if config.storage else None
-        self._writer = writer = CheckpointWriter(store, clock, reporter, self._upload_output) if store else None
+        self._output = output = OutputKeeper(store, journal, reporter)
+        self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output.upload) if store else None
         self._resumption = resumption = Resumption(store, journal, reporter)
         self._peers = peers = Peers(self.host, machine, journal, reporter, lambda: self._loop.pace())
         self._standby = standby = Standby(clock, machine, peers, journal)
         formation = Formation(config.virtual_nodes, framework, clock, machine, peers, journal, resumption, reporter)
         history = HistoryFile(config.history, config.id)
-        self._loop = ElasticLoop(clock, machine, formation, standby, peers, journal, reporter, writer, history)
+        self._loop = ElasticLoop(
+            clock, machine, formation, standby, peers, journal, reporter, writer, history, self.probe
+        )
         self.host.process.listen(lambda: machine.handle(events.Terminated()), self._on_script_end)
         self.host.open_agent(self)
         if seconds := config.abandoned_seconds:
@@ -95,35 +122,42 @@ class ElasticWorker:
         if failure := self.machine.life.failure:
             raise FatalError("An earlier vf call raised an error, so this worker cannot go on.") from failure
         index, journal = self._calls, self._journal
+        if journal.has_finished(index):
+            self._chase_group()
         survey = None if journal.has_finished(index) else self._catch_up()
         if self._chief.ends_as_chief(index, self.machine.life):
-            self._upload_output()
-            journal.note(performed=[index])
-        call = Call(index, task, self._subject(index, task), self.host.script, journal.progress)
+            self._output.end_stretch(index)
+        call = Call(index, task, self._subjects.of(task.subject, index), self.host.script, journal.progress)
         saved = None if survey or self.machine.life.holds_state else self._resumption.resume(call)
         bookmark, saved = saved and saved.bookmark, None
         if not journal.has_finished(index):
             self._take_part(call, survey, bookmark)
+            self._resumption.note_end(call)
         record = journal.records[index]
         if not call.finished_here:
             call.must_match(record.fingerprint)
-            if record.parts:
-                call.load(CallState(tick=0, parts=record.parts))
+            call.load(CallState(tick=0, parts=record.script_parts | (self._value(record, "parts") or {})))
         self._calls += 1
-        return record.result
+        self.reporter.note_progress()
+        return self._value(record, "result")
+
+    def is_done_with(self, model: object) -> bool:
+        """Whether the job is past the next call, and past the script's last use of this model."""
+        index = self._calls
+        finished = self._journal.has_finished(index) or self._resumption.has_finished(index)
+        return finished and self._subjects.first_call(model, index) in self._journal.released
 
     def is_chief(self) -> bool:
         if self._peers.call:
             return self._loop.is_chief
         if not self._chief.has_decided(self._calls):
             self._catch_up()
-            if self._chief.is_chief(self._calls, self.machine.life) and self._output:
+            if self._chief.is_chief(self._calls, self.machine.life):
                 self._output.download()  # What an earlier chief wrote.
         return self._chief.is_chief(self._calls, self.machine.life)
 
     def open_output(self) -> Path | None:
-        self._output = Output(self._store) if self._store else None
-        return self._output.path if self._output else None
+        return self._output.open()
 
     # What the agent calls.
 
@@ -131,12 +165,15 @@ class ElasticWorker:
         self._requests += 1
         if orders.membership.number > self.machine.life.newest.number:
             self.reporter.restart_wait()
+            if not self.machine.life.holds_state:
+                self.reporter.note_progress()  # It has been waiting for its turn.
         self.machine.handle(events.Ordered(orders))
 
     def report(self, after: int, seconds: float) -> Report:
         self._requests += 1
         report = self.reporter.report(after, seconds)
         report.seen, report.pace, report.progress = self.machine.life.newest.number, self._loop.pace(), self.progress
+        report.activity = self._activity() if report.idle_seconds else ""
         return report
 
     @property
@@ -144,7 +181,8 @@ class ElasticWorker:
         return call.progress if (call := self._peers.call) else self._journal.progress
 
     def _take_part(self, call: Call, survey: Survey | None, bookmark: Tree) -> None:
-        self._peers.call = call
+        self._peers.call, self._chase = call, None
+        self.reporter.withdraw(CATCHING_UP)
         try:
             if survey and survey.call and survey.call.index == call.index:
                 call.must_match(survey.call.fingerprint)
@@ -164,16 +202,35 @@ class ElasticWorker:
             self._resumption.refresh()
         return survey
 
-    def _subject(self, index: int, task: Task) -> int | None:
-        if (subject := task.subject) is None:
-            return None
-        first = next((call for call, known in self._subjects.items() if known() is subject), index)
-        self._subjects[first] = weakref.ref(subject)
-        return first
+    def _chase_group(self) -> None:
+        """While passing finished calls: sees whether this worker gains on the group, and else has the group wait."""
+        life, now = self.machine.life, self.host.clock.now()
+        if life.reported != State.STARTING or (self._chase and now - self._chase[1] < LOOK_AHEAD_SECONDS):
+            return
+        if self._peers.survey() is None:
+            return
+        chase = Chase(now, self._calls, len(self._journal.records))
+        first = self._chase[0] if self._chase else chase
+        self._chase = first, now
+        waits = group_should_wait(first, chase)
+        if waits or now - first.seconds > LONG_CHASE_SECONDS:
+            ending = "so the group pauses for it" if waits else "while the group trains on"
+            message = f"Worker {life.worker} has to run the script's code between finished vf calls, {ending}."
+            self.reporter.warn(CATCHING_UP, message)
+        if waits:
+            self.machine.handle(events.FellBehind())
 
-    def _upload_output(self) -> None:
-        if self._output:
-            self._output.upload()
+    def _value(self, record: CallRecord, field: str) -> Tree:
+        if field not in record.archived:
+            return getattr(record, field)
+        assert self._store
+        return self._store.archive.get(record.archived[field])
+
+    def _activity(self) -> str:
+        stage, line = self.machine.life.stage, self.host.process.script_line()
+        preparing = stage == Stage.SCRIPT and self._peers.call
+        doing = "is preparing a vf call" if preparing else _ACTIVITIES.get(stage, f"is {stage.name.lower()}")
+        return printable(f"{doing}, at {line}" if line else doing)[:MAX_TEXT]
 
     def _carry_out(self, effect: events.Effect) -> None:
         match effect:
@@ -219,18 +276,30 @@ class ElasticWorker:
         if failure := self.machine.life.failure:
             process.record(outcome_of(failure))
             return
-        if not exit_code:
-            self.machine.handle(events.ScriptEnded())
-        if self.is_chief():
-            self._upload_output()
-        if self._chief.completes_job(self._calls, self.machine.life):
-            if self._writer and journal.records:
-                self._writer.ensure(make_checkpoint(journal))
-            process.record(Outcome(verdict=Verdict.COMPLETED, progress=journal.progress))
-        elif exit_code:
-            process.record(Outcome(verdict=Verdict.CRASHED, message=f"The script called sys.exit({exit_code!r})."))
-        else:
+        if exit_code not in (None, 0):
+            if self.is_chief():
+                self._output.upload()
+            message = printable(f"The script ended with SystemExit({exit_code!r}).")[:MAX_TEXT]
+            process.record(Outcome(verdict=Verdict.CRASHED, message=message))
+            return
+        self.machine.handle(events.ScriptEnded())
+        if self.is_chief() or self._output.is_behind:
+            self._insist(self._output.upload, OUTPUT_NOT_STORED, lambda: self._output.failure)
+        if not self._chief.completes_job(self._calls, self.machine.life):
             self._hold_final_state()
+        if (writer := self._writer) and journal.records:
+            self._insist(lambda: writer.ensure(make_checkpoint(journal)), CHECKPOINT_FAILED, lambda: writer.failure)
+        process.record(Outcome(verdict=Verdict.COMPLETED, progress=journal.progress))
+
+    def _insist(self, write: Callable[[], bool], reason: str, failure: Callable[[], str]) -> None:
+        """A job whose last files are not stored has not succeeded. As a crash, this leaves them to another worker."""
+        for delay in LAST_WRITE_DELAYS:
+            self.host.clock.sleep(delay)
+            if write():
+                return
+        message = printable(f"The script has ended, but its results are not stored. {failure()}")[:MAX_TEXT]
+        log.error(message)
+        self.host.process.exit(Outcome(verdict=Verdict.CRASHED, reason=reason, message=message))
 
     def _hold_final_state(self) -> NoReturn:
         """Should the chief die before its script ends, its stand-in gets the final state from here."""

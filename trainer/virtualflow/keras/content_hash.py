@@ -1,0 +1,81 @@
+"""A hash of what any object holds, to see whether it has changed. It goes by pickle's view, and never unpickles."""
+
+import hashlib
+import io
+import pickle
+import types
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Sink:
+    def __init__(self, limit: float) -> None:
+        self.hash = hashlib.sha256()
+        self._room = limit
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data).cast("B")
+        self.hash.update(view[: int(min(self._room, len(view)))])
+        self._room -= len(view)
+        if self._room <= 0:
+            raise _Enough
+
+
+class _Hasher(pickle.Pickler):
+    def __init__(self, sink: _Sink, variables: bool, skipped: object) -> None:
+        super().__init__(sink, protocol=5)
+        self._sink = sink
+        self._variables = variables
+        self._skipped = skipped
+
+    def persistent_id(self, value: Any) -> Any:
+        """Stands in for what pickle would refuse, or would write differently in another process."""
+        match value:
+            case _ if value is self._skipped:
+                return "skipped"
+            case np.ndarray() if value.dtype.kind in "biufc":
+                self._sink.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+                return f"{value.dtype}{value.shape}"
+            case keras.Variable() | tf.Variable():
+                return [np.asarray(value.numpy())] if self._variables else "variable"
+            case tf.Tensor():
+                return [np.asarray(value.numpy())]
+            case keras.Layer() | keras.Optimizer() | keras.Metric():
+                return [type(value).__name__, *value.variables]
+            case keras.random.SeedGenerator():
+                return [value.state]
+            case set() | frozenset():
+                return sorted(map(repr, value))
+            case type() | types.FunctionType() | types.MethodType():
+                return getattr(value, "__qualname__", "method")
+            case types.GeneratorType(gi_frame=frame):
+                return [frame.f_lasti, dict(frame.f_locals)] if frame else "exhausted"
+            case types.ModuleType():
+                return value.__name__
+            case io.TextIOWrapper() | io.BufferedWriter():
+                return "file"
+        return None
+
+
+def content_hash(
+    value: object, limit: float = float("inf"), variables: bool = True, skipped: object = ...
+) -> str | None:
+    """Of its first `limit` bytes, with or without the values of variables. None if it is a handle, such as a lock."""
+    for has_cycles in (False, True):
+        hasher = _Hasher(sink := _Sink(limit), variables, skipped)
+        hasher.fast = not has_cycles  # Otherwise the bytes also depend on which equal strings are the same object.
+        try:
+            hasher.dump(value)
+        except _Enough:
+            pass
+        except Exception:  # An object's `__reduce__` may raise anything.
+            continue
+        return sink.hash.hexdigest()
+    return None
