@@ -37,7 +37,10 @@ def _read(source: str) -> Tree:
     for folder in (top, top / "checkpoints", *(top / name / "checkpoints" for name in reversed(top.names()))):
         if checkpoint_names(folder):
             return read_newest(folder, log.warning)
-    raise LocalError(f"There is no checkpoint in {source}. Give a job's folder, or a {SUFFIX} file.")
+    raise LocalError(
+        f"There is no checkpoint in {source}. Give a job's folder, or a {SUFFIX} file. A job writes its first at the "
+        "end of a fit, when it is stopped, or after --checkpoint-every seconds."
+    )
 
 
 def _last_trained(checkpoint: Tree) -> Tree:

@@ -25,13 +25,21 @@ def build_parser() -> argparse.ArgumentParser:
         "doctor", "Check this environment's devices, NCCL and equal bits, and print a report. Exits 0 if all is well."
     )
 
-    run = command("run", "Run a job as local processes. Run again on the same DIR, it resumes.")
+    check = command("check", "Say whether a script keeps its bits through a join and a takeover. Exits 0 if so.")
+    check.add_argument("--virtual-nodes", type=int, metavar="V", help="default: the script's, or else 2")
+    check.add_argument("--epochs", type=int, default=4, metavar="N", help="the most to run of each fit (default 4)")
+    check.add_argument("--steps", type=int, default=3, metavar="N", help="the most to run of each epoch (default 3)")
+    check.add_argument("--in-place", action="store_true", help="run in this folder, not in a copy of it")
+    check.add_argument("command", nargs="*", metavar="-- COMMAND", help="what runs the script")
+
+    run = command("run", "Run a job as local processes. Run again on the same DIR, it resumes as --resume says.")
     run.add_argument("--dir", required=True, type=Path, help="where state, logs and checkpoints go")
-    run.add_argument("-f", "--file", help="a VirtualFlowJob manifest, or - for standard input; flags override it")
+    run.add_argument("-f", "--file", help="a VirtualFlowJob manifest, or - for standard input; other flags override it")
     run.add_argument("--replicas", type=int, metavar="N", help="workers to start with (default 1)")
-    run.add_argument("--virtual-nodes", type=int, metavar="V", help="slices of each batch; the most workers")
+    run.add_argument("--virtual-nodes", type=int, metavar="V", help="slices of each batch; needed without -f")
     run.add_argument("--batch-size", type=int, metavar="B", help="the global batch (default: the script's)")
     run.add_argument("--checkpoint-every", type=float, metavar="SECONDS", help="default 300")
+    run.add_argument("--resume", choices=["IfSame", "Always", "Never"], help="as checkpoint.resume (default IfSame)")
     run.add_argument(
         "--engine",
         choices=["zeromq", "tensorflow"],

@@ -80,10 +80,13 @@ def _job(arguments: Namespace, directory: Path) -> Job:
         "virtual_nodes": arguments.virtual_nodes,
         "global_batch_size": arguments.batch_size,
     }
+    storage = {"resume": arguments.resume} if arguments.resume else {}
     if (seconds := arguments.checkpoint_every) is not None:
         if not 0 < seconds <= MAX_SECONDS:
             raise LocalError(f"--checkpoint-every is {seconds}. Give a number of seconds above 0.")
+        storage["every_seconds"] = math.ceil(seconds)
+    if storage:
         checkpoint = job.spec.checkpoint.model_dump() if job.spec.checkpoint else {"uri": str(directory)}
-        flags["checkpoint"] = {**checkpoint, "every_seconds": math.ceil(seconds)}
+        flags["checkpoint"] = checkpoint | storage
     job.spec = revised(job.spec, **{name: value for name, value in flags.items() if value is not None})
     return job

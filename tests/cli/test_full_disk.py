@@ -112,6 +112,17 @@ def test_a_stop_names_the_older_checkpoint_that_is_left(numpy_job, small_disk):
     assert finish(job.start()).digest == DIGEST
 
 
+def test_a_script_that_ends_on_a_full_disk_fails_its_job_with_the_cause(numpy_job, small_disk):
+    job = numpy_job(on=small_disk, backoffLimit=1).start()
+    train(job, 2)
+    fill_while_idle(job, small_disk)
+    finish(job, code=1)
+
+    shown = virtualflow("status", job.folder.path).stdout
+    assert shown.startswith("job: Failed") and "No space left" in shown.partition("\nFailed=True")[2]
+    assert "Traceback" not in said(job) and [path.name for path in temporary_files(job)] == ["job.json.reserve"]
+
+
 @pytest.mark.parametrize("temporary_too", [False, True])
 def test_a_job_that_stores_elsewhere_replaces_a_worker_and_succeeds(numpy_job, tmp_path, temporary_too):
     with tempfile.TemporaryDirectory(dir="/tmp") as short, mounted(Path(short)) as disk:

@@ -39,7 +39,15 @@ def test_never_starts_an_ended_job_afresh_and_keeps_its_files(numpy_job):
     assert contents(aside.output) == {"model": b"first"} and (aside.logs / "worker-0.log").read_text() == log
     assert f"digest: {first.digest}" in virtualflow("status", aside.path).stdout
     assert (first.digest, second.step) == (DIGEST, STEPS) and second.digest != DIGEST
-    assert job.folder.has_checkpoint() and "StartedOver" not in said(job)
+    assert job.folder.has_checkpoint()
+
+
+def test_the_flag_sets_resume_and_a_job_with_no_checkpoint_has_nothing_to_export(tmp_path):
+    ran = virtualflow("run", "--dir", tmp_path, "--virtual-nodes", 1, "--resume", "Never", "--", "true")
+    assert JobFolder(tmp_path).read().spec.checkpoint.resume == "Never", ran.stderr
+
+    exported = virtualflow("export", tmp_path, "-o", tmp_path / "model.weights.h5")
+    assert exported.returncode == 2 and "There is no checkpoint in" in exported.stderr
 
 
 def test_never_gives_the_next_job_a_later_folder_under_a_uri(numpy_job, tmp_path):
@@ -49,7 +57,7 @@ def test_never_gives_the_next_job_a_later_folder_under_a_uri(numpy_job, tmp_path
     checkpoints = contents(first / "checkpoints")
 
     assert finish(job.start()).digest == DIGEST
-    assert said(job).count("from step 0.") == 2
+    assert "resuming" not in job.log(0)
     older, newer = sorted((tmp_path / "store/default/job").iterdir())
     assert older == first and contents(first / "checkpoints") == checkpoints and contents(newer / "checkpoints")
 
@@ -60,7 +68,7 @@ def test_never_passes_over_checkpoints_whose_job_file_is_gone(numpy_job):
     job.folder.job_path.unlink()
 
     assert finish(job.start()).digest == DIGEST
-    assert said(job).count("from step 0.") == 2 and list(job.folder.earlier.glob("*/checkpoints/*.vfckpt"))
+    assert "resuming" not in job.log(0) and list(job.folder.earlier.glob("*/checkpoints/*.vfckpt"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])

@@ -1,0 +1,135 @@
+"""One brief run of the script, as a local job."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+from virtualflow.worker.probe import PROBE_VARIABLE, Observation, Probe
+from virtualflow_api.status import JobStatus, Phase
+from virtualflow_operator.local.folder import JobFolder, LocalError
+from virtualflow_operator.local.processes import WorkerProcess
+
+MAX_COPIED_MEGABYTES = 500
+_SCRIPTS_NODES = re.compile(r"The script has virtual_nodes=(\d+), but the job has")
+_NO_WARNINGS = ("Complete", "Failed", "WorkersReady", "WorkerRefused", "Slow", "CatchingUp")
+
+
+@dataclass(frozen=True)
+class Trial:
+    observations: list[Observation]
+    failure: str | None
+    warnings: list[str]
+
+
+class Trials:
+    def __init__(self, arguments: Namespace, directory: Path) -> None:
+        self._arguments = arguments
+        self._directory = directory / "trial"
+        self._virtual_nodes = arguments.virtual_nodes
+        """None until the script has said."""
+
+    def run_undisturbed(self) -> Trial:
+        trial = self.run([])
+        if self._virtual_nodes is None and (said := _SCRIPTS_NODES.search(trial.failure or "")):
+            self._virtual_nodes = int(said[1])
+            trial = self.run([])
+        if trial.failure:
+            raise LocalError(
+                f"The script fails even undisturbed, so it cannot be checked: {trial.failure}\nIt was cut to "
+                f"{self._arguments.epochs} epochs of {self._arguments.steps} steps (--epochs, --steps)"
+                + ("." if self._arguments.in_place else ", and ran in a copy of this folder (--in-place).")
+            )
+        return trial
+
+    def run(self, takeovers: list[tuple[int, int]]) -> Trial:
+        """Each has the same paths, since a script may keep them in its state."""
+        arguments, nodes = self._arguments, 2 if self._virtual_nodes is None else self._virtual_nodes
+        if nodes < 2:
+            raise LocalError(f"With {nodes} virtual node no second worker can join. Use at least 2.")
+        shutil.rmtree(self._directory, ignore_errors=True)
+        self._directory.mkdir()
+        probe = Probe(folder=self._directory, epochs=arguments.epochs, steps=arguments.steps, takeovers=takeovers)
+        folder, log = JobFolder(self._directory / "run"), self._directory / "runner.log"
+        flags = ["--dir", folder.path, "--replicas", 2 if takeovers else 1, "--virtual-nodes", nodes]
+        with log.open("wb") as errors:
+            runner = subprocess.Popen(
+                [sys.executable, "-m", "virtualflow_cli", "run", *map(str, flags), "--", *arguments.command],
+                cwd=None if arguments.in_place else _copy_working_folder(self._directory / "files"),
+                env=os.environ | {PROBE_VARIABLE: probe.model_dump_json()},
+                stdout=subprocess.DEVNULL,
+                stderr=errors,
+                start_new_session=True,
+            )
+        try:
+            status = _follow(runner, folder)
+        finally:
+            runner.kill()
+            runner.wait()
+            for process in WorkerProcess.adopt_all(folder):
+                process.remove()
+        failure = None if status.phase == Phase.SUCCEEDED else _failure(status) or log.read_text(errors="replace")
+        warnings = [c.message for c in status.conditions if c.status == "True" and c.type not in _NO_WARNINGS]
+        return Trial(self._observations(), failure, warnings)
+
+    def _observations(self) -> list[Observation]:
+        lines = [line for path in self._directory.glob("*.jsonl") for line in path.read_bytes().split(b"\n")[:-1]]
+        return sorted(map(Observation.model_validate_json, lines), key=lambda seen: (seen.call, seen.tick, seen.worker))
+
+
+def _follow(runner: subprocess.Popen[bytes], folder: JobFolder) -> JobStatus:
+    """Until the job ends, or first has a failure that it would retry."""
+    status, stalled = JobStatus(), False
+    while True:
+        ended = runner.poll() is not None
+        with contextlib.suppress(LocalError):  # The job may not have been written yet.
+            status = folder.read().status
+        if ended or _failure(status):
+            return status
+        if not stalled and (stall := status.condition("NoProgress")):
+            stalled = True
+            print(f"Still waiting. {stall.message}", flush=True)
+        time.sleep(0.1)
+
+
+def _failure(status: JobStatus) -> str | None:
+    failed = (c.message for c in status.conditions if c.type == "Failed" or c.reason == "CannotStart")
+    return status.last_failure or next(failed, None)
+
+
+def _copy_working_folder(parent: Path) -> Path:
+    """So that a barely trained model overwrites none that was saved here. What lies beside the folder is linked."""
+    here, copied = Path.cwd(), 0
+    copy = parent / (here.name or "root")
+    copy.mkdir(parents=True)
+
+    def copy_file(source: str, target: str) -> None:
+        nonlocal copied
+        if (copied := copied + os.path.getsize(source)) > MAX_COPIED_MEGABYTES * 1e6:
+            raise LocalError(
+                f"The script runs in a copy of this folder, which holds over {MAX_COPIED_MEGABYTES} MB. With "
+                "--in-place it runs here, and whatever it saves overwrites your files."
+            )
+        if os.path.isfile(source):
+            shutil.copy2(source, target)
+
+    def link_tools(folder: str, names: list[str]) -> list[str]:
+        paths = [Path(folder, name) for name in names]
+        linked = [p for p in paths if p.name == ".git" or (p / "pyvenv.cfg").exists() or p == parent.parent.parent]
+        (target := copy / Path(folder).relative_to(here)).mkdir(exist_ok=True)
+        for path in linked:
+            (target / path.name).symlink_to(path)
+        return [path.name for path in linked]
+
+    shutil.copytree(here, copy, symlinks=True, ignore=link_tools, copy_function=copy_file, dirs_exist_ok=True)
+    with contextlib.suppress(PermissionError):
+        for sibling in here.parent.iterdir():
+            if sibling.name != copy.name:
+                (parent / sibling.name).symlink_to(sibling)
+    return copy
