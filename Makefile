@@ -12,7 +12,7 @@ VERSION_TESTS := $(addprefix tests/trainer/,compat engines/test_collectives.py \
 	$(addprefix step/test_xla.py::test_,a_cnn_with_max_pooling_is_compiled_and_matches_keras repeated_rows_give_what_merged_rows_give)) \
 	tests/jobs/test_released_formats.py
 
-.PHONY: install demo test test-slow test-long test-gpu test-versions test-cluster simulate lint crds reference
+.PHONY: install demo test test-slow test-long test-gpu test-versions test-oldest test-newest test-cluster simulate lint crds reference
 
 install: $(INSTALLED)
 
@@ -49,9 +49,10 @@ test-long: $(INSTALLED)
 test-gpu: .venv-cuda/.installed
 	.venv-cuda/bin/python $(PYTEST) tests/gpu $(PYTEST_ARGS)
 
-test-versions: .venv-oldest/.installed .venv-newest/.installed
-	.venv-oldest/bin/python $(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
-	.venv-newest/bin/python $(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/.installed
+	.venv-$*/bin/python $(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
 
 test-cluster: $(INSTALLED)
 	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
