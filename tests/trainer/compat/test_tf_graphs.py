@@ -15,26 +15,25 @@ def test_operations_are_found_in_a_function_in_a_branch_in_a_loop():
     assert ("Sin", "deep") in set(tf_graphs.nested_operations(graph))
 
 
-def test_branches_are_told_from_loops_and_nested_functions():
-    answers = {}
-
+def test_loops_give_their_counts_through_branches_but_not_through_a_function():
     def traced(x):
         outer = tf.compat.v1.get_default_graph()
 
-        def note(place):
-            answers[place] = tf_graphs.only_branches_between(tf.compat.v1.get_default_graph(), outer)
+        def counters():
+            return tf_graphs.loop_counters(tf.compat.v1.get_default_graph(), outer)
+
+        def in_function():
+            assert counters() is None
             return x
 
-        def in_branch(function):
-            return tf.cond(x > 0, function, lambda: x)
+        def inner_loop(_):
+            return tf.map_fn(lambda _: tf.cond(x > 0, lambda: tf.stack(counters()), lambda: tf.range(2)), tf.range(2))
 
-        note("top")
-        in_branch(lambda: in_branch(lambda: note("two branches")))
-        tf.while_loop(lambda x: x > 1, lambda x: [in_branch(lambda: note("branch in a loop"))], [x])
-        tf.function(lambda: note("function"), autograph=False)()
+        assert counters() == []
+        tf.function(in_function, autograph=False)()
+        return tf.map_fn(inner_loop, tf.range(2))
 
-    trace(traced, tf.TensorSpec([]))
-    assert answers == {"top": True, "two branches": True, "branch in a loop": False, "function": False}
+    assert trace(traced, tf.TensorSpec([]))(1.0).numpy().tolist() == [[[0, 0], [1, 0]], [[0, 1], [1, 1]]]
 
 
 def test_the_functions_of_all_datasets_that_feed_one_are_found():

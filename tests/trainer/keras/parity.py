@@ -51,14 +51,14 @@ def assert_same_weights(ours, theirs, tolerance=1e-5):
         np.testing.assert_allclose(left, right, atol=tolerance, rtol=0)
 
 
-def assert_like_keras(build, *data, virtual_nodes=6, tolerance=1e-5, callbacks=list, **options):
+def assert_like_keras(build, *data, virtual_nodes=6, tolerance=1e-5, callbacks=list, only_ours=(), **options):
     """With the defaults, nodes get 3 or 2 rows, and the last batch leaves half of them empty."""
     options = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0} | options
     models = twins(build)
     theirs = next(models)
     expected = theirs.fit(*data, callbacks=callbacks(), **options)
     ours = next(models)
-    history = vf.fit(ours, *data, virtual_nodes=virtual_nodes, callbacks=callbacks(), **options)
+    history = vf.fit(ours, *data, virtual_nodes=virtual_nodes, callbacks=callbacks(), **dict(only_ours), **options)
     assert_same_weights(ours, theirs, tolerance)
     assert history.epoch == expected.epoch
     assert history.history.keys() == expected.history.keys()

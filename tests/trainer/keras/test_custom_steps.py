@@ -36,24 +36,25 @@ class Gan(keras.Model):
     def train_step(self, data):
         noise, real = data
         if self.seeds:
-            noise = keras.random.normal(ops.shape(noise), seed=self.seeds)
+            noise = keras.random.normal(ops.shape(noise), seed=self.seeds) + tf.random.uniform(tf.shape(noise))
         with tf.GradientTape() as tape:
             fake = self.generator(noise)
             critic_loss = ops.mean(ops.softplus(self.critic(fake)) + ops.softplus(-self.critic(real)))
         weights = self.critic.trainable_weights
-        vf.apply_gradients(self.critic_optimizer, zip(tape.gradient(critic_loss, weights), weights, strict=True))
+        self.critic_optimizer.apply_gradients(zip(tape.gradient(critic_loss, weights), weights, strict=True))
         with tf.GradientTape() as tape:
             generator_loss = ops.mean(ops.softplus(-self.critic(self.generator(noise))))
         weights = self.generator.trainable_weights
-        vf.apply_gradients(self.generator_optimizer, zip(tape.gradient(generator_loss, weights), weights, strict=True))
+        self.generator_optimizer.apply(tape.gradient(generator_loss, weights), weights)
         for average, weight in zip(self.average.weights, weights, strict=True):
             average.assign(0.5 * average + 0.5 * weight)
         self.tracker.update_state(critic_loss)
         return {"critic": self.tracker.result(), "generator": generator_loss}
 
 
-def test_a_gan_with_two_optimizers_matches_keras():
+def test_a_gan_with_two_optimizers_matches_keras(capfd):
     assert_like_keras(Gan, X, VALUES)
+    assert "couples" not in "".join(capfd.readouterr())
 
 
 def test_a_gan_keeps_its_bits_through_interruptions_between_its_updates_and_a_replaced_worker():
@@ -94,17 +95,47 @@ def test_a_loop_of_ones_own_weighted_by_tokens_matches_keras():
     assert_same_weights(ours, theirs)
 
 
-def test_steps_that_would_differ_from_the_whole_batchs_are_refused():
-    class Masked(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                loss = self.compute_loss(y=data[1], y_pred=self(data[0]))
-            vf.apply_gradients(self.optimizer, zip(tape.gradient(loss, self.weights), self.weights, strict=True))
+class Unchanged(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data)
 
-    masked = Masked(tagger().layers)
-    masked.compile("sgd", "sparse_categorical_crossentropy")
-    with pytest.raises(FatalError, match=r"masked.*weight="):
-        vf.fit(masked, TOKENS, TOKENS, virtual_nodes=2)
+
+def with_own_step(model, loss, **compiled):
+    own = Unchanged(model.layers)
+    own.compile(keras.optimizers.SGD(0.1), loss, **compiled)
+    return own
+
+
+def test_an_unchanged_step_with_a_masked_loss_matches_keras():
+    assert_like_keras(lambda: with_own_step(tagger(), "sparse_categorical_crossentropy"), TOKENS, TOKENS)
+
+
+def test_an_unchanged_step_with_dice_and_a_scaled_loss_matches_keras():
+    def build():
+        model = with_own_step(regressor(layers.Activation("sigmoid")), "dice")
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01)), "dice")
+        return model
+
+    assert_like_keras(build, X, np.abs(VALUES) + 2)
+
+
+@pytest.mark.parametrize("noise", [0, 0.2])
+def test_a_step_that_compares_examples_is_warned_of(noise, capfd):
+    model = regressor(layers.Dropout(noise))
+
+    def step(batch):
+        with tf.GradientTape() as tape:
+            similarities = model(batch[0], training=True) @ ops.transpose(batch[1])
+            loss = ops.mean(ops.logsumexp(similarities, 1) - tf.linalg.diag_part(similarities))
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    vf.train(step, X, VALUES, state=[model, model.optimizer], virtual_nodes=2, verbose=0)
+    assert "couples the examples" in "".join(capfd.readouterr())
+
+
+def test_steps_that_would_differ_from_the_whole_batchs_are_refused():
+    with pytest.raises(FatalError, match="is summed"):
+        vf.fit(with_own_step(regressor(), keras.losses.MeanSquaredError("sum")), X, VALUES, virtual_nodes=2)
     model = tagger()
     with pytest.raises(FatalError, match="global_clipnorm"):
         vf.train(own_step(model, clipped=True), TOKENS, TOKENS, state=[model])

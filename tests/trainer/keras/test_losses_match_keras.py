@@ -139,24 +139,8 @@ def test_an_overridden_compute_loss():
     assert_like_keras(build, X, VALUES)
 
 
-def test_a_contrastive_loss_runs_with_a_warning(capfd):
-    def contrastive(y_true, y_pred):
-        similarities = y_true @ ops.transpose(y_pred)
-        return ops.mean(ops.logsumexp(similarities, 1) - ops.sum(y_true * y_pred, 1))
-
-    vf.fit(regressor(loss=contrastive), X, VALUES, virtual_nodes=2, verbose=0)
-    assert "contrastive couples the examples" in "".join(capfd.readouterr())
-
-
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (lambda: regressor(loss=lambda y, p: ops.sqrt(ops.mean((y - p) ** 2))), "Return a value for each example"),
-        (lambda: regressor(Penalty(lambda x: ops.sum(x**2) + ops.mean(x**2))), "adds a sum over the batch to a mean"),
-    ],
-)
-def test_a_loss_that_does_not_split_is_refused_before_the_first_step(build, message):
-    model = build()
-    with pytest.raises(FatalError, match=message):
+def test_a_sum_and_a_mean_in_one_added_loss_are_refused_before_the_first_step():
+    model = regressor(Penalty(lambda x: ops.sum(x**2) + ops.mean(x**2)))
+    with pytest.raises(FatalError, match="adds a sum over the batch to a mean"):
         vf.fit(model, X, VALUES, virtual_nodes=2)
     assert model.optimizer.iterations.numpy() == 0

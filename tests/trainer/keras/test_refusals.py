@@ -34,24 +34,9 @@ class Largest(keras.Metric):
         return self.value
 
 
-class Unported(keras.Sequential):
-    def train_step(self, data):
-        return super().train_step(data)
-
-
-def unported():
-    model = Unported([layers.Dense(2)])
-    model.compile("adam", "mse")
-    return model
-
-
 class OwnFit(keras.Sequential):
     def fit(self, x, y):
         return super().fit(2 * x, y)
-
-
-class Task(OwnFit):
-    preprocess_samples = preprocessor = abs
 
 
 def stateful():
@@ -60,19 +45,22 @@ def stateful():
     return model
 
 
-def in_a_loop(layer, x):
-    return tf.map_fn(lambda row: keras.random.normal([6]), x)
+@tf.function
+def branching(x):
+    return tf.random.normal([]) if tf.reduce_sum(x) > 0 else 0.0
+
+
+def generator_in_model():
+    generator = tf.random.Generator.from_seed(1)
+    return regressor(Calls(lambda _, x: generator.normal([])))
 
 
 REFUSED = {
-    r"tf\.random\.normal.*keras\.random": lambda: regressor(Calls(lambda _, x: tf.random.normal(tf.shape(x)))),
-    r"tf\.random\.uniform": lambda: regressor(Calls(lambda _, x: tf.map_fn(lambda row: tf.nn.dropout(row, 0.5), x))),
-    "inside a loop": lambda: regressor(Calls(in_a_loop)),
+    r"tf\.random\.normal.*branches on a tensor": lambda: regressor(Calls(lambda _, x: branching(x))),
+    r"tf\.random\.Generator.*functions of tf\.random": generator_in_model,
     "aggregation=": lambda: regressor(Calls(lambda layer, x: layer.state.assign_add(ops.sum(x)))),
     "largest does not keep sums": lambda: regressor(metrics=[Largest()]),
-    r"vf\.apply_gradients": unported,
     r"overrides fit\(\)": OwnFit,
-    "model.preprocessor = None": Task,
     "stateful=True": stateful,
     "run_eagerly": lambda: regressor(run_eagerly=True),
     "not compiled": lambda: keras.Sequential([layers.Dense(2)]),
@@ -84,6 +72,13 @@ def test_a_model_that_cannot_work_is_refused_before_the_first_step(message):
     with pytest.raises(FatalError, match=message):
         vf.fit(REFUSED[message](), X, VALUES, virtual_nodes=2)
     assert runtime.current().calls == 0
+
+
+def test_backup_and_restore_is_left_to_the_job(tmp_path, capfd):
+    backup = keras.callbacks.BackupAndRestore(tmp_path / "backup", delete_checkpoint=False)
+    assert vf.fit(regressor(), X, VALUES, epochs=2, callbacks=[backup], verbose=0).epoch == [0, 1]
+    assert not list(tmp_path.iterdir())
+    assert "this run keeps no checkpoints" in "".join(capfd.readouterr())
 
 
 def test_a_callback_may_not_compile_the_model_again():
@@ -111,7 +106,6 @@ def test_state_with_an_aggregation_is_combined_as_asked():
         ({"stages": 9}, "stages is 9"),
         ({"y": VALUES[:3]}, r"\[35, 3\] rows"),
         ({"x": X.tolist()}, "must be arrays"),
-        ({"callbacks": [keras.callbacks.BackupAndRestore("unused")]}, "spec.checkpoint"),
     ],
 )
 def test_arguments_that_cannot_work_are_refused(options, message):

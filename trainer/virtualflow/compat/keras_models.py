@@ -80,6 +80,10 @@ def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return masking.get_keras_mask(tensor)
 
 
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
+    masking.set_keras_mask(tensor, mask)
+
+
 def copy_mask(source: tf.Tensor, target: tf.Tensor) -> None:
     """A mask belongs to one Python object, so the result of a TensorFlow operation has none."""
-    masking.set_keras_mask(target, masking.get_keras_mask(source))
+    set_mask(target, mask_of(source))

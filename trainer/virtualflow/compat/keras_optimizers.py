@@ -1,7 +1,7 @@
 """The inner steps of a Keras optimizer's `apply`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -60,3 +60,31 @@ def update_steps_wrapped(
 def assign_sub_wrapped(optimizer: keras.Optimizer, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
     """Runs `wrapper(assign_sub, variable, change)` in its place. Assumes that plain SGD's is a sparse `assign_sub`."""
     return replaced(optimizer, "assign_sub", partial(wrapper, optimizer.assign_sub))
+
+
+@contextmanager
+def updates_offered(take: Callable[[keras.Optimizer, GradientPairs], bool]) -> Iterator[None]:
+    """For all optimizers and threads, `apply` does nothing if `take(optimizer, pairs)` is true.
+
+    Assumes that `apply_gradients` calls `apply`.
+    """
+
+    def offering(apply: Callable[..., None]) -> Callable[..., None]:
+        def offer(self: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> None:
+            variables = self._trainable_variables if trainable_variables is None else trainable_variables
+            if len(grads) != len(variables) or not take(self, list(zip(grads, variables, strict=True))):
+                apply(self, grads, trainable_variables)
+
+        return offer
+
+    kinds = [kind for kind in keras.Optimizer.__mro__ if "apply" in vars(kind)]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    originals = {kind: vars(kind)["apply"] for kind in kinds if "apply" in vars(kind)}
+    try:
+        for kind, apply in originals.items():
+            kind.apply = offering(apply)
+        yield
+    finally:
+        for kind, apply in originals.items():
+            kind.apply = apply

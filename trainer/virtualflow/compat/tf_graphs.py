@@ -16,13 +16,19 @@ def nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
             yield node.op, node.name
 
 
-def only_branches_between(inner: tf.Graph, outer: tf.Graph) -> bool:
-    """Whether `inner` is `outer` or lies in it within `tf.cond` alone, so that it runs at most once for each run."""
+def loop_counters(inner: tf.Graph, outer: tf.Graph) -> list[tf.Tensor] | None:
+    """For each loop between `outer` and `inner`, the turns that it has made. None if a `tf.function` lies between.
+
+    Assumes that the count is the first argument of a loop's body and of its condition.
+    """
+    counters = []
     while inner is not outer and inner is not None:
-        if type(inner).__name__ != "CondBranchFuncGraph":
-            return False
+        if type(inner).__name__ in ("WhileBodyFuncGraph", "WhileCondFuncGraph"):
+            counters.append(inner.get_operations()[0].outputs[0])
+        elif type(inner).__name__ != "CondBranchFuncGraph":
+            return None
         inner = getattr(inner, "outer_graph", None)
-    return True
+    return counters
 
 
 def dataset_graphs(dataset: tf.data.Dataset) -> Iterator[tf.Graph]:

@@ -15,6 +15,9 @@ PRIVATE_NAMES = {
     "tensorflow.python.eager.core": "_NotOkStatusException _status_to_exception",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
     "tensorflow.python.framework.config": "disable_op_determinism",
+    "tensorflow.python.ops.gen_image_ops": "sample_distorted_bounding_box_v2",
+    "tensorflow.python.ops.gen_random_ops": "random_uniform random_uniform_int random_standard_normal "
+    "truncated_normal random_shuffle multinomial random_gamma random_poisson_v2",
     "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",
     "tensorflow.python.ops.nn_ops": "_sparse_softmax_cross_entropy_with_rank_2_logits",
     "tensorflow": "Operation._set_device data.Dataset._inputs data.Dataset._functions "

@@ -14,7 +14,7 @@ from virtualflow.data.indexed import Indexes, Table
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Layout, Leaves, leaves_of, spec_of, standard
 from virtualflow.step.graphs import refuse_hidden_state
-from virtualflow.step.node_scope import SeededScope
+from virtualflow.step.seeded_scope import SeededScope
 from virtualflow.step.streams import Stream
 
 _IN_FLIGHT = 16

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from virtualflow import runtime
 from virtualflow.codec import Tree
 from virtualflow.compat.keras_callbacks import set_batch_count
 from virtualflow.errors import FatalError
@@ -13,7 +14,6 @@ from virtualflow.keras.object_state import ObjectState
 from virtualflow.keras.state import optimizers_of
 from virtualflow.task import Group
 
-_REFUSED = ("BackupAndRestore", "OrbaxCheckpoint")
 _CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor
 _SPANS = {f"on_{span}_{edge}": (span, edge) for span in ("train", "epoch", "test") for edge in ("begin", "end")}
 
@@ -57,6 +57,17 @@ def _trained_variables(model: keras.Model) -> set[int]:
     return {*map(id, (*model.variables, *slots, *(v for metric in model.metrics for v in metric.variables)))}
 
 
+def _warn_unless_backed_up() -> None:
+    """A job's checkpoints do the work of `BackupAndRestore`, and restore far more than it would."""
+    job = runtime.current()
+    if not (job.worker and job.worker.config.storage):
+        job.warn(
+            "NoBackup",
+            "BackupAndRestore does nothing in vf.fit, and this run keeps no checkpoints. Start it with "
+            "`virtualflow run`, or give its job a spec.checkpoint.",
+        )
+
+
 class Callbacks:
     def __init__(self, given: Any, model: keras.Model, verbose: int | str, history: bool, **params: Any) -> None:
         given = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
@@ -78,9 +89,11 @@ class Callbacks:
 
     def _adopt(self, callback: keras.callbacks.Callback, model: keras.Model, params: dict[str, Any]) -> Any:
         """Returns what to call for a hook."""
-        for kind in type(callback).__mro__:
-            if kind.__name__ in _REFUSED:
-                raise FatalError(f"{kind.__name__} would fight the job's own checkpoints. Use spec.checkpoint instead.")
+        if any(kind.__name__ == "OrbaxCheckpoint" for kind in type(callback).__mro__):
+            raise FatalError("OrbaxCheckpoint would fight the job's own checkpoints. Use spec.checkpoint instead.")
+        if isinstance(callback, keras.callbacks.BackupAndRestore):
+            _warn_unless_backed_up()
+            return lambda hook, *arguments: None
         callback.set_params(params)
         if isinstance(callback, _CHIEF_ONLY):
             self._on_chief.append(_OnChief(callback, model, self._batches))

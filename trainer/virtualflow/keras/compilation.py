@@ -8,12 +8,13 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.compat.attachments import attached_or_set
+from virtualflow.compat.attachments import attached, attached_or_set
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_models import all_layers, made_under_strategy
 from virtualflow.errors import FatalError
 from virtualflow.keras.batch_norm import check_batch_norm
-from virtualflow.keras.custom_steps import check_losses_are_means, overridden_step
+from virtualflow.keras.custom_step_trials import check_losses_are_means, check_rows_are_separate
+from virtualflow.keras.custom_steps import overridden_step, rules_of_overridden_step
 from virtualflow.keras.decomposition import find_rules
 from virtualflow.keras.objective import Objective, overrides
 from virtualflow.keras.out_of_memory import node_sample, out_of_memory
@@ -89,10 +90,11 @@ def compiled_step(
     model: keras.Model, kind: str, source: Source, virtual_nodes: int, class_weight: Mapping[int, float] | None = None
 ) -> CompiledStep:
     """`kind` is train or test."""
+    whole_batch_loss = bool(attached(model, "whole_batch_loss"))
 
     def make() -> CompiledStep:
         layout, sample = source.layout, node_sample(source, virtual_nodes)
-        objective = Objective(model, kind == "train", virtual_nodes, class_weight)
+        objective = Objective(model, kind == "train", virtual_nodes, class_weight, whole_batch_loss)
         is_custom = overrides(model, f"{kind}_step")
         function: StepFunction = partial(overridden_step, objective) if is_custom else objective
 
@@ -102,17 +104,18 @@ def compiled_step(
         if not is_custom and objective.training and model.optimizer is None:
             raise FatalError("The model has no optimizer. Pass one to model.compile().")
         step = compile(compiler_for(model))
-        if is_custom and virtual_nodes > 1 and step.optimizers:
-            check_losses_are_means(step, source)
-        if not is_custom and (rules := find_rules(objective, source)):
+        if rules := rules_of_overridden_step(objective, step) if is_custom else find_rules(objective, source):
             objective.rules = rules
             step = compile(compiler_for(model))
+        if is_custom and virtual_nodes > 1 and step.optimizers:
+            check_losses_are_means(step, source)
+            check_rows_are_separate(model, step, source)
         if objective.training:
             check_batch_norm(model, source.batch_size, virtual_nodes)
         step.check_settings = TracedSettings(model, partial(compile, PLAIN)).check
         return step
 
-    settings = source.layout, virtual_nodes, dict(class_weight or {}), getattr(model, "optimizer", None)
+    settings = source.layout, virtual_nodes, dict(class_weight or {}), getattr(model, "optimizer", None), whole_batch_loss
     try:
         return cached_trace(model, kind, settings, make)
     except tf.errors.ResourceExhaustedError as error:

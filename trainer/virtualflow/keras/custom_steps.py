@@ -4,22 +4,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.compat.keras_optimizers import GradientPairs, updates_offered
 from virtualflow.errors import FatalError
-from virtualflow.keras.objective import Objective, Term
-from virtualflow.step.batch import Batch, Source, gather, rows_of
+from virtualflow.keras.objective import Objective, Rule, Term
 from virtualflow.step.compiled import CompiledStep
 from virtualflow.step.node_scope import NodeScope, Update, current_node
-from virtualflow.step.streams import Stream
-
-_REPEATS = 8
 
 
 def apply_gradients(optimizer: keras.Optimizer, grads_and_vars: Iterable[tuple[Any, Any]], weight: Any = None) -> None:
-    """Takes the place of `optimizer.apply_gradients` in a custom step, and is the same as it outside a `vf` call.
+    """`optimizer.apply_gradients`, with a `weight` for use in a custom step.
 
     The gradients must be those of a mean over the examples that the step was given. They are averaged over the virtual
     nodes and applied once; the code that follows sees the updated weights. If the loss is a mean over something else,
@@ -31,7 +27,7 @@ def apply_gradients(optimizer: keras.Optimizer, grads_and_vars: Iterable[tuple[A
         optimizer.apply_gradients(pairs)
         return
     if not node.at_top_level:
-        raise FatalError("vf.apply_gradients is called in a branch, a loop or a nested tf.function. Call it outside.")
+        raise FatalError("Gradients are applied in a branch, a loop or a nested tf.function. Apply them outside it.")
     gradients = [g if g is None or isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g) for g, _ in pairs]
     for gradient in gradients:
         if gradient is not None and "clip_by_" in gradient.name and "gradient" not in gradient.name:
@@ -51,44 +47,52 @@ def _weighted(gradient: Any, share: tf.Tensor) -> Any:
     return tf.math.multiply_no_nan(gradient, tf.cast(share, gradient.dtype))
 
 
-def check_losses_are_means(step: CompiledStep, source: Source) -> None:
-    """On the same rows repeated, the gradient of a mean stays as it is or loses noise, and that of a sum grows."""
-    leaves = source.sample(2)
-
-    def norms(times: int) -> Any:
-        batch = Batch.whole([gather(leaf, np.tile(np.arange(rows_of(leaves)), times)) for leaf in leaves], 1)
-        return np.mean([step.gradient_norms(batch, Stream((draw,))) for draw in range(3)], axis=0)
-
-    for once, repeated in zip(norms(1), norms(_REPEATS), strict=True):
-        if repeated > 2 * once:
-            message = (
-                f"A gradient of the step grows {repeated / once:.1f}-fold when its rows are repeated {_REPEATS} times, "
-                "so its loss seems to be a sum, or divided by a constant. vf.apply_gradients needs a mean over the "
-                "rows that the step is given: use ops.mean, and multiply by the global batch size if you want the sum."
-            )
-            if np.isclose(repeated, _REPEATS * once, rtol=0.05):
-                raise FatalError(message)
-            runtime.current().warn("SummedLoss", message)
+def _take_update(optimizer: keras.Optimizer, pairs: GradientPairs) -> bool:
+    if is_in_step := current_node() is not None:
+        apply_gradients(optimizer, pairs)
+    return is_in_step
 
 
 def overridden_step(objective: Objective, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
-    """Runs the model's own step, and checks that the compiled losses that it uses are means over examples."""
+    """Runs the model's own step, in which every compiled loss that is used must combine as a mean over examples."""
     model = objective.model
-    terms: list[Term] = []
+    objective.terms = []
 
-    def note(term: Term) -> tf.Tensor:
-        terms.append(term)
+    def as_mean(term: Term) -> tf.Tensor:
+        index = len(objective.terms)
+        objective.terms.append(term)
+        if objective.rules.get(index) == "ratio" and term.ratio:
+            numerator, count = term.ratio
+            return tf.math.divide_no_nan(numerator, node.total(count)) / tf.cast(node.share, count.dtype)
+        if term.trusted or not term.call or objective.virtual_nodes == 1:
+            return term.value
+        if objective.takes_whole(index) or (term.of_keras and term.rule is None):
+            if not node.updates:
+                return objective.on_whole_batch(node, *term.call)
+            runtime.current().warn(
+                "CoupledLoss", f"{term.name} comes after an update, so it sees one virtual node's examples at a time."
+            )
         return term.value
 
     if objective.class_weight:
         data = objective.unpack(data)
-    with objective.passing_losses_through(note):
+    with objective.passing_losses_through(as_mean), updates_offered(_take_update):
         logs: Mapping[str, Any] | None = (model.train_step if objective.training else model.test_step)(data)
-    odd = [term.name for term in terms if term.trusted and term.rule != "mean"]
-    if odd and objective.virtual_nodes > 1:
-        problem = f"{odd[0]} is masked, weighted or summed, but a custom step's results are averaged by examples. "
-        if not objective.training:
-            runtime.current().warn("CoupledMetric", problem + "Track it with sample_weight=, or remove test_step.")
-        elif node.updates and all(update.denominator is None for update in node.updates):
-            raise FatalError(problem + "Make it a mean, and pass what it is divided by to vf.apply_gradients(weight=).")
     return logs
+
+
+def rules_of_overridden_step(objective: Objective, step: CompiledStep) -> dict[int, Rule]:
+    """For a step that has been traced: the compiled losses that are divided by a mask or by weights."""
+    odd = {index: term for index, term in enumerate(objective.terms) if term.trusted and term.rule != "mean"}
+    if not odd or objective.virtual_nodes == 1 or step.has_denominators:
+        return {}
+    if not step.optimizers:
+        runtime.current().warn(
+            "CoupledMetric",
+            f"{odd[min(odd)].name} is masked, weighted or summed, but a custom step's results are averaged by "
+            "examples. Track it with sample_weight=, or remove test_step.",
+        )
+        return {}
+    if summed := [term.name for term in odd.values() if term.rule == "sum"]:
+        raise FatalError(f"{summed[0]} is summed, but a custom step's gradients are averaged. Make it a mean.")
+    return dict.fromkeys(odd, "ratio")

@@ -29,10 +29,16 @@ from virtualflow.step.function import trace
 from virtualflow.step.node_scope import PLACE, NodeScope
 
 _ROWS = 8
-_COUPLED = (
-    "{} couples the examples of a batch. Like batch normalization, it sees one virtual node's examples at a time, "
-    "so virtual_nodes changes its meaning. The result still does not depend on the workers."
-)
+
+
+def warn_of_coupling(name: str, is_movable: bool) -> None:
+    """`is_movable` tells whether it could be computed on the whole batch as it is."""
+    runtime.current().warn(
+        "CoupledLoss",
+        f"{name} couples the examples of a batch, but sees one virtual node's at a time, so virtual_nodes changes its "
+        f"meaning. To give it the whole batch, {'' if is_movable else 'make it a compiled loss and '}"
+        "pass whole_batch_loss=True to vf.fit.",
+    )
 
 
 @dataclass
@@ -128,6 +134,8 @@ class _Comparison:
 
     def rule(self, index: int, term: Term) -> Rule:
         value = self.whole.terms[index][0]
+        if term.rule == "whole":
+            return term.rule
         if not np.isfinite(value) or (value == 0 and term.rule is None):
             rule = term.rule or ("ratio" if term.ratio else "sum" if term.value.op.type == "Sum" else "mean")
             message = f"{term.name} is {value} on a trial batch, so it could not be checked. It is taken for a {rule}."
@@ -151,18 +159,17 @@ class _Comparison:
     def _coupled_rule(self, index: int, term: Term) -> Rule:
         once, twice, four_times = (self._repeated(index, times) for times in (1, 2, 4))
         mean, total = self._close(four_times, once), self._close(four_times, 4 * once)
-        if term.rule is None and mean and term.name.startswith("The loss"):
-            raise FatalError(
-                f"{term.name} returns one number for a batch, and it is not the mean or the sum of the numbers for the "
-                "batch's parts, so it cannot be split over virtual nodes. Return a value for each example or token, "
-                "mask with sample_weight or ignore_class, and give Dice and Tversky an axis. Or use virtual_nodes=1."
-            )
-        if term.rule is None and not (mean or total) and self._close(four_times + 2 * once, 3 * twice):
+        # Averaging the nodes would be no approximation of these, but another function, as it is for RMSE.
+        is_statistic = mean and term.name.startswith("The loss")
+        is_mixed = not (mean or total) and self._close(four_times + 2 * once, 3 * twice)
+        if term.rule is None and term.call and (is_statistic or is_mixed):
+            return "whole"
+        if term.rule is None and is_mixed:
             raise FatalError(
                 f"{term.name} adds a sum over the batch to a mean or a constant, and they split differently over "
                 "virtual nodes. Give each to add_loss by itself, or make the sum a mean."
             )
-        runtime.current().warn("CoupledLoss", _COUPLED.format(term.name))
+        warn_of_coupling(term.name, bool(term.call))
         return term.rule or ("sum" if total and not mean else "mean")
 
     def check(self, metric: keras.Metric) -> None:
@@ -207,7 +214,7 @@ def _shaken(model: keras.Model) -> Iterator[None]:
 
 
 def find_rules(objective: Objective, source: Source) -> dict[int, Rule]:
-    """For an objective that has been traced. Refuses, or warns of, what does not split."""
+    """For an objective that has been traced. Warns of, or refuses, what neither splits nor goes whole."""
     model = objective.model
     metrics = _doubtful_metrics(model)
     if objective.virtual_nodes == 1 or (all(term.trusted for term in objective.terms) and not metrics):
@@ -225,4 +232,5 @@ def find_rules(objective: Objective, source: Source) -> dict[int, Rule]:
         for metric in metrics:
             comparison.check(metric)
         rules = {index: comparison.rule(index, term) for index, term in doubtful}
-    return {index: rules[index] for index, term in doubtful if term.rule is None and rules[index] != "mean"}
+    news = {index: rules[index] for index, term in doubtful if term.rule in (None, "whole")}
+    return {index: rule for index, rule in news.items() if rule != "mean"}

@@ -43,13 +43,14 @@ def fit(
     virtual_nodes: int | None = None,
     seed: int | None = None,
     stages: Sequence[str] | int | None = None,
+    whole_batch_loss: bool = False,
 ) -> keras.callbacks.History:
     """Trains like `model.fit`, with each batch cut into `virtual_nodes` that the job's workers share.
 
     `batch_size` is the global batch. It and `virtual_nodes` default to the job's, and outside a job to 32 and 1. `seed`
     orders the examples and drives dropout; it defaults to that of `vf.init`. `stages` cuts the model over the
-    worker's devices: after the layers that it names, or into so many balanced parts. Every worker gets the whole
-    `History`.
+    worker's devices: after the layers that it names, or into so many balanced parts. `whole_batch_loss` gives a loss that
+    couples examples, such as a contrastive one, the whole batch. Every worker gets the whole `History`.
     """
     job = runtime.current()
     if not model.compiled:
@@ -87,6 +88,7 @@ def fit(
         )
         job.probe.count_fit()
 
+    attach(model, "whole_batch_loss", whole_batch_loss)
     place_stages(model, stages, sources["train"])
     steps = steps_per_epoch or sources["train"].batches
     all_callbacks = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
@@ -97,6 +99,7 @@ def fit(
     task.fingerprint |= schedule.fingerprint | {
         "shuffle": str(shuffle if isinstance(shuffle, str) else bool(shuffle)),
         "class_weight": describe_values(classes),
+        "whole_batch_loss": str(bool(whole_batch_loss)),
     }
     result = task.run()
     all_callbacks.stand_in_files(result["files"])

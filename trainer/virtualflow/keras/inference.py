@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from virtualflow import runtime
 from virtualflow.codec import Tree
-from virtualflow.compat.attachments import attached
+from virtualflow.compat.attachments import attach, attached
 from virtualflow.compat.keras_models import concat_predictions, evaluation_result
 from virtualflow.data.cursor import DataCursor
 from virtualflow.data.sources import Data
@@ -196,11 +196,15 @@ def evaluate(
     return_dict: bool = False,
     *,
     virtual_nodes: int | None = None,
+    whole_batch_loss: bool | None = None,
 ) -> Any:
     """Like `model.evaluate`, shared among the job's workers. Each gets the result.
 
-    `virtual_nodes` defaults to the job's, and outside a job to that of the model's last `vf.fit`.
+    `virtual_nodes` defaults to the job's, and outside a job to that of the model's last `vf.fit`. `whole_batch_loss`
+    is as in `vf.fit`, and defaults to what the model was last given.
     """
+    if whole_batch_loss is not None:
+        attach(model, "whole_batch_loss", whole_batch_loss)
     source, stream, virtual_nodes = _open(model, Data(x, y, sample_weight), batch_size, steps, virtual_nodes)
     if not model.compiled:
         raise FatalError("The model is not compiled. Call model.compile() before vf.evaluate().")

@@ -2,13 +2,15 @@
 
 Keras's loss is a sum of terms, each a numerator over a denominator: rows, valid tokens, or weights. A node's part of a
 term is its numerator over the whole batch's denominator. Rows are known in advance. Any other denominator is divided by
-after the sum if its term stands alone, and is otherwise added up first, in an exchange of its own.
+after the sum if its term stands alone, and is otherwise added up first, in an exchange of its own. A term
+that has no such form is computed on the whole batch, by `step.whole_batch`.
 """
 
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import keras
@@ -17,11 +19,13 @@ import tensorflow as tf
 from virtualflow.compat import keras_losses, keras_models
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.errors import FatalError
+from virtualflow.step.batch import Layout, leaves_of
 from virtualflow.step.graphs import are_distinct, as_ratio
 from virtualflow.step.node_scope import NodeScope, Update
+from virtualflow.step.whole_batch import over_batch
 
-Rule = Literal["mean", "sum", "ratio"]
-"""How nodes' values of a term combine: weighted by rows, added, or as summed numerators over summed denominators."""
+Rule = Literal["mean", "sum", "ratio", "whole"]
+"""How nodes' values of a term combine: by rows, added, as summed numerators over summed denominators, or not at all."""
 
 
 @dataclass
@@ -36,6 +40,9 @@ class Term:
     ratio: tuple[tf.Tensor, tf.Tensor] | None = None
     trusted: bool = False
     """Whether it is known to treat examples separately."""
+    call: tuple[Callable[..., tf.Tensor], tuple[Any, ...]] | None = None
+    """The function and the arguments that gave the value, if it could be given the whole batch's in their place."""
+    of_keras: bool = False
 
 
 def from_keras(thing: Any) -> bool:
@@ -52,7 +59,11 @@ def _opaque(name: str, value: tf.Tensor) -> Term:
     return Term(name, value, None, as_ratio(value))
 
 
-def _measure(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Term:
+def _measure(loss: keras.Loss, *arguments: Any) -> Term:
+    return replace(_with_denominator(loss, *arguments), call=(loss, arguments), of_keras=from_keras(loss))
+
+
+def _with_denominator(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Term:
     """Calls a loss, and finds what Keras divided it by."""
     mask = keras_models.mask_of(y_pred)
     with keras_losses.unreduced_values(loss) as seen:
@@ -110,8 +121,10 @@ class Objective:
     training: bool
     virtual_nodes: int
     class_weight: Mapping[int, float] | None = None
+    whole_batch_loss: bool = False
+    """Whether every term that might couple examples is computed on the whole batch, if it can be."""
     rules: dict[int, Rule] = field(default_factory=dict)
-    """By the index of the term, for those that have none of their own."""
+    """By the index of the term, in place of its own."""
     terms: list[Term] = field(default_factory=list)
     """Of the last trace."""
 
@@ -124,10 +137,10 @@ class Objective:
         def part(index: int, term: Term, alone: bool) -> tf.Tensor:
             nonlocal divisor
             self.terms.append(term)
-            rule = term.rule or self.rules.get(index, "mean")
+            rule = self.rules.get(index) or term.rule or "mean"
             if rule == "sum" or self.virtual_nodes == 1:
                 return term.value
-            if rule == "mean" or term.ratio is None:
+            if rule in ("mean", "whole") or term.ratio is None:
                 return term.value * tf.cast(node.share, term.value.dtype)
             numerator, count = term.ratio
             if not alone:
@@ -166,7 +179,7 @@ class Objective:
         model = self.model
         compiled = keras_losses.compiled_loss(model)
         if overrides(model, "compute_loss"):
-            return part(0, self._overridden(x, y, y_pred, weights), True)
+            return part(0, self._overridden(node, x, y, y_pred, weights), True)
         added = model.losses
         if compiled is None and not added:
             raise FatalError("The model has no loss to compute. Pass targets, and loss= to compile().")
@@ -174,13 +187,15 @@ class Objective:
 
         def take(term: Term) -> tf.Tensor:
             count = len(added) + len(keras_losses.output_losses(model))
+            if term.call and not term.trusted and self.takes_whole(len(parts)):
+                term = Term(term.name, self.on_whole_batch(node, *term.call), "mean", trusted=True)
             parts.append(part(len(parts), term, count == 1))
             return parts[-1]
 
         with self.passing_losses_through(take):
             total = [value for value in [compiled and compiled(y, y_pred, weights)] if value is not None]
         node.additive |= {id(metric.total) for metric in (compiled.metrics if compiled else ())}
-        penalties = sum(variable.regularizer is not None for variable in model.trainable_weights)
+        penalties = _count_regularizers(model)
         for index, value in enumerate(added):
             value = tf.reduce_sum(tf.cast(value, keras.config.floatx())) if value.shape.rank else value
             if index >= len(added) - penalties:
@@ -196,19 +211,43 @@ class Objective:
         """Makes the value of each loss that the model was compiled with `take(term)`."""
         return keras_losses.output_losses_wrapped(self.model, lambda *arguments: take(_measure(*arguments)))
 
-    def _overridden(self, x: Any, y: Any, y_pred: Any, weights: Any) -> Term:
-        def check(term: Term) -> tf.Tensor:
-            if term.rule == "ratio" and term.trusted and self.virtual_nodes > 1:
-                raise FatalError(
-                    f"{term.name} is divided by a mask or by weights inside an overridden compute_loss, which cannot "
-                    "be split over virtual nodes. Leave compute_loss alone, and add further terms with add_loss."
-                )
+    def takes_whole(self, index: int) -> bool:
+        return self.virtual_nodes > 1 and (self.whole_batch_loss or self.rules.get(index) == "whole")
+
+    def on_whole_batch(self, node: NodeScope, function: Callable[..., tf.Tensor], arguments: Any) -> tf.Tensor:
+        """`function` on all nodes' nested `arguments`, with their masks. Nodes combine the result as they do a mean."""
+        layout, leaves = Layout.of(arguments, lambda leaf: leaf), leaves_of(arguments)
+        masks = {index: mask for index, leaf in enumerate(leaves) if (mask := keras_models.mask_of(leaf)) is not None}
+
+        def of_leaves(*tensors: tf.Tensor) -> tf.Tensor:
+            for index, mask in zip(masks, tensors[len(leaves) :], strict=True):
+                keras_models.set_mask(tensors[index], mask)
+            return function(*layout.nest(tensors))
+
+        return over_batch(node, self.model, of_leaves, [*leaves, *masks.values()], self.training)
+
+    def _overridden(self, node: NodeScope, *arguments: Any) -> Term:
+        name, model = "The model's compute_loss", self.model
+        compute = partial(keras_losses.compute_loss, model, training=self.training)
+        # What layers have given to `add_loss` belongs to this node's trace.
+        movable = len(model.losses) == _count_regularizers(model)
+        if movable and self.takes_whole(0):
+            return Term(name, self.on_whole_batch(node, compute, arguments), "mean", trusted=True)
+        masked: list[str] = []
+
+        def note(term: Term) -> tf.Tensor:
+            masked.extend([term.name] * (term.rule == "ratio" and term.trusted and self.virtual_nodes > 1))
             return term.value
 
-        with self.passing_losses_through(check):
-            value = keras_losses.compute_loss(self.model, x, y, y_pred, weights, self.training)
-        name = "The model's compute_loss"
-        return Term(name, value, "sum") if value.shape.rank else _opaque(name, value)
+        with self.passing_losses_through(note):
+            value = compute(*arguments)
+        if masked and not movable:
+            raise FatalError(
+                f"{masked[0]} is divided by a mask or by weights inside an overridden compute_loss, in a model that "
+                "also uses add_loss. Leave compute_loss alone, and add all further terms with add_loss."
+            )
+        term = Term(name, value, "sum") if value.shape.rank else _opaque(name, value)
+        return replace(term, rule="whole" if masked else term.rule, call=(compute, arguments) if movable else None)
 
     def _track(self, loss: tf.Tensor, node: NodeScope, divisor: tf.Tensor | None) -> None:
         tracker = loss_tracker(self.model)
@@ -220,6 +259,10 @@ class Objective:
         tracker.count.assign_add(rows)
         if divisor is not None:
             node.divisors[id(tracker.total)] = divisor
+
+
+def _count_regularizers(model: keras.Model) -> int:
+    return sum(variable.regularizer is not None for variable in model.trainable_weights)
 
 
 def _positions(y: Any, dtype: tf.DType) -> Any:

@@ -35,7 +35,7 @@ class Loop(keras.Model):
 def train(step: Step, x: Any, y: Any = None, *, state: Sequence[Any], **options: Any) -> keras.callbacks.History:
     """Calls `step(batch)` on each virtual node's part of each batch. The other arguments are those of `vf.fit`.
 
-    `step` changes weights through `vf.apply_gradients`, and may return a dict of logs. `state` lists the models,
+    `step` changes weights through its optimizers, and may return a dict of logs. `state` lists the models,
     layers, optimizers, metrics and Keras variables that it uses.
     """
     kinds = keras.Layer, keras.Optimizer, keras.Metric, keras.Variable, keras.random.SeedGenerator

@@ -16,7 +16,8 @@ import tensorflow as tf
 
 from virtualflow.errors import FatalError
 from virtualflow.plan.mapping import node_examples
-from virtualflow.step.batch import Batch, Layout
+from virtualflow.step import whole_batch
+from virtualflow.step.batch import Batch, Layout, gather
 from virtualflow.step.effects import Effects, metric_variables, unique
 from virtualflow.step.function import Function, trace
 from virtualflow.step.graphs import refuse_hidden_state
@@ -49,6 +50,10 @@ def node_inputs(batch: Batch, stream: Stream, virtual_nodes: int, node: int) -> 
     if not rows:
         return None
     return [np.array([*stream.at(node).key(), rows, batch.rows, node], np.int64), *batch.node(node)]
+
+
+def _joined(counts: Any, told: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([counts, *told], dtype=np.float64)
 
 
 @dataclass
@@ -88,6 +93,8 @@ class CompiledStep:
         self._earlier: list[dict[int, tf.Variable]] = []
         self._updates: list[Update] = []
         self._count: _Pass | None = None
+        self._whole_functions: list[whole_batch.WholeBatchFunction] = []
+        self._gather: NodeFunction | None = None
         self._phases: list[tuple[_Pass, Function | CompiledUpdate]] = []
         self._scalars: list[str] = []
         self._names: list[str] = []
@@ -103,20 +110,34 @@ class CompiledStep:
         return unique(update.optimizer for update in self._updates)
 
     @property
+    def has_denominators(self) -> bool:
+        return any(update.denominator is not None for update in self._updates)
+
+    @property
+    def averages_by_rows(self) -> bool:
+        """Whether each update is plainly the nodes' gradients, weighted by their rows."""
+        return not (self._count or self._gather or self.has_denominators)
+
+    @property
+    def _traces(self) -> list[Any]:
+        functions = [function for nodes, apply in self._phases for function in (nodes.function, apply)]
+        return [function.traced for function in (*functions, *(whole.function for whole in self._whole_functions))]
+
+    @property
     def variables(self) -> list[tf.Variable]:
         """Every variable that the step reads or writes, whoever owns it."""
-        functions = [function for nodes, apply in self._phases for function in (nodes.function, apply)]
         copies = {id(copy) for weights in self._earlier for copy in weights.values()}
-        return unique(v for function in functions for v in function.traced.variables if id(v) not in copies)
+        return unique(v for traced in self._traces for v in traced.variables if id(v) not in copies)
 
     @property
     def graphs(self) -> list[tf.Graph]:
-        return [function.traced.graph for nodes, apply in self._phases for function in (nodes.function, apply)]
+        return [traced.graph for traced in self._traces]
 
     @property
     def compiled(self) -> list[bool]:
         """For each pass over the virtual nodes, whether XLA compiles it."""
-        return [nodes.function.compiled for nodes in (self._count, *(n for n, _ in self._phases)) if nodes]
+        passes = [nodes.function for nodes in (self._count, *(n for n, _ in self._phases)) if nodes]
+        return [function.compiled for function in (self._gather, *passes) if function]
 
     @property
     def obstacle(self) -> str | None:
@@ -130,7 +151,7 @@ class CompiledStep:
 
     def rehearse(self, batch: Batch) -> None:
         if inputs := node_inputs(batch, Stream(()), 1, 0):
-            totals = self._count(self._no_totals, inputs)[1] if self._count else self._no_totals
+            totals = self._totals_alone(inputs)
             for nodes, _ in self._phases:
                 nodes(totals, inputs)
 
@@ -139,28 +160,29 @@ class CompiledStep:
         for nodes, apply in self._phases:
             apply(*nodes.packing.zeros())
 
-    def gradient_norms(self, batch: Batch, stream: Stream) -> list[float]:
-        """For each update, the length of its gradient on a batch that is not split. Changes nothing."""
+    def gradients(self, batch: Batch, stream: Stream) -> list[list[Any]]:
+        """For each update, its gradients on a batch that is not split. Changes nothing."""
         inputs = node_inputs(batch, stream, 1, 0) or []
-        norms = []
+        totals, results = self._totals_alone(inputs), []
         for (nodes, _), update in zip(self._phases, self._updates, strict=False):
-            tensors = nodes.packing.unpack(nodes(self._no_totals, inputs))
+            tensors = nodes.packing.unpack(nodes(totals, inputs))
             count = sum(tensor is not None for tensor in (*update.gradients, update.denominator))
-            gradients = summed_gradients(update, iter(tensors[-count:]))
-            norms.append(float(tf.linalg.global_norm([tf.cast(g, tf.float64) for g in gradients if g is not None])))
-        return norms
+            results.append([each for each in summed_gradients(update, iter(tensors[-count:])) if each is not None])
+        return results
 
     def run(self, group: Group, batch: Batch, stream: Stream, words: Sequence[int], proceed: Proceed) -> Logs | None:
         """Runs a step, unless `proceed` declines when it sees all members' `words`. If interrupted, changes nothing."""
-        totals = self._no_totals
+        counts = self._no_totals
+        told: Callable[[int], list[np.ndarray]] | None = None
         agreed = False
 
         def add(nodes: _Pass) -> Sums | None:
             nonlocal agreed
 
             def compute(node: int) -> Sums:
-                inputs = node_inputs(batch, stream, self._virtual_nodes, node)
-                return nodes(totals, inputs) if inputs else nodes.zeros
+                if not (inputs := node_inputs(batch, stream, self._virtual_nodes, node)):
+                    return nodes.zeros
+                return nodes(_joined(counts, told(node)) if told else counts, inputs)
 
             total = group.sum(compute, words)
             agreed = agreed or proceed(total.words)
@@ -169,7 +191,14 @@ class CompiledStep:
         if self._count:
             if (sums := add(self._count)) is None:
                 return None
-            totals = sums[1]
+            counts = sums[1]
+        if self._gather:
+            inputs = partial(node_inputs, batch, stream, self._virtual_nodes)
+            said, pieces = zip(*group.gather(lambda node: (list(words), self._piece(inputs(node)))), strict=True)
+            if not (agreed := agreed or proceed(list(said))):
+                return None
+            rows = [len(node_examples(batch.rows, self._virtual_nodes, node)) for node in range(self._virtual_nodes)]
+            told = whole_batch.answers(self._whole_functions, pieces, rows, stream)
         undo = [(variable, tf.identity(variable)) for variable in self._changed_early]
         try:
             for nodes, apply in self._phases:
@@ -182,6 +211,17 @@ class CompiledStep:
             raise
         numbers, arrays = iter(scalars.numpy().tolist()), iter(others)
         return {name: next(numbers) if name in self._scalars else next(arrays).numpy() for name in self._names}
+
+    def _piece(self, inputs: Sequence[Any] | None) -> list[np.ndarray] | None:
+        return [np.asarray(tensor) for tensor in self._gather(*inputs)] if inputs and self._gather else None
+
+    def _totals_alone(self, inputs: Sequence[Any]) -> Any:
+        """For a node that is the whole batch."""
+        counts = self._count(self._no_totals, inputs)[1] if self._count else self._no_totals
+        if not self._gather:
+            return counts
+        told = whole_batch.answers(self._whole_functions, [self._piece(inputs)], [inputs[0][2]], Stream(()))
+        return _joined(counts, told(0))
 
     @cached_property
     def _changed_early(self) -> list[tf.Variable]:
@@ -196,16 +236,34 @@ class CompiledStep:
 
     def _call(self, totals: tf.Tensor | None, place: tf.Tensor, leaves: Sequence[Any]) -> tuple[NodeScope, Logs]:
         model = self._model
-        with NodeScope(place, totals, model.variables, metric_variables(model), self._earlier) as node:
+        known = model.variables, metric_variables(model), self._earlier, self._whole_functions
+        with NodeScope(place, totals, *known) as node:
             logs = self._function(self._layout.nest(leaves), node) or {}
         if not isinstance(logs, Mapping):
             raise FatalError(f"A step returned a {type(logs).__name__}. Return a dict of metrics, or nothing.")
         return node, dict(logs)
 
+    def _trace_first_passes(self, node: NodeScope) -> None:
+        """Those that find what a traced node has asked for."""
+        if node.counts and not self._count:
+            self._count = self._trace_pass(lambda _, place, leaves: (self._call(None, place, leaves)[0].counts, []))
+        if node.gathered and not self._gather:
+
+            def forwards(place: tf.Tensor, *leaves: Any) -> list[tf.Tensor]:
+                with self._stages.tracing(), substituted(self._compiler):
+                    return [tensor for tensors in self._call(None, place, leaves)[0].gathered for tensor in tensors]
+
+            self._gather = NodeFunction(forwards, [PLACE], self._layout.specs, self._compiler)
+            self._gather.try_compiling(*self._sample)
+            plain, (place, *leaves) = Function(self._gather.traced, pure=True), self._sample
+            whole_batch.check_rows(*(plain(place, *(gather(x, np.zeros(n, int)) for x in leaves)) for n in (1, 2)))
+
     def _trace_pass(
-        self, tensors_of: Callable[[tf.Tensor, tf.Tensor, Sequence[Any]], Summands], totals: Callable[[], int]
+        self,
+        tensors_of: Callable[[tf.Tensor, tf.Tensor, Sequence[Any]], Summands],
+        traced_node: Callable[[], NodeScope] | None = None,
     ) -> _Pass:
-        """After the trace, `totals` tells how many of those the function takes."""
+        """A pass that takes totals has a `traced_node`."""
         packing: Packing
         tables: dict[int, keras.Variable] = {}
         """By their place among the tensors: those whose gradients leave XLA's function, to be made dense."""
@@ -238,7 +296,11 @@ class CompiledStep:
             return function
 
         function = trace_for(self._compiler)
-        function.try_compiling(np.ones(totals()), *self._sample)
+        if traced_node:
+            self._trace_first_passes(traced_node())
+        if self._compiler.xla:
+            totals = self._totals_alone(self._sample) if traced_node else self._no_totals
+            function.try_compiling(totals, *self._sample)
         if obstacle := function.obstacle:  # TensorFlow's own kernels are then quicker than what was traced for XLA.
             function = trace_for(replace(self._compiler, xla=False, gpu=True))
             function.obstacle = obstacle
@@ -265,7 +327,7 @@ class CompiledStep:
                 homes = [self._stages.home(variable) for gradient, variable in pairs if gradient is not None]
             return tensors, homes
 
-        nodes = self._trace_pass(compute, lambda: len(node.counts))
+        nodes = self._trace_pass(compute, lambda: node)
         unbuilt = unique(update.optimizer for update in node.updates if not update.optimizer.built)
         for update in node.updates:
             if not update.optimizer.built:
@@ -273,12 +335,8 @@ class CompiledStep:
                     update.optimizer.build(update.variables)
         if any(type(optimizer).scale_loss is not keras.Optimizer.scale_loss for optimizer in unbuilt):
             # Until it is built, such an optimizer scales by a constant, and not by the variable that it unscales by.
-            nodes = self._trace_pass(compute, lambda: len(node.counts))
+            nodes = self._trace_pass(compute, lambda: node)
         self._updates = node.updates
-        if node.counts and not self._count:
-            self._count = self._trace_pass(
-                lambda _, place, leaves: (self._call(None, place, leaves)[0].counts, []), lambda: 0
-            )
         updates = node.updates[index : index + 1]
         for update in updates:
             if not last:

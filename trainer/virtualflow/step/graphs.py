@@ -70,14 +70,13 @@ def refuse_hidden_state(graph: tf.Graph, where: str) -> None:
     if operation := hidden_randomness(graph):
         raise FatalError(
             f"{where} uses {operation}, whose hidden state would differ from worker to worker. "
-            "Use the function of the same name in keras.random, or a Keras random layer."
+            "Draw with the functions of tf.random or keras.random, and not in a tf.function that branches on a tensor."
         )
     for kind, name in _operations(graph):
         if kind.startswith(_WRITES):
             raise FatalError(
                 f"{where} writes to a tf.Variable (at {_origin(graph, name)}), which would differ from worker to "
-                "worker. Keep state in a layer's add_weight() or in a Keras metric, and in a train_step replace "
-                "optimizer.apply_gradients(pairs) with vf.apply_gradients(optimizer, pairs)."
+                "worker. Keep state in a layer's add_weight() or in a Keras metric."
             )
 
 
@@ -94,6 +93,17 @@ def _sources(tensor: tf.Tensor, stop_at: set[str]) -> Iterator[Any]:
 
 def is_constant(tensor: tf.Tensor) -> bool:
     return next(_sources(tensor, set()), None) is None
+
+
+def depends_on_variables(tensor: tf.Tensor) -> bool:
+    """Whether a gradient could flow from it to a weight."""
+    return any(source.dtype == tf.resource for source in _sources(tensor, _FLAT))
+
+
+def pairs_rows(graph: tf.Graph) -> bool:
+    """Whether its forward part makes a square matrix of unknown size, as comparing all examples with all does."""
+    products = (each for each in graph.get_operations() if each.type == "MatMul" and "gradient" not in each.name)
+    return any(product.outputs[0].shape.as_list() == [None, None] for product in products)
 
 
 def are_distinct(indexes: tf.Tensor) -> bool:
@@ -118,6 +128,6 @@ def as_ratio(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
     if operation.type not in ("RealDiv", "DivNoNan") or value.shape.rank != 0:
         return None
     numerator, denominator = operation.inputs
-    if is_constant(denominator) or any(source.dtype == tf.resource for source in _sources(denominator, _FLAT)):
+    if is_constant(denominator) or depends_on_variables(denominator):
         return None
     return tf.cast(numerator, value.dtype), tf.cast(denominator, value.dtype)

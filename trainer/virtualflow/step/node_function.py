@@ -87,6 +87,8 @@ class NodeFunction:
             return self._finish(call_compiled if xla else call_plainly, lambda: self.traced(*inputs))
 
         specs = list(map(_exact_spec if xla else _spec_with_rows, arguments, self._specs))
+        if not xla:  # Their lengths may vary with the examples' shapes.
+            specs[: self._fixed] = self._specs[: self._fixed]
         return Function(trace_own(virtual_node, specs), pure=True, folds_shapes=not xla)
 
 

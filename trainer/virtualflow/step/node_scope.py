@@ -1,7 +1,7 @@
 """What users' code sees while one virtual node's work is traced.
 
 Virtual nodes run side by side and a step may be redone, so nothing may be written. Keras sends each read and write of a
-variable through the current stateless scope. These scopes answer with seeded draws, and collect the writes.
+variable through the current stateless scope. This one answers with seeded draws, and collects the writes.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,50 +11,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.compat.keras_variables import current_scope, is_seed, standing_for, stored_value
-from virtualflow.compat.tf_graphs import only_branches_between
+from virtualflow.compat.keras_variables import current_scope, standing_for, stored_value
 from virtualflow.errors import FatalError
+from virtualflow.step.seeded_scope import SeededScope
 
 PLACE = tf.TensorSpec([5], tf.int64)
 """A node's place in a step: two words of random key, its rows, the global batch's rows, and its index."""
-
-
-class SeededScope(keras.StatelessScope):
-    """Makes every Keras seed generator draw from `key`. `known` generators are part of the training state."""
-
-    def __init__(self, key: tf.Tensor, known: Iterable[keras.Variable] = ()) -> None:
-        super().__init__(collect_losses=True)
-        self._key = key
-        self._graph = tf.compat.v1.get_default_graph()
-        self._known = {id(variable) for variable in known}
-        self._draws: dict[int, int] = {}
-
-    def get_current_value(self, variable: keras.Variable) -> Any:
-        stored = stored_value(variable)
-        if not is_seed(variable):
-            return self._read(variable)
-        draws = self._draws.setdefault(id(variable), 0)
-        # Generators with equal seeds draw alike, as in Keras: scripts flip an image and its mask that way.
-        own = stored[0] if id(variable) in self._known else list(self._draws).index(id(variable))
-        state = (self._key + tf.stack([tf.cast(own, tf.int64), draws])) % (2**31 - 1)
-        return tf.cast(state, stored.dtype)
-
-    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
-        variable, value = update
-        if not is_seed(variable):
-            return self._write(variable, value)
-        if not only_branches_between(tf.compat.v1.get_default_graph(), self._graph):
-            raise FatalError(
-                f"{variable.path} draws random numbers inside a loop or a nested tf.function, and would get the "
-                "same ones each time. Draw them outside it; in a recurrent layer use recurrent_dropout or unroll."
-            )
-        self._draws[id(variable)] = self._draws.get(id(variable), 0) + 1
-
-    def _read(self, variable: keras.Variable) -> Any:
-        return stored_value(variable)
-
-    def _write(self, variable: keras.Variable, value: tf.Tensor) -> None:
-        raise FatalError(f"{variable.path} is changed while data is read. Change it in the model or in a callback.")
 
 
 @dataclass
@@ -71,7 +33,7 @@ class NodeScope(SeededScope):
     """Collects all that one virtual node would write: gradients, metrics' tallies, and changes to other variables.
 
     `totals` holds the answers to `total`, in the order of its calls. `earlier[i]` holds the weights as they were before
-    update i, for each update that this step has made so far.
+    update i, for each update that this step has made so far. For `whole_functions`, see `step.whole_batch`.
     """
 
     def __init__(
@@ -81,6 +43,7 @@ class NodeScope(SeededScope):
         known: Iterable[keras.Variable],
         metric_variables: Collection[keras.Variable] = (),
         earlier: Sequence[Mapping[int, tf.Variable]] = (),
+        whole_functions: list[Any] | None = None,
     ) -> None:
         super().__init__(place[:2], known)
         self.rows, self.batch_rows = tf.unstack(tf.cast(place[2:4], tf.float64))
@@ -88,6 +51,9 @@ class NodeScope(SeededScope):
         self.first = tf.equal(place[4], 0)
         self.updates: list[Update] = []
         self.counts: list[tf.Tensor] = []
+        self.whole_functions = whole_functions
+        self.gathered: list[list[tf.Tensor]] = []
+        """This node's arguments for each of those."""
         self.tallies: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
         """What this node adds to each variable of a metric."""
         self.changes: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
@@ -97,14 +63,14 @@ class NodeScope(SeededScope):
         self.divisors: dict[int, tf.Tensor] = {}
         """Tallies that are numerators, and their denominators."""
         self.reads_last_update = False
-        self._totals = totals
+        self._totals = self._untold = totals
         self._metric_variables = {id(variable) for variable in metric_variables}
         self._earlier = earlier
         self._last_updated: set[int] = set()
 
     @property
     def counting(self) -> bool:
-        """True in the pass that only finds the arguments of `total`."""
+        """True in the pass that only finds the arguments of `total`, or of the functions of the whole batch."""
         return self._totals is None
 
     @property
@@ -115,6 +81,15 @@ class NodeScope(SeededScope):
         """The sum of `count` over all nodes. Asking for one costs the step another exchange."""
         self.counts.append(tf.cast(count, tf.float64))
         return count if self._totals is None else tf.cast(self._totals[len(self.counts) - 1], count.dtype)
+
+    def told(self, likes: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Takes tensors of these shapes and types off the end of `totals`."""
+        sizes = [tf.size(like) for like in likes]
+        self._untold, *parts = tf.split(self._untold, tf.stack([-1, *sizes]), num=len(likes) + 1)
+        return [
+            tf.ensure_shape(tf.reshape(tf.cast(part, like.dtype), tf.shape(like)), like.shape)
+            for part, like in zip(parts, likes, strict=True)
+        ]
 
     def submit(self, update: Update) -> None:
         self.updates.append(update)
