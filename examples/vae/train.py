@@ -30,7 +30,7 @@ class Autoencoder(keras.Model):
             divergence = ops.sum(mean**2 + ops.exp(log_variance) - log_variance - 1, axis=1) / 2
             loss = ops.mean(reconstruction + divergence)
         weights = self.trainable_weights
-        vf.apply_gradients(self.optimizer, zip(tape.gradient(loss, weights), weights, strict=True))
+        self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
         for metric, value in zip(self.means, (reconstruction + divergence, reconstruction, divergence), strict=True):
             metric.update_state(value)
         return {metric.name: metric.result() for metric in self.means}

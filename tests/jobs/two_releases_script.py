@@ -17,6 +17,7 @@ if (CONTROL / "release").exists():
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
+import tensorflow as tf  # noqa: E402
 
 import virtualflow as vf  # noqa: E402
 
@@ -47,5 +48,6 @@ model.compile("adam", "mse")
 vf.fit(model, x, x, batch_size=16, virtual_nodes=4, verbose=0)
 callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_step, on_epoch_end=after_epoch)
 epochs = int(sys.argv[1]) if sys.argv[1:] else 10**6
-vf.fit(model, x, x, batch_size=16, epochs=epochs, virtual_nodes=4, callbacks=[callback], verbose=0)
+dataset = tf.data.Dataset.from_tensor_slices(x).shuffle(43).map(lambda row: (tf.sin(row) / 3, row)).batch(16)
+vf.fit(model, dataset, epochs=epochs, virtual_nodes=4, callbacks=[callback], verbose=0)
 print(vf.digest(model))

@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, FunctionType
 
 _NOT_OWN = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(__file__) + os.sep, "<")
 
@@ -14,6 +14,12 @@ _NOT_OWN = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(__file__) + o
 def is_own_file(path: str) -> bool:
     installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
     return not (installed or path.startswith(_NOT_OWN) or "__autograph_generated" in path)
+
+
+def is_own_function(function: FunctionType) -> bool:
+    """Also if AutoGraph has rewritten it, which leaves it its globals."""
+    path = function.__code__.co_filename
+    return is_own_file(function.__globals__.get("__file__", "") if "__autograph_generated" in path else path)
 
 
 def own_file(module: str) -> str | None:

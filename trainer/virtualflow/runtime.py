@@ -13,6 +13,7 @@ from virtualflow import numerics
 from virtualflow.checkpoint.output import unstored_output
 from virtualflow.codec import Tree
 from virtualflow.compat.tf_data import rename_cache_files
+from virtualflow.compat.tf_shuffles import expose_shuffle_seeds
 from virtualflow.engines.connector import Engines
 from virtualflow.errors import FatalError
 from virtualflow.file_caches import own_cache
@@ -100,6 +101,7 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
         memory.leave_room_for_nccl()
     numerics.configure(exact, xla)
     keras.utils.set_random_seed(seed)
+    expose_shuffle_seeds()
     _runtime = Runtime(seed, exact, xla, worker)
     if unused:
         _runtime.warn(GPU_UNUSED, unused)

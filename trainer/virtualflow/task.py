@@ -52,6 +52,9 @@ class Group(Protocol):
     def chief_rank(self) -> int: ...
 
     @property
+    def releases_differ(self) -> bool: ...
+
+    @property
     def nodes(self) -> range:
         """This worker's virtual nodes."""
 

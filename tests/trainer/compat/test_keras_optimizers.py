@@ -77,3 +77,14 @@ def test_plain_sgd_changes_a_table_by_one_sparse_subtraction():
         optimizer.apply([gradient], [table])
     assert [(change.indices.numpy().tolist(), change.values.numpy().tolist()) for change in changes] == [([1], [[2]])]
     assert not table.numpy().any()
+
+
+def test_an_update_that_is_taken_is_not_applied_by_any_kind_of_optimizer():
+    weight, taken = keras.Variable(1.0), []
+    optimizers = [keras.optimizers.SGD(1.0), keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0))]
+    with keras_optimizers.updates_offered(lambda optimizer, pairs: taken.append(optimizer) or True):
+        for optimizer in optimizers:
+            optimizer.apply_gradients([(tf.constant(1.0), weight)])
+    assert (taken, weight.numpy()) == (optimizers, 1)
+    optimizers[0].apply([tf.constant(1.0)], [weight])
+    assert weight.numpy() == 0

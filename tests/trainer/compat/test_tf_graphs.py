@@ -36,13 +36,6 @@ def test_loops_give_their_counts_through_branches_but_not_through_a_function():
     assert trace(traced, tf.TensorSpec([]))(1.0).numpy().tolist() == [[[0, 0], [1, 0]], [[0, 1], [1, 1]]]
 
 
-def test_the_functions_of_all_datasets_that_feed_one_are_found():
-    numbers = tf.data.Dataset.from_tensor_slices([1.0])
-    dataset = tf.data.Dataset.zip(numbers.map(tf.sin), numbers.filter(lambda x: tf.cos(x) > 0)).batch(2)
-    types = {operation.type for graph in tf_graphs.dataset_graphs(dataset) for operation in graph.get_operations()}
-    assert types >= {"Sin", "Cos"}
-
-
 def test_a_none_in_a_dataset_is_known_by_its_spec():
     specs = tf.data.Dataset.range(1).map(lambda x: (x, None)).element_spec
     assert list(map(tf_graphs.is_none_spec, specs)) == [False, True]

@@ -1,5 +1,3 @@
-import gzip
-
 import grain
 import keras
 import numpy as np
@@ -106,27 +104,18 @@ def write_records(folder):
     return vf.TFRecords(folder / "*.tfrecord")
 
 
-def test_tfrecords_are_read_by_index_as_tensorflow_reads_them(tmp_path):
-    records = write_records(tmp_path)
-    assert list(records) == list(tf.data.TFRecordDataset(sorted(map(str, tmp_path.iterdir()))).as_numpy_iterator())
-    (tmp_path / "packed").write_bytes(gzip.compress((tmp_path / "0.tfrecord").read_bytes()))
-    with pytest.raises(FatalError, match="without compression"):
-        vf.TFRecords([tmp_path / "packed"])
-    with pytest.raises(FatalError, match="No TFRecord file matches"):
-        vf.TFRecords(tmp_path / "*.missing")
-
-
 def test_a_transform_draws_anew_for_each_example_and_epoch():
-    noise = layers.GaussianNoise(1.0)
-    examples = vf.Examples(
-        np.zeros((8, 1)), lambda x, seed: (noise(x, training=True), tf.random.stateless_normal([1], seed))
-    )
-    source = Data(examples).open(8, None, False, Stream((0,)), 2)
-    draws = [source.read(turn, 0, range(2)).node(node) for turn in (0, 1, 0) for node in (0, 1)]
-    assert len(np.unique(draws[:4])) == 32
+    noise, twin = layers.GaussianNoise(1.0, seed=3), layers.GaussianNoise(1.0, seed=3)
+
+    def transform(x, seed):
+        drawn = noise(x, training=True)
+        return drawn, tf.random.stateless_normal([1], seed), tf.random.normal([1]), twin(x, training=True)
+
+    source = Data(vf.Examples(np.zeros((8, 1)), transform)).open(8, None, False, Stream((0,)), 2)
+    draws = np.array([source.read(turn, 0, range(2)).node(node) for turn in (0, 1, 0) for node in (0, 1)])
+    assert len(np.unique(draws[:4])) == 48
+    assert np.array_equal(draws[:, 0], draws[:, 3])
     assert np.array_equal(draws[:2], draws[4:])
-    with pytest.raises(FatalError, match=r"tf\.random\.normal"):
-        vf.Examples(X, lambda x, seed: x + tf.random.normal([5]))
 
 
 def slices():
@@ -187,6 +176,11 @@ def from_generator(folder, random=lambda: np.random.default_rng(0)):
     return tf.data.Dataset.from_generator(lambda: generated(folder, random()), output_signature=signature).prefetch(2)
 
 
+def grain_batches(epochs=1):
+    rows = grain.MapDataset.range(35).shuffle(seed=1).repeat(epochs)
+    return rows.random_map(lambda row, random: (X[row] + random.normal(), CLASSES[row]), seed=2).batch(8)
+
+
 def decoded_records(folder):
     def decode(record, seed):
         numbers = tf.ensure_shape(tf.io.decode_raw(record, tf.float32), [6])
@@ -198,24 +192,39 @@ def decoded_records(folder):
 @pytest.mark.parametrize(
     ("data", "replays"),
     [
-        (augmented_dataset, True),
-        (lambda _: Batches(noisy=True), True),
-        (generated, True),
-        (from_generator, True),
-        (lambda _: Counting(), False),
-        (decoded_records, False),
+        (augmented_dataset, None),
+        (lambda _: Batches(noisy=True), None),
+        (lambda _: grain_batches(), None),
+        (lambda _: iter(grain_batches(epochs=9)), None),
+        (generated, "a generator"),
+        (from_generator, "Dataset.from_generator"),
+        (lambda _: Counting(), None),
+        (decoded_records, None),
     ],
-    ids=["tf.data", "PyDataset", "generator", "from_generator", "sequence", "TFRecords"],
+    ids=["tf.data", "PyDataset", "Grain", "Grain iterator", "generator", "from_generator", "sequence", "TFRecords"],
 )
 def test_a_newcomer_in_epoch_three_or_in_a_later_call_gets_the_same_data(data, replays, tmp_path, capfd):
     def script():
         model, source = classifier(), data(tmp_path)
         for epochs in (3, 1):
             vf.fit(model, source, batch_size=16, steps_per_epoch=3, epochs=epochs, virtual_nodes=4, verbose=0)
+            if data is augmented_dataset:
+                list(source)
         return vf.digest(model)
 
     assert Relay(9, 14)(script) == Relay()(script)
-    assert ("reads and discards" in "".join(capfd.readouterr())) == replays
+    output = "".join(capfd.readouterr())
+    assert f"the state of {replays} cannot be saved" in output if replays else "reads and discards" not in output
+
+
+def test_a_newcomer_fills_a_cache_as_the_call_that_it_skips_did():
+    def script():
+        model, dataset = classifier(), slices().shuffle(35).batch(16).cache()
+        for epochs in (1, 3):
+            vf.fit(model, dataset, epochs=epochs, verbose=0)
+        return vf.digest(model)
+
+    assert Relay(9)(script) == Relay()(script)
 
 
 def test_images_from_a_directory(tmp_path):
@@ -231,11 +240,6 @@ def test_images_from_a_directory(tmp_path):
         return vf.digest(model)
 
     assert Relay(9)(script) == Relay()(script)
-
-
-def test_random_operations_that_would_repeat_each_epoch_are_named(capfd):
-    vf.fit(classifier(), slices().batch(16).map(lambda x, y: (x + tf.random.uniform([]), y)), verbose=0)
-    assert "uses tf.random.uniform" in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize(("random", "named"), [(lambda: np.random, True), (lambda: np.random.default_rng(0), False)])

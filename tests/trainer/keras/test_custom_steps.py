@@ -106,8 +106,16 @@ def with_own_step(model, loss, **compiled):
     return own
 
 
-def test_an_unchanged_step_with_a_masked_loss_matches_keras():
-    assert_like_keras(lambda: with_own_step(tagger(), "sparse_categorical_crossentropy"), TOKENS, TOKENS)
+def masked(tokens, probabilities):
+    valid = ops.cast(tokens != 0, "float32")
+    return ops.sum(keras.losses.sparse_categorical_crossentropy(tokens, probabilities) * valid) / (
+        ops.sum(valid) + 1e-9
+    )
+
+
+@pytest.mark.parametrize("loss", ["sparse_categorical_crossentropy", masked, lambda *pair: ops.sqrt(masked(*pair))])
+def test_an_unchanged_step_with_a_masked_loss_matches_keras(loss):
+    assert_like_keras(lambda: with_own_step(tagger(), loss), TOKENS, TOKENS)
 
 
 def test_an_unchanged_step_with_dice_and_a_scaled_loss_matches_keras():

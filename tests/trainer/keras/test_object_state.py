@@ -20,8 +20,8 @@ from tests.trainer.keras.lives import Relay, through_codec
 from tests.trainer.keras.parity import VALUES, X, regressor
 from virtualflow import runtime
 from virtualflow.errors import FatalError
-from virtualflow.keras.content_hash import content_hash
-from virtualflow.keras.object_state import ObjectState
+from virtualflow.objects.content_hash import content_hash
+from virtualflow.objects.object_state import ObjectState
 
 FIT = {"batch_size": 16, "virtual_nodes": 2, "verbose": 0}
 Best = collections.namedtuple("Best", "loss epoch")

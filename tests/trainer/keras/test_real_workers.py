@@ -23,7 +23,7 @@ def test_a_two_phase_script_keeps_its_bits_through_a_join_a_lost_chief_and_a_res
     wait_for((job.control / "reached-epoch-three").exists, "epoch three")
     job.scale(2)
     assert 200 < job.wait_training(2).step < 300
-    assert "reads and discards" in job.log(max(job.pids))
+    assert "reads and discards" not in job.log(max(job.pids))
     holds["epoch-three"].unlink()
 
     wait_for((job.control / "reached-phase-two").exists, "phase two")

@@ -55,7 +55,14 @@ def generator_in_model():
     return regressor(Calls(lambda _, x: generator.normal([])))
 
 
+def in_float8():
+    model = regressor()
+    model.quantize("float8")
+    return model
+
+
 REFUSED = {
+    "float8": in_float8,
     r"tf\.random\.normal.*branches on a tensor": lambda: regressor(Calls(lambda _, x: branching(x))),
     r"tf\.random\.Generator.*functions of tf\.random": generator_in_model,
     "aggregation=": lambda: regressor(Calls(lambda layer, x: layer.state.assign_add(ops.sum(x)))),

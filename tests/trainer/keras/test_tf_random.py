@@ -15,7 +15,9 @@ N = 500
 
 
 def crop_corner():
-    return tf.image.sample_distorted_bounding_box([9, 9, 1], tf.zeros([1, 0, 4]), 1, use_image_if_no_bounding_boxes=True)
+    return tf.image.sample_distorted_bounding_box(
+        [9, 9, 1], tf.zeros([1, 0, 4]), 1, use_image_if_no_bounding_boxes=True
+    )
 
 
 DRAWS = {

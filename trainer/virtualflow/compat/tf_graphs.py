@@ -31,15 +31,6 @@ def loop_counters(inner: tf.Graph, outer: tf.Graph) -> list[tf.Tensor] | None:
     return counters
 
 
-def dataset_graphs(dataset: tf.data.Dataset) -> Iterator[tf.Graph]:
-    """The graphs of the functions given to `map`, `filter` and the like, in this dataset and all that feed it."""
-    waiting = [dataset]
-    for each in waiting:
-        waiting += each._inputs()
-        for function in each._functions():
-            yield function.function.graph
-
-
 def is_none_spec(spec: tf.TypeSpec) -> bool:
     """Whether it stands for a None in a dataset's elements. TensorFlow 2.19 does not export the class."""
     return type(spec).__name__ == "NoneTensorSpec"

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import tensorflow as tf
+from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import gen_image_ops, gen_random_ops
 
 from virtualflow.compat.patching import replaced
@@ -22,20 +24,26 @@ _MAKERS = {
     "SampleDistortedBoundingBoxV2": (gen_image_ops, gen_image_ops.sample_distorted_bounding_box_v2),
 }
 
-Draw = Callable[[str, int, dict[str, Any]], Any]
+_IN_PLACE_OF_ZERO = 2**31 - 1
+
+Draw = Callable[[str, int | None, dict[str, Any]], Any]
 
 
 @contextmanager
 def random_operations_offered(draw: Draw) -> Iterator[None]:
     """For all threads, `draw(type, op_seed, arguments)` stands for each random operation, unless it returns None.
 
-    `op_seed` is the `seed=` that the script gave, or else counts the graph's operations that were given none. Assumes
-    that TensorFlow looks each maker up in its module at every use.
+    `op_seed` is the `seed=` that the script gave, if any. Assumes that TensorFlow looks each maker up in its module at
+    every use, and that it counts off a seed in the graph just before it makes an operation that was given none.
     """
+    counted: dict[tf.Graph, int] = {}
 
     def offer(kind: str, make: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         named = dict(inspect.signature(make).bind(*arguments, **options).arguments)
-        op_seed = named.get("seed2") or 0
+        graph = tf.compat.v1.get_default_graph()
+        op_seed: int | None = (named.get("seed2") or 0) % _IN_PLACE_OF_ZERO
+        if (count := random_seed._graph_to_seed_dict.get(graph, 0)) - 1 == op_seed and counted.get(graph) != count:
+            op_seed, counted[graph] = None, count
         drawn = draw(kind, op_seed, {key: named[key] for key in named.keys() - {"seed", "seed2", "name"}})
         return make(*arguments, **options) if drawn is None else drawn
 

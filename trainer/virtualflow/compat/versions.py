@@ -15,12 +15,14 @@ PRIVATE_NAMES = {
     "tensorflow.python.eager.core": "_NotOkStatusException _status_to_exception",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
     "tensorflow.python.framework.config": "disable_op_determinism",
+    "tensorflow.python.framework.random_seed": "_graph_to_seed_dict _graph_to_seed_dict.get",
     "tensorflow.python.ops.gen_image_ops": "sample_distorted_bounding_box_v2",
     "tensorflow.python.ops.gen_random_ops": "random_uniform random_uniform_int random_standard_normal "
     "truncated_normal random_shuffle multinomial random_gamma random_poisson_v2",
     "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",
     "tensorflow.python.ops.nn_ops": "_sparse_softmax_cross_entropy_with_rank_2_logits",
-    "tensorflow": "Operation._set_device data.Dataset._inputs data.Dataset._functions "
+    "tensorflow.python.ops.script_ops": "_py_funcs _py_funcs.get",
+    "tensorflow": "Operation._set_device data.Dataset._inputs data.Dataset._functions data.Dataset._flat_structure "
     "raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
     "keras": "Model._flatten_layers Model._get_own_metrics Model._compute_loss Model._flatten_metrics_in_order "
     "Variable._initialize Optimizer._all_reduce_sum_gradients Optimizer._distributed_tf_update_step",
@@ -44,6 +46,9 @@ PRIVATE_INSTANCE_ATTRIBUTES = {
     "keras.callbacks.Callback": "_model",
     "keras.callbacks.TensorBoard": "_global_train_batch _global_test_batch",
     "keras.src.trainers.compile_utils.CompileLoss": "_flat_losses",
+    "tensorflow.data.Dataset": "_variant_tensor_attr _seed _seed2 _reshuffle_each_iteration _buffer_size _batch_size "
+    "_drop_remainder _count _rerandomize _impl _tensors",
+    "tensorflow.python.data.ops.structured_function.StructuredFunctionWrapper": "_func",
     "tensorflow.Graph": "_functions _watched_variables",
     "tensorflow.Variable": "_unique_id",
 }

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from virtualflow.errors import FatalError
 from virtualflow.plan.mapping import node_examples
-from virtualflow.step.batch import Batch, Layout, Leaves, checksum
+from virtualflow.step.batch import Batch, Layout, Leaves, Past, checksum
 from virtualflow.step.streams import Stream
 
 Indexes = NDArray[np.int64]
@@ -37,7 +37,7 @@ def evenly_spaced(size: int, count: int) -> Indexes:
 class Indexed:
     """A `Source` over a `Table`. A batch depends only on its turn and index, so nothing has to be replayed."""
 
-    replayed = False
+    past: Past | None = None
     endless = False
 
     def __init__(self, table: Table, batch_size: int, shuffle: bool | str, stream: Stream, virtual_nodes: int) -> None:

@@ -1,18 +1,22 @@
 """Turns the data arguments of `fit`, `evaluate` and `predict` into a source."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from virtualflow.data.arrays import Arrays, are_arrays
-from virtualflow.data.cursor import replay_skipped
+from virtualflow.data.cursor import pass_skipped
 from virtualflow.data.examples import is_sequence, table_of
 from virtualflow.data.indexed import Indexed, Table
-from virtualflow.data.replayed import Replayed
+from virtualflow.data.preprocessed import Preprocessed, with_lists_as_arrays
+from virtualflow.data.py_dataset import PyDatasetReader
+from virtualflow.data.readers import IterableReader, Reader
+from virtualflow.data.sequential import Sequential
+from virtualflow.data.tf_dataset import DatasetReader
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Source
 from virtualflow.step.streams import Stream
@@ -29,12 +33,30 @@ def _comes_in_batches(data: Any) -> bool:
     return any("Batch" in type(stage).__name__ for stage in stages)
 
 
+def _reader(data: Any, shuffle: bool, stream: Stream, virtual_nodes: int) -> Reader:
+    if isinstance(data, tf.data.Dataset):
+        return DatasetReader(data, stream, virtual_nodes)
+    if isinstance(data, keras.utils.PyDataset):
+        return PyDatasetReader(data, shuffle, stream, virtual_nodes)
+    return IterableReader(data, stream, virtual_nodes)
+
+
 @dataclass(frozen=True)
 class Data:
     x: Any
     y: Any = None
     sample_weight: Any = None
     rows: range | None = None
+    preprocess: Callable[..., Any] | None = None
+
+    def for_model(self, model: keras.Model) -> "Data":
+        """Takes the data as a KerasHub task would, if the model is one."""
+        if not hasattr(model, "preprocess_samples"):
+            return self
+        y, weights = (part if are_arrays(part) else with_lists_as_arrays(part) for part in (self.y, self.sample_weight))
+        if getattr(model, "preprocessor", None) is None:
+            return Data(self.x, y, weights)
+        return Data(with_lists_as_arrays(self.x), y, weights, preprocess=model.preprocess_samples)
 
     def split(self, fraction: float) -> tuple["Data", "Data"]:
         """Holds out the last rows for validation, as Keras does."""
@@ -44,11 +66,15 @@ class Data:
         at = math.floor(size * (1.0 - fraction))
         if not 0 < at < size:
             raise FatalError(f"validation_split={fraction} leaves one side of {size} examples empty. Change it.")
-        return Data(self.x, self.y, self.sample_weight, range(at)), Data(
-            self.x, self.y, self.sample_weight, range(at, size)
-        )
+        return replace(self, rows=range(at)), replace(self, rows=range(at, size))
 
     def open(
+        self, batch_size: int | None, steps: int | None, shuffle: bool | str, stream: Stream, virtual_nodes: int
+    ) -> Source:
+        source = self._open(batch_size, steps, shuffle, stream, virtual_nodes)
+        return Preprocessed(source, self.preprocess, stream.at("preprocess")) if self.preprocess else source
+
+    def _open(
         self, batch_size: int | None, steps: int | None, shuffle: bool | str, stream: Stream, virtual_nodes: int
     ) -> Source:
         x = self.x
@@ -58,8 +84,8 @@ class Data:
         if (batched or single) and (self.y is not None or self.sample_weight is not None):
             raise FatalError(f"y and sample_weight cannot go with a {type(x).__name__}. Make it yield (x, y, weight).")
         if batched:
-            replay_skipped()
-            source = Replayed(x, bool(shuffle), stream, virtual_nodes)
+            pass_skipped()
+            source = Sequential(_reader(x, bool(shuffle), stream, virtual_nodes))
             if source.endless and not steps:
                 raise FatalError("The dataset never ends. Pass steps_per_epoch, validation_steps or steps.")
             return source

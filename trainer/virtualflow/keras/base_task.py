@@ -20,12 +20,12 @@ from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import refuse_unsplittable
 from virtualflow.keras.export import Weights
 from virtualflow.keras.fingerprint import describe_model
-from virtualflow.keras.object_state import warn_stranded
 from virtualflow.keras.observation import observe
 from virtualflow.keras.script_state import CallRandomness, ScriptRandomness, Tracked
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.state import Checksum, Variables
 from virtualflow.keras.step_loop import StepLoop
+from virtualflow.objects.object_state import warn_stranded
 from virtualflow.step.effects import metric_variables
 from virtualflow.step.streams import Stream
 from virtualflow.task import Group, Part
@@ -161,7 +161,7 @@ class KerasTask:
 
     @property
     def bookmark(self) -> Tree:
-        return self.cursor.save()
+        return self.cursor.save("tick")
 
     def prepare(self, ahead: Callable[[], Tree]) -> None:
         for loop in self.loops:
@@ -208,6 +208,7 @@ class KerasTask:
 
     def enter(self, group: Group) -> None:
         """Starts each tick. Subclasses run the call's first hooks here, if the state says that they have not run."""
+        self.cursor.arrive()
         self.callbacks.follow(group)
         for _, state in self._objects:
             state.give_up_pending()

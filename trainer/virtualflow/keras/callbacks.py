@@ -10,8 +10,8 @@ from virtualflow.compat.keras_callbacks import set_batch_count
 from virtualflow.errors import FatalError
 from virtualflow.keras.callback_files import LoggedRows, SavedModels, files
 from virtualflow.keras.display import display
-from virtualflow.keras.object_state import ObjectState
 from virtualflow.keras.state import optimizers_of
+from virtualflow.objects.object_state import ObjectState
 from virtualflow.task import Group
 
 _CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor

@@ -57,14 +57,11 @@ def refuse_unsplittable(model: keras.Model, call: str) -> None:
     if made_under_strategy(model):
         raise FatalError("The model was made in a tf.distribute scope. Remove the strategy: VirtualFlow replaces it.")
     # KerasHub's tasks override these methods only to run their preprocessor.
-    if hasattr(model, "preprocess_samples"):
-        if getattr(model, "preprocessor", None) is not None:
-            raise FatalError(
-                f"vf.{call} does not run the model's preprocessor. Apply it to the data, for example with "
-                "dataset.map(model.preprocessor), then set model.preprocessor = None."
-            )
-    elif name := next((name for name in (call, _MAKERS[call]) if overrides(model, name)), None):
-        raise FatalError(f"The model overrides {name}(), which vf.{call} does not call. Move that code to the script.")
+    overridden = [name for name in (call, _MAKERS[call]) if overrides(model, name)]
+    if overridden and not hasattr(model, "preprocess_samples"):
+        raise FatalError(
+            f"The model overrides {overridden[0]}(), which vf.{call} does not call. Move that code to the script."
+        )
     if model.run_eagerly:
         raise FatalError("run_eagerly=True is not supported: steps are compiled. Debug with model.fit, then remove it.")
     for layer in all_layers(model):
@@ -110,12 +107,20 @@ def compiled_step(
         if is_custom and virtual_nodes > 1 and step.optimizers:
             check_losses_are_means(step, source)
             check_rows_are_separate(model, step, source)
+        if objective.training and virtual_nodes > 1 and any(w.overwrite_with_gradient for w in model.trainable_weights):
+            raise FatalError("float8 keeps its scales in gradients, which virtual nodes would add up. Use int8.")
         if objective.training:
             check_batch_norm(model, source.batch_size, virtual_nodes)
         step.check_settings = TracedSettings(model, partial(compile, PLAIN)).check
         return step
 
-    settings = source.layout, virtual_nodes, dict(class_weight or {}), getattr(model, "optimizer", None), whole_batch_loss
+    settings = (
+        source.layout,
+        virtual_nodes,
+        dict(class_weight or {}),
+        getattr(model, "optimizer", None),
+        whole_batch_loss,
+    )
     try:
         return cached_trace(model, kind, settings, make)
     except tf.errors.ResourceExhaustedError as error:

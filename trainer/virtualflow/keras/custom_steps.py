@@ -11,6 +11,7 @@ from virtualflow.compat.keras_optimizers import GradientPairs, updates_offered
 from virtualflow.errors import FatalError
 from virtualflow.keras.objective import Objective, Rule, Term
 from virtualflow.step.compiled import CompiledStep
+from virtualflow.step.graphs import depends_on_values, is_mean
 from virtualflow.step.node_scope import NodeScope, Update, current_node
 
 
@@ -47,12 +48,6 @@ def _weighted(gradient: Any, share: tf.Tensor) -> Any:
     return tf.math.multiply_no_nan(gradient, tf.cast(share, gradient.dtype))
 
 
-def _take_update(optimizer: keras.Optimizer, pairs: GradientPairs) -> bool:
-    if is_in_step := current_node() is not None:
-        apply_gradients(optimizer, pairs)
-    return is_in_step
-
-
 def overridden_step(objective: Objective, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
     """Runs the model's own step, in which every compiled loss that is used must combine as a mean over examples."""
     model = objective.model
@@ -74,25 +69,39 @@ def overridden_step(objective: Objective, data: Any, node: NodeScope) -> Mapping
             )
         return term.value
 
+    def take_update(optimizer: keras.Optimizer, pairs: GradientPairs) -> bool:
+        if is_in_step := current_node() is not None:
+            objective.calls_optimizer = True
+            apply_gradients(optimizer, pairs)
+        return is_in_step
+
     if objective.class_weight:
         data = objective.unpack(data)
-    with objective.passing_losses_through(as_mean), updates_offered(_take_update):
+    with objective.passing_losses_through(as_mean), updates_offered(take_update):
         logs: Mapping[str, Any] | None = (model.train_step if objective.training else model.test_step)(data)
     return logs
 
 
 def rules_of_overridden_step(objective: Objective, step: CompiledStep) -> dict[int, Rule]:
-    """For a step that has been traced: the compiled losses that are divided by a mask or by weights."""
-    odd = {index: term for index, term in enumerate(objective.terms) if term.trusted and term.rule != "mean"}
-    if not odd or objective.virtual_nodes == 1 or step.has_denominators:
+    """For a step that has been traced: the compiled losses that are no plain means."""
+    if objective.virtual_nodes == 1 or step.has_denominators:
         return {}
-    if not step.optimizers:
+    odd = [term for term in objective.terms if term.trusted and term.rule != "mean"]
+    if odd and not step.optimizers:
         runtime.current().warn(
             "CoupledMetric",
-            f"{odd[min(odd)].name} is masked, weighted or summed, but a custom step's results are averaged by "
-            "examples. Track it with sample_weight=, or remove test_step.",
+            f"{odd[0].name} is masked, weighted or summed, but a custom step's results are averaged by examples. "
+            "Track it with sample_weight=, or remove test_step.",
         )
+    if not step.optimizers:
         return {}
-    if summed := [term.name for term in odd.values() if term.rule == "sum"]:
+    if summed := [term.name for term in odd if term.rule == "sum"]:
         raise FatalError(f"{summed[0]} is summed, but a custom step's gradients are averaged. Make it a mean.")
-    return dict.fromkeys(odd, "ratio")
+    rules: dict[int, Rule] = {}
+    for index, term in enumerate(objective.terms):
+        if term.ratio and depends_on_values(term.ratio[1]) and (term.trusted or not objective.whole_batch_loss):
+            rules[index] = "ratio"
+        # Whoever calls `vf.apply_gradients` vouches for a mean.
+        elif objective.calls_optimizer and not (term.rule or term.of_keras or is_mean(term.value)):
+            rules[index] = "whole"
+    return rules

@@ -49,8 +49,8 @@ def fit(
 
     `batch_size` is the global batch. It and `virtual_nodes` default to the job's, and outside a job to 32 and 1. `seed`
     orders the examples and drives dropout; it defaults to that of `vf.init`. `stages` cuts the model over the
-    worker's devices: after the layers that it names, or into so many balanced parts. `whole_batch_loss` gives a loss that
-    couples examples, such as a contrastive one, the whole batch. Every worker gets the whole `History`.
+    worker's devices: after the layers that it names, or into so many balanced parts. `whole_batch_loss` gives a loss
+    that couples examples, such as a contrastive one, the whole batch. Every worker gets the whole `History`.
     """
     job = runtime.current()
     if not model.compiled:
@@ -67,13 +67,13 @@ def fit(
     )
     stream = Stream((job.seed if seed is None else seed, job.calls))
 
-    training, validation = Data(x, y, sample_weight), None
+    training, validation = Data(x, y, sample_weight).for_model(model), None
     if validation_data is not None:
-        validation = Data(*keras.utils.unpack_x_y_sample_weight(validation_data))
+        validation = Data(*keras.utils.unpack_x_y_sample_weight(validation_data)).for_model(model)
     elif validation_split:
         training, validation = training.split(validation_split)
     sources = {"train": training.open(batch_size, steps_per_epoch, shuffle, stream.at("train data"), virtual_nodes)}
-    if sources["train"].replayed and sources["train"].batches != 1:
+    if sources["train"].past and sources["train"].batches != 1:
         agreed("batches of size", sources["train"].batch_size, "globalBatchSize", job.global_batch_size)
     if validation:
         size = positive("validation_batch_size", validation_batch_size) or batch_size

@@ -116,6 +116,7 @@ class FitTask(KerasTask):
             metrics=reportable(self._logs | self._train.logs),
             examples_per_second=self.throughput.at(self._train.examples),
             digest=self._digest,
+            non_finite_step=self._train.non_finite_step,
         )
 
     def prepare(self, ahead: Callable[[], Tree]) -> None:
@@ -215,7 +216,7 @@ class FitTask(KerasTask):
         return {
             "epoch": list(history.epoch),
             "history": plain(history.history),
-            "data": self.cursor.save(),
+            "data": self.cursor.save("end"),
             "files": placed,
         }
 

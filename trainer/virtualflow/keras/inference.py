@@ -169,7 +169,7 @@ class InferenceTask(KerasTask):
         logs = {} if isinstance(step, Predictions) else self._loop.logs
         self.callbacks.call(f"on_{self._loop.role}_end", logs)
         output = step.pieces if isinstance(step, Predictions) else logs
-        return {"output": output, "data": self.cursor.save()}
+        return {"output": output, "data": self.cursor.save("end")}
 
 
 def _open(
@@ -180,7 +180,8 @@ def _open(
     virtual_nodes = virtual_nodes or int(attached(model, "virtual_nodes", 1))
     stream = Stream((job.seed, job.calls))
     size = positive("batch_size", batch_size)
-    return data.open(size, positive("steps", steps), False, stream.at("data"), virtual_nodes), stream, virtual_nodes
+    source = data.for_model(model).open(size, positive("steps", steps), False, stream.at("data"), virtual_nodes)
+    return source, stream, virtual_nodes
 
 
 @with_own_randomness

@@ -127,6 +127,8 @@ class Objective:
     """By the index of the term, in place of its own."""
     terms: list[Term] = field(default_factory=list)
     """Of the last trace."""
+    calls_optimizer: bool = False
+    """Whether the model's own step gives its gradients straight to an optimizer."""
 
     def __call__(self, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
         model = self.model

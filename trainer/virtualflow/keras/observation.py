@@ -6,11 +6,11 @@ from typing import Any
 import keras
 
 from virtualflow.compat.keras_variables import global_seeds
-from virtualflow.keras.content_hash import content_hash
-from virtualflow.keras.flat_values import attributes_of, has_state_dict
-from virtualflow.keras.outside_variables import outside_variables
 from virtualflow.keras.script_state import CallRandomness, tracked_objects
 from virtualflow.keras.state import optimizers_of
+from virtualflow.objects.content_hash import content_hash
+from virtualflow.objects.flat_values import attributes_of, has_state_dict
+from virtualflow.objects.outside_variables import outside_variables
 
 
 def observe(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, str | None]:

@@ -11,8 +11,8 @@ from virtualflow import runtime
 from virtualflow.codec import Tree
 from virtualflow.compat.keras_variables import global_seeds
 from virtualflow.errors import FatalError
-from virtualflow.keras.flat_values import Flattener, is_local
-from virtualflow.keras.object_state import ObjectState
+from virtualflow.objects.flat_values import Flattener, is_local
+from virtualflow.objects.object_state import ObjectState
 from virtualflow.step.streams import GLOBAL_GENERATORS
 
 T = TypeVar("T")

@@ -1,5 +1,6 @@
 """The loop over batches, with their callbacks: an epoch of training, an evaluation or a prediction."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -45,6 +46,11 @@ class Step(Protocol):
         """Returns None, having changed nothing, if `proceed` declines when it sees all members' `words`."""
 
 
+def _has_non_finite_loss(logs: Logs) -> bool:
+    """A custom step names its losses as it likes."""
+    return any("loss" in name and isinstance(value, float) and not math.isfinite(value) for name, value in logs.items())
+
+
 class StepLoop:
     """A part of the training state. `role` is train, test or predict.
 
@@ -77,6 +83,7 @@ class StepLoop:
         self.steps = 0
         """Steps in the whole call."""
         self.examples = 0
+        self.non_finite_step: int | None = None
         self.logs: dict[str, Any] = {}
         self.on_batch: Callable[[Batch], object] = lambda batch: None
         self._announced = False
@@ -98,11 +105,13 @@ class StepLoop:
             "logs": logs,
             "announced": self._announced,
             "stop": self.stop_flag,
+            "non_finite_step": self.non_finite_step,
         }
 
     def load(self, saved: Tree) -> None:
         self.index, self.steps, self.logs = saved["index"], saved["steps"], dict(saved["logs"])
         self._announced, self.stop_flag = saved["announced"], saved["stop"]
+        self.non_finite_step = saved.get("non_finite_step")
 
     def try_out(self, lanes: Lanes) -> None:
         if self.step.obstacle:
@@ -138,7 +147,8 @@ class StepLoop:
             votes.extend(vote for vote, _ in words)
             return not any(votes)
 
-        words = [int(stopping), batch.checksum() & MAX_WORD if group.size > 1 else 0]
+        checksum = batch.released_checksum if group.releases_differ and batch.released_checksum else batch.checksum
+        words = [int(stopping), checksum() & MAX_WORD if group.size > 1 else 0]
         try:
             logs = self.step.run(group, batch, self._stream.at(self.steps), words, proceed)
         except tf.errors.ResourceExhaustedError as error:
@@ -149,6 +159,8 @@ class StepLoop:
                 self._announce()  # Members that had not voted to stop ran these callbacks, and all must agree.
             self._announced, self.stop_flag, self.index = False, True, 0
             return True
+        if _has_non_finite_loss(logs) and not _has_non_finite_loss(self.logs):
+            self.non_finite_step = self.steps + 1
         self._announced, self.logs = False, logs
         self.index += 1
         self.steps += 1
@@ -170,8 +182,7 @@ class StepLoop:
         if len(set(checksums)) > 1:
             raise FatalError(
                 f"The workers' {self.role} data differ at step {self.steps}, and every worker must see the same. "
-                "Sort file lists (sorted(os.listdir(...))), seed every shuffle and random generator, keep random "
-                "numbers out of a parallel map, and do not read the dataset in chief-only code. "
-                "vf.Examples shuffles and augments alike on all workers.",
+                "Sort file lists (sorted(os.listdir(...))), seed every shuffle and random generator, and do not read "
+                "the dataset in chief-only code.",
                 "DataMismatch",
             )

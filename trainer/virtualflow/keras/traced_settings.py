@@ -1,8 +1,6 @@
 """Plain attributes of layers, losses and optimizers. A traced step holds them as constants."""
 
 import contextlib
-import hashlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +13,7 @@ from virtualflow.compat.keras_models import STOP_FLAGS, all_layers, holding
 from virtualflow.errors import FatalError
 from virtualflow.keras.state import optimizers_of
 from virtualflow.step.compiled import CompiledStep
+from virtualflow.step.graphs import outline
 
 _SETTINGS = bool, int, float, str, np.generic, keras.optimizers.schedules.LearningRateSchedule
 
@@ -26,19 +25,6 @@ def _settings(model: keras.Model) -> Iterator[tuple[Any, str, Any]]:
         for name, value in vars(owner).items():
             if isinstance(value, _SETTINGS) and name not in STOP_FLAGS.values():
                 yield owner, name, value
-
-
-def _outline(step: CompiledStep) -> Counter[bytes]:
-    """Its operations and constants, without the names that differ from one trace to the next."""
-    outline: Counter[bytes] = Counter()
-    for graph in step.graphs:
-        definition = graph.as_graph_def()
-        for node in (*definition.node, *(node for f in definition.library.function for node in f.node_def)):
-            values = [v for _, v in sorted(node.attr.items()) if v.WhichOneof("value") in ("tensor", "f", "i", "b")]
-            outline[
-                hashlib.sha256(b"".join([node.op.encode(), *(v.SerializeToString() for v in values)])).digest()
-            ] += 1
-    return outline
 
 
 class TracedSettings:
@@ -57,8 +43,8 @@ class TracedSettings:
         with contextlib.ExitStack() as stack:
             for owner, name, value in changed:
                 stack.enter_context(holding(owner, name, value))
-            before = _outline(self._trace())
-        if before == _outline(self._trace()):
+            before = outline(self._trace().graphs)
+        if before == outline(self._trace().graphs):
             return
         names = ", ".join(f"{owner.name}.{name.lstrip('_')}" for owner, name, _ in changed[:4])
         cure = "Set it before the call, and compile. Keep a number that changes in a keras.Variable."

@@ -1,19 +1,23 @@
 """What every source of data gives a step."""
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow.plan.mapping import node_examples
 
 Leaves = list[Any]
 """The arrays or tensors of some rows, without their nesting."""
+
+Moment = Literal["tick", "copy", "end"]
+"""When a position is saved: in passing, which must be cheap; with the training state; or as a call ends."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,32 @@ class Batch:
     node: Callable[[int], Leaves]
     checksum: Callable[[], int]
     """Equal on workers whose data agree."""
+    released_checksum: Callable[[], int] | None = None
+    """What release 0.2.0 has in its place, if that is something else."""
 
     @classmethod
     def whole(cls, leaves: Leaves, virtual_nodes: int) -> "Batch":
         rows = rows_of(leaves)
         return cls(rows, lambda node: cut(leaves, node_examples(rows, virtual_nodes, node)), lambda: checksum(leaves))
+
+
+class Past(Protocol):
+    """What a source remembers of the batches before the present one, and how that reaches another worker.
+
+    A mark has `obstacle`, which names what cannot be saved, if anything. With `turn`, it takes a source to that turn's
+    start, or with `index` as well to that very batch, and then `start` may be a mark of the first kind. Marks
+    sort by `order` into the order in which to apply them.
+    """
+
+    needs_first_turn: bool
+    """Whether a mark counts on the first turn having been read, as a cache does."""
+    shared: Set[int]
+    """Meets that of another source, if reading one changes the other."""
+
+    def mark(self, moment: Moment) -> Tree: ...
+
+    def go_to(self, mark: Tree) -> bool:
+        """Returns False, having changed nothing, if the mark does not fit the data."""
 
 
 class Source(Protocol):
@@ -57,8 +82,8 @@ class Source(Protocol):
     batch_size: int
     size: str
     """For the fingerprint."""
-    replayed: bool
-    """Whether a batch can be reached only by reading all before it."""
+    past: Past | None
+    """None if a batch depends only on its turn and index."""
 
     def sample(self, rows: int) -> Leaves:
         """At most that many rows, the same on every worker, for checks and trial steps."""

@@ -1,7 +1,7 @@
 """Tracing a function, and calling it with little overhead on any of a worker's devices."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -10,9 +10,11 @@ from virtualflow.compat.tf_context import function_config
 from virtualflow.compat.tf_graphs import call_with_captures
 from virtualflow.step.mirrors import Copies, current_mirror
 
+T = TypeVar("T")
 
-def trace(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
-    """Traces users' own `tf.function`s in line, since a cached trace would keep one step's random key and weights."""
+
+def inlining(trace: Callable[[Callable[..., Any]], T], function: Callable[..., Any]) -> T:
+    """Has `trace` take users' own `tf.function`s in line, since a cached trace would keep one key and one weight."""
 
     def inlined(*arguments: Any) -> Any:
         before = tf.config.functions_run_eagerly()
@@ -23,14 +25,18 @@ def trace(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
             tf.config.run_functions_eagerly(before)
 
     try:
-        return trace_own(inlined, specs)
+        return trace(inlined)
     except tf.errors.OperatorNotAllowedInGraphError:  # One of them needs AutoGraph.
-        return trace_own(function, specs)
+        return trace(function)
 
 
-def trace_own(function: Callable[..., Any], specs: Sequence[Any]) -> Any:
+def trace(function: Callable[..., Any], specs: Sequence[Any], autograph: bool = False) -> Any:
+    return inlining(lambda function: trace_own(function, specs, autograph), function)
+
+
+def trace_own(function: Callable[..., Any], specs: Sequence[Any], autograph: bool = False) -> Any:
     """For what runs none of users' code. Unlike `trace` it changes no setting, so other threads may be at work."""
-    return tf.function(function, autograph=False).get_concrete_function(*specs)
+    return tf.function(function, autograph=autograph).get_concrete_function(*specs)
 
 
 class Function:
@@ -39,7 +45,7 @@ class Function:
     TensorFlow's own way to call a traced function spends several times longer in Python than the bare operation.
     """
 
-    def __init__(self, traced: Any, *, pure: bool, folds_shapes: bool = False) -> None:
+    def __init__(self, traced: Any, *, pure: bool, folds_shapes: bool = False, config: bytes = b"") -> None:
         """A `pure` function writes no variable, so after a failure it can be run again for a better message.
 
         With `folds_shapes` it is called the usual way, which tells the graph optimiser the variables' shapes.
@@ -49,7 +55,7 @@ class Function:
         self._captures = list(traced.captured_inputs)
         self._copies: dict[str, Copies] = {}
         self._types = [output.dtype for output in traced.outputs]
-        self._config = function_config()
+        self._config = config or function_config()
         # The bare operation would bring every input and output to one device.
         self._is_bare = not folds_shapes and all(variable.device.endswith(":0") for variable in traced.variables)
 

@@ -1,7 +1,9 @@
 """Questions about a traced graph: what hidden state it has, and what a tensor is computed from."""
 
+import hashlib
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -80,6 +82,25 @@ def refuse_hidden_state(graph: tf.Graph, where: str) -> None:
             )
 
 
+def writes_variables(graph: tf.Graph) -> bool:
+    return any(kind.startswith(_WRITES) or kind.startswith("Rng") for kind, _ in _operations(graph))
+
+
+def operation_types(graph: tf.Graph) -> set[str]:
+    return {kind for kind, _ in _operations(graph)}
+
+
+def outline(graphs: Iterable[tf.Graph]) -> Counter[bytes]:
+    """Their operations and constants, without the names that differ from one trace to the next."""
+    counts: Counter[bytes] = Counter()
+    for graph in graphs:
+        definition = graph.as_graph_def()
+        for node in (*definition.node, *(node for f in definition.library.function for node in f.node_def)):
+            values = [v for _, v in sorted(node.attr.items()) if v.WhichOneof("value") in ("tensor", "f", "i", "b")]
+            counts[hashlib.sha256(b"".join([node.op.encode(), *(v.SerializeToString() for v in values)])).digest()] += 1
+    return counts
+
+
 def _sources(tensor: tf.Tensor, stop_at: set[str]) -> Iterator[Any]:
     seen, waiting = set(), [tensor.op]
     while waiting:
@@ -98,6 +119,18 @@ def is_constant(tensor: tf.Tensor) -> bool:
 def depends_on_variables(tensor: tf.Tensor) -> bool:
     """Whether a gradient could flow from it to a weight."""
     return any(source.dtype == tf.resource for source in _sources(tensor, _FLAT))
+
+
+def depends_on_values(tensor: tf.Tensor) -> bool:
+    """And not on shapes alone."""
+    return next(_sources(tensor, {"Shape", "Size", "Rank"}), None) is not None
+
+
+def is_mean(value: tf.Tensor) -> bool:
+    """Whether the last thing done to get it was to take a mean."""
+    while value.op.type in ("Identity", "Cast"):
+        value = value.op.inputs[0]
+    return bool(value.op.type == "Mean")
 
 
 def pairs_rows(graph: tf.Graph) -> bool:

@@ -32,6 +32,8 @@ class SeededScope(keras.StatelessScope):
         self._draws: dict[int, int] = {}
         self._places: dict[int | None, int] = {}
         """For each seed, where the first generator that has it comes among those that have drawn."""
+        self.unseeded = 0
+        """Numbers the operations that have no seed of their own."""
         self._patches = ExitStack()
 
     def __enter__(self) -> Self:
@@ -62,11 +64,13 @@ class SeededScope(keras.StatelessScope):
             )
         self._draws[id(variable)] = self._draws.get(id(variable), 0) + 1
 
-    def draw(self, kind: str, op_seed: int, arguments: dict[str, Any]) -> Any:
+    def draw(self, kind: str, op_seed: int | None, arguments: dict[str, Any]) -> Any:
         """Stands for one of `tf.random`'s operations. None where it cannot, as in a variable's initializer."""
         if tf.executing_eagerly() or (counters := self._loop_counters()) is None:
             return None
-        seed = self._seed((op_seed + 1) * _STRIDE % _MODULUS, _STRIDE, counters)
+        self.unseeded += op_seed is None
+        own, family = (self.unseeded, 2) if op_seed is None else (op_seed, 1)
+        seed = self._seed(own * _STRIDE % _MODULUS, family * _STRIDE % _MODULUS, counters)
         return STATELESS[kind](seed=tf.cast(seed, tf.int32), **arguments)
 
     def _loop_counters(self) -> list[tf.Tensor] | None:
@@ -89,6 +93,6 @@ class SeededScope(keras.StatelessScope):
         raise FatalError(f"{variable.path} is changed while data is read. Change it in the model or in a callback.")
 
 
-def _draw_in_scope(kind: str, op_seed: int, arguments: dict[str, Any]) -> Any:
+def _draw_in_scope(kind: str, op_seed: int | None, arguments: dict[str, Any]) -> Any:
     scope = current_scope()
     return scope.draw(kind, op_seed, arguments) if isinstance(scope, SeededScope) else None

@@ -4,11 +4,13 @@ import hashlib
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from virtualflow.compat.global_random import generators_of_thread
 
 GLOBAL_GENERATORS = threading.RLock()
 """Held while a thread that reads data has borrowed `random` and `numpy.random`."""
@@ -37,6 +39,11 @@ class Stream:
         first, second = self.key()
         random.seed(first << 31 | second)
         np.random.seed((first, second))
+
+    def as_globals_of_thread(self) -> AbstractContextManager[None]:
+        """Gives the numbers of `as_globals`, while other threads draw theirs."""
+        first, second = self.key()
+        return generators_of_thread(random.Random(first << 31 | second), np.random.RandomState((first, second)))
 
     @contextmanager
     def as_globals(self) -> Iterator[None]:

@@ -38,6 +38,8 @@ class WholeBatchFunction:
                 value = function(*wholes)
             if value.shape.rank != 0:
                 raise FatalError('A loss over the whole batch must be one number. Use reduction="sum" or "mean".')
+            for variable, _ in node.changes.values():
+                raise FatalError(f"A loss over the whole batch changes {variable.path}. Change it in a layer.")
             weights = model.trainable_weights if training else []
             of_weights, of_rows = tape.gradient(value, [[w.value for w in weights], [wholes[i] for i in watched]])
             self.weights = [weight for weight, found in zip(weights, of_weights, strict=True) if found is not None]
@@ -81,10 +83,10 @@ def over_batch(
         node.whole_functions.append(WholeBatchFunction(model, function, tensors, training))
     whole: WholeBatchFunction = node.whole_functions[len(node.gathered)]
     node.gathered.append([tensors[index] for index in whole.gathered])
-    if node.counting:
-        return tf.zeros([], whole.dtype)
-
     sources = [*map(tf.convert_to_tensor, whole.weights), *(tensors[index] for index in whole.differentiated)]
+    if node.counting:  # It is never computed, but a custom step goes on to take its gradients.
+        return sum((tf.cast(tf.reduce_sum(source), whole.dtype) for source in sources), tf.zeros([], whole.dtype))
+
     tallies = [tf.zeros(variable.shape, variable.dtype) for variable in whole.tallied]
     value, *told = node.told([tf.zeros([], whole.dtype), *tallies, *sources])
     for variable, tally in zip(whole.tallied, told, strict=False):

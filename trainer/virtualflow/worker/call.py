@@ -36,7 +36,10 @@ class Call:
             return past
         total = None if own.total_steps is None else past.step + own.total_steps
         update = {"step": past.step + own.step, "total_steps": total, "digest": own.digest or past.digest}
-        return own.model_copy(update=update)
+        non_finite = past.non_finite_step
+        if own.non_finite_step and not (non_finite and own.non_finite_step == 1):  # That one only goes on.
+            non_finite = past.step + own.non_finite_step
+        return own.model_copy(update={**update, "non_finite_step": non_finite})
 
     def save(self) -> CallState:
         return CallState(tick=self.tick, parts={name: part.save() for name, part in self.task.parts.items()})

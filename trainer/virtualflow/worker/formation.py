@@ -162,6 +162,7 @@ class Formation:
                 self.machine,
                 self.reporter,
             )
+            group.releases_differ = "VirtualFlow" in differing_numerics([each.numerics for each in hellos.values()])
             group.check()
         except EngineError as error:
             if not self.machine.life.is_interrupted(membership.number):

@@ -30,6 +30,7 @@ def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState
         "call": len(journal.records),
         "tick": 0,
         "step": journal.progress.step,
+        "non_finite_step": (call.progress if call and call.tick else journal.progress).non_finite_step,
         "journal": journal.page().to_tree(),
     }
     if call and call.tick:

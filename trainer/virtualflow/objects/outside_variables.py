@@ -10,8 +10,8 @@ from typing import Any
 
 import keras
 
-from virtualflow.keras.flat_values import attributes_of, has_state_dict, is_own_class
-from virtualflow.own_code import is_own_file, own_file
+from virtualflow.objects.flat_values import attributes_of, has_state_dict, is_own_class
+from virtualflow.own_code import is_own_function, own_file
 
 
 def outside_variables(owner: object) -> Iterator[tuple[str, Any]]:
@@ -37,7 +37,7 @@ def _reached_from(holder: Any) -> Iterator[tuple[str | None, Any]]:
     """Only what is an outside variable has a name."""
     kind = type(holder)
     if kind is FunctionType:
-        yield from _used_by(holder) if is_own_file(holder.__code__.co_filename) else ()
+        yield from variables_used_by(holder) if is_own_function(holder) else ()
     elif issubclass(kind, type):
         for base in filter(is_own_class, holder.__mro__):
             for name, value in vars(base).items():
@@ -51,7 +51,7 @@ def _reached_from(holder: Any) -> Iterator[tuple[str | None, Any]]:
         yield from ((None, value) for value in (kind, *attributes_of(holder).values()))
 
 
-def _used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def variables_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     global_names, attribute_names = _names_in(function.__code__)
     used = {name: function.__globals__[name] for name in global_names if name in function.__globals__}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

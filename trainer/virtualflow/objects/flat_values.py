@@ -10,6 +10,7 @@ import decimal
 import enum
 import inspect
 import io
+import math
 import pathlib
 import random
 import types
@@ -26,7 +27,7 @@ import tensorflow as tf
 from virtualflow.codec import Tree
 from virtualflow.compat.attachments import is_attachment
 from virtualflow.compat.keras_callbacks import PER_WORKER_ATTRIBUTES, restore_attribute
-from virtualflow.keras.content_hash import content_hash
+from virtualflow.objects.content_hash import content_hash
 from virtualflow.own_code import own_file
 
 LOCAL = ("local", None)
@@ -97,6 +98,8 @@ class Flattener:
     """The ids of the variables that are in other parts of the training state."""
     lasting: Container[int] = ()
     """The ids of arrays that the script may hold too, so that they are restored in place."""
+    most_bytes: float = math.inf
+    """A larger array stays behind, and only a sample tells whether it has changed."""
     arrays: list[np.ndarray] = field(default_factory=list)
     """All that were met."""
     met_opaque: bool = False
@@ -120,6 +123,8 @@ class Flattener:
         if type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in "OV":
             if getattr(value, "mode", "") == "r":
                 return self._local(value)
+            if value.nbytes > self.most_bytes:
+                return self._opaque(np.asarray(value.flat[:: max(1, value.size // 1021)]))
             self.arrays.append(value)
             return "array in place" if id(value) in self.lasting else "array", np.asarray(value)
         if isinstance(value, keras.Variable | tf.Variable):
@@ -179,7 +184,7 @@ class Flattener:
 
     def _of_a_library(self, value: Any, above: tuple[int, ...]) -> Tree:
         """Its attributes travel, if they are all that it holds and none is another such object."""
-        inner = _Shallow(self.trained, self.lasting)
+        inner = _Shallow(self.trained, self.lasting, self.most_bytes)
         attributes = inner._attributes(value, above)
         if not _is_plain(type(value)) or inner.is_deeper:
             return self._opaque(value)

@@ -1,6 +1,7 @@
 """The state of a callback or a tracked object: its `state_dict`, or else the attributes that have changed."""
 
 import copy
+import math
 import weakref
 from collections.abc import Container
 from typing import Any
@@ -9,9 +10,9 @@ from virtualflow import codec, runtime
 from virtualflow.codec import Tree
 from virtualflow.compat.attachments import attach, attached
 from virtualflow.compat.keras_callbacks import restore_attribute
-from virtualflow.keras.content_hash import content_hash
-from virtualflow.keras.flat_values import CannotRestore, Flattener, Restorer, attributes_of, has_state_dict, is_local
-from virtualflow.keras.outside_variables import outside_variables
+from virtualflow.objects.content_hash import content_hash
+from virtualflow.objects.flat_values import CannotRestore, Flattener, Restorer, attributes_of, has_state_dict, is_local
+from virtualflow.objects.outside_variables import outside_variables
 
 STATE_DICT = "state_dict()"
 """In place of an attribute's name."""
@@ -21,8 +22,9 @@ _KEPT_BYTES = 1 << 20
 class ObjectState:
     """Unchanged attributes stay behind: they may be large, like validation data, or this worker's own, like a path."""
 
-    def __init__(self, owner: Any, trained: Container[int]) -> None:
+    def __init__(self, owner: Any, trained: Container[int], most_bytes: float) -> None:
         self.trained = trained
+        self._most_bytes = most_bytes
         self._owner = weakref.ref(owner)
         self._arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._pending: dict[str, Tree] = {}
@@ -37,10 +39,10 @@ class ObjectState:
         self._first = copy.deepcopy({name: flat for name, flat in first.items() if codec.size(flat) <= _KEPT_BYTES})
 
     @classmethod
-    def of(cls, owner: Any, trained: Container[int]) -> "ObjectState":
+    def of(cls, owner: Any, trained: Container[int], most_bytes: float = math.inf) -> "ObjectState":
         """`trained` has the ids of the variables that are in other parts of this call's state."""
         if attached(owner, "state") is None:
-            attach(owner, "state", cls(owner, trained))
+            attach(owner, "state", cls(owner, trained, most_bytes))
         state: ObjectState = attached(owner, "state")
         state.trained = trained
         return state
@@ -85,7 +87,7 @@ class ObjectState:
     def _flatten(self) -> dict[str, tuple[Tree, Flattener]]:
         owner: Any = self._owner()
         values = {STATE_DICT: owner.state_dict()} if has_state_dict(owner) else attributes_of(owner)
-        flatteners = {name: Flattener(self.trained, self._arrays) for name in values}
+        flatteners = {name: Flattener(self.trained, self._arrays, self._most_bytes) for name in values}
         return {name: (flatteners[name](value, (id(owner),)), flatteners[name]) for name, value in values.items()}
 
     def _changed(self) -> dict[str, Tree]:
