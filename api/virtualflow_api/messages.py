@@ -160,6 +160,8 @@ class Progress(Model):
     examples_per_second: Annotated[float, Field(ge=0)] | None = None
     digest: Digest | None = None
     """Of the model, at the moment when the last `fit` returned."""
+    non_finite_step: Count | None = None
+    """The step at which the loss last turned NaN or infinite."""
 
 
 class Formed(Model):

@@ -1,6 +1,10 @@
+import re
 import shutil
+from pathlib import Path
 
 import fsspec
+import h5py
+import numpy as np
 
 from testbed.local_job import virtualflow
 from testbed.reference import assert_undisturbed
@@ -47,6 +51,22 @@ def test_another_script_stops_at_a_checkpoint_unless_told_to_resume_always(local
     assert_undisturbed(status)
     exported = virtualflow("export", job.folder.path, "-o", job.path / "model.weights.h5")
     assert "at step 24" in exported.stdout, exported.stderr
+
+
+def test_a_loss_that_turns_nan_is_told_everywhere_and_costs_no_good_checkpoint(local_job):
+    script = Path(__file__).with_name("diverging_script.py")
+    job = local_job(script=script, virtual_nodes=1, checkpoint={"claimName": "local", "everySeconds": 1, "keep": 2})
+    assert job.start(1).finish().step == 24
+    assert sum("after-nan" in path.name for path in (job.folder.path / "checkpoints").iterdir()) == 2
+
+    said = "not finite at step 8"
+    assert said in job.events() and said in virtualflow("status", job.folder.path).stdout
+    assert virtualflow("report", job.folder.path, "-o", job.path / "report.html").returncode == 0
+    assert said in (job.path / "report.html").read_text()
+    exported = virtualflow("export", job.folder.path, "-o", job.path / "model.weights.h5")
+    assert said in exported.stderr and re.search("at step [1-6] ", exported.stdout)
+    with h5py.File(job.path / "model.weights.h5") as file:
+        assert np.isfinite(file["layers/dense/vars/0"]).all()
 
 
 def test_a_job_on_s3_survives_its_last_workers_preemption_and_uploads_its_output(

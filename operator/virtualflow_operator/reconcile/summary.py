@@ -20,6 +20,7 @@ from virtualflow_operator.reconcile.stalls import NO_PROGRESS
 from virtualflow_operator.reconcile.view import Obstacle, Worker
 
 WORKERS_READY = "WorkersReady"
+LOSS_NOT_FINITE = "LossNotFinite"
 OPERATOR_CONDITIONS = (
     "Complete",
     "Failed",
@@ -30,6 +31,7 @@ OPERATOR_CONDITIONS = (
     PASSED_OVER,
     SLOW,
     NO_PROGRESS,
+    LOSS_NOT_FINITE,
 )
 NO_ROOM = "NoRoom"
 NO_GRANT = "NoGrant"
@@ -81,6 +83,11 @@ def record_progress(round: Round, progress: Progress) -> None:
     if progress.examples_per_second is not None:
         status.examples_per_second = float(f"{progress.examples_per_second:.1f}")
     round.ledger.furthest_step = max(round.ledger.furthest_step, progress.step)
+    if step := progress.non_finite_step:
+        message = (
+            f"The loss was not finite at step {step}. Checkpoints from before that are kept, and export finds them."
+        )
+        round.warn(LOSS_NOT_FINITE, LOSS_NOT_FINITE, message)
 
 
 def record_grant(round: Round, grant: Grant | None) -> None:

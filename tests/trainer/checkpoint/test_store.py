@@ -138,3 +138,18 @@ def test_a_full_disk_costs_a_warning_and_no_older_checkpoint(small_disk):
 
     assert writer.write_now(checkpoint(40))
     assert (reporter.report().notices, reporter.report().checkpoint_step) == ([], 40)
+
+
+def test_a_checkpoint_that_is_pruned_between_listing_and_reading_gives_way_to_a_newer_one(location, monkeypatch):
+    chief = store(location, keep=2)
+    chief.write(checkpoint(1))
+    folder = chief.folder / "checkpoints"
+
+    def open_late(name):
+        monkeypatch.undo()
+        for tick in (2, 3):
+            chief.write(checkpoint(tick))
+        return folder.open(name)
+
+    monkeypatch.setattr(folder, "open", open_late)
+    assert read_newest(folder, pytest.fail)["tick"] == 3

@@ -1,9 +1,9 @@
 """A job's checkpoints: naming, finding and pruning them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from virtualflow.checkpoint import format
+from virtualflow.checkpoint import format, weights
 from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.codec import Tree
@@ -11,7 +11,9 @@ from virtualflow.errors import FatalError
 from virtualflow_api.messages import Storage
 
 SUFFIX = ".vfckpt"
-_NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-\d+\{SUFFIX}")
+AFTER_NAN = "-after-nan"
+"""In the names of checkpoints whose weights are not finite. They take the places only of their like."""
+_NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-\d+(?:{AFTER_NAN})?\{SUFFIX}")
 
 
 class Store:
@@ -38,13 +40,15 @@ class Store:
     def write(self, checkpoint: Tree) -> None:
         generation, call, tick = position = position_of(checkpoint)
         # The worker is in the name, and only older positions are pruned, so a woken ex-chief can harm nothing.
-        name = f"call-{call:06d}-tick-{tick:012d}-worker-{self._worker}{SUFFIX}"
+        kind = AFTER_NAN if checkpoint.get("non_finite_step") and not weights.are_finite(checkpoint) else ""
+        name = f"call-{call:06d}-tick-{tick:012d}-worker-{self._worker}{kind}{SUFFIX}"
         name = f"generation-{generation:04d}-{name}" if generation else name
         names = self._checkpoints.names()
         if name not in names:
             with self._checkpoints.create(name) as file:
                 format.write(file, checkpoint)
-        older = sorted((other for other in names if _NAME.match(other) and _position(other) < position), key=_position)
+        alike = (other for other in names if _NAME.match(other) and (AFTER_NAN in other) == bool(kind))
+        older = sorted((other for other in alike if _position(other) < position), key=_position)
         kept = [other for other in older if _NAME.fullmatch(other)][-(self.storage.keep - 1) :]
         for other in older:
             if other not in kept:
@@ -72,12 +76,17 @@ def checkpoint_names(folder: Folder) -> list[str]:
     return sorted(filter(_NAME.fullmatch, folder.names()), key=_position, reverse=True)
 
 
-def read_newest(folder: Folder, warn: Callable[[str], None]) -> Tree:
-    """Returns the newest checkpoint that is whole."""
+def read_newest(folder: Folder, warn: Callable[[str], None], among: Sequence[str] = ()) -> Tree:
+    """Returns the newest checkpoint that is whole. `among` may narrow `checkpoint_names` down."""
     damaged: list[str] = []
-    for name in checkpoint_names(folder):
-        with folder.open(name) as file:
-            data = file.read()
+    for name in among or checkpoint_names(folder):
+        try:
+            with folder.open(name) as file:
+                data = file.read()
+        except FileNotFoundError:
+            if among or name in checkpoint_names(folder):
+                raise
+            return read_newest(folder, warn)  # A chief has written newer ones meanwhile, and pruned this.
         try:
             checkpoint = format.read(data)
         except format.Corrupt as error:
