@@ -54,11 +54,21 @@ def test_the_autoencoder_learns(run_example):
     assert run_example("vae") == ["decoder.keras"]
 
 
-def test_a_pretrained_model_is_fine_tuned(run_example, capsys):
+def need(model):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "config.json")
+        hub.hf_hub_download(model, "config.json")
     except OSError as error:
         pytest.skip(f"Hugging Face cannot be reached: {error}")
+
+
+def test_a_pretrained_model_is_fine_tuned(run_example, capsys):
+    need("timm/resnet18.a1_in1k")
     assert run_example("fine-tuning", "--size", "32", "--epochs", "2") == ["best.weights.h5"]
     assert "test accuracy" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_pretrained_language_model_learns_through_lora(run_example):
+    need("distilbert/distilgpt2")
+    assert run_example("lora", "--sentences", "4") == ["manual.lora.h5"]
