@@ -62,6 +62,7 @@ class Contender:
                 self.job = LocalJob(folder, command[1], command[2:], nodes, self.engine, env, **self.spec)
                 stack.callback(self.job.destroy)
                 self.started = [self.job.start(self.processes).controller]
+                stack.callback(_signal, self.started, signal.SIGCONT)  # Or its log relays would stay, stopped.
             else:
                 log = stack.enter_context((folder / "output.log").open("ab"))
                 options = {"env": os.environ | env, "stdout": log, "stderr": log}

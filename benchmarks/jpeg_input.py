@@ -1,0 +1,153 @@
+"""Examples a second on a pipeline of JPEG files that is bound by its input, and how soon a late newcomer reads on."""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.race import Contender, race, ratios, spread
+from benchmarks.turns import Turns, take_slot, with_the_others
+
+IMAGES, BATCH, NODES = 2048, 256, 4
+PIPELINES = "directory", "records"
+
+
+def write_images(folder: Path) -> None:
+    import numpy as np
+    import tensorflow as tf
+
+    random = np.random.default_rng(0)
+    writers = [tf.io.TFRecordWriter(str(folder / f"{shard}.tfrecord")) for shard in range(8)]
+    for index in range(IMAGES):
+        pixels = tf.image.resize(random.uniform(0, 255, (48, 64, 3)), (375, 500)) + random.normal(0, 6, (375, 500, 3))
+        jpeg = tf.io.encode_jpeg(tf.saturate_cast(pixels, tf.uint8)).numpy()
+        tf.io.write_file(str(folder / "images" / str(index % 2) / f"{index}.jpg"), jpeg)
+        writers[index % 8].write(jpeg)
+    for writer in writers:
+        writer.close()
+
+
+def pipeline(name: str, images: Path) -> object:
+    import keras
+    import tensorflow as tf
+
+    if name == "directory":
+        return keras.utils.image_dataset_from_directory(images / "images", image_size=(64, 64), batch_size=BATCH)
+
+    def decode(record: tf.Tensor) -> tuple[tf.Tensor, int]:
+        return tf.image.random_flip_left_right(tf.image.resize(tf.io.decode_jpeg(record, 3), (64, 64))), 0
+
+    files = tf.data.Dataset.list_files(str(images / "*.tfrecord"))
+    records = files.interleave(tf.data.TFRecordDataset, 4, num_parallel_calls=tf.data.AUTOTUNE).shuffle(256)
+    return records.map(decode, tf.data.AUTOTUNE).batch(BATCH).prefetch(tf.data.AUTOTUNE)
+
+
+def contend(options: argparse.Namespace) -> None:
+    slot = take_slot(options.folder, options.cores)
+    import keras
+    import tensorflow as tf
+
+    import virtualflow as vf
+    from virtualflow.keras.fit_task import FitTask
+
+    if options.virtual_nodes:
+        FitTask.prepare = with_the_others(FitTask.prepare, options.folder, slot)
+        vf.init()
+    data = pipeline(options.pipeline, options.images)
+    if options.untuned:  # At the end of a pass Keras may wait for the tuner, the longer the more it has idled here.
+        untuned = tf.data.Options()
+        untuned.autotune.enabled = False
+        data = data.with_options(untuned)
+    model = keras.Sequential([keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    turns = Turns(options.folder, slot, IMAGES // BATCH)
+    hooks = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, logs: turns.begin(),
+        on_epoch_end=lambda epoch, logs: turns.end(),
+    )
+    settings = {"epochs": 10**6, "verbose": 0, "callbacks": [hooks]}
+    if options.virtual_nodes:
+        vf.fit(model, data, virtual_nodes=options.virtual_nodes, **settings)
+    else:
+        model.fit(data, **settings)
+
+
+def seconds_to_go_on(name: str, images: Path, epochs: list[int]) -> list[float]:
+    """From loading the position in the middle of each of these epochs to having the batch there."""
+    import virtualflow as vf
+    from virtualflow.data.cursor import DataCursor
+    from virtualflow.data.sources import Data
+    from virtualflow.step.streams import Stream
+
+    def opened() -> DataCursor:
+        vf.init()
+        return DataCursor({"train": Data(pipeline(name, images)).open(None, None, True, Stream((0,)), NODES)})
+
+    cursor, steps, seconds = opened(), 0, []
+    for epoch in epochs:
+        while steps < (epoch - 0.5) * IMAGES / BATCH:
+            cursor.read("train", range(0))
+            cursor.consume("train")
+            steps += 1
+        saved, newcomer = cursor.save(), opened()
+        started = time.perf_counter()
+        newcomer.load(saved)
+        newcomer.read("train", range(1)).node(0)
+        seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+def main(rounds: int) -> None:
+    import virtualflow as vf
+
+    vf.init()
+    with tempfile.TemporaryDirectory() as images:
+        write_images(Path(images))
+        for name in PIPELINES:
+
+            def contender(kind: str, *flags: object, processes: int = 1) -> Contender:
+                program = sys.executable, __file__
+                engine = "tensorflow" if processes > 1 else None
+                return Contender(kind, ["--images", images, *flags], processes, engine, program)
+
+            ours = "--virtual-nodes", NODES
+            best = race(
+                name,
+                [
+                    contender("model.fit, 1 core", "--cores", 1, "--untuned"),
+                    contender("model.fit, 1 core", "--cores", 1),
+                    contender("1 worker, 1 core", "--cores", 1, *ours),
+                    contender("2 workers, 1 core each", "--cores", 1, *ours, processes=2),
+                    contender("model.fit, 2 cores", "--cores", 2, "--untuned"),
+                    contender("model.fit, 2 cores", "--cores", 2),
+                    contender("1 worker, 2 cores", "--cores", 2, *ours),
+                ],
+                rounds,
+            )
+            stock, one, two, stock_on_two, one_on_two = best.values()
+            for each, baseline in (
+                (stock, None),
+                (one, stock),
+                (two, one),
+                (stock_on_two, None),
+                (one_on_two, stock_on_two),
+            ):
+                speed = spread([BATCH / seconds for seconds in each.values()])
+                against = f"; {spread(ratios(baseline, each))} of {baseline.kind}" if baseline else ""
+                print(f"{name}, {each.kind}: {speed} examples a second{against}", flush=True)
+            first, late = seconds_to_go_on(name, Path(images), [1, 90])
+            print(f"{name}: a newcomer reads on after {first:.2f} s in epoch 1, and {late:.2f} s in epoch 90")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("folder", type=Path, nargs="?", help="only for the contenders that this starts, as is the rest")
+    parser.add_argument("pipeline", choices=PIPELINES, nargs="?")
+    parser.add_argument("--images", type=Path)
+    parser.add_argument("--cores", type=int)
+    parser.add_argument("--virtual-nodes", type=int)
+    parser.add_argument("--untuned", action="store_true")
+    arguments = parser.parse_args()
+    contend(arguments) if arguments.folder else main(arguments.rounds)
