@@ -9,7 +9,8 @@ import keras
 import numpy as np
 
 import virtualflow as vf
-from virtualflow.keras import flat_values, script_state
+from virtualflow.keras import script_state
+from virtualflow.objects import flat_values
 
 BROKEN = os.environ["BROKEN"]
 vf.init()

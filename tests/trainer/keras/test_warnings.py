@@ -106,9 +106,11 @@ def test_an_embedding_that_trains_as_in_keras_gives_no_warning(layer, optimizer)
 
 
 def test_a_refused_operation_is_named_with_its_layer_and_line():
+    generator = tf.random.Generator.from_seed(1)
+
     class Noise(layers.Layer):
         def call(self, inputs):
-            return inputs + tf.random.normal([6])
+            return inputs + generator.normal([6])
 
     line = Noise.call.__code__.co_firstlineno + 1
     with pytest.raises(FatalError, match=rf"shaky.*from test_warnings.py:{line}\)"):
