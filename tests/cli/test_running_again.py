@@ -86,6 +86,7 @@ def test_never_resumes_a_job_that_has_not_ended(numpy_job, number):
     assert ("stopped. Run the same command to resume." in said(job)) == (number == signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_export_gives_the_weights_of_the_job_that_started_afresh(local_job, tmp_path):
     job = local_job(arguments=["--epochs", 2], checkpoint=NEVER)
     longer = job.start(slow=False).finish().step

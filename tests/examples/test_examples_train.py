@@ -62,6 +62,7 @@ def need(model):
         pytest.skip(f"Hugging Face cannot be reached: {error}")
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_is_fine_tuned(run_example, capsys):
     need("timm/resnet18.a1_in1k")
     assert run_example("fine-tuning", "--size", "32", "--epochs", "2") == ["best.weights.h5"]

@@ -5,11 +5,13 @@ from pathlib import Path
 import fsspec
 import h5py
 import numpy as np
+import pytest
 
 from testbed.local_job import virtualflow
 from testbed.reference import assert_undisturbed
 
 
+@pytest.mark.slow
 def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(local_job):
     job = local_job().start(1)
     job.wait_training(1)
@@ -33,6 +35,7 @@ def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(l
     assert_undisturbed(status)
 
 
+@pytest.mark.slow
 def test_another_script_stops_at_a_checkpoint_unless_told_to_resume_always(local_job):
     job = local_job(arguments=["--epochs", 2])
     first = job.start(slow=False).finish().digest

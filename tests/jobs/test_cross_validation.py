@@ -11,6 +11,7 @@ SCRIPT = Path(__file__).with_name("folds_script.py")
 STATE_BYTES = 3 * 4 * 101 * 400
 
 
+@pytest.mark.slow
 def test_checkpoints_and_joining_follow_the_models_that_the_script_still_holds(local_job, tmp_path):
     (tmp_path / "plain").mkdir()
     (helper := tmp_path / "folds_helper.py").write_text("RATE = 0.01")

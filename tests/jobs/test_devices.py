@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from testbed.local_job import wait_for
 from testbed.reference import STEPS_PER_EPOCH, assert_undisturbed, plain_losses
@@ -45,6 +46,7 @@ def test_an_inexact_job_keeps_its_batches_and_equal_workers_through_a_kill(local
     np.testing.assert_allclose(first["loss"][:2], plain_losses()[:2], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(local_job):
     job = local_job(engine="tensorflow", env={"STAGES": "1"}).start(2)
     job.wait_training(2, steps=7)
@@ -57,6 +59,7 @@ def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(l
     assert homes == sorted(homes) and set(homes) == {"0", "1"}
 
 
+@pytest.mark.slow
 def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local_job):
     job = local_job(env={"XLA": "1"}).start(2)
     job.wait_training(2, steps=7)

@@ -65,6 +65,7 @@ def test_kills_at_every_point_leave_the_weights_of_plain_python(local_job, engin
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_frozen_and_hung_workers_are_replaced_but_a_slow_one_is_not(local_job, engine):
     job = local_job(engine=engine, silenceSeconds=4, stepDeadlineSeconds=10).start(2)
     job.wait_training(2)

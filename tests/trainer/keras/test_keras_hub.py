@@ -24,6 +24,7 @@ def bert_tokenizer():
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
+@pytest.mark.slow
 def test_a_quantized_language_model_with_lora_learns_from_a_dataset_of_text():
     def build():
         tokens = ["!", "<|endoftext|>", "Ġ", "th", *string.ascii_lowercase]
@@ -59,6 +60,7 @@ def test_a_classifier_takes_lists_of_sentences_and_labels():
     np.testing.assert_allclose(vf.predict(ours, SENTENCES, verbose=0), theirs.predict(SENTENCES, verbose=0), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_preprocessor_that_masks_at_random_does_so_afresh_and_alike_on_a_newcomer():
     def script():
         preprocessor = hub.models.BertMaskedLMPreprocessor(bert_tokenizer(), 8, mask_selection_length=2)
