@@ -9,6 +9,8 @@ from keras.src.backend.common.global_state import set_global_attribute
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.random.seed_generator import global_seed_generator
 
+_SEED_NAME = "seed_generator_state"
+
 
 def current_scope() -> keras.StatelessScope | None:
     """This thread's innermost scope.
@@ -47,7 +49,12 @@ def standing_for(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
 
 def is_seed(variable: keras.Variable) -> bool:
     """Whether it is a `SeedGenerator`'s state: a seed and a counter, which each draw reads and then writes once."""
-    return bool(variable.name == "seed_generator_state")
+    return bool(variable.name == _SEED_NAME)
+
+
+def stores_seed(variable: tf.Variable) -> bool:
+    """Whether it is the `stored_value` of such a state. Assumes that it is named after the Keras variable."""
+    return _SEED_NAME in variable.name
 
 
 def global_seeds() -> keras.Variable:

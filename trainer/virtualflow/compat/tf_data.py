@@ -8,6 +8,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
+DATA_DEVICE = "/device:CPU:0"
+
 
 def rename_cache_files(rename: Callable[[str], str]) -> None:
     """From now on. Assumes that no subclass overrides `Dataset.cache`. A name that is a tensor stays as it is."""
@@ -86,12 +88,12 @@ def rerandomizes(stage: tf.data.Dataset) -> bool:
 def iterator_state(iterator: tf.data.Iterator) -> bytes:
     """Leaves out, in silence, whatever state the pipeline's functions have."""
     [resource] = tf.nest.flatten(iterator, expand_composites=True)
-    with tf.device("/device:CPU:0"):
+    with tf.device(DATA_DEVICE):
         state = tf.raw_ops.SerializeIterator(resource_handle=resource, external_state_policy=1)
         return bytes(tf.io.serialize_tensor(state).numpy())
 
 
 def restore_iterator(iterator: tf.data.Iterator, state: bytes) -> None:
     [resource] = tf.nest.flatten(iterator, expand_composites=True)
-    with tf.device("/device:CPU:0"):
+    with tf.device(DATA_DEVICE):
         tf.raw_ops.DeserializeIterator(resource_handle=resource, serialized=tf.io.parse_tensor(state, tf.variant))

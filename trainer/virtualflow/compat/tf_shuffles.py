@@ -9,9 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.compat.attachments import attach, attached
-from virtualflow.compat.tf_data import iterator_state, restore_iterator
+from virtualflow.compat.tf_data import DATA_DEVICE, iterator_state, restore_iterator
 
-_HOST = "/device:CPU:0"
 _TensorProto = type(tf.make_tensor_proto(0))
 _VARIANT_VAL_TAG = bytes([15 << 3 | 2])
 _shuffle = tf.data.Dataset.shuffle
@@ -37,14 +36,14 @@ class ShuffleSeeds:
 
     def load(self, count: int) -> None:
         state, entry = self._state()
-        with tf.device(_HOST):
+        with tf.device(DATA_DEVICE):
             packed = tf.raw_ops.CompressElement(components=[tf.constant(count, tf.int64), *_numbers(entry)[1:]])
             entry.tensors[0].CopyFrom(_opened(packed))
         restore_iterator(self._window, state.SerializeToString())
 
     def _state(self) -> tuple[Any, Any]:
         """The window's, and the shuffle's own entry in it."""
-        with tf.device(_HOST):
+        with tf.device(DATA_DEVICE):
             state = _opened(tf.io.parse_tensor(iterator_state(self._window), tf.variant))
         [entry] = [each for each in state.variant_val if b"::Shuffle@@epoch_num_random_samples@@" in each.metadata]
         return state, entry
@@ -77,7 +76,7 @@ def _opened(variants: tf.Tensor) -> Any:
 def _numbers(entry: Any) -> list[tf.Tensor]:
     """Assumes that the entry packs one integer for each name in its metadata."""
     count = entry.metadata.count(b"@@")
-    with tf.device(_HOST):
+    with tf.device(DATA_DEVICE):
         packed = tf.io.parse_tensor(entry.tensors[0].SerializeToString(), tf.variant)
         types = {"output_types": [tf.int64] * count, "output_shapes": [[]] * count}
         return list(tf.raw_ops.UncompressElement(compressed=packed, **types))
@@ -90,7 +89,7 @@ def expose_shuffle_seeds() -> None:
     def shuffle(self: tf.data.Dataset, *arguments: Any, **options: Any) -> tf.data.Dataset:
         shuffled = _shuffle(self, *arguments, **options)
         if tf.executing_eagerly():
-            with tf.device(_HOST):
+            with tf.device(DATA_DEVICE):
                 attach(shuffled, "seeds", seeds := ShuffleSeeds(shuffled))
                 shuffled._variant_tensor_attr = tf.data.experimental.to_variant(seeds.applied_to(self))
         return shuffled

@@ -25,8 +25,8 @@ class DataCursor:
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self.sources = sources
         self._at = {role: (0, 0) for role in sources}
-        self._ended: tuple[tuple[str, int, int], ...] = ()
-        """The role, turn and length of each turn of a source with a past, in the order in which they ended."""
+        self._ended: tuple[Turn, ...] = ()
+        """Those of sources with a past, in the order in which they ended."""
         self._pasts = {role: source.past for role, source in sources.items() if source.past}
         self._reached: dict[str, tuple[int, int]] = {}
         self._loaded: Tree = None

@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from virtualflow.compat import tf_data
-from virtualflow.compat.keras_variables import global_seeds, is_seed, stored_value
+from virtualflow.compat.keras_variables import global_seeds, is_seed, stored_value, stores_seed
 from virtualflow.compat.tf_graphs import call_with_captures, is_none_spec
 from virtualflow.errors import FatalError
 from virtualflow.step.function import inlining
@@ -119,7 +119,7 @@ def detached(stage: tf.data.Dataset) -> MapFunction | None:
     is_keyed = bool(hidden_randomness(traced.graph))
     if not is_keyed and not writes_variables(traced.graph):
         return None if traced.variables else MapFunction(stage, traced)  # A callback may change them.
-    generators = [] if is_keyed else [each for each in traced.variables if "seed_generator_state" in each.name]
+    generators = [] if is_keyed else list(filter(stores_seed, traced.variables))
     given = tf_data.mapped_function(stage)
     function = getattr(given, "python_function", given)
     place = len(tf_data.stages_in(stage))

@@ -10,6 +10,7 @@ import tensorflow as tf
 from virtualflow import runtime
 from virtualflow.codec import Tree
 from virtualflow.compat import tf_data
+from virtualflow.compat.keras_variables import stores_seed
 from virtualflow.compat.tf_graphs import is_none_spec
 from virtualflow.compat.tf_shuffles import seeds_of
 from virtualflow.data import tf_obstacles
@@ -83,13 +84,13 @@ class DatasetReader(Reader):
                 "The dataset draws from random or numpy.random on TensorFlow's threads, in a race with all other code "
                 "that uses them, so its batches may differ from run to run. Give it an np.random.default_rng(seed).",
             )
-        for operation in filter(None, (hidden_randomness(f.graph) for f in functions_in(self._split.head, "Cache"))):
+        drawn = (hidden_randomness(function.graph) for function in functions_in(self._split.head, "Cache"))
+        if operation := next(filter(None, drawn), None):
             runtime.current().warn(
                 "RepeatedAugmentation",
                 f"The dataset uses {operation}. With a global seed, TensorFlow starts its draws afresh for each pass. "
                 "Draw in a map that only map, shuffle, repeat, batch and prefetch follow, or use Keras's layers.",
             )
-            break
         self.review()
         arrays = [np.asarray(part) for part in tf.nest.flatten(first, expand_composites=True)]
         size = sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in arrays)
@@ -186,7 +187,7 @@ class DatasetReader(Reader):
         self.specs += [tf.TensorSpec([None, 2], tf.int64)] * bool(parts.maps)
         moved = [function.traced for function in parts.maps]
         self._calls_python = calls_python(moved)
-        self.starts_ahead = all("seed_generator_state" in v.name for function in moved for v in function.variables)
+        self.starts_ahead = all(stores_seed(variable) for function in moved for variable in function.variables)
         self._head_code = python_code(functions_in(parts.head))
         self.hidden_state = tf_obstacles.hidden_state(parts.head, self._head_code)
         self.obstacle = tf_obstacles.obstacle(parts.head, self._head_code)

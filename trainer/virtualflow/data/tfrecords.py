@@ -51,7 +51,6 @@ class _File:
 
     def __init__(self, name: str) -> None:
         self._name = self._path = name
-        self._is_packed = False
         with fsspec.open(name) if "://" in name else open(name, "rb") as source:
             self._is_packed = bool(header := source.read(_HEADER_BYTES)) and _checked(header) is None
             if self._is_packed or "://" in name:

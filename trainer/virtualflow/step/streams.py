@@ -36,14 +36,18 @@ class Stream:
         return np.random.RandomState(self.key()).permutation(size)
 
     def seed_globals(self) -> None:
+        for_python, for_numpy = self._global_seeds()
+        random.seed(for_python)
+        np.random.seed(for_numpy)
+
+    def _global_seeds(self) -> tuple[int, tuple[int, int]]:
         first, second = self.key()
-        random.seed(first << 31 | second)
-        np.random.seed((first, second))
+        return first << 31 | second, (first, second)
 
     def as_globals_of_thread(self) -> AbstractContextManager[None]:
         """Gives the numbers of `as_globals`, while other threads draw theirs."""
-        first, second = self.key()
-        return generators_of_thread(random.Random(first << 31 | second), np.random.RandomState((first, second)))
+        for_python, for_numpy = self._global_seeds()
+        return generators_of_thread(random.Random(for_python), np.random.RandomState(for_numpy))
 
     @contextmanager
     def as_globals(self) -> Iterator[None]:
