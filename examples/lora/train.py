@@ -29,7 +29,8 @@ sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][\w ,]{40,140}\.", manual)))[: 
 model = keras_hub.models.GPT2CausalLM.from_preset("hf://distilbert/distilgpt2")
 model.preprocessor.sequence_length = 32
 if args.int8:
-    model.backbone.quantize("int8")
+    # The embedding also makes the logits. In int8, Keras takes a wrong gradient through that, and the loss rises.
+    model.backbone.quantize("int8", filters=lambda layer: layer is not model.backbone.token_embedding)
 model.backbone.enable_lora(rank=4)
 model.compile(
     optimizer=keras.optimizers.AdamW(2e-3),

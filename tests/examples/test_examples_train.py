@@ -70,6 +70,7 @@ def test_a_pretrained_model_is_fine_tuned(run_example, capsys):
 
 
 @pytest.mark.slow
-def test_a_pretrained_language_model_learns_through_lora(run_example):
+@pytest.mark.parametrize("flags", [[], ["--int8", "--epochs", "8"]], ids=["float32", "int8"])
+def test_a_pretrained_language_model_learns_through_lora(run_example, flags):
     need("distilbert/distilgpt2")
-    assert run_example("lora", "--sentences", "4") == ["manual.lora.h5"]
+    assert run_example("lora", "--sentences", "4", *flags) == ["manual.lora.h5"]
