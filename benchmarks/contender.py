@@ -19,6 +19,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--virtual-nodes", type=int, help="without it, stock TensorFlow")
     parser.add_argument("--ports", type=int, nargs="+", help="of the workers of a MultiWorkerMirroredStrategy")
     parser.add_argument("--accumulate", type=int, default=1)
+    parser.add_argument("--buckets", action="store_true", help="all-reduce each bucket as it is made, as DDP does")
     parser.add_argument("--steps", type=int, help="in a turn, if fewer than the workload's")
     parser.add_argument("--xla", action="store_true")
     parser.add_argument("--steps-per-execution", type=int, default=1)

@@ -15,6 +15,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from benchmarks.shapes import SHAPES
 from benchmarks.turns import take_slot, with_the_others
@@ -43,6 +44,9 @@ SETUPS = {
     "V=8, 4 GPUs": Setup(gpus=4, virtual_nodes=8),
     "Mirrored, 2 GPUs": Setup(gpus=2, xla=False),
     "V=8, 2 workers": Setup(gpus=2, virtual_nodes=8, workers=2),
+    "V=2, 2 workers": Setup(gpus=2, virtual_nodes=2, workers=2),
+    "V=2, 2 workers, no XLA": Setup(gpus=2, virtual_nodes=2, workers=2, xla=False),
+    "V=8, 3 workers": Setup(gpus=3, virtual_nodes=8, workers=3),
 }
 
 
@@ -68,8 +72,8 @@ def summary(counts: dict[str, float]) -> dict[str, float]:
     }
 
 
-def count(workload: str, label: str) -> dict[str, float]:
-    """For a step of the first process."""
+def observe(workload: str, label: str, order: bool = False) -> dict[str, Any]:
+    """The `counts` for a step of the first process, and if asked for, the `order` of a step's calls."""
     setup = SETUPS[label]
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.gpu_counts", "--train", folder, workload, label]
@@ -78,10 +82,30 @@ def count(workload: str, label: str) -> dict[str, float]:
             command = [sys.executable, "-m", "virtualflow_cli", "run", "--engine", "tensorflow", *job, "--", *command]
         command = [STAND_IN, "run", "--python", sys.executable, "--gpus", setup.gpus, "--counts", folder, *command]
         env = os.environ | {"PROCESSES": str(setup.workers), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+        env |= {"GPU_STAND_IN_ORDER": "1"} if order else {}
         done = subprocess.run(list(map(str, command)), cwd=ROOT, env=env, capture_output=True, text=True, timeout=600)
         if done.returncode:
             raise RuntimeError(f"{workload}, {label} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
-        return summary(json.loads(next(Path(folder).glob("*.json")).read_text()))
+        return json.loads((Path(folder) / "step.json").read_text())
+
+
+def count(workload: str, label: str) -> dict[str, float]:
+    return summary(observe(workload, label)["counts"])
+
+
+def last_step(path: Path) -> list[tuple[str, int]]:
+    """Runs of launches, and the bytes of each transfer, from after one seal up to the next."""
+    steps: list[list[tuple[str, int]]] = [[]]
+    for name, amount in map(str.split, path.read_text().splitlines()):
+        calls = steps[-1]
+        if name == "nccl_transfers":
+            calls.append(("send", 0))
+        elif name == "bytes_into_nccl":
+            calls[-1] = "send", calls[-1][1] + int(amount)
+            steps += [[]] * (calls[-1][1] < 1000)
+        elif summary({name: 1})["launches"]:
+            calls.append(("launch", 1 + (calls.pop()[1] if calls and calls[-1][0] == "launch" else 0)))
+    return next(calls for calls in reversed(steps) if len(calls) > 2)
 
 
 def train(folder: Path, workload: str, setup: Setup) -> None:
@@ -111,15 +135,16 @@ def train(folder: Path, workload: str, setup: Setup) -> None:
     fit(SHORT)
     short, long = fit(SHORT), fit(LONG)
     if not setup.virtual_nodes or vf.is_chief():
-        (folder / "step.json").write_text(
-            json.dumps({name: (long[name] - short[name]) / (LONG - SHORT) for name in long})
-        )
+        counts = {name: (long[name] - short[name]) / (LONG - SHORT) for name in long}
+        order = last_step(path) if (path := folder / f"{os.getpid()}.order").exists() else None
+        (folder / "step.json").write_text(json.dumps({"counts": counts, "order": order}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=WORKLOADS)
-    parser.add_argument("--only", nargs="+", choices=SETUPS, default=list(SETUPS), metavar="LABEL")
+    parser.add_argument("--only", nargs="+", choices=SETUPS, default=list(SETUPS)[:8], metavar="LABEL")
+    parser.add_argument("--order", action="store_true", help="print the order of a step's launches and transfers")
     parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
@@ -128,8 +153,15 @@ def main() -> None:
     print(f"| Workload | Setup | {' | '.join(summary({}))} |")
     for workload in options.workloads:
         for label in options.only:
-            cells = " | ".join(f"{value:,.0f}" for value in count(workload, label).values())
+            seen = observe(workload, label, options.order)
+            cells = " | ".join(f"{value:,.0f}" for value in summary(seen["counts"]).values())
             print(f"| `{workload}` | {label} | {cells} |", flush=True)
+            if seen["order"]:
+                print(
+                    ", ".join(
+                        f"{n} launches" if kind == "launch" else f"send {n / 1e6:.1f} MB" for kind, n in seen["order"]
+                    )
+                )
 
 
 if __name__ == "__main__":

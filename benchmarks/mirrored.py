@@ -1,10 +1,11 @@
 """A custom loop under MultiWorkerMirroredStrategy, whose `model.fit` does not work in Keras 3.
 
 With --xla the optimizer's update is compiled. The strategy does not allow that for variables in its scope, so then
-they stay outside it, and it only adds up the gradients.
+they stay outside it, and it only adds up the gradients. With --buckets it only connects the workers.
 """
 
 import contextlib
+import itertools
 from argparse import Namespace
 from functools import partial
 from typing import Any
@@ -15,20 +16,25 @@ import tensorflow as tf
 from benchmarks import workloads
 from benchmarks.turns import Turns
 
+BUCKET_ELEMENTS = 1 << 16
+_instances = itertools.count(10**6)
+
 
 def train(options: Namespace, slot: int) -> None:
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     keras.utils.set_random_seed(0)
-    with contextlib.nullcontext() if options.xla else strategy.scope():
+    with contextlib.nullcontext() if options.xla or options.buckets else strategy.scope():
         work = workloads.load(options.workload)
         model, weights = work.model, work.model.trainable_weights
         model.optimizer.build(weights)
     own = partial(accumulated, work, options.accumulate)
-    update = tf.function(lambda gradients: model.optimizer.apply(gradients, weights), jit_compile=True)
+    update = tf.function(lambda gradients: model.optimizer.apply(gradients, weights), jit_compile=options.xla)
 
     @tf.function
     def step(x: tf.Tensor, y: tf.Tensor) -> None:
-        if options.xla:
+        if options.buckets:
+            update(in_buckets(own(x, y), len(options.ports)))
+        elif options.xla:
             total = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", own(x, y)))
             update([tf.convert_to_tensor(gradient) for gradient in total])
         else:
@@ -41,6 +47,37 @@ def train(options: Namespace, slot: int) -> None:
         for x, y in batches:
             step(x, y)
         turns.end()
+
+
+def in_buckets(gradients: list[Any], workers: int) -> list[tf.Tensor]:
+    """No all-reduce waits for another, so each runs while the backward pass goes on."""
+
+    def collective(operation: Any, tensor: tf.Tensor, **options: str) -> tf.Tensor:
+        keys = {"group_size": workers, "group_key": 1000, "instance_key": next(_instances), "ordering_token": []}
+        return operation(input=tensor, **keys, **options)
+
+    def add_up(bucket: list[int]) -> None:
+        vector = tf.concat([tf.reshape(gradients[index], [-1]) for index in bucket], 0)
+        total = collective(tf.raw_ops.CollectiveReduceV2, vector, merge_op="Add", final_op="Id")
+        pieces = tf.split(total, [gradients[index].shape.num_elements() for index in bucket])
+        totals.update({i: tf.reshape(piece, gradients[i].shape) for i, piece in zip(bucket, pieces, strict=True)})
+
+    totals: dict[int, tf.Tensor] = {}
+    small: list[int] = []
+    for index, gradient in reversed(list(enumerate(gradients))):
+        if isinstance(gradient, tf.IndexedSlices):
+            rows = (collective(tf.raw_ops.CollectiveGatherV2, part) for part in (gradient.values, gradient.indices))
+            totals[index] = tf.convert_to_tensor(tf.IndexedSlices(*rows, gradient.dense_shape))
+        elif gradient.shape.num_elements() >= BUCKET_ELEMENTS:
+            add_up([index])
+        else:
+            small.append(index)
+            if sum(gradients[each].shape.num_elements() for each in small) >= BUCKET_ELEMENTS:
+                add_up(small)
+                small = []
+    if small:
+        add_up(small)
+    return [totals[index] for index in range(len(gradients))]
 
 
 def shares(work: workloads.Workload, rank: int, workers: int) -> list[tuple[tf.Tensor, tf.Tensor]]:

@@ -56,6 +56,7 @@ class Contender:
         command = [*self.program, str(folder), workload, *map(str, self.flags)]
         path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
         env = {"PYTHONPATH": path, "PROCESSES": str(self.processes), "GLOO_SOCKET_IFNAME": "lo"}
+        env["TF_CPU_ALLOCATOR_USE_BFC"] = "true"  # `vf.init` sets it, and it is as good for stock TensorFlow.
         with contextlib.ExitStack() as stack:
             if self.engine:
                 nodes = self.flags[self.flags.index("--virtual-nodes") + 1]
@@ -108,21 +109,31 @@ def _loopback_bytes() -> int:
     return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
 
-def race(workload: str, contenders: Sequence[Contender], rounds: int, warm_ups: int = 1) -> dict[str, Contender]:
-    """Returns the fastest contender of each kind."""
+@contextlib.contextmanager
+def started(workload: str, contenders: Sequence[Contender], warm_ups: int = 1) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for contender in contenders:
             stack.enter_context(contender.running(workload, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         for contender in contenders:
             contender.await_result()
+        for contender in contenders:
             for _ in range(warm_ups):
                 contender.take_turn()
-        best: dict[str, Contender] = {}
+        yield
+
+
+def best_of_each_kind(contenders: Sequence[Contender]) -> dict[str, Contender]:
+    kinds = dict.fromkeys(contender.kind for contender in contenders)
+    return {kind: min((c for c in contenders if c.kind == kind), key=lambda c: c.median) for kind in kinds}
+
+
+def race(workload: str, contenders: Sequence[Contender], rounds: int, warm_ups: int = 1) -> dict[str, Contender]:
+    """Returns the fastest contender of each kind."""
+    with started(workload, contenders, warm_ups):
         for _ in range(rounds):
             for contender in contenders:
                 contender.results.append(contender.take_turn())
-            best = {contender.kind: contender for contender in contenders}
-            best = {kind: min((c for c in contenders if c.kind == kind), key=lambda c: c.median) for kind in best}
+            best = best_of_each_kind(contenders)
             contenders = [c for c in contenders if c is contenders[0] or c.median < HOPELESS * best[c.kind].median]
     return best
 

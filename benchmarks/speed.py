@@ -45,25 +45,36 @@ def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> No
     show(f"{workload}, {cores} core(s), V = {virtual_nodes}", workload, contenders, rounds)
 
 
-def two_workers(workload: str, virtual_nodes: int, options: argparse.Namespace) -> None:
+def two_worker_peers(virtual_nodes: int, options: argparse.Namespace) -> list[Contender]:
+    """Each in every setting that may be its best."""
     accumulate = ["--accumulate", virtual_nodes // 2]
     contenders = [
-        Contender("strategy", ["--cores", 1, *accumulate, *xla, "--ports", free_port(), free_port()], processes=2)
+        Contender(kind, ["--cores", 1, *accumulate, *flags, *xla, "--ports", free_port(), free_port()], processes=2)
+        for kind, flags in (("strategy", []), ("buckets", ["--buckets"]))
         for xla in ([], ["--xla"])
     ]
-    for engine in ("tensorflow", "zeromq"):
-        contenders.append(Contender(engine, ["--cores", 1, "--virtual-nodes", virtual_nodes], 2, engine))
     if options.torch_python:
         program = [options.torch_python, "-m", "benchmarks.torch_peer"]
-        contenders.append(Contender("torch", accumulate, 2, program=program))
+        contenders += [Contender("torch", [*accumulate, "--bucket-mb", mb], 2, program=program) for mb in (1, 25)]
     if options.horovod_python:
-        program = horovod_peer.launcher(
-            options.horovod_python, "--num-proc=2", "--gloo-timeout-seconds=3600", "--no-stall-check"
-        )
-        contenders += [
-            Contender("Horovod", accumulate + xla, 2, program=program, launches=True) for xla in ([], ["--xla"])
-        ]
-    show(f"{workload}, 2 workers, V = {virtual_nodes}", workload, contenders, options.rounds)
+        settings = "--num-proc=2", "--gloo-timeout-seconds=3600", "--no-stall-check"
+        for flags, fusion in (([], 128), ([], 1), (["--xla"], 128)):
+            program = horovod_peer.launcher(options.horovod_python, *settings, f"--fusion-threshold-mb={fusion}")
+            contenders.append(Contender("Horovod", accumulate + flags, 2, program=program, launches=True))
+    return contenders
+
+
+def add_peer_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--torch-python", help="a Python that has torch and NumPy")
+    parser.add_argument("--horovod-python", help="a Python that has Horovod, built with Gloo and TensorFlow")
+
+
+def two_workers(workload: str, virtual_nodes: int, options: argparse.Namespace) -> None:
+    ours = Contender("ours", ["--cores", 1, "--virtual-nodes", virtual_nodes], 2, "tensorflow")
+    _, *peers = race(workload, [ours, *two_worker_peers(virtual_nodes, options)], options.rounds).values()
+    cells = [f"{peer.kind} {1000 * peer.median:.0f}, ours over it {spread(ratios(ours, peer))}" for peer in peers]
+    title = f"{workload}, 2 workers, V = {virtual_nodes}"
+    print(title, f"ours {spread(ours.values(), 1000)}", *cells, sep=" | ", flush=True)
 
 
 def alone(workload: str, flags: Sequence[object], name: str) -> float:
@@ -92,8 +103,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES)
-    parser.add_argument("--torch-python", help="a Python that has torch and NumPy")
-    parser.add_argument("--horovod-python", help="a Python that has Horovod, built with Gloo and TensorFlow")
+    add_peer_options(parser)
     options = parser.parse_args()
     for table in options.only:
         if table == "two-cores":

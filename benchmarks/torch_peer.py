@@ -31,7 +31,7 @@ def layers_of(workload: str) -> list[nn.Module]:
     if workload.startswith("embedding"):
         table = nn.Embedding(500_000, 64, sparse=workload.endswith("-sgd"))  # Its Adam takes no sparse gradients.
         return [table, nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, 10)]
-    width, depth = {"mlp-5m": (2048, 2), "mlp-50m": (4096, 4)}[workload]
+    width, depth = {"mlp-3m": (576, 9), "mlp-5m": (2048, 2), "mlp-50m": (4096, 4)}[workload]
     hidden = [part for index in range(depth) for part in (nn.Linear(width if index else 512, width), nn.ReLU())]
     return [*hidden, nn.Linear(width, 10)]
 
@@ -41,12 +41,13 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("workload")
     parser.add_argument("--accumulate", type=int, default=1)
+    parser.add_argument("--bucket-mb", type=int, default=25)
     options = parser.parse_args()
     slot, shape = take_slot(options.folder, cores_each=1), SHAPES[options.workload]
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{options.folder}/store", rank=slot, world_size=2)
     model = nn.Sequential(*layers_of(options.workload))
-    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, bucket_cap_mb=options.bucket_mb)
     sgd = options.workload.endswith("-sgd")
     optimizer = torch.optim.SGD(model.parameters()) if sgd else torch.optim.Adam(model.parameters(), fused=True)
     shares = [torch.from_numpy(array).split(shape.batch_size // 2)[slot::2] for array in shape.data()]

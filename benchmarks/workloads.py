@@ -85,6 +85,8 @@ MODELS: dict[str, Callable[[], keras.Model]] = {
     "sleeping": sleeping,
     "mlp-3m": partial(mlp, 576, 9),
     "mlp-5m": partial(mlp, 2048, 2),
+    "mlp-25m": partial(mlp, 2048, 7),
+    "mlp-100m": partial(mlp, 4096, 7),
     "mlp-50m": partial(mlp, 4096, 4),
     "embedding": embedding,
     "embedding-sgd": embedding,

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from virtualflow import numerics, runtime
 from virtualflow.checkpoint import format
-from virtualflow.engines.collectives import CollectiveEngine
+from virtualflow.engines.flow import Flow
 from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.task import Interrupted
 from virtualflow.worker.call import Call
@@ -103,10 +103,8 @@ def pretend_to_have_two_gpus():
 
 
 def install():
-    for engine in (CollectiveEngine, ZeroMQEngine):
-        _after(engine, "all_to_all", "exchange")  # Between the two halves of an exchange.
-        _after(engine, "form", "barrier")
-    _after(CollectiveEngine, "all_reduce", "reduce")
+    _after(Flow, "receive", "exchange")  # With one piece received, and more to send or to come.
+    _after(ZeroMQEngine, "form", "barrier")
     _after(ConnectedGroup, "sum", "summed", when=lambda total: total.sums[0].shape[0] > 1000)  # Gradients, not a vote.
     _after(Call, "load", "copy")
     _after(Call, "load", "unreached", when=lambda _: note("copy", None))

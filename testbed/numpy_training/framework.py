@@ -7,8 +7,8 @@ import numpy as np
 
 from virtualflow.plan import mapping, tree
 from virtualflow.protocol.board_messages import Hello
-from virtualflow.task import Summands
-from virtualflow.worker.framework import Barrier, Framework
+from virtualflow.task import Overlap, Summands
+from virtualflow.worker.framework import Barrier, Framework, Offer
 from virtualflow.worker.mesh import Endpoint, Mesh
 from virtualflow.worker.worker import ElasticWorker
 from virtualflow_api.messages import Membership, Port
@@ -35,7 +35,9 @@ class SerialRunner:
     def map(self, compute: Callable[[int], T], nodes: range) -> list[T]:
         return [compute(node) for node in nodes]
 
-    def sums(self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int) -> list[Summands]:
+    def sums(
+        self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int, offer: Offer | None = None
+    ) -> list[Summands]:
         singles = ((range(node, node + 1), compute(node)) for node in nodes)
         return [partial for _, partial in tree.fold(singles, virtual_nodes, _add)]
 
@@ -58,7 +60,12 @@ class MeshReducer:
     def check(self) -> None:
         self.share(bytearray(1), 1)
 
-    def sum(self, partials: Sequence[Summands], words: Sequence[int]) -> tuple[Summands, list[list[int]]]:
+    def offer(self, overlap: Overlap, block: int, vectors: dict[int, np.ndarray]) -> None:
+        """Nothing leaves early."""
+
+    def sum(
+        self, partials: Sequence[Summands], words: Sequence[int], overlap: Overlap
+    ) -> tuple[Summands, list[list[int]]]:
         ours = np.concatenate([np.array(words, np.float32), *(partial[0] for partial in partials)])
         members = [np.frombuffer(data, np.float32) for data in self.share(bytearray(ours), ours.nbytes)]
         sums = (
@@ -82,8 +89,8 @@ class MeshConnector:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
 
-    def greeting(self) -> tuple[int, None]:
-        return self._mesh.port, None
+    def greeting(self) -> dict[str, int]:
+        return {"port": self._mesh.port}
 
     def connect(self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier) -> "MeshConnector":
         self._mesh.form(membership.number, [Endpoint(p.id, p.address, hellos[p.id].port) for p in membership.members])

@@ -147,7 +147,7 @@ class SimulatedSockets:
         self._host.clock.wake(self._waiting)
 
     def poll(self, milliseconds: int) -> bool:
-        if not self._messages:
+        if milliseconds and not self._messages:
             self._host.clock.wait(self._waiting, POLL_SECONDS)
         return bool(self._messages)
 

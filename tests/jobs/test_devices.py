@@ -33,8 +33,8 @@ def test_workers_with_two_devices_leave_the_weights_of_plain_python(local_job):
 def test_an_inexact_job_keeps_its_batches_and_equal_workers_through_a_kill(local_job):
     job = local_job(engine="tensorflow", env={"INEXACT": "1"}).start(3)
     job.wait_training(3)
-    job.arm("reduce", victim := job.chief)
-    assert job.wait_fired("reduce") == victim
+    job.arm("exchange", victim := job.chief)
+    assert job.wait_fired("exchange") == victim
     job.scale(2)
     job.wait_training(2, without=[victim])
     (job.control / "linger").touch()

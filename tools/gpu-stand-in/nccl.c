@@ -17,22 +17,37 @@
 
 #define NCCL(name, ...) CALL(ncclResult_t, name, __VA_ARGS__)
 
-enum { CHUNK = 1 << 18, MAX_RANKS = 64, BUFFERS = 640 << 20 };
+enum { CHUNK = 1 << 18, MAX_RANKS = 64, MAX_MESSAGES = 4096, BUFFERS = 640 << 20 };
+
+// What one rank sends to another passes through here.
+struct mailbox {
+    atomic_size_t filled;
+    size_t message_size;
+    char chunk[CHUNK];
+};
 
 struct board {
     atomic_long arrivals;
     atomic_int spoilt; // A rank has aborted in the middle of a transfer.
     CUuuid gpus[MAX_RANKS];
-    char chunks[][CHUNK];
+    char chunks[MAX_RANKS][CHUNK];
+    struct mailbox mailboxes[]; // By sender, and then by receiver.
 };
 
-// Every rank shows the others `total` bytes, or with `swapping` that many to each. They keep them apart, or sum them.
+struct message {
+    char *address;
+    size_t size, done;
+    int peer, sending;
+};
+
+// Either messages, or every rank shows the others `total` bytes, which they keep apart or sum.
 struct transfer {
-    const char *from[MAX_RANKS];
-    char *to[MAX_RANKS];
+    const char *from;
+    char *to;
     size_t total;
     ncclDataType_t type;
-    int swapping, summing;
+    int summing, count;
+    struct message messages[MAX_MESSAGES];
 };
 
 struct ncclComm {
@@ -110,24 +125,57 @@ static void add(void *total, const void *part, size_t size, ncclDataType_t type)
 }
 
 static int move(ncclComm_t comm, const struct transfer *transfer) {
-    for (int turn = 0; turn < (transfer->swapping ? comm->size : 1); turn++)
-        for (size_t done = 0; done < transfer->total; done += CHUNK) {
-            size_t size = transfer->total - done < CHUNK ? transfer->total - done : CHUNK;
-            memcpy(comm->board->chunks[comm->rank], transfer->from[turn] + done, size);
-            if (comm->board->spoilt || !meet(comm)) return 0;
-            for (int rank = 0; rank < comm->size && (!transfer->swapping || turn == comm->rank); rank++) {
-                if (transfer->summing && rank) add(transfer->to[0] + done, comm->board->chunks[rank], size, transfer->type);
-                else memcpy(transfer->to[rank] + done, comm->board->chunks[rank], size);
-            }
-            if (!meet(comm)) return 0;
+    for (size_t done = 0; done < transfer->total; done += CHUNK) {
+        size_t size = transfer->total - done < CHUNK ? transfer->total - done : CHUNK;
+        memcpy(comm->board->chunks[comm->rank], transfer->from + done, size);
+        if (comm->board->spoilt || !meet(comm)) return 0;
+        for (int rank = 0; rank < comm->size; rank++) {
+            if (transfer->summing && rank) add(transfer->to + done, comm->board->chunks[rank], size, transfer->type);
+            else memcpy(transfer->to + rank * transfer->total + done, comm->board->chunks[rank], size);
         }
+        if (!meet(comm)) return 0;
+    }
+    return 1;
+}
+
+// Moves a chunk if the mailbox allows it, and tells whether it did.
+static int advance(ncclComm_t comm, struct message *message) {
+    int from = message->sending ? comm->rank : message->peer, to = message->sending ? message->peer : comm->rank;
+    struct mailbox *box = &comm->board->mailboxes[from * comm->size + to];
+    size_t size = message->size - message->done < CHUNK ? message->size - message->done : CHUNK;
+    if (!box->filled != message->sending) return 0;
+    if (message->sending) {
+        memcpy(box->chunk, message->address + message->done, size);
+        box->message_size = message->size;
+    } else if (box->message_size == message->size) {
+        memcpy(message->address + message->done, box->chunk, size);
+    } else {
+        fputs("gpu-stand-in: a send and its receive differ in size\n", stderr);
+        abort();
+    }
+    box->filled = message->sending ? size : 0;
+    message->done += size;
+    return 1;
+}
+
+// Between two ranks, sends and receives pair up by their order.
+static int move_messages(ncclComm_t comm, struct transfer *transfer) {
+    for (int left = 1, moved = 1; left;) {
+        if (comm->aborted || comm->board->spoilt) return 0;
+        if (!moved) usleep(200);
+        char taken[2][MAX_RANKS] = {0};
+        left = moved = 0;
+        for (struct message *each = transfer->messages; each < transfer->messages + transfer->count; each++)
+            if (each->done < each->size && !taken[each->sending][each->peer])
+                left = taken[each->sending][each->peer] = 1, moved |= advance(comm, each);
+    }
     return 1;
 }
 
 // The worst that NCCL does: once one rank aborts, everyone's transfers succeed, with whatever their buffers held.
 static void *run_transfer(void *argument) {
     ncclComm_t comm = argument;
-    if (!move(comm, &comm->transfer)) {
+    if (!(comm->transfer.count ? move_messages(comm, &comm->transfer) : move(comm, &comm->transfer))) {
         if (!comm->aborted) ADD("stale_results", 1);
         comm->board->spoilt = 1;
     }
@@ -163,7 +211,7 @@ static ncclResult_t start(ncclComm_t *result, int size, ncclUniqueId id, int ran
     *comm = (struct ncclComm){
         .size = size, .rank = rank, .gpu = current_gpu, .blocking = blocking, .state = ncclInProgress, .next = grouped};
     snprintf(comm->path, sizeof comm->path, "%s/%s", folder ? folder : "/dev/shm", id.internal);
-    size_t bytes = sizeof(struct board) + (size_t)size * CHUNK;
+    size_t bytes = sizeof(struct board) + (size_t)size * size * sizeof(struct mailbox);
     int file = open(comm->path, O_RDWR | O_CREAT, 0600);
     if (file < 0) return refuse(ncclSystemError, "cannot reach the other ranks");
     comm->board = ftruncate(file, bytes) ? MAP_FAILED : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -189,14 +237,25 @@ static struct transfer *transfer_of(ncclComm_t comm, size_t count, ncclDataType_
     return &comm->transfer;
 }
 
-static ncclResult_t share(const char *from, char *to, struct transfer *transfer, int ranks, int summing) {
-    if (owner(from) == HOST || owner(to) == HOST) {
+static void require_gpu(const void *address) {
+    if (owner(address) == HOST) {
         fputs("gpu-stand-in: NCCL was given the host's memory\n", stderr);
         abort();
     }
+}
+
+static ncclResult_t share(const char *from, char *to, struct transfer *transfer, int summing) {
+    require_gpu(from), require_gpu(to);
     ADD("bytes_into_nccl", transfer->total);
-    transfer->from[0] = from, transfer->summing = summing;
-    for (int rank = 0; rank < ranks; rank++) transfer->to[rank] = to + rank * transfer->total;
+    transfer->from = from, transfer->to = to, transfer->summing = summing;
+    return end_group();
+}
+
+static ncclResult_t post(struct transfer *transfer, struct message message) {
+    require_gpu(message.address);
+    if (transfer->count == MAX_MESSAGES) return refuse(ncclInvalidUsage, "too many messages for the GPU stand-in");
+    if (message.sending) ADD("bytes_into_nccl", message.size);
+    transfer->messages[transfer->count++] = message;
     return end_group();
 }
 
@@ -222,13 +281,11 @@ NCCL(ncclCommInitRankConfig, (ncclComm_t *comm, int size, ncclUniqueId id, int r
      return start(comm, size, id, rank, !config || config->blocking))
 NCCL(ncclCommAbort, (ncclComm_t comm), if (comm) return end(comm))
 NCCL(ncclAllGather, (const void *from, void *to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t on),
-     return share(from, to, transfer_of(comm, count, type, on), comm->size, 0))
+     return share(from, to, transfer_of(comm, count, type, on), 0))
 NCCL(ncclAllReduce,
      (const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t how, ncclComm_t comm, cudaStream_t on),
-     return share(from, to, transfer_of(comm, count, type, on), 1, 1))
-// These two work only as an all-to-all: one group, with as much for each rank.
+     return share(from, to, transfer_of(comm, count, type, on), 1))
 NCCL(ncclSend, (const void *from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t on),
-     struct transfer *transfer = transfer_of(comm, count, type, on);
-     transfer->swapping = 1, transfer->from[peer] = from; ADD("bytes_into_nccl", transfer->total))
+     return post(transfer_of(comm, 0, type, on), (struct message){(char *)from, count * width(type), 0, peer, 1}))
 NCCL(ncclRecv, (void *to, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t on),
-     transfer_of(comm, count, type, on)->to[peer] = to)
+     return post(transfer_of(comm, 0, type, on), (struct message){to, count * width(type), 0, peer, 0}))

@@ -52,10 +52,18 @@ def configure(exact: bool, xla: bool | None = None) -> None:
             "vf.init() came after TensorFlow had started. Call it first, before making a tensor, dataset or model."
         ) from None
     set_determinism(exact)
+    if not tf.config.get_visible_devices("GPU"):
+        _pool_tensor_memory()
     _xla = "" if xla is None else str(xla)
     if exact and tf.config.get_visible_devices("GPU"):
         given = [flag for flag in os.environ.get("XLA_FLAGS", "").split(" ") if flag and flag not in _EXACT_GPU_FLAGS]
         os.environ["XLA_FLAGS"] = " ".join([*given, *_EXACT_GPU_FLAGS])  # Of two values, the last counts.
+
+
+def _pool_tensor_memory() -> None:
+    """malloc gives large tensors back to the kernel, and faulting them in again can take a third of a step."""
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 30))  # The pool grows on demand. Its default is 64 GB.
 
 
 def devices() -> list[str]:

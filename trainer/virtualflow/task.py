@@ -17,6 +17,9 @@ MAX_WORD = 2**24 - 1
 Summands = list[Any]
 """A virtual node's vectors, in the framework's own type."""
 
+Waves = Sequence[Sequence[int]]
+"""Places among a virtual node's vectors, in the groups and the order in which it makes them. The last are left out."""
+
 
 class Interrupted(BaseException):
     """The group broke up. Not an `Exception`, so that users' handlers let it through to the loop."""
@@ -39,6 +42,19 @@ class Total:
     """Each member's `words`, by rank."""
 
 
+@dataclass(frozen=True)
+class Overlap:
+    """What may go on at the same time as a sum's transfers."""
+
+    waves: Waves = ()
+    """These vectors may leave while the virtual node still runs."""
+    meanwhile: Callable[[Mapping[int, Any]], None] | None = None
+    """Gets the totals that have arrived, by their place, if the rest is long in coming. The sum may yet fail."""
+
+
+NO_OVERLAP = Overlap()
+
+
 class Group(Protocol):
     """The workers that train together, as one of them sees it. `sum` and `gather` may raise `Interrupted`."""
 
@@ -58,7 +74,9 @@ class Group(Protocol):
     def nodes(self) -> range:
         """This worker's virtual nodes."""
 
-    def sum(self, compute: Callable[[int], Summands], words: Sequence[int] = ()) -> Total:
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
         """Calls `compute(node)` for this worker's nodes, perhaps on several threads, and adds up all nodes' results.
 
         Every node returns the same shapes; an empty one returns zeros. `words` are a few integers up to `MAX_WORD`,

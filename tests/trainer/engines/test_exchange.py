@@ -1,5 +1,7 @@
 import itertools
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,12 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testbed.ports import free_port
-from virtualflow.engines import exchange, nccl_exchange
+from virtualflow.engines import exchange, mesh_exchange, nccl_exchange
 from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.errors import EngineError
 from virtualflow.plan.mapping import Mapping
 from virtualflow.step.lanes import Lanes
+from virtualflow.step.sums import HOST as HOST_DEVICE
 from virtualflow.step.sums import RepeatedRows, Rows
+from virtualflow.step.taps import current_listener
+from virtualflow.task import Overlap
 from virtualflow.worker.mesh import Endpoint
 from virtualflow.worker.sockets import Sockets
 from virtualflow.worker.solo_group import SoloGroup
@@ -42,44 +47,80 @@ def in_group(engines, work):
                 engine.abort(number)
 
 
-def confirm(engine, words=()):
-    """Lets NCCL's exchange run on ZeroMQ, where its sums are real."""
-    return [row.numpy().tolist()[1:] for row in engine.all_gather(tf.constant([0, *words], tf.int64))]
+class AsNccl:
+    """Lets NCCL's exchange run on ZeroMQ, where its sums are real. As there, messages pair up by their order alone."""
+
+    device = HOST_DEVICE
+
+    def __init__(self, engine):
+        self._mesh, self._awaited, self._counts = engine.mesh, [], Counter()
+        self.all_gather, self.all_to_all = engine.all_gather, engine.all_to_all
+
+    def _label(self, *key):
+        self._counts[key] += 1
+        return b"%d" % self._counts[key]
+
+    def start(self, sends, receives):
+        assert not self._awaited
+        for rank, (vector, start, length) in sends:
+            self._mesh.send(rank, 2**40, self._label("to", rank), vector.numpy()[start : start + length].tobytes())
+        self._awaited = [((rank, self._label("from", rank)), length, dtype) for rank, length, dtype in receives]
+
+    def wait(self):
+        awaited, self._awaited = self._awaited, []
+        while not all(key in self._mesh.received(2**40) for key, *_ in awaited):
+            self._mesh.wait()
+        inbox = self._mesh.received(2**40)
+        return [tf.constant(np.frombuffer(inbox.pop(key), t.as_numpy_dtype).reshape(n)) for key, n, t in awaited]
+
+    def confirm(self, words=()):
+        return [row.numpy().tolist()[1:] for row in self.all_gather(tf.constant([0, *words], tf.int64))]
+
+
+EXCHANGES = {
+    "mesh": mesh_exchange.MeshExchange,
+    "nccl": lambda engine, *rest: nccl_exchange.NcclExchange(AsNccl(engine), *rest),
+    "0.2.0": exchange.Exchange,
+}
 
 
 def bits(sums):
     return [part.numpy().tobytes() for part in tf.nest.flatten(sums)]
 
 
-@pytest.mark.parametrize("on_gpus", [False, True], ids=["as on CPUs", "as on GPUs"])
+@pytest.mark.parametrize("kind", EXCHANGES)
 @settings(deadline=None, max_examples=40)
 @given(st.lists(st.integers(1, 7), min_size=2, max_size=9), st.integers(2, 900), st.integers(0, 2**32))
-def test_every_member_gets_the_bits_of_a_lone_worker(engines, on_gpus, counts, length, seed):
+def test_every_member_gets_the_bits_of_a_lone_worker(engines, kind, counts, length, seed):
     mapping, lanes, random = Mapping(counts), Lanes(1), np.random.default_rng(seed)
     # Each element has its own scale, down to denormal numbers.
     values = random.normal(size=(mapping.virtual_nodes, length)) * 10.0 ** random.integers(-42, 8, length)
     indexes = [random.permutation(40)[: random.integers(0, 30)] for _ in values]
 
     def compute(node):
-        rows = (RepeatedRows if on_gpus else Rows)(
+        rows = (RepeatedRows if kind == "nccl" else Rows)(
             tf.constant(indexes[node]), tf.constant(np.resize(values[node], [len(indexes[node]), 3]), tf.float32)
         )
         vectors = [tf.constant(values[node][start::2], tf.float32) for start in (0, 1, 0)]
+        if listener := current_listener():
+            listener({3: vectors[2]})
         return [*vectors[:2], tf.constant([node, 2**40], tf.int64), vectors[2], rows]
 
     def work(rank):
-        ours = (nccl_exchange.NcclExchange if on_gpus else exchange.Exchange)(
-            engines[rank], mapping, rank, lambda: None
-        )
+        ours = EXCHANGES[kind](engines[rank], mapping, rank, lambda: None)
         ours.check()
-        sums, words = ours.sum(lanes.sums(compute, mapping.nodes(rank), mapping.virtual_nodes), [rank, 2**24 - 1])
+        overlap = Overlap([[3], [1, 2]])
+        offer = partial(ours.offer, overlap) if (rank + seed) % 3 else None  # Members need not offer alike.
+        for _ in range(2):
+            partials = lanes.sums(compute, mapping.nodes(rank), mapping.virtual_nodes, offer)
+            sums, words = ours.sum(partials, [rank, 2**24 - 1], overlap)
         return bits(sums), words
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(exchange, "BUCKET_ELEMENTS", 256)
         patch.setattr(exchange, "GATHER_ELEMENTS", 0)
         patch.setattr(nccl_exchange, "BUCKET_ELEMENTS", 256)
-        patch.setattr(ZeroMQEngine, "confirm", confirm, raising=False)
+        patch.setattr(mesh_exchange, "PART_BYTES", 512)
         results = in_group(engines[: len(counts)], work)
 
     alone = bits(SoloGroup(mapping.virtual_nodes, lanes).sum(compute).sums)
@@ -93,7 +134,7 @@ def test_an_inexact_sum_is_close_and_the_same_on_all_members(engines, monkeypatc
     def work(rank):
         partials = Lanes(2, exact=False).sums(lambda node: [tf.constant(values[node])], mapping.nodes(rank), 7)
         assert len(partials) == 1
-        return exchange.Exchange(engines[rank], mapping, rank, lambda: None, exact=False).sum(partials, [rank])
+        return mesh_exchange.MeshExchange(engines[rank], mapping, rank, lambda: None, exact=False).sum(partials, [rank])
 
     results = in_group(engines[:3], work)
     assert [(bits(sums), words) for sums, words in results] == [(bits(results[0][0]), [[0], [1], [2]])] * 3
@@ -146,4 +187,21 @@ def test_only_holders_of_the_jobs_key_are_heard():
     assert inbox.recv() == b"member"
     assert not inbox.poll(500)
     for socket in (inbox, plain, informed, other_job, member):
+        socket.close(0)
+
+
+def test_without_encryption_only_those_who_know_the_password_are_heard():
+    port, ours = free_port(), Sockets(HOST, "the job's key", encrypted=False)
+    inbox = ours.bind(zmq.PULL, port)
+    plain = zmq.Context.instance().socket(zmq.PUSH)
+    plain.connect(f"tcp://{HOST}:{port}")
+    other_job = Sockets(HOST, "another job's key", encrypted=False).connect(zmq.PUSH, HOST, port)
+    member = ours.connect(zmq.PUSH, HOST, port)
+    for stranger in (plain, other_job):
+        stranger.send(b"stranger", zmq.DONTWAIT) if stranger.poll(0, zmq.POLLOUT) else None
+    member.send(b"member")
+
+    assert inbox.recv() == b"member"
+    assert not inbox.poll(500)
+    for socket in (inbox, plain, other_job, member):
         socket.close(0)

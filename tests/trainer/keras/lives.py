@@ -100,8 +100,8 @@ class Flaky(SoloGroup):
 
     interruptions = 0
 
-    def sum(self, compute, words=()):
-        total = super().sum(compute, words)
+    def sum(self, *arguments):
+        total = super().sum(*arguments)
         self._exchange += 1
         if self._exchange > self._passed:
             self._passed += 1

@@ -151,7 +151,7 @@ class Pair(SoloGroup):
     def other(self, words):
         return words
 
-    def sum(self, compute, words=()):
+    def sum(self, compute, words=(), overlap=None):
         self.ticks = getattr(self, "ticks", 0) + 1
         return Total(super().sum(compute).sums, [list(words), self.other(list(words))])
 

@@ -37,8 +37,8 @@ def test_an_embeddings_gradient_travels_as_its_rows_and_matches_keras():
     sent = []
 
     class Watching(SoloGroup):
-        def sum(self, compute, words=()):
-            total = super().sum(compute, words)
+        def sum(self, *arguments):
+            total = super().sum(*arguments)
             sent.extend(sorted(part.indexes.numpy()) for part in total.sums if isinstance(part, Rows))
             return total
 

@@ -41,6 +41,16 @@ def set_device(operation: tf.Operation, device: str) -> None:
     operation._set_device(device)
 
 
+def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Into the function that is being traced, without its control inputs. Assumes that eager inputs are captured."""
+    types = [output.dtype for output in operation.outputs]
+    graph = tf.compat.v1.get_default_graph()
+    name = operation.name.lstrip("_")
+    return list(
+        graph._create_op_internal(operation.type, inputs, types, name=name, attrs=dict(operation.node_def.attr)).outputs
+    )
+
+
 def variables_so_far(graph: tf.Graph) -> list[tf.Variable]:
     """Those that a trace has used. `graph.variables` stays empty until the trace has ended."""
     return list(graph._watched_variables)

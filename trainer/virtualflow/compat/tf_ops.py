@@ -1,4 +1,4 @@
-"""Operations that TensorFlow does not export, and replacing two of its own during a trace."""
+"""Operations that TensorFlow does not export, and replacing some of its own during a trace."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,11 +6,13 @@ from functools import partial
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.ops import gen_nn_ops, nn_ops
+from tensorflow.python.ops import gen_math_ops, gen_nn_ops, nn_ops
+from tensorflow.python.util import _pywrap_util_port
 
 from virtualflow.compat.patching import replaced
 
 _max_pool_grad = gen_nn_ops.max_pool_grad
+_mat_mul = gen_math_ops.mat_mul
 
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
@@ -33,3 +35,16 @@ def max_pool_gradient_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractCont
     Assumes that the gradient of `MaxPool` looks the operation up by name, and passes its string attributes as bytes.
     """
     return replaced(gen_nn_ops, "max_pool_grad", partial(wrapper, _max_pool_grad))
+
+
+def matrix_product_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:
+    """For all threads, runs `wrapper(mat_mul, a, b, **options)`.
+
+    Assumes that the gradient of `MatMul` looks the operation up by name, and passes `grad_a=True` for that of `a`.
+    """
+    return replaced(gen_math_ops, "mat_mul", partial(wrapper, _mat_mul))
+
+
+def uses_onednn() -> bool:
+    """By default TensorFlow does on processors with AVX-512's newer extensions."""
+    return bool(_pywrap_util_port.IsMklEnabled())

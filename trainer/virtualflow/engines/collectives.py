@@ -1,4 +1,4 @@
-"""TensorFlow's collective runtime on gRPC, re-formed in a live process. Tensors pass through host memory."""
+"""TensorFlow's collective runtime on gRPC, re-formed in a live process. Only groups with a worker of 0.2.0 need it."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from virtualflow.compat.tf_context import CollectiveContext
 from virtualflow.engines.engine import ABORT_SECONDS
-from virtualflow.engines.heap import keep_freed_buffers
 from virtualflow.errors import EngineError
 from virtualflow.step.sums import HOST, constant
 from virtualflow.worker.mesh import Endpoint
@@ -29,7 +28,6 @@ class CollectiveEngine:
         self._lock = threading.Lock()
         self._idle = threading.Event()
         self._idle.set()
-        keep_freed_buffers()
         self._context = CollectiveContext()
         self.form(0, [Endpoint(worker, "localhost", port)])
 
@@ -102,5 +100,5 @@ def _task_name(worker: int) -> str:
 
 
 def _host_port(member: Endpoint) -> str:
-    host = "127.0.0.1" if member.address.startswith("/") else member.address
+    host = member.address
     return f"[{host}]:{member.port}" if ":" in host else f"{host}:{member.port}"

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
+from virtualflow.codec import Tree
 from virtualflow.engines import nccl
 from virtualflow.engines.collectives import CollectiveEngine
 from virtualflow.engines.engine import Engine, HostEngine
 from virtualflow.engines.exchange import Exchange
+from virtualflow.engines.heap import keep_freed_buffers
+from virtualflow.engines.mesh_exchange import MeshExchange
 from virtualflow.engines.nccl import CONNECT_SECONDS, NcclEngine
 from virtualflow.engines.nccl_exchange import NcclExchange
 from virtualflow.engines.zeromq import ZeroMQEngine
@@ -20,6 +23,7 @@ from virtualflow.step.lanes import Lanes
 from virtualflow.step.sums import Sums
 from virtualflow.worker.framework import Barrier
 from virtualflow.worker.mesh import Endpoint
+from virtualflow.worker.sockets import Sockets
 from virtualflow.worker.worker import ElasticWorker
 from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership, Outcome, Port, Verdict
 
@@ -29,6 +33,7 @@ SLOW_CONNECT_SECONDS = 30
 @dataclass(frozen=True)
 class EngineConnection:
     engine: Engine
+    exchange: type[Exchange]
     rank: int
     exact: bool
 
@@ -37,8 +42,7 @@ class EngineConnection:
         return self.engine.name
 
     def reducer(self, mapping: mapping.Mapping, on_transfer: Callable[[], None]) -> Exchange:
-        kind = NcclExchange if isinstance(self.engine, NcclEngine) else Exchange
-        return kind(self.engine, mapping, self.rank, on_transfer, self.exact)
+        return self.exchange(self.engine, mapping, self.rank, on_transfer, self.exact)
 
     def zero(self) -> Sums:
         return [tf.zeros([1])]
@@ -48,22 +52,25 @@ class Engines:
     """Every worker has an engine through host memory. A group uses NCCL instead if all its members can."""
 
     def __init__(self, worker: ElasticWorker, lanes: Lanes) -> None:
-        config = worker.config
+        config, sockets = worker.config, worker.host.sockets
         self._worker = worker
         self._exact = lanes.exact
+        keep_freed_buffers()
         self._host: HostEngine
         self._nccl: NcclEngine | None = None
         """None without a GPU, and in an encrypted job."""
+        self._plain_sockets: Sockets | None = None
         if config.engine == "zeromq":
-            self._host = ZeroMQEngine(config.id, Port.ENGINE, worker.host.sockets)
+            self._host = ZeroMQEngine(config.id, Port.ENGINE, sockets)
         else:
             self._nccl = NcclEngine(self._on_connecting, self._on_hang) if lanes.has_gpus else None
-            self._host = CollectiveEngine(
-                config.id, Port.ENGINE if config.listen == "*" else _free_port(), self._on_hang
-            )
+            self._plain_sockets = sockets.unencrypted(_host_of(config.listen))
+            port = Port.ENGINE if config.listen == "*" else _free_port()
+            self._host = ZeroMQEngine(config.id, port, self._plain_sockets, "tcp")
 
-    def greeting(self) -> tuple[int, dict[str, str] | None]:
-        return self._host.port, self._nccl.credentials() if self._nccl else None
+    def greeting(self) -> dict[str, Tree]:
+        nccl = self._nccl.credentials() if self._nccl else None
+        return {"port": self._host.port, "nccl": nccl, "routes": isinstance(self._host, ZeroMQEngine)}
 
     def connect(
         self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier
@@ -71,11 +78,15 @@ class Engines:
         if self._nccl and self._can_use_nccl(hellos):
             invitation, *_ = meet(self._nccl.invite() if rank == 0 else True)
             self._nccl.form(membership.number, len(hellos), rank, invitation)
-            return EngineConnection(self._nccl, rank, self._exact)
-        endpoints = [Endpoint(peer.id, peer.address, hellos[peer.id].port) for peer in membership.members]
+            return EngineConnection(self._nccl, NcclExchange, rank, self._exact)
+        routes = all(hello.routes for hello in hellos.values())
+        if self._plain_sockets and not routes:
+            self._change_to_collectives(self._plain_sockets)
+        host_of = _host_of if self._worker.config.engine == "tensorflow" else str
+        endpoints = [Endpoint(peer.id, host_of(peer.address), hellos[peer.id].port) for peer in membership.members]
         self._host.form(membership.number, endpoints)
         meet(True)
-        return EngineConnection(self._host, rank, self._exact)
+        return EngineConnection(self._host, MeshExchange if routes else Exchange, rank, self._exact)
 
     def release(self) -> None:
         if self._nccl:
@@ -85,6 +96,12 @@ class Engines:
         self._host.abort(number)
         if self._nccl:
             self._nccl.abort(number)
+
+    def _change_to_collectives(self, sockets: Sockets) -> None:
+        """They are what 0.2.0 speaks. TensorFlow never gives their port back, so there is no way back either."""
+        sockets.close()
+        self._plain_sockets = None
+        self._host = CollectiveEngine(self._worker.config.id, self._host.port, self._on_hang)
 
     def _can_use_nccl(self, hellos: Mapping[int, Hello]) -> bool:
         reporter = self._worker.reporter
@@ -118,6 +135,11 @@ def why_not_nccl(hellos: Mapping[int, Hello]) -> str | None:
                 "ReleaseMismatch",
             )
     return nccl.obstacle({worker: hello.nccl for worker, hello in hellos.items()})
+
+
+def _host_of(address: str) -> str:
+    """A local worker's address is a folder."""
+    return "127.0.0.1" if address.startswith("/") else address
 
 
 def _free_port() -> int:

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import tensorflow as tf
 
 from virtualflow.engines.all_reduce import ALIGNMENT, AllReduce, BucketTotal, MemberWords, padded
 from virtualflow.engines.engine import Engine
+from virtualflow.engines.flow import Flow, Itinerary, Stretch
 from virtualflow.errors import EngineError
 from virtualflow.plan.mapping import Mapping
+from virtualflow.plan.routes import Routes, Transfer
 from virtualflow.step.sums import Rows, Sums, beside, joined, span
-from virtualflow.task import MAX_WORD
+from virtualflow.task import MAX_WORD, NO_OVERLAP, Overlap
 
 # TensorFlow leaks the buffers of an aborted transfer, so a transfer is kept small.
 BUCKET_ELEMENTS = 1 << 20
@@ -19,7 +22,10 @@ GATHER_ELEMENTS = 1 << 16
 
 
 class Exchange:
-    """One member's side of a group's transfers, for one mapping. All members make the same calls in the same order."""
+    """One member's side of a group's transfers, for one mapping. All members make the same calls in the same order.
+
+    By itself it adds dense vectors as release 0.2.0 does, in collective operations. See `RoutedExchange`.
+    """
 
     _check_width = 1
 
@@ -32,7 +38,8 @@ class Exchange:
         self._on_transfer = on_transfer
         self._exact = exact
         self._size = len(mapping.counts)
-        self._all_reduce = AllReduce(engine, mapping if exact else Mapping.even(self._size, self._size), rank)
+        self._mapping = mapping if exact else Mapping.even(self._size, self._size)
+        self._all_reduce = AllReduce(engine, self._mapping, rank)
         self.block_count = len(self._all_reduce.blocks[rank])
 
     def check(self) -> None:
@@ -45,12 +52,17 @@ class Exchange:
         if not (np.array_equal(gathered, ranks) and np.array_equal(swapped, ranks * self._size + rank)):
             raise EngineError("the new group gave a wrong answer to a known exchange")
 
-    def sum(self, partials: Sequence[Sums], words: Sequence[int]) -> tuple[Sums, MemberWords]:
+    def offer(self, overlap: Overlap, block: int, vectors: dict[int, tf.Tensor]) -> None:
+        """This exchange starts only in `sum`."""
+
+    def sum(
+        self, partials: Sequence[Sums], words: Sequence[int], overlap: Overlap = NO_OVERLAP
+    ) -> tuple[Sums, MemberWords]:
         """Takes the sums of each of this worker's blocks. Returns the totals, and every member's words."""
         columns = list(zip(*partials, strict=True))
         tables = [padded(column, self._all_reduce.depth) for column in columns if isinstance(column[0], Rows)]
         counts = [word for table in tables for rows in table for word in divmod(rows.indexes.shape[0], MAX_WORD)]
-        totals, all_words = self._sum_dense(columns[: len(columns) - len(tables)], [*words, *counts])
+        totals, all_words = self._sum_dense(columns[: len(columns) - len(tables)], [*words, *counts], overlap)
         if tables:
             said = np.array([member[len(words) :] for member in all_words]).reshape(self._size, len(tables), -1, 2)
             totals += map(self._sum_rows, tables, (said @ [MAX_WORD, 1]).swapaxes(0, 1).tolist())
@@ -69,7 +81,7 @@ class Exchange:
         return BUCKET_ELEMENTS
 
     def _sum_dense(
-        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int]
+        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int], overlap: Overlap
     ) -> tuple[list[tf.Tensor], MemberWords]:
         """The words ride along with the first vector."""
         total, all_words = self._sum_vectors(columns[0], words)
@@ -135,6 +147,29 @@ class Exchange:
         for start in range(0, max(length, 1), full):
             yield start, min(full, length - start)
             self._on_transfer()
+
+
+class RoutedExchange(Exchange):
+    """Dense vectors go from member to member, along `plan.routes`. Subclasses move them."""
+
+    @cached_property
+    def _routed(self) -> Itinerary:
+        return Itinerary(Routes(self._mapping), self._rank)
+
+    @cached_property
+    def _direct(self) -> Itinerary:
+        return Itinerary(Routes(self._mapping, direct=True), self._rank)
+
+    @property
+    def _blocks(self) -> list[range]:
+        return self._all_reduce.blocks[self._rank]
+
+    def _itinerary(self, length: int) -> Itinerary:
+        is_small = length * self._mapping.depth * (self._size - 1) <= GATHER_ELEMENTS
+        return self._direct if is_small else self._routed
+
+    def _new_flow(self, length: int, send: Callable[[Transfer, Stretch], None]) -> Flow:
+        return Flow(self._itinerary(length), length, send)
 
 
 def _rounded_up(length: int) -> int:

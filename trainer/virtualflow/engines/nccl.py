@@ -1,30 +1,28 @@
 """An engine on NCCL, with one communicator for each group. Tensors go from GPU to GPU."""
 
-import ctypes
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.engines.all_reduce import ALIGNMENT
 from virtualflow.engines.engine import ABORT_SECONDS
+from virtualflow.engines.flow import Stretch
 from virtualflow.errors import EngineError
 from virtualflow.gpu import nccl
 from virtualflow.gpu.driver import Gpu
 from virtualflow.gpu.memory import is_mig
-from virtualflow.step.sums import constant, span
+from virtualflow.step.sums import address_of, constant, span
 
 CONNECT_SECONDS = 180
 MAX_WORDS = 1024
 
 Credentials = dict[str, str]
 """What a worker tells the others of its GPU, so that all can tell whether NCCL will work between them."""
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 def obstacle(members: Mapping[int, Credentials | None]) -> str | None:
@@ -56,6 +54,8 @@ class NcclEngine:
         self._on_hang = on_hang
         self._communicator: nccl.Communicator | None = None
         self._aborted = -1
+        self._held: dict[int, tuple[int, tf.Tensor, tf.Tensor]] = {}
+        self._arriving: list[Stretch] = []
 
     def credentials(self) -> Credentials:
         if is_mig(self._physical):
@@ -79,7 +79,7 @@ class NcclEngine:
         self._number, self._size, self._confirmations = number, size, 0
         with tf.device(self.device):
             self._words = tf.raw_ops.Empty(shape=[(size + 1) * MAX_WORDS], dtype=tf.int64)
-        self._words_address = _address(self._words)
+        self._words_address = address_of(self._words)
         self._communicator = nccl.Communicator(self._gpu, size, self._watch)
         with self._transferring() as communicator:
             communicator.start(invitation, rank)
@@ -93,21 +93,58 @@ class NcclEngine:
             with self._gpu.current():
                 communicator.abort()  # If this fails, the GPU is in no state to go on, and the worker crashes.
             watchdog.cancel()
+        self._held, self._arriving = {}, []
 
     def abort(self, number: int) -> None:
         self._aborted = max(self._aborted, number)
 
     def all_to_all(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        return self._gathered(nccl.Communicator.all_to_all, rows, rows.shape[1])
+        ranks, width = range(self._size), rows.shape[1]
+        sends = [(rank, Stretch(rows, rank * width, width)) for rank in ranks]
+        self.start(sends, [(rank, width, rows.dtype) for rank in ranks])
+        return self.wait()
 
     def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
-        return self._gathered(nccl.Communicator.all_gather, vector, vector.shape[0])
+        width = vector.shape[0]
+        with self._transferring() as communicator:
+            result = self._room(self._size * width, vector.dtype)
+            communicator.all_gather(self._hold(vector), self._hold(result), width * vector.dtype.size)
+        self._arriving = [Stretch(result, rank * width, width) for rank in range(self._size)]
+        return self.wait()
 
     def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
-        vector, total = self._buffers(vector, vector.shape[0])
-        with self._transferring() as communicator:
-            communicator.all_reduce(_address(vector), _address(total), vector.shape[0], vector.dtype.name)
+        total = self.start_all_reduce(vector)
+        self.wait()
         return total
+
+    def start_all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
+        """The result must not be used before `wait`."""
+        with self._transferring() as communicator:
+            total = self._room(vector.shape[0], vector.dtype)
+            communicator.all_reduce(self._hold(vector), self._hold(total), vector.shape[0], vector.dtype.name)
+        return total
+
+    def start(self, sends: Sequence[tuple[int, Stretch]], receives: Sequence[tuple[int, int, tf.DType]]) -> None:
+        """Each begins with the other rank. A receive then has its length and type."""
+        lengths: Counter[tf.DType] = Counter()
+        starts = []
+        for _, length, dtype in receives:
+            starts.append(lengths[dtype])
+            lengths[dtype] += length + -length % ALIGNMENT
+        with self._transferring() as communicator:
+            rooms = {dtype: self._room(length, dtype) for dtype, length in lengths.items()}
+            arriving = [(rank, Stretch(rooms[t], at, n)) for (rank, n, t), at in zip(receives, starts, strict=True)]
+            communicator.swap(*([self._message(*each) for each in side] for side in (sends, arriving)))
+        self._arriving = [stretch for _, stretch in arriving]
+
+    def wait(self) -> list[tf.Tensor]:
+        """For the transfer under way, if any. Returns what it has received."""
+        if self._held:
+            with self._transferring() as communicator:
+                communicator.wait()
+        arrived, self._arriving, self._held = self._arriving, [], {}
+        with tf.device(self.device):
+            return [span(*stretch) for stretch in arrived]
 
     def confirm(self, words: Sequence[int] = ()) -> list[list[int]]:
         """Returns every member's words, and proves that all earlier transfers were whole.
@@ -127,27 +164,28 @@ class NcclEngine:
         with self._transferring() as communicator:
             self._gpu.upload(ours, source)
             communicator.all_gather(source, target, ours.nbytes)
+            communicator.wait()
             self._gpu.download(target, heard)
             if np.any(heard[:, :, 0] != seal):
                 raise EngineError("another member left in the middle of the exchange")
         everyones: list[list[int]] = heard[:, 1:, 1].tolist()
         return everyones
 
-    def _gathered(
-        self, transfer: Callable[[nccl.Communicator, int, int, int], None], tensor: tf.Tensor, width: int
-    ) -> list[tf.Tensor]:
-        tensor, result = self._buffers(tensor, self._size * width)
-        with self._transferring() as communicator:
-            transfer(communicator, _address(tensor), _address(result), width * tensor.dtype.size)
-        with tf.device(self.device):
-            return [span(result, rank * width, width) for rank in range(self._size)]
+    def _message(self, rank: int, stretch: Stretch) -> nccl.Message:
+        size = stretch.vector.dtype.size
+        return rank, self._hold(stretch.vector) + stretch.start * size, stretch.length * size
 
-    def _buffers(self, tensor: tf.Tensor, length: int) -> tuple[tf.Tensor, tf.Tensor]:
-        """The tensor on the GPU, and room there for the result."""
+    def _hold(self, tensor: tf.Tensor) -> int:
+        """Its address on the GPU, where it stays until the transfer has ended."""
+        if id(tensor) not in self._held:
+            with tf.device(self.device):
+                here = tensor if tensor.backing_device.endswith(self.device) else tf.identity(tensor)
+            self._held[id(tensor)] = address_of(here), tensor, here
+        return self._held[id(tensor)][0]
+
+    def _room(self, length: int, dtype: tf.DType) -> tf.Tensor:
         with tf.device(self.device):
-            if not tensor.backing_device.endswith(self.device):
-                tensor = tf.identity(tensor)
-            return tensor, tf.raw_ops.Empty(shape=constant(length, dtype=tf.int32), dtype=tensor.dtype)
+            return tf.raw_ops.Empty(shape=constant(length, dtype=tf.int32), dtype=dtype)
 
     @contextmanager
     def _transferring(self) -> Iterator[nccl.Communicator]:
@@ -172,10 +210,3 @@ class NcclEngine:
             if (seconds := time.monotonic() - self._since) > CONNECT_SECONDS:
                 raise EngineError(f"NCCL did not connect to the other workers within {CONNECT_SECONDS} s")
             self._on_connecting(seconds)
-
-
-def _address(tensor: tf.Tensor) -> int:
-    """Valid while the tensor lives. TensorFlow first waits for all its kernels, so NCCL's stream may then use it."""
-    capsule = tf.experimental.dlpack.to_dlpack(tensor)
-    # A DLTensor starts with its data pointer, to which TensorFlow gives no offset.
-    return ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value or 0

@@ -1,51 +1,149 @@
-"""The exchange on NCCL: a few large transfers, then a small one that carries the words and proves them whole."""
+"""The exchange on NCCL: a few large transfers, then a small one that carries the words and proves them whole.
 
-from collections.abc import Iterator, Sequence
+All members must make NCCL's calls in one order, whenever their vectors are ready. So the order follows from the waves
+alone: each call carries the first round of the next bucket, the second round of the one before, and so on. A call runs
+on NCCL's stream while TensorFlow's computes, and is waited for only before the next.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import tensorflow as tf
 
 from virtualflow.engines.all_reduce import ALIGNMENT, MemberWords
-from virtualflow.engines.exchange import Exchange
+from virtualflow.engines.exchange import RoutedExchange
+from virtualflow.engines.flow import Flow, Stretch
 from virtualflow.engines.nccl import NcclEngine
-from virtualflow.step.sums import constant, joined
+from virtualflow.plan.routes import Transfer
+from virtualflow.step.sums import constant, joined, span
+from virtualflow.task import Overlap
 
 BUCKET_ELEMENTS = 1 << 25
 """The host waits for each transfer, so there are few. A bucket's copies take GPU memory, so they are not larger."""
 
 
-class NcclExchange(Exchange):
+@dataclass
+class _Bucket:
+    flow: Flow
+    sends: dict[int, list[tuple[Transfer, Stretch]]]
+    """By round."""
+    round: int = 0
+    """The next."""
+
+
+@dataclass
+class _Progress:
+    """Of one sum."""
+
+    offered: dict[int, dict[int, tf.Tensor]] = field(default_factory=lambda: defaultdict(dict))
+    """By place, and then by block."""
+    waves: int = 0
+    """How many are on their way."""
+    bundles: list[tuple[dict[int, int], list[Callable[[], tf.Tensor]]]] = field(default_factory=list)
+    """The lengths of each one's vectors by place, and what returns the total of each of its buckets."""
+    buckets: list[_Bucket] = field(default_factory=list)
+    deliveries: list[Callable[[tf.Tensor], None]] = field(default_factory=list)
+    """For what the call under way receives."""
+
+
+class NcclExchange(RoutedExchange):
     _engine: NcclEngine
     _check_width = ALIGNMENT  # So that the answer is read as NCCL left it, with no kernel to cut it.
+    _progress: _Progress | None = None
 
     @property
     def _bucket_elements(self) -> int:
         return BUCKET_ELEMENTS
 
+    def offer(self, overlap: Overlap, block: int, vectors: dict[int, tf.Tensor]) -> None:
+        progress = self._progress = self._progress or _Progress()
+        for place, vector in vectors.items():
+            progress.offered[place][block] = vector
+        for wave in overlap.waves[progress.waves :]:
+            if any(len(progress.offered[place]) < self.block_count for place in wave):
+                return
+            self._send(progress, {place: [v for _, v in sorted(progress.offered[place].items())] for place in wave})
+
     def _sum_dense(
-        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int]
+        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int], overlap: Overlap
     ) -> tuple[list[tf.Tensor], MemberWords]:
+        progress, self._progress = self._progress or _Progress(), None
+        rest = sorted(set(range(len(columns))).difference(*overlap.waves))
+        for wave in [*overlap.waves, rest][progress.waves :]:
+            self._send(progress, {place: columns[place] for place in wave})
         totals: dict[int, tf.Tensor] = {}
         with tf.device(self._engine.device):
-            for indexes in _bundles([column[0] for column in columns]):
-                total, _ = self._sum_vectors(list(map(joined, zip(*(columns[i] for i in indexes), strict=True))), ())
-                totals |= zip(indexes, _split(total, [columns[i][0].shape[0] for i in indexes]), strict=True)
-        return [totals[index] for index in range(len(columns))], self._engine.confirm(words)
+            while progress.buckets or progress.deliveries:
+                self._call(progress)
+            self._engine.wait()
+            for lengths, buckets in progress.bundles:
+                vectors = _split(joined([total() for total in buckets]), list(lengths.values()))
+                totals |= zip(lengths, vectors, strict=True)
+        return [totals[place] for place in range(len(columns))], self._engine.confirm(words)
 
     def _confirm(self) -> None:
         self._engine.confirm()
 
+    def _send(self, progress: _Progress, wave: Mapping[int, Sequence[tf.Tensor]]) -> None:
+        progress.waves += 1
+        with tf.device(self._engine.device):
+            for places in _bundles({place: partials[0] for place, partials in wave.items()}):
+                partials = list(map(joined, zip(*(wave[place] for place in places), strict=True)))
+                buckets = [
+                    self._send_bucket(progress, [span(vector, *bucket) for vector in partials])
+                    for bucket in self._buckets(partials[0].shape[0])
+                ]
+                progress.bundles.append(({place: wave[place][0].shape[0] for place in places}, buckets))
 
-def _bundles(vectors: Sequence[tf.Tensor]) -> Iterator[list[int]]:
-    """The indexes of vectors that travel together: of one type, and no more than a bucket."""
-    for dtype in dict.fromkeys(vector.dtype for vector in vectors):
+    def _send_bucket(self, progress: _Progress, partials: list[tf.Tensor]) -> Callable[[], tf.Tensor]:
+        if not self._exact:
+            self._engine.wait()
+            total = self._engine.start_all_reduce(*partials)
+            return lambda: total
+        sends: dict[int, list[tuple[Transfer, Stretch]]] = defaultdict(list)
+        flow = self._new_flow(partials[0].shape[0], lambda *send: sends[send[0].round].append(send))
+        for block, vector in zip(self._blocks, partials, strict=True):
+            flow.put(block, vector)
+        progress.buckets.append(_Bucket(flow, sends))
+        self._call(progress)
+        return flow.close
+
+    def _call(self, progress: _Progress) -> None:
+        """Waits for the last call, and starts the next round of every bucket."""
+        for deliver, vector in zip(progress.deliveries, self._engine.wait(), strict=True):
+            deliver(vector)
+        sends, receives, progress.deliveries = [], [], []
+        for bucket in progress.buckets:
+            flow = bucket.flow
+            # Between two members, sends and receives pair up by their order.
+            for transfer, stretch in sorted(bucket.sends.pop(bucket.round, []), key=lambda send: _order(send[0])):
+                sends.append((transfer.receiver, stretch))
+            for transfer in sorted((each for each in flow.receives if each.round == bucket.round), key=_order):
+                receives.append((transfer.sender, len(flow.elements(transfer.units)), flow.dtype))
+                progress.deliveries.append(partial(flow.receive, transfer))
+            bucket.round += 1
+        progress.buckets = [bucket for bucket in progress.buckets if bucket.round < bucket.flow.rounds]
+        if sends or receives:
+            self._engine.start(sends, receives)
+
+
+def _order(transfer: Transfer) -> tuple[int, int]:
+    return transfer.block.start, transfer.units.start
+
+
+def _bundles(vectors: Mapping[int, tf.Tensor]) -> Iterator[list[int]]:
+    """The places of vectors that travel together: of one type, and no more than a bucket."""
+    for dtype in dict.fromkeys(vector.dtype for vector in vectors.values()):
         bundle: list[int] = []
         length = 0
-        for index in (index for index, vector in enumerate(vectors) if vector.dtype == dtype):
-            if bundle and length + vectors[index].shape[0] > BUCKET_ELEMENTS:
+        for place in (place for place, vector in vectors.items() if vector.dtype == dtype):
+            if bundle and length + vectors[place].shape[0] > BUCKET_ELEMENTS:
                 yield bundle
                 bundle, length = [], 0
-            bundle.append(index)
-            length += vectors[index].shape[0]
+            bundle.append(place)
+            length += vectors[place].shape[0]
         yield bundle
 
 

@@ -1,4 +1,4 @@
-"""An engine on ZeroMQ, which can be authenticated and encrypted. Tensors pass through host memory."""
+"""An engine on ZeroMQ, which is authenticated and can be encrypted. Tensors pass through host memory."""
 
 from collections.abc import Sequence
 
@@ -12,32 +12,32 @@ from virtualflow.worker.sockets import Sockets
 
 
 class ZeroMQEngine:
-    name = "zeromq"
     device = HOST
     has_all_reduce = False
 
-    def __init__(self, worker: int, port: int, sockets: Sockets) -> None:
+    def __init__(self, worker: int, port: int, sockets: Sockets, name: str = "zeromq") -> None:
+        self.name = name
         self.port = port
-        self._mesh = Mesh(worker, port, sockets)
+        self.mesh = Mesh(worker, port, sockets)
 
     def form(self, number: int, members: Sequence[Endpoint]) -> None:
-        self._mesh.form(number, members)
+        self.mesh.form(number, members)
 
     def abort(self, number: int) -> None:
-        self._mesh.abort(number)
+        self.mesh.abort(number)
 
     def all_to_all(self, rows: tf.Tensor) -> list[tf.Tensor]:
         return self._swap(tf.raw_ops.Unpack(value=rows, num=rows.shape[0]))
 
     def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
-        return self._swap([vector] * self._mesh.size)
+        return self._swap([vector] * self.mesh.size)
 
     def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
         raise EngineError("ZeroMQ has no all-reduce of its own")
 
     def _swap(self, vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Takes what to send to each rank, this one among them."""
-        received = self._mesh.swap(lambda rank: np.asarray(vectors[rank]).data)
+        received = self.mesh.swap(lambda rank: np.asarray(vectors[rank]).data)
         return [
             tf.constant(np.frombuffer(received[rank], own.dtype.as_numpy_dtype)) if rank in received else own
             for rank, own in enumerate(vectors)

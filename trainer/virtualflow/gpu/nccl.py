@@ -6,7 +6,7 @@ across processes. So this calls the C library. ctypes lets go of the GIL during 
 
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
 from virtualflow.gpu import libraries
@@ -18,6 +18,9 @@ _SUM = 0
 _IN_PROGRESS = 7
 _SPIN_SECONDS = 0.002
 """Waits are mostly shorter than this, and a sleep would add a tenth of a millisecond to each."""
+
+Message = tuple[int, int, int]
+"""The other rank, the address on the GPU, and the bytes."""
 
 
 class NcclError(OSError):
@@ -50,8 +53,8 @@ def unique_id() -> bytes:
 class Communicator:
     """Use it from one thread, within `gpu.current()`. After any exception, only `abort` may be called.
 
-    Each method returns when its transfer has ended. All the while it calls `watch(connecting)`, which may raise.
-    NCCL is `connecting` to its peers at the start, and again whenever it first needs another route.
+    `start` and `wait` call `watch(connecting)` all the while, which may raise. NCCL is `connecting` to its peers at the
+    start, and again whenever it first needs another route. Each transfer must be waited for before the next.
     """
 
     def __init__(self, gpu: Gpu, size: int, watch: Callable[[bool], None]) -> None:
@@ -66,26 +69,23 @@ class Communicator:
         _call("ncclCommInitRankConfig", byref(self._handle), self._size, meeting_id, rank, byref(config))
         if not self._handle:
             raise NcclError("ncclCommInitRankConfig made no communicator")
-        self._wait()
+        self.wait()
 
     def all_gather(self, source: int, target: int, size: int) -> None:
         """Addresses are the GPU's, and `size` is the bytes from each rank."""
         self._queue("ncclAllGather", c_void_p(source), c_void_p(target), c_size_t(size), _BYTE)
-        self._wait()
 
-    def all_to_all(self, source: int, target: int, size: int) -> None:
+    def swap(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         _call("ncclGroupStart")
         try:
-            for rank in range(self._size):
-                self._queue("ncclSend", c_void_p(source + rank * size), c_size_t(size), _BYTE, rank)
-                self._queue("ncclRecv", c_void_p(target + rank * size), c_size_t(size), _BYTE, rank)
+            for name, messages in (("ncclSend", sends), ("ncclRecv", receives)):
+                for rank, address, size in messages:
+                    self._queue(name, c_void_p(address), c_size_t(size), _BYTE, rank)
         finally:
             _call("ncclGroupEnd")
-        self._wait()
 
     def all_reduce(self, source: int, target: int, count: int, dtype: str) -> None:
         self._queue("ncclAllReduce", c_void_p(source), c_void_p(target), c_size_t(count), DATA_TYPES[dtype], _SUM)
-        self._wait()
 
     def abort(self) -> None:
         """Frees it without waiting for any peer. Afterwards nothing writes to the buffers of its last transfer."""
@@ -98,7 +98,7 @@ class Communicator:
     def _queue(self, name: str, *arguments: object) -> None:
         _call(name, *arguments, self._handle, self._gpu.stream)
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         state, patience = c_int(), time.monotonic() + _SPIN_SECONDS
         while True:
             # Until the communicator is ready, its kernel may not be on the stream yet, so the order matters.

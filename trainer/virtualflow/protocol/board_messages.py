@@ -31,6 +31,8 @@ class Hello(Message):
     """Of its engine."""
     nccl: dict[str, str] | None = None
     """What decides whether NCCL can work with it. None without a GPU, and left out by 0.2.0."""
+    routes: bool = False
+    """Whether it can exchange along `plan.routes`. A group in which one cannot takes the exchange of 0.2.0."""
 
 
 class CallState(Message):

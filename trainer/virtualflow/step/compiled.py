@@ -26,13 +26,14 @@ from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.node_scope import PLACE, NodeScope, Update
 from virtualflow.step.packing import Packing
 from virtualflow.step.stages import UNCUT, Stages
+from virtualflow.step.streamed_update import StreamedUpdate
 from virtualflow.step.streams import Stream
 from virtualflow.step.substitutes import substituted
 from virtualflow.step.sums import Sums
 from virtualflow.step.update import Scattered, apply_update, dense_rows, summands, summed_gradients
 from virtualflow.step.update_function import CompiledUpdate
-from virtualflow.step.xla import PLAIN, Compiler
-from virtualflow.task import Group
+from virtualflow.step.xla import PLAIN, Compiler, call_plainly
+from virtualflow.task import Group, Overlap, Total, Waves
 
 Logs = dict[str, Any]
 Proceed = Callable[[list[list[int]]], bool]
@@ -40,6 +41,9 @@ StepFunction = Callable[[Any, NodeScope], Mapping[str, Any] | None]
 
 Summands = tuple[list[tf.Tensor], list[int]]
 """What a node adds to the sums, and the stage of each gradient at its end."""
+
+LEAST_COMPILED_WAVE = 1 << 23
+"""On a GPU the host waits for each wave, and XLA cannot fuse across its end. So there are few."""
 
 _TOTALS = tf.TensorSpec([None], tf.float64)
 
@@ -62,6 +66,8 @@ class _Pass:
 
     function: NodeFunction
     packing: Packing
+    flat_packing: Packing
+    waves: Waves
 
     def __call__(self, totals: Any, inputs: Sequence[Any]) -> Sums:
         return self.packing.nest(self.function(totals, *inputs))
@@ -69,6 +75,14 @@ class _Pass:
     @cached_property
     def zeros(self) -> Sums:
         return self.packing.zeros()
+
+    def total(self, group: Group, compute: Callable[[int], Sums], words: Sequence[int], apply: Any = None) -> Total:
+        if not group.releases_differ:
+            meanwhile = apply.start if isinstance(apply, StreamedUpdate) else None
+            return group.sum(compute, words, Overlap(self.waves, meanwhile))
+        ours, flat = self.packing, self.flat_packing
+        total = group.sum(lambda node: flat.pack(ours.unpack(compute(node))), words)
+        return Total(ours.pack(flat.unpack(total.sums)), total.words)
 
 
 class CompiledStep:
@@ -95,7 +109,7 @@ class CompiledStep:
         self._count: _Pass | None = None
         self._whole_functions: list[whole_batch.WholeBatchFunction] = []
         self._gather: NodeFunction | None = None
-        self._phases: list[tuple[_Pass, Function | CompiledUpdate]] = []
+        self._phases: list[tuple[_Pass, Function | StreamedUpdate | CompiledUpdate]] = []
         self._scalars: list[str] = []
         self._names: list[str] = []
         self._no_totals: Any = np.zeros(0)
@@ -176,7 +190,7 @@ class CompiledStep:
         told: Callable[[int], list[np.ndarray]] | None = None
         agreed = False
 
-        def add(nodes: _Pass) -> Sums | None:
+        def add(nodes: _Pass, apply: Any = None) -> Sums | None:
             nonlocal agreed
 
             def compute(node: int) -> Sums:
@@ -184,7 +198,7 @@ class CompiledStep:
                     return nodes.zeros
                 return nodes(_joined(counts, told(node)) if told else counts, inputs)
 
-            total = group.sum(compute, words)
+            total = nodes.total(group, compute, words, apply)
             agreed = agreed or proceed(total.words)
             return total.sums if agreed else None
 
@@ -202,9 +216,13 @@ class CompiledStep:
         undo = [(variable, tf.identity(variable)) for variable in self._changed_early]
         try:
             for nodes, apply in self._phases:
-                if (sums := add(nodes)) is None:
-                    return None
-                scalars, *others = apply(*sums)
+                try:
+                    if (sums := add(nodes, apply)) is None:
+                        return None
+                    scalars, *others = apply(*sums)
+                finally:
+                    if isinstance(apply, StreamedUpdate):
+                        apply.cancel()
         except BaseException:
             for variable, value in undo:
                 variable.assign(value)
@@ -265,34 +283,41 @@ class CompiledStep:
     ) -> _Pass:
         """A pass that takes totals has a `traced_node`."""
         packing: Packing
+        flat: Packing
         tables: dict[int, keras.Variable] = {}
         """By their place among the tensors: those whose gradients leave XLA's function, to be made dense."""
 
         def virtual_node(compiler: Compiler, totals: tf.Tensor, place: tf.Tensor, *leaves: Any) -> list[Any]:
-            nonlocal packing, tables
+            nonlocal packing, flat, tables
             with self._stages.tracing(), substituted(compiler):
                 tensors, homes = tensors_of(totals, place, leaves)
                 dense = [tensor.dense() if isinstance(tensor, Scattered) else tensor for tensor in tensors]
-            packing = Packing(dense, self._stages, homes)
+            packing, flat = (Packing(dense, self._stages, homes, flat=each) for each in (False, True))
             tables = {i: t.table for i, t in enumerate(tensors) if isinstance(t, Scattered) and compiler.xla}
-            if not tables:
-                return packing.pack(dense)
-            return [(tensor.indexes, tensor.values) if i in tables else tensor for i, tensor in enumerate(tensors)]
+            parts = [(tensors[i].indexes, tensors[i].values) if i in tables else each for i, each in enumerate(dense)]
+            return packing.pack(parts, unready=tables)
 
         def finish(call: Callable[..., Any], tensors: Callable[[], Any]) -> Any:
-            results = call(tensors)
-            if not tables:
-                return results
-            return call(
-                packing.pack,
-                [Scattered(r[0], r[1], tables[i]).dense() if i in tables else r for i, r in enumerate(results)],
-            )
+            results = list(call(tensors))
+            for place in (place for place, result in enumerate(results) if isinstance(result, list)):
+                pairs = zip(packing.members[place], results[place], strict=True)
+                members = [Scattered(each[0], each[1], tables[i]).dense() if i in tables else each for i, each in pairs]
+                results[place] = (call if len(members) > 1 else call_plainly)(partial(packing.vector, place), members)
+            return results
+
+        def waves() -> Waves:
+            if self._stages:
+                return []
+            return packing.long_waves(LEAST_COMPILED_WAVE) if self._compiler.fixes_shapes else packing.waves
 
         def trace_for(compiler: Compiler) -> NodeFunction:
             function = NodeFunction(
                 partial(virtual_node, compiler), [_TOTALS, PLACE], self._layout.specs, compiler, finish
             )
             refuse_hidden_state(function.traced.graph, "The model or its step")
+            function.hand_over(
+                [wave for wave in waves() if not any(i in tables for p in wave for i in packing.members[p])]
+            )
             return function
 
         function = trace_for(self._compiler)
@@ -304,7 +329,7 @@ class CompiledStep:
         if obstacle := function.obstacle:  # TensorFlow's own kernels are then quicker than what was traced for XLA.
             function = trace_for(replace(self._compiler, xla=False, gpu=True))
             function.obstacle = obstacle
-        return _Pass(function, packing)
+        return _Pass(function, packing, flat, waves())
 
     def _trace_phase(self) -> bool:
         """Adds the next phase, and tells whether it is the last."""
@@ -360,14 +385,18 @@ class CompiledStep:
             scalars = [tf.cast(logs.pop(name), tf.float64) for name in self._scalars]
             return [tf.convert_to_tensor(scalars, tf.float64), *(logs[name] for name in sorted(logs))]
 
-        self._phases.append((nodes, self._trace_update(apply, nodes.packing.specs, updates)))
+        self._phases.append((nodes, self._trace_update(apply, nodes, updates)))
         return last
 
     def _trace_update(
-        self, apply: Callable[..., Any], specs: list[Any], updates: list[Update]
-    ) -> Function | CompiledUpdate:
+        self, apply: Callable[..., Any], nodes: _Pass, updates: list[Update]
+    ) -> Function | StreamedUpdate | CompiledUpdate:
+        specs = nodes.packing.specs
         if self._compiler.fixes_shapes:
             lengths = [length for update in updates for length in dense_rows(update)]
             return CompiledUpdate(partial(apply, "all"), specs, lengths, self._compiler)
         # XLA's function must keep to one device.
-        return Function(trace(partial(apply, "none" if self._stages else "large variables"), specs), pure=False)
+        apply = partial(apply, "none" if self._stages else "large variables")
+        if nodes.waves:
+            return StreamedUpdate(apply, specs, nodes.waves, nodes.packing.zeros)
+        return Function(trace(apply, specs), pure=False)

@@ -45,13 +45,17 @@ class Function:
     TensorFlow's own way to call a traced function spends several times longer in Python than the bare operation.
     """
 
-    def __init__(self, traced: Any, *, pure: bool, folds_shapes: bool = False, config: bytes = b"") -> None:
+    def __init__(
+        self, traced: Any, *, pure: bool, folds_shapes: bool = False, config: bytes = b"", waits: bool = False
+    ) -> None:
         """A `pure` function writes no variable, so after a failure it can be run again for a better message.
 
         With `folds_shapes` it is called the usual way, which tells the graph optimiser the variables' shapes.
+        One that `waits` for something runs each operation as it becomes ready. Others may run in an order of TensorFlow's.
         """
         self.traced = traced
         self._pure = pure
+        self._executor = "DEFAULT" if waits else ""
         self._captures = list(traced.captured_inputs)
         self._copies: dict[str, Copies] = {}
         self._types = [output.dtype for output in traced.outputs]
@@ -75,7 +79,11 @@ class Function:
         try:
             return list(
                 tf.raw_ops.StatefulPartitionedCall(
-                    args=flat + captures, Tout=self._types, f=self.traced, config_proto=self._config
+                    args=flat + captures,
+                    Tout=self._types,
+                    f=self.traced,
+                    config_proto=self._config,
+                    executor_type=self._executor,
                 )
             )
         except tf.errors.OpError as error:

@@ -9,17 +9,17 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from virtualflow.plan.mapping import Mapping
-from virtualflow.plan.tree import fold
+from virtualflow.plan.tally import Tally, pairing
 from virtualflow.step.mirrors import DeviceMirror, brought_to, current_mirror, use_mirror
-from virtualflow.step.sums import Sums, add_all
+from virtualflow.step.sums import Rows, Sums, add
+from virtualflow.step.taps import listening
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 class Lanes:
@@ -50,21 +50,51 @@ class Lanes:
 
     def map(self, compute: Callable[[int], T], nodes: range) -> list[T]:
         """Returns `compute(node)` in the order of the nodes."""
-        runs = self._runs(compute, nodes, lambda run, results: list(results))
-        return [result for results in runs for result in results]
+        return self._each(self._runs(nodes), lambda _, node: compute(node))
 
-    def sums(self, compute: Callable[[int], Sums], nodes: range, virtual_nodes: int) -> list[Sums]:
-        """Returns the sum of each block of the tree that `nodes` hold whole, or if not exact, of all in one buffer."""
-        if not self.exact:
-            runs = self._runs(compute, nodes, lambda run, results: self._home(functools.reduce(add_all, results)))
-            return [functools.reduce(add_all, runs)]
+    def sums(
+        self,
+        compute: Callable[[int], Sums],
+        nodes: range,
+        virtual_nodes: int,
+        offer: Callable[[int, dict[int, Any]], None] | None = None,
+    ) -> list[Sums]:
+        """Returns the sum of each block of the tree that `nodes` hold whole, or if not exact, of all in one buffer.
 
-        def add_up(run: range, results: Iterator[Sums]) -> list[tuple[range, Sums]]:
-            singles = zip((range(node, node + 1) for node in run), results, strict=True)
-            return [(block, self._home(sums)) for block, sums in fold(singles, virtual_nodes, add_all)]
+        Each dense vector goes to `offer` as soon as it is whole, which may be during the last nodes' backward passes.
+        """
+        if len(nodes) == 1 and not offer:
+            return [compute(nodes[0])]
+        runs = self._runs(nodes)
+        own = [pairing(_singles(run), virtual_nodes, self.exact) for run in runs]
+        joint = pairing(tuple(top for pairs in own for top in pairs.tops), virtual_nodes, self.exact)
+        sums: dict[range, dict[int, Any]] = {block: {} for block in joint.tops}
 
-        held = (block for blocks in self._runs(compute, nodes, add_up) for block in blocks)
-        return [sums for _, sums in fold(held, virtual_nodes, add_all)]
+        def keep(block: range, parts: dict[int, Any]) -> None:
+            sums[block] |= parts
+            if offer:
+                offer(joint.tops.index(block), {i: part for i, part in parts.items() if not isinstance(part, Rows)})
+
+        home = Tally(joint.partners, self._add_at_home if len(runs) > 1 else add, keep)
+        tallies = [Tally(pairs.partners, add, lambda block, parts: home.put(block, self._home(parts))) for pairs in own]
+        # Only a node that nothing follows in its lane gains by handing its gradients over early.
+        last = self.count if len(runs) == 1 else int(self.has_gpus)
+
+        def add_node(index: int, node: int) -> None:
+            taken: set[int] = set()
+
+            def take(parts: dict[int, Any]) -> None:
+                fresh = {place: part for place, part in parts.items() if place not in taken}
+                taken.update(fresh)
+                parts.clear()  # So that each can be freed once it has been added.
+                tallies[index].put(range(node, node + 1), fresh)
+
+            with listening(take if offer and node >= runs[index].stop - last else None):
+                results = dict(enumerate(compute(node)))
+            take(results)
+
+        self._each(runs, add_node)
+        return [[parts[place] for place in range(len(parts))] for parts in sums.values()]
 
     def warm(self, work: Callable[[], object]) -> None:
         """Runs `work` once on each device."""
@@ -84,28 +114,37 @@ class Lanes:
             "Give the job no more GPUs than virtual nodes."
         )
 
-    def _home(self, sums: Sums) -> Sums:
-        return brought_to(self._devices[0], sums) if current_mirror() else sums
+    def _home(self, parts: dict[int, Any]) -> dict[int, Any]:
+        if not current_mirror():
+            return parts
+        return dict(zip(parts, brought_to(self._devices[0], list(parts.values())), strict=True))
 
-    def _runs(self, compute: Callable[[int], T], nodes: range, use: Callable[[range, Iterator[T]], R]) -> list[R]:
-        """Gives each device a consecutive run of the nodes, and has it `use` their results there."""
-        if self.count == 1 or len(nodes) == 1:
-            return [use(nodes, map(compute, nodes))]
+    def _add_at_home(self, left: tf.Tensor | Rows, right: tf.Tensor | Rows) -> tf.Tensor | Rows:
+        with tf.device(self._devices[0]):
+            return add(left, right)
+
+    def _runs(self, nodes: range) -> list[range]:
+        """The consecutive run of the nodes that each device gets."""
         if self._stages or not self._devices:
-            return [use(nodes, self._side_by_side(compute, nodes))]
+            return [nodes]
         mapping = Mapping.even(len(nodes), min(len(nodes), self.count))
+        return [nodes[places.start : places.stop] for places in map(mapping.nodes, range(len(mapping.counts)))]
 
-        def on_device(index: int) -> R:
-            places = mapping.nodes(index)
-            run = nodes[places.start : places.stop]
+    def _each(self, runs: list[range], work: Callable[[int, int], T]) -> list[T]:
+        """Returns `work(index of its run, node)` for each node, in order."""
+        if len(runs) == 1:
+            each = map if self.count == 1 or len(runs[0]) == 1 else self._side_by_side
+            return list(each(functools.partial(work, 0), runs[0]))
+
+        def on_device(index: int) -> list[T]:
             use_mirror(DeviceMirror(self._devices[index]) if index else None)
             try:
                 with tf.device(self._devices[index]):
-                    return use(run, map(compute, run))
+                    return [work(index, node) for node in runs[index]]
             finally:
                 use_mirror(None)  # A model with stages may use this thread next.
 
-        return list(self._side_by_side(on_device, range(len(mapping.counts))))
+        return [result for results in self._side_by_side(on_device, range(len(runs))) for result in results]
 
     def _side_by_side(self, compute: Callable[[int], T], indexes: Iterable[int]) -> Iterator[T]:
         """Yields in order, with a bounded number of results held."""
@@ -120,3 +159,8 @@ class Lanes:
                 yield running.popleft().result()
         finally:
             wait(running)  # After an error, nothing may still be reading the weights.
+
+
+@functools.lru_cache(256)
+def _singles(nodes: range) -> tuple[range, ...]:
+    return tuple(range(node, node + 1) for node in nodes)

@@ -2,12 +2,18 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from virtualflow.step.function import Function, trace, trace_own
+from virtualflow.step.segments import Segments, can_be_cut
+from virtualflow.step.taps import TappedFunction
 from virtualflow.step.xla import REFUSALS, Compiler, call_compiled, call_plainly, cause_of
+from virtualflow.task import Waves
+
+Variant = Callable[..., list[tf.Tensor]]
 
 Finish = Callable[[Callable[..., Any], Callable[[], Any]], Any]
 """Takes `call_compiled` or `call_plainly` and a function that returns the node's tensors. Makes the results of them."""
@@ -37,10 +43,11 @@ class NodeFunction:
         self._specs = [*fixed, *data]
         self._compiler = compiler
         self._finish = finish
-        self._variants: dict[tuple[Any, ...], Function] = {}
+        self._variants: dict[tuple[Any, ...], Variant] = {}
+        self._waves: Waves = ()
         self._lock = threading.Lock()
         self._compiled_shapes: list[Any] | None = None
-        self._general = None
+        self._general: Variant | None = None
         self.obstacle: str | None = None
         """Why XLA is not used, if it was wanted."""
         if compiler.fixes_shapes:
@@ -66,6 +73,12 @@ class NodeFunction:
         except REFUSALS as error:
             self._compiled_shapes, self.obstacle = None, cause_of(error)
 
+    def hand_over(self, waves: Waves) -> None:
+        """Has these results go to the thread's listener as they are made. Call it before the first call."""
+        self._waves = waves
+        if waves and self._general:
+            self._general = TappedFunction(self.traced, self._specs, waves)
+
     @property
     def compiled(self) -> bool:
         return self._compiled_shapes is not None
@@ -73,7 +86,7 @@ class NodeFunction:
     def __call__(self, *arguments: Any) -> list[tf.Tensor]:
         return (self._general or self._variant(arguments))(*arguments)
 
-    def _variant(self, arguments: Sequence[Any]) -> Function:
+    def _variant(self, arguments: Sequence[Any]) -> Variant:
         leaves = arguments[self._fixed :]
         xla = self._compiled_shapes == [tuple(leaf.shape[1:]) for leaf in leaves]
         key = xla, leaves[0].shape[0]
@@ -82,14 +95,20 @@ class NodeFunction:
                 self._variants[key] = self._build(arguments, xla)
             return self._variants[key]
 
-    def _build(self, arguments: Sequence[Any], xla: bool) -> Function:
+    def _build(self, arguments: Sequence[Any], xla: bool) -> Variant:
+        if xla and self._waves and can_be_cut(self.traced):
+            return Segments(self.traced, self._waves, partial(self._finish, call_compiled), arguments)
+
         def virtual_node(*inputs: Any) -> Any:
             return self._finish(call_compiled if xla else call_plainly, lambda: self.traced(*inputs))
 
         specs = list(map(_exact_spec if xla else _spec_with_rows, arguments, self._specs))
         if not xla:  # Their lengths may vary with the examples' shapes.
             specs[: self._fixed] = self._specs[: self._fixed]
-        return Function(trace_own(virtual_node, specs), pure=True, folds_shapes=not xla)
+        traced = trace_own(virtual_node, specs)
+        if self._waves and not xla:
+            return TappedFunction(traced, specs, self._waves, folds_shapes=True)
+        return Function(traced, pure=True, folds_shapes=not xla)
 
 
 def _exact_spec(value: Any, spec: Any) -> Any:

@@ -1,16 +1,22 @@
-"""Packing a node's many tensors into the few vectors that a group adds up: one for each type and stage."""
+"""Packing a node's many tensors into the few vectors that a group adds up. Each holds one type, of one stage.
+
+The layout follows from the shapes alone, so all members agree on it, whatever their devices.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from virtualflow.step.stages import Stages
 from virtualflow.step.sums import Rows, Sums
+from virtualflow.task import Waves
 
 _OWN_VECTOR = 1 << 18
 """A tensor of this many elements travels by itself, which saves copying it twice."""
+_LEAST_WAVE = 1 << 16
+_WAVES = 8
 
 
 def _carrier(dtype: tf.DType) -> tf.DType:
@@ -19,9 +25,32 @@ def _carrier(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype.is_floating else tf.int64
 
 
+def _waves(sizes: dict[int, int]) -> dict[int, int]:
+    """Numbers the gradients by when a backward pass makes them, which is mostly last to first. The last get none."""
+    least = max(sum(sizes.values()) // _WAVES, _LEAST_WAVE)
+    waves: list[list[int]] = [[]]
+    for index in reversed(sizes):
+        filled = sum(sizes[earlier] for earlier in waves[-1])
+        if filled >= _LEAST_WAVE and filled + sizes[index] > least + _LEAST_WAVE:
+            waves.append([])
+        waves[-1].append(index)
+    numbers = {}
+    for number, wave in enumerate(waves[:-1]):
+        # A few biases beside large tensors are not worth a message of their own.
+        small = sum(sizes[index] for index in wave if sizes[index] < _OWN_VECTOR)
+        numbers |= {index: number for index in wave if sizes[index] >= _OWN_VECTOR or small >= _LEAST_WAVE // 2}
+    return numbers
+
+
 class Packing:
-    def __init__(self, tensors: Sequence[tf.Tensor | Rows], stages: Stages, homes: Sequence[int]) -> None:
-        """`homes` holds the stage of each of the last tensors. The others belong to the first stage."""
+    def __init__(
+        self, tensors: Sequence[tf.Tensor | Rows], stages: Stages, homes: Sequence[int], flat: bool = False
+    ) -> None:
+        """`homes` holds the stage of each gradient. They are the last tensors, and the others belong to the first stage.
+
+        If `flat`, all small tensors share a vector, as in release 0.2.0.
+        """
+        gradients = range(len(tensors) - len(homes), len(tensors))
         self._count = len(tensors)
         self._stages = stages
         homes = [0] * (len(tensors) - len(homes)) + list(homes)
@@ -30,37 +59,59 @@ class Packing:
         self._shapes = {index: tensor.shape.as_list() for index, tensor in dense.items()}
         self._dtypes = {index: tensor.dtype for index, tensor in dense.items()}
         self._sizes = {index: math.prod(shape) for index, shape in self._shapes.items()}
-        vectors: dict[tuple[tf.DType, int, int | None], list[int]] = {(tf.float32, 0, None): []}
+        waves = {} if flat else _waves({index: size for index, size in self._sizes.items() if index in gradients})
+        vectors: dict[tuple[tf.DType, int, int | None, int | None], list[int]] = {(tf.float32, 0, None, None): []}
         for index, size in self._sizes.items():
-            key = _carrier(self._dtypes[index]), homes[index], index if size >= _OWN_VECTOR else None
+            key = _carrier(self._dtypes[index]), homes[index], index if size >= _OWN_VECTOR else None, waves.get(index)
             vectors.setdefault(key, []).append(index)
-        self._members = list(vectors.values())
+        self.members = list(vectors.values())
+        self.waves = [[place for place, key in enumerate(vectors) if key[-1] == n] for n in sorted({*waves.values()})]
         self._row_kinds = [type(tensors[index]) for index in self._tables]
-        self._homes = [home for _, home, _ in vectors] + [homes[index] for index in self._tables]
+        self._homes = [home for _, home, *_ in vectors] + [homes[index] for index in self._tables]
         self.specs: list[Any] = [
             tf.TensorSpec([sum(self._sizes[index] for index in members) if members else 1], dtype)
-            for (dtype, _, _), members in vectors.items()
+            for (dtype, *_), members in vectors.items()
         ]
         for index, kind in zip(self._tables, self._row_kinds, strict=True):
             self.specs.append(kind(*(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in tensors[index])))
 
-    def pack(self, tensors: Sequence[tf.Tensor | Rows]) -> Sums:
-        vectors = []
-        for members, spec, home in zip(self._members, self.specs, self._homes, strict=False):
-            with self._stages.on(home):
-                pieces = [tf.reshape(tf.cast(tensors[index], spec.dtype), [-1]) for index in members]
-                vectors.append(tf.concat(pieces or [[0.0]], 0))
+    def pack(self, tensors: Sequence[Any], unready: Container[int] = ()) -> list[Any]:
+        """A vector that holds one of the `unready` tensors stays a list of its members, for `vector` to finish."""
+        vectors = [
+            [tensors[index] for index in members]
+            if any(index in unready for index in members)
+            else self.vector(place, [tensors[index] for index in members])
+            for place, members in enumerate(self.members)
+        ]
         return vectors + [tensors[index] for index in self._tables]
+
+    def vector(self, place: int, members: Sequence[tf.Tensor]) -> tf.Tensor:
+        with self._stages.on(self._homes[place]):
+            return tf.concat(
+                [tf.reshape(tf.cast(each, self.specs[place].dtype), [-1]) for each in members] or [[0.0]], 0
+            )
+
+    def long_waves(self, least: int) -> Waves:
+        """Fewer `waves`, each of at least so many elements, and with half as many left for the end."""
+        waves: list[list[int]] = [[]]
+        left, filled = sum(self._sizes.values()), 0
+        for wave in self.waves:
+            waves[-1] += wave
+            filled += sum(self.specs[place].shape[0] for place in wave)
+            if filled >= least and left - filled >= least // 2:
+                waves.append([])
+                left, filled = left - filled, 0
+        return waves[:-1]
 
     def nest(self, flat: list[tf.Tensor]) -> Sums:
         """Makes `Rows` again of what a traced function has flattened."""
-        vectors = len(self._members)
+        vectors = len(self.members)
         tables = zip(self._row_kinds, flat[vectors::2], flat[vectors + 1 :: 2], strict=True)
         return [*flat[:vectors], *(kind(indexes, values) for kind, indexes, values in tables)]
 
     def unpack(self, sums: Sequence[tf.Tensor | Rows]) -> list[tf.Tensor | Rows]:
-        tensors = dict(zip(self._tables, sums[len(self._members) :], strict=True))
-        for members, vector, home in zip(self._members, sums, self._homes, strict=False):
+        tensors = dict(zip(self._tables, sums[len(self.members) :], strict=True))
+        for members, vector, home in zip(self.members, sums, self._homes, strict=False):
             with self._stages.on(home):
                 pieces = tf.split(vector, [self._sizes[index] for index in members]) if members else []
                 for index, piece in zip(members, pieces, strict=True):

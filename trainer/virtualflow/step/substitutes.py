@@ -1,5 +1,6 @@
-"""Two of TensorFlow's operations, written again without the scatters that would keep most models from XLA."""
+"""A few of TensorFlow's operations, written again: without the scatters that keep models from XLA, or to be quicker."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,11 +8,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from virtualflow.compat.tf_ops import max_pool_gradient_wrapped, sparse_cross_entropy_replaced
+from virtualflow.compat.tf_ops import (
+    matrix_product_wrapped,
+    max_pool_gradient_wrapped,
+    sparse_cross_entropy_replaced,
+    uses_onednn,
+)
 from virtualflow.step.xla import Compiler
 
 MAX_WINDOW = 25
 """The graph grows with the places in a window."""
+LARGE_MATRIX = 1 << 20
 
 
 @contextmanager
@@ -22,7 +29,27 @@ def substituted(compiler: Compiler) -> Iterator[None]:
             stack.enter_context(sparse_cross_entropy_replaced(_sparse_cross_entropy))
         if compiler.exact and compiler.xla:  # Without XLA, cuDNN's is deterministic.
             stack.enter_context(max_pool_gradient_wrapped(_max_pool_gradient))
+        if not (compiler.fixes_shapes or uses_onednn()):
+            stack.enter_context(matrix_product_wrapped(_matrix_product))
         yield
+
+
+def _matrix_product(
+    multiply: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, *rest: Any, **options: Any
+) -> tf.Tensor:
+    """Eigen reads a large kernel's transpose slowly, and does so for each virtual node, however few its rows."""
+    is_gradient = options.get("grad_a") and options.get("transpose_b")
+    if is_gradient and b.dtype == tf.float32 and (b.shape.num_elements() or 0) >= LARGE_MATRIX:
+        b, options["transpose_b"] = _transposer(*b.shape)(b), False
+    return multiply(a, b, *rest, **options)
+
+
+@functools.cache
+def _transposer(*shape: int) -> Any:
+    """XLA's is several times as fast as TensorFlow's, and the graph optimiser cannot fold it back into the product."""
+    transposed = tf.function(lambda matrix: tf.transpose(matrix), autograph=False, jit_compile=True)
+    with tf.init_scope():
+        return transposed.get_concrete_function(tf.TensorSpec(shape))
 
 
 def _sparse_cross_entropy(logits: tf.Tensor, labels: tf.Tensor, name: str | None) -> tf.Tensor:

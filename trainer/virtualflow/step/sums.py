@@ -1,5 +1,6 @@
 """What virtual nodes add up, and the one addition that every level of the tree uses."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,6 +9,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 HOST = "/device:CPU:0"
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Rows(NamedTuple):
@@ -51,10 +56,6 @@ def add(left: tf.Tensor | Rows, right: tf.Tensor | Rows) -> tf.Tensor | Rows:
         return tf.raw_ops.AddV2(x=left, y=right)
 
 
-def add_all(left: Sums, right: Sums) -> Sums:
-    return list(map(add, left, right))
-
-
 def joined(pieces: Sequence[tf.Tensor], axis: int = 0) -> tf.Tensor:
     return tf.raw_ops.ConcatV2(values=list(pieces), axis=axis) if len(pieces) > 1 else pieces[0]
 
@@ -67,6 +68,13 @@ def span(tensor: tf.Tensor, start: int, count: int) -> tf.Tensor:
     return tf.raw_ops.Slice(
         input=tensor, begin=constant(start, *[0] * (len(shape) - 1)), size=constant(count, *shape[1:])
     )
+
+
+def address_of(tensor: tf.Tensor) -> int:
+    """Valid while the tensor lives. TensorFlow first waits for all its kernels, so another stream may then use it."""
+    capsule = tf.experimental.dlpack.to_dlpack(tensor)
+    # A DLTensor starts with its data pointer, to which TensorFlow gives no offset.
+    return ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value or 0
 
 
 @functools.lru_cache(4096)

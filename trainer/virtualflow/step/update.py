@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import keras
@@ -13,9 +14,13 @@ from virtualflow.compat.keras_optimizers import GradientPairs, update_steps_wrap
 from virtualflow.step.node_scope import Update
 from virtualflow.step.row_updates import subtracting_totals_once
 from virtualflow.step.sums import RepeatedRows, Rows, merged
+from virtualflow.step.xla import call_compiled
 
 LARGE = 1 << 20
 """From this many elements on, a variable's gradient stays sparse if it is, and its update is worth compiling."""
+
+_PROGRAMS = 8
+"""One program would wait for the last gradient to arrive, and one for each variable take long to compile."""
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "Adagrad", "Adadelta", "RMSprop", "Lion")
 
@@ -119,8 +124,9 @@ def _large_updates_compiled(optimizer: keras.Optimizer) -> AbstractContextManage
     def update(update_plainly: Callable[[GradientPairs], None], pairs: GradientPairs) -> None:
         compiled = [isinstance(gradient, tf.Tensor) and _is_large(variable) for gradient, variable in pairs]
         update_plainly([pair for pair, yes in zip(pairs, compiled, strict=True) if not yes])
-        if large := [pair for pair, yes in zip(pairs, compiled, strict=True) if yes]:
-            fused = tf.function(lambda: update_plainly(large), autograph=False, jit_compile=True)
-            fused.get_concrete_function()()
+        large = [pair for pair, yes in zip(pairs, compiled, strict=True) if yes]
+        size = -(-len(large) // _PROGRAMS)
+        for start in range(0, len(large), size or 1):
+            call_compiled(partial(update_plainly, large[start : start + size]))
 
     return update_steps_wrapped(optimizer, update)

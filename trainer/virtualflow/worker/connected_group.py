@@ -1,7 +1,9 @@
 """A group of several workers, as one of them sees it."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from virtualflow import codec
 from virtualflow.codec import Tree
@@ -9,7 +11,7 @@ from virtualflow.errors import EngineError
 from virtualflow.plan.balancer import Balancer
 from virtualflow.plan.mapping import Mapping
 from virtualflow.protocol.control_words import ControlWords
-from virtualflow.task import MAX_WORD, Interrupted, Summands, Total
+from virtualflow.task import MAX_WORD, NO_OVERLAP, Interrupted, Overlap, Summands, Total
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.framework import Connection, NodeRunner
 from virtualflow.worker.reporter import Reporter
@@ -44,6 +46,7 @@ class ConnectedGroup:
         self._clock = clock
         self._machine = machine
         self._reporter = reporter
+        self._offering = threading.Lock()
         self._adopt_mapping()
 
     def check(self) -> None:
@@ -57,12 +60,27 @@ class ConnectedGroup:
             self._adopt_mapping()
         return moved
 
-    def sum(self, compute: Callable[[int], Summands], words: Sequence[int] = ()) -> Total:
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        failures: list[BaseException] = []
+
+        def offer(block: int, vectors: dict[int, Any]) -> None:
+            with self._offering:
+                try:
+                    if not failures:
+                        with self._exchanging():
+                            self._reducer.offer(overlap, block, vectors)
+                except BaseException as failure:  # It cannot pass through the framework's graph.
+                    failures.append(failure)
+
         with self.stopwatch.timing("compute"):
-            partials = self._runner.sums(compute, self.nodes, self._virtual_nodes)
+            partials = self._runner.sums(compute, self.nodes, self._virtual_nodes, offer if overlap.waves else None)
             self._runner.finish()
+        if failures:
+            raise failures.pop()
         with self._exchanging():
-            return self._sum_with_control_words(partials, words)
+            return self._sum_with_control_words(partials, words, overlap)
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
         data = codec.to_bytes(self._runner.map(compute, self.nodes))
@@ -75,7 +93,7 @@ class ConnectedGroup:
         """Returns each member's number, which may have 47 bits."""
         nothing = [self._connection.zero()] * self._reducer.block_count
         with self._exchanging():
-            total = self._sum_with_control_words(nothing, divmod(number, MAX_WORD))
+            total = self._sum_with_control_words(nothing, divmod(number, MAX_WORD), NO_OVERLAP)
         return [high * MAX_WORD + low for high, low in total.words]
 
     def _adopt_mapping(self) -> None:
@@ -93,9 +111,9 @@ class ConnectedGroup:
             raise Interrupted(str(error)) from None
         self._reporter.start_timer("busy_seconds")
 
-    def _sum_with_control_words(self, partials: Sequence[Summands], words: Sequence[int]) -> Total:
+    def _sum_with_control_words(self, partials: Sequence[Summands], words: Sequence[int], overlap: Overlap) -> Total:
         ours = ControlWords(self._machine.life.newest.number > self._number, self.balancer.posted, words)
-        sums, packed = self._reducer.sum(partials, ours.pack())
+        sums, packed = self._reducer.sum(partials, ours.pack(), overlap)
         members = [ControlWords.unpack(member) for member in packed]
         # It takes everyone's word, so that no member stops to wait for orders that a stopped operator never sent.
         self.superseded = all(member.has_newer_membership for member in members)

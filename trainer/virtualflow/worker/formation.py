@@ -90,15 +90,13 @@ class Formation:
         return self.machine.life.holds_state and (call.tick == 0 or self.mixed)
 
     def _greet(self, call: Call, membership: Membership, state: CallState | None) -> Hello:
-        port, nccl = self.framework.connector.greeting()
         hello = Hello(
             tick=call.tick if self.machine.life.holds_state else -1,
             checksum=codec.checksum(state.to_tree()) if state else None,
             fingerprint=call.fingerprint,
             numerics=self.framework.numerics(),
             summary=self.journal.summary(),
-            port=port,
-            nccl=nccl,
+            **self.framework.connector.greeting(),
         )
         self.peers.withdraw_posts()
         self.peers.post(PostKey("hello", membership.number, call.index), hello.to_tree())

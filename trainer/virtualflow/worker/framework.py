@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from virtualflow.codec import Tree
 from virtualflow.plan import mapping
 from virtualflow.protocol.board_messages import Hello
-from virtualflow.task import Summands
+from virtualflow.task import Overlap, Summands
 from virtualflow_api.messages import Membership
 
 T = TypeVar("T")
 
 Barrier = Callable[[Tree], list[Tree]]
 """Posts a value, waits for every member to post one, and returns them by rank."""
+
+Offer = Callable[[int, dict[int, Any]], None]
+"""Takes the index of one of a worker's blocks, and some of its vectors by their place. It raises nothing."""
 
 
 class NodeRunner(Protocol):
@@ -24,8 +27,10 @@ class NodeRunner(Protocol):
 
     def map(self, compute: Callable[[int], T], nodes: range) -> list[T]: ...
 
-    def sums(self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int) -> list[Summands]:
-        """The sum of each block of the tree that `nodes` hold whole."""
+    def sums(
+        self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int, offer: Offer | None = None
+    ) -> list[Summands]:
+        """The sum of each block of the tree that `nodes` hold whole. Any thread may `offer` parts of them sooner."""
 
     def finish(self) -> None:
         """Returns when the devices have done what they were given."""
@@ -43,7 +48,12 @@ class Reducer(Protocol):
     def check(self) -> None:
         """Proves that the members reach each other."""
 
-    def sum(self, partials: Sequence[Summands], words: Sequence[int]) -> tuple[Summands, list[list[int]]]:
+    def offer(self, overlap: Overlap, block: int, vectors: Mapping[int, Any]) -> None:
+        """Sets some vectors of the next `sum` on their way, if it can. Members need not offer the same."""
+
+    def sum(
+        self, partials: Sequence[Summands], words: Sequence[int], overlap: Overlap
+    ) -> tuple[Summands, list[list[int]]]:
         """Returns the totals in the tree's order, and every member's words."""
 
     def share(self, data: bytearray, longest: int) -> list[bytes]:
@@ -64,8 +74,8 @@ class Connection(Protocol):
 
 
 class Connector(Protocol):
-    def greeting(self) -> tuple[int, dict[str, str] | None]:
-        """For this worker's hello: its engine's port, and what NCCL needs to know of it, if it can use that."""
+    def greeting(self) -> dict[str, Tree]:
+        """The fields of this worker's hello that tell of its engines."""
 
     def connect(self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier) -> Connection:
         """Called by all members of a group of several. It may raise `EngineError`."""

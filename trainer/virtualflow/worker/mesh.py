@@ -1,6 +1,7 @@
 """Buffers between all members of a group, over ZeroMQ, which can be authenticated and encrypted."""
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import zmq
 from virtualflow.errors import EngineError
 from virtualflow.worker.sockets import Sockets
 
-HEADER = struct.Struct("<QQQ")  # membership number, transfers so far, the sender's rank
+HEADER = struct.Struct("<QQQ")  # membership number, transfers so far, the sender's rank; then a label
 ABORT_POLL_MILLISECONDS = 10
 
 
@@ -35,7 +36,7 @@ class Mesh:
             outbox.close()
         self._number, self._transfers, self.size = number, 0, len(members)
         self.rank = [member.worker for member in members].index(self._worker)
-        self._early: dict[tuple[int, int], zmq.Frame] = {}
+        self._arrived: dict[int, dict[tuple[int, bytes], memoryview]] = defaultdict(dict)
         self._outboxes = {
             rank: self._sockets.connect(zmq.PUSH, member.address, member.port)
             for rank, member in enumerate(members)
@@ -47,21 +48,35 @@ class Mesh:
 
     def swap(self, buffer_for: Callable[[int], memoryview]) -> dict[int, memoryview]:
         """Sends each other rank its buffer, and returns what each sent here."""
-        self._transfers += 1
-        header = HEADER.pack(self._number, self._transfers, self.rank)
-        for rank, outbox in self._outboxes.items():
-            outbox.send_multipart([header, buffer_for(rank)], copy=False)
-        return {rank: self._receive(rank) for rank in self._outboxes}
+        transfer = self.next_transfer()
+        for rank in self._outboxes:
+            self.send(rank, transfer, b"", buffer_for(rank))
+        while len(received := self.received(transfer)) < len(self._outboxes):
+            self.wait()
+        return {rank: received.pop((rank, b"")) for rank in self._outboxes}
 
-    def _receive(self, rank: int) -> memoryview:
-        awaited = self._transfers, rank
-        # ZeroMQ never says that a peer is dead. Only the operator's word ends this wait.
-        while awaited not in self._early:
-            if self._aborted >= self._number:
-                raise EngineError("the group was interrupted")
-            if self._inbox.poll(ABORT_POLL_MILLISECONDS):
-                header, payload = self._inbox.recv_multipart(copy=False)
-                number, transfer, sender = HEADER.unpack(header.bytes)
-                if number == self._number:
-                    self._early[transfer, sender] = payload
-        return self._early.pop(awaited).buffer
+    def next_transfer(self) -> int:
+        """All members number their transfers alike. Each may have any number of messages, told apart by labels."""
+        self._arrived.pop(self._transfers, None)
+        self._transfers += 1
+        return self._transfers
+
+    def send(self, rank: int, transfer: int, label: bytes, buffer: bytes | memoryview) -> None:
+        """Returns at once. The buffer must stay as it is."""
+        header = HEADER.pack(self._number, transfer, self.rank) + label
+        self._outboxes[rank].send_multipart([header, buffer], copy=False)
+
+    def received(self, transfer: int) -> dict[tuple[int, bytes], memoryview]:
+        """By sender and label: what has arrived so far, less what the caller has taken out."""
+        while self._inbox.poll(0):
+            header, payload = self._inbox.recv_multipart(copy=False)
+            number, its_transfer, sender = HEADER.unpack_from(head := header.bytes)
+            if number == self._number and its_transfer >= self._transfers:
+                self._arrived[its_transfer][sender, head[HEADER.size :]] = payload.buffer
+        return self._arrived[transfer]
+
+    def wait(self) -> None:
+        """For a message, but only briefly. ZeroMQ never says that a peer is dead: that takes the operator's word."""
+        if self._aborted >= self._number:
+            raise EngineError("the group was interrupted")
+        self._inbox.poll(ABORT_POLL_MILLISECONDS)

@@ -7,20 +7,38 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
+_USER = "worker"
+
 
 class Sockets:
     """Over TCP, both ends prove that they have the job's CURVE key. A Unix socket is guarded by its folder's mode."""
 
-    def __init__(self, listen: str, key: str) -> None:
+    def __init__(self, listen: str, key: str, encrypted: bool = True) -> None:
+        """If not `encrypted`, a client shows a password instead, which anyone who can read the traffic learns."""
         self._listen = listen
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, 16384)
         self._secret = z85.encode(hashlib.sha256(key.encode()).digest())
         self._public = zmq.curve_public(self._secret)
+        self._password = None if encrypted else hashlib.sha256(b"password" + self._secret).hexdigest()
+        self._key = key
+        self._authenticator: ThreadAuthenticator | None = None
         if not listen.startswith("/"):
             self._authenticator = ThreadAuthenticator(self._context)
             self._authenticator.start()
-            self._authenticator.configure_curve_callback(credentials_provider=self)
+            if self._password:
+                self._authenticator.configure_plain(passwords={_USER: self._password})
+            else:
+                self._authenticator.configure_curve_callback(credentials_provider=self)
+
+    def unencrypted(self, listen: str) -> "Sockets":
+        return Sockets(listen, self._key, encrypted=False)
+
+    def close(self) -> None:
+        """Returns when its ports are free."""
+        if self._authenticator:
+            self._authenticator.stop()
+        self._context.destroy()
 
     def callback(self, domain: str, key: bytes) -> bool:
         """Asked by the authenticator whether to admit a client."""
@@ -29,7 +47,7 @@ class Sockets:
     def bind(self, kind: int, port: int) -> zmq.Socket[bytes]:
         server = self._open(kind, self._listen)
         if not self._listen.startswith("/"):
-            server.curve_server = True
+            server.set(zmq.PLAIN_SERVER if self._password else zmq.CURVE_SERVER, True)
         server.bind(_url(self._listen, port))
         return server
 
@@ -37,7 +55,9 @@ class Sockets:
         """With `queued`, it stops reading when so many messages wait. The sender then keeps the rest."""
         client = self._open(kind, address)
         client.rcvhwm = queued
-        if not address.startswith("/"):
+        if self._password:
+            client.plain_username, client.plain_password = _USER.encode(), self._password.encode()
+        elif not address.startswith("/"):
             client.curve_serverkey = self._public
         client.connect(_url(address, port))
         return client
@@ -48,7 +68,8 @@ class Sockets:
         opened.linger, opened.sndhwm, opened.rcvhwm = 0, 0, 0
         if not address.startswith("/"):
             opened.ipv6 = ":" in address or (address == "*" and socket.has_dualstack_ipv6())
-            opened.curve_secretkey, opened.curve_publickey = self._secret, self._public
+            if not self._password:
+                opened.curve_secretkey, opened.curve_publickey = self._secret, self._public
         return opened
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from virtualflow.codec import Tree
-from virtualflow.task import Summands, Task, Total
+from virtualflow.task import NO_OVERLAP, Overlap, Summands, Task, Total
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.framework import NodeRunner
 from virtualflow.worker.stopwatch import Stopwatch
@@ -22,7 +22,9 @@ class SoloGroup:
         self.stopwatch = Stopwatch(clock or Clock())
         self._runner = runner
 
-    def sum(self, compute: Callable[[int], Summands], words: Sequence[int] = ()) -> Total:
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
         with self.stopwatch.timing("compute"):
             [sums] = self._runner.sums(compute, self.nodes, len(self.nodes))
             self._runner.finish()

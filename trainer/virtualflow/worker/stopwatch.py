@@ -23,9 +23,10 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def timing(self, part: Literal["compute", "exchange"]) -> Iterator[None]:
-        started = self._now()
+        """What is timed within it does not count twice."""
+        started, before = self._now(), sum(self._spent.values())
         yield
-        self._spent[part] += self._now() - started
+        self._spent[part] += max(0.0, self._now() - started - (sum(self._spent.values()) - before))
 
     def start_tick(self) -> None:
         self._spent, self._started = dict.fromkeys(self._spent, 0.0), self._now()
