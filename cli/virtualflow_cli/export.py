@@ -6,6 +6,7 @@ from argparse import Namespace
 import virtualflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
+from virtualflow.checkpoint.frozen import FrozenFiles
 from virtualflow.checkpoint.store import AFTER_NAN, SUFFIX, checkpoint_names, read_newest
 from virtualflow.checkpoint.weights import are_finite, last_trained
 from virtualflow.codec import Tree
@@ -32,8 +33,8 @@ def main(arguments: Namespace) -> int:
 def _read(source: str) -> Tree:
     if source.endswith(SUFFIX):
         parent, slash, name = source.rpartition("/")
-        with Folder(parent + slash or ".").open(name) as file:
-            checkpoint = format.read(file.read())
+        with (beside := Folder(parent + slash or ".")).open(name) as file:
+            checkpoint = FrozenFiles(beside).get(format.read(file.read()))
         if step := checkpoint.get("non_finite_step"):
             log.warning(f"The loss was not finite at step {step}, before this checkpoint.")
         return checkpoint

@@ -16,10 +16,12 @@ from virtualflow_api.messages import Membership, Port
 T = TypeVar("T")
 
 
-def start(worker: ElasticWorker) -> None:
-    """What `vf.init()` is to Keras."""
+def start(worker: ElasticWorker, follows: bool = True) -> None:
+    """What `vf.init()` is to Keras. If it `follows`, it does so however small the state."""
     connector = MeshConnector(Mesh(worker.config.id, Port.ENGINE, worker.host.sockets))
-    worker.start(Framework(SerialRunner(), connector, "CPU", lambda: {"NumPy": np.__version__}))
+    worker.start(
+        Framework(SerialRunner(), connector, "CPU", lambda: {"NumPy": np.__version__}, 0 if follows else 1 << 30)
+    )
 
 
 def _add(left: Summands, right: Summands) -> Summands:
@@ -43,6 +45,11 @@ class SerialRunner:
 
     def finish(self) -> None:
         pass
+
+    def to_tree(self, sums: Summands) -> Summands:
+        return sums
+
+    from_tree = to_tree
 
     def idleness(self, nodes: range) -> None:
         return None

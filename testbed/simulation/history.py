@@ -117,7 +117,7 @@ class History:
 
         worker.machine.listeners.append(on_change)
         host.clock.sleep(world.chance.uniform(0.1, 2))  # Imports.
-        framework.start(worker)
+        framework.start(worker, follows=world.chance.random() < 0.7)
         script.train(worker, nodes, work, save)
 
     async def _play(self) -> None:

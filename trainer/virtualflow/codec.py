@@ -1,16 +1,33 @@
 """Trees of plain values and arrays as JSON plus raw buffers, for the wire and for checkpoints. Nothing is pickled."""
 
-import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 Buffer = bytes | bytearray | memoryview
 
 Tree = Any
-"""None, bools, ints, floats, strings, bytes, and NumPy arrays and scalars, nested in lists, tuples and dicts."""
+"""None, bools, ints, floats, strings, bytes, NumPy arrays and scalars, and `Frozen`, nested in lists, tuples and dicts."""
+Path = tuple[Any, ...]
+"""The keys and indexes that lead to a leaf."""
+
+
+@dataclass(frozen=True, eq=False)
+class Frozen:
+    """An array that training leaves as it is. It is encoded as any other, unless it is only a name."""
+
+    name: str
+    """The `checksum` of the array."""
+    shape: tuple[int, ...]
+    fetch: Callable[[], np.ndarray] | None
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        assert self.fetch, f"the frozen array {self.name} was not filled in"
+        return np.asarray(self.fetch(), dtype)
 
 
 def encode(tree: Tree) -> tuple[Any, list[memoryview]]:
@@ -21,6 +38,8 @@ def encode(tree: Tree) -> tuple[Any, list[memoryview]]:
 
 # Not a closure: one that calls itself is a reference cycle, and keeps a whole state until a rare full collection.
 def _outline(value: Any, buffers: list[memoryview]) -> Any:
+    if isinstance(value, Frozen):
+        return _outline(value.fetch(), buffers) if value.fetch else {"frozen": value.name, "shape": list(value.shape)}
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.kind == "O":
@@ -57,6 +76,8 @@ def decode(outline: Any, buffers: Sequence[Buffer]) -> Any:
         return tuple(decode(item, buffers) for item in outline["tuple"])
     if "bytes" in outline:
         return bytes(buffers[outline["bytes"]])
+    if "frozen" in outline:
+        return Frozen(outline["frozen"], tuple(outline["shape"]), None)
     if "objects" in outline:
         return np.fromiter(decode(outline["objects"], buffers), object).reshape(outline["shape"])
     index = outline["array"] if "array" in outline else outline["scalar"]
@@ -87,11 +108,49 @@ def from_bytes(data: Buffer) -> Any:
 
 
 def size(tree: Tree) -> int:
-    return sum(map(len, to_frames(tree)))
+    """Without its frozen arrays."""
+    return sum(map(len, to_frames(by_name(tree))))
 
 
 def checksum(tree: Tree) -> str:
-    digest = hashlib.sha256()
-    for frame in to_frames(tree):
+    """It tells accidents apart, at the speed of memory, but would not stand up to an attacker."""
+    digest = xxhash.xxh3_128()
+    for frame in to_frames(by_name(tree)):
         digest.update(frame)
     return digest.hexdigest()
+
+
+def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, dict | list | tuple):
+        for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, tree
+
+
+def replaced(tree: Tree, changes: Mapping[Path, Any]) -> Tree:
+    """Only the containers on the way to a change are copied."""
+    if not changes or () in changes:
+        return changes.get((), tree)
+    below: dict[Any, dict[Path, Any]] = {}
+    for (key, *rest), value in changes.items():
+        below.setdefault(key, {})[tuple(rest)] = value
+    copy: Any = dict(tree) if isinstance(tree, dict) else list(tree)
+    for key, inner in below.items():
+        copy[key] = replaced(tree[key], inner)
+    return tuple(copy) if isinstance(tree, tuple) else copy
+
+
+def frozen_in(tree: Tree) -> dict[str, Frozen]:
+    return {leaf.name: leaf for _, leaf in leaves(tree) if isinstance(leaf, Frozen)}
+
+
+def by_name(tree: Tree, known: Container[str] | None = None) -> Tree:
+    """Leaves only the names of those frozen arrays that are `known`, by default of all."""
+    frozen = ((path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, Frozen))
+    return replaced(tree, {p: replace(leaf, fetch=None) for p, leaf in frozen if known is None or leaf.name in known})
+
+
+def filled_in(tree: Tree, known: Mapping[str, Frozen]) -> Tree:
+    names = ((path, leaf.name) for path, leaf in leaves(tree) if isinstance(leaf, Frozen) and not leaf.fetch)
+    return replaced(tree, {path: known[name] for path, name in names})

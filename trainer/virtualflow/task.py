@@ -26,7 +26,7 @@ class Interrupted(BaseException):
 
 
 class Part(Protocol):
-    """A named piece of a task's state."""
+    """A named piece of a task's state. One that saves `Frozen` arrays also has them in `frozen`, by name."""
 
     def save(self) -> Tree:
         """Returns a copy that later ticks do not change. Other threads send it and write it to disk."""

@@ -6,6 +6,7 @@ They cannot be dropped: a newcomer runs the script from the top, and code after 
 from virtualflow import codec
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
+from virtualflow.checkpoint.frozen import FrozenFiles
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 
@@ -15,10 +16,12 @@ LARGE_BYTES = 1 << 16
 class Archive:
     def __init__(self, job_folder: Folder) -> None:
         self._folder = job_folder / "calls"
+        self._frozen = FrozenFiles(job_folder / "checkpoints")
 
     def put(self, call: int, field: str, value: Tree) -> str:
         """Returns the file's name, which follows its contents, so that two writers cannot harm each other."""
         name = f"call-{call:06d}-{field}-{codec.checksum(value)[:16]}.vfcall"
+        value = self._frozen.put(value)
         with self._folder.create(name) as file:
             format.write(file, value)
         return name
@@ -26,7 +29,7 @@ class Archive:
     def get(self, name: str) -> Tree:
         try:
             with self._folder.open(name) as file:
-                return format.read(file.read())
+                return self._frozen.get(format.read(file.read()))
         except (FileNotFoundError, format.Corrupt) as error:
             raise FatalError(
                 f"{self._folder.url}/{name} holds what a finished vf call left, and is missing or damaged: {error}. "

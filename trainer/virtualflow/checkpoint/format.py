@@ -2,7 +2,8 @@
 
 The manifest holds the format version, the tree (see `virtualflow.codec`) and the number of buffers. The zip's own CRCs
 reveal damage. In place of that number, format 1 has each buffer's SHA-256, which took longer than writing the file.
-Format 3 is laid out like 2, but its journal may refer to files in the job's archive.
+Format 3 is laid out like 2, but its journal may refer to files in the job's archive. Format 4 may also name
+arrays in `frozen/`, and is written only if it does.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from virtualflow import codec
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "manifest.json"
 
 
@@ -28,7 +29,8 @@ def write(file: io.BufferedIOBase, tree: Tree) -> None:
         for index, buffer in enumerate(buffers):
             with archive.open(f"buffers/{index}", "w", force_zip64=True) as entry:
                 entry.write(buffer)
-        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "tree": outline, "buffers": len(buffers)}))
+        version = FORMAT if codec.frozen_in(tree) else 3
+        archive.writestr(MANIFEST, json.dumps({"format": version, "tree": outline, "buffers": len(buffers)}))
 
 
 def read(data: bytes) -> Tree:

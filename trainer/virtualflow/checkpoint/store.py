@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from virtualflow.checkpoint import format, weights
 from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
+from virtualflow.checkpoint.frozen import FrozenFiles
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow_api.messages import Storage
@@ -45,8 +46,9 @@ class Store:
         name = f"generation-{generation:04d}-{name}" if generation else name
         names = self._checkpoints.names()
         if name not in names:
+            stored = FrozenFiles(self._checkpoints).put(checkpoint)
             with self._checkpoints.create(name) as file:
-                format.write(file, checkpoint)
+                format.write(file, stored)
         alike = (other for other in names if _NAME.match(other) and (AFTER_NAN in other) == bool(kind))
         older = sorted((other for other in alike if _position(other) < position), key=_position)
         kept = [other for other in older if _NAME.fullmatch(other)][-(self.storage.keep - 1) :]
@@ -88,7 +90,7 @@ def read_newest(folder: Folder, warn: Callable[[str], None], among: Sequence[str
                 raise
             return read_newest(folder, warn)  # A chief has written newer ones meanwhile, and pruned this.
         try:
-            checkpoint = format.read(data)
+            checkpoint = FrozenFiles(folder).get(format.read(data))
         except format.Corrupt as error:
             damaged.append(f"{name} ({error})")
             continue

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from virtualflow.codec import Tree
+from virtualflow.codec import Frozen, Tree
 
 
 def last_trained(checkpoint: Tree) -> Tree:
@@ -13,4 +13,5 @@ def last_trained(checkpoint: Tree) -> Tree:
 
 def are_finite(checkpoint: Tree) -> bool:
     weights = last_trained(checkpoint).get("model", {}).get("values", ())
-    return all(np.isfinite(weight).all() for weight in weights if weight.dtype.kind not in "OSU")
+    trained = (weight for weight in weights if not isinstance(weight, Frozen))
+    return all(np.isfinite(weight).all() for weight in trained if weight.dtype.kind not in "OSU")

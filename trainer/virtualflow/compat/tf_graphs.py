@@ -51,6 +51,33 @@ def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.
     )
 
 
+def inlined(traced: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Calls a concrete function on flat arguments, by copying all its operations into the trace that is under way."""
+    graph = tf.compat.v1.get_default_graph()
+    for variable in traced.variables:
+        graph.watch_variable(variable)
+    inputs = [*arguments, *map(graph.capture, traced.captured_inputs)]
+    names = {inner.name: outer for inner, outer in zip(traced.graph.inputs, inputs, strict=True)}
+    definition = traced.graph.as_graph_def()
+    for node in definition.node:
+        if f"{node.name}:0" in names:  # Nothing reads it any more, but a function may hold no placeholder.
+            node.op = "Const"
+            node.ClearField("attr")
+            node.attr["dtype"].type = tf.int32.as_datatype_enum
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0))
+    return list(tf.import_graph_def(definition, names, [output.name for output in traced.graph.outputs], name=""))
+
+
+def run_after(operation: tf.Operation, earlier: tf.Operation) -> None:
+    """Assumes that this counts while their graph is still being traced."""
+    operation._add_control_input(earlier)
+
+
+def has_own_order(operation: tf.Operation) -> bool:
+    """Whether a trace keeps it in line with other operations that have effects."""
+    return bool(operation._is_stateful) and operation.type not in ("ReadVariableOp", "ResourceGather")
+
+
 def variables_so_far(graph: tf.Graph) -> list[tf.Variable]:
     """Those that a trace has used. `graph.variables` stays empty until the trace has ended."""
     return list(graph._watched_variables)

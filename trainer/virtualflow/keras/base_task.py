@@ -130,8 +130,9 @@ class KerasTask:
         self._data_seen: dict[str, str | None] = {}
         self._tracked = Tracked(callbacks.trained)
         self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
+        self.weights = Weights(model)
         self.parts: dict[str, Part] = {
-            "model": Weights(model),
+            "model": self.weights,
             "metrics": Variables("metrics", metric_variables(model)),
             "data": cursor,
             "callbacks": callbacks,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import keras
+import numpy as np
 
 from virtualflow.codec import Tree
 from virtualflow.compat.attachments import attached
@@ -45,7 +46,10 @@ def export_weights(parts: Mapping[str, Tree], path: Path) -> None:
     if not isinstance(model, dict) or "weights_file" not in model:
         raise ValueError("The saved state holds no model. Choose a checkpoint that was written during or after vf.fit.")
     groups = {
-        name: {key: model["values"][entry] if isinstance(entry, int) else entry for key, entry in entries.items()}
+        name: {
+            key: np.asarray(model["values"][entry]) if isinstance(entry, int) else entry
+            for key, entry in entries.items()
+        }
         for name, entries in model["weights_file"].items()
     }
     write_weights_file(Path(path), groups)

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.codec import Tree
+from virtualflow import codec, runtime
+from virtualflow.codec import Frozen, Tree
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_optimizers import optimized_variables
 from virtualflow.data.cursor import DataCursor
@@ -18,7 +19,7 @@ from virtualflow.keras.callback_files import files
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import compiled_step
 from virtualflow.keras.fingerprint import describe_loss, describe_optimizers
-from virtualflow.keras.state import Variables, digest, optimizers_of
+from virtualflow.keras.state import Variables, digest, optimizers_of, trained_state
 from virtualflow.keras.step_loop import StepLoop
 from virtualflow.step.effects import metric_variables, unique
 from virtualflow.step.streams import Stream
@@ -88,6 +89,8 @@ class FitTask(KerasTask):
         others = unique(v for step in steps.values() for v in step.variables if id(v) not in taken)
         self.parts["optimizer"] = Variables("optimizer", slots)
         self.parts["other_variables"] = Variables("variables outside the model", others)
+        if runtime.current().worker and not runtime.current().busy:
+            self.weights.note_frozen()
         self.parts["files"] = files()
         self.parts["position"] = self
         self.fingerprint |= {"optimizer": describe_optimizers(self._optimizers), "loss": describe_loss(model)}
@@ -191,7 +194,7 @@ class FitTask(KerasTask):
     def _vote(self, group: Group) -> None:
         nothing = [tf.zeros([1])]
         # Callbacks are the one thing that can change a worker's weights behind the group's back.
-        state = digest(self.model)[:6] if group.size > 1 else "0"
+        state = self._state_checksum(group)[:6] if group.size > 1 else "0"
         words = group.sum(lambda node: nothing, [int(self._train.stop_flag), int(state, 16)]).words
         if len({state for _, state in words}) > 1:
             raise FatalError(
@@ -202,6 +205,12 @@ class FitTask(KerasTask):
         self._train.stop_flag = any(stop for stop, *_ in words)
         self._epoch += 1
         self._period = "new" if self._epoch in self._schedule.epochs and not self._train.stop_flag else "done"
+
+    def _state_checksum(self, group: Group) -> str:
+        if group.releases_differ:
+            return digest(self.model)  # As 0.2.0 does.
+        values = map(self.weights.value, trained_state(self.model))
+        return codec.checksum([each.name if isinstance(each, Frozen) else codec.checksum(each) for each in values])
 
     def finish(self, group: Group) -> Tree:
         self.enter(group)

@@ -2,23 +2,40 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.codec import Tree
+from virtualflow import codec
+from virtualflow.codec import Frozen, Tree
 from virtualflow.errors import FatalError
 from virtualflow.step.effects import unique
 from virtualflow.step.function import Function, trace_own
+from virtualflow.step.sums import address_of
+
+FROZEN_BYTES = 1 << 16
+"""Smaller weights are not worth a name and a file of their own."""
+
+
+def _read(variable: Any) -> tf.Tensor:
+    """This shares the variable's memory. While it lives, TensorFlow writes the next value to a new place."""
+    return (variable.value if isinstance(variable, keras.Variable) else variable).read_value()
+
+
+def _as_array(tensor: tf.Tensor) -> np.ndarray:
+    """On a CPU, float32 is not copied."""
+    return np.asarray(tensor if tensor.dtype == tf.float32 else tensor.numpy())
 
 
 def _snapshot(variable: Any) -> np.ndarray:
-    """On a CPU this shares the variable's memory, read-only. TensorFlow then writes its next value to a new place."""
-    value = variable.value if isinstance(variable, keras.Variable) else variable
-    tensor = value.read_value()
-    return np.asarray(tensor if tensor.dtype == tf.float32 else tensor.numpy())
+    return _as_array(_read(variable))
+
+
+def _named(tensor: tf.Tensor) -> Frozen:
+    return Frozen(codec.checksum(_as_array(tensor)), tuple(tensor.shape), partial(_as_array, tensor))
 
 
 def _is_unchanged_since(snapshot: np.ndarray, variable: Any) -> bool:
@@ -32,9 +49,34 @@ class Variables:
     def __init__(self, name: str, variables: Iterable[Any]) -> None:
         self._name = name
         self.variables = list(variables)
+        self._frozen: dict[int, tuple[tf.Tensor, Frozen]] = {}
+        """By the variable's id."""
+
+    def note_frozen(self) -> None:
+        """From now on, a large variable that is not trainable goes by a name, for as long as it keeps this value."""
+        for variable in self.variables:
+            if not variable.trainable and (tensor := _read(variable)).dtype.is_numeric:
+                if tensor.shape.num_elements() * tensor.dtype.size >= FROZEN_BYTES:
+                    self._frozen[id(variable)] = tensor, _named(tensor)
+
+    @property
+    def frozen(self) -> dict[str, Frozen]:
+        return {array.name: array for array in map(self._still_frozen, self.variables) if array}
+
+    def value(self, variable: Any) -> Frozen | np.ndarray:
+        return self._still_frozen(variable) or _snapshot(variable)
 
     def save(self) -> Tree:
-        return {"values": [_snapshot(variable) for variable in self.variables]}
+        return {"values": list(map(self.value, self.variables))}
+
+    def _still_frozen(self, variable: Any) -> Frozen | None:
+        if id(variable) not in self._frozen:
+            return None
+        (before, array), now = self._frozen.pop(id(variable)), _read(variable)
+        if address_of(now) != address_of(before) and array.name != (array := _named(now)).name:
+            return None
+        self._frozen[id(variable)] = now, array
+        return array
 
     def load(self, saved: Tree) -> None:
         theirs = [tuple(value.shape) for value in saved["values"]]
@@ -45,7 +87,10 @@ class Variables:
                 f"{theirs[:8]}..., not {len(ours)} of {ours[:8]}... Undo the change, or use resume: Never."
             )
         for variable, value in zip(self.variables, saved["values"], strict=True):
-            if not _is_unchanged_since(value, variable):
+            if isinstance(value, Frozen):
+                if getattr(self._still_frozen(variable), "name", None) != value.name:
+                    variable.assign(np.asarray(value))
+            elif not _is_unchanged_since(value, variable):
                 variable.assign(value)
 
 
@@ -90,6 +135,10 @@ def digest_of(variables: Sequence[Any]) -> str:
     return sha.hexdigest()
 
 
+def trained_state(model: keras.Model) -> list[keras.Variable]:
+    return [*model.weights, *(variable for optimizer in optimizers_of(model) for variable in optimizer.variables)]
+
+
 def digest(model: keras.Model) -> str:
     """Returns the SHA-256 of a model's weights and its optimizers' state, as hex."""
-    return digest_of([*model.weights, *(v for optimizer in optimizers_of(model) for v in optimizer.variables)])
+    return digest_of(trained_state(model))

@@ -33,6 +33,8 @@ class Hello(Message):
     """What decides whether NCCL can work with it. None without a GPU, and left out by 0.2.0."""
     routes: bool = False
     """Whether it can exchange along `plan.routes`. A group in which one cannot takes the exchange of 0.2.0."""
+    timing: list[int] | None = None
+    """Its last `TimingSummary` in an earlier group, for the same work."""
 
 
 class CallState(Message):
@@ -58,12 +60,65 @@ class AskPost(Message):
 
     about: Literal["post"] = "post"
     key: PostKey
+    has: list[str] = Field(default_factory=list)
+    """The frozen arrays for which it needs only the name."""
+
+
+class AskSnapshot(Message):
+    """A newcomer starts to follow. Answered with the snapshot's tick, once the member has one."""
+
+    about: Literal["snapshot"] = "snapshot"
+    follower: int
+    call: int
+    tick: int
+    """The earliest at which to take it."""
+    numerics: dict[str, str]
+
+
+class AskShare(Message):
+    """Answered with a member's share of its snapshot."""
+
+    about: Literal["share"] = "share"
+    follower: int
+    holders: list[int]
+    has: list[str]
+
+
+class AskExchanges(Message):
+    """Answered with `Exchanges`, once there is one. The member may then forget the earlier ones."""
+
+    about: Literal["exchanges"] = "exchanges"
+    follower: int
+    since: tuple[int, int]
+    """A tick, and an exchange in it."""
+
+
+class Exchanged(Message):
+    """What a `sum` returned, or without words, a `gather`."""
+
+    tick: int
+    index: int
+    size: int
+    """Of the group."""
+    value: Tree
+    words: list[list[int]] | None
+
+
+class Exchanges(Message):
+    results: list[Exchanged]
+    more: int
+
+
+class NoFeed(Message):
+    unfed: Literal[True]
 
 
 class CallOverview(Message):
     index: int
     fingerprint: dict[str, str]
     bookmark: Tree
+    tick: int | None = None
+    """Left out by 0.2.0, which cannot be followed."""
 
 
 class Overview(Message):
@@ -94,8 +149,9 @@ class GroupIsInterrupted(Message):
     stale: Literal[True]
 
 
-Question = AskOverview | AskJournal | AskPost
+Question = AskOverview | AskJournal | AskPost | AskSnapshot | AskShare | AskExchanges
 PostAnswer = Posted | CallIsFinished | ScriptHasEnded | GroupIsInterrupted
 
 QUESTION: TypeAdapter[Question] = TypeAdapter(Annotated[Question, Field(discriminator="about")])
 POST_ANSWER: TypeAdapter[PostAnswer] = TypeAdapter(PostAnswer)
+FEED_ANSWER: TypeAdapter[Posted | Exchanges | NoFeed] = TypeAdapter(Posted | Exchanges | NoFeed)

@@ -1,10 +1,16 @@
-"""Whose state a forming group takes. All read the same hellos, so all come to the same answer."""
+"""Whose state a forming group takes, and which part of it each of several members sends to a newcomer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from virtualflow import codec
+from virtualflow.codec import Tree
 from virtualflow.protocol.board_messages import Hello
 from virtualflow_api.messages import Membership
+
+SHARED_BYTES = 1 << 18
 
 
 class StateCopy(NamedTuple):
@@ -14,6 +20,7 @@ class StateCopy(NamedTuple):
 
 
 def plan_state_copy(membership: Membership, hellos: Mapping[int, Hello]) -> StateCopy:
+    """All read the same hellos, so all come to the same answer."""
     source = max(hellos, key=lambda worker: (hellos[worker].tick, worker == membership.chief, -worker))
     best = hellos[source]
 
@@ -21,3 +28,27 @@ def plan_state_copy(membership: Membership, hellos: Mapping[int, Hello]) -> Stat
         return best.tick < 0 or (hello.tick, hello.checksum) != (best.tick, best.checksum)
 
     return StateCopy(source, [m for m in membership.member_ids if m != source and differs(hellos[m])])
+
+
+def share_of(state: Tree, index: int, count: int) -> Tree:
+    """The large arrays are dealt out by their sizes. The first share has all the rest."""
+    large = [
+        (p, leaf) for p, leaf in codec.leaves(state) if isinstance(leaf, np.ndarray) and leaf.nbytes >= SHARED_BYTES
+    ]
+    shares: list[dict[codec.Path, Tree]] = [{} for _ in range(count)]
+    sizes = [0] * count
+    for path, array in sorted(large, key=lambda each: -each[1].nbytes):
+        least = sizes.index(min(sizes))
+        shares[least][path], sizes[least] = array, sizes[least] + array.nbytes
+    holes = [path for path, _ in large]
+    return {
+        "arrays": shares[index],
+        "holes": holes,
+        "rest": None if index else codec.replaced(state, dict.fromkeys(holes)),
+    }
+
+
+def from_shares(shares: Sequence[Tree]) -> Tree:
+    """None if they do not fit together, since a callback keeps other arrays on one member than on another."""
+    arrays = {path: array for share in shares for path, array in share["arrays"].items()}
+    return codec.replaced(shares[0]["rest"], arrays) if arrays.keys() == set(shares[0]["holes"]) else None

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,6 +51,20 @@ def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
         waiting += [source for source in dict.fromkeys(sources) if source not in seen]
         seen.update(sources)
     yield from nested_operations(graph)
+
+
+def ancestors(
+    results: Iterable[tf.Tensor], made: Container[tf.Operation] = (), ends: Container[str] = ()
+) -> list[tf.Operation]:
+    """In the graph's order. The search stops before those that are `made`, and at those of the types in `ends`."""
+    waiting = list(dict.fromkeys(result.op for result in results if result.op not in made))
+    seen = set(waiting)
+    for operation in waiting:
+        if operation.type not in ends:
+            fresh = dict.fromkeys(each.op for each in operation.inputs if each.op not in seen and each.op not in made)
+            waiting += fresh
+            seen.update(fresh)
+    return [operation for operation in waiting[0].graph.get_operations() if operation in seen] if waiting else []
 
 
 def _origin(graph: tf.Graph, name: str) -> str:

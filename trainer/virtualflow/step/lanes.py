@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
+from virtualflow.codec import Tree
 from virtualflow.plan.mapping import Mapping
 from virtualflow.plan.tally import Tally, pairing
 from virtualflow.step.mirrors import DeviceMirror, brought_to, current_mirror, use_mirror
-from virtualflow.step.sums import Rows, Sums, add
+from virtualflow.step.sums import RepeatedRows, Rows, Sums, add
 from virtualflow.step.taps import listening
 
 T = TypeVar("T")
@@ -95,6 +97,13 @@ class Lanes:
 
         self._each(runs, add_node)
         return [[parts[place] for place in range(len(parts))] for parts in sums.values()]
+
+    def to_tree(self, sums: Sums) -> Tree:
+        return [(type(s).__name__, *map(np.asarray, s)) if isinstance(s, Rows) else np.asarray(s) for s in sums]
+
+    def from_tree(self, tree: Tree) -> Sums:
+        kinds = {kind.__name__: kind for kind in (Rows, RepeatedRows)}
+        return [kinds[s[0]](*map(tf.constant, s[1:])) if isinstance(s, tuple) else tf.constant(s) for s in tree]
 
     def warm(self, work: Callable[[], object]) -> None:
         """Runs `work` once on each device."""

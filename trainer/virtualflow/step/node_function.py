@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.step.function import Function, trace, trace_own
-from virtualflow.step.segments import Segments, can_be_cut
+from virtualflow.step.segments import cut
 from virtualflow.step.taps import TappedFunction
 from virtualflow.step.xla import REFUSALS, Compiler, call_compiled, call_plainly, cause_of
 from virtualflow.task import Waves
@@ -96,8 +96,12 @@ class NodeFunction:
             return self._variants[key]
 
     def _build(self, arguments: Sequence[Any], xla: bool) -> Variant:
-        if xla and self._waves and can_be_cut(self.traced):
-            return Segments(self.traced, self._waves, partial(self._finish, call_compiled), arguments)
+        if (
+            xla
+            and self._waves
+            and (segments := cut(self.traced, self._waves, partial(self._finish, call_compiled), arguments))
+        ):
+            return segments
 
         def virtual_node(*inputs: Any) -> Any:
             return self._finish(call_compiled if xla else call_plainly, lambda: self.traced(*inputs))

@@ -4,6 +4,7 @@ One program would give up its results all at once, and nothing could travel whil
 graph alone, and a worker makes it whether or not it has peers, since XLA's fusions and so the bits may depend on it.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -12,48 +13,57 @@ import tensorflow as tf
 
 from virtualflow.compat.tf_graphs import copy_operation
 from virtualflow.step.function import Function, trace_own
-from virtualflow.step.taps import Listener, current_listener
+from virtualflow.step.graphs import ancestors
+from virtualflow.step.sums import HOST
+from virtualflow.step.taps import current_listener
 from virtualflow.step.xla import call_compiled
 from virtualflow.task import Waves
 
-_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
+_SHAPES = {"Shape": list, "ShapeN": list, "Size": math.prod, "Rank": len}
+"""XLA needs these as constants, in every program."""
 _REPEATED = {"Const", "ReadVariableOp", "Identity", "Cast", "Reshape"}
 """These cost less to do again, on the function's own inputs, than to pass from one program to the next."""
 
+Finish = Callable[[Callable[[], Any]], Any]
 Values = dict[Any, tf.Tensor]
 """By the `ref()` of a tensor of the traced graph."""
 
 
-def can_be_cut(traced: Any) -> bool:
-    """Loops and branches pass values between them that cannot leave a program."""
-    operations = _needed(traced.graph.outputs, set())
-    return not any(value.HasField("func") for each in operations for value in each.node_def.attr.values())
+def cut(traced: Any, waves: Waves, finish: Finish, arguments: Sequence[Any]) -> "Segments | None":
+    """For arguments of exactly these shapes. None if the graph cannot be cut."""
+    operations = ancestors(traced.graph.outputs)
+    # Loops and branches pass values between them that cannot leave a program.
+    if any(value.HasField("func") for each in operations for value in each.node_def.attr.values()):
+        return None
+    specs: dict[Any, tf.TensorSpec] = {}
+
+    def find_shapes(*inputs: tf.Tensor) -> None:
+        values = {inner.ref(): outer for inner, outer in zip(traced.graph.inputs, inputs, strict=False)}
+        specs.update({key: tf.TensorSpec(v.shape, v.dtype) for key, v in _copy(traced, operations, values, {}).items()})
+
+    trace_own(find_shapes, [tf.TensorSpec(argument.shape, argument.dtype) for argument in arguments])
+    return Segments(traced, waves, finish, specs) if all(s.shape.is_fully_defined() for s in specs.values()) else None
 
 
 class Segments:
-    """For arguments of exactly the shapes of those that it is made with."""
-
-    def __init__(
-        self, traced: Any, waves: Waves, finish: Callable[[Callable[[], Any]], Any], arguments: Sequence[Any]
-    ) -> None:
+    def __init__(self, traced: Any, waves: Waves, finish: Finish, specs: dict[Any, tf.TensorSpec]) -> None:
         """`waves` are places among the results. `finish` compiles the last program, which has None in those places."""
         self._traced = traced
         self._waves = waves
         self._finish = finish
+        self._specs = specs
         graph = traced.graph
         self._arguments = graph.inputs[: len(graph.inputs) - len(traced.captured_inputs)]
-        self._captures = {inner.ref(): outer for outer, inner in graph.captures}
+        self._captures = {inner.ref() for _, inner in graph.captures}
         results = traced.structured_outputs
         self._rest = [None if any(place in wave for wave in waves) else each for place, each in enumerate(results)]
         self._results = [*([results[place] for place in wave] for wave in waves), _leaves(self._rest)]
-        self._shapes: dict[Any, Any] = {}
-        self._programs: list[Function] = []
 
         everywhere = self._repeatable()
         self._operations: list[list[tf.Operation]] = []
         made: set[tf.Operation] = set()
         for wanted in self._results:
-            self._operations.append(_needed(wanted, made, _SHAPES))
+            self._operations.append(ancestors(wanted, made, _SHAPES))
             made.update(set(self._operations[-1]) - everywhere)
         self._inputs = list(map(self._taken_by, self._operations, self._results))
         self._passed: list[list[Any]] = []
@@ -66,31 +76,26 @@ class Segments:
             self._kept.append([key for key in later if key in known])
             self._passed.append([key for key in later if key not in known and key.deref().op in operations])
             known.update(self._passed[-1])
-        self._shapes = self._find_shapes(arguments)
-        self._through(arguments, None)  # Each program's shapes are those of the results before it.
+        self._programs = list(map(self._compile, range(len(self._inputs))))
 
     def __call__(self, *arguments: Any) -> list[tf.Tensor]:
-        return self._through(arguments, current_listener())
-
-    def _through(self, arguments: Sequence[Any], listener: Listener | None) -> list[tf.Tensor]:
         values = {tensor.ref(): value for tensor, value in zip(self._arguments, arguments, strict=True)}
         early: dict[int, tf.Tensor] = {}
-        for index, (inputs, passed, kept) in enumerate(zip(self._inputs, self._passed, self._kept, strict=True)):
-            if index == len(self._programs):
-                self._programs.append(self._compile(index, [values[key] for key in inputs]))
-            outputs = self._programs[index](*(values[key] for key in inputs))
-            if index < len(self._waves):
-                values = {key: values[key] for key in kept} | dict(zip(passed, outputs, strict=False))
-                early |= (wave := dict(zip(self._waves[index], outputs[len(passed) :], strict=True)))
-                if listener:
-                    listener(wave)
+        for index, places in enumerate(self._waves):
+            outputs, passed = self._programs[index](*map(values.get, self._inputs[index])), self._passed[index]
+            values = {key: values[key] for key in self._kept[index]} | dict(zip(passed, outputs, strict=False))
+            early |= (wave := dict(zip(places, outputs[len(passed) :], strict=True)))
+            if listener := current_listener():
+                listener(wave)
+        outputs = self._programs[-1](*map(values.get, self._inputs[-1]))
         for place in sorted(early):
             outputs.insert(place, early[place])
         return outputs
 
-    def _compile(self, index: int, given: Sequence[Any]) -> Function:
+    def _compile(self, index: int) -> Function:
         def program(*inputs: tf.Tensor) -> Any:
-            values = self._run(self._operations[index], dict(zip(self._inputs[index], inputs, strict=True)))
+            given = dict(zip(self._inputs[index], inputs, strict=True))
+            values = _copy(self._traced, self._operations[index], given, self._specs)
             if index < len(self._waves):
                 return [values[key] for key in (*self._passed[index], *(each.ref() for each in self._results[index]))]
             return tf.nest.map_structure(lambda result: result if result is None else values[result.ref()], self._rest)
@@ -98,37 +103,7 @@ class Segments:
         def compiled(*inputs: tf.Tensor) -> Any:
             return (call_compiled if index < len(self._waves) else self._finish)(partial(program, *inputs))
 
-        return Function(trace_own(compiled, [tf.TensorSpec(each.shape, each.dtype) for each in given]), pure=True)
-
-    def _run(self, operations: Iterable[tf.Operation], values: Values) -> Values:
-        """Copies operations into the graph that is being traced. They change nothing, so their order is free."""
-        variables = {id(variable.handle): variable for variable in self._traced.variables}
-        for operation in operations:
-            keys = [output.ref() for output in operation.outputs]
-            if operation.type == "Placeholder":
-                if (capture := self._captures.get(keys[0])) is not None:
-                    if id(capture) in variables:
-                        variables[id(capture)].read_value()  # So that the trace knows of the variable.
-                    values[keys[0]] = capture
-            elif keys and keys[0] in self._shapes:
-                values |= {key: tf.constant(self._shapes[key]) for key in keys}
-            else:
-                inputs = [values[source.ref()] for source in operation.inputs]
-                values |= zip(keys, copy_operation(operation, inputs), strict=True)
-        return values
-
-    def _find_shapes(self, arguments: Sequence[Any]) -> dict[Any, Any]:
-        """XLA needs shapes as constants, in every program. It works them out here, and drops all that they describe."""
-        needed = _needed(self._traced.graph.outputs, set())
-        shapes = [output for operation in needed if operation.type in _SHAPES for output in operation.outputs]
-
-        def program(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            given = {tensor.ref(): value for tensor, value in zip(self._arguments, inputs, strict=True)}
-            values = self._run(_needed(shapes, set()), given)
-            return [values[shape.ref()] for shape in shapes]
-
-        found = call_compiled(program, *map(tf.convert_to_tensor, arguments)) if shapes else []
-        return {shape.ref(): value.numpy() for shape, value in zip(shapes, found, strict=True)}
+        return Function(trace_own(compiled, [self._specs[key] for key in self._inputs[index]]), pure=True)
 
     def _repeatable(self) -> set[tf.Operation]:
         operations: set[tf.Operation] = set()
@@ -147,17 +122,32 @@ class Segments:
         return [key for key in dict.fromkeys(keys) if key not in self._captures]
 
 
+def _copy(traced: Any, operations: Iterable[tf.Operation], values: Values, specs: dict[Any, tf.TensorSpec]) -> Values:
+    """Into the trace that is under way. The operations change nothing, so their order is free."""
+    captures = {inner.ref(): outer for outer, inner in traced.graph.captures}
+    variables = {id(variable.handle): variable for variable in traced.variables}
+    for operation in operations:
+        keys, sources = ([tensor.ref() for tensor in tensors] for tensors in (operation.outputs, operation.inputs))
+        shapes = [(specs or values)[key].shape for key in sources] if operation.type in _SHAPES else []
+        if operation.type == "Placeholder":
+            if (capture := captures.get(keys[0])) is not None:
+                values[keys[0]] = capture
+                if id(capture) in variables:
+                    variables[id(capture)].read_value()  # So that the trace knows of the variable.
+        elif shapes and all(shape.is_fully_defined() for shape in shapes):
+            answer = _SHAPES[operation.type]
+            values |= {k: tf.constant(answer(s.as_list()), k.deref().dtype) for k, s in zip(keys, shapes, strict=True)}
+        elif operation.type == "BroadcastGradientArgs" and all(
+            tf.get_static_value(values[key]) is not None for key in sources
+        ):  # Only their values tell its results' shapes.
+            first, second = (tf.get_static_value(values[key]) for key in sources)
+            with tf.init_scope(), tf.device(HOST):
+                axes = [each.numpy() for each in tf.raw_ops.BroadcastGradientArgs(s0=first, s1=second)]
+            values |= zip(keys, map(tf.constant, axes), strict=True)
+        else:
+            values |= zip(keys, copy_operation(operation, [values[key] for key in sources]), strict=True)
+    return values
+
+
 def _leaves(nested: Any) -> list[tf.Tensor]:
     return [leaf for leaf in tf.nest.flatten(nested) if leaf is not None]
-
-
-def _needed(results: Iterable[tf.Tensor], made: set[tf.Operation], ends: Iterable[str] = ()) -> list[tf.Operation]:
-    """In the graph's order. The search stops before those that are `made`, and at those of the types in `ends`."""
-    waiting = list(dict.fromkeys(result.op for result in results if result.op not in made))
-    seen = set(waiting)
-    for operation in waiting:
-        if operation.type not in ends:
-            fresh = dict.fromkeys(each.op for each in operation.inputs if each.op not in seen and each.op not in made)
-            waiting += fresh
-            seen.update(fresh)
-    return [operation for operation in waiting[0].graph.get_operations() if operation in seen] if waiting else []

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.compat.tf_graphs import has_own_order, inlined, run_after
 from virtualflow.step.function import Function, trace_own
+from virtualflow.step.graphs import ancestors
 from virtualflow.task import Waves
 
 Listener = Callable[[dict[int, tf.Tensor]], None]
@@ -23,7 +25,6 @@ Listener = Callable[[dict[int, tf.Tensor]], None]
 _lane = threading.local()
 _tickets = itertools.count()
 _listeners: dict[int, Listener] = {}
-_NO_TICKET = np.zeros((), np.int32)
 
 
 @contextlib.contextmanager
@@ -45,22 +46,42 @@ class TappedFunction:
 
     def __init__(self, traced: Any, specs: Sequence[Any], waves: Waves, folds_shapes: bool = False) -> None:
         def tapped(ticket: tf.Tensor, *inputs: Any) -> Any:
-            results = traced(*inputs)
-            for wave in waves:
-                tf.cond(ticket > 0, partial(_tap, ticket, wave, results), lambda: ticket)
+            results = inlined(traced, tf.nest.flatten(inputs, expand_composites=True))
+            taps = [tf.cond(ticket > 0, partial(_tap, ticket, wave, results), lambda: ticket) for wave in waves]
+            _hold_back([[results[place] for place in wave] for wave in waves] + [results], taps)
             return results
 
         specs = [tf.TensorSpec([], tf.int32), *specs]  # A GPU keeps this type in the host's memory.
-        self._function = Function(trace_own(tapped, specs), pure=True, folds_shapes=folds_shapes)
+        self._function = Function(trace_own(tapped, specs), pure=False, folds_shapes=folds_shapes)
+        self._original = Function(traced, pure=True, folds_shapes=folds_shapes)
 
     def __call__(self, *arguments: Any) -> list[tf.Tensor]:
-        if (listener := current_listener()) is None:
-            return self._function(_NO_TICKET, *arguments)
-        _listeners[ticket := next(_tickets) % 2**30 + 1] = listener
+        ticket = 0
+        if listener := current_listener():
+            _listeners[ticket := next(_tickets) % 2**30 + 1] = listener
         try:
             return self._function(np.array(ticket, np.int32), *arguments)
+        except tf.errors.OpError as error:
+            failure = error
         finally:
-            del _listeners[ticket]
+            _listeners.pop(ticket, None)
+        self._original(*arguments)  # Only its operations know the lines of the user's code.
+        raise failure
+
+
+def _hold_back(waves: list[list[tf.Tensor]], taps: list[tf.Tensor]) -> None:
+    """Has the backward pass go on only after each tap. Left alone, TensorFlow may put off a gradient until the end."""
+    made = set(ancestors(waves[0]))
+    stretches = []
+    for wave in waves[1:]:
+        stretches.append(ancestors(wave, made))
+        made.update(stretches[-1])
+    if any(has_own_order(operation) for stretch in stretches for operation in stretch):
+        return  # TensorFlow runs those before any tap.
+    for tap, stretch in zip(taps, map(set, stretches), strict=True):
+        for operation in (operation for operation in stretch if operation.name.startswith("gradient_tape/")):
+            if any(source.dtype.is_floating and source.op not in stretch for source in operation.inputs):
+                run_after(operation, tap.op)
 
 
 def _tap(ticket: tf.Tensor, wave: Sequence[int], results: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -28,6 +29,22 @@ CHUNK_BYTES = 4 << 20
 QUEUED_CHUNKS = 4
 """With no limit, a slow asker would hold a state twice: in ZeroMQ's queue, and in the arrays that it fills."""
 POLL_MILLISECONDS = 10
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.frames: list[memoryview] = []
+        self._chunks: deque[memoryview] = deque()
+
+    def take(self, message: memoryview) -> bool:
+        """Tells whether that was the last."""
+        if self.frames:
+            self._chunks.popleft()[:] = message
+        else:
+            # Unlike a bytearray, this is not zeroed first, and gets huge pages.
+            self.frames = [np.empty(size, np.uint8).data for size in json.loads(bytes(message))]
+            self._chunks += (f[at : at + CHUNK_BYTES] for f in self.frames for at in range(0, len(f), CHUNK_BYTES))
+        return not self._chunks
 
 
 class Board:
@@ -51,21 +68,18 @@ class Board:
             for line in lines:
                 line.send(json.dumps(question).encode())
 
-            def receive(line: zmq.Socket[bytes]) -> memoryview:
-                while not line.poll(POLL_MILLISECONDS):
-                    check()
-                on_data()
-                return line.recv(copy=False).buffer
-
-            answers = []
+            # All at once, since each peer has a link of its own.
+            poller, answers = zmq.Poller(), {line: _Answer() for line in lines}
             for line in lines:
-                # Unlike a bytearray, this is not zeroed first, and gets huge pages.
-                frames = [np.empty(size, np.uint8).data for size in json.loads(bytes(receive(line)))]
-                for frame in frames:
-                    for start in range(0, len(frame), CHUNK_BYTES):
-                        frame[start : start + CHUNK_BYTES] = receive(line)
-                answers.append(codec.from_frames(frames))
-            return answers
+                poller.register(line, zmq.POLLIN)
+            while poller.sockets:
+                if not (ready := poller.poll(POLL_MILLISECONDS)):
+                    check()
+                for line, _ in ready:
+                    on_data()
+                    if answers[line].take(line.recv(copy=False).buffer):
+                        poller.unregister(line)
+            return [codec.from_frames(answer.frames) for answer in answers.values()]
 
     def _serve(self) -> None:
         poller = zmq.Poller()

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from virtualflow.codec import Tree
+from virtualflow import codec
+from virtualflow.codec import Frozen, Tree
 from virtualflow.errors import FatalError
 from virtualflow.protocol.board_messages import CallState
 from virtualflow.protocol.fingerprint import differences
-from virtualflow.task import Task
+from virtualflow.task import Group, Task
 from virtualflow_api.messages import Progress
 
 
@@ -18,7 +19,7 @@ class Call:
         """The first call that changed the same model, or None if this one changes none."""
         self.fingerprint = {**script, **task.fingerprint}
         self.tick = 0
-        self.begun = False
+        self._begun = False
         self.finished_here = False
         self.bookmark: Tree = None
         self._past = past
@@ -41,14 +42,27 @@ class Call:
             non_finite = past.step + own.non_finite_step
         return own.model_copy(update={**update, "non_finite_step": non_finite})
 
+    @property
+    def frozen(self) -> dict[str, Frozen]:
+        """The arrays that this worker need not be sent."""
+        return {name: each for part in self.task.parts.values() for name, each in getattr(part, "frozen", {}).items()}
+
+    def begin(self, group: Group) -> None:
+        if not self._begun:
+            self._begun = True
+            self.task.begin(group)
+
     def save(self) -> CallState:
         return CallState(tick=self.tick, parts={name: part.save() for name, part in self.task.parts.items()})
 
-    def load(self, state: CallState) -> None:
+    def load(self, state: CallState) -> CallState:
+        """Returns the state with its frozen arrays filled in."""
+        state = CallState(tick=state.tick, parts=codec.filled_in(state.parts, self.frozen))
         for name, part in list(self.task.parts.items()):
             if name in state.parts:
                 part.load(state.parts[name])
         self.tick = state.tick
+        return state
 
     def must_match(self, fingerprint: Mapping[str, str]) -> None:
         if different := differences(self.fingerprint, fingerprint):

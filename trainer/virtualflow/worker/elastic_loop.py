@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from virtualflow.protocol import events
 from virtualflow.protocol.events import WorkerEvent
@@ -24,6 +25,8 @@ from virtualflow.worker.state_machine import StateMachine
 from virtualflow_api.messages import IDLE_DEVICES, Formed, Pace, Remap
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 SAVE_AGAIN_SECONDS = 5
 
@@ -59,18 +62,19 @@ class ElasticLoop:
         """Returns when the call's record is in the journal, or the worker is exiting."""
         if self._last_progress is not None:
             self._last_progress = self.clock.now()
+        if not self.probe:
+            self._failing_with(self.formation.follower.catch_up, call)
         self.machine.handle(events.CallPrepared(bool(self._group and self._group.superseded)))
         while work := self._work.get(self.machine.life.stage):
             if not self.machine.life.in_group:
                 self._group = None
             try:
-                event = work(call)
+                event = self._failing_with(work, call)
             except Interrupted as cause:
                 event = events.CallEnded() if self.journal.has_finished(call.index) else events.GroupBroke(str(cause))
-            except BaseException as error:
-                self.machine.handle(events.CallFailed(error))
-                raise
             self.machine.handle(event)
+        self.formation.follower.stop()
+        self.formation.feed.drop()
         self.reporter.start_timer(None)
 
     @property
@@ -84,8 +88,18 @@ class ElasticLoop:
             return group.stopwatch.pace(life.membership.number, len(group.nodes), lanes)
         return (trial := self.standby.pace) and trial.model_copy(update={"lanes": lanes})
 
+    def _failing_with(self, work: Callable[[Call], T], call: Call) -> T:
+        try:
+            return work(call)
+        except Interrupted:
+            raise
+        except BaseException as error:
+            self.machine.handle(events.CallFailed(error))
+            raise
+
     def _wait(self, call: Call) -> WorkerEvent:
         self.reporter.start_timer("waiting_seconds")
+        self.formation.follower.keep_up(call)
         self.machine.wait_until(lambda life: life.has_news)
         self.reporter.start_timer(None)
         return events.Idle()
@@ -104,9 +118,7 @@ class ElasticLoop:
     def _train(self, call: Call) -> WorkerEvent:
         group = self._group
         assert group
-        if not call.begun:
-            call.begun = True
-            call.task.begin(group)
+        call.begin(group)
         if not call.task.done:
             self._tick(call, group)
             if self.probe:
@@ -139,7 +151,8 @@ class ElasticLoop:
         self.reporter.start_timer("busy_seconds")
         steps = call.progress.step
         group.stopwatch.start_tick()
-        call.task.advance(group)
+        with self.formation.feed.recording(call, group, not self.formation.mixed) as recorded:
+            call.task.advance(recorded)
         call.tick += 1
         self.reporter.ticks += 1
         self.reporter.note_progress()

@@ -18,6 +18,8 @@ from virtualflow.task import Interrupted
 from virtualflow.worker.call import Call
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.connected_group import ConnectedGroup
+from virtualflow.worker.feed import Feed
+from virtualflow.worker.follower import Follower
 from virtualflow.worker.framework import Framework
 from virtualflow.worker.peers import Peers
 from virtualflow.worker.reporter import Reporter
@@ -39,6 +41,8 @@ class Formation:
     journal: Journal
     resumption: Resumption
     reporter: Reporter
+    feed: Feed
+    follower: Follower
 
     def __post_init__(self) -> None:
         self.mixed = False
@@ -52,6 +56,8 @@ class Formation:
 
         `group` is given at the start of a call, if the group of the last call goes on.
         """
+        if self.follower.arrive(call, membership):
+            self.machine.handle(events.StateAcquired())
         others = [peer for peer in (membership.members if group else membership.peers) if peer.id != self._me]
         state = call.save() if others and self._must_compare(call) else None
         hellos = {self._me: self._greet(call, membership, state)}
@@ -60,6 +66,7 @@ class Formation:
         for hello in hellos.values():
             self.journal.merge_summary(hello.summary)
         state = self._copy_state(call, membership, hellos, state)
+        self.feed.drop(membership.member_ids)
         members = {member: hellos[member] for member in membership.member_ids}
         self._note_numerics([hello.numerics for hello in members.values()])
         return group or self._connect(call, membership, members), state
@@ -83,7 +90,8 @@ class Formation:
             self.peers.withdraw_posts()
             self.peers.post(key, call.save().to_tree())
         else:
-            call.load(CallState.model_validate(self.peers.fetch([membership.members[group.chief_rank]], key)[0]))
+            [received] = self.peers.fetch([membership.members[group.chief_rank]], key, call.frozen)
+            call.load(CallState.model_validate(received))
 
     def _must_compare(self, call: Call) -> bool:
         """Equal ticks mean equal state, except after the script's own code or a mixed group."""
@@ -115,8 +123,9 @@ class Formation:
             self.peers.post(key, state.to_tree())
         if self._me in receivers:
             # Received whole, then assigned: a transfer that breaks off leaves the old state as it was.
-            [received] = self.peers.fetch([peer for peer in membership.peers if peer.id == source], key)
-            call.load(state := CallState.model_validate(received))
+            [received] = self.peers.fetch([peer for peer in membership.peers if peer.id == source], key, call.frozen)
+            self.feed.drop()
+            state = call.load(CallState.model_validate(received))
         self.machine.handle(events.StateAcquired())
         self.resumption.forget()
         return state

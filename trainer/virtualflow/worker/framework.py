@@ -35,6 +35,11 @@ class NodeRunner(Protocol):
     def finish(self) -> None:
         """Returns when the devices have done what they were given."""
 
+    def to_tree(self, sums: Summands) -> Tree:
+        """In the host's memory, for a newcomer that follows the group."""
+
+    def from_tree(self, tree: Tree) -> Summands: ...
+
     def idleness(self, nodes: range) -> str | None:
         """A warning, if these nodes leave devices idle."""
 
@@ -95,3 +100,5 @@ class Framework:
     """For the job's status."""
     numerics: Callable[[], dict[str, str]]
     """Workers for which this is equal compute the same bits."""
+    follow_bytes: int = 32 << 20
+    """A newcomer copies a state of this size while the group trains on. For a smaller one, the group pauses."""

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from virtualflow import codec
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow.protocol.board_messages import (
@@ -27,6 +28,7 @@ from virtualflow.protocol.journal import Journal, JournalPage
 from virtualflow.protocol.message import PEER_PROTOCOL, Envelope, Message
 from virtualflow.task import Interrupted
 from virtualflow.worker.call import Call
+from virtualflow.worker.feed import Feed
 from virtualflow.worker.host import Host
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.state_machine import StateMachine
@@ -47,7 +49,13 @@ class Survey(NamedTuple):
 
 class Peers:
     def __init__(
-        self, host: Host, machine: StateMachine, journal: Journal, reporter: Reporter, pace: Callable[[], Pace | None]
+        self,
+        host: Host,
+        machine: StateMachine,
+        journal: Journal,
+        reporter: Reporter,
+        feed: Feed,
+        pace: Callable[[], Pace | None],
     ) -> None:
         self.call: Call | None = None
         """The call that this worker is in, unless the job has finished it."""
@@ -57,9 +65,11 @@ class Peers:
         self._journal = journal
         self._reporter = reporter
         self._pace = pace
+        self._feed = feed
         self._posts: dict[PostKey, Tree] = {}
         self._board = host.open_board(self._answer)
         machine.listeners.append(self._board.refresh)
+        feed.on_news = self._board.refresh
 
     def post(self, key: PostKey, value: Tree) -> None:
         self._posts[key] = value
@@ -74,7 +84,7 @@ class Peers:
         if any(key.topic == "state" for key in self._posts):
             self.withdraw_posts(keep=lambda key: key.topic != "state")
 
-    def fetch(self, peers: Sequence[Peer], key: PostKey) -> list[Tree]:
+    def fetch(self, peers: Sequence[Peer], key: PostKey, has: Iterable[str] = ()) -> list[Tree]:
         """Waits until each peer has posted `key`, and raises `Interrupted` if that cannot happen.
 
         If the reason is that a peer has finished the call, its record is then in the journal.
@@ -86,11 +96,11 @@ class Peers:
 
         def ask(asked: Sequence[Peer], question: Question) -> list[Tree]:
             self._reporter.start_timer("waiting_seconds")
-            answers = self._ask(asked, question, check, on_data=self._reporter.restart_wait)
+            answers = self.ask(asked, question, check, on_data=self._reporter.restart_wait)
             self._reporter.start_timer(None)
             return answers
 
-        answers = [POST_ANSWER.validate_python(answer) for answer in ask(peers, AskPost(key=key))]
+        answers = [POST_ANSWER.validate_python(answer) for answer in ask(peers, AskPost(key=key, has=list(has)))]
         for peer, answer in zip(peers, answers, strict=True):
             if isinstance(answer, CallIsFinished):
                 self._journal.merge_page(JournalPage.model_validate(ask([peer], AskJournal(since=key.call))[0]))
@@ -148,7 +158,7 @@ class Peers:
                 raise Interrupted
 
         def ask(asked: Sequence[Peer], question: Question) -> list[Tree]:
-            return self._ask(asked, question, check, hear)
+            return self.ask(asked, question, check, hear)
 
         if not (peers := [peer for peer in everyone if peer.id != self._machine.life.worker]):
             return None
@@ -161,7 +171,7 @@ class Peers:
         paces = [Pace.model_validate(overview.pace) for overview in overviews if overview.pace]
         return Survey(best.call, paces) if best.holds else None
 
-    def _ask(
+    def ask(
         self, peers: Sequence[Peer], question: Question, check: Callable[[], None], on_data: Callable[[], None]
     ) -> list[Tree]:
         answers = self._board.ask(peers, question.to_wire(), check, on_data)
@@ -185,8 +195,10 @@ class Peers:
                 answer = self._journal.page(since)
             case AskOverview():
                 answer = self._overview()
-            case AskPost(key=key):
-                answer = self._look_up(key)
+            case AskPost(key=key, has=has):
+                answer = self._look_up(key, has)
+            case question:
+                answer = self._feed.answer(question)
         return answer and answer.to_wire()
 
     def _overview(self) -> Overview:
@@ -196,16 +208,18 @@ class Peers:
             finished=len(self._journal.records),
             summary=self._journal.summary(),
             pace=pace.to_dict() if pace else None,
-            call=CallOverview(index=call.index, fingerprint=call.fingerprint, bookmark=call.bookmark) if call else None,
+            call=CallOverview(index=call.index, fingerprint=call.fingerprint, bookmark=call.bookmark, tick=call.tick)
+            if call
+            else None,
         )
 
-    def _look_up(self, key: PostKey) -> PostAnswer | None:
+    def _look_up(self, key: PostKey, has: list[str]) -> PostAnswer | None:
         # Read first: posts are withdrawn, and the script ends, after the call's record is written.
         posts, life, call = self._posts, self._machine.life, self.call
         if self._journal.has_finished(key.call):
             return CallIsFinished(finished=True)
         if key in posts:
-            return Posted(value=posts[key])
+            return Posted(value=codec.by_name(posts[key], set(has)) if has else posts[key])
         if life.has_ended:
             return ScriptHasEnded(ended=True)
         if life.donates_to(key.membership) and call and key.call > call.index:

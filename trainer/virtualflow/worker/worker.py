@@ -19,6 +19,8 @@ from virtualflow.task import Task
 from virtualflow.worker.call import Call
 from virtualflow.worker.checkpoint_writer import CheckpointWriter
 from virtualflow.worker.elastic_loop import ElasticLoop
+from virtualflow.worker.feed import Feed
+from virtualflow.worker.follower import Follower
 from virtualflow.worker.formation import Formation
 from virtualflow.worker.framework import Framework
 from virtualflow.worker.history import HistoryFile
@@ -103,9 +105,13 @@ class ElasticWorker:
         self._output = output = OutputKeeper(store, journal, reporter)
         self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output.upload) if store else None
         self._resumption = resumption = Resumption(store, journal, reporter)
-        self._peers = peers = Peers(self.host, machine, journal, reporter, lambda: self._loop.pace())
+        self._feed = feed = Feed(config.id, framework, clock)
+        self._peers = peers = Peers(self.host, machine, journal, reporter, feed, lambda: self._loop.pace())
         self._standby = standby = Standby(clock, machine, peers, journal)
-        formation = Formation(config.virtual_nodes, framework, clock, machine, peers, journal, resumption, reporter)
+        follower = Follower(framework, clock, machine, peers)
+        formation = Formation(
+            config.virtual_nodes, framework, clock, machine, peers, journal, resumption, reporter, feed, follower
+        )
         history = HistoryFile(config.history, config.id)
         self._loop = ElasticLoop(
             clock, machine, formation, standby, peers, journal, reporter, writer, history, self.probe
@@ -249,6 +255,7 @@ class ElasticWorker:
                 self._framework.connector.abort(number)
             case events.DropState():
                 self._peers.withdraw_posts()
+                self._feed.drop()
                 self._standby.step_out()
             case events.EndProcess():
                 self.host.clock.start_thread("exit", self._leave)

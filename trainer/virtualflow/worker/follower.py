@@ -1,0 +1,232 @@
+"""A newcomer that catches up while its group trains on.
+
+It copies a snapshot of the state from a few members, and then runs the ticks since, with the group's recorded results in
+place of virtual nodes and exchanges. Equal bits make that exact. Whatever goes wrong, it only falls back to the copy for
+which the group pauses.
+"""
+
+import logging
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from virtualflow import codec
+from virtualflow.codec import Tree
+from virtualflow.protocol.board_messages import (
+    FEED_ANSWER,
+    AskExchanges,
+    AskShare,
+    AskSnapshot,
+    CallState,
+    Exchanged,
+    Hello,
+    NoFeed,
+    PostKey,
+    Question,
+)
+from virtualflow.protocol.state_copy import from_shares
+from virtualflow.task import NO_OVERLAP, Interrupted, Overlap, Summands, Total
+from virtualflow.worker.call import Call
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.framework import Framework
+from virtualflow.worker.peers import Peers
+from virtualflow.worker.state_machine import StateMachine
+from virtualflow_api.messages import Membership, Peer, State
+
+log = logging.getLogger(__name__)
+
+MAX_SOURCES = 4
+NOTICE_SECONDS = 0.05
+"""The members get this long to hear of the tick at which they should all take a snapshot."""
+PATIENCE_SECONDS = 10
+PATIENCE_STEPS = 3
+GAINLESS_ANSWERS = 20
+"""After so many answers in which the gap has not narrowed, it never will."""
+
+
+class _Named(BaseException):
+    """A membership names this worker, so it stops waiting for the next tick."""
+
+
+@dataclass
+class Follower:
+    framework: Framework
+    clock: Clock
+    machine: StateMachine
+    peers: Peers
+
+    def __post_init__(self) -> None:
+        self._sources: list[Peer] = []
+        self._results: deque[Exchanged] = deque()
+        self._next = 0, 0
+        self._behind = 0
+        """Results that its last source had besides."""
+        self._patience: float = PATIENCE_SECONDS
+
+    def catch_up(self, call: Call) -> None:
+        """Returns when it is at most a tick behind the group, or has given up, or a pause would be as short."""
+        self._sources = []
+        life = self.machine.life
+        if life.reported != State.STARTING or call.subject is None or not life.newest.members:
+            return
+        if codec.size(call.save().to_tree()) < self.framework.follow_bytes:
+            return
+        try:
+            self._copy(call)
+            least, gainless = math.inf, 0
+            while self._sources and not call.task.done and gainless < GAINLESS_ANSWERS:
+                self._fetch()
+                least, gainless = min(least, gap := self._behind + len(self._results)), (gainless + 1) * (gap >= least)
+                is_close = not self._behind and self._results[-1].tick == call.tick
+                while self._results:
+                    self._tick(call)
+                if is_close:
+                    return
+            if gainless == GAINLESS_ANSWERS:
+                raise Interrupted("the group is as fast as this worker can follow")
+        except Interrupted as cause:
+            self._give_up(cause)
+
+    def keep_up(self, call: Call) -> None:
+        """Until a membership names this worker."""
+        try:
+            while self._sources and not call.task.done and not self.machine.life.has_news:
+                if not self._results:
+                    self._fetch(until_named=True)
+                self._tick(call)
+        except _Named:
+            pass
+        except Interrupted as cause:
+            self._give_up(cause)
+
+    def arrive(self, call: Call, membership: Membership) -> bool:
+        """Runs the last ticks before the group stopped for it. Tells whether it then has a member's state."""
+        self._sources = [source for source in self._sources if source in membership.peers]
+        if not self._sources:
+            return False
+        try:
+            [hello] = self.peers.fetch(self._sources[:1], PostKey("hello", membership.number, call.index))
+            tick = Hello.model_validate(hello).tick if hello else -1
+            del self._sources[1:]
+            while call.tick < tick:
+                self._tick(call)
+            if call.tick != tick:
+                raise Interrupted("the group has gone back")
+            log.info(f"caught up with the group at step {call.progress.step}, while it trained on")
+            return True
+        except Interrupted as cause:
+            self._give_up(cause)
+            return False
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._sources = []
+        self._results.clear()
+
+    def _give_up(self, cause: Interrupted) -> None:
+        log.info(f"the group will pause for this worker's copy of the state: {str(cause) or 'it has changed'}")
+        self.stop()
+
+    def _copy(self, call: Call) -> None:
+        survey, me = self.peers.survey(), self.machine.life.worker
+        if not (survey and survey.call and survey.call.index == call.index and survey.call.tick is not None):
+            return
+        members = self.machine.life.newest.members
+        first = me * MAX_SOURCES % max(len(members), 1)  # So that several newcomers spread over the members.
+        self._sources = (members[first:] + members[:first])[:MAX_SOURCES]
+        if not self._sources:
+            return
+        step = max((pace.step_seconds for pace in survey.paces), default=0)
+        self._patience = max(PATIENCE_SECONDS, PATIENCE_STEPS * step)
+        tick = survey.call.tick + 1 + (int(NOTICE_SECONDS / step) if step and len(self._sources) > 1 else 0)
+        asked = AskSnapshot(follower=me, call=call.index, tick=tick, numerics=self.framework.numerics())
+        ticks = [answer.value for answer in self._ask(self._sources, asked)]
+        [(tick, _)] = Counter(ticks).most_common(1)
+        self._sources = [source for source, its in zip(self._sources, ticks, strict=True) if its == tick]
+        asked_share = AskShare(follower=me, holders=[source.id for source in self._sources], has=list(call.frozen))
+        if (state := from_shares([answer.value for answer in self._ask(self._sources, asked_share)])) is None:
+            raise Interrupted("the members' states are laid out differently")
+        call.load(CallState.model_validate(state))
+        self._next = call.tick, 0
+
+    def _tick(self, call: Call) -> None:
+        if not self._results:
+            self._fetch()
+        group = _Replay(self._results[0].size, call.tick, self._take, self.framework)
+        call.begin(group)
+        call.task.advance(group)
+        call.tick += 1
+        call.observe()
+
+    def _take(self) -> Exchanged:
+        if not self._results:
+            self._fetch()
+        return self._results.popleft()
+
+    def _fetch(self, until_named: bool = False) -> None:
+        self._sources.append(self._sources.pop(0))
+        asked = AskExchanges(follower=self.machine.life.worker, since=self._next)
+        [answer] = self._ask(self._sources[:1], asked, until_named)
+        self._results += answer.results
+        self._behind, self._next = answer.more, (answer.results[-1].tick, answer.results[-1].index + 1)
+
+    def _ask(self, sources: Sequence[Peer], question: Question, until_named: bool = False) -> list[Tree]:
+        heard, has_begun = self.clock.now(), False
+
+        def hear() -> None:
+            nonlocal heard, has_begun
+            heard, has_begun = self.clock.now(), True
+
+        def check() -> None:
+            life = self.machine.life
+            if until_named and life.has_news and not has_begun:
+                raise _Named
+            # A donor still answers for the ticks that it has run, but runs no more.
+            if life.abandoned or any(
+                s not in (life.newest.peers if life.has_news else life.newest.members) for s in sources
+            ):
+                raise Interrupted("a member that it followed has left")
+            if self.clock.now() - heard > self._patience:
+                raise Interrupted(f"the group has made no step for {self._patience:.0f} s")
+
+        answers = [FEED_ANSWER.validate_python(answer) for answer in self.peers.ask(sources, question, check, hear)]
+        if any(isinstance(answer, NoFeed) for answer in answers):
+            raise Interrupted(
+                "it computes other bits than the group, or has fallen too far behind, or the call is over"
+            )
+        return answers
+
+
+class _Replay:
+    """A group in which this worker has no virtual node and no say."""
+
+    rank = -1
+    chief_rank = 0
+    releases_differ = False
+    nodes = range(0)
+
+    def __init__(self, size: int, tick: int, take: Callable[[], Exchanged], framework: Framework) -> None:
+        self.size = size
+        self._tick, self._take, self._runner = tick, take, framework.runner
+        self._count = 0
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        result = self._next()
+        if result.words is None or list(words) not in result.words:
+            raise Interrupted("it would have told the group something that no member did")
+        return Total(self._runner.from_tree(result.value), result.words)
+
+    def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        if (result := self._next()).words is not None:
+            raise Interrupted("it makes other exchanges than the group did")
+        return list(result.value)
+
+    def _next(self) -> Exchanged:
+        result, self._count = self._take(), self._count + 1
+        if (result.tick, result.index) != (self._tick, self._count - 1):
+            raise Interrupted("it makes other exchanges than the group did")
+        return result
