@@ -48,6 +48,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
         cluster = {"worker": [f"127.0.0.1:{port}" for port in options.ports]}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": slot}})
         return mirrored.train(options, slot)
+    if options.workload == "sleeping":  # A GPU's queue holds no thread of the host, but a sleeping stage does.
+        tf.config.threading.set_inter_op_parallelism_threads(8)
     if options.cpu_devices:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)

@@ -38,7 +38,7 @@ def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
                     kept.append(contender.take_turn())
         link.shape(None)
     unshaped = [result["step_seconds"] for result in results["loopback"][0]]
-    for name, (share, delay) in LINKS.items():
+    for name, (share, _) in LINKS.items():
         for contender, kept in zip(contenders, results[name], strict=True):
             contender.results = kept
         cells = [f"{workload}, {name}", f"ours {spread(ours.values(), 1000)}"]

@@ -106,7 +106,7 @@ class JobSpec(Model):
     """The job fails if its workers run for this long without a step or the end of a vf call. Waiting for pods does not
     count. The condition NoProgress says where they are, after 300 s or half of this."""
     encrypted: bool = False
-    """Send gradients over ZeroMQ, authenticated and encrypted, instead of TensorFlow's collectives. Immutable."""
+    """Encrypt gradients on their way. They then pass through host memory, and not over NCCL. Immutable."""
     pool: str | None = Field(None, max_length=MAX_LABEL, pattern=OBJECT_NAME)
     """The VirtualFlowPool that decides how many workers the job gets. Immutable."""
     min_replicas: int = Field(1, ge=1, le=MAX_VIRTUAL_NODES)

@@ -44,7 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--engine",
         choices=["zeromq", "tensorflow"],
         default="zeromq",
-        help="tensorflow, which NCCL needs, opens a port on every interface, with no authentication (default zeromq)",
+        help="tensorflow uses NCCL between GPUs, and otherwise TCP on loopback (default zeromq, on Unix sockets)",
     )
     run.add_argument("command", nargs="*", metavar="-- COMMAND", help="what each worker runs")
 

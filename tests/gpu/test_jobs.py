@@ -63,7 +63,7 @@ def test_eight_workers_grow_and_shrink_though_nccl_starts_more_slowly_than_a_gro
 )
 def test_workers_between_which_nccl_cannot_work_use_the_host_and_say_why(gpu_job, stand_in, gpus, env, cause):
     job = gpu_job(gpus, env, script=SCRIPT).start(2)
-    assert job.wait_training(2).engine == "grpc"
+    assert job.wait_training(2).engine == "tcp"
     assert cause in job.wait_condition("NcclUnused").message
     counts = stand_in.counts(job.pids[0])
     assert counts["cuLaunchKernel"] and not counts[STARTS]

@@ -11,7 +11,7 @@ import xxhash
 Buffer = bytes | bytearray | memoryview
 
 Tree = Any
-"""None, bools, ints, floats, strings, bytes, NumPy arrays and scalars, and `Frozen`, nested in lists, tuples and dicts."""
+"""None, bools, numbers, strings, bytes, NumPy arrays and scalars, and `Frozen`, nested in lists, tuples and dicts."""
 Path = tuple[Any, ...]
 """The keys and indexes that lead to a leaf."""
 

@@ -262,7 +262,7 @@ spec:
                 type: integer
               encrypted:
                 default: false
-                description: Send gradients over ZeroMQ, authenticated and encrypted, instead of TensorFlow's collectives.
+                description: Encrypt gradients on their way. They then pass through host memory, and not over NCCL.
                   Immutable.
                 type: boolean
               pool:
@@ -443,8 +443,8 @@ spec:
                       description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
                     engine:
                       type: string
-                      description: 'What carries its gradients: nccl, grpc or zeromq. A worker that trains alone
-                        has none.'
+                      description: 'What carries its gradients: nccl, tcp, zeromq, or grpc beside 0.2.0. A worker
+                        that trains alone has none.'
                     speed:
                       type: number
                       description: Virtual nodes a second, counting its own work and no waiting.
@@ -485,8 +485,8 @@ spec:
                       description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
                     engine:
                       type: string
-                      description: 'What carries its gradients: nccl, grpc or zeromq. A worker that trains alone
-                        has none.'
+                      description: 'What carries its gradients: nccl, tcp, zeromq, or grpc beside 0.2.0. A worker
+                        that trains alone has none.'
                     speed:
                       type: number
                       description: Virtual nodes a second, counting its own work and no waiting.

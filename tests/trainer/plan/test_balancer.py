@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from virtualflow.plan.balancer import Balancer, StepTimes
+from virtualflow.plan.balancer import Balancer, StepTimes, first_mapping
 from virtualflow.plan.mapping import Mapping
 
 
@@ -91,3 +91,20 @@ def test_steps_of_different_models_are_not_compared():
     for workload in "aaaaab":
         member.note(StepTimes(1, 0, 1), workload)
     assert not member.posted.low
+
+
+def test_noisy_workers_of_uneven_speed_settle_on_the_best_mapping():
+    group = Group([0.008, 0.02, 0.02], nodes=32, noise=0.15, exchange=0.002).run(300)
+    assert group.counts == (18, 7, 7)
+
+
+def test_a_new_group_starts_from_its_members_last_speeds():
+    group = Group([0.05, 0.15, 0.05]).run(40)
+    fast, slow, _ = (member.latest[1] for member in group.members)
+    assert first_mapping([fast, slow], 24, True).counts == (18, 6)
+    assert first_mapping([None, fast, slow], 28, True).counts == (12, 12, 4)
+    assert (
+        first_mapping([fast, fast, None], 24, True)
+        == first_mapping([slow, None, None], 24, True)
+        == Mapping.even(24, 3)
+    )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
 
 
 def nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
@@ -49,6 +50,16 @@ def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.
     return list(
         graph._create_op_internal(operation.type, inputs, types, name=name, attrs=dict(operation.node_def.attr)).outputs
     )
+
+
+def evaluate(operation: tf.Operation, inputs: list[Any]) -> list[Any]:
+    """Runs a traced operation now, on the host. Assumes that eager execution takes types by their numbers."""
+    given = ((name, operation.get_attr(name)) for name in operation.node_def.attr if not name.startswith("_"))
+    attributes = [part for name, value in given for part in (name, getattr(value, "as_datatype_enum", value))]
+    with tf.init_scope(), tf.device("/device:CPU:0"):
+        tensors = list(map(tf.constant, inputs))
+        results = execute.execute(operation.type, len(operation.outputs), tensors, tuple(attributes), context.context())
+        return [result.numpy() for result in results]
 
 
 def inlined(traced: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:

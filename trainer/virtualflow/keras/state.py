@@ -54,10 +54,10 @@ class Variables:
 
     def note_frozen(self) -> None:
         """From now on, a large variable that is not trainable goes by a name, for as long as it keeps this value."""
-        for variable in self.variables:
-            if not variable.trainable and (tensor := _read(variable)).dtype.is_numeric:
-                if tensor.shape.num_elements() * tensor.dtype.size >= FROZEN_BYTES:
-                    self._frozen[id(variable)] = tensor, _named(tensor)
+        for variable in (variable for variable in self.variables if not variable.trainable):
+            tensor = _read(variable)
+            if tensor.dtype.is_numeric and tensor.shape.num_elements() * tensor.dtype.size >= FROZEN_BYTES:
+                self._frozen[id(variable)] = tensor, _named(tensor)
 
     @property
     def frozen(self) -> dict[str, Frozen]:

@@ -5,6 +5,7 @@ all review the same summaries after the same tick, so they change the mapping to
 """
 
 import statistics
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,8 +14,14 @@ from virtualflow.plan.mapping import Mapping
 
 WINDOW_STEPS = 5
 WINDOW_SECONDS = 2.0
+KEPT_STEPS = 40
+"""While a member's speed holds, its summary rests on up to this many steps, and grows surer."""
 LEAST_GAIN = 0.03
 """The part of a step that a new mapping must save: in the window that suggests it, and again in the next."""
+FIRST_GAIN = 0.15
+"""The same for the mapping with which a group starts, which no second window has confirmed."""
+STEADY = 1.3
+"""A window that differs from the steps before it by more than this factor shows a new speed."""
 STANDBY_LOSS = 0.2
 """A worker is too slow if the others must wait this part of a step for it, even if it has only one node."""
 
@@ -31,9 +38,9 @@ class TimingSummary(NamedTuple):
     """In microseconds. Words above 2^24 are rounded on the way, but alike for everyone."""
 
     low: int = 0
-    """The lower quartile of the time of a round of virtual nodes, or 0 while the window is open."""
+    """A hopeful estimate of the time of a round of virtual nodes, or 0 while the window is open."""
     high: int = 0
-    """The upper quartile."""
+    """A wary one."""
     lanes: int = 0
     rest: int = 0
     """What a step takes besides virtual nodes and the exchange."""
@@ -44,12 +51,16 @@ class Balancer:
     def __init__(self, mapping: Mapping, rank: int, lanes: int, exact: bool) -> None:
         self.mapping = mapping
         self.posted = TimingSummary()
+        self.latest: tuple[object, TimingSummary] | None = None
+        """The last that it posted, with the workload. The next group starts from it."""
         self.too_slow: set[int] = set()
         """The ranks that two reviews in a row found the group to be better off without."""
         self._rank = rank
         self._lanes = lanes
         self._exact = exact
         self._steps: list[StepTimes] = []
+        self._rounds: deque[float] = deque(maxlen=KEPT_STEPS)
+        self._transfer = 0
         self._seconds = 0.0
         self._workload: object = None
         self._heard: list[TimingSummary] = []
@@ -60,6 +71,7 @@ class Balancer:
         """Takes a training step. Steps of another `workload` than the last cannot be compared with those before."""
         if workload != self._workload:
             self._workload = workload
+            self._rounds.clear()
             self._open_window()
         if self.posted.low:
             return
@@ -67,6 +79,7 @@ class Balancer:
         self._seconds += times.step
         if len(self._steps) >= WINDOW_STEPS and self._seconds >= WINDOW_SECONDS:
             self.posted = self._summary()
+            self.latest = workload, self.posted
 
     def hear(self, posts: Sequence[TimingSummary]) -> None:
         if all(post.low for post in posts):
@@ -87,7 +100,8 @@ class Balancer:
         wary = [Speed(member.high, member.lanes, member.rest) for member in heard]
         old, nodes = self.mapping, self.mapping.virtual_nodes
         exchange = min(member.exchange for member in heard)  # The others' includes waiting for the slowest.
-        transfer = exchange // (old.depth + 1) if self._exact else 0
+        # A mapping that hides its transfers does not show what another's would cost, so that is forgotten only slowly.
+        transfer = self._transfer = max(exchange // (old.depth + 1), self._transfer * 9 // 10) if self._exact else 0
         least_gain = LEAST_GAIN * (step_time(old, hopeful, 0) + exchange)
 
         def pays(mapping: Mapping) -> bool:
@@ -101,6 +115,8 @@ class Balancer:
             self.mapping, self._proposed = new, None
         else:
             self._proposed = new if pays(new) else None
+        if self.mapping != old:
+            self._rounds.clear()  # Under a CPU limit, a node's time depends on how many there are.
         return self.mapping != old
 
     def _open_window(self) -> None:
@@ -108,11 +124,34 @@ class Balancer:
 
     def _summary(self) -> TimingSummary:
         rounds = -(-self.mapping.counts[self._rank] // self._lanes)
-        low, _, high = statistics.quantiles([times.compute / rounds for times in self._steps], method="inclusive")
+        low, high = self._estimates([times.compute / rounds for times in self._steps])
         rest = statistics.median(times.step - times.compute - times.exchange for times in self._steps)
         exchange = statistics.median(times.exchange for times in self._steps)
         low, high, rest, exchange = (max(1, round(1e6 * seconds)) for seconds in (low, high, rest, exchange))
         return TimingSummary(low, high, self._lanes, rest, exchange)
+
+    def _estimates(self, window: list[float]) -> tuple[float, float]:
+        """The quartiles of a first window. They close in on the median as more windows agree."""
+        if self._rounds:
+            if not 1 / STEADY <= statistics.mean(window) / statistics.mean(self._rounds) <= STEADY:
+                self._rounds.clear()
+        self._rounds += window
+        low, middle, high = statistics.quantiles(self._rounds, method="inclusive")
+        doubt = (WINDOW_STEPS / len(self._rounds)) ** 0.5
+        return middle - doubt * (middle - low), middle + doubt * (high - middle)
+
+
+def first_mapping(timings: Sequence[TimingSummary | None], virtual_nodes: int, exact: bool) -> Mapping:
+    """For a new group, from what its members last posted in earlier ones. A newcomer counts as their median."""
+    even = Mapping.even(virtual_nodes, len(timings))
+    if len(known := sorted((each for each in timings if each), key=lambda each: each.high / each.lanes)) < 2:
+        return even
+    heard = [each or known[(len(known) - 1) // 2] for each in timings]
+    hopeful = [Speed(member.low, member.lanes, member.rest) for member in heard]
+    wary = [Speed(member.high, member.lanes, member.rest) for member in heard]
+    transfer = min(member.exchange for member in heard) // 2 if exact else 0
+    new = best_mapping(wary, virtual_nodes, transfer)
+    return new if step_time(new, wary, transfer) <= (1 - FIRST_GAIN) * step_time(even, hopeful, transfer) else even
 
 
 def _laggards(heard: Sequence[TimingSummary], virtual_nodes: int, exchange: int) -> set[int]:

@@ -51,7 +51,7 @@ class Function:
         """A `pure` function writes no variable, so after a failure it can be run again for a better message.
 
         With `folds_shapes` it is called the usual way, which tells the graph optimiser the variables' shapes.
-        One that `waits` for something runs each operation as it becomes ready. Others may run in an order of TensorFlow's.
+        One that `waits` for something runs each operation as it becomes ready. Others may run in a fixed order.
         """
         self.traced = traced
         self._pure = pure

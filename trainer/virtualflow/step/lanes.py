@@ -23,6 +23,8 @@ from virtualflow.step.taps import listening
 
 T = TypeVar("T")
 
+PIPELINE_SLACK = 2
+
 
 class Lanes:
     def __init__(self, count: int, devices: Sequence[str] = (), exact: bool = True) -> None:
@@ -32,12 +34,12 @@ class Lanes:
         self.has_gpus = any("GPU" in device for device in devices)
         self._stages = 0
         self.count = len(self._devices) or count
-        self._pool: ThreadPoolExecutor | None = None
-        os.register_at_fork(after_in_child=lambda: setattr(self, "_pool", None))
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+        os.register_at_fork(after_in_child=self._pools.clear)
 
     @contextlib.contextmanager
     def through(self, stages: int) -> Iterator[None]:
-        """With stages, each virtual node uses all the devices, and as many nodes are in flight as there are lanes."""
+        """With stages, each virtual node uses all the devices, and more nodes are in flight than there are devices."""
         before, self._stages = self._stages, stages
         try:
             yield
@@ -78,7 +80,10 @@ class Lanes:
                 offer(joint.tops.index(block), {i: part for i, part in parts.items() if not isinstance(part, Rows)})
 
         home = Tally(joint.partners, self._add_at_home if len(runs) > 1 else add, keep)
-        tallies = [Tally(pairs.partners, add, lambda block, parts: home.put(block, self._home(parts))) for pairs in own]
+        tallies = [
+            Tally[int, Any](pairs.partners, add, lambda block, parts: home.put(block, self._home(parts)))
+            for pairs in own
+        ]
         # Only a node that nothing follows in its lane gains by handing its gradients over early.
         last = self.count if len(runs) == 1 else int(self.has_gpus)
 
@@ -157,12 +162,15 @@ class Lanes:
 
     def _side_by_side(self, compute: Callable[[int], T], indexes: Iterable[int]) -> Iterator[T]:
         """Yields in order, with a bounded number of results held."""
-        self._pool = self._pool or ThreadPoolExecutor(self.count, thread_name_prefix="virtualflow-lane")
+        # A node that waits for a busy stage leaves another stage idle, unless a further node is there to fill it.
+        width = self.count + (PIPELINE_SLACK if self._stages and self._devices else 0)
+        if width not in self._pools:
+            self._pools[width] = ThreadPoolExecutor(width, thread_name_prefix="virtualflow-lane")
         running: deque[Future[T]] = deque()
         try:
             for index in indexes:
-                running.append(self._pool.submit(compute, index))
-                if len(running) > self.count:
+                running.append(self._pools[width].submit(compute, index))
+                if len(running) > width:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()

@@ -34,7 +34,7 @@ def _waves(sizes: dict[int, int]) -> dict[int, int]:
         if filled >= _LEAST_WAVE and filled + sizes[index] > least + _LEAST_WAVE:
             waves.append([])
         waves[-1].append(index)
-    numbers = {}
+    numbers: dict[int, int] = {}
     for number, wave in enumerate(waves[:-1]):
         # A few biases beside large tensors are not worth a message of their own.
         small = sum(sizes[index] for index in wave if sizes[index] < _OWN_VECTOR)
@@ -46,7 +46,7 @@ class Packing:
     def __init__(
         self, tensors: Sequence[tf.Tensor | Rows], stages: Stages, homes: Sequence[int], flat: bool = False
     ) -> None:
-        """`homes` holds the stage of each gradient. They are the last tensors, and the others belong to the first stage.
+        """`homes` holds the stage of each gradient. They come last, and other tensors belong to the first stage.
 
         If `flat`, all small tensors share a vector, as in release 0.2.0.
         """

@@ -11,15 +11,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from virtualflow.compat.tf_graphs import copy_operation
+from virtualflow.compat.tf_graphs import copy_operation, evaluate
 from virtualflow.step.function import Function, trace_own
 from virtualflow.step.graphs import ancestors
-from virtualflow.step.sums import HOST
 from virtualflow.step.taps import current_listener
 from virtualflow.step.xla import call_compiled
 from virtualflow.task import Waves
 
-_SHAPES = {"Shape": list, "ShapeN": list, "Size": math.prod, "Rank": len}
+_SHAPES: dict[str, Callable[[list[int]], Any]] = {"Shape": list, "ShapeN": list, "Size": math.prod, "Rank": len}
 """XLA needs these as constants, in every program."""
 _REPEATED = {"Const", "ReadVariableOp", "Identity", "Cast", "Reshape"}
 """These cost less to do again, on the function's own inputs, than to pass from one program to the next."""
@@ -137,16 +136,25 @@ def _copy(traced: Any, operations: Iterable[tf.Operation], values: Values, specs
         elif shapes and all(shape.is_fully_defined() for shape in shapes):
             answer = _SHAPES[operation.type]
             values |= {k: tf.constant(answer(s.as_list()), k.deref().dtype) for k, s in zip(keys, shapes, strict=True)}
-        elif operation.type == "BroadcastGradientArgs" and all(
-            tf.get_static_value(values[key]) is not None for key in sources
-        ):  # Only their values tell its results' shapes.
-            first, second = (tf.get_static_value(values[key]) for key in sources)
-            with tf.init_scope(), tf.device(HOST):
-                axes = [each.numpy() for each in tf.raw_ops.BroadcastGradientArgs(s0=first, s1=second)]
-            values |= zip(keys, map(tf.constant, axes), strict=True)
+        elif (
+            sources
+            and all(_is_index(tensor) for tensor in operation.outputs)
+            and all(_is_known(values[k]) for k in sources)
+        ):
+            # Some shapes follow only from such values, and TensorFlow's own inference gives up on them.
+            results = evaluate(operation, [tf.get_static_value(values[key]) for key in sources])
+            values |= zip(keys, map(tf.constant, results), strict=True)
         else:
             values |= zip(keys, copy_operation(operation, [values[key] for key in sources]), strict=True)
     return values
+
+
+def _is_index(tensor: tf.Tensor) -> bool:
+    return tensor.dtype in (tf.int32, tf.int64) and tensor.shape.rank in (0, 1)
+
+
+def _is_known(tensor: tf.Tensor) -> bool:
+    return tf.is_symbolic_tensor(tensor) and tensor.op.type == "Const" and _is_index(tensor)
 
 
 def _leaves(nested: Any) -> list[tf.Tensor]:

@@ -16,7 +16,7 @@ from virtualflow.task import Waves
 
 
 class StreamedUpdate:
-    """Early or not, the same graph runs. An early start keeps the old values, so it takes the state's size in memory."""
+    """Early or not, the same graph runs. An early start keeps the old values, which takes memory."""
 
     def __init__(
         self, apply: Callable[..., Any], specs: Sequence[Any], waves: Waves, zeros: Callable[[], Sums]

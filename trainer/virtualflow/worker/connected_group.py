@@ -24,7 +24,7 @@ class ConnectedGroup:
     def __init__(
         self,
         membership: Membership,
-        virtual_nodes: int,
+        mapping: Mapping,
         connection: Connection,
         runner: NodeRunner,
         clock: Clock,
@@ -38,9 +38,9 @@ class ConnectedGroup:
         self.releases_differ = False
         self.superseded = False
         """Every member has been sent a newer membership. All of them learn this in the same exchange."""
-        self.balancer = Balancer(Mapping.even(virtual_nodes, self.size), self.rank, runner.count, runner.exact)
+        self.balancer = Balancer(mapping, self.rank, runner.count, runner.exact)
         self._number = membership.number
-        self._virtual_nodes = virtual_nodes
+        self._virtual_nodes = mapping.virtual_nodes
         self._connection = connection
         self._runner = runner
         self._clock = clock

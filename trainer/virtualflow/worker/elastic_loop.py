@@ -163,8 +163,9 @@ class ElasticLoop:
         progress = call.progress
         times = group.stopwatch.keep_tick() if progress.step > steps else None
         if isinstance(group, ConnectedGroup):
-            if times:
+            if times and not group.releases_differ:
                 group.balancer.note(times, call.fingerprint)
+                self.formation.timing = group.balancer.latest or self.formation.timing
             self._balance(group, progress.step)
         self._last_progress = self.clock.now()
         if self.is_chief:

@@ -1,8 +1,8 @@
 """A newcomer that catches up while its group trains on.
 
-It copies a snapshot of the state from a few members, and then runs the ticks since, with the group's recorded results in
-place of virtual nodes and exchanges. Equal bits make that exact. Whatever goes wrong, it only falls back to the copy for
-which the group pauses.
+It copies a snapshot of the state from a few members, and then runs the ticks since, with the group's recorded results
+in place of virtual nodes and exchanges. Equal bits make that exact. Whatever goes wrong, it only falls back to the copy
+for which the group pauses.
 """
 
 import logging

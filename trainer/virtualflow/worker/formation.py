@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from virtualflow import codec
 from virtualflow.codec import Tree
 from virtualflow.errors import EngineError
+from virtualflow.plan.balancer import TimingSummary, first_mapping
 from virtualflow.protocol import events
 from virtualflow.protocol.board_messages import CallState, Hello, PostKey
 from virtualflow.protocol.fingerprint import differing_numerics
@@ -47,6 +48,8 @@ class Formation:
     def __post_init__(self) -> None:
         self.mixed = False
         """The numerics of the last group's members differ, so their updates may too."""
+        self.timing: tuple[object, TimingSummary] | None = None
+        """How fast this worker was in its last group, and at what."""
         self._me = self.machine.life.worker
 
     def join(
@@ -104,6 +107,7 @@ class Formation:
             fingerprint=call.fingerprint,
             numerics=self.framework.numerics(),
             summary=self.journal.summary(),
+            timing=list(self.timing[1]) if self.timing and self.timing[0] == call.fingerprint else None,
             **self.framework.connector.greeting(),
         )
         self.peers.withdraw_posts()
@@ -158,18 +162,21 @@ class Formation:
             others = self.peers.fetch([peer for peer in membership.members if peer.id != self._me], key)
             return [*others[:rank], value, *others[rank:]]
 
+        # Other releases balance by other rules, and all members must come to the same mapping.
+        releases_differ = "VirtualFlow" in differing_numerics([each.numerics for each in hellos.values()])
+        timings = [TimingSummary(*h.timing) if h.timing and not releases_differ else None for h in hellos.values()]
         try:
             connection = self.framework.connector.connect(membership, rank, hellos, meet)
             group = ConnectedGroup(
                 membership,
-                self.virtual_nodes,
+                first_mapping(timings, self.virtual_nodes, self.framework.runner.exact),
                 connection,
                 self.framework.runner,
                 self.clock,
                 self.machine,
                 self.reporter,
             )
-            group.releases_differ = "VirtualFlow" in differing_numerics([each.numerics for each in hellos.values()])
+            group.releases_differ = releases_differ
             group.check()
         except EngineError as error:
             if not self.machine.life.is_interrupted(membership.number):

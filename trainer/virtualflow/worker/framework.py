@@ -53,7 +53,7 @@ class Reducer(Protocol):
     def check(self) -> None:
         """Proves that the members reach each other."""
 
-    def offer(self, overlap: Overlap, block: int, vectors: Mapping[int, Any]) -> None:
+    def offer(self, overlap: Overlap, block: int, vectors: dict[int, Any]) -> None:
         """Sets some vectors of the next `sum` on their way, if it can. Members need not offer the same."""
 
     def sum(
