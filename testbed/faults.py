@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from virtualflow import numerics, runtime
+from virtualflow import codec, numerics, runtime
 from virtualflow.checkpoint import format
 from virtualflow.engines.flow import Flow
 from virtualflow.engines.zeromq import ZeroMQEngine
@@ -23,6 +23,11 @@ CONTROL = Path(os.environ.get("CONTROL", "."))
 def me():
     worker = runtime.current().worker
     return worker.config.id if worker else 0
+
+
+def is_following():
+    worker = runtime.current().worker
+    return bool(worker) and not worker.machine.life.in_group
 
 
 def note(kind, value):
@@ -41,6 +46,10 @@ def reach(point):
                 time.sleep(3600)
             if action == "dawdle":
                 return time.sleep(6)
+            if action == "hold":
+                while (CONTROL / f"fired.{point}.{me()}").exists():
+                    time.sleep(0.05)
+                return None
             if action == "miss":
                 return _miss_the_result()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -107,8 +116,11 @@ def install():
     _after(ZeroMQEngine, "form", "barrier")
     _after(ConnectedGroup, "sum", "summed", when=lambda total: total.sums[0].shape[0] > 1000)  # Gradients, not a vote.
     _after(Call, "load", "copy")
-    _after(Call, "load", "unreached", when=lambda _: note("copy", None))
-    write = format.write
+    load, write = Call.load, format.write
+
+    def note_and_load(call, state):
+        note("copy", sum(map(len, codec.to_frames(state.to_tree()))))
+        return load(call, state)
 
     def write_after_a_start(file, tree):
         if (CONTROL / f"checkpoint.{me()}").exists():
@@ -117,4 +129,4 @@ def install():
             reach("checkpoint")
         write(file, tree)
 
-    format.write = write_after_a_start
+    Call.load, format.write = note_and_load, write_after_a_start

@@ -15,7 +15,7 @@ SCRIPT = Path(__file__).with_name("format-1") / "train.py"
 LOSSES = [3.147517, 1.704356, 1.650965, 1.689558]  # Of the script, run undisturbed.
 
 
-@pytest.fixture(params=range(1, format.FORMAT + 1))
+@pytest.fixture(params=[1, 2, 3])
 def checkpoint(request):
     [path] = Path(__file__).with_name(f"format-{request.param}").glob("*.vfckpt")
     with zipfile.ZipFile(path) as archive:
@@ -44,3 +44,19 @@ def test_a_checkpoint_of_each_format_exports_the_weights_that_its_script_had(tmp
     weights = np.load(checkpoint.with_name("weights.npz")).values()
     for loaded, expected in zip(model.get_weights(), weights, strict=True):
         np.testing.assert_array_equal(loaded, expected)
+
+
+def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, tmp_path):
+    stored = Path(__file__).with_name(f"format-{format.FORMAT}")
+    job = local_job(script=stored / "train.py", virtual_nodes=2)
+    shutil.copytree(stored, job.folder.path / "checkpoints", ignore=shutil.ignore_patterns("*.py"))
+    job.start(1).finish()
+    result = ast.literal_eval((job.path / "result.txt").read_text())
+    assert result["steps"] == list(range(4, 11))
+    np.testing.assert_allclose(result["losses"], [2.505054, 2.937934], rtol=1e-4)
+
+    exported = virtualflow("export", *stored.glob("*.vfckpt"), "-o", tmp_path / "model.weights.h5")
+    assert "at step 3" in exported.stdout, exported.stderr
+    model = keras.Sequential([keras.Input((128,)), keras.layers.Dense(128, trainable=False), keras.layers.Dense(1)])
+    model.load_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_array_equal(model.layers[0].kernel, np.eye(128))

@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 
+from virtualflow import codec
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
@@ -153,3 +154,35 @@ def test_a_checkpoint_that_is_pruned_between_listing_and_reading_gives_way_to_a_
 
     monkeypatch.setattr(folder, "open", open_late)
     assert read_newest(folder, pytest.fail)["tick"] == 3
+
+
+def with_frozen(tick, *values):
+    arrays = [np.full(5, value, "float32") for value in values]
+    return checkpoint(tick) | {"parts": [codec.Frozen(codec.checksum(each), (5,), each.copy) for each in arrays]}
+
+
+def frozen_values(store):
+    return [np.asarray(each)[0] for each in read_newest(store.folder / "checkpoints", pytest.fail)["parts"]]
+
+
+def test_frozen_weights_are_stored_once_and_stay_while_any_checkpoint_names_them(location):
+    first, second = store(location, worker=0, keep=2), store(location, worker=1, keep=2)
+    stored = (first.folder / "checkpoints" / "frozen").names
+    for tick in range(1, 6):  # As with a target network, which is frozen anew in every fit.
+        first.write(with_frozen(tick, 0, tick))
+    assert len(stored()) == 3 and frozen_values(first) == [0, 5]
+
+    second.write(with_frozen(10, 0, 4))
+    first.write(with_frozen(6, 7))
+    assert frozen_values(second) == [0, 4]
+
+
+def test_a_missing_frozen_file_is_named_and_the_next_checkpoint_brings_it_back(tmp_path):
+    chief = store(str(tmp_path))
+    chief.write(with_frozen(1, 3))
+    [path] = tmp_path.rglob("*.vfarray")
+    path.unlink()
+    with pytest.raises(FatalError, match=f"frozen weights in .*{path.name} are missing"):
+        newest(chief)
+    chief.write(with_frozen(2, 3))
+    assert frozen_values(chief) == [3]

@@ -66,3 +66,32 @@ def test_a_function_can_be_called_on_another_variable_than_it_captured():
     captured, other = tf.Variable(1.0), tf.Variable(10.0)
     traced = trace(lambda x: x + captured, tf.TensorSpec([]))
     assert tf_graphs.call_with_captures(traced, [tf.constant(2.0)], [other.handle]) == 12
+
+
+def test_a_traced_operation_can_be_run_at_once_or_copied_into_another_trace():
+    operation = trace(lambda x: tf.cast(x, tf.int32), tf.TensorSpec([2])).outputs[0].op.inputs[0].op
+    assert tf_graphs.evaluate(operation, [[1.5, 2.5]])[0].tolist() == [1, 2]
+    assert trace(lambda: tf_graphs.copy_operation(operation, [tf.constant([3.5, 4.5])]))()[0].numpy().tolist() == [3, 4]
+
+
+def test_an_inlined_function_leaves_its_own_operations_and_reads_the_same_variable():
+    weight = tf.Variable(2.0)
+    inner = trace(lambda x: tf.multiply(x, weight), tf.TensorSpec([]))
+    outer = trace(lambda x: tf_graphs.inlined(inner, [x]), tf.TensorSpec([]))
+    weight.assign(3.0)
+    assert "Mul" in {operation.type for operation in outer.graph.get_operations()}
+    assert outer(2.0)[0] == 6 and outer.variables[0] is weight
+
+
+def test_an_operation_can_be_made_to_wait_for_a_later_one_and_only_effects_have_an_order_of_their_own():
+    weight = tf.Variable(1.0)
+
+    def traced(x):
+        first, later = tf.sin(x), tf.cos(x)
+        tf_graphs.run_after(first.op, later.op)
+        weight.assign(weight + 1)
+        return first
+
+    operations = {operation.type: operation for operation in trace(traced, tf.TensorSpec([])).graph.get_operations()}
+    assert operations["Cos"] in operations["Sin"].control_inputs
+    assert [kind for kind, each in operations.items() if tf_graphs.has_own_order(each)] == ["AssignVariableOp"]

@@ -40,3 +40,20 @@ def test_the_gradient_of_max_pooling_goes_through_the_wrapper_with_its_strings_a
         result = gradient(tf.reshape(tf.range(4.0), [1, 2, 2, 1]))
     assert seen == [([1, 2, 2, 1], [1, 1, 1, 1], b"VALID", b"NHWC")]
     assert result.numpy().ravel().tolist() == [0, 0, 0, 2]
+
+
+def test_the_gradient_of_a_matrix_product_goes_through_the_wrapper_and_says_which_it_is():
+    seen = []
+
+    def wrapper(mat_mul, a, b, **options):
+        if options.get("grad_a"):
+            seen.append((tuple(b.shape), options["transpose_b"]))
+        return mat_mul(a, b, **options)
+
+    @tf.function(autograph=False)
+    def gradient(x):
+        return tf.gradients(tf.matmul(x, tf.ones([2, 3])), x)[0]
+
+    with tf_ops.matrix_product_wrapped(wrapper):
+        assert gradient(tf.ones([1, 2])).numpy().tolist() == [[3, 3]]
+    assert seen == [((2, 3), True)]

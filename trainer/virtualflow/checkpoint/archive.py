@@ -16,7 +16,7 @@ LARGE_BYTES = 1 << 16
 class Archive:
     def __init__(self, job_folder: Folder) -> None:
         self._folder = job_folder / "calls"
-        self._frozen = FrozenFiles(job_folder / "checkpoints")
+        self._frozen = FrozenFiles(self._folder)
 
     def put(self, call: int, field: str, value: Tree) -> str:
         """Returns the file's name, which follows its contents, so that two writers cannot harm each other."""

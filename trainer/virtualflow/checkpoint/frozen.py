@@ -1,4 +1,4 @@
-"""Frozen weights, each stored once beside the checkpoints that name it."""
+"""Frozen weights, each stored once beside the files that name it."""
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from virtualflow.codec import Frozen, Tree
 
 
 class FrozenFiles:
-    """A file's name follows its contents, so that two writers cannot harm each other. None is ever removed."""
+    """A file's name follows its contents, so that two writers cannot harm each other."""
 
-    def __init__(self, checkpoints: Folder) -> None:
-        self._folder = checkpoints / "frozen"
+    def __init__(self, parent: Folder) -> None:
+        self._folder = parent / "frozen"
 
     def put(self, tree: Tree) -> Tree:
         """Writes those that are not there yet, and returns the tree with their names alone."""
@@ -27,6 +27,9 @@ class FrozenFiles:
     def get(self, tree: Tree) -> Tree:
         """Raises `Corrupt` if a file that the tree names is missing or damaged."""
         return codec.filled_in(tree, {name: self._read(name) for name in codec.frozen_in(tree)})
+
+    def remove(self, name: str) -> None:
+        self._folder.remove(_file_name(name))
 
     def _read(self, name: str) -> Frozen:
         try:

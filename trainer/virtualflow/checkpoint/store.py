@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
+from virtualflow import codec
 from virtualflow.checkpoint import format, weights
 from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
@@ -24,6 +25,9 @@ class Store:
         self._checkpoints = self.folder / "checkpoints"
         self.archive = Archive(self.folder)
         self._worker = worker
+        self._frozen = FrozenFiles(self._checkpoints)
+        self._named: dict[str, set[str]] = {}
+        """The frozen arrays of each checkpoint that this worker has written."""
 
     def try_writing(self) -> None:
         name = f"trial-worker-{self._worker}"
@@ -46,7 +50,8 @@ class Store:
         name = f"generation-{generation:04d}-{name}" if generation else name
         names = self._checkpoints.names()
         if name not in names:
-            stored = FrozenFiles(self._checkpoints).put(checkpoint)
+            stored = self._frozen.put(checkpoint)
+            self._named[name] = set(codec.frozen_in(stored))
             with self._checkpoints.create(name) as file:
                 format.write(file, stored)
         alike = (other for other in names if _NAME.match(other) and (AFTER_NAN in other) == bool(kind))
@@ -55,6 +60,14 @@ class Store:
         for other in older:
             if other not in kept:
                 self._checkpoints.remove(other)
+        self._prune_frozen({name, *filter(_NAME.fullmatch, names)} - (set(older) - set(kept)))
+
+    def _prune_frozen(self, checkpoints: set[str]) -> None:
+        """It waits until all that are left are this worker's own, since another's may name anything."""
+        if checkpoints <= self._named.keys():
+            known, self._named = self._named, {name: self._named[name] for name in checkpoints}
+            for array in set().union(*known.values()).difference(*self._named.values()):
+                self._frozen.remove(array)
 
     def origin(self) -> Folder | None:
         """The job folder to resume from: this job's own, or else that of the latest earlier job with a checkpoint."""

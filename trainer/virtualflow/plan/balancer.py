@@ -132,9 +132,8 @@ class Balancer:
 
     def _estimates(self, window: list[float]) -> tuple[float, float]:
         """The quartiles of a first window. They close in on the median as more windows agree."""
-        if self._rounds:
-            if not 1 / STEADY <= statistics.mean(window) / statistics.mean(self._rounds) <= STEADY:
-                self._rounds.clear()
+        if self._rounds and not 1 / STEADY <= statistics.mean(window) / statistics.mean(self._rounds) <= STEADY:
+            self._rounds.clear()
         self._rounds += window
         low, middle, high = statistics.quantiles(self._rounds, method="inclusive")
         doubt = (WINDOW_STEPS / len(self._rounds)) ** 0.5

@@ -110,7 +110,7 @@ class Exchanges(Message):
 
 
 class NoFeed(Message):
-    unfed: Literal[True]
+    cause: str
 
 
 class CallOverview(Message):

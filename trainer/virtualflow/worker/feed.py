@@ -29,6 +29,8 @@ ROOM_IN_STATES = 2
 ANSWER_BYTES = 16 << 20
 FORGET_SECONDS = 120
 
+_DROPPED = NoFeed(cause="it has fallen too far behind, or the group has changed or ended its call")
+
 Place = tuple[int, int]
 """A tick, and an exchange in it."""
 
@@ -83,18 +85,20 @@ class Feed:
             if isinstance(question, AskSnapshot):
                 return self._answer_snapshot(question)
             if follower not in self._places:
-                return NoFeed(unfed=True)
+                return _DROPPED
             self._heard[follower] = self._clock.now()
             if isinstance(question, AskExchanges):
                 return self._answer_exchanges(question)
             if follower not in self._copying or not self._snapshot:
-                return NoFeed(unfed=True)
+                return _DROPPED
             state = codec.by_name(self._snapshot.to_tree(), question.has)
             return Posted(value=share_of(state, question.holders.index(self._worker), len(question.holders)))
 
     def _answer_snapshot(self, question: AskSnapshot) -> Message | None:
-        if question.call != self._call or question.numerics != self._framework.numerics():
-            return NoFeed(unfed=True)
+        if question.numerics != self._framework.numerics():
+            return NoFeed(cause="it computes other bits than the group")
+        if question.call != self._call:
+            return NoFeed(cause="the group is not training in this call, or its workers' releases or bits differ")
         if question.follower in self._copying and self._snapshot:
             return Posted(value=self._snapshot.tick)
         self._waiting[question.follower], self._heard[question.follower] = question.tick, self._clock.now()
@@ -102,7 +106,7 @@ class Feed:
 
     def _answer_exchanges(self, question: AskExchanges) -> Message | None:
         if question.since < self._places[question.follower]:
-            return NoFeed(unfed=True)
+            return _DROPPED
         self._places[question.follower] = question.since
         self._copying.discard(question.follower)
         self._prune()

@@ -192,10 +192,8 @@ class Follower:
                 raise Interrupted(f"the group has made no step for {self._patience:.0f} s")
 
         answers = [FEED_ANSWER.validate_python(answer) for answer in self.peers.ask(sources, question, check, hear)]
-        if any(isinstance(answer, NoFeed) for answer in answers):
-            raise Interrupted(
-                "it computes other bits than the group, or has fallen too far behind, or the call is over"
-            )
+        if refusals := [answer for answer in answers if isinstance(answer, NoFeed)]:
+            raise Interrupted(refusals[0].cause)
         return answers
 
 
