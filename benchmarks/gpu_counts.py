@@ -7,6 +7,7 @@ The interpreter must have TensorFlow's CUDA build. Each figure is a long run's c
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -94,18 +95,17 @@ def count(workload: str, label: str) -> dict[str, float]:
 
 
 def last_step(path: Path) -> list[tuple[str, int]]:
-    """Runs of launches, and the bytes of each transfer, from after one seal up to the next."""
-    steps: list[list[tuple[str, int]]] = [[]]
+    """Runs of launches, and the bytes of each transfer, between two of the small transfers that end an exchange."""
+    calls: list[tuple[str, int]] = []
     for name, amount in map(str.split, path.read_text().splitlines()):
-        calls = steps[-1]
         if name == "nccl_transfers":
             calls.append(("send", 0))
         elif name == "bytes_into_nccl":
             calls[-1] = "send", calls[-1][1] + int(amount)
-            steps += [[]] * (calls[-1][1] < 1000)
         elif summary({name: 1})["launches"]:
             calls.append(("launch", 1 + (calls.pop()[1] if calls and calls[-1][0] == "launch" else 0)))
-    return next(calls for calls in reversed(steps) if len(calls) > 2)
+    runs = [list(run) for _, run in itertools.groupby(calls, lambda call: call[0] == "send" and call[1] < 1000)]
+    return next(run for run in reversed(runs) if any(kind == "send" and size >= 1000 for kind, size in run))
 
 
 def train(folder: Path, workload: str, setup: Setup) -> None:

@@ -3,6 +3,7 @@
     python -m benchmarks.network [--workloads NAME...] [--torch-python PATH] [--horovod-python PATH]
 
 The rate is set so that the gradient's bytes need half of our step on loopback, or all of it. Times are in ms.
+`model` is what `benchmarks.scaling` predicts from the step on loopback.
 """
 
 import argparse
@@ -11,41 +12,49 @@ import statistics
 from benchmarks import workloads
 from benchmarks.link import Link
 from benchmarks.race import Contender, best_of_each_kind, ratios, spread, started
+from benchmarks.scaling import Traffic, step_seconds
 from benchmarks.shapes import SHAPES
 from benchmarks.speed import add_peer_options, two_worker_peers
+from virtualflow.plan.mapping import Mapping
 
 LINKS = {
     "loopback": (0, 0),
     "half a step": (0.5, 0),
     "a whole step": (1, 0),
     "half a step, 3 ms": (0.5, 0.003),
+    "four steps": (4, 0),
 }
 """The wire's time as a share of a step, and the delay."""
 
 
 def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
     nodes, size = options.virtual_nodes, 4 * workloads.MODELS[workload]().count_params()
-    ours = Contender("ours", ["--cores", 1, "--virtual-nodes", nodes], 2, "tensorflow")
-    contenders = [ours, *([] if options.alone else two_worker_peers(nodes, options))]
-    results: dict[str, list[list[dict[str, float]]]] = {name: [[] for _ in contenders] for name in LINKS}
+    mapping = Mapping.even(nodes, options.workers)
+    traffic = Traffic.of(mapping)
+    sent = size * traffic.mean * options.workers / 2  # All share one queue, which has the rate of two directions.
+    ours = Contender("ours", ["--cores", 1, "--virtual-nodes", nodes, "--even"], options.workers, "tensorflow")
+    peers = two_worker_peers(nodes, options) if options.workers == 2 and not options.alone else []
+    contenders, links = [ours, *peers], {name: LINKS[name] for name in ("loopback", *options.links)}
+    results: dict[str, list[list[dict[str, float]]]] = {name: [[] for _ in contenders] for name in links}
     link.shape(None)
-    with started(workload, contenders):
-        step = statistics.median(ours.take_turn()["step_seconds"] for _ in range(3))
+    with started(workload, contenders, warm_ups=2):
+        step = statistics.median(ours.take_turn()["step_seconds"] for _ in range(5))
         for _ in range(options.rounds):
-            for name, (share, delay) in LINKS.items():
-                link.shape(share and size / (share * step), delay)
+            for name, (share, delay) in links.items():
+                link.shape(share and sent / (share * step), delay)
                 for contender, kept in zip(contenders, results[name], strict=True):
                     kept.append(contender.take_turn())
         link.shape(None)
     unshaped = [result["step_seconds"] for result in results["loopback"][0]]
-    for name, (share, _) in LINKS.items():
+    for name, (share, delay) in links.items():
         for contender, kept in zip(contenders, results[name], strict=True):
             contender.results = kept
         cells = [f"{workload}, {name}", f"ours {spread(ours.values(), 1000)}"]
         if wire := share * step:
             hidden = [1 - (shaped - plain) / wire for shaped, plain in zip(ours.values(), unshaped, strict=True)]
-            cells += [f"{size / wire / 1e6:.0f} MB/s", f"hidden {spread(hidden, 100)}%"]
-        for peer in best_of_each_kind(contenders[1:]).values():
+            model = step_seconds(statistics.median(unshaped), max(mapping.counts), wire, traffic.rounds * delay)
+            cells += [f"model {1000 * model:.0f}", f"{sent / wire / 1e6:.0f} MB/s", f"hidden {spread(hidden, 100)}%"]
+        for peer in best_of_each_kind(peers).values():
             cells.append(f"{peer.kind} {1000 * peer.median:.0f}, ours over it {spread(ratios(ours, peer))}")
         print(*cells, sep=" | ", flush=True)
 
@@ -56,6 +65,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=["mlp-3m", "transformer"])
     parser.add_argument("--virtual-nodes", type=int, default=2)
+    parser.add_argument("--workers", type=int, default=2, help="more than two run without peers")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS)[1:4], metavar="NAME")
     parser.add_argument("--alone", action="store_true", help="without peers")
     add_peer_options(parser)
     arguments = parser.parse_args()
