@@ -69,6 +69,9 @@ class _Steps:
     def begin(self, group: Group) -> None:
         pass
 
+    def stride(self) -> int:
+        return 0
+
     @property
     def done(self) -> bool:
         return self.bookmark >= self._steps

@@ -138,6 +138,9 @@ class Task(Protocol):
         If `Interrupted` passes through, the tick is run again in another group, or skipped by loading newer state.
         """
 
+    def stride(self) -> int:
+        """After an `advance` in a group of one, it may run more ticks at once, short of the last. Returns how many."""
+
     @property
     def done(self) -> bool:
         """A function of `parts` alone."""

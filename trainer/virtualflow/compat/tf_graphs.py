@@ -1,6 +1,6 @@
 """Looking into TensorFlow's traced graphs, changing them, and calling them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -77,6 +77,13 @@ def inlined(traced: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
             node.attr["dtype"].type = tf.int32.as_datatype_enum
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0))
     return list(tf.import_graph_def(definition, names, [output.name for output in traced.graph.outputs], name=""))
+
+
+def never_inlined(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> Any:
+    """Traces it. Assumes that TensorFlow leaves a call of a function with this attribute as it is."""
+    marked = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+    with tf.init_scope():
+        return marked.get_concrete_function(*specs)
 
 
 def run_after(operation: tf.Operation, earlier: tf.Operation) -> None:

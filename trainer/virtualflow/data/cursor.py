@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from virtualflow import runtime
 from virtualflow.codec import Tree
-from virtualflow.step.batch import Batch, Moment, Source
+from virtualflow.data.indexed import Indexed
+from virtualflow.step.batch import Batch, Leaves, Moment, Source
 from virtualflow.step.streams import globals_kept
 
 _NO_NODES = range(0)
@@ -63,6 +64,15 @@ class DataCursor:
         turn, index = self._at[role]
         self._reached[role] = turn, index + 1
         return self.sources[role].read(turn, index, nodes)
+
+    def peek(self, role: str, most: int) -> Leaves | None:
+        """The next batches along a new first axis, if reading them changes nothing. See `skip`."""
+        source = self.sources[role]
+        return source.read_many(*self._at[role], most) if isinstance(source, Indexed) else None
+
+    def skip(self, role: str, count: int) -> None:
+        turn, index = self._at[role]
+        self._at[role] = self._reached[role] = turn, index + count
 
     def consume(self, role: str) -> bool:
         """Moves past the batch just read, and tells whether it was the last of its turn."""

@@ -67,6 +67,17 @@ class Indexed:
         self._fetched = current | self._fetch(*following, nodes)
         return Batch(len(indexes), lambda node: current[turn, index, node].result(), lambda: self._checksum)
 
+    def read_many(self, turn: int, index: int, most: int) -> Leaves | None:
+        """Batches along a new first axis, short of the turn's last. None unless they are plain arrays in memory."""
+        count = min(most, (self.batches or 0) - 1 - index)
+        if not self._table.in_memory or count < 2:
+            return None
+        indexes = np.concatenate([self._indexes(turn, each) for each in range(index, index + count)])
+        leaves = self._table.take(indexes, self._stream)
+        if any(leaf.dtype.kind == "O" for leaf in leaves):
+            return None
+        return [leaf.reshape(count, self.batch_size, *leaf.shape[1:]) for leaf in leaves]
+
     def ends_after(self, index: int) -> bool:
         for future in self._fetched.values():
             future.exception()

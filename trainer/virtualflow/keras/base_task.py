@@ -214,6 +214,9 @@ class KerasTask:
         for _, state in self._objects:
             state.give_up_pending()
 
+    def stride(self) -> int:
+        return 0
+
     def missed_hooks(self) -> list[tuple[Any, ...]]:
         """The callback hooks, with arguments, that began the fit, epoch or test which a newcomer enters midway."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from virtualflow.codec import Tree
 from virtualflow.compat.keras_callbacks import set_batch_count
 from virtualflow.errors import FatalError
 from virtualflow.keras.callback_files import LoggedRows, SavedModels, files
-from virtualflow.keras.display import display
+from virtualflow.keras.display import Lines, display
 from virtualflow.keras.state import optimizers_of
 from virtualflow.objects.object_state import ObjectState
 from virtualflow.task import Group
@@ -57,6 +57,14 @@ def _trained_variables(model: keras.Model) -> set[int]:
     return {*map(id, (*model.variables, *slots, *(v for metric in model.metrics for v in metric.variables)))}
 
 
+def _watches_steps(callback: keras.callbacks.Callback) -> bool:
+    hooks = (f"on_{span}_{edge}" for span in ("batch", "train_batch") for edge in ("begin", "end"))
+    return type(callback) not in (keras.callbacks.ProgbarLogger, Lines) and any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for hook in hooks
+    )
+
+
 def _warn_unless_backed_up() -> None:
     """A job's checkpoints do the work of `BackupAndRestore`, and restore far more than it would."""
     job = runtime.current()
@@ -85,6 +93,8 @@ class Callbacks:
         self.stateful: list[keras.callbacks.Callback] = []
         self._on_chief: list[_OnChief] = []
         self._writers: list[SavedModels | LoggedRows] = []
+        self.watch_steps = any(map(_watches_steps, given))
+        """Whether any must see the model before or after each training step."""
         self._all = [self._adopt(callback, model, {"verbose": verbose, **params}) for callback in given]
 
     def _adopt(self, callback: keras.callbacks.Callback, model: keras.Model, params: dict[str, Any]) -> Any:
@@ -121,6 +131,11 @@ class Callbacks:
             call(hook, *arguments)
         if hook in ("on_train_batch_begin", "on_test_batch_begin"):
             self._batches[hook.split("_")[1]] += 1
+
+    def pass_steps(self, count: int, last: int, logs: dict[str, Any]) -> None:
+        """In place of the hooks of training steps that nobody watches. A display hears of the last."""
+        self._batches["train"] += count
+        self.call("on_train_batch_end", last, logs)
 
     def start_files(self) -> None:
         for writer in self._writers:

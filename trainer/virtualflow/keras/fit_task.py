@@ -168,6 +168,9 @@ class FitTask(KerasTask):
         else:
             self._vote(group)
 
+    def stride(self) -> int:
+        return self._train.stride(self._step) if self._period == "train" else 0
+
     def _end_training(self) -> None:
         self._logs = dict(self._train.logs)
         if len(self.loops) > 1 and self._schedule.validates(self._epoch):

@@ -1,6 +1,8 @@
 """The loop over batches, with their callbacks: an epoch of training, an evaluation or a prediction."""
 
 import math
+import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -15,10 +17,16 @@ from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.out_of_memory import node_sample, out_of_memory
 from virtualflow.step.batch import Batch
-from virtualflow.step.compiled import Logs, Proceed
+from virtualflow.step.compiled import CompiledStep, Logs, Proceed
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.streams import Stream
 from virtualflow.task import MAX_WORD, Group
+
+QUICK_SECONDS = 0.003
+QUICK_STEPS_FIRST = 200
+"""A stride takes a moment to trace, so a call must first have made this many quick steps."""
+MOST_STRIDING_NODES = 32
+STRIDE_SECONDS = 0.05
 
 
 class Step(Protocol):
@@ -87,6 +95,8 @@ class StepLoop:
         self.logs: dict[str, Any] = {}
         self.on_batch: Callable[[Batch], object] = lambda batch: None
         self._announced = False
+        self._quick_steps = 0
+        self._stride_steps = 8
         self.stop_flag = False
 
     @property
@@ -149,6 +159,7 @@ class StepLoop:
 
         checksum = batch.released_checksum if group.releases_differ and batch.released_checksum else batch.checksum
         words = [int(stopping), checksum() & MAX_WORD if group.size > 1 else 0]
+        started = time.perf_counter()
         try:
             logs = self.step.run(group, batch, self._stream.at(self.steps), words, proceed)
         except tf.errors.ResourceExhaustedError as error:
@@ -159,12 +170,8 @@ class StepLoop:
                 self._announce()  # Members that had not voted to stop ran these callbacks, and all must agree.
             self._announced, self.stop_flag, self.index = False, True, 0
             return True
-        if _has_non_finite_loss(logs) and not _has_non_finite_loss(self.logs):
-            self.non_finite_step = self.steps + 1
-        self._announced, self.logs = False, logs
-        self.index += 1
-        self.steps += 1
-        self.examples += batch.rows
+        self._quick_steps += time.perf_counter() - started < QUICK_SECONDS
+        self._count_step(logs, batch.rows)
         self._callbacks.call(f"on_{self.role}_batch_end", self.index - 1, dict(logs))
         if ran_out and self._limit and self.index < self._limit:
             warnings.warn(f"The data ran out after {self.index} of {self._limit} steps. Use .repeat().", stacklevel=1)
@@ -172,6 +179,34 @@ class StepLoop:
         if ended:
             self.index = 0
         return ended
+
+    def stride(self, step: CompiledStep) -> int:
+        """Runs many quick steps in one call, if nobody would notice, and returns how many. None ends an epoch."""
+        if self._callbacks.watch_steps or self._announced or self.stop_flag or not self.index:
+            return 0
+        if self._quick_steps < QUICK_STEPS_FIRST or self._virtual_nodes > MOST_STRIDING_NODES:
+            return 0
+        most = min(self._stride_steps, (self._limit or sys.maxsize) - 1 - self.index)
+        if not (leaves := self._cursor.peek(self.role, most)):
+            return 0
+        count, started = len(leaves[0]), time.perf_counter()
+        if (logs := step.run_many(leaves, [self._stream.at(self.steps + ahead) for ahead in range(count)])) is None:
+            self._quick_steps = -sys.maxsize
+            return 0
+        self._stride_steps = max(2, int(count * STRIDE_SECONDS / (time.perf_counter() - started)))
+        for values in zip(*logs.values(), strict=True) if logs else [()] * count:
+            self._count_step(dict(zip(logs, values, strict=True)), self._source.batch_size)
+        self._cursor.skip(self.role, count)
+        self._callbacks.pass_steps(count, self.index - 1, dict(self.logs))
+        return count
+
+    def _count_step(self, logs: Logs, rows: int) -> None:
+        if _has_non_finite_loss(logs) and not _has_non_finite_loss(self.logs):
+            self.non_finite_step = self.steps + 1
+        self._announced, self.logs = False, logs
+        self.index += 1
+        self.steps += 1
+        self.examples += rows
 
     def _announce(self) -> None:
         if not self._announced:

@@ -20,7 +20,7 @@ from virtualflow.step import whole_batch
 from virtualflow.step.batch import Batch, Layout, gather
 from virtualflow.step.effects import Effects, metric_variables, unique
 from virtualflow.step.function import Function, trace
-from virtualflow.step.graphs import refuse_hidden_state
+from virtualflow.step.graphs import operation_types, refuse_hidden_state
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.node_scope import PLACE, NodeScope, Update
@@ -28,6 +28,7 @@ from virtualflow.step.packing import Packing
 from virtualflow.step.stages import UNCUT, Stages
 from virtualflow.step.streamed_update import StreamedUpdate
 from virtualflow.step.streams import Stream
+from virtualflow.step.strides import NOTICEABLE, Stride
 from virtualflow.step.substitutes import substituted
 from virtualflow.step.sums import Sums
 from virtualflow.step.update import Scattered, apply_update, dense_rows, summands, summed_gradients
@@ -53,7 +54,11 @@ def node_inputs(batch: Batch, stream: Stream, virtual_nodes: int, node: int) -> 
     rows = len(node_examples(batch.rows, virtual_nodes, node))
     if not rows:
         return None
-    return [np.array([*stream.at(node).key(), rows, batch.rows, node], np.int64), *batch.node(node)]
+    return [np.array(_place(stream, node, rows, batch.rows), np.int64), *batch.node(node)]
+
+
+def _place(stream: Stream, node: int, rows: int, batch_rows: int) -> tuple[int, ...]:
+    return *stream.at(node).key(), rows, batch_rows, node
 
 
 def _joined(counts: Any, told: list[np.ndarray]) -> np.ndarray:
@@ -229,6 +234,32 @@ class CompiledStep:
             raise
         numbers, arrays = iter(scalars.numpy().tolist()), iter(others)
         return {name: next(numbers) if name in self._scalars else next(arrays).numpy() for name in self._names}
+
+    def run_many(self, leaves: Sequence[np.ndarray], streams: Sequence[Stream]) -> dict[str, list[float]] | None:
+        """On a worker that is alone: a step for each stream, and each batch along the leaves' first axis.
+
+        Returns None, having changed nothing, if they must run one by one.
+        """
+        size, stacks = leaves[0].shape[1], []
+        if not self._stride or size < self._virtual_nodes:
+            return None
+        for node in range(self._virtual_nodes):
+            rows = node_examples(size, self._virtual_nodes, node)
+            stacks.append(np.array([_place(stream, node, len(rows), size) for stream in streams], np.int64))
+            stacks += [leaf[:, rows.start : rows.stop] for leaf in leaves]
+        logs = self._stride(stacks)
+        return None if logs is None else dict(zip(self._scalars, logs.T.tolist(), strict=True))
+
+    @cached_property
+    def _stride(self) -> Stride | None:
+        (nodes, apply), *later = self._phases
+        if later or self._count or self._gather or self._compiler.gpu or self._stages:
+            return None
+        is_dense = len(nodes.packing.specs) == len(nodes.packing.members)
+        is_noticeable = any(NOTICEABLE & operation_types(graph) for graph in self.graphs)
+        if nodes.waves or self._names != self._scalars or is_noticeable or not is_dense:
+            return None
+        return Stride(partial(nodes.function, self._no_totals), apply, self._virtual_nodes, self.variables)
 
     def _piece(self, inputs: Sequence[Any] | None) -> list[np.ndarray] | None:
         return [np.asarray(tensor) for tensor in self._gather(*inputs)] if inputs and self._gather else None

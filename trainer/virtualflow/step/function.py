@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.compat.tf_context import function_config
-from virtualflow.compat.tf_graphs import call_with_captures
+from virtualflow.compat.tf_graphs import call_with_captures, never_inlined
 from virtualflow.step.mirrors import Copies, current_mirror
 
 T = TypeVar("T")
@@ -77,20 +77,21 @@ class Function:
         if not self._is_bare:
             return self._call_as_usual(flat, captures)
         try:
-            return list(
-                tf.raw_ops.StatefulPartitionedCall(
-                    args=flat + captures,
-                    Tout=self._types,
-                    f=self.traced,
-                    config_proto=self._config,
-                    executor_type=self._executor,
-                )
-            )
+            return self._call_bare(flat + captures) if tf.executing_eagerly() else self._call_apart(flat + captures)
         except tf.errors.OpError as error:
             failure = error
         if self._pure:
             self._call_as_usual(flat, captures)  # It then fails with the line of the user's code in the message.
         raise failure
+
+    def _call_bare(self, inputs: Sequence[Any], traced: Any = None) -> list[tf.Tensor]:
+        settings = {"Tout": self._types, "config_proto": self._config, "executor_type": self._executor}
+        return list(tf.raw_ops.StatefulPartitionedCall(args=inputs, f=traced or self.traced, **settings))
+
+    def _call_apart(self, inputs: Sequence[Any]) -> list[tf.Tensor]:
+        """From within a trace, it is optimised as in an eager call: by itself, and told no shapes."""
+        specs = [tf.TensorSpec(None, each.dtype) for each in inputs]
+        return self._call_bare(inputs, never_inlined(lambda *inputs: self._call_bare(inputs), specs))
 
     def _call_as_usual(self, flat: Sequence[Any], captures: list[tf.Tensor]) -> list[tf.Tensor]:
         inputs = [tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in flat]

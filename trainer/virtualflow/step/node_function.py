@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from virtualflow.compat.tf_graphs import inlined
 from virtualflow.step.function import Function, trace, trace_own
 from virtualflow.step.segments import cut
 from virtualflow.step.taps import TappedFunction
@@ -77,7 +78,7 @@ class NodeFunction:
         """Has these results go to the thread's listener as they are made. Call it before the first call."""
         self._waves = waves
         if waves and self._general:
-            self._general = TappedFunction(self.traced, self._specs, waves)
+            self._general = TappedFunction(self.traced, self.traced, self._specs, waves)
 
     @property
     def compiled(self) -> bool:
@@ -106,12 +107,18 @@ class NodeFunction:
         def virtual_node(*inputs: Any) -> Any:
             return self._finish(call_compiled if xla else call_plainly, lambda: self.traced(*inputs))
 
+        def in_line(*inputs: Any) -> Any:
+            """A tap cannot see into a call."""
+            flat = inlined(self.traced, tf.nest.flatten(inputs, expand_composites=True))
+            results = tf.nest.pack_sequence_as(self.traced.structured_outputs, flat, expand_composites=True)
+            return self._finish(call_plainly, lambda: results)
+
         specs = list(map(_exact_spec if xla else _spec_with_rows, arguments, self._specs))
         if not xla:  # Their lengths may vary with the examples' shapes.
             specs[: self._fixed] = self._specs[: self._fixed]
         traced = trace_own(virtual_node, specs)
         if self._waves and not xla:
-            return TappedFunction(traced, specs, self._waves, folds_shapes=True)
+            return TappedFunction(trace_own(in_line, specs), traced, specs, self._waves, folds_shapes=True)
         return Function(traced, pure=True, folds_shapes=not xla)
 
 

@@ -44,7 +44,9 @@ def current_listener() -> Listener | None:
 class TappedFunction:
     """The same graph runs whether or not anyone listens, so listening cannot change a bit."""
 
-    def __init__(self, traced: Any, specs: Sequence[Any], waves: Waves, folds_shapes: bool = False) -> None:
+    def __init__(self, traced: Any, original: Any, specs: Sequence[Any], waves: Waves, folds_shapes: bool = False) -> None:
+        """`original` computes the same as `traced`, and is run only to explain an error."""
+
         def tapped(ticket: tf.Tensor, *inputs: Any) -> Any:
             results = inlined(traced, tf.nest.flatten(inputs, expand_composites=True))
             taps = [tf.cond(ticket > 0, partial(_tap, ticket, wave, results), lambda: ticket) for wave in waves]
@@ -53,7 +55,7 @@ class TappedFunction:
 
         specs = [tf.TensorSpec([], tf.int32), *specs]  # A GPU keeps this type in the host's memory.
         self._function = Function(trace_own(tapped, specs), pure=False, folds_shapes=folds_shapes)
-        self._original = Function(traced, pure=True, folds_shapes=folds_shapes)
+        self._original = Function(original, pure=True, folds_shapes=folds_shapes)
 
     def __call__(self, *arguments: Any) -> list[tf.Tensor]:
         ticket = 0

@@ -20,6 +20,7 @@ from virtualflow.worker.peers import Peers
 from virtualflow.worker.probe import Probe
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.resumption import make_checkpoint
+from virtualflow.worker.solo_group import SoloGroup
 from virtualflow.worker.standby import Standby
 from virtualflow.worker.state_machine import StateMachine
 from virtualflow_api.messages import IDLE_DEVICES, Formed, Pace, Remap
@@ -153,15 +154,19 @@ class ElasticLoop:
         group.stopwatch.start_tick()
         with self.formation.feed.recording(call, group, not self.formation.mixed) as recorded:
             call.task.advance(recorded)
-        call.tick += 1
-        self.reporter.ticks += 1
+        ticks = 1
+        if isinstance(recorded, SoloGroup) and not self.probe and not self.machine.life.has_news:
+            with group.stopwatch.timing("compute"):
+                ticks += call.task.stride()
+        call.tick += ticks
+        self.reporter.ticks += ticks
         self.reporter.note_progress()
         self.peers.release_state()
         if self.formation.mixed and isinstance(group, ConnectedGroup):
             self.formation.align(call, self.machine.life.membership, group)
         call.observe()
         progress = call.progress
-        times = group.stopwatch.keep_tick() if progress.step > steps else None
+        times = group.stopwatch.keep_tick(ticks) if progress.step > steps else None
         if isinstance(group, ConnectedGroup):
             if times and not group.releases_differ:
                 group.balancer.note(times, call.fingerprint)

@@ -38,4 +38,5 @@ class SoloGroup:
         task.begin(self)
         while not task.done:
             task.advance(self)
+            task.stride()
         return task.finish(self)

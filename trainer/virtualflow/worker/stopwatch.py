@@ -31,8 +31,9 @@ class Stopwatch:
     def start_tick(self) -> None:
         self._spent, self._started = dict.fromkeys(self._spent, 0.0), self._now()
 
-    def keep_tick(self) -> StepTimes:
-        self._steps.append(StepTimes(self._spent["compute"], self._spent["exchange"], self._now() - self._started))
+    def keep_tick(self, steps: int = 1) -> StepTimes:
+        seconds = self._spent["compute"], self._spent["exchange"], self._now() - self._started
+        self._steps.append(StepTimes(*(each / steps for each in seconds)))
         return self._steps[-1]
 
     def pace(self, number: int, virtual_nodes: int, lanes: int) -> Pace | None:

@@ -1,0 +1,76 @@
+"""Many steps of a small model in one call, for a worker that is alone.
+
+The loop calls the very functions that a single step calls, and TensorFlow is kept from merging or optimising them
+anew. So a stride gives the bits of its steps, which a trial confirms, and whether to take one may depend on timings.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from virtualflow.compat.tf_context import function_config
+from virtualflow.plan.tree import fold
+from virtualflow.step.function import Function, trace_own
+
+TRIAL_STEPS = 3
+NOTICEABLE = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "PrintV2"}
+"""Operations that would show the trial to the script."""
+
+Call = Callable[..., list[tf.Tensor]]
+
+
+def _unoptimised() -> bytes:
+    config = tf.compat.v1.ConfigProto.FromString(function_config())
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return bytes(config.SerializeToString())
+
+
+class Stride:
+    """Its inputs are `stacks`: each input of each virtual node in turn, with the steps along a new first axis."""
+
+    def __init__(self, node: Call, apply: Call, nodes: int, variables: Sequence[tf.Variable]) -> None:
+        """`apply` returns one vector of logs, and writes only `variables`."""
+        self._node, self._apply, self._nodes, self._variables = node, apply, nodes, variables
+        self._read = Function(trace_own(lambda: [variable.read_value() for variable in variables], []), pure=True)
+        self._loops: dict[tuple[Any, ...], Function | None] = {}
+        """By the shapes of a step's inputs. None if the trial has failed."""
+
+    def __call__(self, stacks: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Returns each step's logs, or None with nothing changed. Single steps then meet any error, and explain it."""
+        before, shapes = self._read(), tuple(stack.shape[1:] for stack in stacks)
+        try:
+            if shapes not in self._loops:
+                self._loops[shapes] = self._tried_loop([stack[:TRIAL_STEPS] for stack in stacks])
+            return np.asarray(loop(*stacks)[0]) if (loop := self._loops[shapes]) else None
+        except tf.errors.OpError:
+            self._restore(before)
+            return None
+
+    def _step(self, inputs: Sequence[Any]) -> tf.Tensor:
+        width = len(inputs) // self._nodes
+        each = ((range(n, n + 1), self._node(*inputs[n * width : (n + 1) * width])) for n in range(self._nodes))
+        [(_, sums)] = fold(each, self._nodes, lambda left, right: list(map(tf.add, left, right)))
+        return self._apply(*sums)[0]
+
+    def _steps(self, *stacks: tf.Tensor) -> tf.Tensor:
+        def turn(index: tf.Tensor, logs: tf.TensorArray) -> Any:
+            return index + 1, logs.write(index, self._step([tf.gather(stack, index) for stack in stacks]))
+
+        count = tf.shape(stacks[0])[0]
+        start = 0, tf.TensorArray(tf.float64, count)
+        return tf.while_loop(lambda index, _: index < count, turn, start, parallel_iterations=1)[1].stack()
+
+    def _tried_loop(self, stacks: Sequence[np.ndarray]) -> Function | None:
+        specs = [tf.TensorSpec([None, *stack.shape[1:]], stack.dtype) for stack in stacks]
+        loop = Function(trace_own(self._steps, specs), pure=False, config=_unoptimised())
+        before, outcomes = self._read(), []
+        for run in (lambda: loop(*stacks)[0], lambda: [self._step(inputs) for inputs in zip(*stacks, strict=True)]):
+            outcomes.append([np.asarray(value).tobytes() for value in (run(), *self._read())])
+            self._restore(before)
+        return loop if outcomes[0] == outcomes[1] else None
+
+    def _restore(self, values: Sequence[tf.Tensor]) -> None:
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.assign(value)
