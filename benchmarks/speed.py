@@ -41,7 +41,7 @@ def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> No
     if workload.startswith("mlp"):
         contenders.append(Contender("exact=False", [*pinned, "--virtual-nodes", virtual_nodes, "--inexact", "--xla"]))
     if workload == "tiny":
-        contenders.append(Contender("steps_per_execution=32", [*pinned, "--xla", "--steps-per-execution", 32]))
+        contenders.insert(0, Contender("steps_per_execution=32", [*pinned, "--xla", "--steps-per-execution", 32]))
     show(f"{workload}, {cores} core(s), V = {virtual_nodes}", workload, contenders, rounds)
 
 

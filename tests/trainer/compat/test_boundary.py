@@ -17,6 +17,7 @@ PRIVATE_MODULE = re.compile(
 PRIVATE_NAME = re.compile(r"_[a-zA-Z]\w*")
 NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_make", "_fields"}
 PUBLIC_IN_PYTHON = {"os._exit"}
+FUNCTION_ATTRIBUTES = {"_noinline"}  # They name nothing in Python, so only their own tests can check them.
 LOOK_UPS = {"getattr", "hasattr", "setattr", "delattr", "replaced", "get", "pop", "setdefault"}
 
 
@@ -159,7 +160,7 @@ def test_the_version_check_lists_exactly_the_private_names_that_compat_uses():
     for path, tree in modules().items():
         if path.parent == COMPAT and path.name.startswith(("keras_", "tf_")):
             texts = (node.value for node in ast.walk(tree) if isinstance(getattr(node, "value", None), str))
-            used |= private_names(tree) | set(filter(PRIVATE_NAME.fullmatch, texts))
+            used |= private_names(tree) | set(filter(PRIVATE_NAME.fullmatch, texts)) - FUNCTION_ATTRIBUTES
     in_modules = {name for name in used if name.startswith(("keras.", "tensorflow."))} - tables.keys()
 
     assert in_modules - listed == set()

@@ -1,4 +1,5 @@
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from virtualflow.compat import tf_graphs
 
@@ -95,3 +96,14 @@ def test_an_operation_can_be_made_to_wait_for_a_later_one_and_only_effects_have_
     operations = {operation.type: operation for operation in trace(traced, tf.TensorSpec([])).graph.get_operations()}
     assert operations["Cos"] in operations["Sin"].control_inputs
     assert [kind for kind, each in operations.items() if tf_graphs.has_own_order(each)] == ["AssignVariableOp"]
+
+
+def test_a_function_that_is_never_inlined_is_still_a_call_when_its_caller_runs():
+    inner = tf_graphs.never_inlined(tf.sin, [tf.TensorSpec(None)])
+    outer = trace(lambda x: inner(x), tf.TensorSpec([]))
+    tf.summary.trace_on()
+    outer(1.0)
+    [graphs, *_] = context.export_run_metadata().function_graphs
+    tf.summary.trace_off()
+    kinds = {node.op for graph in graphs.partition_graphs for node in graph.node}
+    assert "PartitionedCall" in kinds and "Sin" not in kinds

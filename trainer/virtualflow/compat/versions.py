@@ -13,16 +13,20 @@ PRIVATE_NAMES = {
     "tensorflow.compiler.tf2xla.python.xla": "optimization_barrier",
     "tensorflow.python.eager.context": "context Context.config Context.function_call_options",
     "tensorflow.python.eager.core": "_NotOkStatusException _status_to_exception",
+    "tensorflow.python.eager.execute": "execute",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
     "tensorflow.python.framework.config": "disable_op_determinism",
     "tensorflow.python.framework.random_seed": "_graph_to_seed_dict _graph_to_seed_dict.get",
     "tensorflow.python.ops.gen_image_ops": "sample_distorted_bounding_box_v2",
+    "tensorflow.python.ops.gen_math_ops": "mat_mul",
     "tensorflow.python.ops.gen_random_ops": "random_uniform random_uniform_int random_standard_normal "
     "truncated_normal random_shuffle multinomial random_gamma random_poisson_v2",
     "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",
     "tensorflow.python.ops.nn_ops": "_sparse_softmax_cross_entropy_with_rank_2_logits",
     "tensorflow.python.ops.script_ops": "_py_funcs _py_funcs.get",
-    "tensorflow": "Operation._set_device data.Dataset._inputs data.Dataset._functions data.Dataset._flat_structure "
+    "tensorflow.python.util._pywrap_util_port": "IsMklEnabled",
+    "tensorflow": "Operation._set_device Operation._add_control_input Operation._is_stateful Graph._create_op_internal "
+    "data.Dataset._inputs data.Dataset._functions data.Dataset._flat_structure "
     "raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
     "keras": "Model._flatten_layers Model._get_own_metrics Model._compute_loss Model._flatten_metrics_in_order "
     "Variable._initialize Optimizer._all_reduce_sum_gradients Optimizer._distributed_tf_update_step",

@@ -44,7 +44,9 @@ def current_listener() -> Listener | None:
 class TappedFunction:
     """The same graph runs whether or not anyone listens, so listening cannot change a bit."""
 
-    def __init__(self, traced: Any, original: Any, specs: Sequence[Any], waves: Waves, folds_shapes: bool = False) -> None:
+    def __init__(
+        self, traced: Any, original: Any, specs: Sequence[Any], waves: Waves, folds_shapes: bool = False
+    ) -> None:
         """`original` computes the same as `traced`, and is run only to explain an error."""
 
         def tapped(ticket: tf.Tensor, *inputs: Any) -> Any:
