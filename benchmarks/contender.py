@@ -43,6 +43,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
 
     import virtualflow as vf  # Also for stock Keras, which would not find a GPU with TensorFlow 2.21.0.
     from benchmarks import mirrored, workloads
+    from virtualflow import runtime
 
     if options.ports:
         cluster = {"worker": [f"127.0.0.1:{port}" for port in options.ports]}
@@ -81,6 +82,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
             turns.result["digest"] = vf.digest(model)
 
     def end_step(batch: int, logs: object) -> None:
+        if (worker := options.virtual_nodes and runtime.current().worker) and not worker.machine.life.in_group:
+            return  # It is catching up, with steps that the group made earlier.
         log_step(options.folder, int(model.optimizer.iterations))
         if (options.folder / "stop").exists():
             started = time.perf_counter()

@@ -44,6 +44,13 @@ def time_lost(folder: Path, step: int, settling: int = SETTLING_STEPS) -> float:
     return ends[settled] - ends[step] - settling * usual
 
 
+def time_lost_before(folder: Path, asked: int, joined: int) -> float:
+    """While a newcomer starts and catches up, which takes the member's processor time and the machine's memory."""
+    ends = step_ends(folder)
+    usual = statistics.median(ends[step + 1] - ends[step] for step in range(asked - USUAL_STEPS, asked))
+    return ends[joined] - ends[asked] - (joined - asked) * usual
+
+
 def stock_restarts(workload: str, rounds: int) -> tuple[list[float], list[float]]:
     """What one Keras process loses by saving, exiting and starting again, and the part of it that is `save_weights`."""
     lost, saving, step = [], [], 0
@@ -71,10 +78,15 @@ def resizes(workload: str, engine: str, rounds: int) -> dict[str, list[float]]:
         job = ours.job
 
         def resize(kind: str, workers: int, without: list[int]) -> None:
+            asked = max(step_ends(folder))
             job.folder.patch(replicas=workers)
-            lost[kind].append(time_lost(folder, job.wait_training(workers, without, steps=1).resizes[-1].step))
+            step = job.wait_training(workers, without, steps=1).resizes[-1].step
+            lost[kind].append(time_lost(folder, step))
+            if kind == "grow":
+                lost["before a grow"].append(time_lost_before(folder, asked, step))
 
         job.wait_training(1)
+        await_step(folder, SETTLING_STEPS + USUAL_STEPS)
         for _ in range(rounds):
             resize("grow", 2, [])
             resize("shrink", 1, [])
@@ -138,7 +150,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=["resizes", "checkpoints"], default=["resizes", "checkpoints"])
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=["cnn", "transformer", "mlp-5m", "mlp-50m"])
-    parser.add_argument("--engines", nargs="+", default=["tensorflow", "zeromq"])
+    parser.add_argument("--engines", nargs="+", default=["tensorflow"])
     parser.add_argument("--horovod-python", help="a Python that has Horovod, built with Gloo and TensorFlow")
     options = parser.parse_args()
 

@@ -26,6 +26,7 @@ SHAPES = {
     "all-conv": Shape((28, 28, 1), 384, 6),
     "wide-cnn": Shape((96, 96, 1), 256, 2),
     "transformer": Shape((64,), 64, 6, tokens=2000),
+    "deep-transformer": Shape((64,), 32, 4, tokens=2000),
     "sleeping": Shape((16,), 32, 4),
     "mlp-3m": Shape((512,), 256, 8),
     "mlp-5m": Shape((512,), 256, 8),

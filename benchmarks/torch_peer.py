@@ -23,8 +23,8 @@ def layers_of(workload: str) -> list[nn.Module]:
         for before, after in ((1, 32), (32, 64)):
             layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
         return [*layers, nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Dropout(0.3), nn.Linear(128, 10)]
-    if workload == "transformer":
-        blocks = [nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True) for _ in range(2)]
+    if depth := {"transformer": 2, "deep-transformer": 8}.get(workload):
+        blocks = [nn.TransformerEncoderLayer(128, 4, 512, dropout=0, batch_first=True) for _ in range(depth)]
         for block in blocks:
             block.self_attn.dropout = 0.1
         return [nn.Embedding(2000, 128), *blocks, Apply(lambda x: x.mean(1)), nn.Linear(128, 10)]

@@ -31,10 +31,10 @@ def cnn(side: int, filters: tuple[int, ...], head: Callable[[], layers.Layer]) -
     return model
 
 
-def transformer() -> keras.Model:
+def transformer(depth: int) -> keras.Model:
     tokens = keras.Input((64,), dtype="int32")
     hidden = layers.Embedding(2000, 128)(tokens)
-    for _ in range(2):
+    for _ in range(depth):
         attended = layers.MultiHeadAttention(4, 32, dropout=0.1)(hidden, hidden)
         hidden = layers.LayerNormalization()(hidden + attended)
         hidden = layers.LayerNormalization()(hidden + layers.Dense(128)(layers.Dense(512, activation="relu")(hidden)))
@@ -81,7 +81,8 @@ MODELS: dict[str, Callable[[], keras.Model]] = {
     "cnn": partial(cnn, 28, (32, 64), layers.Flatten),
     "all-conv": partial(cnn, 28, (32, 64), layers.GlobalAveragePooling2D),
     "wide-cnn": partial(cnn, 96, (32, 32, 32), layers.GlobalAveragePooling2D),
-    "transformer": transformer,
+    "transformer": partial(transformer, 2),
+    "deep-transformer": partial(transformer, 8),
     "sleeping": sleeping,
     "mlp-3m": partial(mlp, 576, 9),
     "mlp-5m": partial(mlp, 2048, 2),
