@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.shapes import SHAPES
@@ -37,6 +38,19 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def note_copies(path: Path) -> None:
+    """Writes there how many bytes of state this worker was last sent."""
+    from virtualflow import codec
+    from virtualflow.protocol.board_messages import CallState
+    from virtualflow.worker.call import Call
+
+    def load(call: Call, state: CallState, load: Callable[..., CallState] = Call.load) -> CallState:
+        path.write_text(str(sum(map(len, codec.to_frames(state.to_tree())))))
+        return load(call, state)
+
+    Call.load = load
+
+
 def train(options: argparse.Namespace, slot: int) -> None:
     import keras
     import tensorflow as tf
@@ -59,6 +73,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
         from virtualflow.plan.balancer import Balancer
         from virtualflow.step.lanes import Lanes
 
+        note_copies(options.folder / "copied")
         if options.even:
             Balancer.review = lambda self: False
         if options.one_in_flight:

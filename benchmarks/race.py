@@ -77,11 +77,11 @@ class Contender:
     def take_turn(self) -> dict[str, float]:
         self._turn += 1
         _signal(self.started, signal.SIGCONT)
-        sent = _loopback_bytes()
+        sent = loopback_bytes()
         for path in self.folder.glob("bell.*"):
             with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as bell:
                 bell.write(b"!")
-        return self.await_result() | {"bytes": (_loopback_bytes() - sent) / self.processes}
+        return self.await_result() | {"bytes": (loopback_bytes() - sent) / self.processes}
 
     def await_result(self) -> dict[str, float]:
         def look() -> list[Path] | None:
@@ -105,7 +105,7 @@ def _signal(processes: Sequence[subprocess.Popen[bytes]], number: int) -> None:
                 member.send_signal(number)
 
 
-def _loopback_bytes() -> int:
+def loopback_bytes() -> int:
     return psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
 

@@ -38,7 +38,7 @@ class Traffic:
 
 
 def step_seconds(work: float, nodes: int, wire: float, delay: float) -> float:
-    """`work` is a step with no wire. Sending starts with the last node's first wave, and its last wave is never hidden."""
+    """`work` is a step with no wire. Sending starts with the last node's first wave. Its last is never hidden."""
     hidden = work / nodes * BACKWARD_SHARE * (1 - 1 / WAVES)
     return work + max(wire - hidden, wire / WAVES) + delay
 

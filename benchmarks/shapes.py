@@ -31,8 +31,10 @@ SHAPES = {
     "mlp-3m": Shape((512,), 256, 8),
     "mlp-5m": Shape((512,), 256, 8),
     "mlp-25m": Shape((512,), 256, 2),
-    "mlp-100m": Shape((512,), 256, 2),
+    "mlp-25m-lora": Shape((512,), 256, 2),
+    "mlp-25m-head": Shape((512,), 256, 2),
     "mlp-50m": Shape((512,), 256, 2),
+    "mlp-100m": Shape((512,), 256, 2),
     "embedding": Shape((16,), 1024, 4, tokens=500_000),
     "embedding-sgd": Shape((16,), 1024, 16, tokens=500_000),
 }

@@ -46,6 +46,20 @@ def mlp(width: int, depth: int) -> keras.Model:
     return keras.Sequential([keras.Input((512,)), *hidden, layers.Dense(10)])
 
 
+def with_lora() -> keras.Model:
+    model = mlp(2048, 7)
+    for layer in model.layers[:-1]:
+        layer.enable_lora(8)
+    return model
+
+
+def with_frozen_backbone() -> keras.Model:
+    model = mlp(2048, 7)
+    for layer in model.layers[:-1]:
+        layer.trainable = False
+    return model
+
+
 def embedding() -> keras.Model:
     table = layers.Embedding(500_000, 64)
     head = [layers.Flatten(), layers.Dense(128, activation="relu"), layers.Dense(10)]
@@ -87,8 +101,10 @@ MODELS: dict[str, Callable[[], keras.Model]] = {
     "mlp-3m": partial(mlp, 576, 9),
     "mlp-5m": partial(mlp, 2048, 2),
     "mlp-25m": partial(mlp, 2048, 7),
-    "mlp-100m": partial(mlp, 4096, 7),
+    "mlp-25m-lora": with_lora,
+    "mlp-25m-head": with_frozen_backbone,
     "mlp-50m": partial(mlp, 4096, 4),
+    "mlp-100m": partial(mlp, 4096, 7),
     "embedding": embedding,
     "embedding-sgd": embedding,
 }

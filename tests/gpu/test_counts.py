@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.gpu_counts import count
+from benchmarks.gpu_counts import count, observe
 from benchmarks.shapes import SHAPES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("libraries")]
@@ -22,6 +22,13 @@ def test_the_hosts_waits_do_not_grow_with_virtual_nodes_gpus_or_variables(worklo
 def test_two_workers_exchange_three_million_weights_in_few_calls():
     counts = count("mlp-3m", "V=8, 2 workers")
     assert 0 < counts["NCCL calls"] <= 4 and counts["host waits"] <= 6
+
+
+def test_gradients_leave_while_the_backward_pass_still_launches_kernels():
+    order = observe("mlp-25m", "V=2, 2 workers", order=True)["order"]
+    assert [kind for kind, _ in order] == ["launch", "send", "launch", "send", "launch", "send", "launch"]
+    *early, last = (size for kind, size in order if kind == "send")
+    assert sum(early) > 1.5 * last
 
 
 def test_sgd_copies_an_embeddings_rows_and_not_its_table():
