@@ -41,7 +41,7 @@ class SimulatedHost:
         self.agent: AgentBackend | None = None
         self.slowdown = 1.0
 
-    def open_board(self, answer: Answerer) -> "SimulatedBoard":
+    def open_board(self, answer: Answerer, allocate: object) -> "SimulatedBoard":
         self.board = SimulatedBoard(self, answer)
         return self.board
 

@@ -18,6 +18,7 @@ from virtualflow.engines.connector import Engines
 from virtualflow.errors import FatalError
 from virtualflow.file_caches import own_cache
 from virtualflow.gpu import memory, usability
+from virtualflow.step import host_memory
 from virtualflow.step.lanes import Lanes
 from virtualflow.task import Task
 from virtualflow.worker.framework import Framework
@@ -108,7 +109,8 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     if worker:
         rename_cache_files(lambda name: own_cache(name, worker.config.id))
         lanes = _runtime.lanes
-        worker.start(Framework(lanes, Engines(worker, lanes), numerics.describe_devices(), numerics.describe))
+        engines, devices = Engines(worker, lanes), numerics.describe_devices()
+        worker.start(Framework(lanes, engines, devices, numerics.describe, allocate=host_memory.buffer))
 
 
 def is_chief() -> bool:

@@ -1,16 +1,16 @@
-"""Keeping gRPC's buffers in the process between transfers.
+"""Keeping the buffers of received messages in the process between transfers.
 
-glibc returns a free stretch of the heap to the kernel once it is twice the largest block freed so far. A bucket's
-copies add up to more than that, so each transfer would fault all its pages in again, and take half as long again.
+glibc returns a free stretch of the heap to the kernel once it is twice the largest block freed so far. A step's
+messages add up to more than that, so each would fault all its pages in again, and take half as long again.
 """
 
 import ctypes
 import os
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-# The highest values that glibc would reach by itself.
-_SETTINGS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20}
-_USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# The highest values that glibc would reach by itself. The pad keeps it from unmapping a thread's whole heaps.
+_SETTINGS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20, _M_TOP_PAD: 64 << 20}
+_USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_")
 
 
 def keep_freed_buffers() -> None:

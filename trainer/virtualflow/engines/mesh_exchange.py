@@ -1,6 +1,5 @@
 """The exchange through host memory. Each vector leaves as soon as it is made, and ZeroMQ's own thread moves it."""
 
-import ctypes
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +14,8 @@ from virtualflow.engines.flow import Flow, Stretch
 from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.errors import EngineError
 from virtualflow.plan.routes import Transfer
-from virtualflow.step.sums import HOST, constant, span
+from virtualflow.step.host_memory import unfilled
+from virtualflow.step.sums import span
 from virtualflow.task import Overlap
 from virtualflow.worker.mesh import Mesh
 
@@ -124,12 +124,11 @@ class _Arrival:
 
     def take(self, part: int, buffer: memoryview) -> None:
         if self._tensor is None:
-            with tf.device(HOST):
-                self._tensor = tf.raw_ops.Empty(shape=constant(self._length, dtype=tf.int32), dtype=self._dtype)
-        target = np.asarray(self._tensor).view(np.uint8)[part * PART_BYTES :][:PART_BYTES]
+            self._tensor, self._bytes = unfilled((self._length,), self._dtype)
+        target = self._bytes[part * PART_BYTES :][:PART_BYTES]
         if len(target) != len(buffer):
             raise EngineError("another member sent a vector of another length")
-        ctypes.memmove(target.ctypes.data, np.frombuffer(buffer, np.uint8).ctypes.data, len(target))
+        target[:] = np.frombuffer(buffer, np.uint8)
         self.parts -= 1
         if not self.parts:
             self._deliver(self._tensor)

@@ -17,6 +17,7 @@ import tensorflow as tf
 from virtualflow.codec import Tree
 from virtualflow.plan.mapping import Mapping
 from virtualflow.plan.tally import Tally, pairing
+from virtualflow.step.host_memory import as_tensor
 from virtualflow.step.mirrors import DeviceMirror, brought_to, current_mirror, use_mirror
 from virtualflow.step.sums import RepeatedRows, Rows, Sums, add
 from virtualflow.step.taps import listening
@@ -108,7 +109,7 @@ class Lanes:
 
     def from_tree(self, tree: Tree) -> Sums:
         kinds = {kind.__name__: kind for kind in (Rows, RepeatedRows)}
-        return [kinds[s[0]](*map(tf.constant, s[1:])) if isinstance(s, tuple) else tf.constant(s) for s in tree]
+        return [kinds[s[0]](*map(as_tensor, s[1:])) if isinstance(s, tuple) else as_tensor(s) for s in tree]
 
     def warm(self, work: Callable[[], object]) -> None:
         """Runs `work` once on each device."""

@@ -12,7 +12,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import zmq
 
 from virtualflow import codec
@@ -24,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Answerer = Callable[[Tree], Tree]
 """Returns None for "not yet", and is then asked again after each `refresh`."""
+Allocator = Callable[[int], memoryview]
 
 CHUNK_BYTES = 4 << 20
 QUEUED_CHUNKS = 4
@@ -32,7 +32,8 @@ POLL_MILLISECONDS = 10
 
 
 class _Answer:
-    def __init__(self) -> None:
+    def __init__(self, allocate: Allocator) -> None:
+        self._allocate = allocate
         self.frames: list[memoryview] = []
         self._chunks: deque[memoryview] = deque()
 
@@ -41,14 +42,14 @@ class _Answer:
         if self.frames:
             self._chunks.popleft()[:] = message
         else:
-            # Unlike a bytearray, this is not zeroed first, and gets huge pages.
-            self.frames = [np.empty(size, np.uint8).data for size in json.loads(bytes(message))]
+            self.frames = list(map(self._allocate, json.loads(bytes(message))))
             self._chunks += (f[at : at + CHUNK_BYTES] for f in self.frames for at in range(0, len(f), CHUNK_BYTES))
         return not self._chunks
 
 
 class Board:
-    def __init__(self, sockets: Sockets, answer: Answerer) -> None:
+    def __init__(self, sockets: Sockets, answer: Answerer, allocate: Allocator) -> None:
+        self._allocate = allocate
         self._sockets = sockets
         self._answer = answer
         self._server = sockets.bind(zmq.ROUTER, Port.BOARD)
@@ -69,7 +70,7 @@ class Board:
                 line.send(json.dumps(question).encode())
 
             # All at once, since each peer has a link of its own.
-            poller, answers = zmq.Poller(), {line: _Answer() for line in lines}
+            poller, answers = zmq.Poller(), {line: _Answer(self._allocate) for line in lines}
             for line in lines:
                 poller.register(line, zmq.POLLIN)
             while poller.sockets:

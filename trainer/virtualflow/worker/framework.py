@@ -102,3 +102,5 @@ class Framework:
     """Workers for which this is equal compute the same bits."""
     follow_bytes: int = 32 << 20
     """A newcomer copies a state of this size while the group trains on. For a smaller one, the group pauses."""
+    allocate: Callable[[int], memoryview] = lambda size: memoryview(bytearray(size))
+    """Gives so many bytes of host memory, into which a peer's answer is received."""

@@ -2,7 +2,7 @@
 
 from virtualflow.protocol import fingerprint
 from virtualflow.worker.agent import Agent, AgentBackend
-from virtualflow.worker.board import Answerer, Board
+from virtualflow.worker.board import Allocator, Answerer, Board
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.process import Process
 from virtualflow.worker.sockets import Sockets
@@ -25,8 +25,8 @@ class Host:
     def script(self) -> dict[str, str]:
         return self._script | fingerprint.of_modules()
 
-    def open_board(self, answer: Answerer) -> Board:
-        return Board(self.sockets, answer)
+    def open_board(self, answer: Answerer, allocate: Allocator) -> Board:
+        return Board(self.sockets, answer, allocate)
 
     def open_agent(self, backend: AgentBackend) -> None:
         Agent(self._listen, Port.AGENT, self._token, backend)

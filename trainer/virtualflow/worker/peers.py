@@ -56,6 +56,7 @@ class Peers:
         reporter: Reporter,
         feed: Feed,
         pace: Callable[[], Pace | None],
+        allocate: Callable[[int], memoryview],
     ) -> None:
         self.call: Call | None = None
         """The call that this worker is in, unless the job has finished it."""
@@ -67,7 +68,7 @@ class Peers:
         self._pace = pace
         self._feed = feed
         self._posts: dict[PostKey, Tree] = {}
-        self._board = host.open_board(self._answer)
+        self._board = host.open_board(self._answer, allocate)
         machine.listeners.append(self._board.refresh)
         feed.on_news = self._board.refresh
 

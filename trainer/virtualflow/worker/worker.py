@@ -106,7 +106,9 @@ class ElasticWorker:
         self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output.upload) if store else None
         self._resumption = resumption = Resumption(store, journal, reporter)
         self._feed = feed = Feed(config.id, framework, clock)
-        self._peers = peers = Peers(self.host, machine, journal, reporter, feed, lambda: self._loop.pace())
+        self._peers = peers = Peers(
+            self.host, machine, journal, reporter, feed, lambda: self._loop.pace(), framework.allocate
+        )
         self._standby = standby = Standby(clock, machine, peers, journal)
         follower = Follower(framework, clock, machine, peers)
         formation = Formation(
