@@ -22,6 +22,7 @@ from testbed.local_job import wait_for
 from virtualflow.plan.best_mapping import Speed, best_mapping
 
 VIRTUAL_NODES = 32
+SETTLING_STEPS = 30
 QUOTA, PERIOD = 40_000, 100_000
 
 
@@ -51,7 +52,7 @@ def workers(workload: str, rounds: int, engine: str) -> bool:
             Contender("even split", [*shared, "--unheld", 1, "--cgroups", *held[1:3], "--even"], 3, engine),
             Contender("balanced", [*shared, "--unheld", 1, "--cgroups", *held[3:]], 3, engine),
         ]
-        race(workload, contenders, rounds, warm_ups=3)
+        race(workload, contenders, rounds, warm_ups=-(-SETTLING_STEPS // SHAPES[workload].steps))
     fast, slow, *together = contenders
     print(f"fast alone {spread(fast.values(), 1000)} ms | slow alone {spread(slow.values(), 1000)} ms")
     for group in together:

@@ -1,12 +1,16 @@
 """The layout of Keras's `.weights.h5` files, and which paths it takes for remote."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
 import keras
 from keras.src.saving import saving_lib
 from keras.src.utils import file_utils
+
+from virtualflow.compat.patching import replaced
 
 
 class _RecordingStore(saving_lib.H5IOStore):
@@ -22,13 +26,19 @@ class _RecordingStore(saving_lib.H5IOStore):
         return self.groups.setdefault(path, {})
 
 
-def weights_file_groups(model: keras.Model, skipped: Iterable[object]) -> dict[str, dict[str, Any]]:
+def weights_file_groups(
+    model: keras.Model, skipped: Iterable[object], given: Sequence[tuple[keras.Layer, Mapping[str, Any]]] = ()
+) -> dict[str, dict[str, Any]]:
     """What `model.save_weights` would write, by HDF5 group and key, without the `skipped` optimizers and metrics.
 
-    Assumes that layers hand the store their variables themselves, so that nothing is copied.
+    The layers that are `given` a group are not asked for theirs. Assumes that layers hand the store their variables
+    themselves, so that nothing is copied.
     """
     store = _RecordingStore()
-    saving_lib._save_state(model, store, None, "", {id(item) for item in skipped})
+    with ExitStack() as stack:
+        for layer, entries in given:
+            stack.enter_context(replaced(layer, "save_own_variables", methodcaller("update", entries)))
+        saving_lib._save_state(model, store, None, "", {id(item) for item in skipped})
     return {path: group for path, group in store.groups.items() if group}
 
 
