@@ -6,7 +6,7 @@ from argparse import Namespace
 import virtualflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.frozen import FrozenFiles
+from virtualflow.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
 from virtualflow.checkpoint.store import AFTER_NAN, SUFFIX, checkpoint_names, read_newest
 from virtualflow.checkpoint.weights import are_finite, last_trained
 from virtualflow.codec import Tree
@@ -22,6 +22,8 @@ def main(arguments: Namespace) -> int:
     try:
         checkpoint = _read(arguments.source)
         export_weights(last_trained(checkpoint), arguments.output)
+    except Incomplete as error:
+        raise LocalError(f"{arguments.source} is not whole: {error}. {COPY_THEM}") from None
     except format.Corrupt as error:
         raise LocalError(f"{arguments.source} is damaged, or is no checkpoint: {error}") from None
     except (ValueError, ImportError) as error:

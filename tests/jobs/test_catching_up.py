@@ -44,7 +44,7 @@ def test_newcomers_catch_up_or_fall_back_and_frozen_weights_are_stored_once(loca
     job.kill(only := job.chief)
     job.wait_fired("copy")
     job.wait_training(2, without=[only])
-    assert "the group will pause" in job.log(3) and "resuming from" in job.log(3)
+    assert "no longer following" in job.log(3) and "resuming from" in job.log(3)
     status = job.finish()
 
     command = [sys.executable, SCRIPT, str(status.step // STEPS_PER_EPOCH)]

@@ -182,7 +182,7 @@ def test_a_missing_frozen_file_is_named_and_the_next_checkpoint_brings_it_back(t
     chief.write(with_frozen(1, 3))
     [path] = tmp_path.rglob("*.vfarray")
     path.unlink()
-    with pytest.raises(FatalError, match=f"frozen weights in .*{path.name} are missing"):
+    with pytest.raises(FatalError, match=f"frozen weights in .*{path.name} are missing.*Copy the folder frozen/"):
         newest(chief)
     chief.write(with_frozen(2, 3))
     assert frozen_values(chief) == [3]

@@ -7,6 +7,12 @@ from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.codec import Frozen, Tree
 
+COPY_THEM = "Copy the folder frozen/ along with the checkpoints."
+
+
+class Incomplete(format.Corrupt):
+    """The checkpoint itself is whole."""
+
 
 class FrozenFiles:
     """A file's name follows its contents, so that two writers cannot harm each other."""
@@ -32,12 +38,14 @@ class FrozenFiles:
         self._folder.remove(_file_name(name))
 
     def _read(self, name: str) -> Frozen:
+        url = f"{self._folder.url}/{_file_name(name)}"
         try:
             with self._folder.open(_file_name(name)) as file:
                 array = format.read(file.read())
-        except (FileNotFoundError, format.Corrupt):
-            url = f"{self._folder.url}/{_file_name(name)}"
-            raise format.Corrupt(f"its frozen weights in {url} are missing or damaged") from None
+        except FileNotFoundError:
+            raise Incomplete(f"its frozen weights in {url} are missing") from None
+        except format.Corrupt as error:
+            raise format.Corrupt(f"its frozen weights in {url} are damaged: {error}") from None
         return Frozen(name, array.shape, lambda: array)
 
 

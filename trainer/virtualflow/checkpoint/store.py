@@ -7,7 +7,7 @@ from virtualflow import codec
 from virtualflow.checkpoint import format, weights
 from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.frozen import FrozenFiles
+from virtualflow.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow_api.messages import Storage
@@ -94,6 +94,7 @@ def checkpoint_names(folder: Folder) -> list[str]:
 def read_newest(folder: Folder, warn: Callable[[str], None], among: Sequence[str] = ()) -> Tree:
     """Returns the newest checkpoint that is whole. `among` may narrow `checkpoint_names` down."""
     damaged: list[str] = []
+    incomplete = False
     for name in among or checkpoint_names(folder):
         try:
             with folder.open(name) as file:
@@ -106,10 +107,15 @@ def read_newest(folder: Folder, warn: Callable[[str], None], among: Sequence[str
             checkpoint = FrozenFiles(folder).get(format.read(data))
         except format.Corrupt as error:
             damaged.append(f"{name} ({error})")
+            incomplete |= isinstance(error, Incomplete)
             continue
         if damaged:
             warn(f"Using {name}, because newer checkpoints in {folder.url} are damaged: {', '.join(damaged)}.")
         return checkpoint
+    if incomplete:
+        raise FatalError(
+            f"No checkpoint in {folder.url} is whole: {', '.join(damaged)}. {COPY_THEM}", "CheckpointUnusable"
+        )
     raise FatalError(
         f"Every checkpoint in {folder.url} is damaged: {', '.join(damaged)}. Restore one, or move them away to start "
         "over.",

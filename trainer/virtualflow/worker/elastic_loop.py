@@ -155,7 +155,7 @@ class ElasticLoop:
         with self.formation.feed.recording(call, group, not self.formation.mixed) as recorded:
             call.task.advance(recorded)
         ticks = 1
-        if isinstance(recorded, SoloGroup) and not self.probe and not self.machine.life.has_news:
+        if isinstance(recorded, SoloGroup) and not self.probe:
             with group.stopwatch.timing("compute"):
                 ticks += call.task.stride()
         call.tick += ticks

@@ -31,14 +31,17 @@ from virtualflow.worker.call import Call
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.framework import Framework
 from virtualflow.worker.peers import Peers
+from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.state_machine import StateMachine
-from virtualflow_api.messages import Membership, Peer, State
+from virtualflow_api.messages import CATCHING_UP, Membership, Peer, State
 
 log = logging.getLogger(__name__)
 
 MAX_SOURCES = 4
 NOTICE_SECONDS = 0.05
 """The members get this long to hear of the tick at which they should all take a snapshot."""
+LONG_SECONDS = 15
+"""After this, the job's status explains the wait."""
 PATIENCE_SECONDS = 10
 PATIENCE_STEPS = 3
 GAINLESS_ANSWERS = 20
@@ -55,6 +58,7 @@ class Follower:
     clock: Clock
     machine: StateMachine
     peers: Peers
+    reporter: Reporter
 
     def __post_init__(self) -> None:
         self._sources: list[Peer] = []
@@ -63,6 +67,7 @@ class Follower:
         self._behind = 0
         """Results that its last source had besides."""
         self._patience: float = PATIENCE_SECONDS
+        self._began = math.inf
 
     def catch_up(self, call: Call) -> None:
         """Returns when it is at most a tick behind the group, or has given up, or a pause would be as short."""
@@ -84,7 +89,7 @@ class Follower:
                 if is_close:
                     return
             if gainless == GAINLESS_ANSWERS:
-                raise Interrupted("the group is as fast as this worker can follow")
+                raise Interrupted("it does not gain on the group")
         except Interrupted as cause:
             self._give_up(cause)
 
@@ -104,6 +109,7 @@ class Follower:
         """Runs the last ticks before the group stopped for it. Tells whether it then has a member's state."""
         self._sources = [source for source in self._sources if source in membership.peers]
         if not self._sources:
+            self.stop()
             return False
         try:
             [hello] = self.peers.fetch(self._sources[:1], PostKey("hello", membership.number, call.index))
@@ -122,11 +128,13 @@ class Follower:
             self.stop()
 
     def stop(self) -> None:
-        self._sources = []
+        if self._began < math.inf:
+            self.reporter.withdraw(CATCHING_UP)
+        self._sources, self._began = [], math.inf
         self._results.clear()
 
     def _give_up(self, cause: Interrupted) -> None:
-        log.info(f"the group will pause for this worker's copy of the state: {str(cause) or 'it has changed'}")
+        log.info(f"no longer following, and will get the state on joining: {str(cause) or 'the group has changed'}")
         self.stop()
 
     def _copy(self, call: Call) -> None:
@@ -138,6 +146,8 @@ class Follower:
         self._sources = (members[first:] + members[:first])[:MAX_SOURCES]
         if not self._sources:
             return
+        log.info("copying the state and catching up, while the group trains on")
+        self._began = self.clock.now()
         step = max((pace.step_seconds for pace in survey.paces), default=0)
         self._patience = max(PATIENCE_SECONDS, PATIENCE_STEPS * step)
         tick = survey.call.tick + 1 + (int(NOTICE_SECONDS / step) if step and len(self._sources) > 1 else 0)
@@ -178,6 +188,9 @@ class Follower:
         def hear() -> None:
             nonlocal heard, has_begun
             heard, has_begun = self.clock.now(), True
+            if heard - self._began > LONG_SECONDS:
+                me = self.machine.life.worker
+                self.reporter.warn(CATCHING_UP, f"Worker {me} is fetching the state, while the group trains on.")
 
         def check() -> None:
             life = self.machine.life

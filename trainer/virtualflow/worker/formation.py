@@ -4,6 +4,7 @@ Everyone posts a hello that says how far it is, and those that differ from the o
 Then the engine is formed anew, behind a barrier.
 """
 
+import logging
 from dataclasses import dataclass
 
 from virtualflow import codec
@@ -28,6 +29,8 @@ from virtualflow.worker.resumption import Resumption
 from virtualflow.worker.solo_group import SoloGroup
 from virtualflow.worker.state_machine import StateMachine
 from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership
+
+log = logging.getLogger(__name__)
 
 FormedGroup = SoloGroup | ConnectedGroup
 
@@ -136,9 +139,10 @@ class Formation:
 
     def _originate(self, call: Call) -> None:
         self.resumption.refresh()
-        # A standby may be further on than the checkpoint.
         if (saved := self.resumption.resume(call)) and saved.state.tick >= call.tick:
             call.load(saved.state)
+        elif saved:  # As a standby or a follower.
+            log.info(f"going on from this worker's own state at step {call.progress.step}, which is newer")
         if self.journal.has_finished(call.index):
             raise Interrupted
 

@@ -110,7 +110,7 @@ class ElasticWorker:
             self.host, machine, journal, reporter, feed, lambda: self._loop.pace(), framework.allocate
         )
         self._standby = standby = Standby(clock, machine, peers, journal)
-        follower = Follower(framework, clock, machine, peers)
+        follower = Follower(framework, clock, machine, peers, reporter)
         formation = Formation(
             config.virtual_nodes, framework, clock, machine, peers, journal, resumption, reporter, feed, follower
         )
