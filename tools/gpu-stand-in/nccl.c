@@ -143,7 +143,7 @@ static int advance(ncclComm_t comm, struct message *message) {
     int from = message->sending ? comm->rank : message->peer, to = message->sending ? message->peer : comm->rank;
     struct mailbox *box = &comm->board->mailboxes[from * comm->size + to];
     size_t size = message->size - message->done < CHUNK ? message->size - message->done : CHUNK;
-    if (!box->filled != message->sending) return 0;
+    if ((!box->filled) != message->sending) return 0;
     if (message->sending) {
         memcpy(box->chunk, message->address + message->done, size);
         box->message_size = message->size;
