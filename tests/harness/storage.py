@@ -1,9 +1,12 @@
-"""Fixtures for real storage: an S3 server, and a disk that fills up."""
+"""Fixtures for real storage: servers that speak as S3, GCS and Azure do, and disks that fill up or hang."""
 
+import base64
 import contextlib
 import json
 import shutil
+import socket
 import subprocess
+import sys
 import uuid
 
 import fsspec
@@ -11,6 +14,7 @@ import pytest
 
 from testbed.local_job import wait_for
 from testbed.ports import free_port
+from tests.harness.picky_proxy import PickyProxy
 
 
 @pytest.fixture(scope="session")
@@ -59,6 +63,107 @@ def s3_environment(tmp_path_factory):
 @pytest.fixture
 def s3_uri(s3_environment):
     return f"s3://training/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def picky_s3(s3_environment):
+    with PickyProxy(s3_environment["AWS_ENDPOINT_URL"]) as proxy:
+        proxy.environment = s3_environment | {"AWS_ENDPOINT_URL": proxy.url, "AWS_MAX_ATTEMPTS": "1"}
+        yield proxy
+        proxy.shutdown()
+
+
+@contextlib.contextmanager
+def emulator(command, home, environment, make_bucket):
+    with (home / "log").open("wb") as log, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        server = subprocess.Popen(command, cwd=home, stdout=log, stderr=log)
+        try:
+
+            def answers():
+                assert server.poll() is None, (home / "log").read_text()[-2000:]
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    return True
+
+            port = int(command[-1].rpartition("=")[2])
+            wait_for(answers, command[0])
+            make_bucket()
+            yield environment
+        finally:
+            server.kill()
+            server.wait()
+
+
+@pytest.fixture(scope="session")
+def gcs_environment(tmp_path_factory):
+    port = free_port()
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--default-bucket=training"]
+    environment = {
+        "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",
+        "FSSPEC_GCS_TOKEN": "anon",
+        "NO_GCE_CHECK": "true",
+    }
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        emulator(command, tmp_path_factory.mktemp("gcs"), environment, lambda: None),
+    ):
+        patch.setitem(fsspec.config.conf, "gcs", {"token": "anon"})  # The variable was read at fsspec's import.
+        yield environment
+
+
+@pytest.fixture(scope="session")
+def azure_environment(tmp_path_factory):
+    if not shutil.which("azurite-blob"):
+        pytest.skip("Azurite is not on PATH")
+    port, key = free_port(), base64.b64encode(uuid.uuid4().bytes).decode()
+    command = ["azurite-blob", "--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+    connection = f"DefaultEndpointsProtocol=http;AccountName=tester;AccountKey={key};"
+    environment = {
+        "AZURITE_ACCOUNTS": f"tester:{key}",
+        "AZURE_STORAGE_CONNECTION_STRING": f"{connection}BlobEndpoint=http://127.0.0.1:{port}/tester;",
+    }
+    command += ["--blobHost=127.0.0.1", f"--blobPort={port}"]
+    home = tmp_path_factory.mktemp("azure")
+    with emulator(command, home, environment, lambda: fsspec.filesystem("az").mkdir("training")):
+        yield environment
+
+
+@pytest.fixture
+def gcs_uri(gcs_environment):
+    return f"gs://training/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def azure_uri(azure_environment):
+    return f"az://training/{uuid.uuid4().hex}"
+
+
+class FreezingDisk:
+    """While it is frozen, a write to it waits in the kernel, as on a hard NFS mount whose server is away."""
+
+    def __init__(self, path):
+        self.path = path
+
+    @contextlib.contextmanager
+    def frozen(self):
+        subprocess.run(["fsfreeze", "--freeze", self.path], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["fsfreeze", "--unfreeze", self.path], check=True)
+
+
+@pytest.fixture
+def freezing_disk(tmp_path):
+    image, disk = tmp_path / "disk.img", tmp_path / "disk"
+    disk.mkdir()
+    script = 'truncate --size=64M "$0" && mkfs.ext4 -q "$0" && mount -o loop "$0" "$1"'
+    if subprocess.run(["sh", "-c", script, image, disk], capture_output=True).returncode:
+        pytest.skip("mounting a loop device needs root")
+    yield FreezingDisk(disk)
+    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.fixture

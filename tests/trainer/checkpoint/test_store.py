@@ -1,3 +1,4 @@
+import gc
 import io
 import json
 import zipfile
@@ -7,6 +8,7 @@ import pytest
 
 from virtualflow import codec
 from virtualflow.checkpoint import format
+from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.errors import FatalError
@@ -17,9 +19,9 @@ from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import Storage
 
 
-@pytest.fixture(params=["volume", "s3"])
+@pytest.fixture(params=["volume", "s3", "gcs", "azure"])
 def location(request, tmp_path):
-    return str(tmp_path) if request.param == "volume" else request.getfixturevalue("s3_uri")
+    return str(tmp_path) if request.param == "volume" else request.getfixturevalue(f"{request.param}_uri")
 
 
 def store(location, job="1", worker=0, **settings):
@@ -55,6 +57,8 @@ def test_a_write_that_breaks_off_leaves_nothing(location):
     with pytest.raises(ZeroDivisionError), folder.create("half") as file:
         file.write(b"half")
         raise ZeroDivisionError
+    del file
+    gc.collect()
 
     assert folder.names() == []
 
@@ -80,6 +84,43 @@ def test_a_later_job_resumes_with_the_earlier_ones_files_and_leaves_them_alone(l
     assert first.folder.open("output/logs/train.csv").read() == b"epoch 1\n"
     assert second.folder.open("output/logs/train.csv").read() == b"epoch 1\nepoch 2\n"
     assert newest(store(location, "2", resume="Never")) == 40
+
+
+def test_a_checkpoint_of_several_parts_comes_back_whole(location):
+    ours, weights = store(location), np.arange(15_000_000, dtype="int32")
+    ours.write(checkpoint(1) | {"parts": {"weights": weights}})
+    assert np.array_equal(read_newest(ours.origin() / "checkpoints", pytest.fail)["parts"]["weights"], weights)
+
+
+def test_stray_files_neither_stop_a_resume_nor_are_pruned(location):
+    first, second = (store(location, f"2030010{day}T000000Z-1234abcd", keep=2) for day in (1, 2))
+    store(location, "backup").write(checkpoint(5))
+    first.write(checkpoint(10))
+    copy = f"{checkpoint_names(first.folder / 'checkpoints')[0]}.bak"
+    strays = [(Folder(location), "README"), (first.folder, ".DS_Store"), (first.folder / "checkpoints", copy)]
+    for folder, name in strays:
+        with folder.create(name) as file:
+            file.write(b"stray")
+    if local := first.folder.local:
+        (local / "output").mkdir()
+        for parent in (local.parent, local / "checkpoints", local / "output"):
+            (parent / "latest").symlink_to("nowhere")
+        (local.parent / "loop").symlink_to("loop")
+    for tick in (20, 30):
+        first.write(checkpoint(tick))
+
+    assert newest(second) == 30 and not list(Output(second).path.iterdir())
+    assert all(name in folder.names() for folder, name in strays)
+
+
+def test_what_a_killed_writer_left_gives_way_on_a_full_volume(small_disk):
+    ours = store(str(small_disk), worker=1)
+    ours.write(checkpoint(10))
+    left = small_disk / "1/checkpoints/call-000000-tick-000000000099-worker-0.vfckpt.partial-0123abcd"
+    with pytest.raises(OSError, match="No space"):
+        left.write_bytes(bytes(3 << 20))
+    ours.write(checkpoint(20, size=100_000))
+    assert ticks(ours) == [20, 10] and not left.exists()
 
 
 def test_damage_falls_back_with_a_warning_and_stops_the_job_when_nothing_is_left(tmp_path):
@@ -123,7 +164,7 @@ def test_a_later_format_is_named_and_not_taken_for_damage():
 def test_the_trial_write_names_the_place(tmp_path):
     (tmp_path / "file").touch()
 
-    with pytest.raises(FatalError, match=f"cannot be written to {tmp_path}/file/1/checkpoints"):
+    with pytest.raises(FatalError, match=f"cannot be kept in {tmp_path}/file/1/checkpoints"):
         store(str(tmp_path / "file")).try_writing()
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import fsspec
 
 from virtualflow.checkpoint.direct_io import DirectFile
+from virtualflow.checkpoint.object_stores import S3_SCHEMES, Unfinished, options_for, unfinished_uploads
 
 PARTIAL = ".partial"
 _UNFINISHED = re.compile(rf"\{PARTIAL}-[0-9a-f]{{8}}$")
@@ -24,13 +25,15 @@ class Folder:
         if self.local:
             self._system, self._path = fsspec.filesystem("file"), str(self.local.absolute())
         else:
-            self._system, self._path = fsspec.core.url_to_fs(self.url, use_listings_cache=False)
+            self._system, self._path = fsspec.core.url_to_fs(self.url, use_listings_cache=False, **options_for(url))
 
     def __truediv__(self, name: str) -> "Folder":
         return Folder(f"{self.url}/{name}")
 
     def names(self) -> list[str]:
         try:
+            if self.local:
+                return sorted(os.listdir(self._path))
             return sorted(posixpath.basename(path.rstrip("/")) for path in self._system.ls(self._path, detail=False))
         except (FileNotFoundError, NotADirectoryError):
             return []
@@ -39,6 +42,15 @@ class Folder:
         """Every whole file below the folder, by its relative path."""
         paths = self._system.find(self._path)
         return [posixpath.relpath(path, self._path) for path in paths if not _UNFINISHED.search(path)]
+
+    def unfinished(self) -> Iterator[Unfinished]:
+        """Anywhere below the folder."""
+        if self.url.startswith(S3_SCHEMES):
+            yield from unfinished_uploads(self._system, self._path)
+        for path in self.local.rglob(f"*{PARTIAL}-*") if self.local else ():
+            with contextlib.suppress(FileNotFoundError):
+                if _UNFINISHED.search(path.name):
+                    yield Unfinished(path.name, path.stat().st_mtime, path.unlink)
 
     def open(self, name: str) -> io.BufferedIOBase:
         file: io.BufferedIOBase = self._system.open(f"{self._path}/{name}", "rb")
@@ -62,6 +74,8 @@ class Folder:
         except BaseException:
             with contextlib.suppress(Exception):
                 file.discard()
+            with contextlib.suppress(AttributeError):
+                file.closed = True  # Or it is closed when it is collected, and Azure's then commits what it has.
             raise
 
 

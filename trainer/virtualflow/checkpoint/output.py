@@ -1,5 +1,6 @@
 """`vf.output_dir()`: a folder on this machine whose files outlive the job."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -42,7 +43,7 @@ class Output:
         """Tries every file, and then raises the first error, with the file's name."""
         if self._stored.local:
             return
-        failures = []
+        failures: list[tuple[str, Exception]] = []
         with self._lock:
             for name in self._copy.files():
                 try:
@@ -51,15 +52,17 @@ class Output:
                         self._uploaded[name] = version
                 except Exception as error:
                     if (self.path / name).exists():  # Otherwise the script has just removed it.
-                        failures.append(f"{name} could not be uploaded to {self._stored.url}: {error}")
+                        failures.append((name, error))
         if failures:
-            raise OSError(failures[0])
+            name, first = failures[0]
+            raise OSError(f"{name} could not be uploaded to {self._stored.url}: {first}") from first
 
     def _fetch_missing(self, source: Folder) -> list[str]:
         missing = [name for name in source.files() if not name.startswith("../") and not (self.path / name).exists()]
         for name in missing:
-            _copy_file(source, self._copy, name)
-        return missing
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # A link that leads to no file.
+                _copy_file(source, self._copy, name)
+        return [name for name in missing if (self.path / name).exists()]
 
     def _version(self, name: str) -> tuple[int, int]:
         stat = (self.path / name).stat()

@@ -1,13 +1,16 @@
 """A job's checkpoints: naming, finding and pruning them."""
 
+import contextlib
 import re
+import time
 from collections.abc import Callable, Sequence
 
 from virtualflow import codec
-from virtualflow.checkpoint import format, weights
+from virtualflow.checkpoint import format, outages, weights
 from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
+from virtualflow.checkpoint.object_stores import Unfinished
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow_api.messages import Storage
@@ -16,6 +19,8 @@ SUFFIX = ".vfckpt"
 AFTER_NAN = "-after-nan"
 """In the names of checkpoints whose weights are not finite. They take the places only of their like."""
 _NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-\d+(?:{AFTER_NAN})?\{SUFFIX}")
+_JOB_FOLDER = re.compile(r"\d{8}T\d{6}Z-.*")
+ABANDONED_SECONDS = 3600
 
 
 class Store:
@@ -25,24 +30,56 @@ class Store:
         self._checkpoints = self.folder / "checkpoints"
         self.archive = Archive(self.folder)
         self._worker = worker
+        self._started = time.time()
         self._frozen = FrozenFiles(self._checkpoints)
         self._named: dict[str, set[str]] = {}
         """The frozen arrays of each checkpoint that this worker has written."""
 
     def try_writing(self) -> None:
         name = f"trial-worker-{self._worker}"
-        try:
+
+        def write() -> None:
             with self._checkpoints.create(name) as file:
                 file.write(b"trial")
             self._checkpoints.remove(name)
+
+        try:
+            self._making_room(write)
         except Exception as error:
-            raise FatalError(
-                f"Checkpoints cannot be written to {self._checkpoints.url}: {error}. Check that it exists, and the "
-                "template's credentials or the volume's permissions.",
-                reason="StorageUnusable",
-            ) from error
+            if outages.may_pass(error):
+                raise
+            raise outages.unusable(self._checkpoints.url, error) from error
 
     def write(self, checkpoint: Tree) -> None:
+        self._making_room(lambda: self._write(checkpoint))
+        position, abandoned = position_of(checkpoint), max(self._started, time.time() - ABANDONED_SECONDS)
+
+        def is_left_over(file: Unfinished) -> bool:
+            return bool(file.time and file.time < abandoned) or () < _position(file.name) < position
+
+        self._sweep(is_left_over)
+
+    def _making_room(self, write: Callable[[], None]) -> None:
+        """What a killed writer has left may be just what fills the volume."""
+        try:
+            write()
+        except OSError as error:
+            if not (outages.is_full(error) and self._sweep(lambda file: True)):
+                raise
+            write()
+
+    def _sweep(self, is_left_over: Callable[[Unfinished], bool]) -> bool:
+        """Returns whether it removed anything. The job's credentials may not allow it, which harms no checkpoint."""
+        removed = False
+        with contextlib.suppress(Exception):
+            for folder in (self._checkpoints, self.folder / "calls") if self.folder.local else (self.folder,):
+                for file in filter(is_left_over, folder.unfinished()):
+                    with contextlib.suppress(OSError):
+                        file.remove()
+                        removed = True
+        return removed
+
+    def _write(self, checkpoint: Tree) -> None:
         generation, call, tick = position = position_of(checkpoint)
         # The worker is in the name, and only older positions are pruned, so a woken ex-chief can harm nothing.
         kind = AFTER_NAN if checkpoint.get("non_finite_step") and not weights.are_finite(checkpoint) else ""
@@ -54,9 +91,9 @@ class Store:
             self._named[name] = set(codec.frozen_in(stored))
             with self._checkpoints.create(name) as file:
                 format.write(file, stored)
-        alike = (other for other in names if _NAME.match(other) and (AFTER_NAN in other) == bool(kind))
+        alike = (other for other in names if _NAME.fullmatch(other) and (AFTER_NAN in other) == bool(kind))
         older = sorted((other for other in alike if _position(other) < position), key=_position)
-        kept = [other for other in older if _NAME.fullmatch(other)][-(self.storage.keep - 1) :]
+        kept = older[-(self.storage.keep - 1) :]
         for other in older:
             if other not in kept:
                 self._checkpoints.remove(other)
@@ -75,10 +112,19 @@ class Store:
             return self.folder
         if self.storage.earlier and self.storage.resume != "Never":
             parent = Folder(self.storage.earlier)
-            for name in reversed(parent.names()):
-                if checkpoint_names(parent / name / "checkpoints"):
-                    return parent / name
+            for name in newest_jobs_first(parent):
+                try:
+                    if checkpoint_names(parent / name / "checkpoints"):
+                        return parent / name
+                except OSError as error:
+                    if _JOB_FOLDER.fullmatch(name) or outages.may_pass(error):  # Else a stray, such as lost+found.
+                        raise
         return None
+
+
+def newest_jobs_first(parent: Folder) -> list[str]:
+    """What someone else has put there comes last."""
+    return sorted(parent.names(), key=lambda name: (bool(_JOB_FOLDER.fullmatch(name)), name), reverse=True)
 
 
 def position_of(checkpoint: Tree) -> tuple[int, int, int]:

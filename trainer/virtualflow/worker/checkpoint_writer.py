@@ -4,12 +4,17 @@ from collections.abc import Callable
 
 from virtualflow import codec
 from virtualflow.checkpoint.archive import LARGE_BYTES
+from virtualflow.checkpoint.outages import may_pass
 from virtualflow.checkpoint.store import Store, position_of
 from virtualflow.codec import Tree
 from virtualflow.protocol.journal import Archived, Journal
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import CHECKPOINT_FAILED
+
+HUNG_SECONDS = 60
+HUNG_FACTOR = 5
+"""A write is taken to hang when it also lasts this many times as long as the one before."""
 
 
 class CheckpointWriter:
@@ -20,6 +25,10 @@ class CheckpointWriter:
     ) -> None:
         self.failure = ""
         """Why the last write failed."""
+        self.is_cut_off = False
+        """That failure may pass."""
+        self._hung_at: float | None = None
+        self._usual_seconds = 0.0
         self._journal = journal
         self._store = store
         self._clock = clock
@@ -35,6 +44,17 @@ class CheckpointWriter:
     @property
     def due(self) -> bool:
         return not self._busy and self._clock.now() - self._last >= self._store.storage.every_seconds
+
+    def warn_if_hung(self) -> None:
+        """From any thread. A hard NFS mount raises no error, however long its server is away."""
+        with self._changed:
+            if self._hung_at is not None and self._clock.now() > self._hung_at:
+                self._hung_at = None
+                self._reporter.warn(
+                    CHECKPOINT_FAILED,
+                    f"Writing a checkpoint to {self._store.folder.url} has taken over {HUNG_SECONDS} s, so the storage "
+                    "is slow or hangs. Training goes on, and older checkpoints are kept.",
+                )
 
     def submit(self, checkpoint: Tree) -> None:
         with self._changed:
@@ -59,11 +79,13 @@ class CheckpointWriter:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._next is not None)
-                checkpoint, self._next = self._next, None
+                checkpoint, self._next, began = self._next, None, self._clock.now()
+                self._hung_at = began + max(HUNG_SECONDS, HUNG_FACTOR * self._usual_seconds)
             self._write(checkpoint)
             del checkpoint
             with self._changed:
-                self._busy = self._next is not None
+                self._busy, self._hung_at = self._next is not None, None
+                self._usual_seconds = self._clock.now() - began
                 self._changed.notify_all()
 
     def _write(self, checkpoint: Tree) -> None:
@@ -72,6 +94,7 @@ class CheckpointWriter:
             self._archive(checkpoint)
             self._store.write(checkpoint)
         except Exception as error:
+            self.is_cut_off = may_pass(error)
             self.failure = f"A checkpoint could not be written to {self._store.folder.url}: {error}."
             self._reporter.warn(CHECKPOINT_FAILED, f"{self.failure} Older ones are kept.")
         else:

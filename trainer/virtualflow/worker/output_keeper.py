@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from virtualflow.checkpoint.outages import may_pass
 from virtualflow.checkpoint.output import Output
 from virtualflow.checkpoint.store import Store
 from virtualflow.protocol.journal import Journal
@@ -13,6 +14,8 @@ class OutputKeeper:
     def __init__(self, store: Store | None, journal: Journal, reporter: Reporter) -> None:
         self.failure = ""
         """Why the last upload failed."""
+        self.is_cut_off = False
+        """That failure may pass."""
         self._store = store
         self._journal = journal
         self._reporter = reporter
@@ -43,6 +46,7 @@ class OutputKeeper:
             if self._output:
                 self._output.upload()
         except OSError as error:
+            self.is_cut_off = may_pass(error)
             self.failure = f"In vf.output_dir(), {error}."
             self._reporter.warn(OUTPUT_NOT_STORED, f"{self.failure} It is tried again with each checkpoint.")
             return False

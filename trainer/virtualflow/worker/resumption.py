@@ -13,6 +13,7 @@ from virtualflow.protocol.board_messages import CallState
 from virtualflow.protocol.fingerprint import differences
 from virtualflow.protocol.journal import CallRecord, Journal, JournalPage
 from virtualflow.worker.call import Call
+from virtualflow.worker.patience import StoragePatience
 from virtualflow.worker.reporter import Reporter
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,8 @@ def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState
 
 
 class Resumption:
-    def __init__(self, store: Store | None, journal: Journal, reporter: Reporter) -> None:
+    def __init__(self, store: Store | None, journal: Journal, reporter: Reporter, patiently: StoragePatience) -> None:
+        self._patiently = patiently
         self._store = store
         self._journal = journal
         self._reporter = reporter
@@ -128,7 +130,8 @@ class Resumption:
         assert self._store and self._origin
         if self._origin.url == self._store.folder.url:
             return record
-        values = {field: Archive(self._origin).get(name) for field, name in record.archived.items()}
+        archive = Archive(self._origin)
+        values = self._patiently(lambda: {field: archive.get(name) for field, name in record.archived.items()})
         return record.model_copy(update={**values, "archived": {}})
 
     def forget(self) -> None:
@@ -142,8 +145,8 @@ class Resumption:
         if different and self._store.storage.resume != "Always":
             raise FatalError(
                 f"This run differs from the checkpoint in {self._source[0]} in: {different}. Use another "
-                "checkpoint.name (locally, another --dir), or set checkpoint.resume (--resume) to Always to carry "
-                "on from it, or to Never to start afresh.",
+                "job name or checkpoint.name (locally, another --dir), or set checkpoint.resume (--resume) to Always "
+                "to carry on from it, or to Never to start afresh.",
                 reason="CheckpointMismatch",
             )
         if different:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -26,6 +27,7 @@ from virtualflow.worker.framework import Framework
 from virtualflow.worker.history import HistoryFile
 from virtualflow.worker.host import Host
 from virtualflow.worker.output_keeper import OutputKeeper
+from virtualflow.worker.patience import MAX_DELAY_SECONDS, OUTAGE_SECONDS, StoragePatience
 from virtualflow.worker.peers import Peers, Survey
 from virtualflow.worker.probe import Probe
 from virtualflow.worker.process import outcome_of
@@ -77,6 +79,8 @@ class ElasticWorker:
         self.probe = probe
         self.reporter = Reporter(config.id, host.clock)
         self.machine = StateMachine(Lifecycle(config.id, config.storage is not None), host.clock, self._carry_out)
+        self._patiently = StoragePatience(config.storage.folder if config.storage else "", host.clock, self.reporter)
+        self._writer: CheckpointWriter | None = None
         self._journal = Journal()
         self._chief = ChiefDuty(self._journal)
         self._calls = 0
@@ -101,10 +105,10 @@ class ElasticWorker:
         reporter = self.reporter
         reporter.update(devices=framework.devices[:MAX_NAME])
         self._framework = framework
-        self._store = store = Store(config.storage, config.id) if config.storage else None
+        self._store = store = self._patiently(partial(Store, config.storage, config.id)) if config.storage else None
         self._output = output = OutputKeeper(store, journal, reporter)
         self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output.upload) if store else None
-        self._resumption = resumption = Resumption(store, journal, reporter)
+        self._resumption = resumption = Resumption(store, journal, reporter, self._patiently)
         self._feed = feed = Feed(config.id, framework, clock)
         self._peers = peers = Peers(
             self.host, machine, journal, reporter, feed, lambda: self._loop.pace(), framework.allocate
@@ -161,11 +165,11 @@ class ElasticWorker:
         if not self._chief.has_decided(self._calls):
             self._catch_up()
             if self._chief.is_chief(self._calls, self.machine.life):
-                self._output.download()  # What an earlier chief wrote.
+                self._patiently(self._output.download)  # What an earlier chief wrote.
         return self._chief.is_chief(self._calls, self.machine.life)
 
     def open_output(self) -> Path | None:
-        return self._output.open()
+        return self._patiently(self._output.open)
 
     # What the agent calls.
 
@@ -179,6 +183,8 @@ class ElasticWorker:
 
     def report(self, after: int, seconds: float) -> Report:
         self._requests += 1
+        if self._writer:
+            self._writer.warn_if_hung()
         report = self.reporter.report(after, seconds)
         report.seen, report.pace, report.progress = self.machine.life.newest.number, self._loop.pace(), self.progress
         report.activity = self._activity() if report.idle_seconds else ""
@@ -207,7 +213,7 @@ class ElasticWorker:
         if self.machine.life.holds_state:
             return None
         if (survey := self._peers.survey()) is None:
-            self._resumption.refresh()
+            self._patiently(self._resumption.refresh)
         return survey
 
     def _chase_group(self) -> None:
@@ -232,7 +238,7 @@ class ElasticWorker:
         if field not in record.archived:
             return getattr(record, field)
         assert self._store
-        return self._store.archive.get(record.archived[field])
+        return self._patiently(partial(self._store.archive.get, record.archived[field]))
 
     def _activity(self) -> str:
         stage, line = self.machine.life.stage, self.host.process.script_line()
@@ -293,20 +299,25 @@ class ElasticWorker:
             return
         self.machine.handle(events.ScriptEnded())
         if self.is_chief() or self._output.is_behind:
-            self._insist(self._output.upload, OUTPUT_NOT_STORED, lambda: self._output.failure)
+            self._insist(self._output.upload, OUTPUT_NOT_STORED, self._output)
         if not self._chief.completes_job(self._calls, self.machine.life):
             self._hold_final_state()
         if (writer := self._writer) and journal.records:
-            self._insist(lambda: writer.ensure(make_checkpoint(journal)), CHECKPOINT_FAILED, lambda: writer.failure)
+            self._insist(lambda: writer.ensure(make_checkpoint(journal)), CHECKPOINT_FAILED, writer)
         process.record(Outcome(verdict=Verdict.COMPLETED, progress=journal.progress))
 
-    def _insist(self, write: Callable[[], bool], reason: str, failure: Callable[[], str]) -> None:
+    def _insist(self, write: Callable[[], bool], reason: str, writer: CheckpointWriter | OutputKeeper) -> None:
         """A job whose last files are not stored has not succeeded. As a crash, this leaves them to another worker."""
         for delay in LAST_WRITE_DELAYS:
             self.host.clock.sleep(delay)
             if write():
                 return
-        message = printable(f"The script has ended, but its results are not stored. {failure()}")[:MAX_TEXT]
+        deadline = self.host.clock.now() + OUTAGE_SECONDS
+        while writer.is_cut_off and self.host.clock.now() < deadline:
+            self.host.clock.sleep(MAX_DELAY_SECONDS)
+            if write():
+                return
+        message = printable(f"The script has ended, but its results are not stored. {writer.failure}")[:MAX_TEXT]
         log.error(message)
         self.host.process.exit(Outcome(verdict=Verdict.CRASHED, reason=reason, message=message))
 
