@@ -1,6 +1,6 @@
 """Measures the operator with 100 and then 1,000 jobs of four workers, on a real API server with stand-in workers.
 
-    python -m benchmarks.operator_scale --kubeconfig FILE [--jobs 100 1000] [--pool]
+    python -m benchmarks.operator_scale --kubeconfig FILE [--jobs 100 1000] [--pool] [--large 256 1024]
 
 Give it a test cluster with no other operator; a control plane is enough. It runs the operator as a process of its own,
 and no pod is ever scheduled.
@@ -20,6 +20,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -38,7 +39,7 @@ RESIZES_PER_SECOND = 4
 IDLE_SECONDS = 65  # Longer than the time between the operator's resyncs.
 PATIENCE_SECONDS = 240
 WRITES = re.compile(
-    r'^apiserver_request_total\{.*resource="(?:pods|secrets|events|networkpolicies|virtualflow\w+)".*'
+    r'^apiserver_request_total\{.*resource="(?:pods|secrets|events|networkpolicies|poddisruptionbudgets|virtualflow\w+)".*'
     r'verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$',
     re.MULTILINE,
 )
@@ -108,6 +109,33 @@ class Bench:
         figures["workers wrongly taken for lost"] = sum(troubles for _, troubles in self._jobs.items.values())
         return figures
 
+    async def measure_one(self, workers: int) -> dict[str, float]:
+        """One large job, which loses a worker and gets it back five times while it trains."""
+        name, self._count = f"large-{workers}", 1
+        spec = {"replicas": workers, "virtualNodes": workers, "silenceSeconds": 15, "checkpoint": {"claimName": "none"}}
+        async with self._spending() as spent:
+            job = manifest(name, gpus(1), {"schedulerName": "none"}, **spec)
+            await self._client.request("POST", JOBS.path(self._kubectl.namespace), job)
+            await self._settle()
+        figures = {"start: s": spent["seconds"], "start: CPU s": spent["cpu"]}
+        await asyncio.sleep(workers / 40)  # For its pods to be marked ready.
+        self._stand_ins.train(True)
+        delays = defaultdict(list)
+        async with self._spending() as spent:
+            for kind in ("shrink", "grow") * 5:
+                started = time.monotonic()
+                delays[f"{kind} acted on"].append(await self._scale(name, workers - (kind == "shrink"), workers))
+                await self._settle()
+                delays[f"{kind} complete"].append(time.monotonic() - started)
+        self._stand_ins.train(False)
+        for what, seconds in delays.items():
+            figures |= {f"{what}: median s": statistics.median(seconds), f"{what}: most s": max(seconds)}
+        figures |= {"resizing: cores": spent["cpu"] / spent["seconds"], "peak MB": self._peak_megabytes()}
+        figures["workers wrongly taken for lost"] = sum(troubles for _, troubles in self._jobs.items.values())
+        await self._client.request("DELETE", JOBS.path(self._kubectl.namespace, name), {"propagationPolicy": "Orphan"})
+        await until(lambda: not self._jobs.items, "the job to go")
+        return figures
+
     async def close(self) -> None:
         self._operator.kill()
         self._jobs.task.cancel()
@@ -139,10 +167,10 @@ class Bench:
         print("Delays, in order:", *(f"{delay:.1f}" for delay in delays), file=sys.stderr)
         return delays
 
-    async def _scale(self, name: str, replicas: int) -> float:
+    async def _scale(self, name: str, replicas: int, full: int = WORKERS) -> float:
         """Seconds from sending the change until the new pod is seen, or a worker has the smaller membership."""
         started, path = time.monotonic(), f"{JOBS.path(self._kubectl.namespace, name)}/scale"
-        acted = self._stand_ins.expect(name, None if replicas == WORKERS else replicas)
+        acted = self._stand_ins.expect(name, None if replicas == full else replicas)
         await self._client.request("PATCH", path, {"spec": {"replicas": replicas}}, "application/merge-patch+json")
         return await asyncio.wait_for(acted, PATIENCE_SECONDS) - started
 
@@ -165,13 +193,14 @@ class Bench:
 
 async def run(arguments: argparse.Namespace, kubectl: Kubectl, key: Path, pool: str | None) -> None:
     flags = [f"--key-file={key}", f"--kubeconfig={kubectl.kubeconfig}", "--network-policy-from=default"]
-    command = [sys.executable, "-m", "virtualflow_operator", *flags, "--log-level=warning"]
+    command = [sys.executable, "-m", "virtualflow_operator", *flags, "--disruption-budgets", "--log-level=warning"]
+    sizes, measure = (arguments.large, Bench.measure_one) if arguments.large else (arguments.jobs, Bench.measure)
     bench = Bench(kubectl, command, arguments.window, pool)
     try:
-        results = [await bench.measure(jobs) for jobs in sorted(arguments.jobs)]
+        results = [await measure(bench, size) for size in sorted(sizes)]
     finally:
         await bench.close()
-    print("| jobs |", " | ".join(map(str, sorted(arguments.jobs))), "| last over first |")
+    print("| size |", " | ".join(map(str, sorted(sizes))), "| last over first |")
     for name, first in results[0].items():
         ratio = f"{results[-1][name] / first:.2f}" if first else ""
         print(f"| {name} |", " | ".join(f"{figures[name]:.3g}" for figures in results), f"| {ratio} |")
@@ -183,6 +212,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--window", type=float, default=75, help="seconds of training and resizing (default 75)")
     parser.add_argument("--pool", action="store_true", help="put all jobs in one pool that has room for them")
+    parser.add_argument("--large", type=int, nargs="+", help="in place of many jobs, one with so many workers")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import time
+from functools import lru_cache
 
 from aiohttp import web
 
@@ -89,7 +90,7 @@ class Worker:
 
     async def _answer(self, request: web.BaseRequest) -> web.Response:
         if request.method == "PUT":
-            self._obey(Orders.model_validate_json(await request.read()))
+            self._obey(*_parse(await request.read()))
             return web.Response(text="{}")
         if self._report.revision <= int(request.query["after"]):
             self._changed.clear()
@@ -104,15 +105,22 @@ class Worker:
             report.pace = Pace(number=formed.number, virtual_nodes=formed.virtual_nodes, **seconds)
         return web.Response(text=report.to_json())
 
-    def _obey(self, orders: Orders) -> None:
+    def _obey(self, orders: Orders, members: set[int]) -> None:
         report, membership = self._report, orders.membership
         if membership.number > report.seen:
             self._world.notice(self.job, len(membership.members))
             report.seen = membership.number
-            if report.id in membership.member_ids:
+            if report.id in members:
                 pause = 0.1 if report.formed else None
                 report.formed = Formed(number=report.seen, step=self._world.step, virtual_nodes=2, pause_seconds=pause)
                 report.state, report.revision = State.JOINED, report.revision + 1
                 self._changed.set()
         if report.id in orders.dismissed:
             self._dismissed.set()
+
+
+@lru_cache(maxsize=8)
+def _parse(text: bytes) -> tuple[Orders, set[int]]:
+    """Once for all workers, which in a real job each have a processor for it."""
+    orders = Orders.model_validate_json(text)
+    return orders, set(orders.membership.member_ids)

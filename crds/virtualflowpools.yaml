@@ -63,6 +63,12 @@ spec:
                 maxLength: 317
                 minLength: 1
                 type: string
+              deviceClass:
+                maxLength: 253
+                pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
+                type: string
+                description: Devices of this DeviceClass, claimed through DRA, are units too. For nvidia.com/gpu
+                  the default is gpu.nvidia.com.
               capacity:
                 maximum: 2147483647
                 minimum: 0

@@ -17,6 +17,7 @@ VERSION = "v1alpha1"
 KIND = "VirtualFlowJob"
 PLURAL = "virtualflowjobs"
 JOB_LABEL = f"{GROUP}/job"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TRAINER = "trainer"
 MAX_WORKER_GROUPS = 16
 MAX_SECONDS = 2**31 - 1
@@ -29,7 +30,8 @@ class CheckpointSpec(Model):
     claim_name: str | None = Field(None, min_length=1, max_length=253)
     """A PersistentVolumeClaim to keep checkpoints and output on. ReadWriteMany, if the job spans nodes."""
     uri: str | None = Field(None, min_length=1, max_length=1024)
-    """An fsspec URL such as s3://bucket/path, in place of claimName. Credentials come from the template."""
+    """An s3://, gs:// or az:// URL, or a path on one of the template's volumes, in place of claimName. Credentials
+    come from the template."""
     name: str | None = Field(None, max_length=253, pattern="^[A-Za-z0-9][A-Za-z0-9._-]*$")
     """Files go under <location>/<namespace>/<name>. The default is the job's name."""
     every_seconds: int = Field(300, ge=1, le=MAX_SECONDS)
@@ -93,7 +95,8 @@ class JobSpec(Model):
     suspend: bool = False
     """While true, the job is checkpointed and has no pods."""
     backoff_limit: int = Field(6, ge=0, le=2**31 - 1)
-    """How many crashes without progress the job survives. Evictions, lost nodes and scale-downs do not count."""
+    """How many times in a row the job survives crashes without progress, or running out of memory. Workers that
+    crash together count once. Evictions, lost or rebooted nodes and scale-downs do not count."""
     active_deadline_seconds: int | None = Field(None, ge=1, le=MAX_SECONDS)
     """The job fails if it runs for longer than this since it was started or last resumed."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=MAX_SECONDS)
@@ -110,7 +113,7 @@ class JobSpec(Model):
     pool: str | None = Field(None, max_length=MAX_LABEL, pattern=OBJECT_NAME)
     """The VirtualFlowPool that decides how many workers the job gets. Immutable."""
     min_replicas: int = Field(1, ge=1, le=MAX_VIRTUAL_NODES)
-    """In a pool, the job gets at least this many workers, or waits."""
+    """In a pool, the job gets at least this many workers, or waits. Kueue admits this many together."""
     priority: int = Field(1, ge=1, le=MAX_PRIORITY)
     """The job's weight in its pool. Higher is more important."""
 
@@ -193,6 +196,7 @@ class Metadata(Model):
     name: str
     namespace: str = "default"
     uid: str = ""
+    labels: dict[str, str] | None = None
     generation: int = 1
     resource_version: str = ""
     creation_timestamp: datetime | None = None
@@ -209,6 +213,11 @@ class Job(Model):
     """What to run, and on how many workers."""
     status: JobStatus = Field(default_factory=JobStatus)
     """What the job is doing."""
+
+    @property
+    def queue(self) -> str | None:
+        """The LocalQueue in which Kueue admits its workers."""
+        return (self.metadata.labels or {}).get(QUEUE_LABEL) or None
 
     def worker_name(self, worker: int) -> str:
         return f"{self.metadata.name}-{worker}"

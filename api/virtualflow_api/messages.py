@@ -38,6 +38,7 @@ NCCL_UNUSED = "NcclUnused"
 NOT_CONNECTED = "NotConnected"
 OUTPUT_NOT_STORED = "OutputNotStored"
 PEERS_UNREACHABLE = "PeersUnreachable"
+STORAGE_AWAY = "StorageAway"
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Seconds = Annotated[float, Field(ge=0, le=1e10)]

@@ -25,6 +25,9 @@ class Tenant(Model):
 class PoolSpec(Model):
     resource: str = Field("nvidia.com/gpu", min_length=1, max_length=317)
     """What is shared. A worker takes as many units of it as its pod requests, rounded up."""
+    device_class: str | None = Field(None, max_length=253, pattern=OBJECT_NAME)
+    """Devices of this DeviceClass, claimed through DRA, are units too. For nvidia.com/gpu the default is
+    gpu.nvidia.com."""
     capacity: int | None = Field(None, ge=0, le=2**31 - 1)
     """How many units there are. Without it: what the ready nodes under nodeSelector have, less what other pods hold."""
     node_selector: dict[str, str] = Field(default_factory=dict)
@@ -43,6 +46,10 @@ class PoolSpec(Model):
     """How fast each type is against the others, until a job has measured that for itself. The default is 1."""
     mix_types: bool = True
     """Whether one job may have several types at once."""
+
+    @property
+    def claimed_class(self) -> str | None:
+        return self.device_class or ("gpu.nvidia.com" if self.resource == "nvidia.com/gpu" else None)
 
 
 class PoolStatus(Model):

@@ -11,6 +11,7 @@ from virtualflow_api.messages import Membership
 from virtualflow_api.model import Model
 
 MAX_RESIZES = 20
+MAX_OUTPUTS = 8
 
 
 class Phase(StrEnum):
@@ -101,6 +102,22 @@ class Grant(Model):
     """When the job last got its first worker or lost its last, or else when it was created."""
 
 
+class LastOutput(Model):
+    name: str
+    """The name of the worker's pod."""
+    text: str
+    """The end of what its trainer printed."""
+
+
+class Gang(Model):
+    """Workers that Kueue admits together."""
+
+    first: int
+    """The id of its first worker, which names it."""
+    seats: list[int]
+    """Its workers. One that crashes is replaced in its seat."""
+
+
 class Change(Model):
     """A membership that is not yet in effect."""
 
@@ -133,6 +150,18 @@ class Ledger(Model):
     """`furthestStep` at the last crash."""
     replacements_from: int | None = None
     """The first worker started since one fell silent, unless the job has made progress since."""
+    next_incident: int = 0
+    """The first worker started since the last crash that counted. Crashes of older ones are part of that incident."""
+    memory_kills: int = 0
+    """Incidents in a row in which workers ran out of memory."""
+    last_memory_kill: datetime | None = None
+    """When the last of those began."""
+    next_memory_kill: int = 0
+    """The first worker started since then."""
+    guarded: bool = False
+    """Evictions must leave the job one worker that holds the state."""
+    gang: Gang | None = None
+    """Of a job that Kueue admits."""
     setbacks: int = 0
     """Workers in a row that failed. The delay before the next one grows with it."""
     not_before: datetime | None = None
@@ -186,9 +215,13 @@ class JobStatus(Model):
     node_seconds: dict[str, float] | None = None
     """The time of a virtual node on each type of GPU that the job has had. Only where its pool chooses types."""
     failures: int = 0
-    """Crashes since the job last made progress. Above `backoffLimit`, the job fails."""
+    """Crashes since the job last made progress, with those of one incident counted once. Above `backoffLimit`, the
+    job fails."""
     last_failure: str | None = None
     """What became of the last worker that crashed."""
+    last_outputs: list[LastOutput] | None = None
+    """The last output of the latest 8 workers that crashed, or whose pod went with the job's end. `virtualflow logs`
+    prints it."""
     checkpoint_step: int | None = None
     """The step of the newest checkpoint."""
     checkpoint_time: datetime | None = None

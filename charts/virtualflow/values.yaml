@@ -4,11 +4,20 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# One replica leads, and the others stand by.
+replicas: 2
+
 # The namespaces whose jobs are run. They must exist. Empty means all, which pools need.
 namespaces: []
 
 networkPolicy:
   # Give each job a NetworkPolicy.
+  enabled: true
+  # Let it admit anyone to the ports that a job's template declares.
+  openDeclaredPorts: false
+
+disruptionBudgets:
+  # Give each job a PodDisruptionBudget, so that no drain takes the last copy of its state.
   enabled: true
 
 # A Secret with 32 or more random bytes under `key`, from which jobs' secrets are derived. If empty, the chart makes one.

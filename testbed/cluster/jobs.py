@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
-from testbed.cluster.kubectl import TRAINER_IMAGE, Refusal, eventually
+from testbed.cluster.kubectl import ROOT, TRAINER_IMAGE, Refusal, eventually
 
 SCRIPT = Path(__file__).with_name("paced_script.py")
 STEPS = 320
+LIGHT = ["python", "-m", "testbed.cluster.light_script"]
 IDLE = ["sh", "-c", "trap exit TERM; sleep 3600 & wait"]
 
 
@@ -33,19 +34,27 @@ class Job:
         return cls(kubectl, resource["metadata"]["name"])
 
     @classmethod
-    def train(cls, kubectl, name, sidecars=(), **spec):
+    def train(cls, kubectl, name, sidecars=(), light=False, container=None, pod=None, labels=None, **spec):
         """Starts a job that trains slowly until `finish` is called."""
-        script = {"train.py": SCRIPT.read_text()}
-        kubectl.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "script"}, "data": script})
+        paths = [SCRIPT, SCRIPT.with_name("light_script.py"), *ROOT.glob("testbed/numpy_training/*.py")]
+        files = {path.name: path.read_text() for path in paths}
+        kubectl.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "script"}, "data": files})
+        items = [{"key": path.name, "path": str(path.relative_to(ROOT))} for path in paths]
         annotations = {"path": "annotations", "fieldRef": {"fieldPath": "metadata.annotations"}}
-        volumes = [{"name": "script", "configMap": {"name": "script"}}]
+        volumes = [{"name": "script", "configMap": {"name": "script", "items": items}}]
         volumes += [{"name": "pod", "downwardAPI": {"items": [annotations]}}]
         mounts = [{"name": volume["name"], "mountPath": f"/{volume['name']}"} for volume in volumes]
-        container = {"command": ["python", "/script/train.py"], "volumeMounts": mounts}
+        trainer = {
+            "command": LIGHT if light else ["python", f"/script/{SCRIPT.relative_to(ROOT)}"],
+            "volumeMounts": mounts,
+        }
         # The GPUs that some tests advertise are only a count.
-        container["env"] = [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}]
-        resource = manifest(name, container, {"volumes": volumes}, globalBatchSize=32, **spec)
+        trainer["env"] = [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}, {"name": "PYTHONPATH", "value": "/script"}]
+        resource = manifest(
+            name, trainer | (container or {}), {"volumes": volumes} | (pod or {}), globalBatchSize=32, **spec
+        )
         resource["spec"]["template"]["spec"]["containers"] += sidecars
+        resource["metadata"]["labels"] = labels or {}
         return cls.apply(kubectl, resource)
 
     def status(self):

@@ -90,6 +90,15 @@ class Release:
     def pods(self):
         return self.kubectl.items("pods", "-l", "app.kubernetes.io/component=operator")
 
+    def leader(self):
+        """The pod that the Lease names."""
+
+        def look():
+            holder = (self.kubectl.get("lease", "virtualflow") or {}).get("spec", {}).get("holderIdentity", "")
+            return next((pod for pod in self.pods() if holder.startswith(f"{pod['metadata']['name']}_")), None)
+
+        return eventually(look, "a leader")
+
 
 @contextlib.contextmanager
 def new_namespace(release):

@@ -99,6 +99,9 @@ class CachingBackend:
             await self._request(worker, lambda: self._cluster.delete_pod(worker, grace_seconds=1))
             self._removed.add(worker)
 
+    async def read_output(self, job: Job, worker: int) -> str:
+        return f"the last words of worker {worker}"
+
     async def emit(self, job: Job, event: Event) -> None:
         self._world.note(f"event {event.reason}: {event.message}")
 

@@ -64,7 +64,7 @@ def test_the_operator_is_confined_and_known_to_network_policies():
 def test_chosen_namespaces_need_no_cluster_wide_rights():
     kinds = render("namespaces={a,b}", "aggregateRoles=false")
     assert not kinds.keys() & {"ClusterRole", "ClusterRoleBinding"}
-    assert [binding["metadata"]["namespace"] for binding in kinds["RoleBinding"]] == ["a", "b"]
+    assert [binding["metadata"]["namespace"] for binding in kinds["RoleBinding"]] == ["system", "a", "b"]
     assert {"--namespace=a", "--namespace=b"} <= set(operator(kinds)["spec"]["containers"][0]["args"])
 
 
@@ -76,3 +76,23 @@ def test_a_key_of_ones_own_replaces_the_generated_one():
     kinds = render("existingKeySecret=mine")
     assert "Secret" not in kinds
     assert operator(kinds)["spec"]["volumes"][0]["secret"]["secretName"] == "mine"
+
+
+@pytest.mark.parametrize(("written", "tag"), [("20261229", "20261229"), ("'1.10'", "1.10"), ("v1", "v1")])
+def test_a_tag_from_a_values_file_keeps_its_digits(tmp_path, written, tag):
+    (tmp_path / "values.yaml").write_text(f"image: {{tag: {written}}}")
+    assert f'virtualflow-operator:{tag}"' in helm("template", "virtualflow", "-f", tmp_path / "values.yaml").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [
+        (["-n", "default"], True),
+        (["-n", "team", "--set=namespaces={team}"], True),
+        (["-n", "virtualflow-system"], False),
+    ],
+)
+def test_an_install_beside_jobs_is_warned_of(flags, warned):
+    command = ["helm", "install", "virtualflow", CHART, "--dry-run=client", "--kubeconfig", os.devnull, *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "To try it" in done.stdout and ("WARNING" in done.stdout) == warned, done.stderr

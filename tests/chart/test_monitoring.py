@@ -50,6 +50,7 @@ def test_alerts_and_panels_are_valid_queries_of_metrics_that_exist(kinds, tmp_pa
 def test_each_alert_fires_on_its_fault_and_not_before(kinds, tmp_path):
     job = '{namespace="a",name="b"}'
     series = {  # An hour of health, then the fault.
+        "leader": "1x100",
         "reconcile_errors_total": "0x60 1+1x40",
         'jobs{namespace="a",phase="Failed"}': "1x110 2x30",
         f"job_steps{job}": "0+9x60 540x80",

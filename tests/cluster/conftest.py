@@ -1,5 +1,6 @@
 import pytest
 
+from testbed.cluster import light_script
 from testbed.cluster.jobs import Job
 from testbed.cluster.kubectl import Kubectl, Release, new_namespace, setting
 
@@ -33,3 +34,21 @@ def undisturbed_digest(release):
         status = job.finish()
     assert status["resizes"] == []
     return status["digest"]
+
+
+@pytest.fixture(scope="module")
+def claim(module_kubectl):
+    path = setting("SHARED_PATH", "a folder that all nodes share and anyone can write to")
+    name = module_kubectl.namespace
+    size, access = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    volume = access | {"capacity": size, "hostPath": {"path": path}}
+    request = access | {"resources": {"requests": size}, "volumeName": name}
+    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", request)):
+        module_kubectl.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+    yield name
+    module_kubectl("delete", "persistentvolume", name, "--wait=false")
+
+
+@pytest.fixture(scope="session")
+def light_digest():
+    return light_script.undisturbed_digest()

@@ -24,6 +24,7 @@ def jobs(module_kubectl):
         (manifest("a", checkpoint={}), "Set either claimName or uri"),
         (manifest("a", checkpoint={"claimName": "a", "uri": "s3://a"}), "Set either claimName or uri"),
         (manifest("a", checkpoint={"claimName": "a", "name": "../b"}), r"spec\.checkpoint\.name"),
+        (manifest("a", checkpoint={"uri": "bucket/path"}), "has no scheme.*Use checkpoint.claimName, or a URL"),
         (manifest("a", pod=TWO_CONTAINERS), "has no trainer.*name the one that trains 'trainer'"),
         (manifest("a", template={}), "has no trainer"),
         (manifest("a", replica=2), r'unknown field "spec\.replica"'),

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import signal
 import subprocess
 import sys
 
@@ -123,3 +124,38 @@ def test_an_idle_job_costs_no_write_even_through_a_relisting(api, module_kubectl
     api.cut_watches()
     eventually(lambda: api.fired["listed"] >= 2, "two listings")
     assert api.writes == writes
+
+
+def test_a_frozen_leader_is_replaced_and_on_waking_writes_nothing_and_exits(narrowed, kubectl, tmp_path, request):
+    def start(name):
+        request.addfinalizer((proxy := FlakyApi(kubectl.kubeconfig)).close)
+        (tmp_path / name).write_text(json.dumps(proxy.kubeconfig()))
+        flags = [f"--kubeconfig={name}", f"--namespace={kubectl.namespace}", f"--lease={kubectl.namespace}/lead"]
+        command = [sys.executable, "-m", "virtualflow_operator", "--key-file=key", f"--pod-name={name}", *flags]
+        process = subprocess.Popen(command, cwd=tmp_path)
+        request.addfinalizer(lambda: (process.kill(), process.wait()))
+        return process, proxy
+
+    def holder():
+        return (kubectl.get("lease", "lead") or {}).get("spec", {}).get("holderIdentity", "").partition("_")[0]
+
+    (tmp_path / "key").write_text(secrets.token_hex())
+    old, old_api = start("old")
+    job = Job.apply(kubectl, manifest("led"))
+    job.await_running_pods(1)
+    new, _ = start("new")
+    assert holder() == "old"
+
+    old.send_signal(signal.SIGSTOP)
+    job.scale(2)
+    pods = job.await_running_pods(2)
+    assert holder() == "new"
+    asked = []
+    old_api.fault = lambda request: asked.append((request.method, request.path))
+    old.send_signal(signal.SIGCONT)
+    assert old.wait(60) == 1
+    assert [path for method, path in asked if method != "GET" and "leases" not in path] == []
+    assert job.pods().keys() == pods.keys() and holder() == "new"
+
+    new.terminate()
+    assert (new.wait(60), holder()) == (0, "")

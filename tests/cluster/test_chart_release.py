@@ -1,7 +1,9 @@
+import subprocess
+
 import pytest
 
 from testbed.cluster.jobs import Job, manifest
-from testbed.cluster.kubectl import Refusal
+from testbed.cluster.kubectl import OPERATOR_IMAGE, ROOT, Refusal, new_namespace
 
 pytestmark = pytest.mark.cluster
 
@@ -32,15 +34,40 @@ def test_workers_have_no_credentials_and_pass_the_restricted_level(kubectl):
     assert "volumes" not in pod["spec"]
 
 
-def test_namespaces_delete_after_an_uninstall(release, kubectl):
-    job = Job.apply(kubectl, manifest("orphan"))
-    job.await_running_pods(1)
+def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_last_chart_keeps_jobs(release, kubectl, tmp_path):
+    """The old chart runs this release's image, whose flags must still serve it."""
+    archive = subprocess.run(["git", "archive", "d17814e", "charts", "crds"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
     key = release.kubectl.get("secret", "virtualflow-key")["data"]
-    release.kubectl.helm("uninstall", "virtualflow")
+    repository, _, tag = OPERATOR_IMAGE.rpartition(":")
+    helm = release.kubectl.helm
     try:
-        job.eventually(lambda: not release.pods(), "the operator to stop")
-        kubectl("delete", "namespace", kubectl.namespace, "--timeout=180s")
-        assert kubectl.get("namespace", kubectl.namespace) is None
+        with new_namespace(release) as doomed:
+            orphan = Job.apply(doomed, manifest("orphan"))
+            orphan.await_running_pods(1)
+            helm("uninstall", "virtualflow")
+            orphan.eventually(lambda: not release.pods(), "the operator to stop")
+        helm(
+            "install",
+            "virtualflow",
+            tmp_path / "charts/virtualflow",
+            "--skip-crds",
+            f"--set=image.repository={repository},image.tag={tag}",
+        )
+        job = Job.train(kubectl, "old", light=True, replicas=2)
+        membership, before = job.await_group(2)["membership"], job.uids()
+
+        helm("upgrade", "virtualflow", "charts/virtualflow", "--reuse-values", "--set=image.tag=20261229")
+        helm("upgrade", "virtualflow", "charts/virtualflow", "--reuse-values")  # The stored number is now a float.
+        spec = release.kubectl.get("deployment", "virtualflow")["spec"]
+        assert (spec["replicas"], spec["template"]["spec"]["containers"][0]["image"]) == (2, f"{repository}:20261229")
+        helm("upgrade", "virtualflow", "charts/virtualflow", "--reuse-values", f"--set=image.tag={tag}")
+        release.await_ready()
+        assert job.await_progress()["membership"] == membership and job.uids() == before
+        assert job.eventually(lambda: kubectl.items("pdb"), "its budget")[0]["spec"]["minAvailable"] == 1
+        job.scale(1)
+        job.await_group(1)
+        job.eventually(lambda: not kubectl.get("namespace", doomed.namespace), "a namespace with a job to be deleted")
     finally:
         release.install()
     assert release.kubectl.get("secret", "virtualflow-key")["data"] == key

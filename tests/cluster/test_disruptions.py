@@ -13,19 +13,6 @@ pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture(scope="module")
-def claim(module_kubectl):
-    path = setting("SHARED_PATH", "a folder that all nodes share and anyone can write to")
-    name = module_kubectl.namespace
-    size, access = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
-    volume = access | {"capacity": size, "hostPath": {"path": path}}
-    request = access | {"resources": {"requests": size}, "volumeName": name}
-    for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", request)):
-        module_kubectl.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
-    yield name
-    module_kubectl("delete", "persistentvolume", name, "--wait=false")
-
-
-@pytest.fixture(scope="module")
 def job(module_kubectl, claim):
     job = Job.train(module_kubectl, "spot", replicas=2, checkpoint={"claimName": claim})
     job.await_group(2)
@@ -93,10 +80,11 @@ def test_a_deleted_chief_hands_over(job):
         assert_replaced(job, chief, before, "Preempted")
 
 
-def test_a_worker_on_a_node_that_is_cut_off_is_replaced_elsewhere(job, release):
+def test_a_node_that_is_cut_off_with_a_worker_and_the_leading_operator_loses_both_roles(job, release):
     link = shlex.split(setting("LINK_COMMAND", "a command that takes a node's name, and `down` or `up`"))
-    (operator,) = release.pods()
-    node, victim = next(item for item in spread(job).items() if item[0] != node_of(operator))
+    assert len({node_of(pod) for pod in release.pods()}) == 2
+    node = node_of(leader := release.leader())
+    victim = spread(job)[node]
     before = job.uids()
     job.patch(silenceSeconds=8)
     subprocess.run([*link, node, "down"], check=True)
@@ -109,6 +97,7 @@ def test_a_worker_on_a_node_that_is_cut_off_is_replaced_elsewhere(job, release):
         subprocess.run([*link, node, "up"], check=True)
     job.eventually(lambda: victim not in job.pods(), "the node to come back and end its pod")
     job.await_progress()
+    assert release.leader()["metadata"]["name"] != leader["metadata"]["name"]
 
 
 def test_an_operator_killed_in_mid_resize_carries_on_with_the_same_pods(job, release):
@@ -116,7 +105,7 @@ def test_an_operator_killed_in_mid_resize_carries_on_with_the_same_pods(job, rel
     job.patch(replicas=3, template={"metadata": {"annotations": {"hold": "yes"}}})
     job.await_running_pods(3)
     before = job.uids()
-    (operator,) = release.pods()
+    operator = release.leader()
     release.kubectl("delete", "pod", operator["metadata"]["name"], "--force", "--grace-period=0")
     assert job.status()["phase"] == "Resizing"
     job.signal("hold=no")
@@ -130,7 +119,7 @@ def test_an_operator_killed_in_mid_resize_carries_on_with_the_same_pods(job, rel
 
 
 def test_a_helm_upgrade_disturbs_no_job(job, release):
-    before, membership, (operator,) = job.uids(), job.status()["membership"], release.pods()
+    before, membership, operator = job.uids(), job.status()["membership"], release.leader()
     release.install("podAnnotations.upgraded=once")
     assert operator["metadata"]["uid"] not in [pod["metadata"]["uid"] for pod in release.pods()]
     assert job.await_progress()["membership"] == membership  # Only an operator with the old key can read the step.

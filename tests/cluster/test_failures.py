@@ -35,7 +35,8 @@ def test_running_out_of_memory_is_named(module_kubectl):
     container = python("import time; time.sleep(1); [b'x' * 2**24 for _ in range(99)]")
     container["resources"] = {"limits": {"memory": "64Mi"}}
     job = Job.apply(module_kubectl, manifest("hungry", container, backoffLimit=0))
-    assert "OOMKilled. Raise its memory limit" in failure(job)["message"]
+    failed = failure(job)
+    assert failed["reason"] == "OOMKilled" and "Raise its memory limit" in failed["message"]
 
 
 def test_a_failing_init_container_is_named(module_kubectl):

@@ -62,7 +62,7 @@ def test_a_full_group_is_passed_over_and_the_job_spans_both_types(job, nodes):
 
 
 def test_the_operator_serves_metrics_that_promtool_accepts_and_logs_json(release, job):
-    [operator] = [pod["metadata"]["name"] for pod in release.pods()]
+    operator = release.leader()["metadata"]["name"]
     path = f"/api/v1/namespaces/{release.kubectl.namespace}/pods/{operator}:9090/proxy/metrics"
     text = release.kubectl("get", "--raw", path)
     checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True)

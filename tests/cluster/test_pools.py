@@ -5,7 +5,6 @@ import pytest
 from testbed.cluster.jobs import Job, condition, manifest
 from testbed.cluster.kubectl import Refusal
 from testbed.cluster.pools import LABEL, Pool, Witness, advertised, gpus
-from tests.cluster.test_disruptions import claim  # noqa: F401
 
 pytestmark = pytest.mark.cluster
 
@@ -37,13 +36,13 @@ def test_a_job_gives_way_to_an_important_one_and_comes_back_across_a_restart(
     release,
     module_kubectl,
     nodes,
-    claim,  # noqa: F811
+    claim,
     undisturbed_digest,
 ):
     with Pool(module_kubectl, capacity=2, policy="fair") as pool, Witness(module_kubectl) as witness:
         background = train(pool, "background", replicas=2, checkpoint={"claimName": claim})
         background.await_group(2)
-        (operator,) = release.pods()
+        operator = release.leader()
         important = train(pool, "important", priority=10)
         await_grant(background, 1, "Shared")
         release.kubectl("delete", "pod", operator["metadata"]["name"], "--grace-period=1")

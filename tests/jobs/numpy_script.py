@@ -16,6 +16,10 @@ if (CONTROL / "peer-protocol").exists():
     from virtualflow.protocol import message
 
     message.PEER_PROTOCOL = int((CONTROL / "peer-protocol").read_text())
+if (CONTROL / "hung-seconds").exists():
+    from virtualflow.worker import checkpoint_writer
+
+    checkpoint_writer.HUNG_SECONDS = int((CONTROL / "hung-seconds").read_text())
 
 from testbed.numpy_training import framework, script  # noqa: E402
 from virtualflow.worker.worker import ElasticWorker  # noqa: E402

@@ -1,10 +1,12 @@
 """The trainer's core in real processes, with NumPy as the framework."""
 
+import shlex
+import signal
 from pathlib import Path
 
 import pytest
 
-from testbed.local_job import is_running, wait_for
+from testbed.local_job import is_running, virtualflow, wait_for
 from testbed.numpy_training import script
 from tests.harness.manual import ROOT
 from virtualflow.protocol.message import PEER_PROTOCOL
@@ -49,6 +51,8 @@ def test_a_job_that_grows_loses_its_chief_and_shrinks_ends_undisturbed_without_t
 
     assert f"job-{chief} was killed by SIGKILL" in status.last_failure
     assert (status.resizes[-1].from_, status.resizes[-1].to) == (3, 2)
+    logs = virtualflow("logs", job.folder.path).stdout
+    assert f"[job-{chief}] virtualflow: from step 0" in logs and "[job-3] " in logs
     loaded = job.notes("frameworks")
     assert len(loaded) == 4 and not any(names for notes in loaded.values() for names in notes)
 
@@ -77,3 +81,51 @@ def test_a_newcomer_of_another_protocol_is_refused_by_name_and_its_process_ends(
     train(job, until=10, workers=2)
     assert job.pids == group
     finish_undisturbed(job)
+
+
+def test_a_script_under_a_shell_hands_over_when_the_shell_is_terminated(job):
+    job.command = ["sh", "-c", f"{shlex.join(job.command)}; exit $$?"]
+    train(job.start(1), until=3, workers=1)
+    assert job.pids[0] != job.notes("pid")[0][0]
+    job.kill(0, number=signal.SIGTERM)
+    resize = train(job, until=9, workers=1, without=[0]).resizes[-1]
+    assert resize.step >= 3 and resize.reason == "Preempted"
+    assert finish_undisturbed(job).last_failure is None
+
+
+def test_storage_that_is_away_at_the_start_and_at_the_end_costs_no_failure(job, picky_s3, s3_uri):
+    job.spec |= {"checkpoint": {"uri": s3_uri}, "backoffLimit": 0}
+    job.env |= picky_s3.environment
+    picky_s3.away = True
+    assert "cannot be reached" in job.start(2).wait_condition("StorageAway").message
+    picky_s3.away = False
+    assert train(job, until=3, workers=2).condition("StorageAway").status == "False"
+
+    picky_s3.away, picky_s3.turned_away = True, 0
+    job.tell("until", script.STEPS + 1)
+    job.wait_condition("CheckpointFailed")
+    job.wait(lambda status: status.step == script.STEPS, "the last step")
+    assert picky_s3.turned_away
+    picky_s3.away = False
+    assert finish_undisturbed(job).last_failure is None
+
+
+@pytest.mark.parametrize("kind", ["gcs", "azure"])
+def test_a_job_resumes_from_a_bucket_of_another_cloud(job, kind, request):
+    job.spec["checkpoint"] = {"uri": request.getfixturevalue(f"{kind}_uri")}
+    train(job.start(1), until=3, workers=1)
+    job.kill(0, number=signal.SIGTERM)
+    assert train(job, until=9, workers=1, without=[0]).resizes[-1].step >= 3
+    assert finish_undisturbed(job).last_failure is None
+
+
+def test_a_volume_that_hangs_is_named_and_stops_neither_steps_nor_resizes(job, freezing_disk):
+    job.spec["checkpoint"] = {"uri": str(freezing_disk.path), "everySeconds": 1}
+    job.tell("hung-seconds", 2)
+    train(job.start(2), until=3, workers=2)
+    with freezing_disk.frozen():
+        job.scale(3)
+        train(job, until=12, workers=3)
+        assert "slow or hangs" in job.wait_condition("CheckpointFailed").message
+        assert (train(job, until=33, workers=3).checkpoint_step or 0) <= 3  # Through the end of a call, too.
+    assert finish_undisturbed(job).condition("CheckpointFailed").status == "False"

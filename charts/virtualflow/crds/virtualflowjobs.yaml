@@ -106,8 +106,8 @@ spec:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: An fsspec URL such as s3://bucket/path, in place of claimName. Credentials come
-                      from the template.
+                    description: An s3://, gs:// or az:// URL, or a path on one of the template's volumes, in place
+                      of claimName. Credentials come from the template.
                   name:
                     maxLength: 253
                     pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
@@ -161,6 +161,12 @@ spec:
                               type: string
                               maxLength: 63
                               description: '`trainer` for the one that runs the script.'
+                      volumes:
+                        type: array
+                        description: The volumes of each worker.
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
               workerGroups:
                 items:
                   description: A kind of worker.
@@ -224,7 +230,8 @@ spec:
                 type: boolean
               backoffLimit:
                 default: 6
-                description: How many crashes without progress the job survives. Evictions, lost nodes and scale-downs
+                description: How many times in a row the job survives crashes without progress, or running out of
+                  memory. Workers that crash together count once. Evictions, lost or rebooted nodes and scale-downs
                   do not count.
                 maximum: 2147483647
                 minimum: 0
@@ -272,7 +279,8 @@ spec:
                 description: The VirtualFlowPool that decides how many workers the job gets. Immutable.
               minReplicas:
                 default: 1
-                description: In a pool, the job gets at least this many workers, or waits.
+                description: In a pool, the job gets at least this many workers, or waits. Kueue admits this many
+                  together.
                 maximum: 4096
                 minimum: 1
                 type: integer
@@ -592,11 +600,28 @@ spec:
                 description: The time of a virtual node on each type of GPU that the job has had. Only where its
                   pool chooses types.
               failures:
-                description: Crashes since the job last made progress. Above `backoffLimit`, the job fails.
+                description: Crashes since the job last made progress, with those of one incident counted once.
+                  Above `backoffLimit`, the job fails.
                 type: integer
               lastFailure:
                 type: string
                 description: What became of the last worker that crashed.
+              lastOutputs:
+                items:
+                  properties:
+                    name:
+                      description: The name of the worker's pod.
+                      type: string
+                    text:
+                      description: The end of what its trainer printed.
+                      type: string
+                  required:
+                  - name
+                  - text
+                  type: object
+                type: array
+                description: The last output of the latest 8 workers that crashed, or whose pod went with the job's
+                  end. `virtualflow logs` prints it.
               checkpointStep:
                 type: integer
                 description: The step of the newest checkpoint.
@@ -688,6 +713,12 @@ spec:
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: metadata.name is too long to label pods with. Shorten it to 63 characters or fewer.
+        - rule: oldSelf.hasValue() || !self.spec.?checkpoint.?uri.hasValue() || self.spec.checkpoint.uri.contains('://')
+            || self.spec.template.?spec.?volumes.hasValue()
+          message: checkpoint.uri has no scheme, so it is a folder in the pod, and checkpoints would be lost with
+            it. Use checkpoint.claimName, or a URL such as s3://bucket/path.
+          fieldPath: .spec.checkpoint.uri
+          optionalOldSelf: true
         - rule: '!self.spec.suspend || oldSelf.spec.suspend || has(self.spec.checkpoint) || !oldSelf.?status.?startTime.hasValue()'
           message: suspend would lose all progress, because the job has started and has no checkpoint location.
             Scale it to 1 instead, or create a new job with spec.checkpoint.

@@ -2,11 +2,11 @@ groups:
   - name: virtualflow
     rules:
       - alert: VirtualFlowOperatorDown
-        expr: absent(virtualflow_reconcile_errors_total)
+        expr: absent(virtualflow_leader == 1)
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The operator cannot be scraped. Jobs train on, but nothing resizes them or replaces their workers.
+          summary: No replica of the operator leads, or none can be scraped. Jobs train on, but nothing resizes them or replaces their workers.
       - alert: VirtualFlowReconcileErrors
         expr: rate(virtualflow_reconcile_errors_total[5m]) > 0
         for: 15m

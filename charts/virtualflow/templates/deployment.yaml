@@ -5,8 +5,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "virtualflow.labels" . | nindent 4 }}
 spec:
-  # There is no leader election. Jobs train on while the operator is away.
-  replicas: 1
+  replicas: {{ include "virtualflow.replicas" . }}
+  # A replica of 0.2.0 heeds no Lease, so it must be gone before a newer one starts. Jobs train on meanwhile.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "virtualflow.selector" . | nindent 6 }}
@@ -19,6 +19,14 @@ spec:
     spec:
       serviceAccountName: {{ include "virtualflow.name" . }}
       terminationGracePeriodSeconds: 10
+      topologySpreadConstraints:
+        # Nodes that are cordoned or lost do not count, so the replicas share a node only if there is no other.
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          labelSelector:
+            matchLabels: {{- include "virtualflow.selector" . | nindent 14 }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
@@ -30,10 +38,12 @@ spec:
       {{- end }}
       containers:
         - name: operator
-          image: {{ printf "%s:%v" .Values.image.repository .Values.image.tag | quote }}
+          image: {{ include "virtualflow.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - --key-file=/etc/virtualflow/key
+            - --lease={{ .Release.Namespace }}/{{ include "virtualflow.name" . }}
+            - --pod-name=$(POD_NAME)
             - --health-address=$(POD_IP)
             - --log-level={{ .Values.logLevel }}
             - --log-format={{ .Values.logFormat }}
@@ -42,11 +52,19 @@ spec:
             {{- end }}
             {{- if .Values.networkPolicy.enabled }}
             - --network-policy-from={{ .Release.Namespace }}
+            {{- if include "virtualflow.openDeclaredPorts" . }}
+            - --open-declared-ports
+            {{- end }}
+            {{- end }}
+            {{- if include "virtualflow.disruptionBudgets" . }}
+            - --disruption-budgets
             {{- end }}
             {{- range .Values.namespaces }}
             - --namespace={{ . }}
             {{- end }}
           env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:
@@ -54,7 +72,6 @@ spec:
             {{- if .Values.metrics.enabled }}
             - {name: metrics, containerPort: 9090}
             {{- end }}
-          # The endpoint opens after the first full listing of jobs and pods.
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 1
@@ -79,3 +96,17 @@ spec:
         - name: key
           secret:
             secretName: {{ .Values.existingKeySecret | default (printf "%s-key" (include "virtualflow.name" .)) | quote }}
+{{- if gt (include "virtualflow.replicas" . | int) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "virtualflow.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "virtualflow.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "virtualflow.selector" . | nindent 6 }}
+{{- end }}

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 from pydantic import ValidationError
 
-from virtualflow_api.messages import Orders, Report, State
+from virtualflow_api.messages import Report, State
 from virtualflow_operator.control.agent_client import AgentClient, BadAnswer
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.view import Contact
@@ -28,7 +28,7 @@ class AgentLink:
         self, worker: int, client: AgentClient, poll_seconds: float, budget: PollBudget, tell: Callable[[bool], None]
     ) -> None:
         self.contact = Contact()
-        self.delivered: Orders | None = None
+        self.delivered: str | None = None
         self._worker = worker
         self._poll_seconds = poll_seconds
         self._budget = budget
@@ -37,12 +37,12 @@ class AgentLink:
         self._polling = asyncio.create_task(self._poll())
         budget.links += 1
 
-    async def send(self, orders: Orders) -> bool:
-        """Returns whether the agent has these orders."""
+    async def send(self, orders: str) -> bool:
+        """Takes `Orders` as JSON, and returns whether the agent has them."""
         if self.delivered != orders:
             try:
                 async with _patience(0):
-                    await self._client.put_orders(orders.to_json())
+                    await self._client.put_orders(orders)
             except (OSError, BadAnswer) as error:
                 log.debug("worker %d did not take its orders: %r", self._worker, error)
                 return False

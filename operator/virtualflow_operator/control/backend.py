@@ -49,6 +49,12 @@ class Backend(Protocol):
     async def remove_worker(self, job: Job, worker: int) -> None:
         """Ends a worker within a second or so. It is asked again for as long as the worker is listed."""
 
+    async def mark_ready(self, job: Job, worker: int, ready: bool) -> None:
+        """Only for a worker whose `ready` is not None."""
+
+    async def read_output(self, job: Job, worker: int) -> str:
+        """The end of a worker's output, if that would go with the worker. It gives up soon, and calls may overlap."""
+
     async def emit(self, job: Job, event: Event) -> None: ...
 
     def record(self, entries: list[Entry]) -> None:

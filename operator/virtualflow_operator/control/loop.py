@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 from virtualflow_api.job import Job
 from virtualflow_api.messages import Orders
-from virtualflow_api.status import JobStatus
+from virtualflow_api.status import MAX_OUTPUTS, JobStatus, LastOutput
 from virtualflow_operator.control.agent_client import AgentClient, HttpAgentClient
 from virtualflow_operator.control.agents import AgentLink
 from virtualflow_operator.control.backend import Backend, Conflict, PoolSeat, Refused
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 RESYNC_SECONDS = 60.0
 MAX_BACKOFF_SECONDS = 10.0
 REMINDER_SECONDS = 300.0
+CHORE_SECONDS = 0.25
+"""Removals and marks that take longer than this are left to the next round."""
+REST_SECONDS_PER_WORKER = 5e-5
 PROGRESS_FIELDS = ("step", "metrics", "examples_per_second", "seconds_left", "history")
 
 
@@ -48,6 +52,7 @@ class JobLoop:
         self._woken = asyncio.Event()
         self._links: dict[int, AgentLink] = {}
         self._refusal: Obstacle | None = None
+        self._orders = ""
         self._written = self._decided = 0.0
         self._turn: float | None = None
         self._nudge: asyncio.TimerHandle | None = None
@@ -80,6 +85,8 @@ class JobLoop:
                         self._log_failure(error)
                     await asyncio.sleep(backoff)
                     continue
+                # A large job's workers answer one by one, and a reconcile for each would be quadratic.
+                await asyncio.sleep(REST_SECONDS_PER_WORKER * len(self._links))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(delay):  # Python 3.11's `wait_for` can swallow a cancellation.
                         await self._woken.wait()
@@ -107,6 +114,8 @@ class JobLoop:
     async def _reconcile(self, job: Job) -> float:
         workers = await self._contact(job, await self._backend.list_workers(job))
         decision = self._decide(job, workers)
+        if decision.keep_output:
+            await self._keep_outputs(job, decision)
         await self._store(job, decision)
         self._refusal = None
         if decision.history:
@@ -115,8 +124,9 @@ class JobLoop:
             decision.wake_in(0.25)
         for event in decision.events:
             await self._backend.emit(job, event)
-        for worker in decision.remove:
-            await self._backend.remove_worker(job, worker)
+        chores = [partial(self._backend.mark_ready, job, *mark) for mark in decision.mark_ready.items()]
+        if not await _do_for_a_while([partial(self._backend.remove_worker, job, w) for w in decision.remove] + chores):
+            decision.wake_in(0)
         try:
             for worker, placement in decision.create.items():
                 await self._backend.create_worker(job, worker, placement)
@@ -150,6 +160,12 @@ class JobLoop:
             self._links[new] = AgentLink(new, client, poll_seconds, self._budget, self._hear)
         return [dataclasses.replace(w, contact=self._links[w.id].contact) if w.id in running else w for w in workers]
 
+    async def _keep_outputs(self, job: Job, decision: Decision) -> None:
+        workers, status = decision.keep_output[:MAX_OUTPUTS], decision.status
+        texts = await asyncio.gather(*(self._backend.read_output(job, worker) for worker in workers))
+        new = [LastOutput(name=job.worker_name(w), text=text) for w, text in zip(workers, texts, strict=True) if text]
+        status.last_outputs = [*(status.last_outputs or []), *new][-MAX_OUTPUTS:] or None
+
     async def _store(self, job: Job, decision: Decision) -> None:
         if decision.status == job.status:
             self._turn = None
@@ -169,17 +185,33 @@ class JobLoop:
 
     async def _signal(self, status: JobStatus) -> bool:
         """Sends the stored membership to every agent that answers. Returns whether all of them have it."""
-        orders = Orders(membership=status.membership, stand_in=status.ledger.stand_in, dismissed=status.ledger.retired)
-        newcomers: list[AgentLink] = []
-        veterans: list[AgentLink] = []
-        for link in self._links.values():
-            if (report := link.contact.report) and not link.contact.silent_seconds:
-                (veterans if report.formed else newcomers).append(link)
+        ledger = status.ledger
+        # A worker looks only for its own id in the rest, so a change of that need not go to all.
+        full = Orders(membership=status.membership, stand_in=ledger.stand_in, dismissed=ledger.retired).to_json()
+        named = {ledger.stand_in, *ledger.retired}
+        if (plain := Orders(membership=status.membership).to_json()) != self._orders:
+            self._orders = plain  # One object, which each link then compares at no cost.
+        newcomers: list[tuple[AgentLink, str]] = []
+        veterans: list[tuple[AgentLink, str]] = []
+        for worker, link in self._links.items():
+            orders = full if worker in named else self._orders
+            if (report := link.contact.report) and not link.contact.silent_seconds and link.delivered != orders:
+                (veterans if report.formed else newcomers).append((link, orders))
         # Newcomers first: should the operator stop here, no group has broken up to wait for someone who was not told.
         delivered = True
         for links in (newcomers, veterans):
-            delivered &= all(await asyncio.gather(*(link.send(orders) for link in links)))
+            delivered &= all(await asyncio.gather(*(link.send(orders) for link, orders in links)))
         return delivered
+
+
+async def _do_for_a_while(chores: Sequence[Callable[[], Awaitable[None]]]) -> bool:
+    """Returns whether all are done."""
+    until = _seconds() + CHORE_SECONDS
+    for done, chore in enumerate(chores, 1):
+        await chore()
+        if _seconds() > until:
+            return done == len(chores)
+    return True
 
 
 def _seconds() -> float:

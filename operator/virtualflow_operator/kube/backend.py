@@ -1,17 +1,21 @@
 """One job's surroundings in a Kubernetes cluster."""
 
+import asyncio
+import dataclasses
 import logging
+import time
 from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
 from virtualflow_api.history import Entry
-from virtualflow_api.job import GROUP, KIND, VERSION, Job
+from virtualflow_api.job import GROUP, KIND, VERSION, Job, trainer_container
 from virtualflow_api.status import Condition, JobStatus
 from virtualflow_operator.control.backend import Conflict, Refused
 from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.kube import metrics
 from virtualflow_operator.kube.client import (
+    DISRUPTION_BUDGETS,
     EVENTS,
     JOBS,
     NETWORK_POLICIES,
@@ -20,20 +24,28 @@ from virtualflow_operator.kube.client import (
     Client,
     Object,
     Rejected,
+    Resource,
     Unavailable,
 )
+from virtualflow_operator.kube.devices import claims_a_gpu
+from virtualflow_operator.kube.draining import READINESS_GATE, DrainingNodes, build_budget
 from virtualflow_operator.kube.isolation import build_network_policy, build_secret, secret_name
 from virtualflow_operator.kube.job_cache import STALLED, JobCache
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pods import build_pod
 from virtualflow_operator.kube.pool_state import Allocation
 from virtualflow_operator.kube.refusals import MAX_MESSAGE, malformed_template, over_quota, refusal
+from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.reconcile.decision import Event
 from virtualflow_operator.reconcile.view import Obstacle, Placement, Worker
 
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 1
+SHUNNED_SECONDS = 600
+"""For how long new pods prefer other nodes to one that turned a pod away."""
+OUTPUT_SECONDS = 2
+OUTPUT_BYTES = 6000
 
 
 class StaleDefinition(Exception):
@@ -48,16 +60,17 @@ class KubeBackend:
         client: Client,
         cache: JobCache,
         credentials: Credentials,
-        operator_namespace: str | None,
+        settings: OperatorSettings,
         allocation: Allocation | None,
+        draining: DrainingNodes | None,
     ) -> None:
-        """Without `operator_namespace`, the job gets no NetworkPolicy."""
         assert cache.job is not None
         self._client = client
         self._cache = cache
         self._allocation = allocation
         self._credentials = credentials
-        self._operator_namespace = operator_namespace
+        self._settings = settings
+        self._draining = draining
         self._namespace, self._name, self._uid = (cache.job["metadata"][key] for key in ("namespace", "name", "uid"))
         self._path = JOBS.path(self._namespace, self._name)
         self._outdated = False
@@ -84,9 +97,14 @@ class KubeBackend:
             await self._look_up_pod(job, worker)
             self._maybe_created.remove(worker)
         self._isolated = False  # Once for each batch of new workers, so that a deleted Secret or policy comes back.
-        return [self._cache.pods[worker].worker for worker in sorted(self._cache.pods)]
+        pods = [self._cache.pods[worker] for worker in sorted(self._cache.pods)]
+        if not self._draining or job.spec.template["spec"].get("nodeName"):
+            return [pod.worker for pod in pods]
+        return [dataclasses.replace(pod.worker, draining=pod.node in self._draining.names) for pod in pods]
 
     async def write_status(self, job: Job, status: JobStatus) -> None:
+        if status.ledger.guarded != job.status.ledger.guarded:  # First, so that a failure leads here again.
+            await self._set_budget(job, status.ledger.guarded)
         sent = status.to_dict()
         stored = await self._patch_status(job.metadata.resource_version, sent)
         if JobStatus.model_validate(stored["status"]) != JobStatus.model_validate(sent):
@@ -100,7 +118,17 @@ class KubeBackend:
         pool_nodes = self._allocation.pool.node_selector(placement.type) if self._allocation else None
         with malformed_template():
             secret = secret_name(job, self._credentials)
-            pod = build_pod(job, worker, secret, self._silent_nodes(), pool_nodes, placement.group)
+            pod = build_pod(
+                job,
+                worker,
+                secret,
+                self._shunned_nodes(),
+                pool_nodes,
+                placement.group,
+                gang=placement.gang,
+                readiness_gate=self._settings.disruption_budgets,
+                claims_gpu=await claims_a_gpu(self._client, self._namespace, job.spec.template_for(placement.group)),
+            )
         if not self._isolated:
             await self._isolate(job)
             self._isolated = True
@@ -128,6 +156,29 @@ class KubeBackend:
         else:
             self._cache.forget_pod(worker)
 
+    async def mark_ready(self, job: Job, worker: int, ready: bool) -> None:
+        path = f"{PODS.path(self._namespace, job.worker_name(worker))}/status"
+        patch = {"status": {"conditions": [{"type": READINESS_GATE, "status": str(ready)}]}}
+        try:
+            pod = await self._client.request("PATCH", path, patch, "application/strategic-merge-patch+json")
+        except Rejected as error:
+            if error.code != 404:
+                raise
+        else:
+            self._cache.see_pod(worker, pod)
+
+    async def read_output(self, job: Job, worker: int) -> str:
+        path = f"{PODS.path(self._namespace, job.worker_name(worker))}/log"
+        query = {"container": trainer_container(job.spec.template)["name"], "tailLines": "100", "limitBytes": "4000000"}
+        try:
+            async with asyncio.timeout(OUTPUT_SECONDS):
+                data = await self._client.request_bytes("GET", path, None, **query)
+        except (Rejected, Unavailable, TimeoutError) as error:
+            log.info("the output of %s cannot be read: %r", job.worker_name(worker), error)
+            pod = self._cache.pods.get(worker)
+            data = pod.worker.exit.message.encode() if pod and pod.worker.exit else b""
+        return data[-OUTPUT_BYTES:].decode(errors="replace")
+
     async def emit(self, job: Job, event: Event) -> None:
         await self._post(event)
 
@@ -154,10 +205,13 @@ class KubeBackend:
         if any(condition["type"] == STALLED for condition in self._conditions()):
             await self._set_stall([])
 
-    def _silent_nodes(self) -> set[str]:
-        """Where a worker was removed and has not been seen to end. The scheduler trusts a dead node for a minute."""
-        removed = [p for p in self._cache.pods.values() if p.grace_seconds == GRACE_SECONDS and not p.worker.exit]
-        return {pod.node for pod in removed if pod.node and pod.worker.address}
+    def _shunned_nodes(self) -> set[str]:
+        """The scheduler trusts a dead node for a minute, and knows nothing of what a kubelet holds against a pod."""
+        pods, since = self._cache.pods.values(), time.monotonic() - SHUNNED_SECONDS
+        silent = {p.node for p in pods if p.grace_seconds == GRACE_SECONDS and p.worker.address and not p.worker.exit}
+        draining = {pod.node for pod in pods} & self._draining.names if self._draining else set()
+        rejecting = {node for node, moment in self._cache.rejected_on.items() if moment > since}
+        return {node for node in silent | draining | rejecting if node}
 
     def _stored(self) -> Object:
         assert self._cache.job is not None
@@ -201,16 +255,33 @@ class KubeBackend:
             in_use = over_quota(error) and job.status.membership.number > 0
             if error.reason != "AlreadyExists" and not in_use:
                 raise refusal(error) from None
-        if self._operator_namespace:
+        if operator_namespace := self._settings.network_policy_from:
             with malformed_template():
-                policy = build_network_policy(job, self._operator_namespace)
-            path = NETWORK_POLICIES.path(self._namespace, policy["metadata"]["name"])
+                policy = build_network_policy(job, operator_namespace, self._settings.open_declared_ports)
             try:
-                await self._client.request(
-                    "PATCH", path, policy, "application/apply-patch+yaml", fieldManager="virtualflow", force="true"
-                )
+                await self._apply(NETWORK_POLICIES, policy)
             except Rejected as error:
                 raise refusal(error) from None
+        if self._namespace == self._settings.own_namespace and not job.status.ledger.next_worker:
+            message = (
+                "The job runs in the operator's own namespace, where any pod can mount the operator's key and use its "
+                "rights. Install the chart in a namespace of its own, such as virtualflow-system."
+            )
+            await self._post(Event("SharedNamespace", message, warning=True))
+
+    async def _set_budget(self, job: Job, guarded: bool) -> None:
+        try:
+            if self._settings.disruption_budgets:
+                await self._apply(DISRUPTION_BUDGETS, build_budget(job, guarded))
+        except Rejected as error:
+            message = f"The job's PodDisruptionBudget is not up to date: {error}"[:MAX_MESSAGE]
+            await self._post(Event("NoDisruptionBudget", message, warning=True))
+
+    async def _apply(self, kind: Resource, resource: Object) -> None:
+        path = kind.path(self._namespace, resource["metadata"]["name"])
+        await self._client.request(
+            "PATCH", path, resource, "application/apply-patch+yaml", fieldManager="virtualflow", force="true"
+        )
 
     async def _look_up_pod(self, job: Job, worker: int) -> bool:
         pod = await self._client.find(PODS.path(self._namespace, job.worker_name(worker)))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,11 @@ PODS = Resource("/api/v1", "pods")
 SECRETS = Resource("/api/v1", "secrets")
 EVENTS = Resource("/api/v1", "events")
 NETWORK_POLICIES = Resource("/apis/networking.k8s.io/v1", "networkpolicies")
+DISRUPTION_BUDGETS = Resource("/apis/policy/v1", "poddisruptionbudgets")
+LEASES = Resource("/apis/coordination.k8s.io/v1", "leases")
+RESOURCE_CLAIMS = Resource("/apis/resource.k8s.io/v1", "resourceclaims")
+CLAIM_TEMPLATES = Resource("/apis/resource.k8s.io/v1", "resourceclaimtemplates")
+RESOURCE_SLICES = Resource("/apis/resource.k8s.io/v1", "resourceslices")
 
 
 class Unavailable(Exception):
@@ -78,7 +83,9 @@ def load_configuration(kubeconfig: str | None) -> Any:
 class Client:
     """Each call raises `Rejected` or `Unavailable` if it fails."""
 
-    def __init__(self, configuration: Any) -> None:
+    def __init__(self, configuration: Any, fence: Callable[[], None] = lambda: None) -> None:
+        """`fence` is called right before each request, and may raise `Unavailable`."""
+        self._fence = fence
         self._client = ApiClient(configuration)
         self._client.user_agent = "virtualflow"
         self._slots = asyncio.Semaphore(CONCURRENT_REQUESTS)
@@ -86,6 +93,12 @@ class Client:
     async def request(
         self, method: str, path: str, body: object = None, content_type: str = "application/json", **query: str
     ) -> Object:
+        with _unavailable_if_cut_off(f"{method} {path}"):
+            return json.loads(await self.request_bytes(method, path, body, content_type, **query))
+
+    async def request_bytes(
+        self, method: str, path: str, body: object = None, content_type: str = "application/json", **query: str
+    ) -> bytes:
         with _unavailable_if_cut_off(f"{method} {path}"):
             for _ in range(THROTTLED_TRIES):
                 async with self._slots, await self._send(method, path, query, body, content_type) as response:
@@ -96,7 +109,7 @@ class Client:
                 await asyncio.sleep(min(int(wait) if wait.isdecimal() else 1, MAX_THROTTLED_SECONDS))
             if response.status >= 300:
                 raise _failure(f"{method} {path}", response.status, data)
-            return json.loads(data)
+            return data
 
     async def find(self, path: str) -> Object | None:
         try:
@@ -142,6 +155,7 @@ class Client:
             body=body,
             auth_settings=["BearerToken"],
         )
+        self._fence()
         timeout = WATCH_TIMEOUT if "watch" in query else REQUEST_TIMEOUT
         return (await self._client.call_api(*request, _request_timeout=timeout)).response
 

@@ -72,7 +72,9 @@ def _template(description: str) -> Schema:
         "maxItems": MAX_CONTAINERS,
         "items": OPEN_OBJECT | {"required": ["name"], "properties": {"name": name}},
     }
-    pod = OPEN_OBJECT | {"description": "See `kubectl explain pod.spec`.", "properties": {"containers": containers}}
+    volumes = {"type": "array", "description": "The volumes of each worker.", "items": OPEN_OBJECT}
+    properties = {"containers": containers, "volumes": volumes}
+    pod = OPEN_OBJECT | {"description": "See `kubectl explain pod.spec`.", "properties": properties}
     return OPEN_OBJECT | {"description": description, "properties": {"spec": pod}}
 
 

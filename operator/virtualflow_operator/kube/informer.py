@@ -26,7 +26,8 @@ class Informer(Generic[T]):
 
     It calls `changed` when `items` has changed, `deleted` with each object whose deletion the watch tells of, and
     `listed` with the resource version of each complete listing. A deletion while no watch was open shows only as an
-    absence from `items`. An exception in a callback ends `task`.
+    absence from `items`. An exception in a callback ends `task`. An `optional` collection may be unknown to the
+    API server, or forbidden, and is then empty.
     """
 
     def __init__(
@@ -38,12 +39,14 @@ class Informer(Generic[T]):
         *,
         deleted: Callable[[Object], None] = lambda resource: None,
         listed: Callable[[int], None] = lambda version: None,
+        optional: bool = False,
         **query: str,
     ) -> None:
         self.items: dict[str, T] | None = None
         """None until the first listing. Empty if the API server has no such collection."""
         self._client, self._path, self._query = client, path, query
         self._read, self._changed, self._deleted, self._listed = read, changed, deleted, listed
+        self._optional = optional
         self.task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
@@ -62,9 +65,10 @@ class Informer(Generic[T]):
             except Rejected as error:
                 version = None
                 if error.code != 410:  # The watch is too old to carry on, which is routine.
-                    log.warning("cannot follow %s: %s. Apply this release's CRDs and chart.", self._path, error)
+                    level = logging.DEBUG if self._optional and error.code == 404 else logging.WARNING
+                    log.log(level, "cannot follow %s: %s. Apply this release's CRDs and chart.", self._path, error)
                     interval = min(MAX_RETRY_SECONDS, 2 * interval)
-                if error.code == 404:
+                if error.code == 404 or (self._optional and error.code == 403):
                     self.items = {}
                     self._changed()
             except Exception:

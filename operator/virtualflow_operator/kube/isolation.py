@@ -6,7 +6,7 @@ from virtualflow_api.job import Job
 from virtualflow_api.messages import Port
 from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.kube.client import Object
-from virtualflow_operator.kube.ownership import JOB_UID_LABEL, owned_metadata
+from virtualflow_operator.kube.ownership import JOB_UID_LABEL, owned_metadata, unique_name
 
 OPERATOR_LABELS = {"app.kubernetes.io/name": "virtualflow", "app.kubernetes.io/component": "operator"}
 
@@ -26,8 +26,8 @@ def build_secret(job: Job, credentials: Credentials) -> Object:
     }
 
 
-def build_network_policy(job: Job, operator_namespace: str) -> Object:
-    """Admits the job's own pods, the operator on two ports, and anyone on ports that the template declares."""
+def build_network_policy(job: Job, operator_namespace: str, open_declared_ports: bool = False) -> Object:
+    """Admits the job's own pods, and the operator on two ports. To declare a port is not to ask that it be open."""
     own_pods = {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
@@ -37,12 +37,12 @@ def build_network_policy(job: Job, operator_namespace: str) -> Object:
         {"from": [{"podSelector": own_pods}]},
         {"from": [operator], "ports": [{"port": port, "protocol": "TCP"} for port in (Port.AGENT, Port.BOARD)]},
     ]
-    if declared := _declared_ports(job.spec.template["spec"]):
+    if open_declared_ports and (declared := _declared_ports(job.spec.template["spec"])):
         ingress.append({"ports": declared})
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": owned_metadata(job, f"{job.metadata.name}-{job.metadata.uid[:8]}"),
+        "metadata": owned_metadata(job, unique_name(job)),
         "spec": {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress},
     }
 

@@ -5,6 +5,7 @@ what was once deleted stays so, since UIDs and worker ids are never reused.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from datetime import UTC, datetime
 from virtualflow_api.job import Job
 from virtualflow_api.pool import POOL_LABEL
 from virtualflow_operator.kube.client import Object
+from virtualflow_operator.kube.devices import DeviceClaim, claims_of
 from virtualflow_operator.kube.pod_status import read_rejection, read_worker
 from virtualflow_operator.kube.resources import Amounts, pod_requests
 from virtualflow_operator.reconcile.view import Obstacle, Worker
@@ -39,6 +41,13 @@ class CachedPod:
     """When its deletion should be complete."""
     starting: Object | None
     """The pod itself, while a kubelet is trying to start it. Such a pod reads differently as time passes."""
+    rejected: bool
+    claims: tuple[DeviceClaim, ...]
+    """Beside `requests`."""
+
+    @property
+    def holds(self) -> bool:
+        return bool(self.requests or self.claims)
 
 
 class JobCache:
@@ -49,6 +58,8 @@ class JobCache:
         self.pods: dict[int, CachedPod] = {}
         self.rejection: Obstacle | None = None
         """What a kubelet last held against one of the pods, until someone takes it."""
+        self.rejected_on: dict[str, float] = {}
+        """When each node last did so."""
         self.job_changed = asyncio.Event()
         self.wake: Callable[[], None] = lambda: None
         self.pool: str | None = None
@@ -86,7 +97,7 @@ class JobCache:
             return
         if known and known.version == version_of(pod) and not known.starting:
             return
-        seen = read_worker(worker, pod, datetime.now(UTC))
+        seen, rejection = read_worker(worker, pod, datetime.now(UTC)), read_rejection(pod)
         if self.job is None:
             self.pool = self.pool or metadata["labels"].get(POOL_LABEL)
         holds = self.pool and pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
@@ -100,10 +111,12 @@ class JobCache:
             pod["spec"].get("nodeSelector", {}) if holds else {},
             datetime.fromisoformat(metadata["deletionTimestamp"]) if "deletionTimestamp" in metadata else None,
             pod if "startTime" in pod.get("status", {}) and not (seen.address or seen.exit) else None,
+            rejection is not None,
+            claims_of(metadata["namespace"], pod) if holds else (),
         )
         self.tell_pool()
-        if known and not known.worker.exit and (rejection := read_rejection(pod)):
-            self.rejection = rejection
+        if not (known and known.rejected) and rejection:
+            self.rejection, self.rejected_on[pod["spec"].get("nodeName", "")] = rejection, time.monotonic()
         if known is None or known.worker != seen:
             self.wake()
 

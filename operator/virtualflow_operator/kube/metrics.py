@@ -4,7 +4,7 @@ import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -26,6 +26,7 @@ PAUSE_SECONDS = Histogram(
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300),
     registry=None,
 )
+LEADER = Gauge("virtualflow_leader", "1 on the replica that acts. Only it tells of jobs and pools.", registry=None)
 FAILURES = Counter("virtualflow_worker_failures", "Workers that crashed or fell silent.", registry=None)
 
 
@@ -95,7 +96,7 @@ class StateCollector(Collector):
 
 def build_registry(state: StateCollector) -> CollectorRegistry:
     registry = CollectorRegistry()
-    for collector in (state, RECONCILE_SECONDS, RECONCILE_ERRORS, PAUSE_SECONDS, FAILURES):
+    for collector in (state, LEADER, RECONCILE_SECONDS, RECONCILE_ERRORS, PAUSE_SECONDS, FAILURES):
         registry.register(collector)
     ProcessCollector(registry=registry)
     return registry

@@ -1,11 +1,12 @@
 """The cluster's nodes and what runs on them, for pools that take their capacity from nodes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from virtualflow_api.pool import POOL_LABEL, PoolSpec
 from virtualflow_operator.kube.client import NODES, PODS, Client, Object
+from virtualflow_operator.kube.devices import DeviceClaim, DeviceTracker, claims_of
 from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.resources import Amounts, amounts, pod_requests
@@ -30,6 +31,7 @@ class ScheduledPod:
     node: str
     pool: str | None
     requests: Amounts
+    claims: tuple[DeviceClaim, ...]
 
 
 class NodeTracker:
@@ -40,16 +42,23 @@ class NodeTracker:
         self._pods = Informer(client, PODS.path(None), _read_pod, changed, fieldSelector=ON_A_NODE)
         self.tasks = [self._nodes.task, self._pods.task]
 
-    def of_pool(self, name: str, spec: PoolSpec) -> dict[str, NodeUse] | None:
+    def of_pool(self, name: str, spec: PoolSpec, devices: DeviceTracker | None = None) -> dict[str, NodeUse] | None:
         """By the nodes' names. None until both have been listed."""
         if self._nodes.items is None or self._pods.items is None:
             return None
         taken: defaultdict[tuple[str, bool], float] = defaultdict(float)
+        claims: dict[DeviceClaim, ScheduledPod] = {}  # Pods may share one.
         for pod in self._pods.items.values():
             taken[pod.node, pod.pool == name] += pod.requests.get(spec.resource, 0)
+            claims |= dict.fromkeys(pod.claims, pod)
+        offered: Counter[str] = Counter()
+        if devices and (device_class := spec.claimed_class):
+            offered = devices.on_nodes(device_class)
+            for claim, pod in claims.items():
+                taken[pod.node, pod.pool == name] += devices.claimed([claim], device_class)
         return {
             node.name: NodeUse(
-                node.allocatable.get(spec.resource, 0),
+                max(node.allocatable.get(spec.resource, 0), offered[node.name]),
                 ours=taken[node.name, True],
                 others=taken[node.name, False],
                 ready=node.ready,
@@ -77,6 +86,6 @@ def _read_node(node: Object) -> ClusterNode:
 
 
 def _read_pod(pod: Object) -> ScheduledPod | None:
-    requests = pod_requests(pod["spec"])
+    requests, claims = pod_requests(pod["spec"]), claims_of(pod["metadata"]["namespace"], pod)
     pool = pod["metadata"]["labels"].get(POOL_LABEL) if worker_of(pod) else None
-    return ScheduledPod(pod["spec"]["nodeName"], pool, requests) if requests else None
+    return ScheduledPod(pod["spec"]["nodeName"], pool, requests, claims) if requests or claims else None

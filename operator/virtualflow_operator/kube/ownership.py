@@ -10,6 +10,11 @@ TEMPLATE_ANNOTATION = f"{GROUP}/template"
 TRAINER_ANNOTATION = f"{GROUP}/trainer"
 
 
+def unique_name(job: Job) -> str:
+    """Which no earlier job of the same name has had."""
+    return f"{job.metadata.name}-{job.metadata.uid[:8]}"
+
+
 def owned_metadata(job: Job, name: str) -> Object:
     """Metadata for an object that is deleted with the job."""
     owner = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": job.metadata.name, "uid": job.metadata.uid}
@@ -17,7 +22,7 @@ def owned_metadata(job: Job, name: str) -> Object:
         "name": name,
         "namespace": job.metadata.namespace,
         "labels": {JOB_LABEL: job.metadata.name, JOB_UID_LABEL: job.metadata.uid},
-        "ownerReferences": [owner | {"controller": True}],
+        "ownerReferences": [owner | {"controller": True, "blockOwnerDeletion": True}],
     }
 
 

@@ -3,12 +3,16 @@
 from datetime import datetime, timedelta
 
 from virtualflow_api.job import TRAINER
+from virtualflow_operator.kube import kueue
 from virtualflow_operator.kube.client import Object
+from virtualflow_operator.kube.draining import READINESS_GATE
 from virtualflow_operator.kube.ownership import GROUP_LABEL, TEMPLATE_ANNOTATION, TRAINER_ANNOTATION
 from virtualflow_operator.kube.refusals import MAX_MESSAGE
 from virtualflow_operator.reconcile.view import Exit, Obstacle, Worker
 
 NODE_GAVE_UP = {"Evicted", "NodeLost", "NodeShutdown", "Preempting", "Shutdown", "Terminated"}
+UNSEEN_ENDS = ("ContainerStatusUnknown", "Unknown")
+"""Their exit codes are made up. After a reboot, containerd reports 255 and Unknown for every container."""
 ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 SLOW_START = timedelta(minutes=2)
 
@@ -20,6 +24,7 @@ def read_worker(worker: int, pod: Object, now: datetime) -> Worker:
     pod_ended = status.get("phase") in ("Succeeded", "Failed")
     exit = _exit(status, trainer.get("terminated")) if pod_ended or "terminated" in trainer else None
     started = "running" in trainer or "terminated" in trainer
+    has_gate = {"conditionType": READINESS_GATE} in pod["spec"].get("readinessGates", [])
     return Worker(
         id=worker,
         template=annotations.get(TEMPLATE_ANNOTATION, ""),
@@ -30,20 +35,22 @@ def read_worker(worker: int, pod: Object, now: datetime) -> Worker:
         obstacle=None if started or exit else _obstacle(pod, trainer, now),
         group=pod["metadata"].get("labels", {}).get(GROUP_LABEL, ""),
         unplaced=not (started or exit or pod["spec"].get("nodeName")),
+        gated=bool(pod["spec"].get("schedulingGates")),
+        ready=_condition(pod, READINESS_GATE).get("status") == "True" if has_gate else None,
     )
 
 
 def read_rejection(pod: Object) -> Obstacle | None:
-    """Why the kubelet turned a pod away, or evicted it for passing its own limits."""
+    """Why the kubelet turned a pod away, or evicted it. The scheduler may well choose that node again."""
     status = pod.get("status", {})
-    if status.get("phase") != "Failed" or not status.get("reason") or _disrupted(pod):
+    if status.get("phase") != "Failed" or not status.get("reason") or "deletionTimestamp" in pod["metadata"]:
         return None
     reason = status["reason"] if status["reason"].isalpha() else "NodeRejected"
     return Obstacle(reason, f"{pod['metadata']['name']}: {status.get('message', status['reason'])}"[:MAX_MESSAGE])
 
 
 def _exit(status: Object, terminated: Object | None) -> Exit:
-    if terminated and terminated.get("reason") != "ContainerStatusUnknown":
+    if terminated and terminated.get("reason") not in UNSEEN_ENDS:
         # The pod's reason, such as Evicted or DeadlineExceeded, says more than the container's "Error".
         return Exit(
             terminated["exitCode"],
@@ -52,7 +59,7 @@ def _exit(status: Object, terminated: Object | None) -> Exit:
         )
     for init in status.get("initContainerStatuses", []):
         ended = init.get("state", {}).get("terminated", {})
-        if ended.get("exitCode") and not status.get("reason"):
+        if ended.get("exitCode") and not status.get("reason") and ended.get("reason") not in UNSEEN_ENDS:
             what = f"Init container {init['name']} ended with exit code {ended['exitCode']} ({ended.get('reason')})."
             return Exit(ended["exitCode"], f"{what} {ended.get('message', '')}".strip(), "InitContainerFailed")
     unseen = terminated or {}
@@ -79,7 +86,10 @@ def _disrupted(pod: Object) -> bool:
 def _obstacle(pod: Object, trainer: Object, now: datetime) -> Obstacle | None:
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
-        return Obstacle(scheduled.get("reason", "Unschedulable"), scheduled.get("message", "")[:MAX_MESSAGE])
+        message = scheduled.get("message", "")[:MAX_MESSAGE]
+        if pod["spec"].get("hostNetwork") and "free ports" in message:
+            message = f"With hostNetwork a node takes one worker. Give each all of a node's GPUs, or drop it. {message}"
+        return kueue.explain_gate(pod) or Obstacle(scheduled.get("reason", "Unschedulable"), message)
     status = pod.get("status", {})
     # Containers start in order, so one that cannot start may hold up the trainer.
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):

@@ -3,10 +3,13 @@
 from collections.abc import Collection
 
 from virtualflow_api.job import Job, trainer_container
-from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, TOKEN_VARIABLE, WorkerConfig
+from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, TOKEN_VARIABLE, Port, WorkerConfig
 from virtualflow_api.pool import POOL_LABEL
+from virtualflow_api.status import Gang
 from virtualflow_operator.control.storage import storage_under
+from virtualflow_operator.kube import kueue
 from virtualflow_operator.kube.client import Object
+from virtualflow_operator.kube.draining import READINESS_GATE
 from virtualflow_operator.kube.ownership import (
     GROUP_LABEL,
     TEMPLATE_ANNOTATION,
@@ -14,9 +17,11 @@ from virtualflow_operator.kube.ownership import (
     WORKER_LABEL,
     owned_metadata,
 )
+from virtualflow_operator.kube.volumes import CLAIM_MOUNT, mount_claim, require_lasting
 
-CLAIM_MOUNT = "/virtualflow"
 NVIDIA_GPUS = ("nvidia.com/gpu", "nvidia.com/mig-")
+GRACE_SECONDS = 300
+"""A worker leaves as soon as it has handed over. The last one may have a large checkpoint to write."""
 ISTIO_INJECT = "sidecar.istio.io/inject"
 
 
@@ -27,6 +32,10 @@ def build_pod(
     avoid_nodes: Collection[str] = (),
     pool_nodes: dict[str, str] | None = None,
     group: str = "",
+    *,
+    gang: Gang | None = None,
+    readiness_gate: bool = False,
+    claims_gpu: bool = False,
 ) -> Object:
     """Fields that it does not know are passed on, so that the API server names the misspelt ones."""
     pod: Object = job.spec.template_for(group) | {"apiVersion": "v1", "kind": "Pod"}
@@ -34,13 +43,20 @@ def build_pod(
     pod["metadata"] = _metadata(job, worker, pod.get("metadata") or {}, trainer["name"])
     if group:
         pod["metadata"]["labels"][GROUP_LABEL] = group
+    if job.queue:
+        kueue.enqueue(pod, job, gang)
 
     # A worker that ends is replaced under a new id, never restarted.
     spec["restartPolicy"] = "Never"
     trainer.pop("restartPolicy", None)
     trainer.pop("restartPolicyRules", None)
     spec.setdefault("automountServiceAccountToken", False)
+    spec.setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
     trainer["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    if readiness_gate:
+        _append(spec, "readinessGates", {"conditionType": READINESS_GATE})
+    if spec.get("hostNetwork"):
+        _reserve_ports(trainer)
 
     checkpoint = job.spec.checkpoint
     config = WorkerConfig(
@@ -48,16 +64,18 @@ def build_pod(
         virtual_nodes=job.spec.virtual_nodes,
         global_batch_size=job.spec.global_batch_size,
         engine="zeromq" if job.spec.encrypted else "tensorflow",
-        given_gpu=any(name.startswith(NVIDIA_GPUS) for name in _limited(trainer)),
+        given_gpu=claims_gpu or any(name.startswith(NVIDIA_GPUS) for name in _limited(trainer)),
         storage=storage_under(checkpoint.uri or CLAIM_MOUNT, job) if checkpoint else None,
         outcome_path=trainer.get("terminationMessagePath") or "/dev/termination-log",
     )
     trainer["env"] = _environment(trainer.get("env") or [], config, secret)
     if checkpoint and checkpoint.claim_name:
-        _mount_claim(spec, trainer, checkpoint.claim_name)
+        mount_claim(spec, trainer, checkpoint.claim_name)
+    elif checkpoint and checkpoint.uri and not job.status.membership.number:  # A job that trains needs its workers.
+        require_lasting(checkpoint.uri, spec, trainer)
     if _has_gpu(trainer):
         _mount_shared_memory(spec, trainer)
-    if avoid_nodes:
+    if avoid_nodes and not gang:  # Kueue takes only a pod with the same affinity for a replacement.
         _avoid(spec, avoid_nodes)
     if pool_nodes:
         spec["nodeSelector"] = (spec.get("nodeSelector") or {}) | pool_nodes
@@ -94,15 +112,11 @@ def _environment(given: list[Object], config: WorkerConfig, secret: str) -> list
     return [variable for variable in given if variable.get("name") not in reserved] + ours
 
 
-def _mount_claim(spec: Object, trainer: Object, claim: str) -> None:
-    # A pod that lists one claim under two volumes may never start, so use the template's volume if it has one.
-    for volume in spec.get("volumes") or []:
-        if (volume.get("persistentVolumeClaim") or {}).get("claimName") == claim:
-            break
-    else:
-        volume = {"name": "virtualflow-checkpoints", "persistentVolumeClaim": {"claimName": claim}}
-        _append(spec, "volumes", volume)
-    _append(trainer, "volumeMounts", {"name": volume.get("name"), "mountPath": CLAIM_MOUNT})
+def _reserve_ports(trainer: Object) -> None:
+    """On the node's own network only one worker can listen, so the scheduler has to know."""
+    declared = {port.get("containerPort") for port in trainer.get("ports") or []}
+    for port in sorted({Port.AGENT, Port.BOARD, Port.ENGINE} - declared):
+        _append(trainer, "ports", {"containerPort": port, "hostPort": port})
 
 
 def _limited(trainer: Object) -> list[str]:

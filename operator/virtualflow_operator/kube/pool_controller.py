@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from virtualflow_api.pool import Pool, PoolStatus
 from virtualflow_operator.kube.client import POOLS, Client, Object, Rejected, Unavailable
+from virtualflow_operator.kube.devices import DeviceTracker
 from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.job_cache import JobCache
 from virtualflow_operator.kube.nodes import NodeTracker
@@ -29,6 +30,7 @@ class PoolController:
         self._states: dict[str, PoolState] = {}
         self._pools: Informer[Pool | str] | None = None
         self._nodes: NodeTracker | None = None
+        self._devices: DeviceTracker | None = None
         self._planning: asyncio.Task[None] | None = None
 
     def allocation_of(self, cache: JobCache) -> Allocation | None:
@@ -61,7 +63,7 @@ class PoolController:
     @property
     def tasks(self) -> list[asyncio.Task[None]]:
         own = [task for task in (self._planning, self._pools and self._pools.task) if task]
-        return own + (self._nodes.tasks if self._nodes else [])
+        return own + (self._nodes.tasks if self._nodes else []) + (self._devices.tasks if self._devices else [])
 
     @property
     def known(self) -> list[Pool]:
@@ -84,6 +86,8 @@ class PoolController:
                 found = list((self._pools.items or {}).values()) if self._pools else []
                 pools = {pool.metadata.name: pool for pool in self.known}
                 self._follow_nodes(any(pool.spec.capacity is None for pool in pools.values()))
+                if not self._devices and any(pool.spec.claimed_class for pool in pools.values()):
+                    self._devices = DeviceTracker(self._client, self._outdate_all)
                 for name in (pools.keys() | self._states.keys()) - {name for name in found if isinstance(name, str)}:
                     spent += await self._revise(self._state(name), pools.get(name))
             await asyncio.sleep(max(LOOK_SECONDS, REST * spent))
@@ -103,10 +107,12 @@ class PoolController:
             return 0
         if not state.stale and (state.review is None or now.timestamp() < state.review):
             return 0
-        nodes = None
+        if self._devices and not self._devices.is_listed:
+            return 0
+        nodes, state.devices = None, self._devices
         if pool and pool.spec.capacity is None:
             assert self._nodes
-            if (nodes := self._nodes.of_pool(state.name, pool.spec)) is None:
+            if (nodes := self._nodes.of_pool(state.name, pool.spec, self._devices)) is None:
                 return 0
         try:
             status = state.plan(pool, nodes, now)

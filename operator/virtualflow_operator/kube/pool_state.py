@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from virtualflow_api.job import Job
 from virtualflow_api.pool import Pool, PoolSpec, PoolStatus
 from virtualflow_api.status import Grant
+from virtualflow_operator.kube.devices import DeviceClaim, DeviceTracker, claims_of
 from virtualflow_operator.kube.job_cache import CachedPod, JobCache
 from virtualflow_operator.kube.resources import pod_requests
 from virtualflow_operator.reconcile.view import Share
@@ -84,6 +85,7 @@ class PoolState:
         self.name = name
         self.allocations: dict[JobCache, Allocation] = {}
         self.spec: PoolSpec | None = None
+        self.devices: DeviceTracker | None = None
         self.stale = True
         """Something has changed since the last plan."""
         self.review: float | None = None
@@ -104,7 +106,10 @@ class PoolState:
         """The units that the job's largest kind of worker takes."""
         try:
             templates = [job.spec.template_for(group.name) for group in job.spec.worker_groups or []]
-            return max(self._units(pod_requests(template["spec"])) for template in templates or [job.spec.template])
+            return max(
+                self._units(pod_requests(template["spec"]), claims_of(job.metadata.namespace, template))
+                for template in templates or [job.spec.template]
+            )
         except (TypeError, AttributeError, ValueError, OverflowError):
             return 1  # The template is malformed. Making a pod of it will say how.
 
@@ -125,7 +130,7 @@ class PoolState:
 
     def recount(self, allocation: Allocation) -> None:
         held = allocation.reserved + sum(
-            self._units(pod.requests) for pod in allocation.cache.pods.values() if self._counts(pod)
+            self._units(pod.requests, pod.claims) for pod in allocation.cache.pods.values() if self._counts(pod)
         )
         if held != allocation.held:
             self._used, allocation.held, self.stale = self._used + held - allocation.held, held, True
@@ -155,7 +160,11 @@ class PoolState:
 
     def _applicant(self, allocation: Allocation, job: Job) -> Applicant:
         # Members keep their size when the template is edited, so the pods tell more than it does.
-        pods = [self._units(pod.requests) for pod in allocation.cache.pods.values() if pod.requests and not pod.gone_by]
+        pods = [
+            self._units(pod.requests, pod.claims)
+            for pod in allocation.cache.pods.values()
+            if pod.holds and not pod.gone_by
+        ]
         allocation.units = max(pods, default=0) or self.units_of(job)
         types = self.types_of(allocation)
         training = Counter(types[id] for id in job.status.membership.member_ids if id in types)
@@ -195,7 +204,7 @@ class PoolState:
             capacity=self._capacity or 0,
             types=self._types or None,
             granted=sum(grant.workers * units for grant, units in offers),
-            used=sum(self._units(pod.requests) for pod in self._pods() if self._counts(pod)),
+            used=sum(self._units(pod.requests, pod.claims) for pod in self._pods() if self._counts(pod)),
             running=sum(grant.workers > 0 for grant, _ in offers),
             queued=sum(grant.reason in ("Queued", "Preempted") for grant, _ in offers),
         )
@@ -203,11 +212,15 @@ class PoolState:
     def _pods(self) -> list[CachedPod]:
         return [pod for allocation in self.allocations.values() for pod in allocation.cache.pods.values()]
 
-    def _units(self, requests: dict[str, float]) -> int:
-        return max(0, math.ceil(requests.get(self.spec.resource, 0) - 1e-9)) if self.spec else 0
+    def _units(self, requests: dict[str, float], claims: tuple[DeviceClaim, ...]) -> int:
+        if not self.spec:
+            return 0
+        device_class = self.spec.claimed_class
+        claimed = self.devices.claimed(claims, device_class) if claims and self.devices and device_class else 0
+        return max(0, math.ceil(requests.get(self.spec.resource, 0) - 1e-9)) + claimed
 
     def _counts(self, pod: CachedPod) -> bool:
-        if not pod.requests or (pod.gone_by and self._now and pod.gone_by + OVERDUE < self._now):
+        if not pod.holds or (pod.gone_by and self._now and pod.gone_by + OVERDUE < self._now):
             return False
         # A node that is lost or has left the pool takes its units with it, and so those that its pods hold.
         return self._nodes is None or not pod.node or (pod.node in self._nodes and self._nodes[pod.node].ready)

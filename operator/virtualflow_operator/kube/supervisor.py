@@ -5,23 +5,27 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 
 from pydantic import ValidationError
 
 from virtualflow_api.job import JOB_LABEL, Job
+from virtualflow_api.status import JobStatus
 from virtualflow_operator.control.backend import Conflict, PoolSeat
 from virtualflow_operator.control.credentials import job_credentials
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.kube import metrics
 from virtualflow_operator.kube.backend import KubeBackend
-from virtualflow_operator.kube.client import JOBS, PODS, Client, Object
+from virtualflow_operator.kube.client import JOBS, PODS, Client, Object, Rejected, Unavailable
+from virtualflow_operator.kube.draining import DrainingNodes
 from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.job_cache import JobCache, version_of
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pool_controller import PoolController
+from virtualflow_operator.kube.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,7 @@ current_job: ContextVar[str] = ContextVar("current_job", default="-")
 UPKEEP_SECONDS = 60.0
 STUCK_SECONDS = 600.0
 ERRORS_BEFORE_STALL = 5
+ORPHANS_GRACE_SECONDS = 30
 
 Key = tuple[str, str]
 """A job's namespace and UID. With the namespace, no pod can pass for a worker of another namespace's job."""
@@ -41,8 +46,11 @@ Scope = str | None
 class MonitoredLoop(JobLoop):
     """A loop that shows when it hangs, and tells the job's owner when it keeps failing."""
 
-    def __init__(self, backend: KubeBackend, token: str, budget: PollBudget, allocation: PoolSeat | None) -> None:
-        super().__init__(backend, token, budget, allocation)
+    def __init__(
+        self, backend: KubeBackend, token: str, budget: PollBudget, seat: PoolSeat | None, fence: Callable[[], None]
+    ) -> None:
+        super().__init__(backend, token, budget, seat)
+        self._fence = fence
         self.busy_since: float | None = None
         self._kube = backend
         self._errors = 0
@@ -66,14 +74,28 @@ class MonitoredLoop(JobLoop):
         await self._kube.clear_stall()
         return delay
 
+    async def _signal(self, status: JobStatus) -> bool:
+        self._fence()
+        return await super()._signal(status)
+
 
 class Supervisor:
     """A job's loop starts only when its namespace has been listed in full, or it would take live workers as lost."""
 
-    def __init__(self, client: Client, key: bytes, namespaces: list[str], operator_namespace: str | None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        key: bytes,
+        namespaces: list[str],
+        settings: OperatorSettings,
+        fence: Callable[[], None] = lambda: None,
+    ) -> None:
         self._client = client
         self._key = key
-        self._operator_namespace = operator_namespace
+        self._settings = settings
+        self._fence = fence
+        self._draining: DrainingNodes | None = None
+        self._hurrying: dict[str, asyncio.Task[None]] = {}
         self._caches: defaultdict[Key, JobCache] = defaultdict(JobCache)
         self._loops: dict[Key, tuple[MonitoredLoop, asyncio.Task[None]]] = {}
         self._scopes: set[Scope] = {*namespaces} or {None}
@@ -89,6 +111,9 @@ class Supervisor:
 
     async def start(self) -> None:
         """Returns after the first full listing."""
+        if self._settings.disruption_budgets and None in self._scopes:
+            self._draining = DrainingNodes(self._client, self._wake_jobs_on)
+            self._tasks.append(self._draining.task)
         for scope in self._scopes:
             self._job_informers[scope] = jobs = Informer(
                 self._client,
@@ -112,6 +137,7 @@ class Supervisor:
 
     async def stop(self) -> None:
         tasks = self._tasks + self._pools.tasks + [task for _, task in self._loops.values()]
+        tasks += self._hurrying.values()
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -153,7 +179,30 @@ class Supervisor:
         key = pod["metadata"]["namespace"], found[0]
         self._caches[key].see_pod(found[1], pod)
         self._pools.allocation_of(self._caches[key])
+        self._hurry_if_orphaned(self._caches[key], found[1])
         return key
+
+    def _wake_jobs_on(self, nodes: set[str]) -> None:
+        for cache in self._caches.values():
+            if any(pod.node in nodes for pod in cache.pods.values()):
+                cache.wake()
+
+    def _hurry_if_orphaned(self, cache: JobCache, worker: int) -> None:
+        """Our long grace period is for a handover. Under `sh -c` no SIGTERM arrives, and a pod would sit it out."""
+        pod, job = cache.pods.get(worker), cache.job
+        if not (cache.deleted and job and pod) or (pod.grace_seconds or 0) <= ORPHANS_GRACE_SECONDS:
+            return
+        if pod.uid in self._hurrying or "terminationGracePeriodSeconds" in job["spec"]["template"]["spec"]:
+            return
+
+        async def hurry() -> None:
+            path = PODS.path(job["metadata"]["namespace"], f"{job['metadata']['name']}-{worker}")
+            options = {"gracePeriodSeconds": ORPHANS_GRACE_SECONDS, "preconditions": {"uid": pod.uid}}
+            with contextlib.suppress(Rejected, Unavailable):
+                await self._client.request("DELETE", path, options)
+            del self._hurrying[pod.uid]
+
+        self._hurrying[pod.uid] = asyncio.create_task(hurry())
 
     def _forget_pod(self, pod: Object) -> None:
         if found := worker_of(pod):
@@ -201,8 +250,8 @@ class Supervisor:
             return
         credentials = job_credentials(self._key, key[1])
         allocation = self._pools.allocation_of(cache)
-        backend = KubeBackend(self._client, cache, credentials, self._operator_namespace, allocation)
-        loop = MonitoredLoop(backend, credentials.token, self._budget, allocation)
+        backend = KubeBackend(self._client, cache, credentials, self._settings, allocation, self._draining)
+        loop = MonitoredLoop(backend, credentials.token, self._budget, allocation, self._fence)
         cache.wake = loop.wake
         self._loops[key] = loop, asyncio.create_task(self._run(key, loop, cache.job["metadata"]["name"]))
 
@@ -216,6 +265,8 @@ class Supervisor:
             del self._loops[key]
             if (cache := self._caches[key]).deleted and (allocation := self._pools.allocation_of(cache)):
                 allocation.leave()
+            for worker in cache.pods:
+                self._hurry_if_orphaned(cache, worker)
 
     async def _keep_up(self) -> None:
         """Does what no event asks for: notices slow starts, restarts loops that crashed, and drops unused caches."""

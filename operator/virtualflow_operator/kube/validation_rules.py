@@ -90,6 +90,15 @@ NAME_RULE = _rule(
 
 JOB_RULES = [
     NAME_RULE,
+    # Only for a new job. Whether a mount covers the path is checked when a pod is made.
+    _rule(
+        "spec.checkpoint.uri",
+        "oldSelf.hasValue() || !self.spec.?checkpoint.?uri.hasValue() || self.spec.checkpoint.uri.contains('://')"
+        " || self.spec.template.?spec.?volumes.hasValue()",
+        "checkpoint.uri has no scheme, so it is a folder in the pod, and checkpoints would be lost with it. "
+        "Use checkpoint.claimName, or a URL such as s3://bucket/path.",
+    )
+    | {"optionalOldSelf": True},
     _rule(
         "spec.suspend",
         "!self.spec.suspend || oldSelf.spec.suspend || has(self.spec.checkpoint)"

@@ -87,6 +87,12 @@ class LocalBackend:
     async def remove_worker(self, job: Job, worker: int) -> None:
         self.processes.pop(worker).remove()
 
+    async def mark_ready(self, job: Job, worker: int, ready: bool) -> None:
+        """Nothing evicts a process."""
+
+    async def read_output(self, job: Job, worker: int) -> str:
+        return ""  # Its log stays in the folder.
+
     async def emit(self, job: Job, event: Event) -> None:
         self._on_event(event)
 

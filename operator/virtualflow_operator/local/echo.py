@@ -10,7 +10,7 @@ from virtualflow_operator.local.plain_text import MARGIN, one_line
 from virtualflow_operator.local.processes import log_path
 
 OUR_LINES = ("[virtualflow]", "digest:")
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _PIECE = re.compile(r"[^\r\n]*[\r\n]|[^\r\n]+")
 
 
@@ -23,7 +23,7 @@ class OutputFilter:
         self._in_line = False
 
     def feed(self, data: bytes) -> str:
-        text, self._undecided = self._undecided + _ESCAPE_SEQUENCE.sub("", self._decoder.decode(data)), ""
+        text, self._undecided = self._undecided + ESCAPE_SEQUENCE.sub("", self._decoder.decode(data)), ""
         return "".join(map(self._show, _PIECE.findall(text)))
 
     def end_line(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from virtualflow_api.messages import MAX_OUTCOME_BYTES
+from virtualflow_api.messages import MAX_OUTCOME_BYTES, Port
 from virtualflow_api.model import Model
 from virtualflow_operator.local import log_relay
 from virtualflow_operator.local.folder import JobFolder, write_whole
@@ -51,6 +51,7 @@ class WorkerProcess:
         self._relay = relay
         self._exit: Exit | None = None
         self._is_recorded = child is None
+        self._handing_over: psutil.Process | None = None
 
     @classmethod
     def start(
@@ -98,7 +99,7 @@ class WorkerProcess:
 
     def observe(self) -> Worker:
         self._write_record()
-        if not self._exit and not self._is_alive():
+        if not self._exit and not self._is_alive() and not self._outlives_its_shell():
             code = self._child.returncode if self._child else None
             if self._child:
                 self._kill_group()
@@ -110,11 +111,11 @@ class WorkerProcess:
         """Left to itself, a worker then writes a checkpoint and exits."""
         if self._is_alive():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.record.pid, signal.SIGTERM)
+                os.kill(trainer.pid if (trainer := self._find_trainer()) else self.record.pid, signal.SIGTERM)
 
     def remove(self) -> None:
         """Kills the process and whatever it started, and keeps only its log."""
-        if self._is_alive():
+        if self._is_alive() or (self._handing_over and self._handing_over.is_running()):
             self._kill_group()
         if self._child:
             self._child.wait()
@@ -146,6 +147,28 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):  # A daemon that the script started may still print.
             return relay.communicate(timeout=RELAY_SECONDS)[0] if relay else b""
         return b""
+
+    def _outlives_its_shell(self) -> bool:
+        """`sh -c` dies of a SIGTERM and passes nothing on. The trainer then gets it from here, and may hand over."""
+        with contextlib.suppress(psutil.Error):
+            terminated = self._child and self._child.returncode == -signal.SIGTERM
+            if terminated and not self._handing_over and (trainer := self._find_trainer()):
+                self._handing_over = trainer
+                trainer.terminate()
+            trainer = self._handing_over
+            return trainer is not None and trainer.is_running() and trainer.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def _find_trainer(self) -> psutil.Process | None:
+        """Of the command's processes, the oldest that has the agent's socket. Its children may have inherited that."""
+        agent, found = f"{self.record.address}/{Port.AGENT}", []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self.record.pid:
+                    process = psutil.Process(pid)
+                    if any(str(connection.laddr) == agent for connection in process.net_connections("unix")):
+                        found.append((process.create_time(), pid, process))
+        return min(found)[2] if found else None
 
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

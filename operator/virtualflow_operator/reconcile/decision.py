@@ -22,6 +22,9 @@ class Decision:
     create: dict[int, Placement] = field(default_factory=dict)
     remove: list[int] = field(default_factory=list)
     """Workers to end without waiting for them. Repeated until they are gone."""
+    mark_ready: dict[int, bool] = field(default_factory=dict)
+    keep_output: list[int] = field(default_factory=list)
+    """Workers whose last output goes into the status before it is stored."""
     events: list[Event] = field(default_factory=list)
     history: list[Entry] = field(default_factory=list)
     """What has happened besides steps. The status keeps only a thinned record of it."""

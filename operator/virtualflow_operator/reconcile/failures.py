@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import dataclass
+from datetime import timedelta
 
 from pydantic import ValidationError
 
@@ -18,6 +19,9 @@ REFUSED_SECONDS = 60
 START_SECONDS = 1800
 # When every worker falls silent at once, the operator may be the one that is cut off.
 TOTAL_SILENCE_FACTOR = 4
+OOM_KILLED = "OOMKilled"
+MEMORY_AMNESTY = timedelta(hours=1)
+"""A job that runs for this long between two kills gets its work done, however much it leaks."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,14 @@ def account(round: Round) -> Failure | None:
     ledger = round.ledger
     ledger.retired = [worker for worker in ledger.retired if worker in round.workers]
     if ledger.furthest_step >= ledger.failure_step + PROGRESS_STEPS:
-        round.status.failures, ledger.replacements_from = 0, None
+        round.status.failures, ledger.replacements_from, ledger.next_incident = 0, None, 0
         if len(round.members) >= round.size and not ledger.change:
             ledger.setbacks = 0
 
     silence = _silence_limit(round)
     crashes = []
     for worker in round.workers.values():
-        if worker.id in ledger.retired:
+        if round.is_retired(worker):
             continue
         lifeless_seconds = worker.contact.silent_seconds - worker.contact.busy_seconds
         if round.has_answered(worker) and not worker.exit and lifeless_seconds > silence:
@@ -60,10 +64,7 @@ def account(round: Round) -> Failure | None:
                 crashes.append((worker, failure))
         elif worker.exit:
             round.retire(worker)
-    verdicts = [_count(round, worker, failure) for worker, failure in crashes]
-    if crashes:
-        staffing.hold_back(round, at_least=REFUSED_SECONDS if any(failure.fatal for _, failure in crashes) else 0)
-    return next(filter(None, verdicts), None)
+    return _judge(round, crashes) if crashes else None
 
 
 def _note_silence(round: Round, worker: Worker, seconds: int) -> Failure | None:
@@ -78,30 +79,65 @@ def _note_silence(round: Round, worker: Worker, seconds: int) -> Failure | None:
     return None
 
 
-def _count(round: Round, worker: Worker, failure: Failure) -> Failure | None:
-    status, message = round.status, f"{round.name(worker)} {failure.message}"
-    status.last_failure = message
-    history.mark(round, "crash", message, status.step)
-    round.ledger.failure_step = round.ledger.furthest_step
-    group = [member.name for member in status.workers]
+def _judge(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | None:
+    """Workers that ran at the same time fail of one cause, so only a replacement's crash is a further incident."""
+    status, ledger = round.status, round.ledger
+    is_new = any(worker.id >= ledger.next_incident for worker, _ in crashes)
+    refused = any(failure.fatal for _, failure in crashes)
+    if is_new or refused:
+        ledger.next_incident = ledger.next_worker
+        staffing.hold_back(round, at_least=REFUSED_SECONDS if refused else 0)
+    ledger.failure_step = ledger.furthest_step
+
+    group = {member.name for member in status.workers}
     training = any(round.name(member) in group and not is_finished(member) for member in round.members)
-    if training and round.name(worker) not in group:
+    counted: list[tuple[Worker, Failure]] = []
+    for worker, failure in crashes:
+        status.last_failure = message = f"{round.name(worker)} {failure.message}"
+        history.mark(round, "crash", message, status.step)
+        round.decision.keep_output.append(worker.id)
         # A newcomer that cannot start is no reason to end a job that is training.
-        if failure.fatal:
+        if not training or round.name(worker) in group:
+            counted.append((worker, Failure(failure.reason, message, failure.fatal)))
+            if failure.fatal:
+                continue
+        elif failure.fatal:
             round.set_condition("WorkerRefused", True, failure.reason, message)
         round.event(failure.reason, message, warning=True)
+    if not counted:
         return None
-    if failure.fatal:
-        return Failure(failure.reason, message)
-    status.failures += 1
-    round.event(failure.reason, message, warning=True)
-    if status.failures > round.spec.backoff_limit:
-        return Failure(
-            "BackoffLimitExceeded",
-            f"Workers crashed {status.failures} times without progress, and backoffLimit is "
-            f"{round.spec.backoff_limit}. Last, {message}",
-        )
-    return None
+    if fatal := next((failure for _, failure in counted if failure.fatal), None):
+        return fatal
+    status.failures = max(1, status.failures + is_new)
+    return _out_of_memory_too_often(round, counted) or _past_the_limit(round, counted[-1][1])
+
+
+def _out_of_memory_too_often(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | None:
+    """Steps in between are no excuse, since a leak or one large batch lets some pass every time."""
+    ledger = round.ledger
+    kills = [f for worker, f in crashes if f.reason == OOM_KILLED and worker.id >= ledger.next_memory_kill]
+    if not kills:
+        return None
+    in_a_row = ledger.last_memory_kill and round.now - ledger.last_memory_kill < MEMORY_AMNESTY
+    ledger.memory_kills = ledger.memory_kills + 1 if in_a_row else 1
+    ledger.last_memory_kill, ledger.next_memory_kill = round.timestamp, ledger.next_worker
+    if ledger.memory_kills <= round.spec.backoff_limit:
+        return None
+    return Failure(
+        OOM_KILLED,
+        f"Workers ran out of memory {ledger.memory_kills} time(s) in a row, and backoffLimit is "
+        f"{round.spec.backoff_limit}. Last, {kills[-1].message}",
+    )
+
+
+def _past_the_limit(round: Round, last: Failure) -> Failure | None:
+    if round.status.failures <= round.spec.backoff_limit:
+        return None
+    return Failure(
+        "BackoffLimitExceeded",
+        f"Workers crashed {round.status.failures} times without progress, and backoffLimit is "
+        f"{round.spec.backoff_limit}. Last, {last.message}",
+    )
 
 
 def _silence_limit(round: Round) -> int:
@@ -123,7 +159,8 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
     if worker.contact.busy_seconds > deadline:
         message = f"held Python's lock for more than stepDeadlineSeconds ({deadline}), in one long call into C."
         return Failure("StepDeadlineExceeded", message)
-    if round.ledger.regroups > MAX_REGROUPS and round.members and worker is round.members[-1]:
+    members = round.status.membership.members
+    if round.ledger.regroups > MAX_REGROUPS and members and worker.id == members[-1].id:
         round.ledger.regroups = 0
         message = f"was dropped after {MAX_REGROUPS} groups in a row took no step. Check that workers reach each other."
         return Failure("PeersUnreachable", message)
@@ -132,8 +169,8 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
 
 def _explain(exit: Exit) -> Failure | None:
     outcome = _outcome(exit)
-    if exit.reason == "OOMKilled":
-        return Failure("OOMKilled", "was OOMKilled. Raise its memory limit, or use more virtual nodes.")
+    if exit.reason == OOM_KILLED:
+        return Failure(OOM_KILLED, "was OOMKilled. Raise its memory limit, or use more virtual nodes.")
     if outcome and outcome.verdict == Verdict.FATAL:
         return Failure(outcome.reason or "Fatal", f"stopped: {outcome.message[-MAX_MESSAGE:]}", fatal=True)
     if exit.code in (None, 128 + signal.SIGTERM) or (outcome and outcome.verdict == Verdict.LEFT):

@@ -5,7 +5,7 @@ from collections import Counter
 from virtualflow_api.messages import Formed
 from virtualflow_api.status import MAX_RESIZES, Change, Resize, WorkerStatus
 from virtualflow_operator.reconcile import history
-from virtualflow_operator.reconcile.round import Round, is_finished, report_of
+from virtualflow_operator.reconcile.round import Round, is_finished, report_of, without
 
 MAX_KINDS = 8
 
@@ -30,7 +30,7 @@ def _conclude_group(round: Round, change: Change) -> None:
     if len(formed) < len(members):
         return  # The script's last call ended before this group could form.
 
-    if any(round.name(worker) not in [member.name for member in status.workers] for worker in members):
+    if set(map(round.name, members)) - {member.name for member in status.workers}:
         round.clear_condition("WorkerRefused", "WorkerJoined")
     status.replicas = len(members)
     status.workers = [
@@ -88,9 +88,8 @@ def _conclude_drain(round: Round, change: Change) -> None:
 
 
 def _dismiss_donors(round: Round) -> None:
-    for donor in round.donors:
-        if donor not in round.standbys:
-            round.retire(donor)
+    for donor in without(round.donors, round.standbys):
+        round.retire(donor)
     round.status.membership.donors = []
 
 

@@ -54,7 +54,7 @@ def record(round: Round) -> None:
 
 def _thinned(entries: Sequence[Entry], most: int) -> list[Entry]:
     """Drops those that leave the smallest gaps, but never the first or the last."""
-    kept = list(entries)
+    kept = [*entries[: -1 : 1 + len(entries) // (2 * most)], *entries[-1:]]  # What follows is quadratic.
     while len(kept) > most:
         del kept[min(range(1, len(kept) - 1), key=lambda index: abs(kept[index + 1].step - kept[index - 1].step))]
     return kept

@@ -3,9 +3,10 @@
 from datetime import datetime, timedelta
 
 from virtualflow_api.job import JOB_LABEL, Job
-from virtualflow_api.messages import CATCHING_UP, CHECKPOINT_FAILED, OUTPUT_NOT_STORED, PEERS_UNREACHABLE
-from virtualflow_api.status import Phase
+from virtualflow_api.messages import CATCHING_UP, CHECKPOINT_FAILED, OUTPUT_NOT_STORED, PEERS_UNREACHABLE, STORAGE_AWAY
+from virtualflow_api.status import MAX_OUTPUTS, Phase
 from virtualflow_operator.reconcile import (
+    drains,
     failures,
     handover,
     history,
@@ -51,9 +52,11 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
         return _end(round, Phase.FAILED, failure.reason, failure.message)
 
     placement.watch_groups(round)
+    drains.guard(round)
     staffing.retire_unwanted(round)
     membership.revise(round)
     staffing.fill(round)
+    drains.mark_holders(round)
     summary.describe(round)
     history.record(round)
     return round.decision
@@ -88,16 +91,23 @@ def _end(round: Round, phase: Phase, reason: str, message: str) -> Decision:
     passing = (
         summary.WORKERS_READY,
         placement.PASSED_OVER,
+        drains.DRAIN_WAITS,
         speeds.SLOW,
         stalls.NO_PROGRESS,
         CATCHING_UP,
         PEERS_UNREACHABLE,
+        STORAGE_AWAY,
     )
     round.status.conditions = [c for c in round.status.conditions if c.type not in passing]
     round.set_condition("Failed" if failed else "Complete", True, reason, message)
     round.event(reason, message, warning=failed)
     history.record(round)
-    return _clean_up(round)
+    round.ledger.guarded = False
+    decision, chief = _clean_up(round), round.status.membership.chief
+    going = sorted(set(decision.remove) - set(decision.keep_output), key=lambda worker: (worker != chief, worker))
+    room = MAX_OUTPUTS - len(round.status.last_outputs or []) - len(decision.keep_output)
+    decision.keep_output += going[: max(room, chief in going)]  # Only the chief's may displace that of a crash.
+    return decision
 
 
 def _clean_up(round: Round) -> Decision:

@@ -10,7 +10,7 @@ from itertools import takewhile
 from virtualflow_api.messages import Membership, Peer, State
 from virtualflow_api.status import Change
 from virtualflow_operator.reconcile import placement
-from virtualflow_operator.reconcile.round import Round, is_finished, is_leaving, report_of
+from virtualflow_operator.reconcile.round import Round, also_in, ids, is_finished, is_leaving, report_of, without
 from virtualflow_operator.reconcile.view import Worker
 
 # Newcomers that were started together are admitted together, if the last is ready within this time of the first.
@@ -33,12 +33,12 @@ def _revise_group(round: Round) -> None:
     if forming and not (lost or stuck or preempted):
         return
 
-    staying = sorted((m for m in members if m not in preempted), key=lambda member: member.id != old.chief)
+    staying = sorted(without(members, preempted), key=lambda member: member.id != old.chief)
     slow = [member for member in staying if report_of(member).too_slow == old.number]
     slow = slow if len(slow) < len(staying) else []
-    staying = [member for member in staying if member not in slow]
+    staying = without(staying, slow)
     reserves = [] if staying else _reserves(round, donors if lost else [])
-    chosen = _choose(round, staying, reserves + [worker for worker in _admit(round) if worker not in reserves])
+    chosen = _choose(round, staying, reserves + without(_admit(round), reserves))
     group = sorted(chosen, key=lambda worker: worker.id)
     if not (lost or stuck or group != members):
         return
@@ -47,9 +47,9 @@ def _revise_group(round: Round) -> None:
     round.status.membership = Membership(
         number=old.number + 1,
         members=_peers(group),
-        chief=next((worker.id for worker in staying + chosen if worker in chosen), None),
-        donors=_peers([worker for worker in donors + members if worker not in group]),
-        standbys=_peers([worker for worker in round.standbys + slow if worker not in group]),
+        chief=next((worker.id for worker in also_in(staying + chosen, chosen)), None),
+        donors=_peers(without(donors + members, group)),
+        standbys=_peers(without(round.standbys + slow, group)),
         interrupts=old.number if lost or stuck or forming else old.interrupts,
     )
     ledger.regroups += stuck
@@ -63,16 +63,16 @@ def _revise_group(round: Round) -> None:
 
 
 def _choose(round: Round, staying: list[Worker], ready: list[Worker]) -> list[Worker]:
-    """A member of a worker group that is no longer wanted stays until its successor is ready.
+    """A member that is to move, or whose worker group is no longer wanted, stays until its successor is ready.
 
     One on a type that the pool has taken away goes at once, since another job waits for its GPU.
     """
     chosen, _ = placement.match(round, staying + ready, placement.wanted(round))
     left = placement.quota(round) - Counter(placement.placement_of(round, worker).type for worker in chosen)
     ranks = {group.name: rank for rank, group in enumerate(round.spec.kinds_of_worker)}
-    for member in sorted(staying, key=lambda member: ranks.get(member.group, len(ranks))):
+    for member in sorted(without(staying, chosen), key=lambda member: ranks.get(member.group, len(ranks))):
         type = placement.placement_of(round, member).type
-        if member not in chosen and left[type] and len(chosen) < round.size:
+        if left[type] and len(chosen) < round.size:
             chosen.append(member)
             left[type] -= 1
     return chosen
@@ -80,7 +80,7 @@ def _choose(round: Round, staying: list[Worker], ready: list[Worker]) -> list[Wo
 
 def _reserves(round: Round, donors: list[Worker]) -> list[Worker]:
     """With no member left, a worker that was on its way out, or is slow, is better than waiting for a new one."""
-    workers = donors + [standby for standby in round.standbys if standby not in round.donors]
+    workers = donors + without(round.standbys, round.donors)
     return [
         w for w in workers if w.contact.report and not (w.contact.silent_seconds or is_leaving(w) or is_finished(w))
     ]
@@ -110,9 +110,11 @@ def _is_stuck(round: Round, members: list[Worker], donors: list[Worker]) -> bool
 def _admit(round: Round) -> list[Worker]:
     newcomers = [worker for worker in round.newcomers if worker.address and not round.vanished(worker)]
     ready = [w for w in newcomers if report_of(w).state == State.READY and not w.contact.silent_seconds]
-    starting = [worker for worker in newcomers if worker not in ready + round.standbys]
+    if round.moving is not None:
+        ready = [worker for worker in ready if not worker.draining]
+    starting = without(newcomers, ready + round.standbys)
     if starting and all(report_of(worker).waiting_seconds < GATHER_SECONDS for worker in ready):
-        return [worker for worker in ready if worker in round.standbys]
+        return also_in(ready, round.standbys)
     return ready
 
 
@@ -122,7 +124,7 @@ def _intent(round: Round, group: list[Worker]) -> str:
         return "Suspended"
     if resizes and resizes[-1].reason == "Suspended":
         return "Resumed"
-    if any(worker in round.standbys for worker in group):
+    if ids(group) & ids(round.standbys):
         return "Recovered"
     if round.members and (not group or (len(group) == len(round.members) and group != round.members)):
         return "Moved"

@@ -8,13 +8,15 @@ from virtualflow_operator.reconcile.round import Round, is_leaving
 from virtualflow_operator.reconcile.view import Placement, Worker
 
 PASSED_OVER = "GroupPassedOver"
+UNWANTED = "-"
+"""No worker group can have this name."""
 POOL_RETRY = 10
 """In a pool, a group that was passed over is tried again after this many timeouts."""
 
 
 def placement_of(round: Round, worker: Worker) -> Placement:
     type = round.share.types.get(worker.id, "") if round.share and "" not in quota(round) else ""
-    return Placement(worker.group if round.spec.worker_groups else "", type)
+    return Placement(UNWANTED if worker.id == round.moving else worker.group if round.spec.worker_groups else "", type)
 
 
 def quota(round: Round) -> Counter[str]:

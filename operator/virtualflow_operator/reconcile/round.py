@@ -1,5 +1,7 @@
 """One pass of the reconcile: its inputs, and the decision that the policies fill in."""
 
+from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime
 
 from virtualflow_api.job import Job
@@ -8,8 +10,12 @@ from virtualflow_api.status import Condition, JobStatus
 from virtualflow_operator.reconcile.decision import Decision, Event
 from virtualflow_operator.reconcile.view import View, Worker
 
+MAX_EVENTS_ALIKE = 10
+
 
 class Round:
+    """Each list of workers is made anew when it is asked for, so a loop over workers must not ask for one."""
+
     def __init__(self, job: Job, granted: int, view: View, now: datetime) -> None:
         self.job = job
         self.spec = job.spec
@@ -21,14 +27,20 @@ class Round:
         self.status = JobStatus.model_validate(job.status.model_dump())  # A deep copy, and a faster one.
         self.ledger = self.status.ledger
         self.decision = Decision(self.status)
+        self.moving: int | None = None
+        """A member that is to give way to a worker on another node."""
+        self._retired = set(self.ledger.retired)
+        self._named = {peer.id for peer in self.status.membership.peers + self.status.membership.standbys}
+        self._reasons: Counter[str] = Counter()
 
     @property
     def active(self) -> list[Worker]:
         """The workers that have neither ended nor been retired."""
-        return [w for w in self.workers.values() if not w.exit and w.id not in self.ledger.retired]
+        return [w for w in self.workers.values() if not w.exit and w.id not in self._retired]
 
-    def among(self, ids: list[int]) -> list[Worker]:
-        return [worker for worker in self.active if worker.id in ids]
+    def among(self, wanted: Iterable[int]) -> list[Worker]:
+        wanted = set(wanted)
+        return [worker for worker in self.active if worker.id in wanted]
 
     @property
     def members(self) -> list[Worker]:
@@ -40,7 +52,7 @@ class Round:
 
     @property
     def newcomers(self) -> list[Worker]:
-        known = [peer.id for peer in self.status.membership.peers]
+        known = {peer.id for peer in self.status.membership.peers}
         return [worker for worker in self.active if worker.id not in known]
 
     @property
@@ -51,25 +63,30 @@ class Round:
     @property
     def staff(self) -> list[Worker]:
         """The workers that count towards the job's size."""
-        return self.members + [donor for donor in self.donors if donor in self.standbys] + self.newcomers
+        return self.members + also_in(self.donors, self.standbys) + self.newcomers
 
     def vanished(self, worker: Worker) -> bool:
         """Its process is gone, but its exit code has not arrived yet."""
         return worker.contact.refused and self.has_answered(worker)
 
     def has_answered(self, worker: Worker) -> bool:
-        membership = self.status.membership
-        return bool(worker.contact.report) or any(p.id == worker.id for p in membership.peers + membership.standbys)
+        return bool(worker.contact.report) or worker.id in self._named
 
     def name(self, worker: Worker) -> str:
         return self.job.worker_name(worker.id)
 
+    def is_retired(self, worker: Worker) -> bool:
+        return worker.id in self._retired
+
     def retire(self, worker: Worker) -> None:
-        if worker.id not in self.ledger.retired:
+        if worker.id not in self._retired:
+            self._retired.add(worker.id)
             self.ledger.retired.append(worker.id)
 
     def event(self, reason: str, message: str, warning: bool = False) -> None:
-        self.decision.events.append(Event(reason, message, warning))
+        self._reasons[reason] += 1
+        if self._reasons[reason] <= MAX_EVENTS_ALIKE:
+            self.decision.events.append(Event(reason, message, warning))
 
     def set_condition(self, type: str, holds: bool, reason: str, message: str = "") -> bool:
         """Returns whether its truth or its reason changed."""
@@ -106,6 +123,20 @@ class Round:
         if moment > self.now:
             self.decision.wake_in((moment - self.now).total_seconds())
         return moment <= self.now
+
+
+def ids(workers: Iterable[Worker]) -> set[int]:
+    return {worker.id for worker in workers}
+
+
+def also_in(workers: Iterable[Worker], others: Iterable[Worker]) -> list[Worker]:
+    wanted = ids(others)
+    return [worker for worker in workers if worker.id in wanted]
+
+
+def without(workers: Iterable[Worker], others: Iterable[Worker]) -> list[Worker]:
+    unwanted = ids(others)
+    return [worker for worker in workers if worker.id not in unwanted]
 
 
 def report_of(worker: Worker) -> Report:

@@ -3,12 +3,14 @@
 from datetime import timedelta
 
 from virtualflow_api.messages import PROTOCOL, State
-from virtualflow_operator.reconcile import placement
-from virtualflow_operator.reconcile.round import Round, is_finished, is_leaving, report_of
+from virtualflow_operator.reconcile import gangs, placement
+from virtualflow_operator.reconcile.round import Round, ids, is_finished, is_leaving, report_of, without
 from virtualflow_operator.reconcile.view import Placement, Worker
 
 MAX_CRASH_DELAY_SECONDS = 300
 MAX_REFUSAL_DELAY_SECONDS = 30
+MAX_CREATIONS = 32
+"""In one round, so that a large job's start does not hold up the news of its workers."""
 
 
 def hold_back(round: Round, at_least: float = 0, at_most: float = MAX_CRASH_DELAY_SECONDS) -> None:
@@ -21,24 +23,26 @@ def hold_back(round: Round, at_least: float = 0, at_most: float = MAX_CRASH_DELA
 
 def retire_unwanted(round: Round) -> None:
     """Retires workers outside the group. Members leave through a membership."""
+    standbys, template = ids(round.standbys), round.spec.template_hash
     for worker in round.newcomers:
-        dropped = report_of(worker).state == State.JOINED and worker not in round.standbys
-        stale = worker.template != round.spec.template_hash
+        dropped = report_of(worker).state == State.JOINED and worker.id not in standbys
+        stale = worker.template != template
         # A worker that has vanished is left alone until its exit code says whether it crashed.
         if not round.vanished(worker) and (dropped or stale or is_leaving(worker)):
             round.retire(worker)
     newcomers = sorted((w for w in round.newcomers if not round.vanished(w)), key=_promise)
-    veterans = [worker for worker in round.staff if worker not in round.newcomers and not is_leaving(worker)]
+    veterans = [worker for worker in without(round.staff, round.newcomers) if not is_leaving(worker)]
     kept, _ = placement.match(round, veterans + newcomers, _slots(round))
-    for worker in newcomers:
-        if worker not in kept:
-            round.retire(worker)
+    for worker in without(newcomers, kept):
+        round.retire(worker)
+    gangs.disband_if_useless(round)
 
 
 def fill(round: Round) -> None:
     ledger = round.ledger
     if ledger.template != round.spec.template_hash:
         ledger.template, ledger.setbacks, ledger.not_before = round.spec.template_hash, 0, None
+        ledger.memory_kills = 0
         round.clear_condition("WorkerRefused", "TemplateChanged")
     elif round.refusal:
         hold_back(round, at_least=1, at_most=MAX_REFUSAL_DELAY_SECONDS)
@@ -56,12 +60,13 @@ def fill(round: Round) -> None:
     missing = placement.match(round, staff, slots)[1][: round.share.room if round.share else None]
     ledger.next_worker = max(ledger.next_worker, max(round.workers, default=-1) + 1)
     if not ledger.not_before:
+        missing = gangs.found(round, missing) or gangs.seat(round, missing[:MAX_CREATIONS])
         round.decision.create = dict(enumerate(missing, ledger.next_worker))
         ledger.next_worker += len(missing)
 
     for worker in round.workers.values():
         # A retired worker that takes orders exits by itself, once its checkpoint is written.
-        if worker.id in ledger.retired and (worker.exit or not _takes_orders(round, worker)):
+        if round.is_retired(worker) and (worker.exit or not _takes_orders(round, worker)):
             round.decision.remove.append(worker.id)
 
 

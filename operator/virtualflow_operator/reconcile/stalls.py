@@ -1,7 +1,7 @@
 """A job whose workers run, but get nowhere: saying where they are, and in the end giving up."""
 
 from virtualflow_operator.reconcile.failures import Failure
-from virtualflow_operator.reconcile.round import Round, is_finished, report_of
+from virtualflow_operator.reconcile.round import Round, also_in, is_finished, report_of
 from virtualflow_operator.reconcile.view import Worker
 
 NO_PROGRESS = "NoProgress"
@@ -21,7 +21,7 @@ def watch(round: Round) -> Failure | None:
         return Failure("ProgressDeadlineExceeded", message)
     if idle > (seconds := min(WARN_SECONDS, deadline // 2)):
         _warn_once(round, "WorkersIdle", f"No progress for over {seconds} s. {_describe(round, workers)}")
-    elif busy := [worker for worker in blocked if worker in workers]:
+    elif busy := also_in(blocked, workers):
         _warn_once(round, "WorkerBusy", _describe(round, busy))
     else:
         round.clear_condition(NO_PROGRESS, "Progressing")

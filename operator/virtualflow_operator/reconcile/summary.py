@@ -9,12 +9,14 @@ from virtualflow_api.messages import (
     NOT_CONNECTED,
     OUTPUT_NOT_STORED,
     PEERS_UNREACHABLE,
+    STORAGE_AWAY,
     Progress,
 )
 from virtualflow_api.status import Grant, Phase, WorkerStatus
 from virtualflow_operator.reconcile import history
+from virtualflow_operator.reconcile.drains import DRAIN_WAITS
 from virtualflow_operator.reconcile.placement import PASSED_OVER
-from virtualflow_operator.reconcile.round import Round, report_of
+from virtualflow_operator.reconcile.round import Round, ids, report_of, without
 from virtualflow_operator.reconcile.speeds import SLOW, speed_of
 from virtualflow_operator.reconcile.stalls import NO_PROGRESS
 from virtualflow_operator.reconcile.view import Obstacle, Worker
@@ -29,6 +31,7 @@ OPERATOR_CONDITIONS = (
     "WorkerRefused",
     WORKERS_READY,
     PASSED_OVER,
+    DRAIN_WAITS,
     SLOW,
     NO_PROGRESS,
     LOSS_NOT_FINITE,
@@ -44,6 +47,7 @@ PASSING_NOTICES = {
     PEERS_UNREACHABLE: "Connected",
     CATCHING_UP: "CaughtUp",
     OUTPUT_NOT_STORED: "Uploaded",
+    STORAGE_AWAY: "Reached",
 }
 """Their conditions end, with these reasons, when no worker reports them any more."""
 MAX_CONDITIONS = 30
@@ -101,14 +105,15 @@ def record_grant(round: Round, grant: Grant | None) -> None:
 
 def describe(round: Round) -> None:
     status = round.status
-    group = [member.name for member in status.workers]
+    group = {member.name for member in status.workers}
+    standbys, donors = ids(round.standbys), set(status.membership.donor_ids)
     status.other_workers = [
         WorkerStatus(
             name=round.name(worker),
             group=worker.group or None,
             devices=report_of(worker).devices,
             speed=speed_of(worker),
-            state=_activity(round, worker),
+            state="Standby" if worker.id in standbys else _activity(round, worker, worker.id in donors),
             pid=worker.pid,
         )
         for worker in round.workers.values()
@@ -127,10 +132,9 @@ def describe(round: Round) -> None:
     elif wait := _pool_wait(round):
         round.set_condition(WORKERS_READY, False, wait.reason, wait.message)
     elif not _is_retrying(round):
-        standbys = len(round.standbys)
-        ready = status.replicas + standbys == round.size > 0 and not round.ledger.change
+        ready = status.replicas + len(standbys) == round.size > 0 and not round.ledger.change
         reason = "AllJoined" if ready else "Suspended" if round.size == 0 else "Waiting"
-        waiting = f", and {standbys} on standby" if standbys else ""
+        waiting = f", and {len(standbys)} on standby" if standbys else ""
         message = f"{status.replicas} of {round.size} worker(s) in the group{waiting}."
         round.set_condition(WORKERS_READY, ready, reason, message)
 
@@ -140,14 +144,12 @@ def _phase(round: Round) -> Phase:
         return Phase.SUSPENDED if round.spec.suspend else Phase.PENDING
     if round.status.replicas == 0 and round.size:
         return Phase.PENDING
-    coming = round.decision.create or any(not w.obstacle and w not in round.standbys for w in round.newcomers)
+    coming = round.decision.create or any(not w.obstacle for w in without(round.newcomers, round.standbys))
     return Phase.RESIZING if round.ledger.change or coming or not round.size else Phase.RUNNING
 
 
-def _activity(round: Round, worker: Worker) -> str:
-    if worker in round.standbys:
-        return "Standby"
-    if worker.id in round.ledger.retired or worker.id in round.status.membership.donor_ids:
+def _activity(round: Round, worker: Worker, is_donor: bool) -> str:
+    if is_donor or round.is_retired(worker):
         return "Leaving"
     if worker.obstacle:
         return worker.obstacle.reason

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from virtualflow_api.messages import Report
-from virtualflow_api.status import Grant
+from virtualflow_api.status import Gang, Grant
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Placement:
 
     group: str = ""
     type: str = ""
+    gang: Gang | None = field(default=None, hash=False)
+    """Only of a worker that is about to be created."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,12 @@ class Worker:
     group: str = ""
     unplaced: bool = False
     """It has no node yet."""
+    gated: bool = False
+    """It has yet to be admitted, by Kueue or the like."""
+    draining: bool | None = None
+    """Its node is being emptied. None where that cannot be seen, or no other node would do."""
+    ready: bool | None = None
+    """Whether it is marked as one that holds the state. None where nothing reads such a mark."""
     contact: Contact = Contact()
     """Filled in by the control loop, not by the backend."""
 

@@ -144,7 +144,9 @@ def _bar(spec: PoolSpec, applicant: Applicant) -> Verdict | None:
     if spec.namespaces is not None and all(tenant.name != namespace for tenant in spec.namespaces):
         return "NotAllowed", f"The pool does not list the namespace {namespace}. Ask its owner to add it."
     if not applicant.units:
-        return "NoResource", f"The pool shares {spec.resource}, and the template asks for none. Add it to the limits."
+        cure = f", or claim a device of the class {spec.claimed_class}" if spec.claimed_class else ""
+        message = f"The pool shares {spec.resource}, and the template asks for none. Add it to the limits{cure}."
+        return "NoResource", message
     return None
 
 

@@ -15,10 +15,12 @@ def test_a_policy_admits_the_jobs_pods_and_the_operator_on_one_port():
     assert operator["ports"] == [{"port": 7470, "protocol": "TCP"}, {"port": 7471, "protocol": "TCP"}]
 
 
-def test_declared_ports_are_opened_but_never_the_workers_own():
+def test_declared_ports_are_opened_only_on_request_and_never_the_workers_own():
     ports = [{"containerPort": 6006}, {"containerPort": 7472}, {"name": "numberless"}]
     sidecar = {"name": "metrics", "ports": [{"containerPort": 8125, "protocol": "UDP"}]}
-    policy = build_network_policy(job({"ports": ports}, {"initContainers": [sidecar]}), "system")
+    declaring = job({"ports": ports}, {"initContainers": [sidecar]})
+    assert build_network_policy(declaring, "system") == build_network_policy(job(), "system")
+    policy = build_network_policy(declaring, "system", open_declared_ports=True)
     opened = [{"port": 6006, "protocol": "TCP"}, {"port": 8125, "protocol": "UDP"}]
     assert policy["spec"]["ingress"][2:] == [{"ports": opened}]
 

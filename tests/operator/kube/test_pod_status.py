@@ -30,9 +30,12 @@ def test_a_pod_whose_phase_lags_is_not_lingering():
     assert not worker(ENDED, phase="Running").lingering
 
 
-def test_an_exit_code_that_the_kubelet_made_up_is_not_believed():
-    lost = container(terminated={"exitCode": 137, "reason": "ContainerStatusUnknown"})
-    assert worker(lost, phase="Failed").exit.code is None
+@pytest.mark.parametrize(
+    "end", [{"exitCode": 137, "reason": "ContainerStatusUnknown"}, {"exitCode": 255, "reason": "Unknown"}]
+)
+def test_an_exit_code_that_the_node_made_up_is_not_believed(end):
+    assert worker(container(terminated=end), phase="Failed").exit.code is None
+    assert worker(initContainerStatuses=[container("fetch", terminated=end)], phase="Failed").exit.code is None
 
 
 @pytest.mark.parametrize(
@@ -40,7 +43,8 @@ def test_an_exit_code_that_the_kubelet_made_up_is_not_believed():
     [
         ({"metadata": {"deletionTimestamp": "2026-01-01T00:00:00Z"}}, True, None),
         ({"conditions": [{"type": "DisruptionTarget", "status": "True"}]}, True, None),
-        ({"reason": "Evicted", "message": "The node was low on resource: memory."}, True, None),
+        ({"reason": "Evicted", "message": "The node was low on resource: memory."}, True, "Evicted"),
+        ({"reason": "NodeShutdown", "message": "Pod was rejected as the node is shutting down."}, True, "NodeShutdown"),
         ({"reason": "Evicted", "message": 'Usage of EmptyDir volume "a" exceeds the limit "1Mi".'}, False, "Evicted"),
         ({"reason": "OutOfnvidia.com/gpu", "message": "Pod was rejected"}, False, "NodeRejected"),
     ],

@@ -11,6 +11,7 @@ from tests.operator.kube.builders import job_resource, stored_pod
 from virtualflow_operator.kube import informer, pod_status
 from virtualflow_operator.kube import supervisor as module
 from virtualflow_operator.kube.client import Rejected
+from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.kube.supervisor import Supervisor
 
 JOBS = "virtualflowjobs"
@@ -62,7 +63,7 @@ async def until(check):
 
 @contextlib.asynccontextmanager
 async def supervising(api, namespaces=()):
-    supervisor = Supervisor(api, b"key", list(namespaces), None)
+    supervisor = Supervisor(api, b"key", list(namespaces), OperatorSettings())
     starting = asyncio.create_task(supervisor.start())
     try:
         yield supervisor
@@ -168,3 +169,26 @@ def test_a_reconcile_that_hangs_or_a_watch_that_crashed_fails_the_health_check(m
             await until(lambda: "has stopped" in supervisor.fault())
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("reason", ["Evicted", "NodeShutdown"])
+def test_a_node_that_rejects_every_pod_is_named_and_shunned_and_gets_no_flood(reason):
+    class Rejecting(ScriptedApi):
+        async def request(self, method, path, body, *args, **query):
+            if not path.endswith("/pods"):
+                return await super().request(method, path, body, *args, **query)
+            created.append(body)
+            pod = stored_pod(int(body["metadata"]["name"].rpartition("-")[2]), phase="Failed", reason=reason)
+            pod["spec"]["nodeName"] = "full"
+            return pod
+
+    async def scenario():
+        api = Rejecting([], [job_resource()])
+        async with supervising(api):
+            await until(lambda: len(created) == 2)
+        assert reason in str(api.statuses) and "notBefore" in str(api.statuses)
+        assert api.statuses[-1]["failures"] == 0
+
+    created = []
+    asyncio.run(scenario())
+    assert len(created) == 2 and "full" in str(created[1]["spec"]["affinity"])

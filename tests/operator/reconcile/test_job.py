@@ -202,6 +202,7 @@ def test_the_job_completes_with_the_chief_and_frees_what_still_runs():
 
     assert (world.status.phase, world.status.digest, world.status.step) == (Phase.SUCCEEDED, DIGEST, 99)
     assert (decision.remove, decision.delete_job, decision.wake_seconds) == ([0, 1, 2], False, 60)
+    assert decision.keep_output == [0, 1, 2]
     world.now += timedelta(seconds=60)
     assert world.reconcile().delete_job
 

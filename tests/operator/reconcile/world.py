@@ -22,6 +22,9 @@ class Pod:
     slow: bool = False
     disrupted: bool = False
     lingering: bool = False
+    gated: bool = False
+    draining: bool | None = None
+    ready: bool = False
     obstacle: Obstacle | None = None
     orders: Orders | None = None
     exit: Exit | None = None
@@ -37,7 +40,7 @@ class Pod:
 class World:
     def __init__(self, replicas=1, **spec):
         template = {"spec": {"containers": [{"name": "trainer", "image": "one"}]}}
-        spec = {"replicas": replicas, "virtualNodes": 8, "template": template, "checkpoint": {"uri": "/x"}, **spec}
+        spec = {"replicas": replicas, "virtualNodes": 8, "template": template, "checkpoint": {"uri": "s3://x"}, **spec}
         self.job = Job.model_validate({"metadata": {"name": "job"}, "spec": spec})
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.pods = {}
@@ -48,6 +51,8 @@ class World:
         self.share = None
         self.nodes = {}
         """How many pods of a worker group can be placed. By default, any number."""
+        self.new_pods = {}
+        """Fields of each new pod."""
         self.placements = {}
         self.step = self.saved_step = 0
         self.formed = {0}
@@ -68,6 +73,9 @@ class World:
                 obstacle=pod.obstacle,
                 group=pod.group,
                 unplaced=not pod.running,
+                gated=pod.gated,
+                draining=pod.draining,
+                ready=pod.ready,
                 contact=Contact() if pod.seen_exit else pod.contact,
             )
             for id, pod in self.pods.items()
@@ -82,13 +90,15 @@ class World:
         self.refusal = None
         if act:
             self.events += decision.events
+            for id, ready in decision.mark_ready.items():
+                self.pods[id].ready = ready
             for id in decision.remove:
                 del self.pods[id]
             for id, placement in decision.create.items():
                 self.refusal = self.refuses
                 if not self.refuses:
                     self.created.append(id)
-                    self.pods[id] = Pod(self.job.spec.template_hash, Report(id=id), placement.group)
+                    self.pods[id] = Pod(self.job.spec.template_hash, Report(id=id), placement.group, **self.new_pods)
                     self.placements[id] = placement
         return decision
 
@@ -103,7 +113,7 @@ class World:
             if pod.group in self.nodes:
                 full = sum(p.running and p.group == pod.group for p in self.pods.values()) >= self.nodes[pod.group]
                 pod.obstacle = Obstacle("Unschedulable", "no node") if full else None
-            pod.running = not pod.obstacle
+            pod.running = not (pod.obstacle or pod.gated)
         elif pod.awake and pod.orders:
             membership = pod.orders.membership
             if id in pod.orders.dismissed:

@@ -1,0 +1,142 @@
+"""Devices that pods claim through Dynamic Resource Allocation, which no request or limit tells of."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from virtualflow_api.job import trainer_container
+from virtualflow_operator.kube.client import (
+    CLAIM_TEMPLATES,
+    RESOURCE_CLAIMS,
+    RESOURCE_SLICES,
+    Client,
+    Object,
+    Rejected,
+    Resource,
+)
+from virtualflow_operator.kube.informer import Informer
+
+NVIDIA_CLASSES = ("gpu.nvidia.com", "mig.nvidia.com")
+
+T = TypeVar("T")
+Counts = Counter[str]
+"""Devices, by their class."""
+Named = tuple[tuple[str, str], Counts]
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceClaim:
+    namespace: str
+    template: str
+    name: str
+    """Of the ResourceClaim, once there is one."""
+
+
+def claims_of(namespace: str, pod: Object, only: Iterable[str] | None = None) -> tuple[DeviceClaim, ...]:
+    """Of a pod or a template."""
+    made = {c["name"]: c.get("resourceClaimName") for c in pod.get("status", {}).get("resourceClaimStatuses", [])}
+    return tuple(
+        DeviceClaim(
+            namespace,
+            str(entry.get("resourceClaimTemplateName") or ""),
+            str(entry.get("resourceClaimName") or made.get(entry.get("name")) or ""),
+        )
+        for entry in pod["spec"].get("resourceClaims") or []
+        if only is None or entry.get("name") in only
+    )
+
+
+async def claims_a_gpu(client: Client, namespace: str, template: Object) -> bool:
+    """Whether a pod template's trainer does, as far as can be told."""
+    used = [entry.get("name") for entry in (trainer_container(template).get("resources") or {}).get("claims") or []]
+    for claim in claims_of(namespace, template, used):
+        kind, read = (RESOURCE_CLAIMS, _read_claim) if claim.name else (CLAIM_TEMPLATES, _read_template)
+        try:
+            found = await client.request("GET", kind.path(namespace, claim.name or claim.template or "-"))
+        except Rejected:
+            continue
+        if any(read(found)[1][name] for name in NVIDIA_CLASSES):
+            return True
+    return False
+
+
+class DeviceTracker:
+    """Watches all claims, their templates, and the devices of all nodes, until its tasks are cancelled."""
+
+    def __init__(self, client: Client, changed: Callable[[], None]) -> None:
+        self._index: tuple[dict[tuple[str, str], Counts], ...] | None = None
+
+        def outdate() -> None:
+            self._index = None
+            changed()
+
+        def follow(kind: Resource, read: Callable[[Object], T | None]) -> Informer[T]:
+            return Informer(client, kind.path(None), read, outdate, optional=True)
+
+        self._claims, self._templates = follow(RESOURCE_CLAIMS, _read_claim), follow(CLAIM_TEMPLATES, _read_template)
+        self._slices = follow(RESOURCE_SLICES, _read_slice)
+        self.tasks = [self._claims.task, self._templates.task, self._slices.task]
+
+    @property
+    def is_listed(self) -> bool:
+        return None not in (self._claims.items, self._templates.items, self._slices.items)
+
+    def claimed(self, claims: Iterable[DeviceClaim], device_class: str) -> int:
+        if self._index is None:
+            self._index = tuple(dict((informer.items or {}).values()) for informer in (self._claims, self._templates))
+        made, templates = self._index
+        counts = (made.get((c.namespace, c.name), templates.get((c.namespace, c.template))) for c in claims)
+        return sum(count[device_class] for count in counts if count)
+
+    def on_nodes(self, device_class: str) -> Counter[str]:
+        """A class selects by an expression that only the scheduler runs. GPU drivers name theirs after themselves."""
+        devices: Counter[str] = Counter()
+        for node, driver, count in (self._slices.items or {}).values():
+            devices[node] += count * (driver == device_class)
+        return devices
+
+
+def _read_template(template: Object) -> Named:
+    return _key(template), _asked(template["spec"].get("spec", {}))
+
+
+def _read_claim(claim: Object) -> Named:
+    results = claim.get("status", {}).get("allocation", {}).get("devices", {}).get("results")
+    if results is None:
+        return _key(claim), _asked(claim["spec"])
+    classes = {name: way["deviceClassName"] for request in _requests(claim["spec"]) for name, way in request.items()}
+    return _key(claim), Counter(classes[result["request"]] for result in results if result["request"] in classes)
+
+
+def _asked(spec: Object) -> Counts:
+    """Of alternatives, the most. A request for all of a node's devices counts as one until it is allocated."""
+    total: Counts = Counter()
+    for request in _requests(spec):
+        most: Counts = Counter()
+        for way in request.values():
+            most |= Counter({way["deviceClassName"]: way.get("count", 1)})
+        total += most
+    return total
+
+
+def _requests(spec: Object) -> list[dict[str, Object]]:
+    """Each request's alternatives, by the names that an allocation gives them. A monitor's access takes no device."""
+    return [
+        {request["name"]: request["exactly"]}
+        if "exactly" in request
+        else {f"{request['name']}/{way['name']}": way for way in request.get("firstAvailable", [])}
+        for request in spec.get("devices", {}).get("requests", [])
+        if not request.get("exactly", {}).get("adminAccess")
+    ]
+
+
+def _read_slice(resource: Object) -> tuple[str, str, int] | None:
+    spec = resource["spec"]
+    # NVIDIA's driver lists a GPU's MIG partitions beside it.
+    kinds = [device.get("attributes", {}).get("type", {}).get("string", "gpu") for device in spec.get("devices") or []]
+    return (spec["nodeName"], spec["driver"], sum("gpu" in kind for kind in kinds)) if spec.get("nodeName") else None
+
+
+def _key(resource: Object) -> tuple[str, str]:
+    return resource["metadata"]["namespace"], resource["metadata"]["name"]

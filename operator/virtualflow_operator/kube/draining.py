@@ -1,0 +1,45 @@
+"""Nodes that are being emptied, and the budget that keeps them from taking a job's last copy of its state."""
+
+from collections.abc import Callable
+
+from virtualflow_api.job import GROUP, Job
+from virtualflow_operator.kube.client import NODES, Client, Object
+from virtualflow_operator.kube.informer import Informer
+from virtualflow_operator.kube.ownership import JOB_UID_LABEL, owned_metadata, unique_name
+
+READINESS_GATE = f"{GROUP}/holds-state"
+AUTOSCALERS_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+
+
+def build_budget(job: Job, guarded: bool) -> Object:
+    """A pod that is not ready holds no state, and may always go."""
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": owned_metadata(job, unique_name(job)),
+        "spec": {
+            "selector": {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}},
+            "minAvailable": int(guarded),
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        },
+    }
+
+
+class DrainingNodes:
+    """Calls `changed` with the nodes that have begun or ceased to drain, until `task` is cancelled."""
+
+    def __init__(self, client: Client, changed: Callable[[set[str]], None]) -> None:
+        self.names: set[str] = set()
+        self._changed = changed
+        self._informer = Informer(client, NODES.path(None), _name_if_draining, self._compare)
+        self.task = self._informer.task
+
+    def _compare(self) -> None:
+        before, self.names = self.names, set((self._informer.items or {}).values())
+        self._changed(before ^ self.names)
+
+
+def _name_if_draining(node: Object) -> str | None:
+    spec = node.get("spec", {})
+    draining = spec.get("unschedulable") or any(taint["key"] in AUTOSCALERS_TAINTS for taint in spec.get("taints", []))
+    return node["metadata"]["name"] if draining else None

@@ -1,0 +1,27 @@
+"""A NumPy model in place of paced_script.py's, for tests that start many workers. The same annotations steer it."""
+
+import time
+
+from testbed.cluster.paced_script import annotated
+from testbed.numpy_training import framework
+from testbed.numpy_training.script import Alone
+from testbed.numpy_training.tasks import Fit, LinearModel
+from virtualflow.worker.worker import ElasticWorker
+
+EPOCHS, VIRTUAL_NODES = 300, 8
+
+
+def train(runner, work):
+    runner.run(Fit(model := LinearModel(), EPOCHS, 0.01, VIRTUAL_NODES, work))
+    return model.digest
+
+
+def undisturbed_digest():
+    return train(Alone(VIRTUAL_NODES), lambda: None)
+
+
+if __name__ == "__main__":
+    while annotated("hold"):
+        time.sleep(0.1)
+    framework.start(worker := ElasticWorker.from_environment())
+    train(worker, lambda: annotated("hurry") or time.sleep(0.05))
