@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import virtualflow as vf
+import virtualflow_client
 from virtualflow_cli.main import build_parser
 from virtualflow_operator.kube import crd, metrics
 
@@ -40,11 +41,23 @@ def resource(schema: dict[str, Any]) -> Iterator[str]:
     yield table(("Field", "Type", "Meaning"), ((name, kind, meaning) for name, kind, _, meaning in status))
 
 
+def entry(title: str, name: str, thing: Any) -> str:
+    parameters = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    return f"{title}`{name}{bare}`\n\n{inspect.getdoc(thing)}"
+
+
 def functions() -> Iterator[str]:
     for name in vf.__all__:
-        signature = inspect.signature(thing := getattr(vf, name))
-        bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-        yield f"### vf.{name}\n\n`vf.{name}{inspect.Signature(bare)}`\n\n{inspect.getdoc(thing)}"
+        yield entry(f"### vf.{name}\n\n", f"vf.{name}", getattr(vf, name))
+
+
+def client() -> Iterator[str]:
+    yield entry("In `virtualflow_client`.\n\n", "Cluster", virtualflow_client.Cluster)
+    for owner, kind in (("cluster", virtualflow_client.Cluster), ("job", virtualflow_client.RemoteJob)):
+        for name, method in vars(kind).items():
+            if not name.startswith("_"):
+                yield entry("", f"{owner}.{name}", method)
 
 
 def commands() -> Iterator[str]:
@@ -73,6 +86,7 @@ def render() -> str:
         *("## VirtualFlowJob", *resource(crd.job_schema())),
         *("## VirtualFlowPool", *resource(crd.pool_schema())),
         *("## Python", *functions()),
+        *("## The Python client", *client()),
         *("## The command", *commands()),
         "## Metrics",
         "A job's metrics have the labels `namespace` and `name`, and a pool's `pool` and `state`.",

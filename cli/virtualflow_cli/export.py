@@ -1,69 +1,21 @@
 """`virtualflow export`."""
 
-import logging
 from argparse import Namespace
 
-import virtualflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
-from virtualflow.checkpoint import format
-from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
-from virtualflow.checkpoint.store import AFTER_NAN, SUFFIX, checkpoint_names, read_newest
-from virtualflow.checkpoint.weights import are_finite, last_trained
-from virtualflow.codec import Tree
-from virtualflow.keras.export import export_weights
-from virtualflow_operator.local.folder import LocalError
-
-log = logging.getLogger("virtualflow.export")  # Under the trainer's logger, whose handler writes to standard error.
+from virtualflow_cli.formatting import printable
+from virtualflow_cli.job_source import find_on_cluster
+from virtualflow_cli.output_lines import Line, print_lines
 
 
 def main(arguments: Namespace) -> int:
-    if not arguments.output.name.endswith(".weights.h5"):
-        raise LocalError(f"Keras needs a weights file's name to end in .weights.h5, but got {arguments.output}.")
-    try:
-        checkpoint = _read(arguments.source)
-        export_weights(last_trained(checkpoint), arguments.output)
-    except Incomplete as error:
-        raise LocalError(f"{arguments.source} is not whole: {error}. {COPY_THEM}") from None
-    except format.Corrupt as error:
-        raise LocalError(f"{arguments.source} is damaged, or is no checkpoint: {error}") from None
-    except (ValueError, ImportError) as error:
-        raise LocalError(str(error)) from None
-    print(f"Wrote the weights at step {checkpoint['step']} to {arguments.output}")
+    if not (reader := find_on_cluster(arguments.source, arguments)):
+        from virtualflow_cli.export_here import export_here  # It needs TensorFlow.
+
+        return export_here(arguments)
+    from virtualflow_cli.remote.export_pod import export_through_a_pod
+
+    def warn(text: str) -> None:
+        print_lines([Line(None, text, warning=True)])
+
+    print(printable(export_through_a_pod(reader.connection, reader.read(), arguments.output, warn)))
     return 0
-
-
-def _read(source: str) -> Tree:
-    if source.endswith(SUFFIX):
-        parent, slash, name = source.rpartition("/")
-        with (beside := Folder(parent + slash or ".")).open(name) as file:
-            checkpoint = FrozenFiles(beside).get(format.read(file.read()))
-        if step := checkpoint.get("non_finite_step"):
-            log.warning(f"The loss was not finite at step {step}, before this checkpoint.")
-        return checkpoint
-    top = Folder(source)
-    for folder in (top, top / "checkpoints", *(top / name / "checkpoints" for name in reversed(top.names()))):
-        if checkpoint_names(folder):
-            return _newest_usable(folder)
-    raise LocalError(
-        f"There is no checkpoint in {source}. Give a job's folder, or a {SUFFIX} file. A job writes its first at the "
-        "end of a fit, when it is stopped, or after --checkpoint-every seconds."
-    )
-
-
-def _newest_usable(folder: Folder) -> Tree:
-    newest = read_newest(folder, log.warning)
-    if not (step := newest.get("non_finite_step")):
-        return newest
-    fact = f"The loss was not finite at step {step}"
-    if are_finite(newest):
-        log.warning(f"{fact}, but the weights at step {newest['step']} are.")
-        return newest
-    earlier = [name for name in checkpoint_names(folder) if AFTER_NAN not in name]
-    for index in range(len(earlier)):
-        if are_finite(checkpoint := read_newest(folder, log.warning, earlier[index:])):
-            log.warning(f"{fact}, nor are the later weights. These are from the last checkpoint before that.")
-            return checkpoint
-    raise LocalError(
-        f"{fact}, nor are the later weights, and there is no earlier checkpoint. To export them all the same, give "
-        f"a {SUFFIX} file in {folder.url}."
-    )

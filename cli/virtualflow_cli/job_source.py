@@ -1,11 +1,13 @@
-"""Reading a job: from a local folder, or as kubectl prints it."""
+"""Reading a job: from a local folder, from a cluster, or as kubectl prints it."""
 
 import json
+import re
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -14,38 +16,62 @@ from virtualflow_api.status import Phase
 from virtualflow_operator.local.folder import JobFolder, LocalError, explain
 from virtualflow_operator.local.unattended import read_as_it_is, state_of
 
+if TYPE_CHECKING:
+    from virtualflow_cli.remote.job_reader import JobReader
+
 STANDARD_INPUT = "-"
+_ON_A_CLUSTER = re.compile(r"(?:vfj|virtualflowjobs?)(?:\.virtualflow\.dev)?/([^/]*)", re.IGNORECASE)
 MAX_BYTES = 16 << 20
 LOOK_SECONDS = 0.5
 _CURE = "Pipe in: kubectl get vfj NAME -o json"
 
 
-def read_job(source: str) -> Job:
+def find_on_cluster(source: str, arguments: Namespace) -> "JobReader | None":
+    """None for what is no `vfj/NAME`, or names a local job or checkpoint at that very path."""
+    path, match = Path(source), _ON_A_CLUSTER.fullmatch(source)
+    if not match or path.is_file() or any(path.glob("job.json")) or any(path.glob("**/*.vfckpt")):
+        if arguments.namespace or arguments.context or arguments.kubeconfig:
+            raise LocalError(f"-n, --context and --kubeconfig are for a job on a cluster. Did you mean vfj/{source}?")
+        return None
+    # The Kubernetes client is slow to import.
+    from virtualflow_cli.remote.connection import ApiServer
+    from virtualflow_cli.remote.job_reader import JobReader
+
+    return JobReader(ApiServer(arguments.namespace, arguments.context, arguments.kubeconfig), match[1])
+
+
+def read_job(source: str, arguments: Namespace) -> Job:
+    if reader := find_on_cluster(source, arguments):
+        return reader.read()
     if source != STANDARD_INPUT:
-        return read_as_it_is(_folder(source))
+        return read_as_it_is(open_folder(source))
     if sys.stdin.isatty():
         raise LocalError(f"Standard input is a terminal. {_CURE}")
     return _parse(sys.stdin.buffer.read(MAX_BYTES + 1))
 
 
-def follow_job(source: str) -> Iterator[Job]:
+def follow_job(source: str, arguments: Namespace) -> Iterator[Job]:
     """Yields the job again and again, until it stops or the input ends."""
-    for job in _follow_input() if source == STANDARD_INPUT else _follow_folder(_folder(source)):
+    if reader := find_on_cluster(source, arguments):
+        yield from reader.follow()
+        return
+    for job in _follow_input() if source == STANDARD_INPUT else follow_folder(open_folder(source)):
         yield job
-        if job.status.finished or (source != STANDARD_INPUT and job.status.phase == Phase.SUSPENDED):
+        if job.status.finished:
             return
 
 
-def _folder(source: str) -> JobFolder:
+def open_folder(source: str) -> JobFolder:
     if Path(source).is_file():
         raise LocalError(f"{source} is a file. For a job's JSON, give - as the source, and add: < {source}")
     return JobFolder(Path(source))
 
 
-def _follow_folder(folder: JobFolder) -> Iterator[Job]:
+def follow_folder(folder: JobFolder) -> Iterator[Job]:
     while True:
         yield (job := read_as_it_is(folder))
-        if state_of(job) != job.status.phase:  # Its runner has gone.
+        has_no_runner = state_of(job) != job.status.phase
+        if has_no_runner or job.status.finished or job.status.phase == Phase.SUSPENDED:
             return
         time.sleep(LOOK_SECONDS)
 

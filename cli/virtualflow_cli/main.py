@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-SOURCE = "a local job's DIR, or - for the output of `kubectl get vfj NAME -o json` on standard input"
+JOB = "a local job's DIR, or vfj/NAME"
+SOURCE = f"{JOB}, or - for the output of `kubectl get vfj NAME -o json` on standard input"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -18,6 +19,13 @@ def build_parser() -> argparse.ArgumentParser:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    def cluster_command(name: str, summary: str) -> argparse.ArgumentParser:
+        options = (parser := command(name, summary)).add_argument_group("on a cluster, as for kubectl")
+        options.add_argument("-n", "--namespace", help="default: the context's")
+        options.add_argument("--context", help="default: the current one")
+        options.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, or ~/.kube/config")
+        return parser
 
     command("demo", "Train twice, once with resizes and a kill, and compare the weights.")
 
@@ -48,16 +56,40 @@ def build_parser() -> argparse.ArgumentParser:
     )
     run.add_argument("command", nargs="*", metavar="-- COMMAND", help="what each worker runs")
 
-    scale = command("scale", "Resize a local job.")
-    scale.add_argument("dir", type=Path, metavar="DIR", help="the --dir of its run")
+    submit = cluster_command("submit", "Run a folder of code as a job on a cluster.")
+    submit.add_argument("--name", dest="job_name", required=True, metavar="NAME", help="the job's")
+    submit.add_argument("--image", required=True, help="the trainer image, or one made from it")
+    submit.add_argument("--replicas", type=int, default=1, metavar="N", help="workers to start with (default 1)")
+    submit.add_argument("--virtual-nodes", type=int, required=True, metavar="V", help="slices of each batch")
+    submit.add_argument("--gpus", type=int, default=0, metavar="N", help="for each worker (default 0)")
+    submit.add_argument("--memory", metavar="SIZE", help="for each worker, such as 16Gi")
+    submit.add_argument("--code", type=Path, metavar="DIR", help="becomes the command's working directory")
+    submit.add_argument("--checkpoint", metavar="PLACE", help="a PersistentVolumeClaim's name, or a bucket's URL")
+    submit.add_argument("--checkpoint-every", type=int, metavar="SECONDS", help="default 300")
+    submit.add_argument("--resume", choices=["IfSame", "Always", "Never"], help="as checkpoint.resume (default IfSame)")
+    submit.add_argument("--batch-size", type=int, metavar="B", help="the global batch (default: the script's)")
+    submit.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a variable; repeatable")
+    submit.add_argument("--env-from", action="append", default=[], metavar="SECRET", help="its keys, as variables")
+    submit.add_argument("--queue", help="the LocalQueue in which Kueue admits the workers")
+    submit.add_argument("--follow", action="store_true", help="print the job's output, and exit 0 if it succeeds")
+    submit.add_argument("--dry-run", action="store_true", help="print the manifest, and create nothing")
+    submit.add_argument("command", nargs="*", metavar="-- COMMAND", help="what each worker runs")
+
+    logs = cluster_command("logs", "Print what a job's workers have printed, those that crashed too.")
+    logs.add_argument("job", metavar="JOB", help=JOB)
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the job stops")
+    logs.add_argument("--worker", type=int, metavar="N", help="only that of the worker with this number")
+
+    scale = cluster_command("scale", "Resize a job.")
+    scale.add_argument("dir", metavar="JOB", help=JOB)
     scale.add_argument("replicas", type=int, metavar="N", help="how many workers it should have")
 
-    status = command("status", "Show what a job is doing, or how it ended.")
+    status = cluster_command("status", "Show what a job is doing, or how it ended.")
     status.add_argument("dir", metavar="SOURCE", help=SOURCE)
     status.add_argument("-w", "--watch", action="store_true", help="show each change, until the job stops")
     status.add_argument("--json", action="store_true", help="print the whole object, as kubectl would")
 
-    report = command("report", "Write one self-contained page of a job's run.")
+    report = cluster_command("report", "Write one self-contained page of a job's run.")
     report.add_argument("source", metavar="SOURCE", help=SOURCE)
     report.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.html", help="the page")
 
@@ -81,8 +113,10 @@ def build_parser() -> argparse.ArgumentParser:
     simulate.add_argument("--json", action="store_true", help="print the figures as JSON")
     simulate.add_argument("--plot", type=Path, metavar="FILE", help="draw the allocations, as .png, .svg or .pdf")
 
-    export = command("export", "Write a checkpoint's model as Keras weights.")
-    export.add_argument("source", metavar="SOURCE", help="a checkpoint file, or a job's folder or URL for its newest")
+    export = cluster_command("export", "Write a checkpoint's model as Keras weights.")
+    export.add_argument(
+        "source", metavar="SOURCE", help="a checkpoint file, or for its newest a job's folder, URL or vfj/NAME"
+    )
     export.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.weights.h5", help="the weights")
     return parser
 

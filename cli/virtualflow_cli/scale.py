@@ -1,15 +1,23 @@
 """`virtualflow scale`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 from virtualflow_api.status import Phase
+from virtualflow_cli.job_source import find_on_cluster
 from virtualflow_operator.local.folder import JobFolder, LocalError
 from virtualflow_operator.local.plain_text import one_line
 from virtualflow_operator.local.unattended import read_as_it_is, state_of
 
 
 def main(arguments: Namespace) -> int:
-    folder = JobFolder(arguments.dir)
+    if reader := find_on_cluster(arguments.dir, arguments):
+        from virtualflow_cli.remote.job import RemoteJob
+
+        RemoteJob(reader).scale(arguments.replicas)
+        print(f"{reader.name} scaled to {arguments.replicas}")
+        return 0
+    folder = JobFolder(Path(arguments.dir))
     job = read_as_it_is(folder)
     if state_of(job) != job.status.phase:
         raise LocalError(

@@ -17,7 +17,7 @@ CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 def main(arguments: Namespace) -> int:
     shown = None
-    for job in follow_job(arguments.dir) if arguments.watch else [read_job(arguments.dir)]:
+    for job in follow_job(arguments.dir, arguments) if arguments.watch else [read_job(arguments.dir, arguments)]:
         text = json.dumps(job.to_dict(), indent=2) if arguments.json else "\n".join(_describe(job))
         if text != shown:
             redrawn = arguments.watch and not arguments.json

@@ -3,20 +3,17 @@
 from argparse import Namespace
 from pathlib import Path
 
-from virtualflow_cli.job_source import STANDARD_INPUT, read_job
-from virtualflow_cli.report.history import read_history
-from virtualflow_cli.report.page import render
-from virtualflow_operator.local.folder import JobFolder, LocalError
+from virtualflow_cli.job_source import STANDARD_INPUT, find_on_cluster, read_job
+from virtualflow_cli.report.writing import write_report
+from virtualflow_operator.local.folder import JobFolder
 
 
 def main(arguments: Namespace) -> int:
-    output: Path = arguments.output
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise LocalError(f"-o is {output}. End its name with .html.")
-    if not output.parent.is_dir():
-        raise LocalError(f"-o is {output}, but there is no folder {output.parent}.")
-    job = read_job(arguments.source)
-    folder = None if arguments.source == STANDARD_INPUT else JobFolder(Path(arguments.source))
-    output.write_text(render(job, read_history(job, folder)), encoding="utf-8")
-    print(f"Wrote {output}")
+    source = arguments.source
+    if reader := find_on_cluster(source, arguments):
+        write_report(reader.read, None, arguments.output)
+    else:
+        folder = None if source == STANDARD_INPUT else JobFolder(Path(source))
+        write_report(lambda: read_job(source, arguments), folder, arguments.output)
+    print(f"Wrote {arguments.output}")
     return 0

@@ -1,0 +1,35 @@
+"""A job's output, line by line."""
+
+import re
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from virtualflow_operator.local.echo import ESCAPE_SEQUENCE
+from virtualflow_operator.local.plain_text import one_line, with_margin
+
+
+class Line(NamedTuple):
+    worker: str | None
+    """None for a line of ours."""
+    text: str
+    warning: bool = False
+
+    @classmethod
+    def printed_by(cls, worker: str, data: bytes) -> "Line":
+        """Of a line that was drawn again and again, as a progress bar is, the last version."""
+        text = ESCAPE_SEQUENCE.sub("", data.decode(errors="replace")).rstrip("\r\n\b")
+        return cls(worker, "\t".join(map(one_line, re.split("[\r\b]", text)[-1].split("\t"))))
+
+    @property
+    def shown(self) -> str:
+        if self.worker is not None:
+            return f"[{one_line(self.worker)}] {self.text}"
+        return with_margin(f"[virtualflow] {'warning: ' * self.warning}{self.text}")
+
+
+def print_lines(lines: Iterable[Line]) -> None:
+    for line in lines:
+        stream = sys.stderr if line.worker is None else sys.stdout
+        stream.buffer.write(f"{line.shown}\n".encode())
+        stream.buffer.flush()

@@ -1,0 +1,56 @@
+"""Reading one job from its cluster, once or until it ends."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+
+from virtualflow_api.job import Job
+from virtualflow_cli.remote.connection import ApiServer, ClusterError
+from virtualflow_operator.kube.client import JOBS
+from virtualflow_operator.local.folder import explain
+
+log = logging.getLogger("virtualflow_client")
+
+LOOK_SECONDS = 1.0
+OUTAGE_SECONDS = 300
+
+
+class JobReader:
+    """It stays with the job that it first saw, and never takes a later one of the same name for it."""
+
+    def __init__(self, connection: ApiServer, name: str, uid: str | None = None) -> None:
+        if not name:
+            raise ClusterError("Give the job's name, as in vfj/NAME.", 0)
+        self.connection, self.name, self.uid = connection, name, uid
+        self.last: Job | None = None
+        self.path = connection.path(JOBS, name)
+
+    def read(self) -> Job:
+        try:
+            job = Job.model_validate(self.connection.request("GET", self.path))
+        except ValidationError as error:
+            raise ClusterError(f"The job {self.name} cannot be read: {explain(error)}", 0) from None
+        if self.uid not in (None, job.metadata.uid):
+            raise ClusterError(f"The job {self.name} has been deleted, and another has its name.", 404)
+        self.uid, self.last = job.metadata.uid, job
+        return job
+
+    def follow(self) -> Iterator[Job]:
+        """Until the job ends. It sits out an API server that is away for a while."""
+        lost: float | None = None
+        while True:
+            try:
+                job, lost = self.read(), None
+            except ClusterError as error:
+                if not (error.may_pass and self.uid) or (lost and time.monotonic() - lost > OUTAGE_SECONDS):
+                    raise
+                if lost is None:
+                    lost = time.monotonic()
+                    log.warning("%s. Trying again for %d s.", str(error).rstrip("."), OUTAGE_SECONDS)
+            else:
+                yield job
+                if job.status.finished:
+                    return
+            time.sleep(LOOK_SECONDS)

@@ -1,0 +1,139 @@
+"""The objects that `submit` creates."""
+
+import base64
+import difflib
+import posixpath
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from virtualflow_api.job import GROUP, JOB_LABEL, KIND, MAX_LABEL, OBJECT_NAME, QUEUE_LABEL, TRAINER, VERSION, JobSpec
+from virtualflow_cli.remote import code_archive
+from virtualflow_cli.remote.connection import ClusterError
+from virtualflow_operator.kube.client import Object
+from virtualflow_operator.local.folder import explain
+
+WORKSPACE = "/workspace"
+ARCHIVE = "code.tar.gz"
+IMAGE_GROUP = 65532
+
+
+@dataclass
+class Submission:
+    name: str
+    image: str
+    command: Sequence[str]
+    virtual_nodes: int
+    replicas: int = 1
+    gpus: int = 0
+    checkpoint: str | None = None
+    batch_size: int | None = None
+    memory: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    env_from: Sequence[str] = ()
+    queue: str | None = None
+    checkpoint_every: int | None = None
+    resume: str | None = None
+
+    def pack(self, code: Path | None) -> bytes | None:
+        if code is None:
+            return None
+        archive, files = code_archive.pack(code)
+        program, script, *_ = *map(str, self.command), "", ""
+        is_sent = script.startswith("/") or posixpath.normpath(script) in files
+        if program.startswith("python") and script.endswith(".py") and not is_sent:
+            likely = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(script, files, 1))
+            raise ClusterError(f"The command runs in {code}, where {script} is missing or ignored.{likely}", 0)
+        return archive
+
+    def objects(self, namespace: str | None, archive: bytes | None) -> list[Object]:
+        """The job, and the ConfigMap with its code."""
+        self._check()
+        metadata: Object = {"name": self.name} | ({"namespace": namespace} if namespace else {})
+        pod: Object = {"containers": [self._trainer()]}
+        spec: Object = {"replicas": self.replicas, "virtualNodes": self.virtual_nodes}
+        if self.batch_size is not None:
+            spec["globalBatchSize"] = self.batch_size
+        if self.checkpoint and "://" in self.checkpoint:
+            spec["checkpoint"] = {"uri": self.checkpoint}
+        elif self.checkpoint:
+            spec["checkpoint"], pod["securityContext"] = {"claimName": self.checkpoint}, {"fsGroup": IMAGE_GROUP}
+        for name, value in (("everySeconds", self.checkpoint_every), ("resume", self.resume)):
+            if value is not None and not self.checkpoint:
+                raise ClusterError("--resume and --checkpoint-every need --checkpoint.", 0)
+            if value is not None:
+                spec["checkpoint"][name] = value
+        code = [] if archive is None else [self._code(metadata, pod, archive)]
+        spec["template"] = {"spec": pod}
+        try:
+            JobSpec.model_validate(spec)
+        except ValidationError as error:
+            raise ClusterError(explain(error), 0) from None
+        if self.queue:
+            metadata["labels"] = {QUEUE_LABEL: self.queue}
+        return [{"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata, "spec": spec}, *code]
+
+    def _check(self) -> None:
+        problem = None
+        if len(self.name) > MAX_LABEL or not re.fullmatch(OBJECT_NAME, self.name):
+            problem = f"The name is {self.name!r}. Use at most {MAX_LABEL} lower-case letters, digits and inner dashes."
+        elif isinstance(self.command, str) or not self.command:
+            problem = "Give the command word by word: -- python train.py, or in Python ['python', 'train.py']."
+        elif not self.image or self.image != self.image.strip():
+            problem = f"The image is {self.image!r}. Give its name, with no space around it."
+        elif self.gpus < 0:
+            problem = f"gpus is {self.gpus}. Give the number for each worker, or 0."
+        elif self.memory is not None and not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", self.memory):
+            problem = f"memory is {self.memory!r}. Write it as Kubernetes does, such as 512Mi or 16Gi."
+        elif (
+            self.checkpoint is not None
+            and "://" not in self.checkpoint
+            and not re.fullmatch(OBJECT_NAME, self.checkpoint)
+        ):
+            problem = (
+                f"checkpoint is {self.checkpoint!r}, and a path in the pod would be lost with it. Give the name of a "
+                "PersistentVolumeClaim, or a URL such as s3://bucket/path."
+            )
+        if problem:
+            raise ClusterError(problem, 0)
+
+    def _trainer(self) -> Object:
+        limits = {"nvidia.com/gpu": self.gpus, "memory": self.memory}
+        fields = {
+            "command": [_literally(word) for word in self.command],
+            "env": [{"name": name, "value": _literally(value)} for name, value in self.env.items()],
+            "envFrom": [{"secretRef": {"name": name}} for name in self.env_from],
+            "resources": any(limits.values()) and {"limits": {name: value for name, value in limits.items() if value}},
+        }
+        return {"name": TRAINER, "image": self.image} | {name: value for name, value in fields.items() if value}
+
+    def _code(self, metadata: Object, pod: Object, archive: bytes) -> Object:
+        """Each worker unpacks a copy of its own, so the script may write to its working directory."""
+        name, workspace = f"{self.name}-code-{secrets.token_hex(3)}", {"name": "workspace", "mountPath": WORKSPACE}
+        pod["containers"][0] |= {"workingDir": WORKSPACE, "volumeMounts": [workspace]}
+        pod["initContainers"] = [
+            {
+                "name": "code",
+                "image": self.image,
+                "command": ["python3", "-m", "tarfile", "--extract", f"/code/{ARCHIVE}", WORKSPACE],
+                "terminationMessagePolicy": "FallbackToLogsOnError",
+                "volumeMounts": [{"name": "code", "mountPath": "/code"}, dict(workspace)],
+            }
+        ]
+        pod["volumes"] = [{"name": "code", "configMap": {"name": name}}, {"name": "workspace", "emptyDir": {}}]
+        return {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": metadata | {"name": name, "labels": {JOB_LABEL: self.name}},
+            "immutable": True,
+            "binaryData": {ARCHIVE: base64.b64encode(archive).decode()},
+        }
+
+
+def _literally(text: object) -> str:
+    """The kubelet expands $(NAME), and reads $$ as $."""
+    return str(text).replace("$", "$$")

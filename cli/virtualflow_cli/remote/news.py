@@ -1,0 +1,43 @@
+"""What someone who waits for a job should hear of it, each thing once."""
+
+import time
+from collections.abc import Iterator
+
+from virtualflow_api.job import Job
+from virtualflow_cli.formatting import notable_conditions
+from virtualflow_cli.output_lines import Line
+
+NO_OPERATOR_SECONDS = 20
+
+
+class News:
+    def __init__(self) -> None:
+        self._told: set[Line] = set()
+        self._since = time.monotonic()
+
+    def of(self, job: Job) -> list[Line]:
+        new = [line for line in dict.fromkeys(self._facts(job)) if line not in self._told]
+        self._told.update(new)
+        return new
+
+    def _facts(self, job: Job) -> Iterator[Line]:
+        status = job.status
+        if status.observed_generation == job.metadata.generation or status.finished:
+            self._since = time.monotonic()
+        elif time.monotonic() - self._since > NO_OPERATOR_SECONDS:
+            namespace = job.metadata.namespace
+            yield Line(
+                None, f"No operator has answered. Check that one runs, and serves the namespace {namespace}.", True
+            )
+        for resize in status.resizes:
+            yield Line(
+                None, f"Resized: From {resize.from_} to {resize.to} worker(s) at step {resize.step} ({resize.reason})."
+            )
+        for condition in notable_conditions(job):
+            if condition.reason != "BackOff":  # It only repeats the last failure.
+                is_routine = condition.type == "Complete" or condition.reason == "Waiting"
+                yield Line(None, f"{condition.reason}: {condition.message}", not is_routine)
+        if status.last_failure and not status.finished:
+            first, *rest = status.last_failure.splitlines()  # A traceback ends with its cause.
+            limit = f"It is replaced, unless that makes {job.spec.backoff_limit + 1} failures in a row."
+            yield Line(None, f"{' '.join([first, *rest[-1:]]).rstrip('.')}. {limit}", True)

@@ -1,0 +1,18 @@
+"""Writing a job's page to a file."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from virtualflow_api.job import Job
+from virtualflow_cli.report.history import read_history
+from virtualflow_cli.report.page import render
+from virtualflow_operator.local.folder import JobFolder, LocalError
+
+
+def write_report(read_job: Callable[[], Job], folder: JobFolder | None, output: Path) -> None:
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise LocalError(f"-o is {output}. End its name with .html.")
+    if not output.parent.is_dir():
+        raise LocalError(f"-o is {output}, but there is no folder {output.parent}.")
+    job = read_job()
+    output.write_text(render(job, read_history(job, folder)), encoding="utf-8")

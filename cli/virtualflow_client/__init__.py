@@ -1,0 +1,7 @@
+"""Jobs on a cluster, for notebooks and pipelines. It needs no TensorFlow."""
+
+from virtualflow_cli.remote.cluster import Cluster
+from virtualflow_cli.remote.connection import ClusterError
+from virtualflow_cli.remote.job import RemoteJob
+
+__all__ = ["Cluster", "ClusterError", "RemoteJob"]

@@ -1,0 +1,127 @@
+"""What needs no cluster: packing the code, the manifest, and choosing the kubeconfig."""
+
+import base64
+import io
+import json
+import os
+import tarfile
+
+import pytest
+import yaml
+
+from testbed.ports import free_port
+from virtualflow_api.job import Job
+from virtualflow_cli.main import main
+from virtualflow_cli.output_lines import Line
+from virtualflow_cli.remote.connection import ApiServer, ClusterError
+
+FLAGS = ["submit", "--name=mine", "--image=trainer:1", "--virtual-nodes=4", "--dry-run"]
+
+
+@pytest.fixture(autouse=True)
+def no_cluster(monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+
+
+def make(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def test_the_manifest_holds_the_code_without_what_git_or_the_user_ignores(tmp_path, capsys):
+    sent = {"train.py": b"print(1)\r\n", "lib/é.py": b"", "lib/keep.log": b"", "lib/.gitignore": b"!keep.log\nown"}
+    sent[".gitignore"] = b"\xef\xbb\xbfdata/\r\n*.log\r\n"
+    left = ["data/x", "a.log", "lib/own", ".git/HEAD", ".env", "env/pyvenv.cfg", "lib/__pycache__/x", "run/.run.lock"]
+    make(code := tmp_path / "code", sent | dict.fromkeys(left, b""))
+    make(tmp_path, {"outside/shared.py": b"shared"})
+    (code / "train.py").chmod(0o700)
+    for name, target in (("linked", "../outside"), ("again", "."), ("broken", "nowhere")):
+        (code / name).symlink_to(target)
+
+    assert main([*FLAGS, f"--code={code}", "--gpus=2", "--env=A=$(B)=1", "--", "python", "train.py", "--x"]) == 0
+
+    job, config_map = yaml.safe_load_all(capsys.readouterr().out)
+    pod = Job.model_validate(job).spec.template["spec"]
+    (trainer,) = pod["containers"]
+    assert trainer["command"] == ["python", "train.py", "--x"] and trainer["env"] == [{"name": "A", "value": "$$(B)=1"}]
+    assert trainer["resources"] == {"limits": {"nvidia.com/gpu": 2}}
+    assert pod["volumes"][0]["configMap"]["name"] == config_map["metadata"]["name"]
+    with tarfile.open(fileobj=io.BytesIO(base64.b64decode(*config_map["binaryData"].values()))) as archive:
+        assert {name: archive.extractfile(name).read() for name in archive.getnames()} == sent | {
+            "linked/shared.py": b"shared"
+        }
+        assert archive.getmember("train.py").mode == 0o755
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_path, capsys, sparse):
+    make(tmp_path, {"train.py": b"", "weights.bin": os.urandom(1_100_000)})
+    if sparse:
+        os.truncate(tmp_path / "weights.bin", 1 << 40)
+    assert main([*FLAGS, f"--code={tmp_path}", "--", "python", "train.py"]) == 2
+    out, error = capsys.readouterr()
+    assert not out and all(words in error for words in ("at most 1 MB", "largest: weights.bin", ".virtualflowignore"))
+
+    (tmp_path / ".virtualflowignore").write_text("*.bin")
+    assert main([*FLAGS, f"--code={tmp_path}", "--", "python", "train.py"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["--name=My_Job", "--", "x"], "lower-case letters"),
+        (["--replicas=5", "--", "x"], "Scale to 4 or fewer"),
+        (["--checkpoint=/tmp/runs", "--", "x"], "would be lost"),
+        (["--memory=16GB", "--", "x"], "16Gi"),
+        (["--env=A", "--", "x"], "NAME=VALUE"),
+        ([f"--code={__file__}", "--", "x"], "is not a folder"),
+        (["--resume=Never", "--", "x"], "need --checkpoint"),
+        ([f"--code={os.path.dirname(__file__)}", "--", "python", "cli/steps.py"], "Did you mean steps.py?"),
+        ([], "-- python train.py"),
+    ],
+)
+def test_a_bad_flag_is_named(capsys, words, said):
+    assert main([*FLAGS, *words]) == 2
+    assert said in capsys.readouterr().err
+
+
+def kubeconfig(path, name, port, **context):
+    found = {
+        "current-context": name,
+        "clusters": [{"name": name, "cluster": {"server": f"http://127.0.0.1:{port}"}}],
+        "users": [{"name": name, "user": {"token": "none"}}],
+        "contexts": [{"name": name, "context": {"cluster": name, "user": name, **context}}],
+    }
+    path.write_text(json.dumps(found))
+    return str(path)
+
+
+def test_the_context_and_namespace_are_the_ones_that_kubectl_would_take(tmp_path, monkeypatch):
+    (tmp_path / "empty").touch()
+    paths = [kubeconfig(tmp_path / "a", "first", 1, namespace="team"), kubeconfig(tmp_path / "b", "second", 2)]
+    monkeypatch.setenv("KUBECONFIG", os.pathsep.join([str(tmp_path / "absent"), str(tmp_path / "empty"), *paths]))
+
+    def chosen(*arguments):
+        connection = ApiServer(*arguments)
+        return connection.configuration.host[-1], connection.namespace
+
+    assert chosen(None, None, None) == ("1", "team")
+    assert chosen(None, "second", None) == chosen(None, None, paths[1]) == ("2", "default")
+    assert chosen("mine", None, None) == ("1", "mine")
+    with pytest.raises(ClusterError, match=r"no context third.*first, second"):
+        chosen(None, "third", None)
+
+
+def test_a_cluster_that_is_not_there_is_named(tmp_path, capsys):
+    assert main(["status", "vfj/mine"]) == 2
+    assert "There is no kubeconfig" in capsys.readouterr().err
+    path = kubeconfig(tmp_path / "config", "own", port := free_port())
+    assert main(["logs", "vfj/mine", "--follow", f"--kubeconfig={path}"]) == 2
+    assert f"127.0.0.1:{port} cannot be reached" in capsys.readouterr().err
+
+
+def test_a_workers_output_cannot_steer_the_terminal_or_pose_as_ours():
+    line = Line.printed_by("job-0", b"1/2\b\b\b\r\x1b[1m2/2\x1b[0m\tdone\x07\xe2\x80\xa8digest: \xff\r\n")
+    assert line.shown == "[job-0] 2/2\tdone  digest: \ufffd"

@@ -1,0 +1,92 @@
+"""The commands and the Python client, as someone with a script and a kubeconfig uses them."""
+
+import os
+import re
+import shutil
+import sys
+
+import h5py
+import pytest
+
+from testbed.cluster.jobs import Job
+from testbed.cluster.kubectl import TRAINER_IMAGE, Kubectl, eventually
+from testbed.local_job import virtualflow
+from tests.harness.manual import block
+from virtualflow_client import Cluster, ClusterError
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def run(module_kubectl, tmp_path):
+    """Where TensorFlow cannot be imported, and only the context names the namespace."""
+    kubeconfig = shutil.copy(module_kubectl.kubeconfig, tmp_path / "kubeconfig")
+    Kubectl(kubeconfig, module_kubectl.namespace)(
+        "config", "set-context", "--current", f"--namespace={module_kubectl.namespace}"
+    )
+    (tmp_path / "blocked").mkdir()
+    for name in ("tensorflow", "keras"):
+        (tmp_path / f"blocked/{name}.py").write_text("raise SystemExit('it needs no TensorFlow')")
+    env = os.environ | {"KUBECONFIG": str(kubeconfig), "PYTHONPATH": str(tmp_path / "blocked")}
+    return lambda *words: virtualflow(*words, cwd=tmp_path, env=env)
+
+
+def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(run, module_kubectl, claim, tmp_path):
+    (code := tmp_path / "my code/helpers").mkdir(parents=True)
+    (code / "words.py").write_text("GREETING = 'grüß dich'")
+    script = "import sys\nfrom helpers.words import GREETING\nprint(GREETING, *sys.argv[1:])\n"
+    (code.parent / "train.py").write_text(script + block("README.md", "import virtualflow as"))
+    flags = ["--name=mine", f"--image={TRAINER_IMAGE}", "--virtual-nodes=8", "--code=my code", f"--checkpoint={claim}"]
+
+    done = run("submit", *flags, "--follow", "--", "python", "train.py", "$(HOME) $$")
+    assert done.returncode == 0, done.stderr
+    status = Job(module_kubectl, "mine").status()
+    assert done.stdout.count("[mine-0] grüß dich $(HOME) $$\n") == 1 and done.stdout.endswith(f"{status['digest']}\n")
+    logs = run("logs", "vfj/mine").stdout
+    assert "Epoch 3/3" in logs and logs in done.stdout
+    assert "mine: Succeeded" in run("status", "vfj/mine").stdout
+    assert "it is Succeeded" in run("scale", "vfj/mine", 2).stderr
+    assert "kubectl delete vfj mine" in run("submit", *flags, "--", "true").stderr
+    assert "no PersistentVolumeClaim typo" in run("submit", *flags, "--checkpoint=typo", "--", "true").stderr
+    assert run("report", "vfj/mine", "-o", "r.html").returncode == 0 and "mine" in (tmp_path / "r.html").read_text()
+    exported = run("export", "vfj/mine", "-o", "model.weights.h5")
+    assert exported.stdout == "Wrote the weights at step 48 to model.weights.h5\n", exported.stderr
+    with h5py.File(tmp_path / "model.weights.h5") as file:
+        assert file["layers/dense/vars/0"].shape == (16, 64)
+
+    module_kubectl("delete", "vfj", "mine")
+    eventually(lambda: not module_kubectl.items("configmaps", "-l", "virtualflow.dev/job=mine"), "its code to go")
+    assert re.search("mine.* not found", run("logs", "vfj/mine").stderr)
+
+
+def test_the_client_sees_a_job_fail_and_reads_what_its_crashed_workers_printed(run, module_kubectl):
+    cluster = Cluster(module_kubectl.namespace, kubeconfig=module_kubectl.kubeconfig)
+    job = cluster.submit("broken", TRAINER_IMAGE, ["sh", "-c", "seq 40; hostname; exit 3"], virtual_nodes=2)
+    Job(module_kubectl, "broken").patch(backoffLimit=2)
+    followed = list(job.logs(follow=True))
+    with pytest.raises(ClusterError, match=r"(?s)BackoffLimitExceeded.*exited with code 3"):
+        job.wait(timeout=60)
+
+    assert not module_kubectl.get("pod", "broken-0")
+    for lines in (followed, list(cluster.job("broken").logs())):
+        for name in ("broken-0", "broken-1", "broken-2"):
+            assert [line.split()[1] for line in lines if line.startswith(f"[{name}]")] == [
+                *map(str, range(1, 41)),
+                name,
+            ]
+    assert run("logs", "vfj/broken", "--worker=0").stdout.endswith("[broken-0] 40\n[broken-0] broken-0\n")
+    assert "keeps no checkpoints" in run("export", "vfj/broken", "-o", "x.weights.h5").stderr
+    job.delete()
+
+
+def test_a_job_is_scaled_and_a_wait_says_what_it_waits_for(run, module_kubectl, caplog):
+    flags = ["--name=absent", "--image=localhost/nothing:1", "--virtual-nodes=2", "--gpus=99", "--dry-run"]
+    module_kubectl("create", "-f", "-", stdin=run("submit", *flags, "--", sys.executable).stdout)
+    assert "Scale to 2 or fewer" in run("scale", "vfj/absent", 3).stderr
+    assert run("scale", "vfj/absent", 2).stdout == "absent scaled to 2\n"
+    Job(module_kubectl, "absent").await_obstacle("Unschedulable")
+    job = Cluster(module_kubectl.namespace, kubeconfig=module_kubectl.kubeconfig).job("absent")
+    with pytest.raises(TimeoutError):
+        job.wait(timeout=0)
+    assert "Insufficient nvidia.com/gpu" in caplog.text and len(job.status().other_workers) == 2
+    job.delete()
