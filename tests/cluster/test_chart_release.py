@@ -1,4 +1,5 @@
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -35,18 +36,20 @@ def test_workers_have_no_credentials_and_pass_the_restricted_level(kubectl):
 
 
 def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_last_chart_keeps_jobs(release, kubectl, tmp_path):
-    """The old chart runs this release's image, whose flags must still serve it."""
+    """The old chart runs this release's image, whose flags must still serve it. Nobody upgrades the CRDs."""
     archive = subprocess.run(["git", "archive", "d17814e", "charts", "crds"], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
     key = release.kubectl.get("secret", "virtualflow-key")["data"]
     repository, _, tag = OPERATOR_IMAGE.rpartition(":")
     helm = release.kubectl.helm
+    apply_definitions = partial(release.kubectl, "apply", "--server-side", "--force-conflicts", "-f")
     try:
         with new_namespace(release) as doomed:
             orphan = Job.apply(doomed, manifest("orphan"))
             orphan.await_running_pods(1)
             helm("uninstall", "virtualflow")
             orphan.eventually(lambda: not release.pods(), "the operator to stop")
+        apply_definitions(tmp_path / "crds")
         helm(
             "install",
             "virtualflow",
@@ -67,7 +70,9 @@ def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_last_chart_keeps_job
         assert job.eventually(lambda: kubectl.items("pdb"), "its budget")[0]["spec"]["minAvailable"] == 1
         job.scale(1)
         job.await_group(1)
+        assert "Apply this release's CRDs" in job.events("OldDefinition")[0]
         job.eventually(lambda: not kubectl.get("namespace", doomed.namespace), "a namespace with a job to be deleted")
     finally:
+        apply_definitions("crds")
         release.install()
     assert release.kubectl.get("secret", "virtualflow-key")["data"] == key

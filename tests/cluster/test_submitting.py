@@ -8,8 +8,8 @@ import sys
 import h5py
 import pytest
 
-from testbed.cluster.jobs import Job
-from testbed.cluster.kubectl import TRAINER_IMAGE, Kubectl, eventually
+from testbed.cluster.jobs import Job, manifest
+from testbed.cluster.kubectl import OPERATOR_IMAGE, TRAINER_IMAGE, Kubectl, eventually
 from testbed.local_job import virtualflow
 from tests.harness.manual import block
 from virtualflow_client import Cluster, ClusterError
@@ -90,3 +90,12 @@ def test_a_job_is_scaled_and_a_wait_says_what_it_waits_for(run, module_kubectl, 
         job.wait(timeout=0)
     assert "Insufficient nvidia.com/gpu" in caplog.text and len(job.status().other_workers) == 2
     job.delete()
+
+
+def test_in_a_pod_the_service_account_and_its_namespace_are_used(kubectl):
+    Job.apply(kubectl, manifest("seen", suspend=True)).await_phase("Suspended")
+    kubectl("create", "rolebinding", "viewer", "--clusterrole=view", f"--serviceaccount={kubectl.namespace}:default")
+    command = ["python", "-m", "virtualflow_cli", "status", "vfj/seen"]
+    kubectl("run", "notebook", f"--image={OPERATOR_IMAGE}", "--restart=Never", "--command", "--", *command)
+    eventually(lambda: kubectl.get("pod", "notebook")["status"]["phase"] in ("Succeeded", "Failed"), "the command")
+    assert kubectl("logs", "notebook").startswith("seen: Suspended")

@@ -75,6 +75,7 @@ class KubeBackend:
         self._path = JOBS.path(self._namespace, self._name)
         self._outdated = False
         self._isolated = False
+        self._told_stale = False
         self._maybe_created: set[int] = set()
 
     async def read_job(self) -> Job | None:
@@ -107,8 +108,14 @@ class KubeBackend:
             await self._set_budget(job, status.ledger.guarded)
         sent = status.to_dict()
         stored = await self._patch_status(job.metadata.resource_version, sent)
-        if JobStatus.model_validate(stored["status"]) != JobStatus.model_validate(sent):
-            raise StaleDefinition("the API server dropped a part of the status. Install this release's CRD.")
+        if (kept := JobStatus.model_validate(stored["status"])) == (status := JobStatus.model_validate(sent)):
+            return
+        message = "The API server dropped a part of the status. Apply this release's CRDs, which Helm does not upgrade."
+        if (kept.membership, kept.ledger) != (status.membership, status.ledger):
+            raise StaleDefinition(message)
+        if not self._told_stale:  # What is missing only informs, so the job is served all the same.
+            self._told_stale = True
+            await self._post(Event("OldDefinition", message, warning=True))
 
     async def create_worker(self, job: Job, worker: int, placement: Placement) -> None:
         if rejection := self._cache.rejection:
