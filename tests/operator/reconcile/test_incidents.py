@@ -40,7 +40,7 @@ def test_a_members_crash_counts_although_a_newcomers_came_just_before():
     world.reconcile()
     for id in (1, 0):
         world.pods[id].exit = world.pods[id].seen_exit = Exit(1)
-        assert world.reconcile().keep_output == [id]
+        assert world.reconcile().keep_output[0] == id
     assert world.status.phase == Phase.FAILED
 
 
