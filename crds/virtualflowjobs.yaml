@@ -121,7 +121,8 @@ spec:
                     type: integer
                   keep:
                     default: 3
-                    description: How many checkpoints to keep.
+                    description: 'How many checkpoints to keep: the newest two, and older ones that thin out with
+                      age.'
                     maximum: 10000
                     minimum: 2
                     type: integer
@@ -221,6 +222,7 @@ spec:
               scheduleTimeoutSeconds:
                 default: 60
                 description: A worker group whose pods find no node for this long is passed over, until one does.
+                  An audit waits as long for a node for a third worker.
                 maximum: 2147483647
                 minimum: 1
                 type: integer
@@ -272,6 +274,18 @@ spec:
                 description: Encrypt gradients on their way. They then pass through host memory, and not over NCCL.
                   Immutable.
                 type: boolean
+              audit:
+                properties:
+                  everySteps:
+                    default: 100
+                    description: At each such step, one virtual node of each worker is computed again by another,
+                      and their states are compared. With 1, all nodes are, which doubles the work.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                type: object
+                description: Have workers check each other, drop one that computes wrongly, and undo what it did.
+                  Immutable.
               pool:
                 maxLength: 63
                 pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
@@ -343,6 +357,10 @@ spec:
               message: encrypted cannot be changed, added or removed, because all workers must use one engine. Restore
                 it, or create a new job.
               fieldPath: .encrypted
+            - rule: 'self.?audit.hasValue() ? oldSelf.?audit.hasValue() && self.audit == oldSelf.audit : !oldSelf.?audit.hasValue()'
+              message: audit cannot be changed, added or removed, because all workers must audit the same steps.
+                Restore it, or create a new job.
+              fieldPath: .audit
             - rule: 'self.?checkpoint.?claimName.hasValue() ? oldSelf.?checkpoint.?claimName.hasValue() && self.checkpoint.claimName
                 == oldSelf.checkpoint.claimName : !oldSelf.?checkpoint.?claimName.hasValue()'
               message: checkpoint.claimName cannot be changed, added or removed, because all workers must use one
@@ -525,7 +543,7 @@ spec:
                       type: integer
                     reason:
                       description: Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved,
-                        Suspended or Resumed.
+                        RolledBack, Suspended or Resumed.
                       type: string
                     pauseSeconds:
                       description: How long training stood still.
@@ -622,6 +640,28 @@ spec:
                 type: array
                 description: The last output of the latest 8 workers that crashed, or whose pod went with the job's
                   end. `virtualflow logs` prints it.
+              wrongWorkers:
+                items:
+                  description: A worker that an audit has caught.
+                  properties:
+                    name:
+                      description: The name of its pod.
+                      type: string
+                    node:
+                      type: string
+                      description: Where it ran. The job's later pods keep off that node.
+                    gpu:
+                      type: string
+                      description: The UUID of the GPU, as nvidia-smi gives it.
+                    step:
+                      description: At which it was caught.
+                      type: integer
+                  required:
+                  - name
+                  - step
+                  type: object
+                type: array
+                description: The latest 64 workers that audits have caught.
               checkpointStep:
                 type: integer
                 description: The step of the newest checkpoint.

@@ -8,11 +8,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from virtualflow_api.messages import Count, Seconds
+from virtualflow_api.bounds import Count, Seconds
 from virtualflow_api.model import Model
 
 FORMAT = 1
 MAX_UNPACKED_BYTES = 1 << 20
+
+MarkKind = Literal["resize", "crash", "checkpoint", "audit"]
 
 
 class Sample(Model):
@@ -36,14 +38,25 @@ class Shares(Model):
 
 
 class Mark(Model):
-    kind: Literal["resize", "crash", "checkpoint"]
+    kind: MarkKind
     step: Count
     time: Seconds
     message: str = ""
     pause_seconds: Seconds | None = None
 
 
-Entry = Sample | Shares | Mark
+class Spike(Model):
+    """A step whose loss or gradient norm stood out from those before it."""
+
+    kind: Literal["spike"] = "spike"
+    step: Count
+    of: Literal["loss", "gradient norm"]
+    value: float | None = None
+    """None if it was not finite."""
+    usual: float | None = None
+
+
+Entry = Sample | Shares | Mark | Spike
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
 
 
@@ -59,7 +72,7 @@ def from_lines(lines: Iterable[bytes]) -> Iterator[Entry]:
 
 
 class History(Model):
-    """A thinned history of steps, mappings, resizes, crashes and checkpoints, for `virtualflow report`."""
+    """A thinned history of steps, mappings, resizes, crashes, spikes and checkpoints, for `virtualflow report`."""
 
     version: int = FORMAT
     """The format of `entries`."""

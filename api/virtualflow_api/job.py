@@ -37,7 +37,7 @@ class CheckpointSpec(Model):
     every_seconds: int = Field(300, ge=1, le=MAX_SECONDS)
     """Time between checkpoints. One is also written at each resize and at the end."""
     keep: int = Field(3, ge=2, le=10000)
-    """How many checkpoints to keep."""
+    """How many checkpoints to keep: the newest two, and older ones that thin out with age."""
     resume: Resume = "IfSame"
     """What to do with an earlier job's checkpoint under this name. IfSame resumes if the script, its modules and
     arguments, model, optimizer, data size and the options of fit match, and otherwise stops. Always resumes regardless.
@@ -48,6 +48,12 @@ class CheckpointSpec(Model):
         if (self.claim_name is None) == (self.uri is None):
             raise ValueError("checkpoint needs one location. Set either claimName or uri.")
         return self
+
+
+class AuditSpec(Model):
+    every_steps: int = Field(100, ge=1, le=2**31 - 1)
+    """At each such step, one virtual node of each worker is computed again by another, and their states are compared.
+    With 1, all nodes are, which doubles the work."""
 
 
 class WorkerGroup(Model):
@@ -91,7 +97,8 @@ class JobSpec(Model):
     worker_groups: list[WorkerGroup] | None = Field(None, max_length=MAX_WORKER_GROUPS)
     """Kinds of worker, the most wanted first. replicas fills their floors, then each group in turn."""
     schedule_timeout_seconds: int = Field(60, ge=1, le=MAX_SECONDS)
-    """A worker group whose pods find no node for this long is passed over, until one does."""
+    """A worker group whose pods find no node for this long is passed over, until one does. An audit waits as
+    long for a node for a third worker."""
     suspend: bool = False
     """While true, the job is checkpointed and has no pods."""
     backoff_limit: int = Field(6, ge=0, le=2**31 - 1)
@@ -110,6 +117,8 @@ class JobSpec(Model):
     count. The condition NoProgress says where they are, after 300 s or half of this."""
     encrypted: bool = False
     """Encrypt gradients on their way. They then pass through host memory, and not over NCCL. Immutable."""
+    audit: AuditSpec | None = None
+    """Have workers check each other, drop one that computes wrongly, and undo what it did. Immutable."""
     pool: str | None = Field(None, max_length=MAX_LABEL, pattern=OBJECT_NAME)
     """The VirtualFlowPool that decides how many workers the job gets. Immutable."""
     min_replicas: int = Field(1, ge=1, le=MAX_VIRTUAL_NODES)

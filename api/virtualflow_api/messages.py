@@ -10,6 +10,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from virtualflow_api.audit import Dispute, Hearing, Position, Rollback, Testimony
+from virtualflow_api.bounds import Count, Name, Seconds
+from virtualflow_api.history import Spike
 from virtualflow_api.model import Model
 
 PROTOCOL = 1
@@ -25,7 +28,7 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_OUTCOME_BYTES = 4096  # The kubelet cuts a longer termination message.
 MAX_METRICS = 32
 MAX_NOTICES = 8
-MAX_NAME = 64
+MAX_SPIKES = 8
 MAX_TEXT = 1000
 MAX_VIRTUAL_NODES = 4096
 
@@ -35,14 +38,12 @@ CHECKPOINT_FAILED = "CheckpointFailed"
 GPU_UNUSED = "GpuUnused"
 IDLE_DEVICES = "IdleDevices"
 NCCL_UNUSED = "NcclUnused"
+NOT_AUDITED = "NotAudited"
 NOT_CONNECTED = "NotConnected"
 OUTPUT_NOT_STORED = "OutputNotStored"
 PEERS_UNREACHABLE = "PeersUnreachable"
 STORAGE_AWAY = "StorageAway"
 
-Count = Annotated[int, Field(ge=0, lt=2**53)]
-Seconds = Annotated[float, Field(ge=0, le=1e10)]
-Name = Annotated[str, Field(max_length=MAX_NAME)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Resume = Literal["IfSame", "Always", "Never"]
 
@@ -65,6 +66,7 @@ class Storage(Model):
     every_seconds: float = 300
     keep: int = 3
     resume: Resume = "IfSame"
+    rollbacks: list[Rollback] = Field(default_factory=list)
 
 
 class WorkerConfig(Model):
@@ -83,6 +85,8 @@ class WorkerConfig(Model):
     outcome_path: str
     abandoned_seconds: float | None = None
     """A worker that has not heard from the operator for this long checkpoints and exits."""
+    audit_steps: int | None = None
+    """Every so many steps are audited."""
 
 
 class Peer(Model):
@@ -133,6 +137,7 @@ class Orders(Model):
     """The newcomer that runs whatever chief-only code a lost chief left undone."""
     dismissed: list[int] = Field(default_factory=list)
     """Workers that are no longer needed, even as donors, and should exit."""
+    hearing: Hearing | None = None
 
 
 class State(StrEnum):
@@ -241,6 +246,12 @@ class Report(Model):
     pace: Pace | None = None
     checkpoint_step: Count | None = None
     notices: Annotated[list[Notice], Field(max_length=MAX_NOTICES)] = Field(default_factory=list)
+    spikes: Annotated[list[Spike], Field(max_length=MAX_SPIKES)] = Field(default_factory=list)
+    """The latest."""
+    since: Position | None = None
+    """Where it first joined an audited job."""
+    dispute: Dispute | None = None
+    testimony: Testimony | None = None
 
 
 class Verdict(StrEnum):
@@ -258,3 +269,4 @@ class Outcome(Model):
     reason: Annotated[str, Field(pattern="^[A-Za-z]{0,64}$")] = ""
     message: Annotated[str, Field(max_length=MAX_OUTCOME_BYTES)] = ""
     progress: Progress | None = None
+    spikes: Annotated[list[Spike], Field(max_length=MAX_SPIKES)] = Field(default_factory=list)

@@ -6,12 +6,14 @@ from typing import Literal
 
 from pydantic import Field
 
+from virtualflow_api.audit import Dispute, Hearing, Position, Rollback
 from virtualflow_api.history import History
 from virtualflow_api.messages import Membership
 from virtualflow_api.model import Model
 
 MAX_RESIZES = 20
 MAX_OUTPUTS = 8
+MAX_WRONG_WORKERS = 64
 
 
 class Phase(StrEnum):
@@ -65,7 +67,8 @@ class Resize(Model):
     to: int
     """Workers after."""
     reason: str
-    """Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved, Suspended or Resumed."""
+    """Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved, RolledBack, Suspended or
+    Resumed."""
     pause_seconds: float
     """How long training stood still."""
 
@@ -131,6 +134,38 @@ class Change(Model):
     """The highest step that the job had reached when the newest membership was decided."""
 
 
+class WrongWorker(Model):
+    """A worker that an audit has caught."""
+
+    name: str
+    """The name of its pod."""
+    node: str | None = None
+    """Where it ran. The job's later pods keep off that node."""
+    gpu: str | None = None
+    """The UUID of the GPU, as nvidia-smi gives it."""
+    step: int
+    """At which it was caught."""
+
+
+class OpenDispute(Model):
+    dispute: Dispute
+    hearing: Hearing
+    since: datetime
+    nodes: dict[int, str] = Field(default_factory=dict)
+    """Of the suspects."""
+
+
+class AuditLedger(Model):
+    open: OpenDispute | None = None
+    first_positions: dict[str, Position] = Field(default_factory=dict)
+    """Where a worker on each node first joined."""
+    rollbacks: list[Rollback] = Field(default_factory=list)
+    repeats: int = 0
+    """Hearings in a row that the job has not got well past."""
+    last_step: int = 0
+    """Of the last hearing."""
+
+
 class Ledger(Model):
     """What the operator needs to carry on after a restart. Not for users: its fields may change."""
 
@@ -172,6 +207,10 @@ class Ledger(Model):
     """A hash of the template that `setbacks` speaks of."""
     unschedulable: dict[str, datetime] = Field(default_factory=dict)
     """Since when each worker group has been short of nodes."""
+    audit: AuditLedger | None = None
+    """Disputes, and what they have made void."""
+    spike_step: int = 0
+    """Of the last spike in the history."""
 
 
 class JobStatus(Model):
@@ -222,6 +261,8 @@ class JobStatus(Model):
     last_outputs: list[LastOutput] | None = None
     """The last output of the latest 8 workers that crashed, or whose pod went with the job's end. `virtualflow logs`
     prints it."""
+    wrong_workers: list[WrongWorker] | None = None
+    """The latest 64 workers that audits have caught."""
     checkpoint_step: int | None = None
     """The step of the newest checkpoint."""
     checkpoint_time: datetime | None = None
@@ -236,6 +277,14 @@ class JobStatus(Model):
     """The newest membership."""
     ledger: Ledger = Field(default_factory=Ledger)
     """The operator's own records."""
+
+    @property
+    def dispute(self) -> OpenDispute | None:
+        return self.ledger.audit.open if self.ledger.audit else None
+
+    @property
+    def wrong_nodes(self) -> set[str]:
+        return {worker.node for worker in self.wrong_workers or [] if worker.node}
 
     def condition(self, type: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 JOB = "a local job's DIR, or vfj/NAME"
 SOURCE = f"{JOB}, or - for the output of `kubectl get vfj NAME -o json` on standard input"
+RUN = "a local job's DIR, or the folder or URL of a job's checkpoints"
+AUDIT_EVERY = "have workers check each other at every Nth step; 100 is usual"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -27,7 +29,8 @@ def build_parser() -> argparse.ArgumentParser:
         options.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, or ~/.kube/config")
         return parser
 
-    command("demo", "Train twice, once with resizes and a kill, and compare the weights.")
+    demo = command("demo", "Train twice, once with resizes and a kill, and compare the weights.")
+    demo.add_argument("--flip-bits", action="store_true", help="in their place, have an audit catch a faulty worker")
 
     command(
         "doctor", "Check this environment's devices, NCCL and equal bits, and print a report. Exits 0 if all is well."
@@ -48,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--batch-size", type=int, metavar="B", help="the global batch (default: the script's)")
     run.add_argument("--checkpoint-every", type=float, metavar="SECONDS", help="default 300")
     run.add_argument("--resume", choices=["IfSame", "Always", "Never"], help="as checkpoint.resume (default IfSame)")
+    run.add_argument("--audit-every", type=int, metavar="N", help=AUDIT_EVERY)
     run.add_argument(
         "--engine",
         choices=["zeromq", "tensorflow"],
@@ -68,6 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     submit.add_argument("--checkpoint-every", type=int, metavar="SECONDS", help="default 300")
     submit.add_argument("--resume", choices=["IfSame", "Always", "Never"], help="as checkpoint.resume (default IfSame)")
     submit.add_argument("--batch-size", type=int, metavar="B", help="the global batch (default: the script's)")
+    submit.add_argument("--audit-every", type=int, metavar="N", help=AUDIT_EVERY)
     submit.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a variable; repeatable")
     submit.add_argument("--env-from", action="append", default=[], metavar="SECRET", help="its keys, as variables")
     submit.add_argument("--queue", help="the LocalQueue in which Kueue admits the workers")
@@ -92,6 +97,17 @@ def build_parser() -> argparse.ArgumentParser:
     report = cluster_command("report", "Write one self-contained page of a job's run.")
     report.add_argument("source", metavar="SOURCE", help=SOURCE)
     report.add_argument("-o", "--output", required=True, type=Path, metavar="FILE.html", help="the page")
+
+    replay = command("replay", "Run one step of a job again, and show what each virtual node did.")
+    replay.add_argument("source", metavar="SOURCE", help=RUN)
+    replay.add_argument("--step", required=True, type=int, metavar="N", help="from 1, over all fit calls")
+    replay.add_argument("--json", action="store_true", help="print the findings as JSON")
+    replay.add_argument("--save", type=Path, metavar="DIR", help="for the step's batch, and the weights before it")
+    replay.add_argument("command", nargs="*", metavar="-- COMMAND", help="what runs the script (default: DIR's)")
+
+    diff = command("diff", "Find the first step at which two runs part, and what differed. Exits 0 if nothing did.")
+    diff.add_argument("a", metavar="A", help=RUN)
+    diff.add_argument("b", metavar="B", help="another")
 
     simulate = command("simulate", "Replay a trace of jobs through a pool's policy.")
     simulate.add_argument("trace", metavar="TRACE.csv", help="one job a line, or - for standard input")
@@ -121,8 +137,17 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Python 3.11's argparse takes a list of positionals for empty if a flag follows the one before it."""
+    if words[:1] != ["replay"] or "--" not in words:
+        return build_parser().parse_args(words)
+    arguments = build_parser().parse_args(words[: words.index("--")])
+    arguments.command = words[words.index("--") + 1 :]
+    return arguments
+
+
 def main(words: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(words)
+    arguments = _parse(list(sys.argv[1:] if words is None else words))
     from virtualflow_operator.local.folder import LocalError
 
     try:

@@ -61,6 +61,7 @@ def _submission(arguments: Namespace) -> Submission:
         queue=arguments.queue,
         checkpoint_every=arguments.checkpoint_every,
         resume=arguments.resume,
+        audit_every=arguments.audit_every,
     )
 
 

@@ -5,14 +5,14 @@ import time
 from testbed.cluster.paced_script import annotated
 from testbed.numpy_training import framework
 from testbed.numpy_training.script import Alone
-from testbed.numpy_training.tasks import Fit, LinearModel
+from testbed.numpy_training.tasks import Fit, LinearModel, flipped, sound
 from virtualflow.worker.worker import ElasticWorker
 
 EPOCHS, VIRTUAL_NODES = 300, 8
 
 
-def train(runner, work):
-    runner.run(Fit(model := LinearModel(), EPOCHS, 0.01, VIRTUAL_NODES, work))
+def train(runner, work, device=sound):
+    runner.run(Fit(model := LinearModel(), EPOCHS, 0.01, VIRTUAL_NODES, work, device))
     return model.digest
 
 
@@ -24,4 +24,8 @@ if __name__ == "__main__":
     while annotated("hold"):
         time.sleep(0.1)
     framework.start(worker := ElasticWorker.from_environment())
-    train(worker, lambda: annotated("hurry") or time.sleep(0.05))
+
+    def device(gradient):
+        return flipped(gradient) if annotated("faulty") else gradient
+
+    train(worker, lambda: annotated("hurry") or time.sleep(0.05), device)

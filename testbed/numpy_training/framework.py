@@ -51,6 +51,18 @@ class SerialRunner:
 
     from_tree = to_tree
 
+    def gpus(self) -> list[None]:
+        return [None]
+
+    def device_of(self, node: int, nodes: range) -> int:
+        return 0
+
+    def on_device(self, device: int, work: Callable[[], T]) -> T:
+        return work()
+
+    def is_finite(self, sums: Summands) -> bool:
+        return bool(np.isfinite(sums[0]).all())
+
     def idleness(self, nodes: range) -> None:
         return None
 

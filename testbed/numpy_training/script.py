@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from testbed.numpy_training.framework import SerialRunner
-from testbed.numpy_training.tasks import STEPS_PER_EPOCH, Fit, LinearModel, Score
+from testbed.numpy_training.tasks import STEPS_PER_EPOCH, Device, Fit, LinearModel, Score, sound
 from virtualflow.codec import Tree
 from virtualflow.task import Task
 from virtualflow.worker.solo_group import SoloGroup
@@ -21,7 +21,13 @@ class Runner(Protocol):
     def is_chief(self) -> bool: ...
 
 
-def train(runner: Runner, virtual_nodes: int, work: Callable[[], None], save: Callable[[str, Tree], None]) -> None:
+def train(
+    runner: Runner,
+    virtual_nodes: int,
+    work: Callable[[], None],
+    save: Callable[[str, Tree], None],
+    device: Device = sound,
+) -> None:
     """`save` stands for writing a file."""
     model = LinearModel()
 
@@ -33,11 +39,11 @@ def train(runner: Runner, virtual_nodes: int, work: Callable[[], None], save: Ca
         work()
 
     save_as_chief("initial")
-    runner.run(Fit(model, EPOCHS[0], 0.1, virtual_nodes, work))
+    runner.run(Fit(model, EPOCHS[0], 0.1, virtual_nodes, work, device))
     save_as_chief("first fit")
     error = runner.run(Score(model, virtual_nodes, work))
     model.weights *= 0.9  # The script's own change, which a newcomer has to arrive at too.
-    runner.run(Fit(model, EPOCHS[1], 0.05 / (1 + error), virtual_nodes, work))
+    runner.run(Fit(model, EPOCHS[1], 0.05 / (1 + error), virtual_nodes, work, device))
     save_as_chief("final")
 
 

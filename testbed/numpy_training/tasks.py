@@ -8,7 +8,7 @@ import numpy as np
 
 from virtualflow.codec import Tree
 from virtualflow.plan.mapping import node_examples
-from virtualflow.task import Group, Summands
+from virtualflow.task import Group, StepFacts, Summands
 from virtualflow_api.messages import Progress
 
 EXAMPLES = 53
@@ -16,9 +16,19 @@ FEATURES = 6
 BATCH = 12
 STEPS_PER_EPOCH = -(-EXAMPLES // BATCH)
 
+Device = Callable[[np.ndarray], np.ndarray]
+
 _data = np.random.default_rng(0)
 X = _data.normal(size=(EXAMPLES, FEATURES)).astype(np.float32)
 Y = X @ _data.normal(size=FEATURES).astype(np.float32)
+
+
+def sound(gradient: np.ndarray) -> np.ndarray:
+    return gradient
+
+
+def flipped(gradient: np.ndarray) -> np.ndarray:
+    return (gradient.view(np.uint32) ^ np.uint32(1 << 20)).view(np.float32)
 
 
 class Arrays:
@@ -82,29 +92,55 @@ class _Steps:
 
 
 class Fit(_Steps):
+    """`device` gets each gradient, and returns it as the hardware would."""
+
+    trains_next = True
+    watched = ()
+
     def __init__(
-        self, model: LinearModel, epochs: int, rate: float, virtual_nodes: int, work: Callable[[], None]
+        self,
+        model: LinearModel,
+        epochs: int,
+        rate: float,
+        virtual_nodes: int,
+        work: Callable[[], None],
+        device: Device = sound,
     ) -> None:
         super().__init__(model, epochs * STEPS_PER_EPOCH, virtual_nodes, work)
+        self._device = device
         self._rate = np.float32(rate)
         self.subject = model
         self.fingerprint = {"call": "fit", "rate": str(rate)}
         self.parts = {"model": model, "position": Arrays(step=self._position)}
 
     def advance(self, group: Group) -> None:
-        model, step = self._model, self.bookmark
-
-        def compute(node: int) -> Summands:
-            self._work()
-            rows, x = _inputs(step, node, self._virtual_nodes)
-            gradient = (x @ model.weights - Y[rows]) @ x / np.float32(BATCH)
-            return [np.concatenate([gradient, np.bincount(rows, minlength=EXAMPLES)], dtype=np.float32)]
-
-        [total] = group.sum(compute).sums
+        model = self._model
+        [total] = group.sum(functools.partial(self._compute, self.bookmark)).sums
         model.momentum[...] = np.float32(0.5) * model.momentum + total[:FEATURES]
         model.weights -= self._rate * model.momentum
         model.uses += total[FEATURES:]
         self._position += 1
+
+    def _compute(self, step: int, node: int) -> Summands:
+        self._work()
+        rows, x = _inputs(step, node, self._virtual_nodes)
+        gradient = self._device((x @ self._model.weights - Y[rows]) @ x / np.float32(BATCH))
+        return [np.concatenate([gradient, np.bincount(rows, minlength=EXAMPLES)], dtype=np.float32)]
+
+    def state_checksum(self) -> str:
+        return self._model.digest
+
+    def variable_checksums(self) -> dict[str, str]:
+        return {"model": self._model.digest}
+
+    def refuse_other_data(self, words: list[list[int]]) -> None:
+        pass
+
+    def run_sample(self) -> tuple[str, list[Summands]]:
+        return "", [self._compute(0, 0)]
+
+    def take_facts(self) -> list[StepFacts]:
+        return []
 
     @property
     def progress(self) -> Progress:

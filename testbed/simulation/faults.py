@@ -1,5 +1,6 @@
 """What can go wrong. Every fault ends by itself, so a job that does not end afterwards has a bug."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -47,6 +48,15 @@ class Faults:
         host.slowdown = chance.choice([3, 8, 8])
         self.world.loop.call_later(seconds := chance.uniform(10, 60), setattr, host, "slowdown", 1)
         return f"worker {worker}, {host.slowdown} times, for {seconds:.1f} s"
+
+    def compute_wrongly(self, worker: int) -> str:
+        """One worker in a history. It ends with that worker, or after one result if every node is audited."""
+        host, audit = self.cluster.hosts[worker], self.cluster.job.spec.audit
+        if not audit or any(each.is_faulty for each in self.cluster.hosts.values()):
+            return "nobody"
+        host.is_faulty = True
+        host.wrong_results = self.world.chance.choice([1, math.inf]) if audit.every_steps == 1 else math.inf
+        return f"worker {worker}, {'once' if host.wrong_results == 1 else 'from now on'}"
 
     def lose_one_message(self, worker: int) -> str:
         self.network.to_lose += 1

@@ -19,9 +19,10 @@ from testbed.simulation.network import Network
 from testbed.simulation.operator_process import ApiUnavailable, Operator
 from testbed.simulation.schedule import Schedule
 from testbed.simulation.world import EPOCH, World
+from testbed.simulation.wrong_results import WrongResults
 from virtualflow.codec import Tree
 from virtualflow.worker.worker import ElasticWorker
-from virtualflow_api.job import CheckpointSpec, Job, JobSpec, Metadata
+from virtualflow_api.job import AuditSpec, CheckpointSpec, Job, JobSpec, Metadata
 from virtualflow_api.messages import WorkerConfig
 from virtualflow_api.status import Phase
 from virtualflow_operator.control.storage import storage_under
@@ -53,6 +54,7 @@ class History:
         self._world = world = World(seed)
         self._network, self._disk = Network(world), Disk(world)
         self._cluster = Cluster(world, self._network, self._draw_job(), self._run_worker)
+        self._wrong = WrongResults(world, self._cluster)
         self._operator = Operator(world, self._cluster)
         self._schedule = Schedule(Faults(world, self._cluster, self._network, self._disk, self._operator), kinds)
         self._expected = undisturbed(self._cluster.job.spec.virtual_nodes)
@@ -69,7 +71,7 @@ class History:
             for host in self._cluster.hosts.values():
                 host.clock.kill()
                 host.clock.unwind()
-        mishaps = self._network.mishaps + self._disk.mishaps + self._operator.mishaps
+        mishaps = self._network.mishaps + self._disk.mishaps + self._operator.mishaps + self._wrong.mishaps
         return Result(self._seed, violations, trace, self._schedule.fired + mishaps + self._stages, world.loop.time())
 
     def _draw_job(self) -> Job:
@@ -80,6 +82,7 @@ class History:
             replicas=chance.randint(1, min(4, virtual_nodes)),
             virtual_nodes=virtual_nodes,
             checkpoint=checkpoint if chance.random() < 0.8 else None,
+            audit=AuditSpec(every_steps=chance.choice([1, 4, 100])) if chance.random() < 0.5 else None,
             silence_seconds=chance.choice([4, 15]),
             backoff_limit=1000,  # Kills count as crashes, and a history may have any number.
             template={"spec": {"containers": [{"name": "trainer"}]}},
@@ -92,6 +95,7 @@ class History:
         storage = storage_under(job.spec.checkpoint.uri, job) if job.spec.checkpoint else None
         nodes = job.spec.virtual_nodes
         config = WorkerConfig(id=host.id, virtual_nodes=nodes, engine="zeromq", storage=storage, outcome_path="")
+        config.audit_steps = job.spec.audit.every_steps if job.spec.audit else None
         worker = ElasticWorker(config, host)
         stage = worker.machine.life.stage
 
@@ -112,13 +116,15 @@ class History:
             host.clock.point("chief")
             world.note(f"worker {host.id} saves '{name}' as chief")
             self._saved[name] = content
-            if content != self._expected[name]:
+            if content != self._expected[name] and not self._wrong.may_be_missed:
                 world.violate(f"chief-only code saved '{name}' with other weights than an undisturbed run")
 
         worker.machine.listeners.append(on_change)
         host.clock.sleep(world.chance.uniform(0.1, 2))  # Imports.
         framework.start(worker, follows=world.chance.random() < 0.7)
-        script.train(worker, nodes, work, save)
+        script.train(
+            worker, nodes, work, save, lambda gradient: self._wrong.device(host, worker.machine.life, gradient)
+        )
 
     async def _play(self) -> None:
         world, cluster = self._world, self._cluster
@@ -140,7 +146,8 @@ class History:
             conditions = "; ".join(f"{c.type}={c.status}: {c.message}" for c in status.conditions)
             late = "" if status.finished else f"{DEADLINE_SECONDS} s after its last fault, "
             return violate(f"{late}the job is {status.phase} at step {status.step}. {conditions}")
-        if (status.digest, status.step) != (self._expected["final"]["digest"], script.STEPS):
+        is_right = status.digest == self._expected["final"]["digest"]
+        if status.step != script.STEPS or not (is_right or self._wrong.may_be_missed):
             violate(f"the job ended at step {status.step}, and with another digest than an undisturbed run")
         if missing := [name for name in self._expected if name not in self._saved]:
             violate(f"the job succeeded, but no chief has saved {missing}")

@@ -40,6 +40,9 @@ class SimulatedHost:
         self.board: SimulatedBoard | None = None
         self.agent: AgentBackend | None = None
         self.slowdown = 1.0
+        self.wrong_results: float = 0
+        """How many of its next results are wrong."""
+        self.is_faulty = False
 
     def open_board(self, answer: Answerer, allocate: object) -> "SimulatedBoard":
         self.board = SimulatedBoard(self, answer)

@@ -13,7 +13,7 @@ PLACES = {"line": 60, "send": 12, "stage": 5, "disk": 4, "api": 8, "chief": 1}
 of its stage, an access to storage, a half of a request to the API, or a chief that is about to save a file."""
 PATIENCE_SECONDS = 20
 """It strikes anyway if they do not come."""
-COMMON = ["kill", "evict", "resize", "slow_worker", "lose_messages"]
+COMMON = ["kill", "evict", "resize", "slow_worker", "lose_messages", "compute_wrongly"]
 
 
 @dataclass(eq=False)

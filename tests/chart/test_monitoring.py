@@ -54,6 +54,7 @@ def test_each_alert_fires_on_its_fault_and_not_before(kinds, tmp_path):
         "reconcile_errors_total": "0x60 1+1x40",
         'jobs{namespace="a",phase="Failed"}': "1x110 2x30",
         f"job_steps{job}": "0+9x60 540x80",
+        f"job_wrong_worker_step{job}": "_x120 7x20",
         f"job_workers{job}": "2x60 1x80",
         f"job_standbys{job}": "0x140",
         f"job_wanted_workers{job}": "2x140",
@@ -68,7 +69,7 @@ def test_each_alert_fires_on_its_fault_and_not_before(kinds, tmp_path):
     test = {
         "interval": "1m",
         "input_series": [{"series": f"virtualflow_{name}", "values": values} for name, values in series.items()],
-        "promql_expr_test": [firing(59, 0), firing(95, 3), firing(130, 5)],
+        "promql_expr_test": [firing(59, 0), firing(95, 3), firing(130, 6)],
     }
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(kinds["PrometheusRule"][0]["spec"]))
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": ["rules.yaml"], "tests": [test]}))

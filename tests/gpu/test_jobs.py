@@ -90,3 +90,10 @@ def test_a_checkpoint_of_the_last_release_resumes_on_a_gpu(gpu_job):
     status = job.start(1).finish()
     assert (status.step, status.devices) == (20, "1 x GPU stand-in") and "resuming from step 13" in job.log(0)
     assert status.condition("NotReproducible").status == "True"
+
+
+def test_audits_run_over_nccl_on_each_of_a_workers_gpus_and_know_them_by_uuid(gpu_job, stand_in):
+    job = gpu_job(2, script=SCRIPT, audit={"everySteps": 2}).start(2)
+    assert job.wait_training(2, steps=4).engine == "nccl"
+    status = job.finish()
+    assert not status.condition("AuditMismatch") and not status.condition("NotAudited")

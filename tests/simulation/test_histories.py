@@ -30,7 +30,17 @@ def test_a_batch_of_histories_ends_well_and_meets_every_fault():
         assert result.violations == [], f"python -m testbed.simulation --replay {seed}"
         counts += result.counts
     mishaps = ["message lost", "message late", "message repeated", "message cut off", "write refused", "slow access"]
+    mishaps += ["wrong result", "wrong worker dropped"]
     assert [name for name in KINDS + mishaps if not counts[name]] == []
+
+
+def test_wrong_workers_are_caught_among_kills_and_resizes_and_no_sound_one_is():
+    counts = Counter()
+    for seed in range(60):
+        result = History(seed, ["compute_wrongly", "kill", "resize"]).run()
+        assert result.violations == [], f"seed {seed}"
+        counts += result.counts
+    assert counts["wrong worker dropped"] >= 5
 
 
 def test_a_seed_replays_exactly_in_any_process():

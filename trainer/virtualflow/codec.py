@@ -65,7 +65,8 @@ def _outline(value: Any, buffers: list[memoryview]) -> Any:
     raise TypeError(f"A {type(value).__name__} cannot be part of the training state. Use plain values or arrays.")
 
 
-def decode(outline: Any, buffers: Sequence[Buffer]) -> Any:
+def decode(outline: Any, buffers: Sequence[Buffer] | None) -> Any:
+    """Without buffers, arrays and bytes become None."""
     if isinstance(outline, list):
         return [decode(item, buffers) for item in outline]
     if not isinstance(outline, dict):
@@ -74,6 +75,8 @@ def decode(outline: Any, buffers: Sequence[Buffer]) -> Any:
         return {decode(key, buffers): decode(item, buffers) for key, item in outline["dict"]}
     if "tuple" in outline:
         return tuple(decode(item, buffers) for item in outline["tuple"])
+    if buffers is None:
+        return None
     if "bytes" in outline:
         return bytes(buffers[outline["bytes"]])
     if "frozen" in outline:

@@ -1,5 +1,7 @@
 """Errors that cross layers."""
 
+WEIGHTS_MISMATCH = "WeightsMismatch"
+
 
 class FatalError(ValueError):
     """A mistake that starting the worker again would not cure, so the job does not retry."""

@@ -110,6 +110,12 @@ def describe() -> dict[str, str]:
     }
 
 
+def likeness(worker: int) -> str:
+    """The processor also decodes a GPU's data. With GPUs of several kinds, a worker's bits follow its mapping."""
+    kinds = set(map(_gpu_name, tf.config.get_visible_devices("GPU")))
+    return _processor() if len(kinds) < 2 else f"worker {worker}"
+
+
 def key() -> str:
     return hashlib.sha256(repr(describe()).encode()).hexdigest()[:8]
 

@@ -5,11 +5,12 @@ import logging
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import keras
 
-from virtualflow import numerics
+from virtualflow import codec, numerics
 from virtualflow.checkpoint.output import unstored_output
 from virtualflow.codec import Tree
 from virtualflow.compat.tf_data import rename_cache_files
@@ -22,6 +23,7 @@ from virtualflow.step import host_memory
 from virtualflow.step.lanes import Lanes
 from virtualflow.task import Task
 from virtualflow.worker.framework import Framework
+from virtualflow.worker.replayer import Replayer
 from virtualflow.worker.solo_group import SoloGroup
 from virtualflow.worker.worker import ElasticWorker
 from virtualflow_api.messages import GPU_UNUSED, IDLE_DEVICES
@@ -30,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Runtime:
-    def __init__(self, seed: int, exact: bool, xla: bool | None, worker: ElasticWorker | None) -> None:
+    def __init__(self, seed: int, exact: bool, xla: bool | None, worker: ElasticWorker | Replayer | None) -> None:
         self.seed = seed
         self.exact = exact
         self.xla = xla
@@ -64,6 +66,10 @@ class Runtime:
         self.calls += 1
         return result
 
+    def may_write(self, path: str) -> bool:
+        """A replay must not put earlier versions in the place of the job's files."""
+        return not isinstance(self.worker, Replayer) or Path(path).is_relative_to(self.worker.request.scratch)
+
     def warn(self, reason: str, message: str) -> None:
         """Tells the job's owner, in the log and in the status. `reason` is one word in CamelCase."""
         if self.worker:
@@ -94,7 +100,11 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
         raise FatalError("vf.init() was called twice. In a job, call it once, at the top of the script.")
     if xla not in (None, True, False):
         raise FatalError(f"xla is {xla!r}. Pass True or False, or leave it out.")
-    worker = ElasticWorker.from_environment()
+    worker = ElasticWorker.from_environment() or Replayer.from_environment()
+    if worker and worker.config.audit_steps and not exact:
+        raise FatalError(
+            "The job has audits, which compare bits, but the script has vf.init(exact=False). Remove one of the two."
+        )
     if worker and worker.probe:
         worker.probe.wait_for_turn(worker.config.id)
     unused = usability.check(given=bool(worker and worker.config.given_gpu))
@@ -106,11 +116,17 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     _runtime = Runtime(seed, exact, xla, worker)
     if unused:
         _runtime.warn(GPU_UNUSED, unused)
-    if worker:
+    lanes = _runtime.lanes
+    if isinstance(worker, Replayer):
+        rename_cache_files(lambda name: str(worker.request.scratch / f"cache-{codec.checksum(name)}"))
+        worker.start(lanes, numerics.describe)
+    elif worker:
         rename_cache_files(lambda name: own_cache(name, worker.config.id))
-        lanes = _runtime.lanes
         engines, devices = Engines(worker, lanes), numerics.describe_devices()
-        worker.start(Framework(lanes, engines, devices, numerics.describe, allocate=host_memory.buffer))
+        likeness = partial(numerics.likeness, worker.config.id)
+        worker.start(
+            Framework(lanes, engines, devices, numerics.describe, allocate=host_memory.buffer, likeness=likeness)
+        )
 
 
 def is_chief() -> bool:

@@ -6,13 +6,16 @@ Each `vf` call is a `Task`. The loop knows no framework: it keeps every member's
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from virtualflow.codec import Tree
 from virtualflow_api.messages import Progress
 
 MAX_WORD = 2**24 - 1
 """Words travel as float32."""
+
+MAX_WATCHED = 32
 
 Summands = list[Any]
 """A virtual node's vectors, in the framework's own type."""
@@ -80,11 +83,24 @@ class Group(Protocol):
         """Calls `compute(node)` for this worker's nodes, perhaps on several threads, and adds up all nodes' results.
 
         Every node returns the same shapes; an empty one returns zeros. `words` are a few integers up to `MAX_WORD`,
-        as many on each member, that ride along at no cost: a vote to stop, or a checksum of the data.
+        as many on each member, that ride along at no cost: a vote to stop, or a checksum of the data. They are read
+        once the nodes have run.
         """
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
         """Like `sum`, but returns every virtual node's own result, in the order of the nodes."""
+
+
+class GroupWrapper:
+    """A base for what passes a group's exchanges on, and looks at some."""
+
+    def __init__(self, group: Group) -> None:
+        self.size, self.rank, self.chief_rank = group.size, group.rank, group.chief_rank
+        self.releases_differ, self.nodes = group.releases_differ, group.nodes
+        self._group = group
+
+    def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        return self._group.gather(compute)
 
 
 class Task(Protocol):
@@ -158,3 +174,47 @@ class Task(Protocol):
 
         `progress` is read once more afterwards, for its digest.
         """
+
+
+class StepFacts(NamedTuple):
+    """What a job records of each training step. The checksums are the same whatever the mapping."""
+
+    step: int
+    loss: float
+    gradient_norm: float
+    data: int
+    """A checksum of the batch, or 0 if that is not known."""
+    result: int
+    """A checksum of the summed gradients."""
+    variables: Sequence[int]
+    """16 bits for each of the task's `watched` variables, before the step."""
+
+
+class Training(Task, Protocol):
+    """What a task with a `subject` has besides, for audits and replays."""
+
+    @property
+    def trains_next(self) -> bool:
+        """Whether the next tick is a training step."""
+
+    @property
+    def watched(self) -> Sequence[str]:
+        """The names of up to `MAX_WATCHED` variables."""
+
+    def state_checksum(self) -> str:
+        """Of the weights and the optimizer's state."""
+
+    def variable_checksums(self) -> dict[str, str]:
+        """Of the same, by name."""
+
+    def refuse_other_data(self, words: list[list[int]]) -> None:
+        """Raises an error if a step's words show that members' data differ, so that no audit blames their devices."""
+
+    def run_sample(self) -> tuple[str, list[Summands]]:
+        """Runs one virtual node on a sample of the data, changing nothing. Returns its checksum, and the results."""
+
+    def take_facts(self) -> list[StepFacts]:
+        """Of the steps since it was last asked. They count from the start of this call."""
+
+    def dissect(self, group: Group, save_in: Path | None) -> dict[str, Any]:
+        """In place of `advance`, for a group of one: the fields of a `Dissection` of the step, but for `call`."""

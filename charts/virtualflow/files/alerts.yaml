@@ -22,6 +22,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A job in {{ $labels.namespace }} has failed. See `kubectl describe vfj`."
+      - alert: VirtualFlowWrongWorker
+        expr: virtualflow_job_wrong_worker_step
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.worker }} has computed wrongly on the node {{ $labels.worker_node }} {{ $labels.gpu }}. Cordon it."
       - alert: VirtualFlowJobStalled
         expr: changes(virtualflow_job_steps[30m]) == 0 and virtualflow_job_workers > 0
         for: 30m

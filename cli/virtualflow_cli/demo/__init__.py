@@ -10,12 +10,15 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
+from virtualflow_api.job import trainer_container
 from virtualflow_api.status import JobStatus, Phase
 from virtualflow_cli.run import INTERRUPTED, job_of_command
 from virtualflow_operator.local import controller
 from virtualflow_operator.local.folder import JobFolder, LocalError, revised
 
 VIRTUAL_NODES = 8
+AUDIT_STEPS = 20
+FAULTY_FROM_STEP = 333
 
 
 def main(arguments: Namespace) -> int:
@@ -27,6 +30,9 @@ def main(arguments: Namespace) -> int:
         first = _train(steady, slow)
         if first.phase != Phase.SUCCEEDED:
             return 1 if first.finished else INTERRUPTED
+
+        if arguments.flip_bits:
+            return _show_an_audit(elastic, slow, first)
 
         print("\nTraining it again, while growing to 3 workers, killing the chief and shrinking to 2.", flush=True)
         slow.touch()
@@ -40,13 +46,34 @@ def main(arguments: Namespace) -> int:
         if slow.exists():
             print("The job ended before it could be disturbed, so this shows nothing.")
             return 1
+    return _compare(first, second)
+
+
+def _show_an_audit(folder: JobFolder, slow: Path, first: JobStatus) -> int:
+    print(f"\nTraining it again on two workers, with an audit every {AUDIT_STEPS} steps.", flush=True)
+    print(f"From step {FAULTY_FROM_STEP} on, the chief flips bits, and raises no error.", flush=True)
+    second = _train(folder, slow, faulty=True)
+    if second.phase != Phase.SUCCEEDED:
+        return 1 if second.finished else INTERRUPTED
+    print(f"\none sound worker:  {first.digest}\nafter the fault:   {second.digest}")
+    if not second.wrong_workers:
+        print("No worker was caught.")
+        return 1
+    return _compare(first, second)
+
+
+def _compare(first: JobStatus, second: JobStatus) -> int:
     print("The weights are the same, bit for bit." if first.digest == second.digest else "The weights DIFFER.")
     return int(first.digest != second.digest)
 
 
-def _train(folder: JobFolder, slow: Path) -> JobStatus:
+def _train(folder: JobFolder, slow: Path, faulty: bool = False) -> JobStatus:
     job = job_of_command([sys.executable, str(Path(__file__).with_name("train.py")), str(slow)], folder.path)
     job.spec = revised(job.spec, virtual_nodes=VIRTUAL_NODES)
+    if faulty:
+        trainer_container(job.spec.template)["env"] = [{"name": "FAULTY_FROM_STEP", "value": str(FAULTY_FROM_STEP)}]
+        checkpoint = {"uri": str(folder.path), "every_seconds": 1}
+        job.spec = revised(job.spec, replicas=2, audit={"every_steps": AUDIT_STEPS}, checkpoint=checkpoint)
     return controller.run(job, folder, echo=False).status
 
 

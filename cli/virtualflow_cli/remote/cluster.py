@@ -47,6 +47,7 @@ class Cluster:
         queue: str | None = None,
         checkpoint_every: int | None = None,
         resume: str | None = None,
+        audit_every: int | None = None,
     ) -> RemoteJob:
         """Creates a job and returns it. The arguments are those of `virtualflow submit`."""
         submission = Submission(
@@ -64,6 +65,7 @@ class Cluster:
             queue,
             checkpoint_every,
             resume,
+            audit_every,
         )
         archive = submission.pack(None if code is None else Path(code))
         return RemoteJob(create(self._connection, submission, archive))

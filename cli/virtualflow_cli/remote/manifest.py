@@ -38,6 +38,7 @@ class Submission:
     queue: str | None = None
     checkpoint_every: int | None = None
     resume: str | None = None
+    audit_every: int | None = None
 
     def pack(self, code: Path | None) -> bytes | None:
         if code is None:
@@ -62,6 +63,8 @@ class Submission:
             spec["checkpoint"] = {"uri": self.checkpoint}
         elif self.checkpoint:
             spec["checkpoint"], pod["securityContext"] = {"claimName": self.checkpoint}, {"fsGroup": IMAGE_GROUP}
+        if self.audit_every is not None:
+            spec["audit"] = {"everySteps": self.audit_every}
         for name, value in (("everySeconds", self.checkpoint_every), ("resume", self.resume)):
             if value is not None and not self.checkpoint:
                 raise ClusterError("--resume and --checkpoint-every need --checkpoint.", 0)

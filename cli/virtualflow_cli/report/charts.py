@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from virtualflow_api.history import Mark
+from virtualflow_api.history import Mark, Spike
 from virtualflow_api.job import Job
 from virtualflow_cli.formatting import printable
 from virtualflow_cli.report.history import RunHistory, Series
@@ -23,7 +23,13 @@ COLUMNS = 900
 """A longer series is drawn as the mean and the range of each of this many stretches."""
 MAX_PANELS = 32
 MAX_VALUE = 1e300
-MARKS = {"resize": ("#444444", "|"), "crash": ("#d62728", "x"), "checkpoint": ("#2ca02c", ".")}
+MARKS = {
+    "resize": ("#444444", "|"),
+    "crash": ("#d62728", "x"),
+    "checkpoint": ("#2ca02c", "."),
+    "spike": ("#ff7f0e", "^"),
+    "audit": ("#9467bd", "D"),
+}
 STYLE: dict[Any, object] = {
     "text.parse_math": False,  # A metric's name may hold a dollar sign.
     "text.usetex": False,
@@ -40,19 +46,22 @@ def draw(job: Job, history: RunHistory) -> str:
     """Returns an `svg` element."""
     names = sorted({name.removeprefix("val_") for name in history.metrics}, key=lambda name: (name != "loss", name))
     names = names[:MAX_PANELS]
-    heights = [0.75, 2.2, 1.4, *[1.7] * len(names)]
+    heights = [1.0, 2.2, 1.4, *[1.7] * (len(names) + len(history.own))]
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(10.5, sum(heights) + 0.4), layout="constrained")
         events, mapping, speed, *panels = figure.subplots(len(heights), sharex=True, height_ratios=heights)
         events.set_xlim(0, max(1, history.last_step))
-        _draw_marks(events, [speed, *panels], history.marks)
+        _draw_marks(events, [speed, *panels], history)
         _draw_mapping(mapping, job, history)
         speed.set_title("Examples a second")
         _draw_series(speed, history.speed, "C0")
         speed.set_ylim(bottom=0)
-        for panel, name in zip(panels, names, strict=True):
+        for panel, name in zip(panels, names, strict=False):
             _draw_metric(panel, name, history)
+        for panel, (name, series) in zip(panels[len(names) :], history.own.items(), strict=True):
+            panel.set_title(f"Each step's own {name}")
+            _draw_series(panel, series, "C0")
         last = [speed, *panels][-1]
         last.set_xlabel("step")
         last.xaxis.set(
@@ -67,7 +76,8 @@ def draw(job: Job, history: RunHistory) -> str:
     return "<svg" + picture.getvalue().partition("<svg")[2]
 
 
-def _draw_marks(events: Axes, others: Sequence[Axes], marks: Sequence[Mark]) -> None:
+def _draw_marks(events: Axes, others: Sequence[Axes], history: RunHistory) -> None:
+    marks: list[Mark | Spike] = [*history.marks, *history.spikes.values()]
     for row, (kind, (color, marker)) in enumerate(MARKS.items()):
         steps = sorted({mark.step for mark in marks if mark.kind == kind})
         events.plot(steps, [row] * len(steps), marker, color=color, clip_on=False, in_layout=False, gid=f"{kind}-marks")

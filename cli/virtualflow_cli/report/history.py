@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from virtualflow_api.history import FORMAT, Entry, Mark, Sample, Shares, from_lines
+from virtualflow.checkpoint.folder import Folder
+from virtualflow.checkpoint.steps import StepFiles
+from virtualflow.plan.spikes import SpikeDetector
+from virtualflow_api.history import FORMAT, Entry, Mark, Sample, Shares, Spike, from_lines
 from virtualflow_api.job import Job
 from virtualflow_operator.local.folder import JobFolder, LocalError
 
@@ -18,8 +21,8 @@ class Series:
     def __init__(self) -> None:
         self._numbers = array("d")
 
-    def add(self, sample: Sample, value: float) -> None:
-        self._numbers.extend((sample.step, sample.time, value))
+    def add(self, step: int, value: float, time: float = 0) -> None:
+        self._numbers.extend((step, time, value))
 
     def by_step(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Of a step that was taken twice, the later."""
@@ -36,6 +39,9 @@ class RunHistory:
     speed: Series = field(default_factory=Series)
     mappings: list[Shares] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
+    spikes: dict[int, Spike] = field(default_factory=dict)
+    own: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
+    """Each step's own loss and gradient norm. The metrics are means over the epoch so far."""
     last_step: int = 0
 
 
@@ -46,18 +52,36 @@ def read_history(job: Job, folder: JobFolder | None) -> RunHistory:
         history.last_step = max(history.last_step, entry.step)
         if isinstance(entry, Sample):
             for name, value in entry.metrics.items():
-                history.metrics[name].add(entry, value)
+                history.metrics[name].add(entry.step, value, entry.time)
             if entry.speed:
-                history.speed.add(entry, entry.speed)
+                history.speed.add(entry.step, entry.speed, entry.time)
         elif isinstance(entry, Shares):
             # After going back to a checkpoint, the steps since are taken again.
             while history.mappings and history.mappings[-1].step >= entry.step:
                 history.mappings.pop()
             history.mappings.append(entry)
+        elif isinstance(entry, Spike):
+            history.spikes[entry.step] = entry
         else:
             history.marks.append(entry)
+    if folder and folder.steps.is_dir():
+        _add_steps(history, StepFiles(Folder(str(folder.path))))
     history.marks.sort(key=lambda mark: (mark.time, mark.step))
     return history
+
+
+def _add_steps(history: RunHistory, files: StepFiles) -> None:
+    detector = SpikeDetector()
+    for block in map(files.read, files.numbers()):
+        starts = {note.step for note in block.notes if note.variables}
+        for step, facts in block.facts.items():
+            detector = SpikeDetector() if step in starts else detector
+            history.spikes.pop(step, None)  # It may be of a step that was undone.
+            if spike := detector.see(step, facts.loss, facts.gradient_norm):
+                history.spikes[step] = spike
+            for name, value in (("loss", facts.loss), ("gradient norm", facts.gradient_norm)):
+                if math.isfinite(value):
+                    history.own[name].add(step, value)
 
 
 def _files(folder: JobFolder) -> Iterator[Entry]:

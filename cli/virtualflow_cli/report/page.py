@@ -1,13 +1,17 @@
 """The page around the picture. It has no script, and loads nothing."""
 
 import html
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
+from virtualflow_api.history import Spike
 from virtualflow_api.job import Job
 from virtualflow_cli.formatting import DIGEST_MEANING, duration, latest_metrics, notable_conditions, printable, progress
 from virtualflow_cli.report.charts import draw
 from virtualflow_cli.report.history import RunHistory
+from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.local.unattended import state_of
 
 MAX_ROWS = 1000
@@ -25,8 +29,8 @@ td { white-space: nowrap } td:last-child { white-space: pre-wrap }
 </style>"""
 
 
-def render(job: Job, history: RunHistory) -> str:
-    return "\n".join([HEAD, *_body(job, history), "</html>\n"])
+def render(job: Job, history: RunHistory, folder: Path | None) -> str:
+    return "\n".join([HEAD, *_body(job, history), *_spikes(job, history, folder), "</html>\n"])
 
 
 def _body(job: Job, history: RunHistory) -> Iterator[str]:
@@ -35,6 +39,9 @@ def _body(job: Job, history: RunHistory) -> Iterator[str]:
     rows = (f"<tr>{_element('th', name)}{_element('td', value)}</tr>" for name, value in _facts(job, history))
     yield f"<table>{''.join(rows)}</table>"
     yield draw(job, history) if history.last_step or history.marks else _element("p", "The job has not taken a step.")
+    if wrong := job.status.wrong_workers:
+        yield _element("h2", "Workers that computed wrongly")
+        yield _table(["Name", "Node", "GPU", "Caught at step"], ([w.name, w.node, w.gpu, w.step] for w in wrong))
     if workers := job.status.workers + job.status.other_workers:
         yield _element("h2", "Workers at the end" if job.status.finished else "Workers")
         yield _table(
@@ -45,7 +52,8 @@ def _body(job: Job, history: RunHistory) -> Iterator[str]:
             ),
         )
     if marks := [mark for mark in history.marks if mark.kind != "checkpoint"]:
-        yield _element("h2", f"Resizes and crashes{f': the latest {MAX_ROWS}' if len(marks) > MAX_ROWS else ''}")
+        title = f"Resizes{', audits' * any(mark.kind == 'audit' for mark in marks)} and crashes"
+        yield _element("h2", f"{title}{f': the latest {MAX_ROWS}' if len(marks) > MAX_ROWS else ''}")
         yield _table(
             ["Time (UTC)", "Step", "Pause", "What happened"],
             (
@@ -58,6 +66,33 @@ def _body(job: Job, history: RunHistory) -> Iterator[str]:
                 for mark in marks[-MAX_ROWS:]
             ),
         )
+
+
+def _spikes(job: Job, history: RunHistory, folder: Path | None) -> Iterator[str]:
+    if not (steps := sorted(history.spikes)):
+        return
+    yield _element("h2", f"Spikes{f': the latest {MAX_ROWS}' if len(steps) > MAX_ROWS else ''}")
+    yield _table(
+        ["Step", "What stood out", "To look into it"],
+        ([step, _what(history.spikes[step]), _replay_command(job, folder, step)] for step in steps[-MAX_ROWS:]),
+    )
+
+
+def _what(spike: Spike) -> str:
+    return (
+        f"{spike.of} not finite"
+        if spike.value is None
+        else f"{spike.of} {spike.value:.4g}, usually {spike.usual or 0:.4g}"
+    )
+
+
+def _replay_command(job: Job, folder: Path | None, step: int) -> str:
+    if folder:
+        return shlex.join(["virtualflow", "replay", str(folder), "--step", str(step)])
+    if not ((checkpoint := job.spec.checkpoint) and job.metadata.creation_timestamp):
+        return "The job has no spec.checkpoint, so it cannot be replayed."
+    storage = storage_under(checkpoint.uri or f"MOUNT-OF-{checkpoint.claim_name}", job).folder
+    return f"{shlex.join(['virtualflow', 'replay', storage, '--step', str(step)])} -- COMMAND"
 
 
 def _facts(job: Job, history: RunHistory) -> Iterator[tuple[str, str]]:

@@ -15,4 +15,4 @@ def write_report(read_job: Callable[[], Job], folder: JobFolder | None, output: 
     if not output.parent.is_dir():
         raise LocalError(f"-o is {output}, but there is no folder {output.parent}.")
     job = read_job()
-    output.write_text(render(job, read_history(job, folder)), encoding="utf-8")
+    output.write_text(render(job, read_history(job, folder), folder.path if folder else None), encoding="utf-8")

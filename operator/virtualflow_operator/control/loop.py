@@ -187,9 +187,10 @@ class JobLoop:
         """Sends the stored membership to every agent that answers. Returns whether all of them have it."""
         ledger = status.ledger
         # A worker looks only for its own id in the rest, so a change of that need not go to all.
-        full = Orders(membership=status.membership, stand_in=ledger.stand_in, dismissed=ledger.retired).to_json()
+        common = Orders(membership=status.membership, hearing=status.dispute and status.dispute.hearing)
+        full = common.model_copy(update={"stand_in": ledger.stand_in, "dismissed": ledger.retired}).to_json()
         named = {ledger.stand_in, *ledger.retired}
-        if (plain := Orders(membership=status.membership).to_json()) != self._orders:
+        if (plain := common.to_json()) != self._orders:
             self._orders = plain  # One object, which each link then compares at no cost.
         newcomers: list[tuple[AgentLink, str]] = []
         veterans: list[tuple[AgentLink, str]] = []

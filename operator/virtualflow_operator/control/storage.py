@@ -18,4 +18,5 @@ def storage_under(location: str, job: Job) -> Storage:
         every_seconds=checkpoint.every_seconds,
         keep=checkpoint.keep,
         resume=checkpoint.resume,
+        rollbacks=audit.rollbacks if (audit := job.status.ledger.audit) else [],
     )

@@ -129,7 +129,7 @@ class KubeBackend:
                 job,
                 worker,
                 secret,
-                self._shunned_nodes(),
+                self._shunned_nodes().union(job.status.dispute.nodes.values() if job.status.dispute else ()),
                 pool_nodes,
                 placement.group,
                 gang=placement.gang,

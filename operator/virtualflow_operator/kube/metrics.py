@@ -83,8 +83,20 @@ class StateCollector(Collector):
                 if not job.status.finished and (value := read(job)) is not None:
                     gauge.add_metric([job.metadata.namespace, job.metadata.name], value)
             yield gauge
+        yield self._of_wrong_workers(jobs)
         yield self._of_pools("units", "Units of the pool's resource.", ("capacity", "granted", "used"))
         yield self._of_pools("jobs", "Jobs of the pool.", ("running", "queued"))
+
+    def _of_wrong_workers(self, jobs: list[Job]) -> GaugeMetricFamily:
+        """Also of jobs that have ended, since the hardware is still there."""
+        meaning = "The step at which an audit caught this worker computing wrongly."
+        labels = ["namespace", "name", "worker", "worker_node", "gpu"]  # A scrape adds the operator's pod and node.
+        gauge = GaugeMetricFamily("virtualflow_job_wrong_worker_step", meaning, labels=labels)
+        for job in jobs:
+            for wrong in job.status.wrong_workers or []:
+                values = [job.metadata.namespace, job.metadata.name, wrong.name, wrong.node or "", wrong.gpu or ""]
+                gauge.add_metric(values, wrong.step)
+        return gauge
 
     def _of_pools(self, name: str, meaning: str, states: Iterable[str]) -> GaugeMetricFamily:
         gauge = GaugeMetricFamily(f"virtualflow_pool_{name}", meaning, labels=["pool", "state"])

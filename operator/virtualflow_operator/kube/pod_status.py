@@ -34,6 +34,7 @@ def read_worker(worker: int, pod: Object, now: datetime) -> Worker:
         lingering=exit is not None and not pod_ended and _others_run(status, name),
         obstacle=None if started or exit else _obstacle(pod, trainer, now),
         group=pod["metadata"].get("labels", {}).get(GROUP_LABEL, ""),
+        node=pod["spec"].get("nodeName"),
         unplaced=not (started or exit or pod["spec"].get("nodeName")),
         gated=bool(pod["spec"].get("schedulingGates")),
         ready=_condition(pod, READINESS_GATE).get("status") == "True" if has_gate else None,

@@ -66,6 +66,7 @@ def build_pod(
         engine="zeromq" if job.spec.encrypted else "tensorflow",
         given_gpu=claims_gpu or any(name.startswith(NVIDIA_GPUS) for name in _limited(trainer)),
         storage=storage_under(checkpoint.uri or CLAIM_MOUNT, job) if checkpoint else None,
+        audit_steps=job.spec.audit.every_steps if job.spec.audit else None,
         outcome_path=trainer.get("terminationMessagePath") or "/dev/termination-log",
     )
     trainer["env"] = _environment(trainer.get("env") or [], config, secret)
@@ -77,6 +78,8 @@ def build_pod(
         _mount_shared_memory(spec, trainer)
     if avoid_nodes and not gang:  # Kueue takes only a pod with the same affinity for a replacement.
         _avoid(spec, avoid_nodes)
+    if job.status.wrong_nodes:
+        _keep_off(spec, job.status.wrong_nodes)
     if pool_nodes:
         spec["nodeSelector"] = (spec.get("nodeSelector") or {}) | pool_nodes
     return pod
@@ -139,11 +142,27 @@ def _mount_shared_memory(spec: Object, trainer: Object) -> None:
 
 
 def _avoid(spec: Object, nodes: Collection[str]) -> None:
-    spec["affinity"] = affinity = spec.get("affinity") or {}
-    affinity["nodeAffinity"] = node_affinity = affinity.get("nodeAffinity") or {}
-    fields = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
-    preference = {"weight": 100, "preference": {"matchFields": fields}}
-    _append(node_affinity, "preferredDuringSchedulingIgnoredDuringExecution", preference)
+    preference = {"weight": 100, "preference": {"matchFields": _none_of(nodes)}}
+    _append(_within(spec, "affinity", "nodeAffinity"), "preferredDuringSchedulingIgnoredDuringExecution", preference)
+
+
+def _keep_off(spec: Object, nodes: Collection[str]) -> None:
+    """A node need match only one of the terms, so each gets the rule."""
+    required = _within(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    terms = required.get("nodeSelectorTerms") or [{}]
+    required["nodeSelectorTerms"] = [
+        term | {"matchFields": [*(term.get("matchFields") or []), *_none_of(nodes)]} for term in terms
+    ]
+
+
+def _none_of(nodes: Collection[str]) -> list[Object]:
+    return [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in sorted(nodes)]
+
+
+def _within(parent: Object, *fields: str) -> Object:
+    for field in fields:
+        parent[field] = parent = parent.get(field) or {}
+    return parent
 
 
 def _append(parent: Object, field: str, item: Object) -> None:

@@ -79,6 +79,7 @@ SPEC_RULES = [
     _immutable("virtualNodes", "the weights depend on it"),
     _immutable("globalBatchSize", "the weights depend on it"),
     _immutable("encrypted", "all workers must use one engine"),
+    _immutable("audit", "all workers must audit the same steps"),
     *(_immutable(f"checkpoint.{field}", "all workers must use one folder") for field in ("claimName", "uri", "name")),
 ]
 

@@ -20,6 +20,7 @@ from virtualflow_operator.local.processes import (
     ProcessRecord,
     WorkerProcess,
     make_address,
+    node_of,
     outcome_path,
 )
 from virtualflow_operator.reconcile.decision import Event
@@ -72,8 +73,9 @@ class LocalBackend:
             history=str(self._folder.history),
             outcome_path=str(outcome_path(address)),
             abandoned_seconds=ABANDONED_SECONDS,
+            audit_steps=job.spec.audit.every_steps if job.spec.audit else None,
         )
-        gpu = self._least_used_gpu()
+        gpu = self._least_used_gpu(job.status.wrong_nodes)
         environment = {
             CONFIG_VARIABLE: config.to_json(),
             TOKEN_VARIABLE: self._credentials.token,
@@ -114,8 +116,11 @@ class LocalBackend:
             return storage.model_copy(update={"folder": str(self._folder.path), "earlier": None})
         return storage
 
-    def _least_used_gpu(self) -> str | None:
+    def _least_used_gpu(self, wrong: set[str]) -> str | None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         found = [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
         used = [process.record.gpu for process in self.processes.values()]
-        return min(found if visible is None else visible.split(","), key=used.count, default=None)
+        gpus = found if visible is None else visible.split(",")
+        if gpus and not (gpus := [gpu for gpu in gpus if node_of(gpu) not in wrong]):
+            raise Refused(Obstacle("NoGpu", "Audits have caught every GPU computing wrongly. Use another --dir."))
+        return min(gpus, key=used.count, default=None)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import os
 import signal
 import sys
 import time
@@ -32,6 +33,8 @@ def run(job: Job, folder: JobFolder, engine: EngineName = "zeromq", echo: bool =
             running.enter_context(folder.running())
             key = folder.key()
             news = submit(job, folder)
+            with contextlib.suppress(OSError):  # Only a replay needs it.
+                folder.working_directory.write_bytes(os.getcwdb())
         except OSError as error:
             if not is_disk_full(error):
                 raise

@@ -68,6 +68,10 @@ class JobFolder:
         self.logs = self.path / "logs"
         self.history = self.path / "history"
         self.checkpoints = self.path / "checkpoints"
+        self.calls = self.path / "calls"
+        self.steps = self.path / "steps"
+        self.working_directory = self.path / "started-in"
+        """It holds the path of the folder in which the job was last started."""
         self.output = self.path / "output"
         self.earlier = self.path / "earlier"
         self.was_full = False

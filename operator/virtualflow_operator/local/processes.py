@@ -105,7 +105,10 @@ class WorkerProcess:
                 self._kill_group()
             self._exit = Exit(128 - code if code and code < 0 else code, self._last_words(code))
         record = self.record
-        return Worker(record.id, record.template, record.address, self._exit, pid=record.pid, group=record.group)
+        node = node_of(record.gpu)
+        return Worker(
+            record.id, record.template, record.address, self._exit, pid=record.pid, group=record.group, node=node
+        )
 
     def terminate(self) -> None:
         """Left to itself, a worker then writes a checkpoint and exits."""
@@ -217,6 +220,11 @@ def make_address() -> str:
 
 def log_path(folder: JobFolder, worker: int) -> Path:
     return folder.logs / f"worker-{worker}.log"
+
+
+def node_of(gpu: str | None) -> str | None:
+    """On one machine, what a worker can keep off is a GPU."""
+    return f"gpu-{gpu}" if gpu else None
 
 
 def outcome_path(address: str) -> Path:

@@ -104,7 +104,13 @@ def _carry_on(job: Job, old: Job, folder: JobFolder) -> None:
             resizes=old.status.resizes,
             history=old.status.history,
             membership=Membership(number=old.status.membership.number + 1),
-            ledger=Ledger(next_worker=ledger.next_worker, furthest_step=ledger.furthest_step),
+            wrong_workers=old.status.wrong_workers,
+            ledger=Ledger(
+                next_worker=ledger.next_worker,
+                furthest_step=ledger.furthest_step,
+                spike_step=ledger.spike_step,
+                audit=ledger.audit and ledger.audit.model_copy(update={"repeats": 0}),
+            ),
         )
     if _location(job) != _location(old):
         job.status.checkpoint_step = job.status.checkpoint_time = None

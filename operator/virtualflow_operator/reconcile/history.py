@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Literal
 
-from virtualflow_api.history import FORMAT, Entry, History, Mark, Sample, Shares
+from virtualflow_api.history import FORMAT, Entry, History, Mark, MarkKind, Sample, Shares, Spike
 from virtualflow_operator.reconcile.round import Round
 
-MOST = {"sample": 100, "shares": 50, "resize": 50, "crash": 20, "checkpoint": 30}
+MOST = {"sample": 100, "shares": 50, "resize": 50, "crash": 20, "checkpoint": 30, "audit": 20, "spike": 40}
 MAX_SHARES = 1500
 """Over all the mappings kept."""
 MAX_METRICS = 8
@@ -16,7 +15,7 @@ MAX_MESSAGE = 200
 
 def mark(
     round: Round,
-    kind: Literal["resize", "crash", "checkpoint"],
+    kind: MarkKind,
     message: str,
     step: int,
     pause_seconds: float | None = None,
@@ -31,6 +30,13 @@ def note_mapping(round: Round, step: int) -> None:
     counts = [worker.virtual_nodes for worker in round.status.workers]
     workers = round.status.membership.member_ids
     round.decision.history.append(Shares(step=step, time=round.timestamp.timestamp(), workers=workers, counts=counts))
+
+
+def note_spikes(round: Round, spikes: Sequence[Spike]) -> None:
+    for spike in spikes:
+        if spike.step > round.ledger.spike_step:
+            round.ledger.spike_step = spike.step
+            round.decision.history.append(spike)
 
 
 def record(round: Round) -> None:

@@ -6,6 +6,7 @@ from virtualflow_api.job import JOB_LABEL, Job
 from virtualflow_api.messages import CATCHING_UP, CHECKPOINT_FAILED, OUTPUT_NOT_STORED, PEERS_UNREACHABLE, STORAGE_AWAY
 from virtualflow_api.status import MAX_OUTPUTS, Phase
 from virtualflow_operator.reconcile import (
+    audits,
     drains,
     failures,
     handover,
@@ -38,7 +39,9 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
         timings.record(round)
     handover.conclude(round)
     speeds.record(round)
-    if outcome := failures.completion(round):
+    dispute = audits.watch(round)
+    if not dispute and (outcome := failures.completion(round)):
+        history.note_spikes(round, outcome.spikes)
         if outcome.progress:
             summary.record_progress(round, outcome.progress)
             round.status.digest = outcome.progress.digest
@@ -48,14 +51,17 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
         round.clear_condition(CHECKPOINT_FAILED, "CheckpointWritten")
         hint = "" if round.status.step else " Only those of vf.fit and vf.train count, and only they are elastic."
         return _end(round, Phase.SUCCEEDED, "Completed", f"The script ended after {round.status.step} steps.{hint}")
-    if failure := failures.account(round) or _overdue(round) or stalls.watch(round):
+    failure = failures.account(round) or _overdue(round)
+    if failure := failure or (audits.settle(round, dispute) if dispute else stalls.watch(round)):
         return _end(round, Phase.FAILED, failure.reason, failure.message)
 
-    placement.watch_groups(round)
-    drains.guard(round)
-    staffing.retire_unwanted(round)
-    membership.revise(round)
-    staffing.fill(round)
+    if not dispute:
+        placement.watch_groups(round)
+        drains.guard(round)
+        staffing.retire_unwanted(round)
+        membership.revise(round)
+        staffing.fill(round)
+    staffing.remove_retired(round)
     drains.mark_holders(round)
     summary.describe(round)
     history.record(round)

@@ -30,7 +30,7 @@ def retire_unwanted(round: Round) -> None:
         # A worker that has vanished is left alone until its exit code says whether it crashed.
         if not round.vanished(worker) and (dropped or stale or is_leaving(worker)):
             round.retire(worker)
-    newcomers = sorted((w for w in round.newcomers if not round.vanished(w)), key=_promise)
+    newcomers = sorted((w for w in round.newcomers if not round.vanished(w)), key=promise)
     veterans = [worker for worker in without(round.staff, round.newcomers) if not is_leaving(worker)]
     kept, _ = placement.match(round, veterans + newcomers, _slots(round))
     for worker in without(newcomers, kept):
@@ -44,10 +44,9 @@ def fill(round: Round) -> None:
         ledger.template, ledger.setbacks, ledger.not_before = round.spec.template_hash, 0, None
         ledger.memory_kills = 0
         round.clear_condition("WorkerRefused", "TemplateChanged")
-    elif round.refusal:
-        hold_back(round, at_least=1, at_most=MAX_REFUSAL_DELAY_SECONDS)
-    if ledger.not_before and round.has_passed(ledger.not_before):
-        ledger.not_before = None
+    else:
+        _note_refusal(round)
+    _end_delay(round)
 
     staff, slots = round.staff, _slots(round)
     placed = [worker for worker in staff if not worker.unplaced]
@@ -64,6 +63,27 @@ def fill(round: Round) -> None:
         round.decision.create = dict(enumerate(missing, ledger.next_worker))
         ledger.next_worker += len(missing)
 
+
+def add_one(round: Round, kind: Placement) -> None:
+    """Beyond the job's size."""
+    _note_refusal(round)
+    _end_delay(round)
+    if not round.ledger.not_before and not (round.share and round.share.room == 0):
+        round.decision.create = {round.ledger.next_worker: kind}
+        round.ledger.next_worker += 1
+
+
+def _note_refusal(round: Round) -> None:
+    if round.refusal:
+        hold_back(round, at_least=1, at_most=MAX_REFUSAL_DELAY_SECONDS)
+
+
+def _end_delay(round: Round) -> None:
+    if round.ledger.not_before and round.has_passed(round.ledger.not_before):
+        round.ledger.not_before = None
+
+
+def remove_retired(round: Round) -> None:
     for worker in round.workers.values():
         # A retired worker that takes orders exits by itself, once its checkpoint is written.
         if round.is_retired(worker) and (worker.exit or not _takes_orders(round, worker)):
@@ -87,7 +107,7 @@ def _wanted(round: Round) -> int:
     return round.size
 
 
-def _promise(worker: Worker) -> tuple[bool, ...]:
+def promise(worker: Worker) -> tuple[bool, ...]:
     """Sorts first the newcomers that will be of use soonest."""
     ready = report_of(worker).state == State.READY
     return (

@@ -6,6 +6,7 @@ from virtualflow_api.messages import (
     GPU_UNUSED,
     IDLE_DEVICES,
     NCCL_UNUSED,
+    NOT_AUDITED,
     NOT_CONNECTED,
     OUTPUT_NOT_STORED,
     PEERS_UNREACHABLE,
@@ -14,6 +15,7 @@ from virtualflow_api.messages import (
 )
 from virtualflow_api.status import Grant, Phase, WorkerStatus
 from virtualflow_operator.reconcile import history
+from virtualflow_operator.reconcile.audits import MISMATCH, WRONG_WORKER
 from virtualflow_operator.reconcile.drains import DRAIN_WAITS
 from virtualflow_operator.reconcile.placement import PASSED_OVER
 from virtualflow_operator.reconcile.round import Round, ids, report_of, without
@@ -32,6 +34,8 @@ OPERATOR_CONDITIONS = (
     WORKERS_READY,
     PASSED_OVER,
     DRAIN_WAITS,
+    MISMATCH,
+    WRONG_WORKER,
     SLOW,
     NO_PROGRESS,
     LOSS_NOT_FINITE,
@@ -43,6 +47,7 @@ PASSING_NOTICES = {
     IDLE_DEVICES: "DevicesInUse",
     GPU_UNUSED: "Resolved",
     NCCL_UNUSED: "Resolved",
+    NOT_AUDITED: "Audited",
     NOT_CONNECTED: "Connected",
     PEERS_UNREACHABLE: "Connected",
     CATCHING_UP: "CaughtUp",
@@ -58,7 +63,9 @@ def record_reports(round: Round) -> None:
     status = round.status
     holders = [report for worker in round.members + round.donors if (report := worker.contact.report)]
     if trained := [report for report in holders if report.formed]:
-        record_progress(round, max(trained, key=lambda report: report.progress.step).progress)
+        furthest = max(trained, key=lambda report: report.progress.step)
+        record_progress(round, furthest.progress)
+        history.note_spikes(round, furthest.spikes)
     saved = [report.checkpoint_step for report in holders if report.checkpoint_step is not None]
     # A lower step comes from a member whose own last checkpoint is old, or after the job has gone back to one.
     if saved and (status.checkpoint_step is None or not max(saved) <= status.checkpoint_step <= status.step):

@@ -67,6 +67,8 @@ class Worker:
     obstacle: Obstacle | None = None
     pid: int | None = None
     group: str = ""
+    node: str | None = None
+    """The hardware that a later worker can keep off: a cluster's node, or one of a machine's GPUs."""
     unplaced: bool = False
     """It has no node yet."""
     gated: bool = False

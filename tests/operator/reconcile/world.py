@@ -17,6 +17,7 @@ class Pod:
     template: str
     report: Report
     group: str = ""
+    node: str | None = None
     running: bool = False
     frozen: bool = False
     slow: bool = False
@@ -72,6 +73,7 @@ class World:
                 lingering=pod.lingering,
                 obstacle=pod.obstacle,
                 group=pod.group,
+                node=pod.node,
                 unplaced=not pod.running,
                 gated=pod.gated,
                 draining=pod.draining,

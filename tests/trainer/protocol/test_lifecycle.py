@@ -27,6 +27,7 @@ from virtualflow.protocol.events import (
     ReportBroken,
     ReportSaved,
     ReportState,
+    ResultsDiffered,
     SaveEnded,
     ScriptEnded,
     StateAcquired,
@@ -36,6 +37,7 @@ from virtualflow.protocol.events import (
     WorkerEvent,
 )
 from virtualflow.protocol.lifecycle import Lifecycle, Stage, advance
+from virtualflow_api.audit import Hearing
 from virtualflow_api.messages import Formed, State
 
 ME, OTHER, THIRD = 1, 2, 3
@@ -331,6 +333,8 @@ def reachable_transitions():
         *(kind(flag) for kind in (CallPrepared, Ticked, SaveEnded, TrialEnded) for flag in (False, True)),
         *(kind() for kind in (Terminated, HandoverOverdue, OperatorLost, Idle, StateAcquired, GroupFormed)),
         *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers(), FellBehind()),
+        ResultsDiffered(),
+        Ordered(orders(2, members=[OTHER, ME]).model_copy(update={"hearing": Hearing(source=OTHER, members=[ME])})),
     ]
     assert set(map(type, events)) == set(get_args(WorkerEvent))
 
@@ -342,7 +346,11 @@ def reachable_transitions():
                 after, _ = advance(life, event)
                 transitions.add((life.stage.name, after.stage.name))
                 # Orders and memberships have no hash, but they are always the same few objects.
-                key = tuple((vars(after) | {"orders": id(after.orders), "membership": id(after.membership)}).values())
+                key = tuple(
+                    (
+                        vars(after) | {name: id(getattr(after, name)) for name in ("orders", "membership", "hearing")}
+                    ).values()
+                )
                 if key not in seen:
                     seen.add(key)
                     unexplored.append(after)

@@ -90,7 +90,7 @@ def test_answers_keep_their_wire_form_and_unknown_fields_are_ignored(read, kind,
 
 @from_any_release
 def test_a_hello_has_only_gained_fields_with_defaults(extra):
-    gained = {"nccl": None, "routes": False, "timing": None, "summary": SUMMARY | ADDED}
+    gained = {"nccl": None, "routes": False, "timing": None, "audit": None, "summary": SUMMARY | ADDED}
     assert Hello.model_validate(HELLO | extra).to_tree() == HELLO | gained
 
 

@@ -23,10 +23,10 @@ def strides(monkeypatch):
     monkeypatch.setattr(step_loop, "QUICK_STEPS_FIRST", 2)
     lengths, call = [], Stride.__call__
 
-    def noting(self, stacks):
-        logs = call(self, stacks)
-        lengths.append(None if logs is None else len(logs))
-        return logs
+    def noting(self, *arguments):
+        results = call(self, *arguments)
+        lengths.append(results and len(results[0]))
+        return results
 
     monkeypatch.setattr(Stride, "__call__", noting)
     return lengths
@@ -69,6 +69,6 @@ def test_an_error_within_a_stride_is_raised_at_its_own_step(strides):
 
 def test_a_loop_that_gives_other_bits_is_not_used(strides, monkeypatch):
     steps = Stride._steps
-    monkeypatch.setattr(Stride, "_steps", lambda self, place, x, y: steps(self, place, x * 1.0001, y))
+    monkeypatch.setattr(Stride, "_steps", lambda self, gauge, place, x, y: steps(self, gauge, place, x * 1.0001, y))
     vf.fit(model := make(), X, Y, batch_size=4, virtual_nodes=1, verbose=0)
     assert strides == [None] and model.optimizer.iterations == 51

@@ -33,6 +33,15 @@ def write(file: io.BufferedIOBase, tree: Tree) -> None:
         archive.writestr(MANIFEST, json.dumps({"format": version, "tree": outline, "buffers": len(buffers)}))
 
 
+def read_outline(file: io.BufferedIOBase) -> Tree:
+    """The tree with None for each array, which takes little reading."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return codec.decode(json.loads(archive.read(MANIFEST))["tree"], None)
+    except (zipfile.BadZipFile, ValueError, KeyError) as error:
+        raise Corrupt(str(error)) from None
+
+
 def read(data: bytes) -> Tree:
     """Takes bytes, not a file, so that failing storage cannot be mistaken for a corrupt checkpoint."""
     try:

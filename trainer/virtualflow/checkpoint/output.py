@@ -32,12 +32,12 @@ class Output:
         self.download()
         # A job that resumes an earlier one carries on from its files, and leaves the originals alone.
         if (origin := store.origin()) and origin.url != store.folder.url:
-            self._fetch_missing(origin / "output")
+            fetch_missing(origin / "output", self._copy)
 
     def download(self) -> None:
         if not self._stored.local:
             with self._lock:
-                self._uploaded.update({name: self._version(name) for name in self._fetch_missing(self._stored)})
+                self._uploaded.update({name: self._version(name) for name in fetch_missing(self._stored, self._copy)})
 
     def upload(self) -> None:
         """Tries every file, and then raises the first error, with the file's name."""
@@ -57,16 +57,20 @@ class Output:
             name, first = failures[0]
             raise OSError(f"{name} could not be uploaded to {self._stored.url}: {first}") from first
 
-    def _fetch_missing(self, source: Folder) -> list[str]:
-        missing = [name for name in source.files() if not name.startswith("../") and not (self.path / name).exists()]
-        for name in missing:
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # A link that leads to no file.
-                _copy_file(source, self._copy, name)
-        return [name for name in missing if (self.path / name).exists()]
-
     def _version(self, name: str) -> tuple[int, int]:
         stat = (self.path / name).stat()
         return stat.st_mtime_ns, stat.st_size
+
+
+def fetch_missing(source: Folder, target: Folder) -> list[str]:
+    """Into a folder on this machine."""
+    path = target.local
+    assert path
+    missing = [name for name in source.files() if not name.startswith("../") and not (path / name).exists()]
+    for name in missing:
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # A link that leads to no file.
+            _copy_file(source, target, name)
+    return [name for name in missing if (path / name).exists()]
 
 
 def _copy_file(source: Folder, target: Folder, name: str) -> None:

@@ -11,20 +11,24 @@ from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
 from virtualflow.checkpoint.object_stores import Unfinished
+from virtualflow.checkpoint.thinning import thinned
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
+from virtualflow_api.audit import Rollback
 from virtualflow_api.messages import Storage
 
 SUFFIX = ".vfckpt"
 AFTER_NAN = "-after-nan"
 """In the names of checkpoints whose weights are not finite. They take the places only of their like."""
-_NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-\d+(?:{AFTER_NAN})?\{SUFFIX}")
+_NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-(\d+)(?:{AFTER_NAN})?\{SUFFIX}")
 _JOB_FOLDER = re.compile(r"\d{8}T\d{6}Z-.*")
 ABANDONED_SECONDS = 3600
 
 
 class Store:
-    def __init__(self, storage: Storage, worker: int) -> None:
+    def __init__(self, storage: Storage, worker: int, pins: Callable[[], Sequence[Sequence[int]]] = list) -> None:
+        """For each of the `pins`, the newest checkpoint that is not past that position is never pruned."""
+        self._pins = pins
         self.storage = storage
         self.folder = Folder(storage.folder)
         self._checkpoints = self.folder / "checkpoints"
@@ -85,7 +89,7 @@ class Store:
         kind = AFTER_NAN if checkpoint.get("non_finite_step") and not weights.are_finite(checkpoint) else ""
         name = f"call-{call:06d}-tick-{tick:012d}-worker-{self._worker}{kind}{SUFFIX}"
         name = f"generation-{generation:04d}-{name}" if generation else name
-        names = self._checkpoints.names()
+        names = self.discard(self.storage.rollbacks) if self.storage.rollbacks else self._checkpoints.names()
         if name not in names:
             stored = self._frozen.put(checkpoint)
             self._named[name] = set(codec.frozen_in(stored))
@@ -93,11 +97,34 @@ class Store:
                 format.write(file, stored)
         alike = (other for other in names if _NAME.fullmatch(other) and (AFTER_NAN in other) == bool(kind))
         older = sorted((other for other in alike if _position(other) < position), key=_position)
-        kept = older[-(self.storage.keep - 1) :]
+        kept = self._to_keep(older, checkpoint)
         for other in older:
             if other not in kept:
                 self._checkpoints.remove(other)
-        self._prune_frozen({name, *filter(_NAME.fullmatch, names)} - (set(older) - set(kept)))
+        self._prune_frozen({name, *filter(_NAME.fullmatch, names)} - (set(older) - kept))
+
+    def _to_keep(self, older: list[str], newest: Tree) -> set[str]:
+        starts = [0, *(record["progress"]["step"] for record in newest["journal"]["records"]), newest["step"]]
+
+        def step(name: str) -> int:
+            """Roughly, since not every tick is a step."""
+            _, call, tick = _position(name)
+            first, last = (starts[min(index, len(starts) - 1)] for index in (call, call + 1))
+            return int(min(first + tick, last))
+
+        before = ([name for name in older if _position(name) <= tuple(pin)] for pin in self._pins())
+        kept = {*older[-1:], *(names[-1] for names in before if names)}
+        return kept.union(thinned({name: step(name) for name in older[:-1]}, self.storage.keep - 2, newest["step"]))
+
+    def is_void(self, name: str) -> bool:
+        return is_void(name, self.storage.rollbacks)
+
+    def discard(self, rollbacks: Sequence[Rollback]) -> list[str]:
+        """Removes the checkpoints that these make void. Returns the names that are left, if there is any rollback."""
+        names = self._checkpoints.names() if rollbacks else []
+        for name in (void := [name for name in names if is_void(name, rollbacks)]):
+            self._checkpoints.remove(name)
+        return [name for name in names if name not in void]
 
     def _prune_frozen(self, checkpoints: set[str]) -> None:
         """It waits until all that are left are this worker's own, since another's may name anything."""
@@ -108,7 +135,7 @@ class Store:
 
     def origin(self) -> Folder | None:
         """The job folder to resume from: this job's own, or else that of the latest earlier job with a checkpoint."""
-        if checkpoint_names(self._checkpoints):
+        if checkpoint_names(self._checkpoints, self.is_void):
             return self.folder
         if self.storage.earlier and self.storage.resume != "Never":
             parent = Folder(self.storage.earlier)
@@ -132,23 +159,28 @@ def position_of(checkpoint: Tree) -> tuple[int, int, int]:
     return checkpoint.get("generation", 0), checkpoint["call"], checkpoint["tick"]
 
 
-def checkpoint_names(folder: Folder) -> list[str]:
+def checkpoint_names(folder: Folder, is_void: Callable[[str], bool] | None = None) -> list[str]:
     """Newest first."""
-    return sorted(filter(_NAME.fullmatch, folder.names()), key=_position, reverse=True)
+    names = (name for name in folder.names() if _NAME.fullmatch(name) and not (is_void and is_void(name)))
+    return sorted(names, key=_position, reverse=True)
 
 
-def read_newest(folder: Folder, warn: Callable[[str], None], among: Sequence[str] = ()) -> Tree:
+def read_newest(
+    folder: Folder, warn: Callable[[str], None], among: Sequence[str] = (), is_void: Callable[[str], bool] | None = None
+) -> Tree:
     """Returns the newest checkpoint that is whole. `among` may narrow `checkpoint_names` down."""
     damaged: list[str] = []
     incomplete = False
-    for name in among or checkpoint_names(folder):
+    for name in among or checkpoint_names(folder, is_void):
         try:
             with folder.open(name) as file:
                 data = file.read()
         except FileNotFoundError:
             if among or name in checkpoint_names(folder):
                 raise
-            return read_newest(folder, warn)  # A chief has written newer ones meanwhile, and pruned this.
+            return read_newest(
+                folder, warn, is_void=is_void
+            )  # A chief has written newer ones meanwhile, and pruned this.
         try:
             checkpoint = FrozenFiles(folder).get(format.read(data))
         except format.Corrupt as error:
@@ -171,4 +203,11 @@ def read_newest(folder: Folder, warn: Callable[[str], None], among: Sequence[str
 
 def _position(name: str) -> tuple[int, ...]:
     match = _NAME.match(name)
-    return tuple(map(int, match.groups("0"))) if match else ()
+    return tuple(map(int, match.groups("0")[:3])) if match else ()
+
+
+def is_void(name: str, rollbacks: Sequence[Rollback]) -> bool:
+    match = _NAME.fullmatch(name)
+    return any(
+        match and int(match[4]) < each.first_worker and _position(name) > tuple(each.position) for each in rollbacks
+    )

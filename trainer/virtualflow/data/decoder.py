@@ -105,9 +105,14 @@ class Decoder:
                 break
         else:
             of_common = partial(_row, self._start_rows(tensors, seeds, range(common, common + 1), 1), 0)
+
+        def of_node(node: int) -> Leaves:
+            span = node_examples(rows, self._virtual_nodes, node)
+            return self._ordered((started.get(node) or self._start_rows(tensors, seeds, span, self._threads))())
+
         return lambda: Batch(
             rows,
-            lambda node: self._ordered(started[node]()),
+            of_node,
             lambda: checksum([*map(_without_folders, tensors), *of_common()]),
             lambda: checksum(self.whole(fetched, turn, index)()),
         )

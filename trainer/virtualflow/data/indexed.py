@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -60,12 +60,17 @@ class Indexed:
 
     def read(self, turn: int, index: int, nodes: range) -> Batch:
         indexes = self._indexes(turn, index)
+        take = partial(self._take, indexes, turn, index)
         if self._table.in_memory:
-            return Batch(len(indexes), lambda node: self._take(indexes, turn, index, node), lambda: self._checksum)
+            return Batch(len(indexes), take, lambda: self._checksum, indexes=indexes)
         following = (turn, index + 1) if index + 1 != self.batches else (turn + 1, 0)
         current = self._fetch(turn, index, nodes)
         self._fetched = current | self._fetch(*following, nodes)
-        return Batch(len(indexes), lambda node: current[turn, index, node].result(), lambda: self._checksum)
+
+        def of_node(node: int) -> Leaves:
+            return (current.get((turn, index, node)) or self._reader.submit(take, node)).result()
+
+        return Batch(len(indexes), of_node, lambda: self._checksum, indexes=indexes)
 
     def read_many(self, turn: int, index: int, most: int) -> Leaves | None:
         """Batches along a new first axis, short of the turn's last. None unless they are plain arrays in memory."""

@@ -59,7 +59,7 @@ class Preprocessed:
             return self._apply(batch.node(node), self._stream.at(turn, index, node))
 
         futures = {node: self._reader.submit(of_node, node) for node in nodes if node < batch.rows}
-        return replace(batch, node=lambda node: futures[node].result())
+        return replace(batch, node=lambda node: (futures.get(node) or self._reader.submit(of_node, node)).result())
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)

@@ -35,6 +35,8 @@ def _signature(data: bytes) -> int:
 
 
 def _write(path: str, data: bytes) -> None:
+    if not runtime.current().may_write(path):
+        return
     if is_remote_path(path):
         with tf.io.gfile.GFile(path, "wb") as file:
             file.write(data)

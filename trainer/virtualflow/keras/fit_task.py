@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -13,17 +14,20 @@ from virtualflow.codec import Frozen, Tree
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_optimizers import optimized_variables
 from virtualflow.data.cursor import DataCursor
-from virtualflow.errors import FatalError
+from virtualflow.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.keras.base_task import KerasTask, reportable
 from virtualflow.keras.callback_files import files
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import compiled_step
+from virtualflow.keras.dissector import Dissector
 from virtualflow.keras.fingerprint import describe_loss, describe_optimizers
 from virtualflow.keras.state import Variables, digest, optimizers_of, trained_state
+from virtualflow.keras.step_facts import FactFinder
 from virtualflow.keras.step_loop import StepLoop
+from virtualflow.step.batch import Batch, checksum
 from virtualflow.step.effects import metric_variables, unique
 from virtualflow.step.streams import Stream
-from virtualflow.task import Group
+from virtualflow.task import Group, StepFacts, Summands
 from virtualflow_api.messages import Progress
 
 
@@ -91,6 +95,7 @@ class FitTask(KerasTask):
         self.parts["other_variables"] = Variables("variables outside the model", others)
         if runtime.current().worker and not runtime.current().busy:
             self.weights.note_frozen()
+            self._train.facts = FactFinder(self._step, virtual_nodes)
         self.parts["files"] = files()
         self.parts["position"] = self
         self.fingerprint |= {"optimizer": describe_optimizers(self._optimizers), "loss": describe_loss(model)}
@@ -127,6 +132,8 @@ class FitTask(KerasTask):
             written = Variables("step", self._step.variables)
             before = written.save()
             self._step.try_update()
+            if self._train.facts:
+                self._train.facts.try_out()
             written.load(before)
         super().prepare(ahead)
 
@@ -203,7 +210,7 @@ class FitTask(KerasTask):
             raise FatalError(
                 f"The workers' weights differ after epoch {self._epoch + 1}. A callback that changes weights or the "
                 "learning rate must do the same on every worker: keep it clear of vf.is_chief() and of the clock.",
-                "WeightsMismatch",
+                WEIGHTS_MISMATCH,
             )
         self._train.stop_flag = any(stop for stop, *_ in words)
         self._epoch += 1
@@ -212,8 +219,50 @@ class FitTask(KerasTask):
     def _state_checksum(self, group: Group) -> str:
         if group.releases_differ:
             return digest(self.model)  # As 0.2.0 does.
-        values = map(self.weights.value, trained_state(self.model))
-        return codec.checksum([each.name if isinstance(each, Frozen) else codec.checksum(each) for each in values])
+        return codec.checksum(list(self.variable_checksums().values()))
+
+    @property
+    def trains_next(self) -> bool:
+        return self._period in ("new", "train")
+
+    @property
+    def watched(self) -> list[str]:
+        return [variable.path for variable in self._step.gauge.watched]
+
+    def state_checksum(self) -> str:
+        """Frozen weights are read too, since memory can change without a write."""
+        return codec.checksum(Variables("state", trained_state(self.model)).checksums())
+
+    def variable_checksums(self) -> dict[str, str]:
+        checksums: dict[str, str] = {}
+        for variable in trained_state(self.model):
+            name, value = variable.path, self.weights.value(variable)
+            while name in checksums:
+                name += " (another)"
+            checksums[name] = value.name if isinstance(value, Frozen) else codec.checksum(value)
+        return checksums
+
+    def refuse_other_data(self, words: list[list[int]]) -> None:
+        self._train.refuse_other_data(words)
+
+    def run_sample(self) -> tuple[str, list[Summands]]:
+        sample = self._train.sample()
+        return str(checksum(sample.node(0))), list(self._step.results(sample))
+
+    def take_facts(self) -> list[StepFacts]:
+        return self._train.facts.take() if self._train.facts else []
+
+    def dissect(self, group: Group, save_in: Path | None) -> dict[str, Any]:
+        dissector, epoch = Dissector(self._step, self.virtual_nodes), self._epoch
+
+        def see(batch: Batch) -> None:
+            dissector.batch = batch
+            if save_in:
+                dissector.save(save_in, self.cursor.sources["train"].layout, self.weights)
+
+        self._train.on_batch, self._step.on_node, self._step.on_sums = see, dissector.hear_node, dissector.hear_sums
+        self.advance(group)
+        return dissector.findings() | {"epoch": epoch + 1}
 
     def finish(self, group: Group) -> Tree:
         self.enter(group)

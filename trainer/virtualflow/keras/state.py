@@ -69,6 +69,10 @@ class Variables:
     def save(self) -> Tree:
         return {"values": list(map(self.value, self.variables))}
 
+    def checksums(self) -> list[str]:
+        """One at a time, so that the host never holds a GPU's whole state."""
+        return [codec.checksum(_snapshot(variable)) for variable in self.variables]
+
     def _still_frozen(self, variable: Any) -> Frozen | None:
         if id(variable) not in self._frozen:
             return None

@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import keras
@@ -16,6 +17,7 @@ from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.out_of_memory import node_sample, out_of_memory
+from virtualflow.keras.step_facts import FactFinder
 from virtualflow.step.batch import Batch
 from virtualflow.step.compiled import CompiledStep, Logs, Proceed
 from virtualflow.step.lanes import Lanes
@@ -94,6 +96,7 @@ class StepLoop:
         self.non_finite_step: int | None = None
         self.logs: dict[str, Any] = {}
         self.on_batch: Callable[[Batch], object] = lambda batch: None
+        self.facts: FactFinder | None = None
         self._announced = False
         self._quick_steps = 0
         self._stride_steps = 8
@@ -127,7 +130,7 @@ class StepLoop:
         if self.step.obstacle:
             warnings.warn(f"The {self.role} step runs without XLA: {self.step.obstacle}", stacklevel=1)
         try:
-            self.step.try_out(node_sample(self._source, self._virtual_nodes), lanes)
+            self.step.try_out(self.sample(), lanes)
         except tf.errors.ResourceExhaustedError as error:
             raise out_of_memory(error, self._source, self._virtual_nodes, self.step.rehearse) from error
         except tf.errors.UnimplementedError as error:
@@ -139,7 +142,10 @@ class StepLoop:
             ) from error
 
     def rehearse(self) -> None:
-        self.step.rehearse(node_sample(self._source, self._virtual_nodes))
+        self.step.rehearse(self.sample())
+
+    def sample(self) -> Batch:
+        return node_sample(self._source, self._virtual_nodes)
 
     def advance(self, group: Group) -> bool:
         """Runs one step, or agrees with the group to stop. Tells whether the loop over batches has ended."""
@@ -153,15 +159,16 @@ class StepLoop:
         votes: list[int] = []
 
         def proceed(words: list[list[int]]) -> bool:
-            self._check_data([checksum for _, checksum in words])
+            self.refuse_other_data(words)
             votes.extend(vote for vote, _ in words)
             return not any(votes)
 
         checksum = batch.released_checksum if group.releases_differ and batch.released_checksum else batch.checksum
         words = [int(stopping), checksum() & MAX_WORD if group.size > 1 else 0]
         started = time.perf_counter()
+        run = partial(self.step.run, stream=self._stream.at(self.steps), words=words, proceed=proceed)
         try:
-            logs = self.step.run(group, batch, self._stream.at(self.steps), words, proceed)
+            logs = self.facts.run(self.steps + 1, group, batch, run) if self.facts else run(group, batch)
         except tf.errors.ResourceExhaustedError as error:
             raise out_of_memory(error, self._source, self._virtual_nodes, self.step.rehearse) from error
         ran_out = self._cursor.consume(self.role)
@@ -190,9 +197,13 @@ class StepLoop:
         if not (leaves := self._cursor.peek(self.role, most)):
             return 0
         count, started = len(leaves[0]), time.perf_counter()
-        if (logs := step.run_many(leaves, [self._stream.at(self.steps + ahead) for ahead in range(count)])) is None:
+        streams = [self._stream.at(self.steps + ahead) for ahead in range(count)]
+        if not (results := step.run_many(leaves, streams, gauged=bool(self.facts))):
             self._quick_steps = -sys.maxsize
             return 0
+        logs, rows = results
+        if self.facts:
+            self.facts.note_stride(self.steps + 1, leaves, rows)
         self._stride_steps = max(2, int(count * STRIDE_SECONDS / (time.perf_counter() - started)))
         for values in zip(*logs.values(), strict=True) if logs else [()] * count:
             self._count_step(dict(zip(logs, values, strict=True)), self._source.batch_size)
@@ -213,8 +224,8 @@ class StepLoop:
             self._callbacks.call(f"on_{self.role}_batch_begin", self.index, {})
             self._announced = True
 
-    def _check_data(self, checksums: list[int]) -> None:
-        if len(set(checksums)) > 1:
+    def refuse_other_data(self, words: list[list[int]]) -> None:
+        if len({member[1] for member in words}) > 1:
             raise FatalError(
                 f"The workers' {self.role} data differ at step {self.steps}, and every worker must see the same. "
                 "Sort file lists (sorted(os.listdir(...))), seed every shuffle and random generator, and do not read "

@@ -5,13 +5,15 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, TypeAdapter
 
 from virtualflow.codec import Tree
+from virtualflow.protocol.audit import AuditTerms
 from virtualflow.protocol.journal import JournalSummary
 from virtualflow.protocol.message import Message
 
 
 class PostKey(NamedTuple):
-    topic: Literal["hello", "state", "formed", "update"]
-    """A `Hello`; the `CallState` for members that are behind; the engine's barrier; the chief's state after a tick."""
+    topic: Literal["hello", "state", "formed", "update", "evidence"]
+    """A `Hello`; the `CallState` for members that are behind; the engine's barrier; the chief's state after a tick;
+    `Evidence`."""
     membership: int
     call: int
     tick: int = 0
@@ -35,11 +37,21 @@ class Hello(Message):
     """Whether it can exchange along `plan.routes`. A group in which one cannot takes the exchange of 0.2.0."""
     timing: list[int] | None = None
     """Its last `TimingSummary` in an earlier group, for the same work."""
+    audit: AuditTerms | None = None
 
 
 class CallState(Message):
     tick: int
     parts: dict[str, Tree]
+
+
+class Evidence(Message):
+    """All that a hearing starts from."""
+
+    state: CallState
+    exchanges: list[Tree]
+    """The results of the tick's exchanges before the one in dispute."""
+    virtual_node: int | None
 
 
 class AskOverview(Message):

@@ -69,6 +69,11 @@ class GroupBroke:
 
 
 @dataclass(frozen=True)
+class ResultsDiffered:
+    """An audit has found that."""
+
+
+@dataclass(frozen=True)
 class SaveEnded:
     succeeded: bool
 
@@ -110,6 +115,7 @@ WorkerEvent = (
     | GroupFormed
     | Ticked
     | GroupBroke
+    | ResultsDiffered
     | SaveEnded
     | TrialEnded
     | CallEnded

@@ -35,12 +35,12 @@ def _of_module(name: str) -> str | None:
         return None
 
 
-def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str], sides: tuple[str, str] = ("here", "there")) -> str:
     """Names what differs, or returns "". An empty fingerprint matches any, and so does an entry that one side lacks."""
 
     def shown(name: str) -> str:
         short = max(len(ours[name]), len(theirs[name])) <= MAX_SHOWN
-        return f"{name} ({ours[name]} here, {theirs[name]} there)" if short else name
+        return f"{name} ({ours[name]} {sides[0]}, {theirs[name]} {sides[1]})" if short else name
 
     return ", ".join(shown(name) for name in ours if ours[name] != theirs.get(name, ours[name]))
 

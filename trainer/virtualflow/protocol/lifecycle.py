@@ -9,6 +9,7 @@ from enum import Enum, auto
 
 from virtualflow.protocol import events
 from virtualflow.protocol.events import Effect, WorkerEvent
+from virtualflow_api.audit import Hearing
 from virtualflow_api.messages import Membership, Orders, State
 
 
@@ -26,6 +27,8 @@ class Stage(Enum):
     """Writing a checkpoint, because there is nobody to hand its state to."""
     STANDBY = auto()
     """Too slow for the group, and timing itself."""
+    DISPUTING = auto()
+    """An audit has ended all training. It computes what a hearing asks of it, and waits to be dismissed."""
     ENDING = auto()
     """Its script has ended. It stores its files, and finds out whether that completes the job."""
     FINISHED = auto()
@@ -64,6 +67,8 @@ class Lifecycle:
     spent: int = 0
     """The highest membership that it has finished with, and will not act on again."""
     failure: BaseException | None = None
+    hearing: Hearing | None = None
+    """Once it has been told of one, no late orders take that back."""
 
     @property
     def newest(self) -> Membership:
@@ -74,16 +79,25 @@ class Lifecycle:
         return self.departure == Departure.ABANDONED
 
     @property
+    def must_stop(self) -> bool:
+        return self.abandoned or self.hearing is not None
+
+    @property
+    def testifies(self) -> bool:
+        is_outside = all(peer.id != self.worker for peer in self.newest.peers)
+        return self.hearing is not None and (is_outside or self.worker in self.hearing.members)
+
+    @property
     def is_standby(self) -> bool:
         """One that is named a standby is a donor first, until the group has formed without it."""
         newest = self.newest
-        return self.worker in newest.standby_ids and self.worker not in newest.donor_ids and not self.abandoned
+        return self.worker in newest.standby_ids and self.worker not in newest.donor_ids and not self.must_stop
 
     @property
     def has_news(self) -> bool:
         """Whether it has a reason to stop waiting."""
         named = self.newest.number > self.spent and any(peer.id == self.worker for peer in self.newest.peers)
-        return named or self.abandoned or self.is_standby
+        return named or self.must_stop or self.is_standby
 
     @property
     def has_ended(self) -> bool:
@@ -91,7 +105,7 @@ class Lifecycle:
 
     def is_interrupted(self, number: int) -> bool:
         """Whether the group of this number must stop at once."""
-        return self.abandoned or (self.orders is not None and self.orders.membership.interrupts >= number)
+        return self.must_stop or (self.orders is not None and self.orders.membership.interrupts >= number)
 
     def donates_to(self, number: int) -> bool:
         return self.spent == number == self.membership.number and self.worker in self.membership.donor_ids
@@ -137,6 +151,8 @@ def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
             return joined, [events.ReportState(State.JOINED, formed)] if formed else []
         case Stage.FORMING | Stage.TRAINING, events.GroupBroke(cause):
             return _leave_broken_group(life, cause)
+        case Stage.TRAINING, events.ResultsDiffered():
+            return replace(life, stage=Stage.DISPUTING, in_group=False), []
         case Stage.SAVING, events.SaveEnded(succeeded):
             return _after_saving(life, succeeded)
         case Stage.STANDBY, events.TrialEnded(keeps_up):
@@ -157,7 +173,7 @@ def _take_orders(life: Lifecycle, orders: Orders) -> Transition:
     old, new = life.newest, orders.membership
     if new.number < old.number or (new.number == old.number and new.members != old.members):
         return life, []
-    life = replace(life, orders=orders)
+    life = replace(life, orders=orders, hearing=life.hearing or orders.hearing)
     if life.departure == Departure.REQUESTED and life.worker in new.donor_ids:
         life = replace(life, departure=Departure.ARRANGED)
     return life, _aborts(life)
@@ -178,12 +194,12 @@ def _abandon(life: Lifecycle) -> Transition:
 
 
 def _aborts(life: Lifecycle) -> list[Effect]:
-    number = life.newest.number if life.abandoned else life.newest.interrupts
+    number = life.newest.number if life.must_stop else life.newest.interrupts
     return [events.AbortExchanges(number)] if number else []
 
 
 def _is_needed(life: Lifecycle) -> bool:
-    return life.holds_state and life.stage != Stage.FINISHED
+    return life.holds_state and life.stage not in (Stage.FINISHED, Stage.DISPUTING)
 
 
 def _enter_call(life: Lifecycle, superseded: bool) -> Transition:
@@ -218,6 +234,8 @@ def _next_role(life: Lifecycle) -> Transition:
     if life.in_group:
         life = replace(life, in_group=False, spent=last.number)
 
+    if life.hearing:
+        return replace(life, stage=Stage.DISPUTING), []
     if life.is_standby:
         return _stand_by(life)
     if life.abandoned:

@@ -46,6 +46,8 @@ class Batch:
     """Equal on workers whose data agree."""
     released_checksum: Callable[[], int] | None = None
     """What release 0.2.0 has in its place, if that is something else."""
+    indexes: np.ndarray | None = None
+    """Of its rows in the data, if they have any."""
 
     @classmethod
     def whole(cls, leaves: Leaves, virtual_nodes: int) -> "Batch":
@@ -89,7 +91,7 @@ class Source(Protocol):
         """At most that many rows, the same on every worker, for checks and trial steps."""
 
     def read(self, turn: int, index: int, nodes: range) -> Batch:
-        """Returns a batch, of which only `nodes` need be readable, and starts to prefetch the next."""
+        """Returns a batch, of which `nodes` are read ahead and others on demand, and starts to prefetch the next."""
 
     def ends_after(self, index: int) -> bool:
         """Whether the batch just read is its turn's last. Waits for the prefetch, so no callback overlaps it."""

@@ -5,7 +5,7 @@ traces again. A step that goes on after an update, as a GAN's does, is cut there
 whole function, showing the code before an update the weights that it saw then, and TensorFlow prunes the rest.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +20,7 @@ from virtualflow.step import whole_batch
 from virtualflow.step.batch import Batch, Layout, gather
 from virtualflow.step.effects import Effects, metric_variables, unique
 from virtualflow.step.function import Function, trace
+from virtualflow.step.gauge import Gauge, PhaseSums, watchable
 from virtualflow.step.graphs import operation_types, refuse_hidden_state
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.node_function import NodeFunction
@@ -31,7 +32,7 @@ from virtualflow.step.streams import Stream
 from virtualflow.step.strides import NOTICEABLE, Stride
 from virtualflow.step.substitutes import substituted
 from virtualflow.step.sums import Sums
-from virtualflow.step.update import Scattered, apply_update, dense_rows, summands, summed_gradients
+from virtualflow.step.update import Scattered, apply_update, dense_rows, summands
 from virtualflow.step.update_function import CompiledUpdate
 from virtualflow.step.xla import PLAIN, Compiler, call_plainly
 from virtualflow.task import Group, Overlap, Total, Waves
@@ -119,6 +120,10 @@ class CompiledStep:
         self._names: list[str] = []
         self._no_totals: Any = np.zeros(0)
         self._tried = False
+        self.phases: list[PhaseSums] = []
+        self.on_node: Callable[[int, int, Sums], None] = lambda phase, node, sums: None
+        self.on_sums: Callable[[int, Sums], None] = lambda phase, sums: None
+        """Called before they are applied, though variables may already have changed."""
         self.check_settings: Callable[[bool], None] = lambda is_first_update: None
         """Sees to it that a change of what was traced as a constant does not go unnoticed."""
         while not self._trace_phase():
@@ -127,6 +132,11 @@ class CompiledStep:
     @property
     def optimizers(self) -> list[keras.Optimizer]:
         return unique(update.optimizer for update in self._updates)
+
+    @cached_property
+    def gauge(self) -> Gauge:
+        rates = [v for each in self.optimizers for v in each.variables if v.name == "learning_rate"]
+        return Gauge(watchable(unique(self._model.weights), rates), self.phases, self._stages)
 
     @property
     def has_denominators(self) -> bool:
@@ -169,10 +179,15 @@ class CompiledStep:
         self._tried = True
 
     def rehearse(self, batch: Batch) -> None:
+        for _ in self.results(batch):
+            pass
+
+    def results(self, batch: Batch) -> Iterator[Sums]:
+        """Of each phase, for a batch that is not split. Changes nothing."""
         if inputs := node_inputs(batch, Stream(()), 1, 0):
             totals = self._totals_alone(inputs)
             for nodes, _ in self._phases:
-                nodes(totals, inputs)
+                yield nodes(totals, inputs)
 
     def try_update(self) -> None:
         """Applies a sum of zeros, so that TensorFlow optimises those graphs too. The caller restores `variables`."""
@@ -182,12 +197,12 @@ class CompiledStep:
     def gradients(self, batch: Batch, stream: Stream) -> list[list[Any]]:
         """For each update, its gradients on a batch that is not split. Changes nothing."""
         inputs = node_inputs(batch, stream, 1, 0) or []
-        totals, results = self._totals_alone(inputs), []
-        for (nodes, _), update in zip(self._phases, self._updates, strict=False):
-            tensors = nodes.packing.unpack(nodes(totals, inputs))
-            count = sum(tensor is not None for tensor in (*update.gradients, update.denominator))
-            results.append([each for each in summed_gradients(update, iter(tensors[-count:])) if each is not None])
-        return results
+        totals = self._totals_alone(inputs)
+        return [
+            [gradient for _, gradient in phase.gradients(nodes(totals, inputs))]
+            for (nodes, _), phase in zip(self._phases, self.phases, strict=True)
+            if phase.update
+        ]
 
     def run(self, group: Group, batch: Batch, stream: Stream, words: Sequence[int], proceed: Proceed) -> Logs | None:
         """Runs a step, unless `proceed` declines when it sees all members' `words`. If interrupted, changes nothing."""
@@ -195,13 +210,16 @@ class CompiledStep:
         told: Callable[[int], list[np.ndarray]] | None = None
         agreed = False
 
-        def add(nodes: _Pass, apply: Any = None) -> Sums | None:
+        def add(nodes: _Pass, apply: Any = None, phase: int | None = None) -> Sums | None:
             nonlocal agreed
 
             def compute(node: int) -> Sums:
                 if not (inputs := node_inputs(batch, stream, self._virtual_nodes, node)):
                     return nodes.zeros
-                return nodes(_joined(counts, told(node)) if told else counts, inputs)
+                sums = nodes(_joined(counts, told(node)) if told else counts, inputs)
+                if phase is not None:
+                    self.on_node(phase, node, sums)
+                return sums
 
             total = nodes.total(group, compute, words, apply)
             agreed = agreed or proceed(total.words)
@@ -220,10 +238,11 @@ class CompiledStep:
             told = whole_batch.answers(self._whole_functions, pieces, rows, stream)
         undo = [(variable, tf.identity(variable)) for variable in self._changed_early]
         try:
-            for nodes, apply in self._phases:
+            for phase, (nodes, apply) in enumerate(self._phases):
                 try:
-                    if (sums := add(nodes, apply)) is None:
+                    if (sums := add(nodes, apply, phase)) is None:
                         return None
+                    self.on_sums(phase, sums)
                     scalars, *others = apply(*sums)
                 finally:
                     if isinstance(apply, StreamedUpdate):
@@ -235,10 +254,13 @@ class CompiledStep:
         numbers, arrays = iter(scalars.numpy().tolist()), iter(others)
         return {name: next(numbers) if name in self._scalars else next(arrays).numpy() for name in self._names}
 
-    def run_many(self, leaves: Sequence[np.ndarray], streams: Sequence[Stream]) -> dict[str, list[float]] | None:
+    def run_many(
+        self, leaves: Sequence[np.ndarray], streams: Sequence[Stream], gauged: bool = False
+    ) -> tuple[dict[str, list[float]], np.ndarray] | None:
         """On a worker that is alone: a step for each stream, and each batch along the leaves' first axis.
 
-        Returns None, having changed nothing, if they must run one by one.
+        Returns their logs and, if `gauged`, rows for the gauge. Or None, having changed nothing, if they must
+        run one by one.
         """
         size, stacks = leaves[0].shape[1], []
         if not self._stride or size < self._virtual_nodes:
@@ -247,8 +269,9 @@ class CompiledStep:
             rows = node_examples(size, self._virtual_nodes, node)
             stacks.append(np.array([_place(stream, node, len(rows), size) for stream in streams], np.int64))
             stacks += [leaf[:, rows.start : rows.stop] for leaf in leaves]
-        logs = self._stride(stacks)
-        return None if logs is None else dict(zip(self._scalars, logs.T.tolist(), strict=True))
+        if not (results := self._stride(stacks, self.gauge if gauged else None)):
+            return None
+        return dict(zip(self._scalars, results[0].T.tolist(), strict=True)), results[1]
 
     @cached_property
     def _stride(self) -> Stride | None:
@@ -416,6 +439,7 @@ class CompiledStep:
             scalars = [tf.cast(logs.pop(name), tf.float64) for name in self._scalars]
             return [tf.convert_to_tensor(scalars, tf.float64), *(logs[name] for name in sorted(logs))]
 
+        self.phases.append(PhaseSums(nodes.packing, next(iter(updates), None), effects if last else None))
         self._phases.append((nodes, self._trace_update(apply, nodes, updates)))
         return last
 

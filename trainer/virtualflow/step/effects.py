@@ -1,6 +1,6 @@
 """What a step does besides its gradients: metrics, moving statistics and logs, combined over the virtual nodes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -115,6 +115,24 @@ class Effects:
             if divided:
                 change = tf.math.divide_no_nan(change, tf.cast(next(sums), change.dtype))
             variable.value.assign_add(change)
+
+    def loss(self, number: Callable[[int], tf.Tensor], share: float) -> tf.Tensor:
+        """Of these sums alone, which are of this `share` of the batch. The logs hold the mean over the epoch so far.
+
+        `number` gives one of the collected tensors. A custom step that logs no loss has 0.
+        """
+        places, count = {}, 0
+        for variable, divided in self._targets:
+            places[id(variable)], count = (count, divided), count + 1 + divided
+        plain = [name for name, source in self._logs.items() if not source]
+        for name in sorted((name for name in self._logs if "loss" in name), key=lambda name: name != "loss"):
+            if not (source := self._logs[name]):
+                return number(count + plain.index(name)) / share
+            if isinstance(mean := source[0], keras.metrics.Mean) and {id(mean.total), id(mean.count)} <= places.keys():
+                place, divided = places[id(mean.total)]
+                total = tf.math.divide_no_nan(number(place) * share, number(place + 1)) if divided else number(place)
+                return tf.math.divide_no_nan(total, number(places[id(mean.count)][0]))
+        return tf.constant(0.0)
 
     def logs(self, sums: Iterator[tf.Tensor]) -> dict[str, tf.Tensor]:
         metrics = unique(source[0] for source in self._logs.values() if source)

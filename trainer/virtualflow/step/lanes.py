@@ -6,6 +6,7 @@ A lane is a thread that runs one virtual node at a time.
 import contextlib
 import functools
 import os
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,11 +16,12 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.codec import Tree
+from virtualflow.gpu.driver import Gpu
 from virtualflow.plan.mapping import Mapping
 from virtualflow.plan.tally import Tally, pairing
 from virtualflow.step.host_memory import as_tensor
 from virtualflow.step.mirrors import DeviceMirror, brought_to, current_mirror, use_mirror
-from virtualflow.step.sums import RepeatedRows, Rows, Sums, add
+from virtualflow.step.sums import RepeatedRows, Rows, Sums, add, constant
 from virtualflow.step.taps import listening
 
 T = TypeVar("T")
@@ -111,6 +113,25 @@ class Lanes:
         kinds = {kind.__name__: kind for kind in (Rows, RepeatedRows)}
         return [kinds[s[0]](*map(as_tensor, s[1:])) if isinstance(s, tuple) else as_tensor(s) for s in tree]
 
+    def gpus(self) -> list[str | None]:
+        """Stages use several devices for one node, so none of them can be named."""
+        if self._stages and self._devices:
+            return [None]
+        return [_uuid(index) if self.has_gpus else None for index in range(len(self._devices) or 1)]
+
+    def device_of(self, node: int, nodes: range) -> int:
+        return next(index for index, run in enumerate(self._runs(nodes)) if node in run)
+
+    def on_device(self, device: int, work: Callable[[], T]) -> T:
+        if not device:
+            return work()
+        [result] = self._each([range(0)] * device + [range(1)], lambda *_: work())
+        return result
+
+    def is_finite(self, sums: Sums) -> bool:
+        """The first vector holds the loss, and what the backward pass makes last."""
+        return bool(np.isfinite(tf.raw_ops.Sum(input=sums[0], axis=constant(0))))
+
     def warm(self, work: Callable[[], object]) -> None:
         """Runs `work` once on each device."""
         self.map(lambda _: work(), range(len(self._devices) or 1))
@@ -177,6 +198,14 @@ class Lanes:
                 yield running.popleft().result()
         finally:
             wait(running)  # After an error, nothing may still be reading the weights.
+
+
+@functools.cache
+def _uuid(device: int) -> str:
+    """Of one of TensorFlow's GPUs, as nvidia-smi gives it."""
+    visible = tf.config.get_visible_devices("GPU")
+    split = [gpu for gpu in visible for _ in tf.config.get_logical_device_configuration(gpu) or [None]]
+    return f"GPU-{uuid.UUID(Gpu(int(split[device].name.rpartition(':')[2])).uuid)}"
 
 
 @functools.lru_cache(256)

@@ -4,7 +4,7 @@ The layout follows from the shapes alone, so all members agree on it, whatever t
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -52,6 +52,7 @@ class Packing:
         """
         gradients = range(len(tensors) - len(homes), len(tensors))
         self._count = len(tensors)
+        self.first_gradient = gradients.start
         self._stages = stages
         homes = [0] * (len(tensors) - len(homes)) + list(homes)
         self._tables = [index for index, tensor in enumerate(tensors) if isinstance(tensor, Rows)]
@@ -117,6 +118,19 @@ class Packing:
                 for index, piece in zip(members, pieces, strict=True):
                     tensors[index] = tf.cast(tf.reshape(piece, self._shapes[index]), self._dtypes[index])
         return [tensors[index] for index in range(self._count)]
+
+    def number(self, sums: Sequence[Any], index: int) -> tf.Tensor:
+        """The first element of one tensor, without unpacking the rest."""
+        place, members = next((place, members) for place, members in enumerate(self.members) if index in members)
+        return tf.cast(sums[place][sum(self._sizes[other] for other in members if other < index)], tf.float32)
+
+    def gradient_runs(self, sums: Sequence[Any]) -> Iterator[tuple[int, tf.Tensor, int]]:
+        """Each vector with gradients, and each of the `Rows`: its stage, its values, and where the gradients start."""
+        for home, members, vector in zip(self._homes, self.members, sums, strict=False):
+            if members and members[-1] >= self.first_gradient:
+                yield home, vector, sum(self._sizes[index] for index in members if index < self.first_gradient)
+        for home, rows in zip(self._homes[len(self.members) :], sums[len(self.members) :], strict=True):
+            yield home, rows.values, 0
 
     def zeros(self) -> Sums:
         def zeros_at(home: int, specs: Any) -> Any:

@@ -5,6 +5,7 @@ anew. So a stride gives the bits of its steps, which a trial confirms, and wheth
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import tensorflow as tf
 from virtualflow.compat.tf_context import function_config
 from virtualflow.plan.tree import fold
 from virtualflow.step.function import Function, trace_own
+from virtualflow.step.gauge import Gauge
 
 TRIAL_STEPS = 3
 NOTICEABLE = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "PrintV2"}
@@ -35,39 +37,49 @@ class Stride:
         self._node, self._apply, self._nodes, self._variables = node, apply, nodes, variables
         self._read = Function(trace_own(lambda: [variable.read_value() for variable in variables], []), pure=True)
         self._loops: dict[tuple[Any, ...], Function | None] = {}
-        """By the shapes of a step's inputs. None if the trial has failed."""
+        """By the gauge and the shapes of a step's inputs. None if the trial has failed."""
 
-    def __call__(self, stacks: Sequence[np.ndarray]) -> np.ndarray | None:
-        """Returns each step's logs, or None with nothing changed. Single steps then meet any error, and explain it."""
-        before, shapes = self._read(), tuple(stack.shape[1:] for stack in stacks)
+    def __call__(self, stacks: Sequence[np.ndarray], gauge: Gauge | None) -> list[np.ndarray] | None:
+        """Returns each step's logs and its row for the gauge.
+
+        Or None with nothing changed. Single steps then meet any error, and explain it.
+        """
+        before, key = self._read(), (gauge, *(stack.shape[1:] for stack in stacks))
         try:
-            if shapes not in self._loops:
-                self._loops[shapes] = self._tried_loop([stack[:TRIAL_STEPS] for stack in stacks])
-            return np.asarray(loop(*stacks)[0]) if (loop := self._loops[shapes]) else None
+            if key not in self._loops:
+                self._loops[key] = self._tried_loop(gauge, [stack[:TRIAL_STEPS] for stack in stacks])
+            return list(map(np.asarray, loop(*stacks))) if (loop := self._loops[key]) else None
         except tf.errors.OpError:
             self._restore(before)
             return None
 
-    def _step(self, inputs: Sequence[Any]) -> tf.Tensor:
+    def _step(self, gauge: Gauge | None, inputs: Sequence[Any]) -> tuple[tf.Tensor, tf.Tensor]:
         width = len(inputs) // self._nodes
         each = ((range(n, n + 1), self._node(*inputs[n * width : (n + 1) * width])) for n in range(self._nodes))
         [(_, sums)] = fold(each, self._nodes, lambda left, right: list(map(tf.add, left, right)))
-        return self._apply(*sums)[0]
+        row = gauge.row(sums) if gauge else tf.zeros([0])
+        return self._apply(*sums)[0], row
 
-    def _steps(self, *stacks: tf.Tensor) -> tf.Tensor:
-        def turn(index: tf.Tensor, logs: tf.TensorArray) -> Any:
-            return index + 1, logs.write(index, self._step([tf.gather(stack, index) for stack in stacks]))
+    def _steps(self, gauge: Gauge | None, *stacks: tf.Tensor) -> list[tf.Tensor]:
+        def turn(index: tf.Tensor, *arrays: tf.TensorArray) -> Any:
+            results = self._step(gauge, [tf.gather(stack, index) for stack in stacks])
+            return index + 1, *(array.write(index, result) for array, result in zip(arrays, results, strict=True))
 
         count = tf.shape(stacks[0])[0]
-        start = 0, tf.TensorArray(tf.float64, count)
-        return tf.while_loop(lambda index, _: index < count, turn, start, parallel_iterations=1)[1].stack()
+        start = 0, tf.TensorArray(tf.float64, count), tf.TensorArray(tf.float32, count)
+        _, *arrays = tf.while_loop(lambda index, *_: index < count, turn, start, parallel_iterations=1)
+        return [array.stack() for array in arrays]
 
-    def _tried_loop(self, stacks: Sequence[np.ndarray]) -> Function | None:
+    def _tried_loop(self, gauge: Gauge | None, stacks: Sequence[np.ndarray]) -> Function | None:
         specs = [tf.TensorSpec([None, *stack.shape[1:]], stack.dtype) for stack in stacks]
-        loop = Function(trace_own(self._steps, specs), pure=False, config=_unoptimised())
+        loop = Function(trace_own(partial(self._steps, gauge), specs), pure=False, config=_unoptimised())
+
+        def singly() -> Any:
+            return zip(*(self._step(gauge, inputs) for inputs in zip(*stacks, strict=True)), strict=True)
+
         before, outcomes = self._read(), []
-        for run in (lambda: loop(*stacks)[0], lambda: [self._step(inputs) for inputs in zip(*stacks, strict=True)]):
-            outcomes.append([np.asarray(value).tobytes() for value in (run(), *self._read())])
+        for run in (partial(loop, *stacks), singly):
+            outcomes.append([np.asarray(value).tobytes() for value in (*run(), *self._read())])
             self._restore(before)
         return loop if outcomes[0] == outcomes[1] else None
 

@@ -1,13 +1,15 @@
 """The `vf` call that a worker is in."""
 
 from collections.abc import Mapping
+from typing import cast
 
 from virtualflow import codec
 from virtualflow.codec import Frozen, Tree
 from virtualflow.errors import FatalError
 from virtualflow.protocol.board_messages import CallState
 from virtualflow.protocol.fingerprint import differences
-from virtualflow.task import Group, Task
+from virtualflow.protocol.journal import CallRecord
+from virtualflow.task import Group, StepFacts, Task, Training
 from virtualflow_api.messages import Progress
 
 
@@ -47,6 +49,11 @@ class Call:
         """The arrays that this worker need not be sent."""
         return {name: each for part in self.task.parts.values() for name, each in getattr(part, "frozen", {}).items()}
 
+    def take_facts(self) -> list[StepFacts]:
+        """With steps that count over all calls."""
+        taken = cast(Training, self.task).take_facts() if self.subject is not None else []
+        return [each._replace(step=self._past.step + each.step) for each in taken] if self._past.step else taken
+
     def begin(self, group: Group) -> None:
         if not self._begun:
             self._begun = True
@@ -63,6 +70,21 @@ class Call:
                 part.load(state.parts[name])
         self.tick = state.tick
         return state
+
+    def finish(self, group: Group, chief: int | None) -> CallRecord:
+        task = self.task
+        result = task.finish(group)
+        self.observe()
+        parts = {name: task.parts[name].save() for name in (task.script_parts if self.subject is None else task.parts)}
+        return CallRecord(
+            fingerprint=self.fingerprint,
+            result=result,
+            progress=self.progress.to_dict(),
+            subject=self.subject,
+            parts=None if self.subject is None else parts,
+            script_parts={name: parts[name] for name in task.script_parts},
+            chief=chief,
+        )
 
     def must_match(self, fingerprint: Mapping[str, str]) -> None:
         if different := differences(self.fingerprint, fingerprint):

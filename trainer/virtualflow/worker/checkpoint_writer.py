@@ -1,6 +1,8 @@
 """Writing checkpoints off the training path."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
 
 from virtualflow import codec
 from virtualflow.checkpoint.archive import LARGE_BYTES
@@ -10,7 +12,10 @@ from virtualflow.codec import Tree
 from virtualflow.protocol.journal import Archived, Journal
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.reporter import Reporter
+from virtualflow_api.audit import Rollback
 from virtualflow_api.messages import CHECKPOINT_FAILED
+
+log = logging.getLogger(__name__)
 
 HUNG_SECONDS = 60
 HUNG_FACTOR = 5
@@ -34,7 +39,7 @@ class CheckpointWriter:
         self._clock = clock
         self._reporter = reporter
         self._upload_output = upload_output
-        self._next: Tree = None
+        self._next: Callable[[], None] | None = None
         self._busy = False
         self._written: tuple[int, int, int] | None = None
         self._last = self._clock.now()
@@ -57,8 +62,22 @@ class CheckpointWriter:
                 )
 
     def submit(self, checkpoint: Tree) -> None:
+        self._start(partial(self._write, checkpoint))
+
+    def retract(self, rollback: Rollback) -> None:
+        """Removes the checkpoints that this makes void, after any that is being written."""
+
+        def discard() -> None:
+            try:
+                self._store.discard([rollback])
+            except Exception as error:
+                log.warning(f"checkpoints that may hold wrong results are left for the next worker to remove: {error}")
+
+        self._start(discard)
+
+    def _start(self, work: Callable[[], None]) -> None:
         with self._changed:
-            self._next, self._busy, self._last = checkpoint, True, self._clock.now()
+            self._next, self._busy, self._last = work, True, self._clock.now()
             self._changed.notify_all()
 
     def flush(self, seconds: float | None = None) -> None:
@@ -79,10 +98,11 @@ class CheckpointWriter:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._next is not None)
-                checkpoint, self._next, began = self._next, None, self._clock.now()
+                work, self._next, began = self._next, None, self._clock.now()
                 self._hung_at = began + max(HUNG_SECONDS, HUNG_FACTOR * self._usual_seconds)
-            self._write(checkpoint)
-            del checkpoint
+            assert work
+            work()
+            del work
             with self._changed:
                 self._busy, self._hung_at = self._next is not None, None
                 self._usual_seconds = self._clock.now() - began

@@ -83,11 +83,15 @@ class ConnectedGroup:
             return self._sum_with_control_words(partials, words, overlap)
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
-        data = codec.to_bytes(self._runner.map(compute, self.nodes))
+        return [result for member in self.share(self._runner.map(compute, self.nodes)) for result in member]
+
+    def share(self, value: Tree) -> list[Tree]:
+        """Returns each member's value."""
+        data = codec.to_bytes(value)
         longest = max(self.poll(len(data)))
         with self._exchanging():
             shared = self._reducer.share(data, longest)
-        return [result for member in shared for result in codec.from_bytes(bytearray(member))]
+        return [codec.from_bytes(bytearray(member)) for member in shared]
 
     def poll(self, number: int) -> list[int]:
         """Returns each member's number, which may have 47 bits."""

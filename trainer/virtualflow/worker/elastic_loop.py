@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from virtualflow.protocol import events
 from virtualflow.protocol.events import WorkerEvent
-from virtualflow.protocol.journal import CallRecord, Journal
+from virtualflow.protocol.journal import Journal
 from virtualflow.protocol.lifecycle import Stage
-from virtualflow.task import Interrupted
+from virtualflow.task import Group, Interrupted
+from virtualflow.worker.auditor import Disagreement
 from virtualflow.worker.call import Call
 from virtualflow.worker.checkpoint_writer import CheckpointWriter
 from virtualflow.worker.clock import Clock
@@ -23,6 +24,8 @@ from virtualflow.worker.resumption import make_checkpoint
 from virtualflow.worker.solo_group import SoloGroup
 from virtualflow.worker.standby import Standby
 from virtualflow.worker.state_machine import StateMachine
+from virtualflow.worker.step_recorder import StepRecorder
+from virtualflow.worker.witness import Witness
 from virtualflow_api.messages import IDLE_DEVICES, Formed, Pace, Remap
 
 log = logging.getLogger(__name__)
@@ -44,6 +47,8 @@ class ElasticLoop:
     writer: CheckpointWriter | None
     history: HistoryFile
     probe: Probe | None
+    witness: Witness
+    recorder: StepRecorder
 
     def __post_init__(self) -> None:
         self._runner = self.formation.framework.runner
@@ -57,6 +62,7 @@ class ElasticLoop:
             Stage.DONATING: self._donate,
             Stage.SAVING: self._save,
             Stage.STANDBY: self._stand_by,
+            Stage.DISPUTING: self._dispute,
         }
 
     def run(self, call: Call) -> None:
@@ -71,6 +77,9 @@ class ElasticLoop:
                 self._group = None
             try:
                 event = self._failing_with(work, call)
+            except Disagreement as found:
+                self.witness.report(call, found)
+                event = events.ResultsDiffered()
             except Interrupted as cause:
                 event = events.CallEnded() if self.journal.has_finished(call.index) else events.GroupBroke(str(cause))
             self.machine.handle(event)
@@ -121,9 +130,12 @@ class ElasticLoop:
         assert group
         call.begin(group)
         if not call.task.done:
+            self.recorder.before_tick(call)
             self._tick(call, group)
             if self.probe:
                 self.probe.after_tick(call, group.size, self.machine)
+        if call.task.done or group.superseded:
+            self.formation.auditor.close(call, group)
         if not call.task.done:
             return events.Ticked(group.superseded)
         self._finish(call, group)
@@ -148,14 +160,23 @@ class ElasticLoop:
         self.standby.follow(call)
         return events.CallEnded() if self.journal.has_finished(call.index) else events.Idle()
 
+    def _dispute(self, call: Call) -> WorkerEvent:
+        self.formation.feed.drop()
+        self.witness.attend(call)
+
     def _tick(self, call: Call, group: FormedGroup) -> None:
         self.reporter.start_timer("busy_seconds")
         steps = call.progress.step
         group.stopwatch.start_tick()
-        with self.formation.feed.recording(call, group, not self.formation.mixed) as recorded:
-            call.task.advance(recorded)
+        feed = self.formation.feed
+
+        def advance(audited: Group) -> None:
+            with feed.recording(call, audited, not self.formation.mixed) as recorded:
+                call.task.advance(recorded)
+
+        self.formation.auditor.tick(call, group, advance)
         ticks = 1
-        if isinstance(recorded, SoloGroup) and not self.probe:
+        if isinstance(group, SoloGroup) and not (self.probe or feed.was_followed):
             with group.stopwatch.timing("compute"):
                 ticks += call.task.stride()
         call.tick += ticks
@@ -173,6 +194,7 @@ class ElasticLoop:
                 self.formation.timing = group.balancer.latest or self.formation.timing
             self._balance(group, progress.step)
         self._last_progress = self.clock.now()
+        self.recorder.after_tick(call, self.is_chief)
         if self.is_chief:
             self.history.note(progress)
             if self.writer and self.writer.due:
@@ -180,21 +202,10 @@ class ElasticLoop:
 
     def _finish(self, call: Call, group: FormedGroup) -> None:
         self.reporter.start_timer(None)
-        result = call.task.finish(group)
-        call.observe()
-        kept = call.task.script_parts if call.subject is None else call.task.parts
-        parts = {name: call.task.parts[name].save() for name in kept}
-        record = CallRecord(
-            fingerprint=call.fingerprint,
-            result=result,
-            progress=call.progress.to_dict(),
-            subject=call.subject,
-            parts=None if call.subject is None else parts,
-            script_parts={name: parts[name] for name in call.task.script_parts},
-            chief=self.machine.life.membership.chief,
-        )
+        record = call.finish(group, self.machine.life.membership.chief)
         if self.probe:
             self.probe.observe(call, call.tick + 1, self.machine.life.worker)
+        self.recorder.after_call(call, self.is_chief)
         call.finished_here = True
         self.journal.append(record)
         if self.is_chief and self.writer and (record.parts or self.writer.due):

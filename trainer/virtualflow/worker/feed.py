@@ -18,7 +18,7 @@ from virtualflow.protocol.board_messages import (
 )
 from virtualflow.protocol.message import Message
 from virtualflow.protocol.state_copy import share_of
-from virtualflow.task import NO_OVERLAP, Group, Overlap, Summands, Total
+from virtualflow.task import NO_OVERLAP, Group, GroupWrapper, Overlap, Summands, Total
 from virtualflow.worker.call import Call
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.framework import Framework
@@ -40,6 +40,8 @@ class Feed:
 
     def __init__(self, worker: int, framework: Framework, clock: Clock) -> None:
         self.on_news: Callable[[], None] = lambda: None
+        self.was_followed = False
+        """In the last tick."""
         self._worker = worker
         self._framework = framework
         self._clock = clock
@@ -62,8 +64,9 @@ class Feed:
         self._call = call.index if can_be_followed else None
         if self._waiting or self._places:
             self._prepare(call)
+        self.was_followed = bool(self._places)
         try:
-            yield _Recorded(group, call.tick, self._note, self._framework) if self._places else group
+            yield _Recorded(group, call.tick, self._note, self._framework) if self.was_followed else group
         except BaseException:
             self.drop()
             raise
@@ -150,13 +153,12 @@ class Feed:
         self._snapshot = self._snapshot if self._copying else None
 
 
-class _Recorded:
+class _Recorded(GroupWrapper):
     """A group whose exchanges' results are also given to `note`."""
 
     def __init__(self, group: Group, tick: int, note: Callable[[Exchanged], None], framework: Framework) -> None:
-        self.size, self.rank, self.chief_rank = group.size, group.rank, group.chief_rank
-        self.releases_differ, self.nodes = group.releases_differ, group.nodes
-        self._group, self._tick, self._note, self._runner = group, tick, note, framework.runner
+        super().__init__(group)
+        self._tick, self._note, self._runner = tick, note, framework.runner
         self._count = 0
 
     def sum(

@@ -197,7 +197,7 @@ class Follower:
             if until_named and life.has_news and not has_begun:
                 raise _Named
             # A donor still answers for the ticks that it has run, but runs no more.
-            if life.abandoned or any(
+            if life.must_stop or any(
                 s not in (life.newest.peers if life.has_news else life.newest.members) for s in sources
             ):
                 raise Interrupted("a member that it followed has left")
@@ -227,7 +227,7 @@ class _Replay:
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         result = self._next()
-        if result.words is None or list(words) not in result.words:
+        if result.words is None or all(list(words) != said[: len(words)] for said in result.words):
             raise Interrupted("it would have told the group something that no member did")
         return Total(self._runner.from_tree(result.value), result.words)
 

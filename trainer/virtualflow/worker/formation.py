@@ -17,6 +17,7 @@ from virtualflow.protocol.fingerprint import differing_numerics
 from virtualflow.protocol.journal import Journal
 from virtualflow.protocol.state_copy import plan_state_copy
 from virtualflow.task import Interrupted
+from virtualflow.worker.auditor import Auditor
 from virtualflow.worker.call import Call
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.connected_group import ConnectedGroup
@@ -47,6 +48,7 @@ class Formation:
     reporter: Reporter
     feed: Feed
     follower: Follower
+    auditor: Auditor
 
     def __post_init__(self) -> None:
         self.mixed = False
@@ -75,6 +77,8 @@ class Formation:
         self.feed.drop(membership.member_ids)
         members = {member: hellos[member] for member in membership.member_ids}
         self._note_numerics([hello.numerics for hello in members.values()])
+        if not group:
+            self.auditor.enter(call, members)
         return group or self._connect(call, membership, members), state
 
     def donate(self, call: Call, membership: Membership) -> None:
@@ -111,6 +115,7 @@ class Formation:
             numerics=self.framework.numerics(),
             summary=self.journal.summary(),
             timing=list(self.timing[1]) if self.timing and self.timing[0] == call.fingerprint else None,
+            audit=self.auditor.terms,
             **self.framework.connector.greeting(),
         )
         self.peers.withdraw_posts()

@@ -40,6 +40,17 @@ class NodeRunner(Protocol):
 
     def from_tree(self, tree: Tree) -> Summands: ...
 
+    def gpus(self) -> Sequence[str | None]:
+        """The UUID of each device that runs virtual nodes by itself, or None for one that is no GPU."""
+
+    def device_of(self, node: int, nodes: range) -> int:
+        """Which of those runs this one of the nodes."""
+
+    def on_device(self, device: int, work: Callable[[], T]) -> T: ...
+
+    def is_finite(self, sums: Summands) -> bool:
+        """At little cost, so it may look only at the part that holds the loss."""
+
     def idleness(self, nodes: range) -> str | None:
         """A warning, if these nodes leave devices idle."""
 
@@ -104,3 +115,5 @@ class Framework:
     """A newcomer copies a state of this size while the group trains on. For a smaller one, the group pauses."""
     allocate: Callable[[int], memoryview] = lambda size: memoryview(bytearray(size))
     """Gives so many bytes of host memory, into which a peer's answer is received."""
+    likeness: Callable[[], str] = lambda: ""
+    """What else must be equal besides `numerics`, for workers to get the same bits from the same files."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from virtualflow.checkpoint.archive import Archive
@@ -58,19 +59,25 @@ class Resumption:
         """Reads the newest checkpoint, unless it has already. With none, proves that one can be written."""
         if not self._store:
             return
+        self._store.discard(self._store.storage.rollbacks)
         if origin := self._store.origin():
             folder = origin / "checkpoints"
-            if self._source != (source := (folder.url, checkpoint_names(folder))):
-                self._checkpoint = read_newest(folder, lambda text: self._reporter.warn("CheckpointDamaged", text))
-                self._source, self._origin = source, origin
-                # Its records name their files themselves, which may be in another job's archive.
-                page = JournalPage.model_validate(self._checkpoint["journal"] | {"archived": {}})
-                self._records = page.records
-                self._journal.merge_summary(page)
+            void = self._store.is_void if origin.url == self._store.folder.url else None
+            names = checkpoint_names(folder, void)
+            if self._source != (source := (folder.url, names)):
+                self.take(read_newest(folder, partial(self._reporter.warn, "CheckpointDamaged"), is_void=void), origin)
+                self._source = source
                 log.info(f"resuming from step {self._checkpoint['step']}, from a checkpoint in {folder.url}")
         if not self._tried and not (origin and origin.url == self._store.folder.url):
             self._store.try_writing()
             self._tried = True
+
+    def take(self, checkpoint: Tree, origin: Folder) -> None:
+        self._checkpoint, self._origin = checkpoint, origin
+        # Its records name their files themselves, which may be in another job's archive.
+        page = JournalPage.model_validate(checkpoint["journal"] | {"archived": {}})
+        self._records = page.records
+        self._journal.merge_summary(page)
 
     def resume(self, call: Call) -> SavedCall | None:
         """Returns the state of this call, if it was under way. If it was finished, puts its record in the journal."""
@@ -101,6 +108,20 @@ class Resumption:
                 self._adopt(record).model_copy(update={"fingerprint": call.fingerprint, "chief": None})
             )
         return None
+
+    def pass_call(self, call: Call) -> Tree:
+        """Returns the result of a call in the journal. Unless it ended here, its final state is loaded."""
+        record = self._journal.records[call.index]
+        if not call.finished_here:
+            call.must_match(record.fingerprint)
+            call.load(CallState(tick=0, parts=record.script_parts | (self._value(record, "parts") or {})))
+        return self._value(record, "result")
+
+    def _value(self, record: CallRecord, field: str) -> Tree:
+        if field not in record.archived:
+            return getattr(record, field)
+        assert self._store
+        return self._patiently(partial(self._store.archive.get, record.archived[field]))
 
     def note_end(self, call: Call) -> None:
         if self._taken_up == (call.index, call.progress.step):
@@ -140,11 +161,11 @@ class Resumption:
 
     def _compare(self, call: Call, fingerprint: Mapping[str, str]) -> bool:
         """Returns whether they differ, if that is allowed."""
-        assert self._store and self._source
+        assert self._store and self._origin
         different = differences(call.fingerprint, fingerprint)
         if different and self._store.storage.resume != "Always":
             raise FatalError(
-                f"This run differs from the checkpoint in {self._source[0]} in: {different}. Use another "
+                f"This run differs from the checkpoint in {self._origin.url}/checkpoints in: {different}. Use another "
                 "job name or checkpoint.name (locally, another --dir), or set checkpoint.resume (--resume) to Always "
                 "to carry on from it, or to Never to start afresh.",
                 reason="CheckpointMismatch",

@@ -11,12 +11,12 @@ from virtualflow.checkpoint.store import Store
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError, printable
 from virtualflow.protocol import events
-from virtualflow.protocol.board_messages import CallState
 from virtualflow.protocol.catching_up import Chase, group_should_wait
 from virtualflow.protocol.chief import ChiefDuty
-from virtualflow.protocol.journal import CallRecord, Journal
+from virtualflow.protocol.journal import Journal
 from virtualflow.protocol.lifecycle import Lifecycle, Stage
 from virtualflow.task import Task
+from virtualflow.worker.auditor import Auditor
 from virtualflow.worker.call import Call
 from virtualflow.worker.checkpoint_writer import CheckpointWriter
 from virtualflow.worker.elastic_loop import ElasticLoop
@@ -35,13 +35,15 @@ from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.resumption import Resumption, make_checkpoint
 from virtualflow.worker.standby import Standby
 from virtualflow.worker.state_machine import StateMachine
+from virtualflow.worker.step_recorder import StepRecorder
 from virtualflow.worker.subjects import Subjects
+from virtualflow.worker.witness import Witness
+from virtualflow_api.bounds import MAX_NAME
 from virtualflow_api.messages import (
     CATCHING_UP,
     CHECKPOINT_FAILED,
     CONFIG_VARIABLE,
     KEY_VARIABLE,
-    MAX_NAME,
     MAX_TEXT,
     OUTPUT_NOT_STORED,
     TOKEN_VARIABLE,
@@ -67,6 +69,7 @@ _ACTIVITIES = {
     Stage.FORMING: "is waiting for the rest of its group",
     Stage.TRAINING: "is in a step",
     Stage.SAVING: "is writing a checkpoint",
+    Stage.DISPUTING: "is in an audit's hearing",
     Stage.ENDING: "is storing its files",
 }
 
@@ -105,7 +108,9 @@ class ElasticWorker:
         reporter = self.reporter
         reporter.update(devices=framework.devices[:MAX_NAME])
         self._framework = framework
-        self._store = store = self._patiently(partial(Store, config.storage, config.id)) if config.storage else None
+        auditor = Auditor(config, framework, journal, reporter)
+        store = self._patiently(partial(Store, config.storage, config.id, auditor.pins)) if config.storage else None
+        self._recorder = recorder = StepRecorder(config, store, framework.numerics, clock)
         self._output = output = OutputKeeper(store, journal, reporter)
         self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output.upload) if store else None
         self._resumption = resumption = Resumption(store, journal, reporter, self._patiently)
@@ -115,12 +120,14 @@ class ElasticWorker:
         )
         self._standby = standby = Standby(clock, machine, peers, journal)
         follower = Follower(framework, clock, machine, peers, reporter)
+        nodes = config.virtual_nodes
         formation = Formation(
-            config.virtual_nodes, framework, clock, machine, peers, journal, resumption, reporter, feed, follower
+            nodes, framework, clock, machine, peers, journal, resumption, reporter, feed, follower, auditor
         )
+        witness = Witness(nodes, framework.runner, auditor, clock, machine, peers, reporter, writer)
         history = HistoryFile(config.history, config.id)
         self._loop = ElasticLoop(
-            clock, machine, formation, standby, peers, journal, reporter, writer, history, self.probe
+            clock, machine, formation, standby, peers, journal, reporter, writer, history, self.probe, witness, recorder
         )
         self.host.process.listen(lambda: machine.handle(events.Terminated()), self._on_script_end)
         self.host.open_agent(self)
@@ -145,13 +152,10 @@ class ElasticWorker:
         if not journal.has_finished(index):
             self._take_part(call, survey, bookmark)
             self._resumption.note_end(call)
-        record = journal.records[index]
-        if not call.finished_here:
-            call.must_match(record.fingerprint)
-            call.load(CallState(tick=0, parts=record.script_parts | (self._value(record, "parts") or {})))
+        result = self._resumption.pass_call(call)
         self._calls += 1
         self.reporter.note_progress()
-        return self._value(record, "result")
+        return result
 
     def is_done_with(self, model: object) -> bool:
         """Whether the job is past the next call, and past the script's last use of this model."""
@@ -187,6 +191,7 @@ class ElasticWorker:
             self._writer.warn_if_hung()
         report = self.reporter.report(after, seconds)
         report.seen, report.pace, report.progress = self.machine.life.newest.number, self._loop.pace(), self.progress
+        report.spikes = self._recorder.spikes
         report.activity = self._activity() if report.idle_seconds else ""
         return report
 
@@ -204,6 +209,9 @@ class ElasticWorker:
             self._loop.run(call)
             if self.machine.life.stage == Stage.EXITING:
                 self._leave()
+        except Exception:
+            self._recorder.flush()  # The steps before an error are those that one would want to replay.
+            raise
         finally:
             self._peers.call = None
             self._peers.withdraw_posts()
@@ -233,12 +241,6 @@ class ElasticWorker:
             self.reporter.warn(CATCHING_UP, message)
         if waits:
             self.machine.handle(events.FellBehind())
-
-    def _value(self, record: CallRecord, field: str) -> Tree:
-        if field not in record.archived:
-            return getattr(record, field)
-        assert self._store
-        return self._patiently(partial(self._store.archive.get, record.archived[field]))
 
     def _activity(self) -> str:
         stage, line = self.machine.life.stage, self.host.process.script_line()
@@ -284,10 +286,12 @@ class ElasticWorker:
     def _leave(self) -> NoReturn:
         if self._writer:
             self._writer.flush(FLUSH_SECONDS)
+        self._recorder.flush()
         self.host.process.exit(Outcome(verdict=Verdict.LEFT))
 
     def _on_script_end(self, exit_code: object) -> None:
         process, journal = self.host.process, self._journal
+        self._recorder.flush()
         if failure := self.machine.life.failure:
             process.record(outcome_of(failure))
             return
@@ -304,7 +308,7 @@ class ElasticWorker:
             self._hold_final_state()
         if (writer := self._writer) and journal.records:
             self._insist(lambda: writer.ensure(make_checkpoint(journal)), CHECKPOINT_FAILED, writer)
-        process.record(Outcome(verdict=Verdict.COMPLETED, progress=journal.progress))
+        process.record(Outcome(verdict=Verdict.COMPLETED, progress=journal.progress, spikes=self._recorder.spikes))
 
     def _insist(self, write: Callable[[], bool], reason: str, writer: CheckpointWriter | OutputKeeper) -> None:
         """A job whose last files are not stored has not succeeded. As a crash, this leaves them to another worker."""

@@ -1,0 +1,120 @@
+"""`virtualflow diff`."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+
+from virtualflow.checkpoint.steps import Block, StepNote, differ, other_data, other_variables
+from virtualflow.errors import FatalError
+from virtualflow.protocol.fingerprint import differences
+from virtualflow_cli.formatting import printable
+from virtualflow_cli.stored_run import StoredRun, find_run
+from virtualflow_operator.local.folder import LocalError
+
+MAX_NAMED = 6
+SIDES = "in A", "in B"
+
+
+def main(arguments: Namespace) -> int:
+    runs = find_run(arguments.a), find_run(arguments.b)
+    try:
+        has_records = all(run.steps.numbers() for run in runs)
+        same, lines = _compare_records(*runs) if has_records else _compare_ends(*runs)
+    except FatalError as error:
+        raise LocalError(str(error)) from None
+    print(printable("\n".join(lines)))
+    return int(not same)
+
+
+def _compare_records(a: StoredRun, b: StoredRun) -> tuple[bool, list[str]]:
+    equal = compared = 0
+    """The last step that was the same, and how many were."""
+    for number in sorted(set(a.steps.numbers()) & set(b.steps.numbers())):
+        one, other = a.steps.read(number), b.steps.read(number)
+        edges = _edges_that_differ(one, other)
+        for step in sorted(one.facts.keys() & other.facts.keys() | edges.keys()):
+            if step in edges or differ(one.facts[step], other.facts[step]):
+                return False, list(_parting(step, equal, one, other, edges.get(step)))
+            equal, compared = step, compared + 1
+    ends = [
+        max((s for number in run.steps.numbers()[-2:] for s in run.steps.read(number).facts), default=0)
+        for run in (a, b)
+    ]
+    if not compared:
+        return _compare_ends(a, b)
+    gaps = f" {equal - compared} earlier step(s) are not in both records." if compared < equal else ""
+    if ends[0] != ends[1]:
+        return False, [f"The runs are the same up to step {equal}. A has {ends[0]} step(s), and B {ends[1]}.{gaps}"]
+    return True, [f"The runs are the same, in all {equal} step(s).{gaps}"]
+
+
+def _edges_that_differ(one: Block, other: Block) -> dict[int, tuple[StepNote, StepNote]]:
+    """At the start and the end of a call, all variables are compared whole. The end of one comes first."""
+    theirs = {(note.step, note.call, note.ends_call): note for note in other.notes if note.variables}
+    edges: dict[int, tuple[StepNote, StepNote]] = {}
+    for note in (note for note in one.notes if note.variables):
+        their = theirs.get((note.step, note.call, note.ends_call))
+        if their and _differing(note.variables, their.variables):
+            edges.setdefault(note.step, (note, their))
+    return edges
+
+
+def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    """By their places, since Keras numbers the names that it makes up."""
+    if len(ours) == len(theirs):
+        return [name for (name, value), their in zip(ours.items(), theirs.values(), strict=True) if value != their]
+    return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+
+
+def _parting(step: int, equal: int, one: Block, other: Block, edge: tuple[StepNote, StepNote] | None) -> Iterator[str]:
+    notes = edge or (one.note_at(step), other.note_at(step))
+    ours, theirs = one.facts.get(step), other.facts.get(step)
+    causes = []
+    if edge and edge[0].ends_call:
+        yield f"The runs part at the end of vf call {edge[0].call + 1}, after step {step - 1}."
+        ours = theirs = None
+    elif equal == step - 1:
+        yield f"The runs part at step {step}."
+    else:
+        yield f"The runs part between steps {equal + 1} and {step}. Those before the last are not in both records."
+    if ours and theirs and other_data(ours, theirs):
+        causes.append("data: the batches differ.")
+    if notes[0] and notes[1]:
+        if edge:
+            names, count = _differing(notes[0].variables, notes[1].variables), f"{len(notes[0].variables)} variables"
+        else:
+            places = other_variables(ours, theirs) if ours and theirs else []
+            names = [name for place, name in enumerate(notes[0].watched) if place in places]
+            count = f"{len(notes[0].watched)} watched variables"
+        if names:
+            shown = ", ".join(names[:MAX_NAMED]) + ", ..." * (len(names) > MAX_NAMED)
+            causes.append(
+                f"variables: {len(names)} of {count} differ {'before the step' if ours else 'there'}: {shown}."
+            )
+        causes += _settings(notes[0].fingerprint, notes[1].fingerprint, notes[0].numerics, notes[1].numerics)
+    yield from (f"  {cause}" for cause in causes)
+    if not causes:
+        yield "  Only the gradients differ. Replay the step on each, to see whether one was computed wrongly."
+    if ours and theirs:
+        for side, facts in zip(SIDES, (ours, theirs), strict=True):
+            yield f"Step {step} {side}: loss {facts.loss:.9g}, gradient norm {facts.gradient_norm:.9g}"
+
+
+def _settings(*pairs: Mapping[str, str]) -> list[str]:
+    found = {"settings": differences(pairs[0], pairs[1], SIDES), "numerics": differences(pairs[2], pairs[3], SIDES)}
+    return [f"{name}: {text}." for name, text in found.items() if text]
+
+
+def _compare_ends(*runs: StoredRun) -> tuple[bool, list[str]]:
+    """Release 0.2.0 kept no record of steps."""
+    journals = [next((tree["journal"] for _, tree in run.checkpoints()), None) for run in runs]
+    for run, journal in zip(runs, journals, strict=True):
+        if not (journal and journal["records"]):
+            raise LocalError(f"The runs' records have no step in common, and {run.folder.url} has finished no call.")
+    one, other = (journal["records"][-1] for journal in journals if journal)
+    if all(one["progress"].get(name) == other["progress"].get(name) for name in ("digest", "step")):
+        return True, [
+            f"The runs have the same weights after step {one['progress']['step']}. Their steps are not recorded."
+        ]
+    numerics = [(journal["numerics"] or [{}])[-1] for journal in journals if journal]
+    causes = _settings(one["fingerprint"], other["fingerprint"], *numerics)
+    return False, ["The runs end differently, but their steps are not recorded.", *(f"  {cause}" for cause in causes)]

@@ -1,0 +1,102 @@
+"""`virtualflow replay`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from virtualflow.errors import FatalError
+from virtualflow.protocol.dissection import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
+from virtualflow_api.job import trainer_container
+from virtualflow_cli.formatting import printable
+from virtualflow_cli.replay import account
+from virtualflow_cli.run import job_of_command
+from virtualflow_cli.stored_run import StoredRun, find_run
+from virtualflow_operator.local.folder import LocalError
+from virtualflow_operator.local.launch import launch_settings
+
+UNEXPLAINED = 1
+
+
+def main(arguments: Namespace) -> int:
+    if arguments.step < 1:
+        raise LocalError(f"--step is {arguments.step}. Steps count from 1.")
+    run = find_run(arguments.source)
+    if not (arguments.command or run.job):
+        raise LocalError(f"{arguments.source} does not say how to run the script. Add that: -- python train.py")
+    with tempfile.TemporaryDirectory(prefix="virtualflow-replay-") as scratch:
+        try:
+            request = _request(run, arguments, Path(scratch))
+        except FatalError as error:
+            raise LocalError(str(error)) from None
+        findings = _replay(run, arguments.command, request)
+    if arguments.json:
+        print(json.dumps(account.as_json(request.step, findings), indent=2))
+    lines = account.verdict(findings.check) if arguments.json else account.describe(request.step, findings)
+    saved = [f"Saved batch.npz and before.weights.h5 in {arguments.save}."] if arguments.save else []
+    print(printable("\n".join([*lines, *saved])), file=sys.stderr if arguments.json else sys.stdout)
+    return UNEXPLAINED if findings.check.first_other_step and not findings.check.other_numerics else 0
+
+
+def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayRequest:
+    checkpoints, numbers, step = list(run.checkpoints()), run.steps.numbers(), arguments.step
+    last = run.steps.read(numbers[-1]) if numbers else None
+    known = [
+        run.job.status.step if run.job else 0,
+        *(tree["step"] for _, tree in checkpoints),
+        *(last.facts if last else ()),
+    ]
+    # The step after the last is the one at which a job has crashed.
+    if step > max(known) + 1:
+        raise LocalError(f"--step is {step}, but the job has taken {max(known)} step(s).")
+    if run.job:
+        nodes, batch_size = run.job.spec.virtual_nodes, run.job.spec.global_batch_size
+    else:
+        records = [call for _, tree in checkpoints for call in (tree, *tree["journal"]["records"])]
+        prints = [note.fingerprint for note in (last.notes if last else ())] + [
+            r.get("fingerprint", {}) for r in records
+        ]
+        if not (nodes := next((int(each["virtual nodes"]) for each in prints if "virtual nodes" in each), 0)):
+            raise LocalError(f"Nothing in {run.folder.url} is whole enough to say how many virtual nodes the job had.")
+        batch_size = last.notes[-1].global_batch_size if last and last.notes else None
+    if arguments.save:
+        arguments.save.mkdir(parents=True, exist_ok=True)
+    name, start = next(((name, tree["step"]) for name, tree in checkpoints if tree["step"] < step), (None, 0))
+    print(f"Replaying from {f'the checkpoint at step {start}' if name else 'the start'}.", file=sys.stderr, flush=True)
+    return ReplayRequest(
+        step=step,
+        storage=run.folder.url,
+        checkpoint=name,
+        virtual_nodes=nodes,
+        global_batch_size=batch_size,
+        scratch=scratch,
+        save_in=arguments.save and arguments.save.absolute(),
+    )
+
+
+def _replay(run: StoredRun, command: list[str], request: ReplayRequest) -> Findings:
+    container = trainer_container(run.job.spec.template) if run.job else {}
+    directory = None if command else container.get("workingDir") or _started_in(run)
+    if command:
+        container = {"env": container.get("env")} | trainer_container(job_of_command(command, Path()).spec.template)
+    words, environment = launch_settings(container)
+    environment[REPLAY_VARIABLE] = request.model_dump_json()
+    code = subprocess.run(words, cwd=directory, env=environment, stdout=sys.stderr, stdin=subprocess.DEVNULL).returncode
+    if (request.scratch / FINDINGS).exists():
+        return Findings.model_validate_json((request.scratch / FINDINGS).read_bytes())
+    if code:
+        raise LocalError(f"The script failed, with exit code {code}, before it had run step {request.step}.")
+    if not (request.scratch / STEPS_TAKEN).exists():
+        raise LocalError("The command ended without calling vf.init().")
+    raise LocalError(
+        f"--step is {request.step}, but the script ends after {(request.scratch / STEPS_TAKEN).read_text()} step(s)."
+    )
+
+
+def _started_in(run: StoredRun) -> str | None:
+    noted = run.local and run.local.working_directory
+    path = os.fsdecode(noted.read_bytes()) if noted and noted.exists() else ""
+    return path if os.path.isdir(path) else None

@@ -1,0 +1,55 @@
+"""Finding a job's checkpoints and its record of steps, from whatever folder or URL a user gives."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from virtualflow.checkpoint import format
+from virtualflow.checkpoint.folder import Folder
+from virtualflow.checkpoint.steps import StepFiles
+from virtualflow.checkpoint.store import checkpoint_names, is_void, newest_jobs_first
+from virtualflow.codec import Tree
+from virtualflow_api.job import Job
+from virtualflow_operator.control.storage import storage_under
+from virtualflow_operator.local.folder import JobFolder, LocalError
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Folder
+    local: JobFolder | None
+    job: Job | None
+
+    @property
+    def steps(self) -> StepFiles:
+        return StepFiles(self.folder)
+
+    def checkpoints(self) -> Iterator[tuple[str, Tree]]:
+        """The name and the outline of each that can be read, newest first."""
+        folder, audit = self.folder / "checkpoints", self.job and self.job.status.ledger.audit
+        for name in checkpoint_names(folder, lambda name: is_void(name, audit.rollbacks if audit else [])):
+            with contextlib.suppress(FileNotFoundError, format.Corrupt):
+                with folder.open(name) as file:
+                    outline = format.read_outline(file)
+                yield name, outline
+
+
+def find_run(source: str) -> StoredRun:
+    if "://" not in source and (local := JobFolder(Path(source))).job_path.exists():
+        job = local.read()
+        uri = job.spec.checkpoint and job.spec.checkpoint.uri
+        is_here = not uri or local.checkpoints.is_dir() or local.steps.is_dir() or uri == str(local.path)
+        return StoredRun(Folder(str(local.path) if is_here or not uri else storage_under(uri, job).folder), local, job)
+    try:
+        top = Folder(source if "://" in source else str(Path(source).absolute()))
+        above = [Folder(top.url.rpartition("/")[0])] if top.url.endswith("/checkpoints") else []
+        for folder in (top, *above, *(top / name for name in newest_jobs_first(top))):
+            if checkpoint_names(folder / "checkpoints") or StepFiles(folder).numbers():
+                return StoredRun(folder, None, None)
+    except (ValueError, ImportError) as error:
+        raise LocalError(f"{source} cannot be read: {error}") from None
+    raise LocalError(
+        f"There are no checkpoints and no record of steps in {source}. Give the folder that `virtualflow run --dir` "
+        "got, or for a job on a cluster its storage: <location>/<namespace>/<name>."
+    )

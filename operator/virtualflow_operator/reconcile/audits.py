@@ -1,0 +1,204 @@
+"""After an audit has found results that differ: a hearing, and a new start from a state that can be trusted.
+
+No worker can go back in its script or its data, so all are replaced, and the new ones resume from a checkpoint.
+"""
+
+from datetime import timedelta
+
+from virtualflow_api.audit import AuditResult, Dispute, Hearing, Position, Rollback
+from virtualflow_api.messages import Membership
+from virtualflow_api.status import MAX_WRONG_WORKERS, AuditLedger, Change, OpenDispute, WrongWorker
+from virtualflow_operator.reconcile import history, placement, staffing
+from virtualflow_operator.reconcile.failures import START_SECONDS, Failure
+from virtualflow_operator.reconcile.round import Round, is_leaving, report_of, without
+from virtualflow_operator.reconcile.verdicts import Culprit, culprits
+from virtualflow_operator.reconcile.view import Worker
+
+MISMATCH = "AuditMismatch"
+WRONG_WORKER = "WrongWorker"
+MAX_REPEATS = 3
+MAX_ROLLBACKS = 16
+MAX_NODES = 1024
+_START = [0, 0, 0]
+
+
+def watch(round: Round) -> OpenDispute | None:
+    """Returns the dispute that holds the job up."""
+    if not (round.spec.audit or round.ledger.audit):
+        return None
+    ledger = round.ledger.audit = round.ledger.audit or AuditLedger()
+    holders = round.members + round.donors
+    for worker in holders:
+        has_room = worker.node in ledger.first_positions or len(ledger.first_positions) < MAX_NODES
+        if worker.node and has_room and (since := report_of(worker).since):
+            ledger.first_positions[worker.node] = min(since, ledger.first_positions.get(worker.node, since))
+    reported = {worker.id: dispute for worker in holders if (dispute := report_of(worker).dispute)}
+    if reported and not ledger.open:
+        ledger.open = _open(round, reported)
+    return ledger.open
+
+
+def _open(round: Round, reported: dict[int, Dispute]) -> OpenDispute:
+    dispute = next(iter(reported.values()))
+    suspects = [suspect.worker for suspect in dispute.suspects]
+    members = suspects if dispute.third is None else [*suspects, dispute.third]
+    source = next((worker for worker in reversed(members) if worker in reported), min(reported))
+    nodes = {worker.id: worker.node for worker in round.workers.values() if worker.id in suspects and worker.node}
+    opened = OpenDispute(dispute=dispute, hearing=Hearing(source=source, members=members), since=round.now, nodes=nodes)
+    third = (
+        "A third is started to decide." if dispute.third is None else f"{round.job.worker_name(dispute.third)} decides."
+    )
+    round.warn(MISMATCH, "ResultsDiffer", f"{_facts(round, opened)} {third}")
+    round.ledger.stand_in = None
+    return opened
+
+
+def settle(round: Round, case: OpenDispute) -> Failure | None:
+    """Returns what fails the job."""
+    dispute, suspects = case.dispute, round.among(suspect.worker for suspect in case.dispute.suspects)
+    third = _choose_third(round, case)
+    testimonies = {worker.id: said for worker in suspects if (said := report_of(worker).testimony)}
+    deciding = third and report_of(third).testimony
+    has_source = any(not round.vanished(worker) for worker in round.among([case.hearing.source]))
+    if deciding and deciding.kind != dispute.kind:
+        return _stop(round, case, "NoThirdWorker", "The third worker's hardware or versions give other bits anyway.")
+    if deciding:
+        is_heard = len(testimonies) == len(suspects) or not has_source
+        if is_heard or round.has_passed(case.since + timedelta(seconds=round.spec.step_deadline_seconds)):
+            return _conclude(round, case, culprits(dispute, testimonies, deciding))
+    elif not has_source:
+        _go_on_undecided(round, case, "A worker was lost before a third could decide.")
+    elif cause := _lack_of_third(round, case, third):
+        return _stop(round, case, "NoThirdWorker", f"No third worker could be had to decide between them: {cause}")
+    elif not third and round.job.status.ledger.audit != round.ledger.audit:
+        round.decision.wake_in(0)  # A pod is made from the stored status.
+    elif not third:
+        staffing.add_one(round, placement.placement_of(round, (suspects or round.members + round.donors)[0]))
+    return None
+
+
+def _choose_third(round: Round, case: OpenDispute) -> Worker | None:
+    """Retires all other workers outside the group, since each would fetch the state."""
+    members = round.among([] if case.dispute.third is None else [case.dispute.third])
+    groups = {worker.group for worker in round.among(case.hearing.members)}
+    newcomers = [w for w in round.newcomers if w.group in groups and not (report_of(w).formed or is_leaving(w))]
+    chosen = (members or sorted(newcomers, key=staffing.promise))[:1]
+    for worker in without(round.newcomers, chosen):
+        round.retire(worker)
+    return next(iter(chosen), None)
+
+
+def _lack_of_third(round: Round, case: OpenDispute, third: Worker | None) -> str | None:
+    seconds = round.spec.schedule_timeout_seconds
+    if third:
+        cause = third.obstacle.message if third.obstacle and third.unplaced else None
+    else:
+        is_full = round.share and round.share.room == 0
+        cause = round.refusal.message if round.refusal else "The pool has no room." if is_full else None
+    if cause and round.has_passed(case.since + timedelta(seconds=seconds)):
+        return f"none had a node after scheduleTimeoutSeconds ({seconds}). {cause}"
+    seconds += START_SECONDS + round.spec.step_deadline_seconds
+    return (
+        f"none gave a result within {seconds} s." if round.has_passed(case.since + timedelta(seconds=seconds)) else None
+    )
+
+
+def _conclude(round: Round, case: OpenDispute, found: list[Culprit]) -> Failure | None:
+    ledger, step = round.ledger.audit, case.dispute.step
+    assert ledger
+    if len(found) > 1:
+        cause = "A third got yet another result. Either the script is not deterministic, or several devices are faulty."
+        return _stop(round, case, "ResultsNotRepeatable", f"{cause} Try it with `virtualflow check`.")
+    steps = round.spec.audit.every_steps if round.spec.audit else 0
+    ledger.repeats = ledger.repeats + 1 if step <= ledger.last_step + 2 * steps else 1
+    ledger.last_step = step
+    if ledger.repeats > MAX_REPEATS:
+        cause = f"That has happened {ledger.repeats} times in a row, each time with new workers."
+        hint = "Look for code that depends on the worker, such as a callback that changes weights only on the chief."
+        return _stop(round, case, "ResultsNotRepeatable", f"{cause} {hint}")
+    if found:
+        _drop(round, case, found[0])
+    else:
+        _go_on_undecided(round, case, "Neither was wrong again, so a third could not tell which one had been.")
+    return None
+
+
+def _drop(round: Round, case: OpenDispute, culprit: Culprit) -> None:
+    dispute, worker = case.dispute, culprit.result.worker
+    wrong = WrongWorker(
+        name=round.job.worker_name(worker), node=case.nodes.get(worker), gpu=culprit.gpu, step=dispute.step
+    )
+    round.status.wrong_workers = [*(round.status.wrong_workers or []), wrong][-MAX_WRONG_WORKERS:]
+    if culprit.lasts or culprit.result.fully_checked:
+        position, back = dispute.passed, "the last checkpoint before the last audit that it passed"
+    else:
+        position = min(dispute.passed, _untouched(round, case, culprit.result))
+        back = "before that worker's part in it, since a fault that comes and goes can pass audits"
+    message = f"{_named(round, case, worker, culprit.gpu)} computed wrongly at step {dispute.step}."
+    round.set_condition(WRONG_WORKER, True, "Dropped", message := f"{message} The job goes back to {back}.")
+    round.event(WRONG_WORKER, message, warning=True)
+    round.clear_condition(MISMATCH, "Decided")
+    _start_anew(round, case, position, message)
+
+
+def _go_on_undecided(round: Round, case: OpenDispute, cause: str) -> None:
+    message = f"{_facts(round, case)} {cause} The job goes back to before either's part in it, with new workers."
+    round.warn(MISMATCH, "Undecided", message)
+    _start_anew(round, case, _before_both(round, case), message)
+
+
+def _stop(round: Round, case: OpenDispute, reason: str, cause: str) -> Failure:
+    message = f"{_facts(round, case)} {cause} Checkpoints from after the last audit that passed are removed."
+    round.set_condition(MISMATCH, True, "Undecided", _facts(round, case))
+    _make_void(round, case, _before_both(round, case), message)
+    return Failure(reason, message)
+
+
+def _start_anew(round: Round, case: OpenDispute, position: Position, message: str) -> None:
+    status, ledger = round.status, round.ledger
+    _make_void(round, case, position, message)
+    for worker in round.active:
+        round.retire(worker)
+    number = status.membership.number
+    status.membership = Membership(number=number + 1, interrupts=number)
+    ledger.change = Change(reason="RolledBack", since=case.since, workers=status.replicas)
+    ledger.furthest_step = ledger.failure_step = ledger.spike_step = 0
+    round.decision.wake_in(0)
+
+
+def _make_void(round: Round, case: OpenDispute, position: Position, message: str) -> None:
+    ledger = round.ledger.audit
+    assert ledger
+    earlier = [rollback for rollback in ledger.rollbacks if rollback.position < position]
+    ledger.rollbacks = [*earlier, Rollback(position=position, first_worker=round.ledger.next_worker)][-MAX_ROLLBACKS:]
+    ledger.open = round.status.checkpoint_step = round.status.checkpoint_time = None
+    history.mark(round, "audit", message, case.dispute.step)
+
+
+def _before_both(round: Round, case: OpenDispute) -> Position:
+    return min(case.dispute.passed, *(_untouched(round, case, suspect) for suspect in case.dispute.suspects))
+
+
+def _untouched(round: Round, case: OpenDispute, suspect: AuditResult) -> Position:
+    """An earlier worker of the job may have run on the same hardware."""
+    node, ledger = case.nodes.get(suspect.worker), round.ledger.audit
+    if suspect.fully_checked or not (node and ledger):
+        return suspect.since
+    unknown = _START if len(ledger.first_positions) >= MAX_NODES else suspect.since
+    return min(suspect.since, ledger.first_positions.get(node, unknown))
+
+
+def _facts(round: Round, case: OpenDispute) -> str:
+    dispute = case.dispute
+    one, other = (_named(round, case, suspect.worker, suspect.gpu) for suspect in dispute.suspects)
+    what = {
+        "node": f"got different bits for virtual node {dispute.virtual_node}",
+        "state": "held different weights or optimizer state",
+        "sample": "got different bits for the same examples",
+    }
+    return f"At step {dispute.step}, {one} and {other} {what[dispute.about]}."
+
+
+def _named(round: Round, case: OpenDispute, worker: int, gpu: str | None) -> str:
+    where = ", ".join(filter(None, [(node := case.nodes.get(worker)) and f"node {node}", gpu]))
+    return f"{round.job.worker_name(worker)}{f' ({where})' if where else ''}"

@@ -1,0 +1,36 @@
+import itertools
+
+from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
+from virtualflow_api.audit import Rollback
+from virtualflow_api.messages import Storage
+
+
+def write(store, ticks):
+    for tick in ticks:
+        store.write({"call": 0, "tick": tick, "step": tick, "journal": {"records": []}})
+
+
+def kept(store):
+    return sorted(int(name.split("-")[3]) for name in checkpoint_names(store.folder / "checkpoints"))
+
+
+def test_as_many_are_kept_as_asked_for_and_their_gaps_grow_with_age(tmp_path):
+    write(store := Store(Storage(folder=str(tmp_path), keep=8), 0), range(1, 501))
+    ticks = kept(store)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(ticks)]
+    assert len(ticks) == 8 and ticks[-2:] == [499, 500] and ticks[0] < 400
+    assert gaps[0] > 4 * gaps[3] > gaps[-1]
+
+
+def test_the_newest_that_is_not_past_a_pin_is_never_pruned(tmp_path):
+    write(store := Store(Storage(folder=str(tmp_path), keep=2), 0, lambda: [[0, 0, 35]]), range(10, 200, 10))
+    assert kept(store) == [30, 180, 190]
+
+
+def test_what_a_rollback_voids_is_not_resumed_even_if_an_old_worker_writes_it_later(tmp_path):
+    write(old := Store(Storage(folder=str(tmp_path), keep=9), 1), [10, 20, 30])
+    rollbacks = [Rollback(position=[0, 0, 25], first_worker=2)]
+    write(new := Store(Storage(folder=str(tmp_path), keep=9, rollbacks=rollbacks), 2), [28])
+    assert kept(new) == [10, 20, 28]
+    write(old, [40])
+    assert read_newest(new.folder / "checkpoints", print, is_void=new.is_void)["tick"] == 28

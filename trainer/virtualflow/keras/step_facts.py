@@ -1,0 +1,114 @@
+"""Finding what a job records of each training step."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import xxhash
+
+from virtualflow.plan.mapping import node_examples
+from virtualflow.step.batch import Batch, Leaves
+from virtualflow.step.compiled import CompiledStep
+from virtualflow.step.sums import Sums
+from virtualflow.task import MAX_WORD, NO_OVERLAP, Group, GroupWrapper, Overlap, StepFacts, Summands, Total
+
+DATA_SAMPLE = 1 << 14
+"""Of a longer array, about so many values from all its rows go into the checksum."""
+
+
+def _checksum(leaves: Leaves, node: int) -> int:
+    """Those of a batch's nodes add up to its own."""
+    value = node
+    for leaf in leaves:
+        for part in [leaf] if isinstance(leaf, np.ndarray) else tf.nest.flatten(leaf, expand_composites=True):
+            flat = np.asarray(part).ravel()
+            if flat.size > DATA_SAMPLE:
+                flat = flat[:: flat.size // DATA_SAMPLE | 1]
+            value = xxhash.xxh3_64_intdigest(
+                repr(flat.tolist()).encode() if flat.dtype.hasobject else flat.tobytes(), value
+            )
+    return value
+
+
+class _Tallied(GroupWrapper):
+    """Each member adds a word to its exchanges: the checksum of the data that it has read."""
+
+    def __init__(self, group: Group, batch: Batch) -> None:
+        super().__init__(group)
+        self.data = 0
+        self.batch = replace(batch, node=self._read)
+        self._node = batch.node
+        self._checksums: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def _read(self, node: int) -> Leaves:
+        leaves = self._node(node)
+        if node in self.nodes and node not in self._checksums:
+            self._checksums[node] = _checksum(leaves, node)
+        return leaves
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        if self.releases_differ:
+            return self._group.sum(compute, words, overlap)
+        said = [*words, 0] if self.nodes else list(words)
+
+        def tallying(node: int) -> Summands:
+            result = compute(node)
+            with self._lock:
+                said[-1] = sum(list(self._checksums.values())) & MAX_WORD
+            return result
+
+        total = self._group.sum(tallying, said, overlap)
+        self.data = sum(member[-1] for member in total.words) & MAX_WORD or 1
+        return Total(total.sums, [member[: len(words)] for member in total.words])
+
+
+class FactFinder:
+    def __init__(self, step: CompiledStep, virtual_nodes: int) -> None:
+        self.gauge = step.gauge
+        self._step, self._virtual_nodes = step, virtual_nodes
+        self._facts: list[StepFacts] = []
+
+    def try_out(self) -> None:
+        """So that TensorFlow optimises these graphs now."""
+        self.gauge.before()
+        for phase, measure in zip(self._step.phases, self.gauge.of_sums, strict=True):
+            measure(*phase.packing.zeros())
+
+    def take(self) -> list[StepFacts]:
+        taken, self._facts = self._facts, []
+        return taken
+
+    def run(self, number: int, group: Group, batch: Batch, run: Callable[[Group, Batch], Any]) -> Any:
+        """`run` takes the step with this number, or returns None."""
+        tallied, row, hear = _Tallied(group, batch), self.gauge.before(), self._step.on_sums
+
+        def measure(phase: int, sums: Sums) -> None:
+            row.extend(self.gauge.of_sums[phase](*sums))
+            hear(phase, sums)
+
+        self._step.on_sums = measure
+        try:
+            logs = run(tallied, tallied.batch)
+        finally:
+            self._step.on_sums = hear
+        if logs is not None:
+            self._keep(number, np.concatenate([part.numpy() for part in row])[None], [tallied.data])
+        return logs
+
+    def note_stride(self, first: int, leaves: Leaves, rows: np.ndarray) -> None:
+        totals = [0] * len(rows)
+        for node in range(self._virtual_nodes):
+            span = node_examples(leaves[0].shape[1], self._virtual_nodes, node)
+            for index, own in enumerate(zip(*(leaf[:, span.start : span.stop] for leaf in leaves), strict=True)):
+                totals[index] += _checksum(list(own), node)
+        self._keep(first, rows, [total & MAX_WORD or 1 for total in totals])
+
+    def _keep(self, first: int, rows: np.ndarray, data: list[int]) -> None:
+        for index, (loss, norm, result, variables) in enumerate(self.gauge.read(rows)):
+            self._facts.append(StepFacts(first + index, loss, norm, data[index], result, variables))
