@@ -57,6 +57,9 @@ def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_last_chart_keeps_job
             "--skip-crds",
             f"--set=image.repository={repository},image.tag={tag}",
         )
+        # This cluster has OpenShift's check of owner references, which the old image did not need to pass.
+        kubectl("create", "role", "owner", "--verb=update", "--resource=virtualflowjobs.virtualflow.dev/finalizers")
+        kubectl("create", "rolebinding", "owner", "--role=owner", f"--user={release.user}")
         job = Job.train(kubectl, "old", light=True, replicas=2)
         membership, before = job.await_group(2)["membership"], job.uids()
 
