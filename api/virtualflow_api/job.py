@@ -54,6 +54,9 @@ class AuditSpec(Model):
     every_steps: int = Field(100, ge=1, le=2**31 - 1)
     """At each such step, one virtual node of each worker is computed again by another, and their states are compared.
     With 1, all nodes are, which doubles the work."""
+    trust_passed_audits: bool = False
+    """After a fault that a worker repeats every time, go back only to its last passed audit, and not to before it
+    joined. That loses less work, but keeps wrong results if the fault came and went before."""
 
 
 class WorkerGroup(Model):

@@ -43,7 +43,10 @@ def _compare_records(a: StoredRun, b: StoredRun) -> tuple[bool, list[str]]:
         return _compare_ends(a, b)
     gaps = f" {equal - compared} earlier step(s) are not in both records." if compared < equal else ""
     if ends[0] != ends[1]:
-        return False, [f"The runs are the same up to step {equal}. A has {ends[0]} step(s), and B {ends[1]}.{gaps}"]
+        notes = [block.note_at(equal) for block in (one, other)]
+        causes = _settings(*(note.fingerprint if note else {} for note in notes), {}, {})
+        same = f"The runs are the same up to step {equal}. A has {ends[0]} step(s), and B {ends[1]}.{gaps}"
+        return False, [same, *(f"  {cause}" for cause in causes)]
     return True, [f"The runs are the same, in all {equal} step(s).{gaps}"]
 
 
@@ -76,31 +79,35 @@ def _parting(step: int, equal: int, one: Block, other: Block, edge: tuple[StepNo
         yield f"The runs part at step {step}."
     else:
         yield f"The runs part between steps {equal + 1} and {step}. Those before the last are not in both records."
-    if ours and theirs and other_data(ours, theirs):
+    a, b = (note.fingerprint if note else {} for note in notes)
+    # A batch's checksum follows its cut into virtual nodes, and a variable's its place in the model.
+    if ours and theirs and other_data(ours, theirs) and a.get("virtual nodes") == b.get("virtual nodes"):
         causes.append("data: the batches differ.")
-    if notes[0] and notes[1]:
+    if notes[0] and notes[1] and a.get("model") == b.get("model"):
         if edge:
-            names, count = _differing(notes[0].variables, notes[1].variables), f"{len(notes[0].variables)} variables"
+            names, count = _differing(notes[0].variables, notes[1].variables), "variable(s)"
         else:
             places = other_variables(ours, theirs) if ours and theirs else []
             names = [name for place, name in enumerate(notes[0].watched) if place in places]
-            count = f"{len(notes[0].watched)} watched variables"
+            count = f"of {len(notes[0].watched)} watched variables"
         if names:
             shown = ", ".join(names[:MAX_NAMED]) + ", ..." * (len(names) > MAX_NAMED)
-            causes.append(
-                f"variables: {len(names)} of {count} differ {'before the step' if ours else 'there'}: {shown}."
-            )
-        causes += _settings(notes[0].fingerprint, notes[1].fingerprint, notes[0].numerics, notes[1].numerics)
-    yield from (f"  {cause}" for cause in causes)
+            causes.append(f"variables: {len(names)} {count} differ{' before the step' * bool(ours)}: {shown}.")
+    settings = _settings(a, b, *(note.numerics if note else {} for note in notes))
+    yield from (f"  {cause}" for cause in causes + settings)
     if not causes:
-        yield "  Only the gradients differ. Replay the step on each, to see whether one was computed wrongly."
+        otherwise = "If nothing above explains it, replay" if settings else "Replay"
+        yield f"  The step's results differ. {otherwise} it on each run, to see whether one was computed wrongly."
     if ours and theirs:
         for side, facts in zip(SIDES, (ours, theirs), strict=True):
             yield f"Step {step} {side}: loss {facts.loss:.9g}, gradient norm {facts.gradient_norm:.9g}"
 
 
 def _settings(*pairs: Mapping[str, str]) -> list[str]:
-    found = {"settings": differences(pairs[0], pairs[1], SIDES), "numerics": differences(pairs[2], pairs[3], SIDES)}
+    settings = {
+        name: value for name, value in pairs[0].items() if not name.startswith("XLA for")
+    }  # It follows the rest.
+    found = {"settings": differences(settings, pairs[1], SIDES), "numerics": differences(pairs[2], pairs[3], SIDES)}
     return [f"{name}: {text}." for name, text in found.items() if text]
 
 

@@ -79,8 +79,9 @@ def _job(arguments: Namespace, directory: Path) -> Job:
         "replicas": arguments.replicas,
         "virtual_nodes": arguments.virtual_nodes,
         "global_batch_size": arguments.batch_size,
-        "audit": None if arguments.audit_every is None else {"every_steps": arguments.audit_every},
     }
+    if arguments.audit_every is not None:
+        flags["audit"] = dict(job.spec.audit or {}) | {"every_steps": arguments.audit_every}
     storage = {"resume": arguments.resume} if arguments.resume else {}
     if (seconds := arguments.checkpoint_every) is not None:
         if not 0 < seconds <= MAX_SECONDS:

@@ -70,6 +70,10 @@ class _FileSystem(fsspec.AbstractFileSystem):
             raise FileNotFoundError(path)
         return io.BytesIO(self.disk.files[path])
 
+    def mv(self, path: str, to: str, **options: Any) -> None:
+        self.disk.files[to] = self.open(path).getvalue()
+        self.rm_file(path)
+
     def rm_file(self, path: str) -> None:
         self.disk.access()
         if self.disk.files.pop(path, None) is None:

@@ -78,11 +78,12 @@ class History:
         chance = self._world.chance
         virtual_nodes = chance.choice([3, 4, 6, 8])
         checkpoint = CheckpointSpec(uri="simulated://store", every_seconds=chance.choice([1, 5, 300]), keep=2)
+        audit = AuditSpec(every_steps=chance.choice([1, 4, 100]), trust_passed_audits=chance.random() < 0.5)
         spec = JobSpec(
             replicas=chance.randint(1, min(4, virtual_nodes)),
             virtual_nodes=virtual_nodes,
             checkpoint=checkpoint if chance.random() < 0.8 else None,
-            audit=AuditSpec(every_steps=chance.choice([1, 4, 100])) if chance.random() < 0.5 else None,
+            audit=audit if chance.random() < 0.5 else None,
             silence_seconds=chance.choice([4, 15]),
             backoff_limit=1000,  # Kills count as crashes, and a history may have any number.
             template={"spec": {"containers": [{"name": "trainer"}]}},

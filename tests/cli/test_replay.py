@@ -68,7 +68,9 @@ def test_a_replay_from_the_start_of_bare_storage_says_where_it_differs_from_the_
     assert done.returncode == 1 and "DIFFERS from the job's record from step 7 on, in its data" in done.stdout
 
 
-@pytest.mark.parametrize(("step", "phrase"), [(0, "count from 1"), (62, "has taken 60 step(s)")])
+@pytest.mark.parametrize(
+    ("step", "phrase"), [(0, "count from 1"), (62, "has taken 60 step(s)"), (61, "ends after 60 step(s)")]
+)
 def test_a_step_that_the_job_has_not_taken_is_refused(home, step, phrase):
     done = virtualflow("replay", home / "job", "--step", step)
     assert done.returncode == 2 and phrase in done.stderr
@@ -80,7 +82,7 @@ def test_a_step_that_the_job_has_not_taken_is_refused(home, step, phrase):
         ("data", ["part at step 7.", "data: the batches differ"]),
         ("variable", ["part at step 41.", "1 of 5 watched variables differ before the step: net/hidden/bias."]),
         pytest.param(
-            "settings", ["part at step 1.", "settings: optimizer", "SGD/learning_rate"], marks=pytest.mark.slow
+            "settings", ["part at step 1.", "settings: optimizer", "sgd/learning_rate"], marks=pytest.mark.slow
         ),
     ],
 )

@@ -33,6 +33,12 @@ def test_the_readmes_demo_shows_equal_digests_and_leaves_nothing_behind():
     assert "pytest" in shell(tests.replace("make", "make --dry-run"), ROOT).stdout
 
 
+@pytest.mark.slow
+def test_the_demo_catches_a_worker_that_flips_bits(tmp_path):
+    done = shell(block("docs/audits-and-replays.md", "--flip-bits"), tmp_path)
+    assert "elastic-0 computed wrongly at step 340" in done.stderr and "the same, bit for bit" in done.stdout
+
+
 def test_the_readmes_script_runs_with_the_local_commands(tmp_path):
     (tmp_path / "train.py").write_text(block("README.md", "import virtualflow"))
     done = shell(block("docs/local.md", "virtualflow run"), tmp_path)

@@ -19,8 +19,10 @@ x, y = random.normal(size=(96, 6)).astype("float32"), random.normal(size=(96, 6)
 
 class Device(keras.layers.Layer):
     def call(self, inputs):
-        if not (is_faulty and FAULT in ("lasting", "nan")):
+        if not (is_faulty and FAULT in ("lasting", "nan", "recurring")):
             return inputs
+        if FAULT == "recurring":
+            return inputs * tf.where((model.optimizer.iterations + 1) % FROM == 0, 1.001, 1.0)
         return inputs * tf.where(model.optimizer.iterations + 1 >= FROM, np.nan if FAULT == "nan" else 1.001, 1.0)
 
     def compute_output_shape(self, shape):

@@ -47,10 +47,12 @@ def assert_ends_as(job, healthy):
     return status
 
 
-def test_a_wrong_chief_of_two_is_caught_by_a_third_and_the_job_goes_back_past_rotated_checkpoints(
+def test_a_wrong_chief_of_two_is_caught_by_a_third_and_a_trusting_job_goes_back_past_rotated_checkpoints(
     audited, healthy, tmp_path
 ):
-    job = audited(every=30, FAULT="lasting", FROM="33").start(2)
+    job = audited(every=30, FAULT="lasting", FROM="33")
+    job.spec["audit"]["trustPassedAudits"] = True
+    job.start(2)
     assert caught(job) == [("job-0", 60)]
     [back] = assert_ends_as(job, healthy()).resizes
     assert back.reason == "RolledBack" and 0 < back.step < 30
@@ -66,15 +68,22 @@ def test_a_wrong_chief_of_two_is_caught_by_a_third_and_the_job_goes_back_past_ro
     [
         ({"FAULT": "nan", "FROM": "23", "WHO": "1"}, 3, 23),
         ({"FAULT": "lasting", "FROM": "62", "WHO": "1", "KIND": "coupled"}, 2, 64),
-        ({"FAULT": "lasting", "FROM": "12", "KIND": "coupled"}, 2, 20),
         ({"FAULT": "memory", "FROM": "21"}, 3, 24),
     ],
-    ids=["at the first NaN", "after the last audit", "in a whole-batch loss on tf.data", "in its weights"],
+    ids=["at the first NaN", "after the last audit, in a whole-batch loss on tf.data", "in its weights"],
 )
 def test_a_fault_is_caught(audited, healthy, env, replicas, step):
     job = audited(**env).start(replicas, slow=False)
     assert caught(job) == [(f"job-{env.get('WHO', 0)}", step)]
     assert_ends_as(job, healthy(env.get("KIND", "")))
+
+
+@pytest.mark.slow
+def test_a_fault_that_passed_audits_is_undone_too_and_the_last_checkpoint_is_set_aside(audited, healthy):
+    job = audited(every=15, FAULT="recurring", FROM="2", KIND="coupled").start(2)
+    assert caught(job) == [("job-0", 30)]
+    assert [back.step for back in assert_ends_as(job, healthy("coupled")).resizes] == [0]
+    assert len(list(job.folder.checkpoints.glob("*.vfckpt.void"))) == 1
 
 
 @pytest.mark.slow

@@ -283,6 +283,12 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  trustPassedAudits:
+                    default: false
+                    description: After a fault that a worker repeats every time, go back only to its last passed
+                      audit, and not to before it joined. That loses less work, but keeps wrong results if the fault
+                      came and went before.
+                    type: boolean
                 type: object
                 description: Have workers check each other, drop one that computes wrongly, and undo what it did.
                   Immutable.

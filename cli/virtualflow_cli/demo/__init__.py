@@ -72,8 +72,7 @@ def _train(folder: JobFolder, slow: Path, faulty: bool = False) -> JobStatus:
     job.spec = revised(job.spec, virtual_nodes=VIRTUAL_NODES)
     if faulty:
         trainer_container(job.spec.template)["env"] = [{"name": "FAULTY_FROM_STEP", "value": str(FAULTY_FROM_STEP)}]
-        checkpoint = {"uri": str(folder.path), "every_seconds": 1}
-        job.spec = revised(job.spec, replicas=2, audit={"every_steps": AUDIT_STEPS}, checkpoint=checkpoint)
+        job.spec = revised(job.spec, replicas=2, audit={"every_steps": AUDIT_STEPS})
     return controller.run(job, folder, echo=False).status
 
 

@@ -16,7 +16,7 @@ from virtualflow_cli.replay import account
 from virtualflow_cli.run import job_of_command
 from virtualflow_cli.stored_run import StoredRun, find_run
 from virtualflow_operator.local.folder import LocalError
-from virtualflow_operator.local.launch import launch_settings
+from virtualflow_operator.local.launch import launch_settings, require_program
 
 UNEXPLAINED = 1
 
@@ -62,6 +62,8 @@ def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayReque
         if not (nodes := next((int(each["virtual nodes"]) for each in prints if "virtual nodes" in each), 0)):
             raise LocalError(f"Nothing in {run.folder.url} is whole enough to say how many virtual nodes the job had.")
         batch_size = last.notes[-1].global_batch_size if last and last.notes else None
+    if arguments.save and arguments.save.is_file():
+        raise LocalError(f"--save is {arguments.save}, which is a file. Give a folder.")
     if arguments.save:
         arguments.save.mkdir(parents=True, exist_ok=True)
     name, start = next(((name, tree["step"]) for name, tree in checkpoints if tree["step"] < step), (None, 0))
@@ -83,12 +85,17 @@ def _replay(run: StoredRun, command: list[str], request: ReplayRequest) -> Findi
     if command:
         container = {"env": container.get("env")} | trainer_container(job_of_command(command, Path()).spec.template)
     words, environment = launch_settings(container)
+    require_program(words[0], directory, environment)
     environment[REPLAY_VARIABLE] = request.model_dump_json()
     code = subprocess.run(words, cwd=directory, env=environment, stdout=sys.stderr, stdin=subprocess.DEVNULL).returncode
     if (request.scratch / FINDINGS).exists():
         return Findings.model_validate_json((request.scratch / FINDINGS).read_bytes())
     if code:
-        raise LocalError(f"The script failed, with exit code {code}, before it had run step {request.step}.")
+        unsaved = " Whatever it could save is in the folder of --save." if request.save_in else ""
+        raise LocalError(
+            f"The script failed before step {request.step}, or in its callbacks or input, with exit code {code}. "
+            f"It must be the job's script, with the job's data and environment.{unsaved}"
+        )
     if not (request.scratch / STEPS_TAKEN).exists():
         raise LocalError("The command ended without calling vf.init().")
     raise LocalError(

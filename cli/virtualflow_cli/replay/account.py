@@ -19,7 +19,8 @@ def as_json(step: int, findings: Findings) -> dict[str, Any]:
         "fromStep": check.from_step,
         **_figures(found.batch),
         "virtualNodes": [
-            _figures(node) | {"rows": node.rows, "examples": node.examples} for node in found.virtual_nodes
+            _figures(node) | {"rows": node.rows, "examples": node.examples, "error": node.error}
+            for node in found.virtual_nodes
         ],
         "matchesRecord": False if check.first_other_step else check.is_recorded or None,
         "firstDifferentStep": check.first_other_step,
@@ -52,6 +53,7 @@ def describe(step: int, findings: Findings) -> Iterator[str]:
     for index, node in enumerate(found.virtual_nodes):
         yield f"{index:4} {node.loss:10.4g} {node.gradient_norm:14.4g}  {node.layer or '':{width}}  {_examples(node)}"
     yield ""
+    yield from (f"Node {index} fails: {node.error}" for index, node in enumerate(found.virtual_nodes) if node.error)
     yield from verdict(findings.check)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -43,6 +44,12 @@ def launch_settings(container: dict[str, Any]) -> tuple[list[str], dict[str, str
     for name in environment.keys() - own.keys():
         total = _count(total, f"{name}={environment[name]}", f"inherited variable {name[:80]}")
     return command, environment
+
+
+def require_program(program: str, directory: str | None, environment: Mapping[str, str]) -> None:
+    path = os.path.join(directory or "", program) if os.sep in program else program
+    if not shutil.which(path, path=environment["PATH"]):
+        raise LocalError(f"{program} is not a program that can be run. To run a script, write: python SCRIPT")
 
 
 def _expand(text: str, variables: Mapping[str, str], what: str) -> str:

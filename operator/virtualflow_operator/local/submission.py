@@ -1,7 +1,6 @@
 """Putting a job into its folder: a new one, or the next run of the one that is there."""
 
 import os
-import shutil
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -10,7 +9,7 @@ from virtualflow_api.messages import Membership
 from virtualflow_api.status import JobStatus, Ledger
 from virtualflow_operator.local.earlier_jobs import set_aside
 from virtualflow_operator.local.folder import JobFolder, LocalError, revised
-from virtualflow_operator.local.launch import launch_settings
+from virtualflow_operator.local.launch import launch_settings, require_program
 from virtualflow_operator.local.processes import WorkerProcess
 from virtualflow_operator.reconcile.decision import Event
 
@@ -33,10 +32,7 @@ def localize(job: Job, folder: JobFolder) -> None:
     if (directory := container.get("workingDir")) and not os.path.isdir(directory):
         raise LocalError(f"workingDir {directory} does not exist on this machine. Create it, or remove the field.")
     (program, *_), environment = launch_settings(container)
-    if not shutil.which(
-        os.path.join(directory or "", program) if os.sep in program else program, path=environment["PATH"]
-    ):
-        raise LocalError(f"{program} is not a program that can be run. To run a script, write: python SCRIPT")
+    require_program(program, directory, environment)
 
 
 def _check_name(field: str, name: str) -> None:

@@ -129,26 +129,31 @@ def _drop(round: Round, case: OpenDispute, culprit: Culprit) -> None:
         name=round.job.worker_name(worker), node=case.nodes.get(worker), gpu=culprit.gpu, step=dispute.step
     )
     round.status.wrong_workers = [*(round.status.wrong_workers or []), wrong][-MAX_WRONG_WORKERS:]
-    if culprit.lasts or culprit.result.fully_checked:
-        position, back = dispute.passed, "the last checkpoint before the last audit that it passed"
+    if culprit.result.fully_checked:
+        position, back = dispute.passed, "before that step, since all its earlier results were checked"
+    elif culprit.lasts and round.spec.audit and round.spec.audit.trust_passed_audits:
+        position, back = dispute.passed, "before its last passed audit, trusting that the fault began after that"
     else:
         position = min(dispute.passed, _untouched(round, case, culprit.result))
-        back = "before that worker's part in it, since a fault that comes and goes can pass audits"
+        back = "before that worker joined, since a fault that comes and goes can pass audits"
     message = f"{_named(round, case, worker, culprit.gpu)} computed wrongly at step {dispute.step}."
-    round.set_condition(WRONG_WORKER, True, "Dropped", message := f"{message} The job goes back to {back}.")
+    round.set_condition(WRONG_WORKER, True, "Dropped", message := f"{message} The job was set back to {back}.")
     round.event(WRONG_WORKER, message, warning=True)
     round.clear_condition(MISMATCH, "Decided")
     _start_anew(round, case, position, message)
 
 
 def _go_on_undecided(round: Round, case: OpenDispute, cause: str) -> None:
-    message = f"{_facts(round, case)} {cause} The job goes back to before either's part in it, with new workers."
+    message = f"{_facts(round, case)} {cause} The job was set back to before either joined, with new workers."
     round.warn(MISMATCH, "Undecided", message)
     _start_anew(round, case, _before_both(round, case), message)
 
 
 def _stop(round: Round, case: OpenDispute, reason: str, cause: str) -> Failure:
-    message = f"{_facts(round, case)} {cause} Checkpoints from after the last audit that passed are removed."
+    kept = (
+        "Checkpoints since the last passed audit are removed. Earlier ones may be wrong too, if a fault came and went."
+    )
+    message = f"{_facts(round, case)} {cause} {kept}"
     round.set_condition(MISMATCH, True, "Undecided", _facts(round, case))
     _make_void(round, case, _before_both(round, case), message)
     return Failure(reason, message)

@@ -10,7 +10,7 @@ class Culprit(NamedTuple):
     result: AuditResult
     gpu: str | None
     lasts: bool
-    """It is wrong every time, so the audits that it passed show that it was still sound then."""
+    """It was wrong every time in the hearing. That does not prove that it was never wrong before an audit passed."""
 
 
 def culprits(dispute: Dispute, testimonies: Mapping[int, Testimony], third: Testimony) -> list[Culprit]:

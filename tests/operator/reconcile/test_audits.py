@@ -13,9 +13,9 @@ from virtualflow_operator.reconcile.view import Obstacle
 JOINED, PASSED = [0, 0, 5], [0, 0, 90]
 
 
-def disputing(replicas=3, about="node", majority=None, fully_checked=False, world=None, step=100):
+def disputing(replicas=3, about="node", majority=None, fully_checked=False, world=None, step=100, trusting=True):
     """The first member has got `wrong`, and the second `right`."""
-    world = world or World(replicas, audit={"everySteps": 10}).run()
+    world = world or World(replicas, audit={"everySteps": 10, "trustPassedAudits": trusting}).run()
     members = world.status.membership.member_ids
     suspects = [
         AuditResult(worker=id, checksum=checksum, gpu=f"GPU-{id}", since=JOINED, fully_checked=fully_checked)
@@ -48,7 +48,7 @@ def back_to(world):
     return world.status.ledger.audit.rollbacks[-1].position
 
 
-def test_a_worker_that_is_always_wrong_is_named_and_the_job_goes_back_to_its_last_passed_audit():
+def test_a_worker_that_is_always_wrong_is_named_and_a_trusting_job_goes_back_to_its_last_passed_audit():
     world = disputing()
     assert world.status.dispute.hearing.members == [0, 1, 2] and world.created == [0, 1, 2]
     hear(hear(hear(world, 0, ["bad"] * 4), 1), 2).run()
@@ -94,6 +94,10 @@ def test_after_a_fault_that_comes_and_goes_the_job_goes_back_to_before_the_worke
     assert (world.status.wrong_workers[0].name, back_to(world)) == ("job-0", JOINED)
 
 
+def test_by_default_no_passed_audit_is_trusted_even_if_the_worker_is_now_wrong_every_time():
+    assert back_to(hear(hear(hear(disputing(trusting=False), 0, ["bad"] * 4), 1), 2).run()) == JOINED
+
+
 def test_an_earlier_worker_on_the_same_node_counts_as_the_same_hardware():
     world = World(3, audit={}).run()
     world.status.ledger.audit.first_positions["node-0"] = [0, 0, 1]
@@ -101,7 +105,7 @@ def test_an_earlier_worker_on_the_same_node_counts_as_the_same_hardware():
 
 
 def test_where_every_node_was_checked_a_single_flip_costs_only_the_steps_since_the_last_checkpoint():
-    assert back_to(hear(hear(hear(disputing(fully_checked=True), 0), 1), 2).run()) == PASSED
+    assert back_to(hear(hear(hear(disputing(fully_checked=True, trusting=False), 0), 1), 2).run()) == PASSED
 
 
 def test_the_one_gpu_of_several_that_is_always_wrong_is_named():

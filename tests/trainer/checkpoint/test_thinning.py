@@ -34,3 +34,12 @@ def test_what_a_rollback_voids_is_not_resumed_even_if_an_old_worker_writes_it_la
     assert kept(new) == [10, 20, 28]
     write(old, [40])
     assert read_newest(new.folder / "checkpoints", print, is_void=new.is_void)["tick"] == 28
+
+
+def test_the_newest_void_checkpoint_can_be_set_aside_where_no_job_resumes_from_it(tmp_path):
+    write(store := Store(Storage(folder=str(tmp_path), keep=9), 1), [10, 20, 30])
+    store.discard([Rollback(position=[0, 0, 10], first_worker=2)], spare_newest=True)
+    assert kept(store) == [10]
+    assert [path.name for path in tmp_path.glob("checkpoints/*.void")] == [
+        "call-000000-tick-000000000030-worker-1.vfckpt.void"
+    ]

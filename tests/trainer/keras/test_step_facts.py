@@ -142,3 +142,22 @@ def test_the_layer_where_the_backward_pass_first_meets_a_nan_is_named(tasks, mon
     assert batch.layer.endswith("/before") and np.isfinite(batch.loss) and np.isnan(batch.layer_norm)
     assert [(node.rows, node.examples) for node in nodes] == [(1, None), (1, None), (0, None)]
     np.testing.assert_array_equal(np.load(tmp_path / "batch.npz")["x"], X[:2])
+
+
+def test_the_node_whose_label_is_out_of_range_is_named_and_the_others_are_still_shown(tasks, monkeypatch):
+    found, advance = [], FitTask.advance
+
+    def dissecting(task, group):
+        found.extend(task.dissect(group, None)["virtual_nodes"])
+        advance(task, group)
+
+    monkeypatch.setattr(FitTask, "advance", dissecting)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        vf.fit(
+            classifier(), X[:6], np.array([0, 1, 2, 7, 0, 1]), batch_size=6, shuffle=False, virtual_nodes=3, verbose=0
+        )
+    assert [(node.examples, "7" in (node.error or ""), node.loss > 0) for node in found] == [
+        ([0, 1], False, True),
+        ([2, 3], True, False),
+        ([4, 5], False, True),
+    ]

@@ -60,6 +60,10 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             self._system.rm_file(f"{self._path}/{name}")
 
+    def rename(self, name: str, to: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._system.mv(f"{self._path}/{name}", f"{self._path}/{to}")
+
     def create(self, name: str) -> contextlib.AbstractContextManager[io.BufferedIOBase]:
         return _create_local(self.local / name) if self.local else self._create_remote(f"{self._path}/{name}")
 

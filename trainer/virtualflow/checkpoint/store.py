@@ -20,6 +20,8 @@ from virtualflow_api.messages import Storage
 SUFFIX = ".vfckpt"
 AFTER_NAN = "-after-nan"
 """In the names of checkpoints whose weights are not finite. They take the places only of their like."""
+VOID = ".void"
+"""Ends the name of a checkpoint that a rollback has set aside, for an owner who would rather trust it."""
 _NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-(\d+)(?:{AFTER_NAN})?\{SUFFIX}")
 _JOB_FOLDER = re.compile(r"\d{8}T\d{6}Z-.*")
 ABANDONED_SECONDS = 3600
@@ -119,11 +121,14 @@ class Store:
     def is_void(self, name: str) -> bool:
         return is_void(name, self.storage.rollbacks)
 
-    def discard(self, rollbacks: Sequence[Rollback]) -> list[str]:
+    def discard(self, rollbacks: Sequence[Rollback], spare_newest: bool = False) -> list[str]:
         """Removes the checkpoints that these make void. Returns the names that are left, if there is any rollback."""
         names = self._checkpoints.names() if rollbacks else []
-        for name in (void := [name for name in names if is_void(name, rollbacks)]):
+        void = sorted((name for name in names if is_void(name, rollbacks)), key=_position)
+        for name in void[: -1 if spare_newest else None]:
             self._checkpoints.remove(name)
+        if void and spare_newest:  # Last, so that workers that do this at once spare the same one.
+            self._checkpoints.rename(void[-1], void[-1] + VOID)
         return [name for name in names if name not in void]
 
     def _prune_frozen(self, checkpoints: set[str]) -> None:

@@ -1,5 +1,6 @@
 """Keras's loop over epochs, as a task of the elastic loop."""
 
+import contextlib
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from virtualflow.keras.base_task import KerasTask, reportable
 from virtualflow.keras.callback_files import files
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import compiled_step
-from virtualflow.keras.dissector import Dissector
+from virtualflow.keras.dissector import Dissector, EachNodeTried, NodesFailed
 from virtualflow.keras.fingerprint import describe_loss, describe_optimizers
 from virtualflow.keras.state import Variables, digest, optimizers_of, trained_state
 from virtualflow.keras.step_facts import FactFinder
@@ -261,7 +262,8 @@ class FitTask(KerasTask):
                 dissector.save(save_in, self.cursor.sources["train"].layout, self.weights)
 
         self._train.on_batch, self._step.on_node, self._step.on_sums = see, dissector.hear_node, dissector.hear_sums
-        self.advance(group)
+        with contextlib.suppress(NodesFailed):
+            self.advance(EachNodeTried(group, dissector.errors))
         return dissector.findings() | {"epoch": epoch + 1}
 
     def finish(self, group: Group) -> Tree:

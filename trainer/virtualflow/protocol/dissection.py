@@ -39,6 +39,7 @@ class Gradients(_Figures):
 class NodeGradients(Gradients):
     rows: int
     examples: list[int] | None
+    error: str | None = None
 
 
 class Dissection(_Figures):

@@ -95,6 +95,7 @@ class Replayer:
         self._calls += 1
         saved = self._resumption.resume(call)
         if journal.has_finished(index):
+            (self.request.scratch / STEPS_TAKEN).write_text(str(journal.progress.step))
             return self._resumption.pass_call(call)
         task.prepare(lambda: saved and saved.bookmark)
         if saved:
@@ -117,7 +118,7 @@ class Replayer:
             call.task.advance(group)
         call.observe()
         self._compare(call)
-        if found and call.progress.step == step:
+        if found and (call.progress.step == step or any(node.error for node in found["virtual_nodes"])):
             self._end(Dissection(call=call.index + 1, **found))
         if self._clock.now() - self._told > TELL_SECONDS:
             self._told = self._clock.now()

@@ -59,7 +59,7 @@ class Resumption:
         """Reads the newest checkpoint, unless it has already. With none, proves that one can be written."""
         if not self._store:
             return
-        self._store.discard(self._store.storage.rollbacks)
+        self._store.discard(self._store.storage.rollbacks, spare_newest=True)
         if origin := self._store.origin():
             folder = origin / "checkpoints"
             void = self._store.is_void if origin.url == self._store.folder.url else None
