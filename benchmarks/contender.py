@@ -31,6 +31,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--cgroups", type=Path, nargs="+", default=[], help="that hold the last processes back")
     parser.add_argument("--unheld", type=int, default=0, help="how many processes come before those")
     parser.add_argument("--even", action="store_true", help="keep the even mapping")
+    parser.add_argument("--no-record", action="store_true", help="keep no record of steps")
     parser.add_argument("--stages", type=int)
     parser.add_argument("--one-in-flight", action="store_true", help="no pipelining")
     parser.add_argument("--digest", action="store_true")
@@ -69,11 +70,14 @@ def train(options: argparse.Namespace, slot: int) -> None:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)
     if options.virtual_nodes:
+        from virtualflow.keras import fit_task
         from virtualflow.keras.fit_task import FitTask
         from virtualflow.plan.balancer import Balancer
         from virtualflow.step.lanes import Lanes
 
         note_copies(options.folder / "copied")
+        if options.no_record:
+            fit_task.FactFinder = lambda step, virtual_nodes: None
         if options.even:
             Balancer.review = lambda self: False
         if options.one_in_flight:

@@ -7,6 +7,7 @@ from testbed.local_job import is_running, virtualflow
 
 
 @pytest.mark.slow
+@pytest.mark.variant
 def test_the_demo_shows_equal_digests_from_any_folder(tmp_path):
     result = virtualflow("demo", cwd=tmp_path)
 

@@ -6,7 +6,7 @@ import pytest
 from testbed.local_job import is_running, wait_for
 from testbed.reference import assert_undisturbed
 
-ENGINES = [pytest.param("zeromq", marks=pytest.mark.slow), "tensorflow"]
+ENGINES = [pytest.param("zeromq", marks=[pytest.mark.slow, pytest.mark.variant]), "tensorflow"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -11,7 +11,10 @@ from testbed.reference import assert_undisturbed
 
 @pytest.mark.parametrize(
     ("engine", "virtual_nodes", "shares"),
-    [pytest.param("zeromq", 6, [2, 1, 1, 1, 1], marks=pytest.mark.slow), ("tensorflow", 8, [2, 2, 2, 1, 1])],
+    [
+        pytest.param("zeromq", 6, [2, 1, 1, 1, 1], marks=[pytest.mark.slow, pytest.mark.variant]),
+        ("tensorflow", 8, [2, 2, 2, 1, 1]),
+    ],
 )
 def test_resizes_leave_the_weights_of_plain_python(local_job, engine, virtual_nodes, shares):
     arguments = ["--virtual-nodes", virtual_nodes]

@@ -83,6 +83,7 @@ def test_a_combination_trains_as_in_keras(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.variant
 @pytest.mark.parametrize("seed", range(9, 30))
 def test_a_further_combination_trains_as_in_keras(seed):
     compare(seed)
