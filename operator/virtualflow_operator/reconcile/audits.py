@@ -10,7 +10,7 @@ from virtualflow_api.messages import Membership
 from virtualflow_api.status import MAX_WRONG_WORKERS, AuditLedger, Change, OpenDispute, WrongWorker
 from virtualflow_operator.reconcile import history, placement, staffing
 from virtualflow_operator.reconcile.failures import START_SECONDS, Failure
-from virtualflow_operator.reconcile.round import Round, is_leaving, report_of, without
+from virtualflow_operator.reconcile.round import Round, ids, is_leaving, report_of, without
 from virtualflow_operator.reconcile.verdicts import Culprit, culprits
 from virtualflow_operator.reconcile.view import Worker
 
@@ -56,6 +56,7 @@ def _open(round: Round, reported: dict[int, Dispute]) -> OpenDispute:
 def settle(round: Round, case: OpenDispute) -> Failure | None:
     """Returns what fails the job."""
     dispute, suspects = case.dispute, round.among(suspect.worker for suspect in case.dispute.suspects)
+    _forget_the_lost(round)
     third = _choose_third(round, case)
     testimonies = {worker.id: said for worker in suspects if (said := report_of(worker).testimony)}
     deciding = third and report_of(third).testimony
@@ -75,6 +76,15 @@ def settle(round: Round, case: OpenDispute) -> Failure | None:
     elif not third:
         staffing.add_one(round, placement.placement_of(round, (suspects or round.members + round.donors)[0]))
     return None
+
+
+def _forget_the_lost(round: Round) -> None:
+    """A newcomer waits for an answer from every peer."""
+    membership, living = round.status.membership, ids(round.active)
+    if any(peer.id not in living for peer in membership.peers):
+        membership.members = [peer for peer in membership.members if peer.id in living]
+        membership.donors = [peer for peer in membership.donors if peer.id in living]
+        membership.number += 1
 
 
 def _choose_third(round: Round, case: OpenDispute) -> Worker | None:

@@ -140,6 +140,14 @@ def test_with_no_third_to_be_had_the_job_stops_and_names_no_culprit(how):
     assert not world.status.wrong_workers and back_to(world) == JOINED
 
 
+def test_a_suspect_that_is_lost_leaves_the_membership_and_can_still_be_found_wrong():
+    world = disputing(2)
+    world.pods[0].exit = KILLED
+    assert world.run(3, train=False).status.membership.member_ids == [1]
+    hear(hear(world, 1), 2).run()
+    assert ([wrong.name for wrong in world.status.wrong_workers], back_to(world)) == (["job-0"], JOINED)
+
+
 def test_a_third_that_is_lost_late_is_replaced():
     world = disputing(2).run(3, train=False)
     world.now += timedelta(minutes=5)
