@@ -100,6 +100,6 @@ def test_an_audit_can_run_on_each_of_a_workers_gpus_and_knows_it_by_its_uuid(sta
         "lanes = runtime.current().lanes\n"
         "for index, gpu in enumerate(lanes.gpus()): print(gpu, lanes.on_device(index, lambda: tf.zeros([9]).device))"
     )
-    done = stand_in.python("-c", code, gpus=2)
+    done = stand_in.python(2, "-c", code)
     found = re.findall(r"^(GPU-[0-9a-f-]{36}) .*GPU:(\d)$", done.stdout, re.MULTILINE)
     assert [device for _, device in found] == ["0", "1"] and found[0][0] != found[1][0], done.stderr

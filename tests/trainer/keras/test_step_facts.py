@@ -11,7 +11,7 @@ from tests.trainer.keras.parity import CLASSES, TOKENS, VALUES, X, classifier, r
 from virtualflow import runtime
 from virtualflow.keras import step_loop
 from virtualflow.keras.fit_task import FitTask
-from virtualflow.keras.step_facts import FactFinder
+from virtualflow.keras.step_facts import FactFinder, _fetched_together
 from virtualflow.worker.solo_group import SoloGroup
 
 
@@ -126,6 +126,13 @@ def test_strides_record_what_single_steps_do_and_recording_changes_no_bit(tasks,
     assert len({facts.data for facts in singly}) == len({facts.result for facts in singly}) == 24
     monkeypatch.undo()
     assert digests == {digest()}
+
+
+def test_the_one_fetch_of_a_gpu_gives_what_separate_ones_do(monkeypatch):
+    parts, scalars = [tf.constant([1e-42, np.nan]), tf.constant([3.0])], tf.constant([0.1, -7e300], tf.float64)
+    separately = _fetched_together(parts, scalars)
+    monkeypatch.setattr(type(scalars), "backing_device", "/device:GPU:0")
+    assert [each.tobytes() for each in _fetched_together(parts, scalars)] == [each.tobytes() for each in separately]
 
 
 def test_the_layer_where_the_backward_pass_first_meets_a_nan_is_named(tasks, monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ import xxhash
 from virtualflow.plan.mapping import node_examples
 from virtualflow.step.batch import Batch, Leaves
 from virtualflow.step.compiled import CompiledStep
-from virtualflow.step.sums import Sums
+from virtualflow.step.sums import Sums, constant, joined
 from virtualflow.task import MAX_WORD, NO_OVERLAP, Group, GroupWrapper, Overlap, StepFacts, Summands, Total
 
 DATA_SAMPLE = 1 << 14
@@ -31,6 +31,15 @@ def _checksum(leaves: Leaves, node: int) -> int:
                 repr(flat.tolist()).encode() if flat.dtype.hasobject else flat.tobytes(), value
             )
     return value
+
+
+def _fetched_together(parts: list[tf.Tensor], scalars: tf.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The float32 parts joined, and the float64 scalars. The host waits for a GPU at each fetch, so there is one."""
+    if "GPU" not in scalars.backing_device:
+        return np.concatenate([part.numpy() for part in parts]), scalars.numpy()
+    halves = tf.raw_ops.Reshape(tensor=tf.bitcast(scalars, tf.float32), shape=constant(-1))
+    numbers, row = np.split(joined([halves, *parts]).numpy(), [halves.shape[0]])
+    return row, numbers.view(np.float64)
 
 
 class _Tallied(GroupWrapper):
@@ -86,20 +95,23 @@ class FactFinder:
 
     def run(self, number: int, group: Group, batch: Batch, run: Callable[[Group, Batch], Any]) -> Any:
         """`run` takes the step with this number, or returns None."""
-        tallied, row, hear = _Tallied(group, batch), self.gauge.before(), self._step.on_sums
+        tallied, parts, step = _Tallied(group, batch), self.gauge.before(), self._step
+        hear, fetch = step.on_sums, step.fetch
 
         def measure(phase: int, sums: Sums) -> None:
-            row.extend(self.gauge.of_sums[phase](*sums))
+            parts.extend(self.gauge.of_sums[phase](*sums))
             hear(phase, sums)
 
-        self._step.on_sums = measure
+        def fetch_with_the_row(scalars: tf.Tensor) -> np.ndarray:
+            row, numbers = _fetched_together(parts, scalars)
+            self._keep(number, row[None], [tallied.data])
+            return numbers
+
+        step.on_sums, step.fetch = measure, fetch_with_the_row
         try:
-            logs = run(tallied, tallied.batch)
+            return run(tallied, tallied.batch)
         finally:
-            self._step.on_sums = hear
-        if logs is not None:
-            self._keep(number, np.concatenate([part.numpy() for part in row])[None], [tallied.data])
-        return logs
+            step.on_sums, step.fetch = hear, fetch
 
     def note_stride(self, first: int, leaves: Leaves, rows: np.ndarray) -> None:
         totals = [0] * len(rows)

@@ -124,6 +124,7 @@ class CompiledStep:
         self.on_node: Callable[[int, int, Sums], None] = lambda phase, node, sums: None
         self.on_sums: Callable[[int, Sums], None] = lambda phase, sums: None
         """Called before they are applied, though variables may already have changed."""
+        self.fetch: Callable[[tf.Tensor], np.ndarray] = lambda scalars: scalars.numpy()
         self.check_settings: Callable[[bool], None] = lambda is_first_update: None
         """Sees to it that a change of what was traced as a constant does not go unnoticed."""
         while not self._trace_phase():
@@ -251,7 +252,7 @@ class CompiledStep:
             for variable, value in undo:
                 variable.assign(value)
             raise
-        numbers, arrays = iter(scalars.numpy().tolist()), iter(others)
+        numbers, arrays = iter(self.fetch(scalars).tolist()), iter(others)
         return {name: next(numbers) if name in self._scalars else next(arrays).numpy() for name in self._names}
 
     def run_many(
