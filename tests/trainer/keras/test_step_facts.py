@@ -155,6 +155,7 @@ def test_the_node_whose_label_is_out_of_range_is_named_and_the_others_are_still_
     found, advance = [], FitTask.advance
 
     def dissecting(task, group):
+        monkeypatch.setattr(FitTask, "advance", advance)
         found.extend(task.dissect(group, None)["virtual_nodes"])
         advance(task, group)
 
