@@ -105,7 +105,8 @@ def pretend_to_have_two_gpus():
         weights = {
             argument.device[-5:] for argument in args if tf.is_tensor(argument) and argument.dtype == tf.resource
         }
-        note("place", [*weights, *{result.backing_device[-5:] for result in results}])
+        if weights:
+            note("place", [*weights, *{result.backing_device[-5:] for result in results}])
         return results
 
     tf.raw_ops.StatefulPartitionedCall = noting
@@ -123,7 +124,7 @@ def install():
         return load(call, state)
 
     def write_after_a_start(file, tree):
-        if (CONTROL / f"checkpoint.{me()}").exists():
+        if isinstance(tree, dict) and "journal" in tree and (CONTROL / f"checkpoint.{me()}").exists():
             file.write(b"PK half a checkpoint")
             file.flush()
             reach("checkpoint")

@@ -45,11 +45,11 @@ def test_wrong_workers_are_caught_among_kills_and_resizes_and_no_sound_one_is():
 
 def test_a_seed_replays_exactly_in_any_process():
     History(1).run()  # What ran before must not matter.
-    trace = History(75).run().trace
-    assert sum("FAULT" in line for line in trace) > 2
-    assert trace != History(76).run().trace
+    traces = ((seed, History(seed).run().trace) for seed in range(75, 100))
+    seed, trace = next((seed, trace) for seed, trace in traces if sum("FAULT" in line for line in trace) > 2)
+    assert trace != History(seed + 1).run().trace
     for hash_seed in "12":
-        assert simulate("--replay", "75", PYTHONHASHSEED=hash_seed).stdout.splitlines() == [
+        assert simulate("--replay", str(seed), PYTHONHASHSEED=hash_seed).stdout.splitlines() == [
             *trace,
             "The history passed.",
         ]

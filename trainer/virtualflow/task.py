@@ -97,10 +97,10 @@ class GroupWrapper:
     def __init__(self, group: Group) -> None:
         self.size, self.rank, self.chief_rank = group.size, group.rank, group.chief_rank
         self.releases_differ, self.nodes = group.releases_differ, group.nodes
-        self._group = group
+        self.inner = group
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
-        return self._group.gather(compute)
+        return self.inner.gather(compute)
 
 
 class Task(Protocol):

@@ -37,7 +37,7 @@ class EachNodeTried(GroupWrapper):
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         try:
-            return self._group.sum(compute, words, overlap)
+            return self.inner.sum(compute, words, overlap)
         except Exception:
             for node in self.nodes:
                 try:

@@ -63,7 +63,7 @@ class _Tallied(GroupWrapper):
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         if self.releases_differ:
-            return self._group.sum(compute, words, overlap)
+            return self.inner.sum(compute, words, overlap)
         said = [*words, 0] if self.nodes else list(words)
 
         def tallying(node: int) -> Summands:
@@ -72,7 +72,7 @@ class _Tallied(GroupWrapper):
                 said[-1] = sum(list(self._checksums.values())) & MAX_WORD
             return result
 
-        total = self._group.sum(tallying, said, overlap)
+        total = self.inner.sum(tallying, said, overlap)
         self.data = sum(member[-1] for member in total.words) & MAX_WORD or 1
         return Total(total.sums, [member[: len(words)] for member in total.words])
 

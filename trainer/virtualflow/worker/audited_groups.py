@@ -33,7 +33,7 @@ class Watched(GroupWrapper):
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
-        total = self._group.sum(compute, words, overlap)
+        total = self.inner.sum(compute, words, overlap)
         self.is_finite &= self._runner.is_finite(total.sums)
         if self._must_be_finite and not self.is_finite:
             raise NotFinite
@@ -62,14 +62,14 @@ class Checked(GroupWrapper):
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         noting = partial(self._noted, compute, self._runner.to_tree)
-        total = self._group.sum(noting, words)
+        total = self.inner.sum(noting, words)
         self._hear_words(total.words)
         self._check(noting, partial(self._runner.to_tree, total.sums))
         return total
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
         noting = partial(self._noted, compute, lambda result: result)
-        results = self._group.gather(noting)
+        results = self.inner.gather(noting)
         self._check(noting, lambda: results)
         return results
 

@@ -164,12 +164,12 @@ class _Recorded(GroupWrapper):
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
-        total = self._group.sum(compute, words, overlap)
+        total = self.inner.sum(compute, words, overlap)
         self._keep(self._runner.to_tree(total.sums), total.words)
         return total
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
-        results = self._group.gather(compute)
+        results = self.inner.gather(compute)
         self._keep(results, None)
         return results
 
