@@ -76,6 +76,7 @@ class KubeBackend:
         self._outdated = False
         self._isolated = False
         self._told_stale = False
+        self._has_set_budget = False
         self._maybe_created: set[int] = set()
 
     async def read_job(self) -> Job | None:
@@ -104,8 +105,10 @@ class KubeBackend:
         return [dataclasses.replace(pod.worker, draining=pod.node in self._draining.names) for pod in pods]
 
     async def write_status(self, job: Job, status: JobStatus) -> None:
-        if status.ledger.guarded != job.status.ledger.guarded:  # First, so that a failure leads here again.
-            await self._set_budget(job, status.ledger.guarded)
+        # First, so that a failure leads here again. An earlier operator may have run with budgets turned off.
+        if (guarded := status.ledger.guarded) != job.status.ledger.guarded or (guarded and not self._has_set_budget):
+            await self._set_budget(job, guarded)
+            self._has_set_budget = True
         sent = status.to_dict()
         stored = await self._patch_status(job.metadata.resource_version, sent)
         if (kept := JobStatus.model_validate(stored["status"])) == (status := JobStatus.model_validate(sent)):
