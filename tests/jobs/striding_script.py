@@ -18,9 +18,9 @@ step_loop.QUICK_SECONDS = 0 if epochs else 60  # The run to compare with takes n
 stride = Stride.__call__
 
 
-def noting(self, stacks):
-    logs = stride(self, stacks)
-    faults.note("stride", len(logs))
+def noting(self, *arguments):
+    logs = stride(self, *arguments)
+    faults.note("stride", len(logs[0]))
     return logs
 
 
