@@ -71,9 +71,6 @@ class Group(Protocol):
     def chief_rank(self) -> int: ...
 
     @property
-    def releases_differ(self) -> bool: ...
-
-    @property
     def nodes(self) -> range:
         """This worker's virtual nodes."""
 
@@ -96,7 +93,7 @@ class GroupWrapper:
 
     def __init__(self, group: Group) -> None:
         self.size, self.rank, self.chief_rank = group.size, group.rank, group.chief_rank
-        self.releases_differ, self.nodes = group.releases_differ, group.nodes
+        self.nodes = group.nodes
         self.inner = group
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:

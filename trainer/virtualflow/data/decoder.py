@@ -110,12 +110,7 @@ class Decoder:
             span = node_examples(rows, self._virtual_nodes, node)
             return self._ordered((started.get(node) or self._start_rows(tensors, seeds, span, self._threads))())
 
-        return lambda: Batch(
-            rows,
-            of_node,
-            lambda: checksum([*map(_without_folders, tensors), *of_common()]),
-            lambda: checksum(self.whole(fetched, turn, index)()),
-        )
+        return lambda: Batch(rows, of_node, lambda: checksum([*map(_without_folders, tensors), *of_common()]))
 
     def whole(self, fetched: Leaves, turn: int, index: int) -> Callable[[], Leaves]:
         *tensors, states = fetched

@@ -205,7 +205,7 @@ class FitTask(KerasTask):
     def _vote(self, group: Group) -> None:
         nothing = [tf.zeros([1])]
         # Callbacks are the one thing that can change a worker's weights behind the group's back.
-        state = self._state_checksum(group)[:6] if group.size > 1 else "0"
+        state = codec.checksum(list(self.variable_checksums().values()))[:6] if group.size > 1 else "0"
         words = group.sum(lambda node: nothing, [int(self._train.stop_flag), int(state, 16)]).words
         if len({state for _, state in words}) > 1:
             raise FatalError(
@@ -216,11 +216,6 @@ class FitTask(KerasTask):
         self._train.stop_flag = any(stop for stop, *_ in words)
         self._epoch += 1
         self._period = "new" if self._epoch in self._schedule.epochs and not self._train.stop_flag else "done"
-
-    def _state_checksum(self, group: Group) -> str:
-        if group.releases_differ:
-            return digest(self.model)  # As 0.2.0 does.
-        return codec.checksum(list(self.variable_checksums().values()))
 
     @property
     def trains_next(self) -> bool:

@@ -62,8 +62,6 @@ class _Tallied(GroupWrapper):
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
-        if self.releases_differ:
-            return self.inner.sum(compute, words, overlap)
         said = [*words, 0] if self.nodes else list(words)
 
         def tallying(node: int) -> Summands:

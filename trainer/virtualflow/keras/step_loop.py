@@ -163,8 +163,7 @@ class StepLoop:
             votes.extend(vote for vote, _ in words)
             return not any(votes)
 
-        checksum = batch.released_checksum if group.releases_differ and batch.released_checksum else batch.checksum
-        words = [int(stopping), checksum() & MAX_WORD if group.size > 1 else 0]
+        words = [int(stopping), batch.checksum() & MAX_WORD if group.size > 1 else 0]
         started = time.perf_counter()
         run = partial(self.step.run, stream=self._stream.at(self.steps), words=words, proceed=proceed)
         try:

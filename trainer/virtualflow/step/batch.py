@@ -44,8 +44,6 @@ class Batch:
     node: Callable[[int], Leaves]
     checksum: Callable[[], int]
     """Equal on workers whose data agree."""
-    released_checksum: Callable[[], int] | None = None
-    """What release 0.2.0 has in its place, if that is something else."""
     indexes: np.ndarray | None = None
     """Of its rows in the data, if they have any."""
 

@@ -72,7 +72,6 @@ class _Pass:
 
     function: NodeFunction
     packing: Packing
-    flat_packing: Packing
     waves: Waves
 
     def __call__(self, totals: Any, inputs: Sequence[Any]) -> Sums:
@@ -83,12 +82,8 @@ class _Pass:
         return self.packing.zeros()
 
     def total(self, group: Group, compute: Callable[[int], Sums], words: Sequence[int], apply: Any = None) -> Total:
-        if not group.releases_differ:
-            meanwhile = apply.start if isinstance(apply, StreamedUpdate) else None
-            return group.sum(compute, words, Overlap(self.waves, meanwhile))
-        ours, flat = self.packing, self.flat_packing
-        total = group.sum(lambda node: flat.pack(ours.unpack(compute(node))), words)
-        return Total(ours.pack(flat.unpack(total.sums)), total.words)
+        meanwhile = apply.start if isinstance(apply, StreamedUpdate) else None
+        return group.sum(compute, words, Overlap(self.waves, meanwhile))
 
 
 class CompiledStep:
@@ -338,16 +333,15 @@ class CompiledStep:
     ) -> _Pass:
         """A pass that takes totals has a `traced_node`."""
         packing: Packing
-        flat: Packing
         tables: dict[int, keras.Variable] = {}
         """By their place among the tensors: those whose gradients leave XLA's function, to be made dense."""
 
         def virtual_node(compiler: Compiler, totals: tf.Tensor, place: tf.Tensor, *leaves: Any) -> list[Any]:
-            nonlocal packing, flat, tables
+            nonlocal packing, tables
             with self._stages.tracing(), substituted(compiler):
                 tensors, homes = tensors_of(totals, place, leaves)
                 dense = [tensor.dense() if isinstance(tensor, Scattered) else tensor for tensor in tensors]
-            packing, flat = (Packing(dense, self._stages, homes, flat=each) for each in (False, True))
+            packing = Packing(dense, self._stages, homes)
             tables = {i: t.table for i, t in enumerate(tensors) if isinstance(t, Scattered) and compiler.xla}
             parts = [(tensors[i].indexes, tensors[i].values) if i in tables else each for i, each in enumerate(dense)]
             return packing.pack(parts, unready=tables)
@@ -384,7 +378,7 @@ class CompiledStep:
         if obstacle := function.obstacle:  # TensorFlow's own kernels are then quicker than what was traced for XLA.
             function = trace_for(replace(self._compiler, xla=False, gpu=True))
             function.obstacle = obstacle
-        return _Pass(function, packing, flat, waves())
+        return _Pass(function, packing, waves())
 
     def _trace_phase(self) -> bool:
         """Adds the next phase, and tells whether it is the last."""

@@ -43,13 +43,8 @@ def _waves(sizes: dict[int, int]) -> dict[int, int]:
 
 
 class Packing:
-    def __init__(
-        self, tensors: Sequence[tf.Tensor | Rows], stages: Stages, homes: Sequence[int], flat: bool = False
-    ) -> None:
-        """`homes` holds the stage of each gradient. They come last, and other tensors belong to the first stage.
-
-        If `flat`, all small tensors share a vector, as in release 0.2.0.
-        """
+    def __init__(self, tensors: Sequence[tf.Tensor | Rows], stages: Stages, homes: Sequence[int]) -> None:
+        """`homes` holds the stage of each gradient. They come last, and other tensors belong to the first stage."""
         gradients = range(len(tensors) - len(homes), len(tensors))
         self._count = len(tensors)
         self.first_gradient = gradients.start
@@ -60,7 +55,7 @@ class Packing:
         self._shapes = {index: tensor.shape.as_list() for index, tensor in dense.items()}
         self._dtypes = {index: tensor.dtype for index, tensor in dense.items()}
         self._sizes = {index: math.prod(shape) for index, shape in self._shapes.items()}
-        waves = {} if flat else _waves({index: size for index, size in self._sizes.items() if index in gradients})
+        waves = _waves({index: size for index, size in self._sizes.items() if index in gradients})
         vectors: dict[tuple[tf.DType, int, int | None, int | None], list[int]] = {(tf.float32, 0, None, None): []}
         for index, size in self._sizes.items():
             key = _carrier(self._dtypes[index]), homes[index], index if size >= _OWN_VECTOR else None, waves.get(index)

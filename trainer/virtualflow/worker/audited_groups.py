@@ -96,7 +96,6 @@ class HearingGroup:
     size = 1
     rank = -1
     chief_rank = 0
-    releases_differ = False
 
     def __init__(self, evidence: Evidence, virtual_nodes: int, runner: NodeRunner) -> None:
         self.checksum: str | None = None

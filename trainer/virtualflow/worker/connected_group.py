@@ -35,7 +35,6 @@ class ConnectedGroup:
         self.rank = membership.member_ids.index(machine.life.worker)
         self.chief_rank = membership.member_ids.index(membership.chief or 0)
         self.engine = connection.name
-        self.releases_differ = False
         self.superseded = False
         """Every member has been sent a newer membership. All of them learn this in the same exchange."""
         self.balancer = Balancer(mapping, self.rank, runner.count, runner.exact)

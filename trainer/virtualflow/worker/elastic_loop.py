@@ -189,7 +189,7 @@ class ElasticLoop:
         progress = call.progress
         times = group.stopwatch.keep_tick(ticks) if progress.step > steps else None
         if isinstance(group, ConnectedGroup):
-            if times and not group.releases_differ:
+            if times:
                 group.balancer.note(times, call.fingerprint)
                 self.formation.timing = group.balancer.latest or self.formation.timing
             self._balance(group, progress.step)

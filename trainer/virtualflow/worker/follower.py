@@ -215,7 +215,6 @@ class _Replay:
 
     rank = -1
     chief_rank = 0
-    releases_differ = False
     nodes = range(0)
 
     def __init__(self, size: int, tick: int, take: Callable[[], Exchanged], framework: Framework) -> None:

@@ -171,9 +171,7 @@ class Formation:
             others = self.peers.fetch([peer for peer in membership.members if peer.id != self._me], key)
             return [*others[:rank], value, *others[rank:]]
 
-        # Other releases balance by other rules, and all members must come to the same mapping.
-        releases_differ = "VirtualFlow" in differing_numerics([each.numerics for each in hellos.values()])
-        timings = [TimingSummary(*h.timing) if h.timing and not releases_differ else None for h in hellos.values()]
+        timings = [TimingSummary(*hello.timing) if hello.timing else None for hello in hellos.values()]
         try:
             connection = self.framework.connector.connect(membership, rank, hellos, meet)
             group = ConnectedGroup(
@@ -185,7 +183,6 @@ class Formation:
                 self.machine,
                 self.reporter,
             )
-            group.releases_differ = releases_differ
             group.check()
         except EngineError as error:
             if not self.machine.life.is_interrupted(membership.number):

@@ -15,7 +15,6 @@ class SoloGroup:
     chief_rank = 0
     engine = None
     superseded = False
-    releases_differ = False
 
     def __init__(self, virtual_nodes: int, runner: NodeRunner, clock: Clock | None = None) -> None:
         self.nodes = range(virtual_nodes)
