@@ -5,7 +5,7 @@ REQUIREMENTS := pyproject.toml $(wildcard requirements/*.txt)
 # Most tests keep a core or two busy, and more at once would only time each other out.
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 # Each assumption about TensorFlow and Keras, and a sample of what rests on them. For all: make test-versions VERSION_TESTS=tests/trainer
-VERSION_TESTS := $(addprefix tests/trainer/,compat engines/test_collectives.py \
+VERSION_TESTS := $(addprefix tests/trainer/,compat \
 	$(addprefix step/test_update.py::test_,compiled_updates_match_keras[AdamW] a_snapshot_keeps_its_values_while_training_goes_on) \
 	$(addprefix keras/test_,callbacks.py losses_match_keras.py inference.py) \
 	keras/test_stages.py::test_each_stage_computes_its_own_gradients_and_update \

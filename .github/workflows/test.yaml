@@ -36,7 +36,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 0 # One test runs the workers of an earlier release.
+          fetch-depth: 0 # Some tests run the workers of the last release.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

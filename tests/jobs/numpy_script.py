@@ -5,17 +5,15 @@ import os
 import sys
 from pathlib import Path
 
-import virtualflow_api
-
 CONTROL = Path(os.environ["CONTROL"])
 
 # As another release would have them, so before anything imports these names.
+if (CONTROL / "source").exists():
+    sys.path[:0] = [str(Path((CONTROL / "source").read_text(), part)) for part in ("api", "trainer", "")]
 if (CONTROL / "release").exists():
-    virtualflow_api.__version__ = (CONTROL / "release").read_text()
-if (CONTROL / "peer-protocol").exists():
-    from virtualflow.protocol import message
+    import virtualflow_api
 
-    message.PEER_PROTOCOL = int((CONTROL / "peer-protocol").read_text())
+    virtualflow_api.__version__ = (CONTROL / "release").read_text()
 if (CONTROL / "hung-seconds").exists():
     from virtualflow.worker import checkpoint_writer
 

@@ -9,17 +9,17 @@ import pytest
 from testbed.local_job import is_running, virtualflow, wait_for
 from testbed.numpy_training import script
 from tests.harness.manual import ROOT
-from virtualflow.protocol.message import PEER_PROTOCOL
 from virtualflow_api import __version__
 from virtualflow_api.messages import PROTOCOL
 
 SCRIPT = Path(__file__).with_name("numpy_script.py")
 VIRTUAL_NODES = 6
+ENVIRONMENT = {"PYTHONPATH": f"{ROOT}/api:{ROOT}/trainer:{ROOT}"}
 
 
 @pytest.fixture
 def job(local_job):
-    job = local_job(script=SCRIPT, virtual_nodes=VIRTUAL_NODES, env={"PYTHONPATH": str(ROOT)})
+    job = local_job(script=SCRIPT, virtual_nodes=VIRTUAL_NODES, env=ENVIRONMENT)
     job.tell("until", 0)
     return job
 
@@ -60,15 +60,14 @@ def test_a_job_that_grows_loses_its_chief_and_shrinks_ends_undisturbed_without_t
 @pytest.mark.parametrize(
     ("setting", "value", "reason", "phrases"),
     [
-        ("peer-protocol", PEER_PROTOCOL + 1, "ReleaseMismatch", [f"runs VirtualFlow {__version__}", "runs 99.0.0"]),
+        ("release", "99.0.0", "ReleaseMismatch", [f"runs VirtualFlow {__version__}", "runs 99.0.0", "suspend"]),
         ("operator-protocol", PROTOCOL + 1, "ProtocolMismatch", [f"protocol {PROTOCOL + 1}", f"operator {PROTOCOL}"]),
     ],
     ids=["between workers", "with the operator"],
 )
-def test_a_newcomer_of_another_protocol_is_refused_by_name_and_its_process_ends(job, setting, value, reason, phrases):
+def test_a_newcomer_of_another_version_is_refused_by_name_and_its_process_ends(job, setting, value, reason, phrases):
     train(job.start(2), until=3, workers=2)
     group = job.pids
-    job.tell("release", "99.0.0")
     job.tell(setting, value)
     job.scale(3)
 

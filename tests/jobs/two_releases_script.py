@@ -1,4 +1,4 @@
-"""Trains on the release in the folder that the file `release` names, or else on this one.
+"""Trains on the release in the folder that the file `source` names, or else on this one.
 
 It uses only public names, and trains until the test takes away the file `slow`, or for the epochs in its argument.
 """
@@ -11,15 +11,15 @@ from pathlib import Path
 
 CONTROL = Path(os.environ["CONTROL"])
 WORKER = json.loads(os.environ.get("VIRTUALFLOW_WORKER", "{}")).get("id")
-if (CONTROL / "release").exists():
-    release = Path((CONTROL / "release").read_text())
-    sys.path[:0] = [str(release / "api"), str(release / "trainer")]
+if (CONTROL / "source").exists():
+    sys.path[:0] = [str(Path((CONTROL / "source").read_text(), part)) for part in ("api", "trainer")]
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
 import virtualflow as vf  # noqa: E402
+from virtualflow_api import __version__  # noqa: E402
 
 
 def note(kind, value):
@@ -30,7 +30,7 @@ def note(kind, value):
 def after_step(batch, logs):
     note("step", int(model.optimizer.iterations))
     if (CONTROL / "slow").exists():
-        time.sleep(0.1)  # Leaves the processor to newcomers, and keeps the undisturbed run short.
+        time.sleep(0.1)  # Keeps the undisturbed run short.
 
 
 def after_epoch(epoch, logs):
@@ -38,13 +38,13 @@ def after_epoch(epoch, logs):
 
 
 vf.init(seed=1)
-note("source", vf.__file__)
+note("release", __version__)
 x = np.random.default_rng(0).normal(size=(43, 4)).astype("float32")
 hidden = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
 model = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(4)])
 model.compile("adam", "mse")
 
-# A first call, so that a newcomer needs the group's journal as well as its state.
+# A first call, so that a worker that resumes needs the checkpoint's journal as well as its state.
 vf.fit(model, x, x, batch_size=16, virtual_nodes=4, verbose=0)
 callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_step, on_epoch_end=after_epoch)
 epochs = int(sys.argv[1]) if sys.argv[1:] else 10**6

@@ -124,18 +124,12 @@ class WorkerProcess:
             self._child.wait()
         self._finish_log()
         shutil.rmtree(self.record.address, ignore_errors=True)
-        for path in (self._old_outcome_path, self._record_path):
-            with contextlib.suppress(OSError):
-                path.unlink()
+        with contextlib.suppress(OSError):
+            self._record_path.unlink()
 
     @property
     def _record_path(self) -> Path:
         return self._folder.workers / f"{self.record.id}.json"
-
-    @property
-    def _old_outcome_path(self) -> Path:
-        """That of a worker that release 0.2.0 started."""
-        return self._folder.workers / f"{self.record.id}.outcome"
 
     def _write_record(self) -> None:
         """On a full disk the worker runs without one, until there is room."""
@@ -190,10 +184,9 @@ class WorkerProcess:
 
     def _last_words(self, code: int | None) -> str:
         tail = self._finish_log()
-        for path in (outcome_path(self.record.address), self._old_outcome_path):
-            with contextlib.suppress(OSError):
-                if outcome := path.read_text(encoding="utf-8", errors="replace").strip():
-                    return outcome
+        with contextlib.suppress(OSError):
+            if outcome := outcome_path(self.record.address).read_text(encoding="utf-8", errors="replace").strip():
+                return outcome
         with contextlib.suppress(OSError), log_path(self._folder, self.record.id).open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES))
             tail = tail or log.read()

@@ -1,5 +1,3 @@
-"""`CollectiveContext` needs a process of its own, and is tested through its engine, in engines/test_collectives.py."""
-
 import pytest
 import tensorflow as tf
 

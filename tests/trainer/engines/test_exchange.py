@@ -80,7 +80,6 @@ class AsNccl:
 EXCHANGES = {
     "mesh": mesh_exchange.MeshExchange,
     "nccl": lambda engine, *rest: nccl_exchange.NcclExchange(AsNccl(engine), *rest),
-    "0.2.0": exchange.Exchange,
 }
 
 
@@ -146,7 +145,8 @@ def test_bytes_of_unequal_lengths_reach_everyone(engines, monkeypatch):
     data = [b"", b"abc", bytes(range(97))]
 
     def work(rank):
-        return exchange.Exchange(engines[rank], Mapping([1, 1, 1]), rank, lambda: None).share(bytearray(data[rank]), 97)
+        ours = mesh_exchange.MeshExchange(engines[rank], Mapping([1, 1, 1]), rank, lambda: None)
+        return ours.share(bytearray(data[rank]), 97)
 
     for shared in in_group(engines[:3], work):
         assert [got[: len(sent)] for got, sent in zip(shared, data, strict=True)] == data
@@ -155,7 +155,7 @@ def test_bytes_of_unequal_lengths_reach_everyone(engines, monkeypatch):
 def test_members_that_disagree_on_ranks_fail_the_known_answer_check(engines):
     def work(rank):
         with pytest.raises(EngineError, match="wrong answer"):
-            exchange.Exchange(engines[rank], Mapping([1, 1]), 1 - rank, lambda: None).check()
+            mesh_exchange.MeshExchange(engines[rank], Mapping([1, 1]), 1 - rank, lambda: None).check()
 
     in_group(engines[:2], work)
 

@@ -1,4 +1,4 @@
-"""The dicts here are what 0.2.0 sends and reads. Their fields change only with `PEER_PROTOCOL`."""
+"""The messages between workers. Those of the journal are also stored in checkpoints."""
 
 import json
 
@@ -25,37 +25,40 @@ from virtualflow.protocol.board_messages import (
 )
 from virtualflow.protocol.control_words import ControlWords
 from virtualflow.protocol.journal import CallRecord, JournalPage
-from virtualflow.protocol.message import PEER_PROTOCOL, Envelope
+from virtualflow.protocol.message import Envelope
 from virtualflow_api import __version__
 
-ENVELOPE = {"protocol": 1, "release": __version__}
+ENVELOPE = {"protocol": 2, "release": __version__}
 FINGERPRINT = {"call": "fit"}
 SUMMARY = {"performed": [0], "skipped": [0, 1], "numerics": [{"GPU": ""}]}
-ADDED = {"generation": 0, "released": [], "archived": {}}
+SUMMARY |= {"generation": 0, "released": [], "archived": {}}
 HELLO = {"tick": 3, "checksum": None, "fingerprint": FINGERPRINT, "numerics": {"GPU": ""}, "port": 7472}
-HELLO |= {"summary": SUMMARY}
-# 0.2.0 passes a record's fields to a dataclass, so it can read none that has one more.
+HELLO |= {"summary": SUMMARY, "nccl": None, "timing": None, "audit": None}
 RECORD = {"fingerprint": FINGERPRINT, "result": (0.5, b"x"), "progress": {"step": 6, "metrics": {}}, "subject": 0}
-RECORD |= {"parts": {"model": [1.0]}, "chief": 2}
+RECORD |= {"parts": {"model": [1.0]}, "chief": 2, "script_parts": {"seeds": 1}, "archived": {}}
 PAGE = {**SUMMARY, "since": 1, "records": [RECORD, RECORD | {"subject": None, "parts": None, "chief": None}]}
 OVERVIEW = {"holds": False, "finished": 0, "summary": SUMMARY, "pace": None, "call": None}
 PACE = {"number": 2, "virtualNodes": 4, "computeSeconds": 0.2, "exchangeSeconds": 0.1, "stepSeconds": 0.4, "lanes": 1}
-CALL = {"index": 1, "fingerprint": FINGERPRINT, "bookmark": (2, 5)}
+CALL = {"index": 1, "fingerprint": FINGERPRINT, "bookmark": (2, 5), "tick": 4}
 
 QUESTIONS = [
     (AskOverview(), {"about": "overview"}),
     (AskJournal(since=2), {"about": "journal", "since": 2}),
     *(
-        (AskPost(key=PostKey(topic, membership=4, call=1)), {"about": "post", "key": [topic, 4, 1, 0]})
+        (AskPost(key=PostKey(topic, membership=4, call=1)), {"about": "post", "key": [topic, 4, 1, 0], "has": []})
         for topic in ("hello", "state", "formed")
     ),
-    (AskPost(key=PostKey("update", membership=4, call=1, tick=9)), {"about": "post", "key": ["update", 4, 1, 9]}),
+    (
+        AskPost(key=PostKey("update", membership=4, call=1, tick=9), has=["frozen"]),
+        {"about": "post", "key": ["update", 4, 1, 9], "has": ["frozen"]},
+    ),
 ]
 ANSWERS = [
     (Overview.model_validate, Overview, OVERVIEW),
     (Overview.model_validate, Overview, OVERVIEW | {"holds": True, "pace": PACE, "call": CALL}),
     (JournalPage.model_validate, JournalPage, PAGE),
     (JournalPage.model_validate, JournalPage, PAGE | {"records": []}),
+    (Hello.model_validate, Hello, HELLO),
     (CallState.model_validate, CallState, {"tick": 3, "parts": {"model": [1.0], "position": (2, 5)}}),
     (POST_ANSWER.validate_python, Posted, {"value": HELLO}),
     (POST_ANSWER.validate_python, Posted, {"value": True}),
@@ -64,42 +67,28 @@ ANSWERS = [
     (POST_ANSWER.validate_python, ScriptHasEnded, {"ended": True}),
     (POST_ANSWER.validate_python, GroupIsInterrupted, {"stale": True}),
 ]
-from_any_release = pytest.mark.parametrize("extra", [{}, ENVELOPE | {"unknown": 1}], ids=["0.2.0", "a later release"])
 
 
-def known_to(old, new):
-    """Leaves out the fields that 0.2.0 passes over, which it does only in dicts that are not in a list."""
-    return {name: known_to(old[name], new[name]) for name in old} if isinstance(old, dict) else new
+@pytest.mark.parametrize(("question", "wire"), QUESTIONS)
+def test_a_question_survives_the_wire_with_its_envelope(question, wire):
+    assert json.loads(json.dumps(question.to_wire())) == wire | ENVELOPE
+    assert QUESTION.validate_python(wire | ENVELOPE) == question
 
 
-@from_any_release
-@pytest.mark.parametrize(("question", "old"), QUESTIONS)
-def test_questions_keep_their_wire_form_and_unknown_fields_are_ignored(question, old, extra):
-    assert QUESTION.validate_python(old | extra) == question
-    assert json.loads(json.dumps(question.to_wire())) in (old | ENVELOPE, old | ENVELOPE | {"has": []})
-
-
-@from_any_release
-@pytest.mark.parametrize(("read", "kind", "old"), ANSWERS)
-def test_answers_keep_their_wire_form_and_unknown_fields_are_ignored(read, kind, old, extra):
-    answer = read(old | extra)
+@pytest.mark.parametrize(("read", "kind", "wire"), ANSWERS)
+def test_an_answer_survives_the_wire_with_its_envelope(read, kind, wire):
+    answer = read(wire | ENVELOPE)
 
     assert type(answer) is kind
-    assert known_to(old | ENVELOPE, codec.from_frames(codec.to_frames(answer.to_wire()))) == old | ENVELOPE
+    assert codec.from_frames(codec.to_frames(answer.to_wire())) == wire | ENVELOPE
 
 
-@from_any_release
-def test_a_hello_has_only_gained_fields_with_defaults(extra):
-    gained = {"nccl": None, "routes": False, "timing": None, "audit": None, "summary": SUMMARY | ADDED}
-    assert Hello.model_validate(HELLO | extra).to_tree() == HELLO | gained
+def test_a_stored_journal_may_hold_the_script_parts_beside_its_records_or_lack_them():
+    record = {name: value for name, value in RECORD.items() if name not in ("script_parts", "archived")}
+    stored = {"performed": [], "skipped": [], "numerics": [], "since": 0, "records": [record]}
 
-
-def test_a_page_brings_what_0_2_0_lacks_beside_its_records_unless_a_value_is_missing():
-    kept, archived = (CallRecord(**RECORD, script_parts={"seeds": call}) for call in range(2))
-    page = JournalPage(**SUMMARY, since=0, records=[kept, archived.without({"result": "a file"})])
-
-    assert JournalPage.model_validate(codec.from_frames(codec.to_frames(page.to_wire()))) == page
-    assert page.to_tree()["records"] == [RECORD, RECORD | {"result": None, "archived": {"result": "a file"}}]
+    assert JournalPage.model_validate(stored | {"script_parts": [{"seeds": 1}]}).records == [CallRecord(**RECORD)]
+    assert JournalPage.model_validate(stored).to_tree()["records"] == [RECORD | {"script_parts": {}}]
 
 
 def test_unknown_fields_are_ignored_inside_a_message_too():
@@ -109,7 +98,7 @@ def test_unknown_fields_are_ignored_inside_a_message_too():
 
 
 def test_a_message_without_an_envelope_is_from_the_release_that_sent_none():
-    assert Envelope.model_validate({"about": "overview"}) == Envelope(protocol=PEER_PROTOCOL, release="0.2.0")
+    assert Envelope.model_validate({"about": "overview"}) == Envelope(protocol=1, release="0.2.0")
 
 
 def test_a_state_has_the_checksum_that_it_had_and_its_arrays_are_not_copied():

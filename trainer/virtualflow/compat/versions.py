@@ -8,11 +8,8 @@ TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 15), (3, 16))}
 
 # A test holds these two tables equal to what the source uses. The two raw operations are public, but recent.
 PRIVATE_NAMES = {
-    "tensorflow.python.pywrap_tfe": "TFE_NewContext TFE_NewContextOptions TFE_ContextOptionsSetConfig "
-    "TFE_DeleteContextOptions TFE_EnableCollectiveOps TFE_AbortCollectiveOps TFE_FromDlpackCapsule TFE_Py_Execute",
     "tensorflow.compiler.tf2xla.python.xla": "optimization_barrier",
-    "tensorflow.python.eager.context": "context Context.config Context.function_call_options",
-    "tensorflow.python.eager.core": "_NotOkStatusException _status_to_exception",
+    "tensorflow.python.eager.context": "context Context.function_call_options",
     "tensorflow.python.eager.execute": "execute",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
     "tensorflow.python.framework.config": "disable_op_determinism",

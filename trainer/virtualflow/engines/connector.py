@@ -8,22 +8,19 @@ import tensorflow as tf
 
 from virtualflow.codec import Tree
 from virtualflow.engines import nccl
-from virtualflow.engines.collectives import CollectiveEngine
-from virtualflow.engines.engine import Engine, HostEngine
+from virtualflow.engines.engine import Engine
 from virtualflow.engines.exchange import Exchange
 from virtualflow.engines.heap import keep_freed_buffers
 from virtualflow.engines.mesh_exchange import MeshExchange
 from virtualflow.engines.nccl import CONNECT_SECONDS, NcclEngine
 from virtualflow.engines.nccl_exchange import NcclExchange
 from virtualflow.engines.zeromq import ZeroMQEngine
-from virtualflow.errors import FatalError
 from virtualflow.plan import mapping
 from virtualflow.protocol.board_messages import Hello
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.sums import Sums
 from virtualflow.worker.framework import Barrier
 from virtualflow.worker.mesh import Endpoint
-from virtualflow.worker.sockets import Sockets
 from virtualflow.worker.worker import ElasticWorker
 from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership, Outcome, Port, Verdict
 
@@ -56,21 +53,17 @@ class Engines:
         self._worker = worker
         self._exact = lanes.exact
         keep_freed_buffers()
-        self._host: HostEngine
         self._nccl: NcclEngine | None = None
         """None without a GPU, and in an encrypted job."""
-        self._plain_sockets: Sockets | None = None
         if config.engine == "zeromq":
             self._host = ZeroMQEngine(config.id, Port.ENGINE, sockets)
         else:
             self._nccl = NcclEngine(self._on_connecting, self._on_hang) if lanes.has_gpus else None
-            self._plain_sockets = sockets.unencrypted(_host_of(config.listen))
             port = Port.ENGINE if config.listen == "*" else _free_port()
-            self._host = ZeroMQEngine(config.id, port, self._plain_sockets, "tcp")
+            self._host = ZeroMQEngine(config.id, port, sockets.unencrypted(_host_of(config.listen)), "tcp")
 
     def greeting(self) -> dict[str, Tree]:
-        nccl = self._nccl.credentials() if self._nccl else None
-        return {"port": self._host.port, "nccl": nccl, "routes": isinstance(self._host, ZeroMQEngine)}
+        return {"port": self._host.port, "nccl": self._nccl.credentials() if self._nccl else None}
 
     def connect(
         self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier
@@ -79,14 +72,11 @@ class Engines:
             invitation, *_ = meet(self._nccl.invite() if rank == 0 else True)
             self._nccl.form(membership.number, len(hellos), rank, invitation)
             return EngineConnection(self._nccl, NcclExchange, rank, self._exact)
-        routes = all(hello.routes for hello in hellos.values())
-        if self._plain_sockets and not routes:
-            self._change_to_collectives(self._plain_sockets)
         host_of = _host_of if self._worker.config.engine == "tensorflow" else str
         endpoints = [Endpoint(peer.id, host_of(peer.address), hellos[peer.id].port) for peer in membership.members]
         self._host.form(membership.number, endpoints)
         meet(True)
-        return EngineConnection(self._host, MeshExchange if routes else Exchange, rank, self._exact)
+        return EngineConnection(self._host, MeshExchange, rank, self._exact)
 
     def release(self) -> None:
         if self._nccl:
@@ -97,15 +87,9 @@ class Engines:
         if self._nccl:
             self._nccl.abort(number)
 
-    def _change_to_collectives(self, sockets: Sockets) -> None:
-        """They are what 0.2.0 speaks. TensorFlow never gives their port back, so there is no way back either."""
-        sockets.close()
-        self._plain_sockets = None
-        self._host = CollectiveEngine(self._worker.config.id, self._host.port, self._on_hang)
-
     def _can_use_nccl(self, hellos: Mapping[int, Hello]) -> bool:
         reporter = self._worker.reporter
-        if reason := why_not_nccl(hellos):
+        if reason := nccl.obstacle({worker: hello.nccl for worker, hello in hellos.items()}):
             reporter.warn(NCCL_UNUSED, f"Gradients pass through host memory and not over NCCL, because {reason}.")
         else:
             reporter.withdraw(NCCL_UNUSED)
@@ -123,18 +107,6 @@ class Engines:
 
     def _on_hang(self) -> None:
         self._worker.host.process.exit(Outcome(verdict=Verdict.LEFT, message="An aborted exchange did not return."))
-
-
-def why_not_nccl(hellos: Mapping[int, Hello]) -> str | None:
-    """Given the members' hellos. None if they can use it."""
-    for worker, hello in hellos.items():
-        if "nccl" not in hello.model_fields_set and hello.numerics["GPU"]:
-            raise FatalError(
-                f"Worker {worker} runs VirtualFlow 0.2.0 on a GPU, whose exchange is another than this release's. "
-                "To change the release, suspend the job, and resume it from its checkpoint.",
-                "ReleaseMismatch",
-            )
-    return nccl.obstacle({worker: hello.nccl for worker, hello in hellos.items()})
 
 
 def _host_of(address: str) -> str:

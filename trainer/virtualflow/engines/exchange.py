@@ -1,30 +1,38 @@
-"""Adding up the workers' partial sums, in buckets."""
+"""Adding up the workers' partial sums in the fixed order of `plan.tree`, whatever the engine."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.engines.all_reduce import ALIGNMENT, AllReduce, BucketTotal, MemberWords, padded
 from virtualflow.engines.engine import Engine
-from virtualflow.engines.flow import Flow, Itinerary, Stretch
+from virtualflow.engines.flow import ALIGNMENT, Flow, Itinerary, Stretch
 from virtualflow.errors import EngineError
 from virtualflow.plan.mapping import Mapping
 from virtualflow.plan.routes import Routes, Transfer
-from virtualflow.step.sums import Rows, Sums, beside, joined, span
+from virtualflow.plan.tree import blocks, fold
+from virtualflow.step.sums import Rows, Sums, add, joined, span
 from virtualflow.task import MAX_WORD, NO_OVERLAP, Overlap
 
-# TensorFlow leaks the buffers of an aborted transfer, so a transfer is kept small.
 BUCKET_ELEMENTS = 1 << 20
+"""A long vector is gathered in buckets of this size, so that a long transfer can be told from a stuck one."""
 GATHER_ELEMENTS = 1 << 16
+"""A vector goes whole to every member if none of them then receives more elements than this."""
+
+MemberWords = list[list[int]]
+"""Each member's words (small integers, such as a vote to stop), by rank."""
 
 
-class Exchange:
+class Exchange(ABC):
     """One member's side of a group's transfers, for one mapping. All members make the same calls in the same order.
 
-    By itself it adds dense vectors as release 0.2.0 does, in collective operations. See `RoutedExchange`.
+    A member brings a partial sum for each block (a whole subtree of virtual nodes) that it holds. Dense vectors go from
+    member to member along `plan.routes`, and a subclass moves them. An embedding's rows go to all members.
     """
 
     _check_width = 1
@@ -39,29 +47,36 @@ class Exchange:
         self._exact = exact
         self._size = len(mapping.counts)
         self._mapping = mapping if exact else Mapping.even(self._size, self._size)
-        self._all_reduce = AllReduce(engine, self._mapping, rank)
-        self.block_count = len(self._all_reduce.blocks[rank])
+        self._nodes = self._mapping.virtual_nodes
+        self._all_blocks = [blocks(self._mapping.nodes(member), self._nodes) for member in range(self._size)]
+        self._blocks = self._all_blocks[rank]
+        self._has_gpus = bool(tf.config.get_visible_devices("GPU"))
+        self.block_count = len(self._blocks)
 
     def check(self) -> None:
         """Proves with known answers that the members reach each other and agree on their ranks."""
         rank, ranks = self._rank, np.arange(self._size, dtype=np.float32)[:, None].repeat(self._check_width, 1)
-        with self._all_reduce.at_engine():
+        with self._at_engine():
             gathered = self._engine.all_gather(tf.constant(ranks[rank]))
             swapped = self._engine.all_to_all(tf.constant(rank * self._size + ranks))
         self._confirm()
         if not (np.array_equal(gathered, ranks) and np.array_equal(swapped, ranks * self._size + rank)):
             raise EngineError("the new group gave a wrong answer to a known exchange")
 
+    @abstractmethod
     def offer(self, overlap: Overlap, block: int, vectors: dict[int, tf.Tensor]) -> None:
-        """This exchange starts only in `sum`."""
+        """Sets some vectors of the next `sum` on their way, if it can. Members need not offer the same."""
 
     def sum(
         self, partials: Sequence[Sums], words: Sequence[int], overlap: Overlap = NO_OVERLAP
     ) -> tuple[Sums, MemberWords]:
         """Takes the sums of each of this worker's blocks. Returns the totals, and every member's words."""
         columns = list(zip(*partials, strict=True))
-        tables = [padded(column, self._all_reduce.depth) for column in columns if isinstance(column[0], Rows)]
-        counts = [word for table in tables for rows in table for word in divmod(rows.indexes.shape[0], MAX_WORD)]
+        tables = [column for column in columns if isinstance(column[0], Rows)]
+        # All members must say as many words, so one with fewer blocks than the most adds zeros.
+        spare = [0] * (self._mapping.depth - self.block_count)
+        lengths = [length for table in tables for length in [*(rows.indexes.shape[0] for rows in table), *spare]]
+        counts = [word for length in lengths for word in divmod(length, MAX_WORD)]
         totals, all_words = self._sum_dense(columns[: len(columns) - len(tables)], [*words, *counts], overlap)
         if tables:
             said = np.array([member[len(words) :] for member in all_words]).reshape(self._size, len(tables), -1, 2)
@@ -71,7 +86,7 @@ class Exchange:
 
     def share(self, data: bytearray, longest: int) -> list[bytes]:
         """Returns every member's bytes, padded."""
-        length = _rounded_up(longest // 8 + 1)
+        length = _aligned(longest // 8 + 1)
         shared = self._share(tf.constant(np.frombuffer(data.ljust(8 * length, b"\0"), np.int64)), length)
         self._confirm()
         return [np.asarray(row).tobytes() for row in shared]
@@ -80,62 +95,55 @@ class Exchange:
     def _bucket_elements(self) -> int:
         return BUCKET_ELEMENTS
 
+    @abstractmethod
     def _sum_dense(
         self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int], overlap: Overlap
     ) -> tuple[list[tf.Tensor], MemberWords]:
-        """The words ride along with the first vector."""
-        total, all_words = self._sum_vectors(columns[0], words)
-        return [total, *(self._sum_vectors(column, ())[0] for column in columns[1:])], all_words
+        """Each column holds one vector for each of this member's blocks. Returns their totals, and all words."""
 
+    @abstractmethod
     def _confirm(self) -> None:
-        """Raises unless all transfers so far were whole. Through host memory, one that has returned was."""
+        """Raises `EngineError` unless all transfers so far were whole."""
 
-    def _sum_vectors(self, partials: Sequence[tf.Tensor], words: Sequence[int]) -> tuple[tf.Tensor, MemberWords]:
-        length = partials[0].shape[0]
-        algorithm, pieces = self._algorithm(length), []
-        with beside(partials[0]):
-            for start, count in self._buckets(length):
-                total, all_words = algorithm(
-                    [span(p, start, count) for p in partials], words if start + count == length else ()
-                )
-                pieces += total
-            return joined(pieces), all_words
+    @cached_property
+    def _routed(self) -> Itinerary:
+        return Itinerary(Routes(self._mapping), self._rank)
 
-    def _algorithm(self, length: int) -> Callable[[list[tf.Tensor], Sequence[int]], BucketTotal]:
-        all_reduce, size = self._all_reduce, self._size
-        if not self._exact and self._engine.has_all_reduce:
-            return all_reduce.reduce
-        # Between two members with a block each, gathering sends no more than any other algorithm.
-        if length * all_reduce.depth * (size - 1) <= GATHER_ELEMENTS or (size, all_reduce.depth) == (2, 1):
-            return all_reduce.gather
-        return all_reduce.scatter
+    @cached_property
+    def _direct(self) -> Itinerary:
+        return Itinerary(Routes(self._mapping, direct=True), self._rank)
+
+    def _new_flow(self, length: int, send: Callable[[Transfer, Stretch], None]) -> Flow:
+        is_small = length * self._mapping.depth * (self._size - 1) <= GATHER_ELEMENTS
+        return Flow(self._direct if is_small else self._routed, length, send)
 
     def _sum_rows(self, partials: Sequence[Rows], counts: list[list[int]]) -> Rows:
         """Everyone gets all members' rows. `counts` holds the number of rows in each member's blocks."""
-        counts = [row[: len(held)] for row, held in zip(counts, self._all_reduce.blocks, strict=True)]
+        counts = [row[: len(held)] for row, held in zip(counts, self._all_blocks, strict=True)]
         kind = type(partials[0])
-        own = kind(*map(joined, zip(*partials[: self.block_count], strict=True)))
+        own = kind(*map(joined, zip(*partials, strict=True)))
         most, shape = max(map(sum, counts)), own.values.shape[1:]
         width = math.prod(shape)
         members = zip(
-            self._share(own.indexes, _rounded_up(most)),
-            self._share(tf.reshape(own.values, [-1]), _rounded_up(most * width)),
+            self._share(own.indexes, _aligned(most)),
+            self._share(tf.reshape(own.values, [-1]), _aligned(most * width)),
             strict=True,
         )
-        received = [
-            [
-                kind(
-                    span(indexes, start, count), tf.reshape(span(values, start * width, count * width), [count, *shape])
-                )
-                for start, count in zip(np.cumsum([0, *row]).tolist(), row, strict=False)
-            ]
-            for (indexes, values), row in zip(members, counts, strict=True)
-        ]
-        return self._all_reduce.finish_tree(received)
+        received = (
+            (block, kind(span(indexes, at, n), tf.reshape(span(values, at * width, n * width), [n, *shape])))
+            for (indexes, values), held, row in zip(members, self._all_blocks, counts, strict=True)
+            for block, at, n in zip(held, accumulate(row, initial=0), row, strict=False)
+        )
+        [(_, total)] = fold(received, self._nodes, add)
+        return total
+
+    def _at_engine(self) -> AbstractContextManager[object]:
+        """Surrounds what only cuts and joins. Sums stay on the worker's own device, which has its own rounding."""
+        return tf.device(self._engine.device) if self._has_gpus else nullcontext()
 
     def _share(self, vector: tf.Tensor, length: int) -> list[tf.Tensor]:
         """Gathers vectors of unequal lengths, padded to `length`."""
-        with self._all_reduce.at_engine():
+        with self._at_engine():
             if spare := length - vector.shape[0]:
                 vector = tf.raw_ops.Pad(input=vector, paddings=[[0, spare]])
             buckets = [self._engine.all_gather(span(vector, start, count)) for start, count in self._buckets(length)]
@@ -149,30 +157,6 @@ class Exchange:
             self._on_transfer()
 
 
-class RoutedExchange(Exchange):
-    """Dense vectors go from member to member, along `plan.routes`. Subclasses move them."""
-
-    @cached_property
-    def _routed(self) -> Itinerary:
-        return Itinerary(Routes(self._mapping), self._rank)
-
-    @cached_property
-    def _direct(self) -> Itinerary:
-        return Itinerary(Routes(self._mapping, direct=True), self._rank)
-
-    @property
-    def _blocks(self) -> list[range]:
-        return self._all_reduce.blocks[self._rank]
-
-    def _itinerary(self, length: int) -> Itinerary:
-        is_small = length * self._mapping.depth * (self._size - 1) <= GATHER_ELEMENTS
-        return self._direct if is_small else self._routed
-
-    def _new_flow(self, length: int, send: Callable[[Transfer, Stretch], None]) -> Flow:
-        return Flow(self._itinerary(length), length, send)
-
-
-def _rounded_up(length: int) -> int:
-    """To one of a few lengths, because each new shape costs TensorFlow's collectives a key."""
-    grain = max(ALIGNMENT, 1 << max(length.bit_length() - 4, 0))
-    return max(-(-length // grain), 1) * grain
+def _aligned(length: int) -> int:
+    """Rounds up, so that each member's part of a gathered vector is cut out without a copy and none is empty."""
+    return max(-(-length // ALIGNMENT), 1) * ALIGNMENT

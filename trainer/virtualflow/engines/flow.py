@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from virtualflow.engines.all_reduce import ALIGNMENT
 from virtualflow.plan.routes import Routes, Transfer
 from virtualflow.plan.tally import Tally, pairing
 from virtualflow.step.sums import add, beside, joined, span
+
+ALIGNMENT = 16
+"""TensorFlow cuts a tensor without copying it at multiples of this many elements."""
 
 
 class Stretch(NamedTuple):

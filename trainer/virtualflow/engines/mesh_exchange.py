@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.engines.all_reduce import MemberWords
-from virtualflow.engines.exchange import RoutedExchange
+from virtualflow.engines.exchange import Exchange, MemberWords
 from virtualflow.engines.flow import Flow, Stretch
 from virtualflow.engines.zeromq import ZeroMQEngine
 from virtualflow.errors import EngineError
@@ -29,7 +28,7 @@ _LABEL = struct.Struct("<5I")  # The vector, the round, the first node of the bl
 _WORDS = b"words"
 
 
-class MeshExchange(RoutedExchange):
+class MeshExchange(Exchange):
     _engine: ZeroMQEngine
     _summation: "_Summation | None" = None
 
@@ -53,6 +52,9 @@ class MeshExchange(RoutedExchange):
         finally:
             for flow in summation.flows.values():
                 flow.close()
+
+    def _confirm(self) -> None:
+        """ZeroMQ delivers a message whole or not at all, so there is nothing to prove."""
 
     def _await(self, summation: "_Summation", overlap: Overlap) -> tuple[list[tf.Tensor], MemberWords]:
         flows, patience = summation.flows, time.monotonic() + PATIENCE_SECONDS

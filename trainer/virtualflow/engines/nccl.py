@@ -9,9 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.engines.all_reduce import ALIGNMENT
-from virtualflow.engines.engine import ABORT_SECONDS
-from virtualflow.engines.flow import Stretch
+from virtualflow.engines.flow import ALIGNMENT, Stretch
 from virtualflow.errors import EngineError
 from virtualflow.gpu import nccl
 from virtualflow.gpu.driver import Gpu
@@ -19,6 +17,8 @@ from virtualflow.gpu.memory import is_mig
 from virtualflow.step.sums import address_of, constant, span
 
 CONNECT_SECONDS = 180
+ABORT_SECONDS = 30
+"""A worker whose aborted transfer has not ended after this long exits."""
 MAX_WORDS = 1024
 
 Credentials = dict[str, str]
@@ -44,7 +44,6 @@ class NcclEngine:
 
     name = "nccl"
     device = "/device:GPU:0"
-    has_all_reduce = True
 
     def __init__(self, on_connecting: Callable[[float], None], on_hang: Callable[[], None]) -> None:
         """`on_connecting` is told again and again for how many seconds NCCL has been connecting to its peers."""
@@ -111,11 +110,6 @@ class NcclEngine:
             communicator.all_gather(self._hold(vector), self._hold(result), width * vector.dtype.size)
         self._arriving = [Stretch(result, rank * width, width) for rank in range(self._size)]
         return self.wait()
-
-    def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
-        total = self.start_all_reduce(vector)
-        self.wait()
-        return total
 
     def start_all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
         """The result must not be used before `wait`."""

@@ -12,9 +12,8 @@ from functools import partial
 
 import tensorflow as tf
 
-from virtualflow.engines.all_reduce import ALIGNMENT, MemberWords
-from virtualflow.engines.exchange import RoutedExchange
-from virtualflow.engines.flow import Flow, Stretch
+from virtualflow.engines.exchange import Exchange, MemberWords
+from virtualflow.engines.flow import ALIGNMENT, Flow, Stretch
 from virtualflow.engines.nccl import NcclEngine
 from virtualflow.plan.routes import Transfer
 from virtualflow.step.sums import constant, joined, span
@@ -48,7 +47,7 @@ class _Progress:
     """For what the call under way receives."""
 
 
-class NcclExchange(RoutedExchange):
+class NcclExchange(Exchange):
     _engine: NcclEngine
     _check_width = ALIGNMENT  # So that the answer is read as NCCL left it, with no kernel to cut it.
     _progress: _Progress | None = None

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.errors import EngineError
 from virtualflow.step.sums import HOST
 from virtualflow.worker.mesh import Endpoint, Mesh
 from virtualflow.worker.sockets import Sockets
@@ -13,7 +12,6 @@ from virtualflow.worker.sockets import Sockets
 
 class ZeroMQEngine:
     device = HOST
-    has_all_reduce = False
 
     def __init__(self, worker: int, port: int, sockets: Sockets, name: str = "zeromq") -> None:
         self.name = name
@@ -21,6 +19,7 @@ class ZeroMQEngine:
         self.mesh = Mesh(worker, port, sockets)
 
     def form(self, number: int, members: Sequence[Endpoint]) -> None:
+        """Takes on a new group, ranked by worker id. No member may send until all have returned from this."""
         self.mesh.form(number, members)
 
     def abort(self, number: int) -> None:
@@ -31,9 +30,6 @@ class ZeroMQEngine:
 
     def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
         return self._swap([vector] * self.mesh.size)
-
-    def all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
-        raise EngineError("ZeroMQ has no all-reduce of its own")
 
     def _swap(self, vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Takes what to send to each rank, this one among them."""

@@ -32,9 +32,7 @@ class Hello(Message):
     port: int
     """Of its engine."""
     nccl: dict[str, str] | None = None
-    """What decides whether NCCL can work with it. None without a GPU, and left out by 0.2.0."""
-    routes: bool = False
-    """Whether it can exchange along `plan.routes`. A group in which one cannot takes the exchange of 0.2.0."""
+    """What decides whether NCCL can work with it. None without a GPU."""
     timing: list[int] | None = None
     """Its last `TimingSummary` in an earlier group, for the same work."""
     audit: AuditTerms | None = None
@@ -129,8 +127,7 @@ class CallOverview(Message):
     index: int
     fingerprint: dict[str, str]
     bookmark: Tree
-    tick: int | None = None
-    """Left out by 0.2.0, which cannot be followed."""
+    tick: int
 
 
 class Overview(Message):

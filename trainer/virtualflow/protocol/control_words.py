@@ -1,4 +1,4 @@
-"""The few integers that each member adds to every exchange. Their order is part of `PEER_PROTOCOL`."""
+"""The few integers that each member adds to every exchange."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

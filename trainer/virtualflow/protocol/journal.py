@@ -37,11 +37,6 @@ class CallRecord(Message):
     """The final state of the script's own objects. Large ones are kept only by the last record, and within `parts`."""
     archived: Archived = Field(default_factory=dict)
 
-    def to_tree(self) -> dict[str, Tree]:
-        """Release 0.2.0 fails on a field that it does not know. That is right only if a value is missing."""
-        unsent = {"script_parts"} if self.archived else {"script_parts", "archived"}
-        return {name: value for name, value in super().to_tree().items() if name not in unsent}
-
     @property
     def has_parts(self) -> bool:
         return self.parts is not None or "parts" in self.archived
@@ -66,12 +61,10 @@ class JournalPage(JournalSummary):
     """The index of the first record."""
     records: list[CallRecord]
 
-    def to_tree(self) -> dict[str, Tree]:
-        return super().to_tree() | {"script_parts": [record.script_parts for record in self.records]}
-
     @model_validator(mode="before")
     @classmethod
     def _put_script_parts_back(cls, tree: Tree) -> Tree:
+        """Checkpoints that 0.3.0 wrote hold each record's `script_parts` in a list beside the records."""
         if not isinstance(tree, dict) or "script_parts" not in tree:
             return tree
         pairs = zip(tree["records"], tree["script_parts"], strict=True)

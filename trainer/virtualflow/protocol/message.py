@@ -1,4 +1,4 @@
-"""The base of what workers send each other, and the version that each message carries."""
+"""The base of what workers send each other, and the release that each message carries."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict
 from virtualflow.codec import Tree
 from virtualflow_api import __version__
 
-PEER_PROTOCOL = 1
-"""Within a version, fields are only added, with defaults. It also covers the exchange and its control words."""
+PEER_PROTOCOL = 2
+"""Workers of 0.3.0 refuse a peer only if this number is not 1. Later ones compare the release as well."""
 
 
 class Message(BaseModel):
@@ -20,14 +20,21 @@ class Message(BaseModel):
         return {name: _plain(value) for name, value in self}
 
     def to_wire(self) -> dict[str, Tree]:
-        return Envelope(protocol=PEER_PROTOCOL, release=__version__).to_tree() | self.to_tree()
+        return OUR_ENVELOPE.to_tree() | self.to_tree()
 
 
 class Envelope(Message):
-    """Who speaks. Release 0.2.0 sends no envelope, so the defaults are its values."""
+    """Who speaks. Every release must be able to read it, to name a peer that it refuses, so its fields never change.
+
+    The defaults name the one release that sends no envelope.
+    """
 
     protocol: int = 1
     release: str = "0.2.0"
+
+
+OUR_ENVELOPE = Envelope(protocol=PEER_PROTOCOL, release=__version__)
+"""A worker takes part only with peers whose envelope equals this."""
 
 
 def _plain(value: Any) -> Tree:

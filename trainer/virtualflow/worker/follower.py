@@ -139,7 +139,7 @@ class Follower:
 
     def _copy(self, call: Call) -> None:
         survey, me = self.peers.survey(), self.machine.life.worker
-        if not (survey and survey.call and survey.call.index == call.index and survey.call.tick is not None):
+        if not (survey and survey.call and survey.call.index == call.index):
             return
         members = self.machine.life.newest.members
         first = me * MAX_SOURCES % max(len(members), 1)  # So that several newcomers spread over the members.

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from virtualflow import codec
 from virtualflow.codec import Tree
@@ -25,15 +25,14 @@ from virtualflow.protocol.board_messages import (
     ScriptHasEnded,
 )
 from virtualflow.protocol.journal import Journal, JournalPage
-from virtualflow.protocol.message import PEER_PROTOCOL, Envelope, Message
+from virtualflow.protocol.message import OUR_ENVELOPE, Envelope, Message
 from virtualflow.task import Interrupted
 from virtualflow.worker.call import Call
 from virtualflow.worker.feed import Feed
 from virtualflow.worker.host import Host
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.state_machine import StateMachine
-from virtualflow_api import __version__
-from virtualflow_api.messages import PEERS_UNREACHABLE, Outcome, Pace, Peer, Port, Verdict
+from virtualflow_api.messages import NOT_CONNECTED, PEERS_UNREACHABLE, Outcome, Pace, Peer, Port, Verdict
 
 ASK_AGAIN_SECONDS = 10
 """A connection that breaks loses its messages. The operator notices that in a group, but not outside one."""
@@ -175,21 +174,28 @@ class Peers:
     def ask(
         self, peers: Sequence[Peer], question: Question, check: Callable[[], None], on_data: Callable[[], None]
     ) -> list[Tree]:
+        """Returns the peers' answers. All talk between workers passes here, so this is where a peer is refused."""
         answers = self._board.ask(peers, question.to_wire(), check, on_data)
         for peer, answer in zip(peers, answers, strict=True):
-            if (theirs := Envelope.model_validate(answer)).protocol != PEER_PROTOCOL:
-                clash = (
-                    f"Worker {peer.id} runs VirtualFlow {theirs.release}, whose workers speak protocol "
-                    f"{theirs.protocol}. This one runs {__version__}, with protocol {PEER_PROTOCOL}. To change the "
-                    "release, suspend the job, and resume it from its checkpoint."
+            if (theirs := Envelope.model_validate(answer)) != OUR_ENVELOPE:
+                self._refuse(
+                    "ReleaseMismatch",
+                    f"Worker {peer.id} runs VirtualFlow {theirs.release}, and worker {self._machine.life.worker} runs "
+                    f"{OUR_ENVELOPE.release}. Workers of two releases cannot train together. To change the release, "
+                    "suspend the job, give it the new image, and resume it.",
                 )
-                # The one that has nothing to lose gives way.
-                raise Interrupted(clash) if self._machine.life.holds_state else FatalError(clash, "ReleaseMismatch")
         return answers
 
+    def _refuse(self, reason: str, message: str) -> NoReturn:
+        """A worker that has nothing to lose stops for good. One that holds the job's state waits for another group."""
+        if not self._machine.life.holds_state:
+            raise FatalError(message, reason)
+        self._reporter.warn(NOT_CONNECTED, message)
+        raise Interrupted(message)
+
     def _answer(self, asked: Tree) -> Tree:
-        if Envelope.model_validate(asked).protocol != PEER_PROTOCOL:
-            return Message().to_wire()
+        if Envelope.model_validate(asked) != OUR_ENVELOPE:
+            return OUR_ENVELOPE.to_tree()
         answer: Message | None
         match QUESTION.validate_python(asked):
             case AskJournal(since=since):

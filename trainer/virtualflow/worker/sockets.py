@@ -22,7 +22,6 @@ class Sockets:
         self._public = zmq.curve_public(self._secret)
         self._password = None if encrypted else hashlib.sha256(b"password" + self._secret).hexdigest()
         self._key = key
-        self._authenticator: ThreadAuthenticator | None = None
         if not listen.startswith("/"):
             self._authenticator = ThreadAuthenticator(self._context)
             self._authenticator.start()
@@ -33,12 +32,6 @@ class Sockets:
 
     def unencrypted(self, listen: str) -> "Sockets":
         return Sockets(listen, self._key, encrypted=False)
-
-    def close(self) -> None:
-        """Returns when its ports are free."""
-        if self._authenticator:
-            self._authenticator.stop()
-        self._context.destroy()
 
     def callback(self, domain: str, key: bytes) -> bool:
         """Asked by the authenticator whether to admit a client."""
