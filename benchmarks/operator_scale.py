@@ -1,38 +1,44 @@
 """Measures the operator with 100 and then 1,000 jobs of four workers, on a real API server with stand-in workers.
 
-    python -m benchmarks.operator_scale --kubeconfig FILE [--jobs 100 1000] [--pool] [--large 256 1024]
+    python -m benchmarks.operator_scale --kubeconfig FILE [--jobs 100 1000] [--pool] [--large 1024] [--against COMMIT]
 
 Give it a test cluster with no other operator; a control plane is enough. It runs the operator as a process of its own,
-and no pod is ever scheduled.
+and no pod is ever scheduled. With --against, that commit's operator takes turns with this one, on the same jobs.
 """
 
 import argparse
 import asyncio
+import compileall
 import contextlib
 import gc
 import json
+import os
 import random
 import re
 import resource
 import secrets
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import psutil
 
+from benchmarks.events import events
 from benchmarks.stand_ins import StandIns
 from testbed.cluster.jobs import manifest
-from testbed.cluster.kubectl import Kubectl
+from testbed.cluster.kubectl import ROOT, Kubectl
 from testbed.cluster.pools import Pool, gpus
 from virtualflow_operator.kube.client import JOBS, Client, Object, load_configuration
-from virtualflow_operator.kube.informer import Informer
 
+Figures = dict[str, float]
+
+OURS = "this tree"
 WORKERS = 4
 SUBMITTERS = 4
 RESIZES_PER_SECOND = 4
@@ -62,16 +68,21 @@ def read_job(job: Object) -> tuple[bool, int]:
 
 
 class Bench:
-    def __init__(self, kubectl: Kubectl, command: list[str], window: float, pool: str | None) -> None:
-        self._kubectl, self._command, self._window, self._pool = kubectl, command, window, pool
-        self._client = Client(load_configuration(kubectl.kubeconfig))
-        self._stand_ins = StandIns(self._client, kubectl.namespace)
-        self._jobs = Informer(self._client, JOBS.path(kubectl.namespace), read_job)
-        self._count = 0
-        self._operator = psutil.Popen(command)
+    """`trees` has the source of each operator, by its name. Ours starts the jobs."""
 
-    async def measure(self, jobs: int) -> dict[str, float]:
+    def __init__(self, kubectl: Kubectl, command: list[str], trees: dict[str, Path], arguments: argparse.Namespace):
+        self._kubectl, self._command, self._trees = kubectl, command, trees
+        self._window, self._pool, self._rounds = arguments.window, arguments.pool, arguments.rounds
+        self._client = Client(load_configuration(kubectl.kubeconfig))
+        self._stand_ins = StandIns(self._client, kubectl.kubeconfig, kubectl.namespace)
+        self._jobs: dict[str, tuple[bool, int]] = {}
+        self._following = asyncio.create_task(self._follow_jobs())
+        self._count = 0
+        self._operator: psutil.Popen | None = None
+
+    async def measure(self, jobs: int) -> dict[str, Figures]:
         figures, added = {}, jobs - self._count
+        self._restart(OURS)
         async with self._spending() as spent:
             await asyncio.gather(*(self._submit(range(self._count + i, jobs, SUBMITTERS)) for i in range(SUBMITTERS)))
             self._count = jobs
@@ -79,7 +90,53 @@ class Bench:
         figures["start: ms for each job"] = 1000 * spent["seconds"] / added
         figures["start: CPU ms for each job"] = 1000 * spent["cpu"] / added
         figures["start: writes for each job, with the stand-ins' 5"] = spent["writes"] / added
+        figures["start: peak MB"] = self._peak_megabytes()
+        return await self._take_turns(figures, "job-0", WORKERS, self._idle_and_resize)
 
+    async def measure_one(self, workers: int) -> dict[str, Figures]:
+        """One large job, which loses a worker and gets it back five times while it trains."""
+        name, self._count = f"large-{workers}", 1
+        spec = {"replicas": workers, "virtualNodes": workers, "silenceSeconds": 15, "checkpoint": {"claimName": "none"}}
+        self._restart(OURS)
+        async with self._spending() as spent:
+            job = manifest(name, gpus(1), {"schedulerName": "none"}, **spec)
+            await self._client.request("POST", JOBS.path(self._kubectl.namespace), job)
+            await self._settle()
+        await asyncio.sleep(workers / 40)  # For its pods to be marked ready.
+        figures = {"start: s": spent["seconds"], "start: CPU s": spent["cpu"], "start: peak MB": self._peak_megabytes()}
+        results = await self._take_turns(figures, name, workers, lambda: self._shrink_and_grow(name, workers))
+        await self._client.request("DELETE", JOBS.path(self._kubectl.namespace, name), {"propagationPolicy": "Orphan"})
+        await until(lambda: not self._jobs, "the job to go")
+        return results
+
+    async def close(self) -> None:
+        self._operator.kill()
+        self._following.cancel()
+        await self._stand_ins.close()
+        await self._client.aclose()
+
+    async def _take_turns(
+        self, start: Figures, job: str, workers: int, work: Callable[[], Awaitable[Figures]]
+    ) -> dict[str, Figures]:
+        """Each turn begins with a restart. Returns each operator's medians over its turns."""
+        turns = defaultdict(list)
+        for name in list(self._trees) * self._rounds:
+            self._restart(name)
+            figures = {"restart: s until a resize is acted on": await self._scale(job, workers - 1, workers)}
+            await self._settle()
+            await self._scale(job, workers, workers)
+            await self._settle()
+            figures |= await work()
+            await self._settle()
+            figures["peak MB"] = self._peak_megabytes()
+            figures["workers wrongly taken for lost"] = sum(troubles for _, troubles in self._jobs.values())
+            print(json.dumps({"operator": name} | figures), file=sys.stderr)
+            turns[name].append(figures)
+        results = {name: {key: statistics.median(f[key] for f in turns[name]) for key in figures} for name in turns}
+        return results | {OURS: start | results[OURS]}
+
+    async def _idle_and_resize(self) -> Figures:
+        figures = {}
         await asyncio.sleep(2)  # An event is written after the status that it tells of.
         async with self._spending() as spent:
             await asyncio.sleep(IDLE_SECONDS)
@@ -94,33 +151,11 @@ class Bench:
         figures["resizes"], figures["resize acted on: median s"] = len(delays), statistics.median(delays)
         figures["resize acted on: p99 s"] = statistics.quantiles(delays, n=100, method="inclusive")[-1]
         figures["resize acted on: most s"] = max(delays)
-        figures["peak MB"] = self._peak_megabytes()
-        print(json.dumps({"jobs": jobs} | figures), file=sys.stderr)
-
-        await self._settle()
-        self._operator.kill()
-        self._operator.wait()
-        self._operator = psutil.Popen(self._command)
-        figures["restart: s until a resize is acted on"] = await self._scale("job-0", WORKERS - 1)
-        await self._settle()
-        await self._scale("job-0", WORKERS)
-        await self._settle()
-        figures["restart: peak MB"] = self._peak_megabytes()
-        figures["workers wrongly taken for lost"] = sum(troubles for _, troubles in self._jobs.items.values())
         return figures
 
-    async def measure_one(self, workers: int) -> dict[str, float]:
-        """One large job, which loses a worker and gets it back five times while it trains."""
-        name, self._count = f"large-{workers}", 1
-        spec = {"replicas": workers, "virtualNodes": workers, "silenceSeconds": 15, "checkpoint": {"claimName": "none"}}
-        async with self._spending() as spent:
-            job = manifest(name, gpus(1), {"schedulerName": "none"}, **spec)
-            await self._client.request("POST", JOBS.path(self._kubectl.namespace), job)
-            await self._settle()
-        figures = {"start: s": spent["seconds"], "start: CPU s": spent["cpu"]}
-        await asyncio.sleep(workers / 40)  # For its pods to be marked ready.
+    async def _shrink_and_grow(self, name: str, workers: int) -> Figures:
         self._stand_ins.train(True)
-        delays = defaultdict(list)
+        figures, delays = {}, defaultdict(list)
         async with self._spending() as spent:
             for kind in ("shrink", "grow") * 5:
                 started = time.monotonic()
@@ -130,17 +165,20 @@ class Bench:
         self._stand_ins.train(False)
         for what, seconds in delays.items():
             figures |= {f"{what}: median s": statistics.median(seconds), f"{what}: most s": max(seconds)}
-        figures |= {"resizing: cores": spent["cpu"] / spent["seconds"], "peak MB": self._peak_megabytes()}
-        figures["workers wrongly taken for lost"] = sum(troubles for _, troubles in self._jobs.items.values())
-        await self._client.request("DELETE", JOBS.path(self._kubectl.namespace, name), {"propagationPolicy": "Orphan"})
-        await until(lambda: not self._jobs.items, "the job to go")
-        return figures
+        return figures | {"resizing: cores": spent["cpu"] / spent["seconds"]}
 
-    async def close(self) -> None:
-        self._operator.kill()
-        self._jobs.task.cancel()
-        await self._stand_ins.close()
-        await self._client.aclose()
+    def _restart(self, name: str) -> None:
+        if self._operator:
+            self._operator.kill()
+            self._operator.wait()
+        path = os.pathsep.join(str(self._trees[name] / folder) for folder in ("api", "operator"))
+        self._operator = psutil.Popen(self._command, env=os.environ | {"PYTHONPATH": path})
+
+    async def _follow_jobs(self) -> None:
+        async for event in events(self._kubectl.kubeconfig, self._kubectl.namespace, JOBS.plural):
+            self._jobs[name := event["object"]["metadata"]["name"]] = read_job(event["object"])
+            if event["type"] == "DELETED":
+                del self._jobs[name]
 
     async def _submit(self, indexes: range) -> None:
         pool = {"pool": self._pool} if self._pool else {}
@@ -151,7 +189,7 @@ class Bench:
 
     async def _settle(self) -> None:
         await asyncio.sleep(0.5)
-        await until(lambda: sum(settled for settled, _ in (self._jobs.items or {}).values()) == self._count, "the jobs")
+        await until(lambda: sum(settled for settled, _ in self._jobs.values()) == self._count, "the jobs")
 
     async def _resize(self) -> list[float]:
         """Takes a worker from some jobs, and then gives it back, at a steady rate."""
@@ -191,19 +229,27 @@ class Bench:
         return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{self._operator.pid}/status").read_text())[1]) * 1024 / 1e6
 
 
-async def run(arguments: argparse.Namespace, kubectl: Kubectl, key: Path, pool: str | None) -> None:
+async def run(arguments: argparse.Namespace, kubectl: Kubectl, key: Path, trees: dict[str, Path]) -> None:
     flags = [f"--key-file={key}", f"--kubeconfig={kubectl.kubeconfig}", "--network-policy-from=default"]
     command = [sys.executable, "-m", "virtualflow_operator", *flags, "--disruption-budgets", "--log-level=warning"]
     sizes, measure = (arguments.large, Bench.measure_one) if arguments.large else (arguments.jobs, Bench.measure)
-    bench = Bench(kubectl, command, arguments.window, pool)
+    bench = Bench(kubectl, command, trees, arguments)
     try:
-        results = [await measure(bench, size) for size in sorted(sizes)]
+        for size in sorted(sizes):
+            results = await measure(bench, size)
+            print(f"\n| size {size} |", " | ".join(trees), "| ratio |" if arguments.against else "|")
+            for name, ours in results[OURS].items():
+                theirs = results.get(arguments.against, {}).get(name)
+                beside = "" if theirs is None else f" {theirs:.3g} | {f'{ours / theirs:.2f}' if theirs else ''} |"
+                print(f"| {name} | {ours:.3g} |{beside}", flush=True)
     finally:
         await bench.close()
-    print("| size |", " | ".join(map(str, sorted(sizes))), "| last over first |")
-    for name, first in results[0].items():
-        ratio = f"{results[-1][name] / first:.2f}" if first else ""
-        print(f"| {name} |", " | ".join(f"{figures[name]:.3g}" for figures in results), f"| {ratio} |")
+
+
+def unpack(commit: str, folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", commit, "api", "operator"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
 
 
 def main() -> None:
@@ -213,6 +259,8 @@ def main() -> None:
     parser.add_argument("--window", type=float, default=75, help="seconds of training and resizing (default 75)")
     parser.add_argument("--pool", action="store_true", help="put all jobs in one pool that has room for them")
     parser.add_argument("--large", type=int, nargs="+", help="in place of many jobs, one with so many workers")
+    parser.add_argument("--against", metavar="COMMIT", help="also measure that commit's operator")
+    parser.add_argument("--rounds", type=int, default=1, help="turns for each operator (default 1)")
     arguments = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -226,9 +274,14 @@ def main() -> None:
         kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=120s")
         key = Path(stack.enter_context(tempfile.TemporaryDirectory()), "key")
         key.write_text(secrets.token_hex())
+        trees = {OURS: ROOT} | ({arguments.against: unpack(arguments.against, key.parent)} if arguments.against else {})
+        for tree in trees.values():  # As in the image, so that no restart is spent on compiling.
+            for folder in ("api", "operator"):
+                compileall.compile_dir(tree / folder, quiet=1)
         capacity = WORKERS * max(arguments.jobs)
-        pool = stack.enter_context(Pool(kubectl, capacity=capacity, policy="fair")).name if arguments.pool else None
-        asyncio.run(run(arguments, kubectl, key, pool))
+        if arguments.pool:
+            arguments.pool = stack.enter_context(Pool(kubectl, capacity=capacity, policy="fair")).name
+        asyncio.run(run(arguments, kubectl, key, trees))
 
 
 if __name__ == "__main__":

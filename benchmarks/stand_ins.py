@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from aiohttp import web
 
+from benchmarks.events import events
 from virtualflow_api.job import JOB_LABEL, TRAINER
 from virtualflow_api.messages import Formed, Orders, Outcome, Pace, Port, Progress, Report, State, Verdict
 from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
-from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.ownership import WORKER_LABEL
 
 FIRST_ADDRESS = ipaddress.ip_address("127.64.0.1")
@@ -19,13 +19,13 @@ STEP_SECONDS = 0.1
 
 
 class StandIns:
-    def __init__(self, client: Client, namespace: str) -> None:
+    def __init__(self, client: Client, kubeconfig: str, namespace: str) -> None:
         self.client, self.namespace = client, namespace
         self._expected: dict[tuple[str, int | None], asyncio.Future[float]] = {}
         self._known: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._trained, self._training_since = 0.0, None
-        self._tasks.add(Informer(client, PODS.path(namespace), self._see).task)
+        self._tasks.add(asyncio.create_task(self._follow(kubeconfig)))
 
     def train(self, training: bool) -> None:
         """While they train, every report shows progress."""
@@ -50,6 +50,10 @@ class StandIns:
 
     def _seconds(self) -> float:
         return self._trained + (time.monotonic() - self._training_since if self._training_since else 0)
+
+    async def _follow(self, kubeconfig: str) -> None:
+        async for event in events(kubeconfig, self.namespace, PODS.plural):
+            self._see(event["object"])
 
     def _see(self, pod: Object) -> None:
         if pod["metadata"]["uid"] not in self._known:

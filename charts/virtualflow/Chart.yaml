@@ -2,7 +2,7 @@ apiVersion: v2
 name: virtualflow
 description: Elastic Keras training that ends with the same weights, bit for bit, through resizes and lost workers
 type: application
-version: 0.3.0
-appVersion: 0.3.0
+version: 0.4.0
+appVersion: 0.4.0
 kubeVersion: ">=1.30.0-0"
 keywords: [keras, tensorflow, elastic, training, operator]

@@ -6,25 +6,24 @@ import contextlib
 import gc
 import logging
 import resource
-import signal
 import sys
 from pathlib import Path
-from typing import Any
 
+import kopf
 import kubernetes
-from prometheus_client.aiohttp import make_aiohttp_handler
 from pythonjsonlogger.json import JsonFormatter
 
-from virtualflow_operator.kube import metrics
-from virtualflow_operator.kube.client import Client, load_configuration
-from virtualflow_operator.kube.endpoints import HEALTH_PORT, METRICS_PORT, health_handler, serving
+from virtualflow_operator.kube import handlers, metrics
+from virtualflow_operator.kube.client import load_configuration
 from virtualflow_operator.kube.leadership import Leadership
+from virtualflow_operator.kube.replica import Replica
 from virtualflow_operator.kube.settings import OperatorSettings
-from virtualflow_operator.kube.supervisor import Supervisor, current_job
+from virtualflow_operator.kube.supervisor import current_job
 
 log = logging.getLogger("virtualflow_operator")
 
 MIN_KEY_BYTES = 32
+HEALTH_PORT = 8080
 
 
 def main() -> None:
@@ -39,7 +38,7 @@ def main() -> None:
     parser.add_argument("--kubeconfig", help="for use outside a cluster (default: the pod's service account)")
     parser.add_argument("--health-address", metavar="IP", help=f"serve /healthz on port {HEALTH_PORT} of this address")
     parser.add_argument(
-        "--metrics-address", metavar="IP", help=f"serve /metrics on port {METRICS_PORT} of this address"
+        "--metrics-address", metavar="IP", help=f"serve /metrics on port {metrics.PORT} of this address"
     )
     parser.add_argument("--log-format", choices=["text", "json"], default="text")
     parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
@@ -62,45 +61,32 @@ def main() -> None:
     # Most objects live as long as a poll. At the default threshold they are all scanned, again and again.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
-    with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
-        asyncio.run(serve(args, key, configuration))
-        log.error("the Lease is lost. This replica starts again, as a candidate.")
-        sys.exit(1)
-
-
-async def serve(args: argparse.Namespace, key: bytes, configuration: Any) -> None:
-    """Runs until SIGTERM or SIGINT cancels it, or returns when it has lost its Lease."""
-    task = asyncio.current_task()
-    assert task
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     own_namespace, _, lease = (args.lease or "").partition("/")
     leadership = Leadership(configuration, own_namespace, lease, args.pod_name) if lease else None
-    fence = leadership.fence if leadership else lambda: None
-    client = Client(configuration, fence)
     settings = OperatorSettings(
         args.network_policy_from, args.open_declared_ports, args.disruption_budgets, own_namespace or None
     )
-    supervisor = Supervisor(client, key, args.namespace, settings, fence)
-    metrics.LEADER.set_function(lambda: not leadership or leadership.is_held)
-    async with contextlib.AsyncExitStack() as stack:
-        if leadership:
-            stack.push_async_callback(leadership.release)
-        stack.push_async_callback(client.aclose)
-        stack.push_async_callback(supervisor.stop)
-        if args.metrics_address:
-            scrape = make_aiohttp_handler(metrics.build_registry(supervisor.collector))
-            await stack.enter_async_context(serving(args.metrics_address, METRICS_PORT, "/metrics", scrape))
-        if not leadership:
-            await supervisor.start()  # First, so that the pod is not ready before the first listing.
-        if args.health_address:
-            probe = health_handler(supervisor.fault)
-            await stack.enter_async_context(serving(args.health_address, HEALTH_PORT, "/healthz", probe))
-        if not leadership:
-            await asyncio.Event().wait()
-            return
-        await leadership.acquire()
-        stack.callback(asyncio.create_task(supervisor.start()).cancel)
-        await leadership.keep()
+    replica = Replica(configuration, key, args.namespace, settings, leadership, args.metrics_address)
+    asyncio.run(serve(replica, args.health_address))
+    if replica.restart_reason:
+        log.error("this replica ends so as to start again: %s", replica.restart_reason)
+        sys.exit(1)
+
+
+async def serve(replica: Replica, health_address: str | None) -> None:
+    """Runs until SIGTERM or SIGINT, or until the replica asks for a restart."""
+    if not replica.namespaces:
+        handlers.register_cluster_wide()
+    host = f"[{health_address}]" if ":" in (health_address or "") else health_address
+    await kopf.operator(
+        memo=kopf.Memo(replica=replica),
+        stop_flag=replica.stop_flag,
+        clusterwide=not replica.namespaces,
+        namespaces=replica.namespaces,
+        liveness_endpoint=f"http://{host}:{HEALTH_PORT}/healthz" if host else None,
+        standalone=True,  # kopf's peering pauses the loser but fences nothing, so the Lease decides who acts.
+        identity="virtualflow",  # type: ignore[arg-type]  # kopf would look up a user name, which may not exist.
+    )
 
 
 def configure_logging(level: str, format: str) -> None:
@@ -113,7 +99,7 @@ def configure_logging(level: str, format: str) -> None:
     if format == "json":
         names = {"levelname": "level"}
         handler.setFormatter(JsonFormatter("%(levelname)s %(job)s %(message)s", rename_fields=names, timestamp="time"))
-    # Libraries stay at WARNING: below it, they may log request bodies.
+    # Libraries stay at WARNING: below it, they log every event and probe, and may log request bodies.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(job)s %(message)s", handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("virtualflow_operator").setLevel(level.upper())

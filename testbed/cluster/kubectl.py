@@ -86,6 +86,7 @@ class Release:
 
     def await_ready(self):
         self.kubectl("rollout", "status", "deployment/virtualflow", f"--timeout={PATIENCE_SECONDS}s")
+        eventually(lambda: all("deletionTimestamp" not in p["metadata"] for p in self.pods()), "old replicas to end")
 
     def pods(self):
         return self.kubectl.items("pods", "-l", "app.kubernetes.io/component=operator")

@@ -72,8 +72,8 @@ class FlakyApi:
         self.writes += request.method != "GET"
         if fault := self.fault(request):
             self.fired[fault] += 1
-        if fault == "expired":
-            return web.Response(text=json.dumps({"type": "ERROR", "object": {"kind": "Status", "code": 410}}) + "\n")
+        if code := {"expired": 410, "broken watch": 500}.get(fault):
+            return web.Response(text=json.dumps({"type": "ERROR", "object": {"kind": "Status", "code": code}}) + "\n")
         if isinstance(fault, int):
             return _status(fault)
 

@@ -1,6 +1,7 @@
 """An operator that runs here and reaches the API server through a failing proxy, while the chart's serves elsewhere."""
 
 import json
+import re
 import secrets
 import signal
 import subprocess
@@ -53,16 +54,73 @@ def test_a_chart_for_chosen_namespaces_serves_those_alone(narrowed, kubectl):
     assert not narrowed.kubectl.get("clusterrolebinding", f"virtualflow-{narrowed.kubectl.namespace}")
 
 
-def test_what_changed_during_an_outage_is_found_after_the_watches_expired(api, module_kubectl):
+@pytest.fixture
+def start(narrowed, kubectl, tmp_path, request):
+    """Starts a further replica for the test's own namespace, behind a proxy of its own."""
+
+    def start(name, fault=lambda request: None):
+        request.addfinalizer((proxy := FlakyApi(kubectl.kubeconfig)).close)
+        proxy.fault = fault
+        (tmp_path / name).write_text(json.dumps(proxy.kubeconfig()))
+        flags = [f"--kubeconfig={name}", f"--namespace={kubectl.namespace}", f"--lease={kubectl.namespace}/lead"]
+        command = [sys.executable, "-m", "virtualflow_operator", "--key-file=key", f"--pod-name={name}", *flags]
+        process = subprocess.Popen(command, cwd=tmp_path)
+        request.addfinalizer(lambda: (process.kill(), process.wait()))
+        return process, proxy
+
+    (tmp_path / "key").write_text(secrets.token_hex())
+    return start
+
+
+def holder(kubectl):
+    return (kubectl.get("lease", "lead") or {}).get("spec", {}).get("holderIdentity", "").partition("_")[0]
+
+
+def test_kopf_does_all_the_watching_in_its_namespace_alone_and_leaves_no_mark(start, kubectl):
+    asked = []
+    start(
+        "alone", lambda r: asked.append((r.headers["User-Agent"].split("/")[0], r.method, r.path, "watch" in r.query))
+    )
+    job = Job.apply(kubectl, manifest("unmarked"))
+    (pod,) = job.await_running_pods(1).values()
+    job.await_status(lambda status: [w["state"] for w in status["otherWorkers"]] == ["Starting"], "its worker")
+
+    watches = {(agent, path.partition("/namespaces/")[2]) for agent, _, path, watch in asked if watch}
+    assert watches == {("kopf", f"{kubectl.namespace}/{plural}") for plural in ("virtualflowjobs", "pods")}
+    assert {agent for agent, method, _, _ in asked if method != "GET"} == {"virtualflow"}
+    beyond = {path for _, _, path, _ in asked if f"/namespaces/{kubectl.namespace}/" not in path}
+    assert all(re.fullmatch(r"/api(/v1)?|/apis(/[^/]+/[^/]+)?", path) for path in beyond)  # Anyone may read those.
+    for resource in (kubectl.get("vfj", job.name), pod):
+        assert "finalizers" not in resource["metadata"] and "kopf" not in json.dumps(resource)
+
+
+def test_a_replica_ends_and_frees_the_lease_if_kopf_cannot_go_on_watching(start, kubectl):
+    process, api = start("first")
+    eventually(lambda: holder(kubectl) == "first", "a leader")
+    api.fault = lambda request: "broken watch" if "watch" in request.query else None
+    api.cut_watches()
+    assert (process.wait(60), holder(kubectl)) == (1, "") and api.fired["broken watch"]
+
+
+def test_a_replica_starts_again_when_the_crd_that_it_lacked_is_installed(start):
+    process, api = start("early", lambda request: 404 if request.path.startswith("/apis/virtualflow.dev") else None)
+    eventually(lambda: api.fired[404] >= 5, "the operator to miss the CRD")
+    assert process.poll() is None
+    api.fault = lambda request: None
+    assert process.wait(60) == 1
+
+
+@pytest.mark.parametrize("code", [503, 401])
+def test_what_changed_during_an_outage_is_found_after_the_watches_expired(api, module_kubectl, code):
     job = Job.apply(module_kubectl, manifest("patient", replicas=2))
     victim, survivor = job.await_running_pods(2)
     before = job.uids()
 
-    api.fault = lambda request: 503
+    api.fault = lambda request: code
     api.cut_watches()
     module_kubectl("delete", "pod", victim)
     newcomer = Job.apply(module_kubectl, manifest("meanwhile", suspend=True))
-    eventually(lambda: api.fired[503] >= 4, "the operator to meet the outage")
+    eventually(lambda: api.fired[code] >= 4, "the operator to meet the outage")
     expired = set()
 
     def expire_each_watch_once(request):
@@ -75,7 +133,7 @@ def test_what_changed_during_an_outage_is_found_after_the_watches_expired(api, m
     assert victim not in job.await_running_pods(2)
     assert job.uids()[survivor] == before[survivor]
     assert api.fired["expired"] == 2
-    module_kubectl("delete", "vfj", "patient")
+    module_kubectl("delete", "vfj", "patient", "meanwhile", "--cascade=foreground")
 
 
 def test_throttling_conflicts_and_lost_answers_leave_exactly_the_pods_asked_for(api, module_kubectl):
@@ -126,36 +184,25 @@ def test_an_idle_job_costs_no_write_even_through_a_relisting(api, module_kubectl
     assert api.writes == writes
 
 
-def test_a_frozen_leader_is_replaced_and_on_waking_writes_nothing_and_exits(narrowed, kubectl, tmp_path, request):
-    def start(name):
-        request.addfinalizer((proxy := FlakyApi(kubectl.kubeconfig)).close)
-        (tmp_path / name).write_text(json.dumps(proxy.kubeconfig()))
-        flags = [f"--kubeconfig={name}", f"--namespace={kubectl.namespace}", f"--lease={kubectl.namespace}/lead"]
-        command = [sys.executable, "-m", "virtualflow_operator", "--key-file=key", f"--pod-name={name}", *flags]
-        process = subprocess.Popen(command, cwd=tmp_path)
-        request.addfinalizer(lambda: (process.kill(), process.wait()))
-        return process, proxy
-
-    def holder():
-        return (kubectl.get("lease", "lead") or {}).get("spec", {}).get("holderIdentity", "").partition("_")[0]
-
-    (tmp_path / "key").write_text(secrets.token_hex())
+def test_a_frozen_leader_is_replaced_and_on_waking_writes_nothing_and_exits(start, kubectl):
     old, old_api = start("old")
     job = Job.apply(kubectl, manifest("led"))
     job.await_running_pods(1)
-    new, _ = start("new")
-    assert holder() == "old"
+    new, new_api = start("new", lambda request: "watched" if "watch" in request.query else None)
+    eventually(lambda: new_api.fired["watched"] >= 2, "the standby to watch")
+    assert new_api.writes == 0
+    assert holder(kubectl) == "old"
 
     old.send_signal(signal.SIGSTOP)
     job.scale(2)
     pods = job.await_running_pods(2)
-    assert holder() == "new"
+    assert holder(kubectl) == "new"
     asked = []
     old_api.fault = lambda request: asked.append((request.method, request.path))
     old.send_signal(signal.SIGCONT)
     assert old.wait(60) == 1
     assert [path for method, path in asked if method != "GET" and "leases" not in path] == []
-    assert job.pods().keys() == pods.keys() and holder() == "new"
+    assert job.pods().keys() == pods.keys() and holder(kubectl) == "new"
 
     new.terminate()
-    assert (new.wait(60), holder()) == (0, "")
+    assert (new.wait(60), holder(kubectl)) == (0, "")

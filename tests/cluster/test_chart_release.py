@@ -35,7 +35,7 @@ def test_workers_have_no_credentials_and_pass_the_restricted_level(kubectl):
     assert "volumes" not in pod["spec"]
 
 
-def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_last_chart_keeps_jobs(release, kubectl, tmp_path):
+def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_first_chart_keeps_jobs(release, kubectl, tmp_path):
     """The old chart runs this release's image, whose flags must still serve it. Nobody upgrades the CRDs."""
     archive = subprocess.run(["git", "archive", "d17814e", "charts", "crds"], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
@@ -63,10 +63,12 @@ def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_last_chart_keeps_job
         job = Job.train(kubectl, "old", light=True, replicas=2)
         membership, before = job.await_group(2)["membership"], job.uids()
 
+        release.kubectl("delete", "deployment", "virtualflow", "--cascade=foreground")  # As the changelog says.
         helm("upgrade", "virtualflow", "charts/virtualflow", "--reuse-values", "--set=image.tag=20261229")
         helm("upgrade", "virtualflow", "charts/virtualflow", "--reuse-values")  # The stored number is now a float.
         spec = release.kubectl.get("deployment", "virtualflow")["spec"]
         assert (spec["replicas"], spec["template"]["spec"]["containers"][0]["image"]) == (2, f"{repository}:20261229")
+        assert "--open-declared-ports" not in spec["template"]["spec"]["containers"][0]["args"]
         helm("upgrade", "virtualflow", "charts/virtualflow", "--reuse-values", f"--set=image.tag={tag}")
         release.await_ready()
         assert job.await_progress()["membership"] == membership and job.uids() == before

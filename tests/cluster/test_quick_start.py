@@ -22,8 +22,8 @@ def test_the_readmes_commands_train_the_example(release, kubectl, tmp_path):
         "helm install": "helm upgrade --set logFormat=json",
         "virtualflow-system": release.kubectl.namespace,
         "REGISTRY/virtualflow-operator": repository,
-        "tag=0.3.0": f"tag={tag}",
-        "REGISTRY/virtualflow-trainer:0.3.0": TRAINER_IMAGE,
+        "tag=0.4.0": f"tag={tag}",
+        "REGISTRY/virtualflow-trainer:0.4.0": TRAINER_IMAGE,
         "python train.py": "python train.py --epochs=4 --examples=2048",
     }.items():
         assert written in commands

@@ -1,15 +1,10 @@
-{{/* `helm upgrade --reuse-values` hides this chart's values.yaml, so each value that 0.2.0 lacks has a default here. */}}
+{{/* `helm upgrade --reuse-values` hides this chart's values.yaml, and passes on the stored values of the first install. So each value that those may lack has a default here. */}}
 {{- define "virtualflow.replicas" -}}
 {{ dig "replicas" 2 .Values.AsMap | int }}
 {{- end }}
 
 {{- define "virtualflow.disruptionBudgets" -}}
 {{ dig "disruptionBudgets" "enabled" true .Values.AsMap | ternary "true" "" }}
-{{- end }}
-
-{{/* They were always open under 0.2.0, and stay so for a release that keeps its values. */}}
-{{- define "virtualflow.openDeclaredPorts" -}}
-{{ dig "networkPolicy" "openDeclaredPorts" true .Values.AsMap | ternary "true" "" }}
 {{- end }}
 
 {{/* A stored number comes back as a float, which would print as 2.0261229e+07. */}}

@@ -6,8 +6,6 @@ metadata:
   labels: {{- include "virtualflow.labels" . | nindent 4 }}
 spec:
   replicas: {{ include "virtualflow.replicas" . }}
-  # A replica of 0.2.0 heeds no Lease, so it must be gone before a newer one starts. Jobs train on meanwhile.
-  strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "virtualflow.selector" . | nindent 6 }}
   template:
@@ -25,6 +23,7 @@ spec:
           maxSkew: 1
           whenUnsatisfiable: DoNotSchedule
           nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]  # Nor do the replicas that an upgrade is replacing.
           labelSelector:
             matchLabels: {{- include "virtualflow.selector" . | nindent 14 }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
@@ -52,7 +51,7 @@ spec:
             {{- end }}
             {{- if .Values.networkPolicy.enabled }}
             - --network-policy-from={{ .Release.Namespace }}
-            {{- if include "virtualflow.openDeclaredPorts" . }}
+            {{- if .Values.networkPolicy.openDeclaredPorts }}
             - --open-declared-ports
             {{- end }}
             {{- end }}

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +21,7 @@ CONCURRENT_REQUESTS = 16
 THROTTLED_TRIES = 4
 MAX_THROTTLED_SECONDS = 10
 PAGE_SIZE = 100
-MAX_EVENT_BYTES = 1 << 26  # An object can be several times larger as JSON than the 1.5 MB that etcd stores.
-WATCH_SECONDS = 30
-"""The server ends a watch after this long, so one that stays silent for much longer has lost its connection."""
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=30)
-WATCH_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=2 * WATCH_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Rejected(Exception):
 
 def load_configuration(kubeconfig: str | None) -> Any:
     """The named kubeconfig, or else the pod's service account. Never whatever context happens to be current."""
-    configuration = Configuration(connection_pool_maxsize=0)  # No limit: watches must not hold up requests.
+    configuration = Configuration(connection_pool_maxsize=CONCURRENT_REQUESTS)
     # The loaders of `kubernetes.aio` would not renew the token of a credential plugin when it expires.
     if kubeconfig:
         kubernetes.config.load_kube_config(kubeconfig, client_configuration=configuration)
@@ -128,23 +124,11 @@ class Client:
                 return
             query["continue"] = token
 
-    async def watch(self, path: str, **query: str) -> AsyncGenerator[Object, None]:
-        """Yields events until the server ends the watch."""
-        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
-        with _unavailable_if_cut_off(f"WATCH {path}"):
-            async with await self._send("GET", path, query) as response:
-                if response.status >= 300:
-                    raise _failure(f"WATCH {path}", response.status, await response.read())
-                while line := await response.content.readline(max_line_length=MAX_EVENT_BYTES):
-                    if (event := json.loads(line))["type"] == "ERROR":
-                        raise Rejected(event["object"].get("code", 0), json.dumps(event["object"]).encode())
-                    yield event
-
     async def aclose(self) -> None:
         await self._client.close()
 
     async def _send(
-        self, method: str, path: str, query: dict[str, str], body: object = None, content_type: str = "application/json"
+        self, method: str, path: str, query: dict[str, str], body: object, content_type: str
     ) -> aiohttp.ClientResponse:
         # The typed API classes would drop a template's misspelt fields, and take longer to decode than to fetch.
         request = await self._client.param_serialize(
@@ -156,8 +140,7 @@ class Client:
             auth_settings=["BearerToken"],
         )
         self._fence()
-        timeout = WATCH_TIMEOUT if "watch" in query else REQUEST_TIMEOUT
-        return (await self._client.call_api(*request, _request_timeout=timeout)).response
+        return (await self._client.call_api(*request, _request_timeout=REQUEST_TIMEOUT)).response
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from virtualflow_api.job import trainer_container
+from virtualflow_operator.kube.caches import Cache, Caches
 from virtualflow_operator.kube.client import (
     CLAIM_TEMPLATES,
     RESOURCE_CLAIMS,
@@ -15,7 +16,6 @@ from virtualflow_operator.kube.client import (
     Rejected,
     Resource,
 )
-from virtualflow_operator.kube.informer import Informer
 
 NVIDIA_CLASSES = ("gpu.nvidia.com", "mig.nvidia.com")
 
@@ -62,17 +62,17 @@ async def claims_a_gpu(client: Client, namespace: str, template: Object) -> bool
 
 
 class DeviceTracker:
-    """Watches all claims, their templates, and the devices of all nodes, until its tasks are cancelled."""
+    """Follows all claims, their templates, and the devices of all nodes, until its tasks are cancelled."""
 
-    def __init__(self, client: Client, changed: Callable[[], None]) -> None:
+    def __init__(self, caches: Caches, changed: Callable[[], None]) -> None:
         self._index: tuple[dict[tuple[str, str], Counts], ...] | None = None
 
         def outdate() -> None:
             self._index = None
             changed()
 
-        def follow(kind: Resource, read: Callable[[Object], T | None]) -> Informer[T]:
-            return Informer(client, kind.path(None), read, outdate, optional=True)
+        def follow(kind: Resource, read: Callable[[Object], T | None]) -> Cache[T]:
+            return Cache(caches, kind, read, outdate, optional=True)
 
         self._claims, self._templates = follow(RESOURCE_CLAIMS, _read_claim), follow(CLAIM_TEMPLATES, _read_template)
         self._slices = follow(RESOURCE_SLICES, _read_slice)
@@ -84,7 +84,7 @@ class DeviceTracker:
 
     def claimed(self, claims: Iterable[DeviceClaim], device_class: str) -> int:
         if self._index is None:
-            self._index = tuple(dict((informer.items or {}).values()) for informer in (self._claims, self._templates))
+            self._index = tuple(dict((cache.items or {}).values()) for cache in (self._claims, self._templates))
         made, templates = self._index
         counts = (made.get((c.namespace, c.name), templates.get((c.namespace, c.template))) for c in claims)
         return sum(count[device_class] for count in counts if count)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from virtualflow_api.job import GROUP, Job
-from virtualflow_operator.kube.client import NODES, Client, Object
-from virtualflow_operator.kube.informer import Informer
+from virtualflow_operator.kube.caches import Cache, Caches
+from virtualflow_operator.kube.client import NODES, Object
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, owned_metadata, unique_name
 
 READINESS_GATE = f"{GROUP}/holds-state"
@@ -28,14 +28,14 @@ def build_budget(job: Job, guarded: bool) -> Object:
 class DrainingNodes:
     """Calls `changed` with the nodes that have begun or ceased to drain, until `task` is cancelled."""
 
-    def __init__(self, client: Client, changed: Callable[[set[str]], None]) -> None:
+    def __init__(self, caches: Caches, changed: Callable[[set[str]], None]) -> None:
         self.names: set[str] = set()
         self._changed = changed
-        self._informer = Informer(client, NODES.path(None), _name_if_draining, self._compare)
-        self.task = self._informer.task
+        self._nodes = Cache(caches, NODES, _name_if_draining, self._compare)
+        self.task = self._nodes.task
 
     def _compare(self) -> None:
-        before, self.names = self.names, set((self._informer.items or {}).values())
+        before, self.names = self.names, set((self._nodes.items or {}).values())
         self._changed(before ^ self.names)
 
 

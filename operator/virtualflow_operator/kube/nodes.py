@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from virtualflow_api.pool import POOL_LABEL, PoolSpec
-from virtualflow_operator.kube.client import NODES, PODS, Client, Object
+from virtualflow_operator.kube.caches import Cache, Caches
+from virtualflow_operator.kube.client import NODES, PODS, Object
 from virtualflow_operator.kube.devices import DeviceClaim, DeviceTracker, claims_of
-from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.resources import Amounts, amounts, pod_requests
 from virtualflow_operator.scheduling.capacity import NodeUse
@@ -35,11 +35,12 @@ class ScheduledPod:
 
 
 class NodeTracker:
-    """Watches every node and every running pod, until it is closed."""
+    """Follows every node and every running pod, until it is closed."""
 
-    def __init__(self, client: Client, changed: Callable[[], None]) -> None:
-        self._nodes = Informer(client, NODES.path(None), _read_node, changed)
-        self._pods = Informer(client, PODS.path(None), _read_pod, changed, fieldSelector=ON_A_NODE)
+    def __init__(self, caches: Caches, changed: Callable[[], None]) -> None:
+        caches.watch_all_pods()  # What changes before kopf's next request shows in the next listing.
+        self._nodes = Cache(caches, NODES, _read_node, changed)
+        self._pods = Cache(caches, PODS, _read_pod, changed, fieldSelector=ON_A_NODE)
         self.tasks = [self._nodes.task, self._pods.task]
 
     def of_pool(self, name: str, spec: PoolSpec, devices: DeviceTracker | None = None) -> dict[str, NodeUse] | None:
@@ -86,6 +87,8 @@ def _read_node(node: Object) -> ClusterNode:
 
 
 def _read_pod(pod: Object) -> ScheduledPod | None:
+    if not pod["spec"].get("nodeName") or pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
+        return None
     requests, claims = pod_requests(pod["spec"]), claims_of(pod["metadata"]["namespace"], pod)
     pool = pod["metadata"]["labels"].get(POOL_LABEL) if worker_of(pod) else None
     return ScheduledPod(pod["spec"]["nodeName"], pool, requests, claims) if requests or claims else None

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from pydantic import ValidationError
 
 from virtualflow_api.pool import Pool, PoolStatus
-from virtualflow_operator.kube.client import POOLS, Client, Object, Rejected, Unavailable
+from virtualflow_operator.kube.caches import Cache, Caches
+from virtualflow_operator.kube.client import POOLS, Object, Rejected, Unavailable
 from virtualflow_operator.kube.devices import DeviceTracker
-from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.job_cache import JobCache
 from virtualflow_operator.kube.nodes import NodeTracker
 from virtualflow_operator.kube.pool_state import Allocation, PoolState
@@ -25,10 +25,10 @@ REST = 10
 
 
 class PoolController:
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, caches: Caches) -> None:
+        self._caches = caches
         self._states: dict[str, PoolState] = {}
-        self._pools: Informer[Pool | str] | None = None
+        self._pools: Cache[Pool | str] | None = None
         self._nodes: NodeTracker | None = None
         self._devices: DeviceTracker | None = None
         self._planning: asyncio.Task[None] | None = None
@@ -57,7 +57,7 @@ class PoolController:
     def start(self, served: bool) -> None:
         """Call it after the first full listing. Only an operator that sees all namespaces can serve pools."""
         if served:
-            self._pools = Informer(self._client, POOLS.path(None), _read_pool, self._outdate_all)
+            self._pools = Cache(self._caches, POOLS, _read_pool, self._outdate_all)
         self._planning = asyncio.create_task(self._keep_planning())
 
     @property
@@ -87,14 +87,14 @@ class PoolController:
                 pools = {pool.metadata.name: pool for pool in self.known}
                 self._follow_nodes(any(pool.spec.capacity is None for pool in pools.values()))
                 if not self._devices and any(pool.spec.claimed_class for pool in pools.values()):
-                    self._devices = DeviceTracker(self._client, self._outdate_all)
+                    self._devices = DeviceTracker(self._caches, self._outdate_all)
                 for name in (pools.keys() | self._states.keys()) - {name for name in found if isinstance(name, str)}:
                     spent += await self._revise(self._state(name), pools.get(name))
             await asyncio.sleep(max(LOOK_SECONDS, REST * spent))
 
     def _follow_nodes(self, wanted: bool) -> None:
         if wanted and not self._nodes:
-            self._nodes = NodeTracker(self._client, self._outdate_all)
+            self._nodes = NodeTracker(self._caches, self._outdate_all)
         elif self._nodes and not wanted:
             self._nodes.close()
             self._nodes = None
@@ -128,7 +128,8 @@ class PoolController:
 
     async def _write(self, name: str, status: PoolStatus) -> None:
         patch = [{"op": "add", "path": "/status", "value": status.to_dict()}]  # Merging would keep a type that is gone.
-        await self._client.request("PATCH", f"{POOLS.path(None, name)}/status", patch, "application/json-patch+json")
+        path = f"{POOLS.path(None, name)}/status"
+        await self._caches.client.request("PATCH", path, patch, "application/json-patch+json")
 
 
 def _read_pool(resource: Object) -> Pool | str:

@@ -19,9 +19,9 @@ from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.kube import metrics
 from virtualflow_operator.kube.backend import KubeBackend
-from virtualflow_operator.kube.client import JOBS, PODS, Client, Object, Rejected, Unavailable
+from virtualflow_operator.kube.caches import Cache, Caches
+from virtualflow_operator.kube.client import JOBS, PODS, Object, Rejected, Unavailable
 from virtualflow_operator.kube.draining import DrainingNodes
-from virtualflow_operator.kube.informer import Informer
 from virtualflow_operator.kube.job_cache import JobCache, version_of
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pool_controller import PoolController
@@ -84,13 +84,14 @@ class Supervisor:
 
     def __init__(
         self,
-        client: Client,
+        caches: Caches,
         key: bytes,
         namespaces: list[str],
         settings: OperatorSettings,
         fence: Callable[[], None] = lambda: None,
     ) -> None:
-        self._client = client
+        self._collections = caches
+        self._client = caches.client
         self._key = key
         self._settings = settings
         self._fence = fence
@@ -99,41 +100,39 @@ class Supervisor:
         self._caches: defaultdict[Key, JobCache] = defaultdict(JobCache)
         self._loops: dict[Key, tuple[MonitoredLoop, asyncio.Task[None]]] = {}
         self._scopes: set[Scope] = {*namespaces} or {None}
-        self._job_informers: dict[Scope, Informer[Key]] = {}
-        self._pod_informers: dict[Scope, Informer[Key]] = {}
+        self._all_jobs: dict[Scope, Cache[Key]] = {}
+        self._all_pods: dict[Scope, Cache[Key]] = {}
         self._jobs_listed: set[Scope] = set()
         self._pods_listed: set[Scope] = set()
         self._tasks: list[asyncio.Task[None]] = []
-        self._ready = asyncio.Event()
-        self._pools = PoolController(client)
+        self._pools = PoolController(caches)
         self._budget = PollBudget()
         self.collector = metrics.StateCollector(self._jobs, lambda: self._pools.known)
 
-    async def start(self) -> None:
-        """Returns after the first full listing."""
+    def start(self) -> None:
         if self._settings.disruption_budgets and None in self._scopes:
-            self._draining = DrainingNodes(self._client, self._wake_jobs_on)
+            self._draining = DrainingNodes(self._collections, self._wake_jobs_on)
             self._tasks.append(self._draining.task)
         for scope in self._scopes:
-            self._job_informers[scope] = jobs = Informer(
-                self._client,
-                JOBS.path(scope),
+            self._all_jobs[scope] = jobs = Cache(
+                self._collections,
+                JOBS,
                 self._see_job,
+                namespace=scope,
                 deleted=self._forget_job,
                 listed=partial(self._after_listing_jobs, scope),
             )
-            self._pod_informers[scope] = pods = Informer(
-                self._client,
-                PODS.path(scope),
+            self._all_pods[scope] = pods = Cache(
+                self._collections,
+                PODS,
                 self._see_pod,
+                namespace=scope,
                 deleted=self._forget_pod,
                 listed=partial(self._after_listing_pods, scope),
                 labelSelector=JOB_LABEL,
             )
             self._tasks += [jobs.task, pods.task]
         self._tasks.append(asyncio.create_task(self._keep_up()))
-        await self._ready.wait()
-        self._pools.start(served=None in self._scopes)
 
     async def stop(self) -> None:
         tasks = self._tasks + self._pools.tasks + [task for _, task in self._loops.values()]
@@ -145,7 +144,7 @@ class Supervisor:
     def fault(self) -> str | None:
         """Says what only a restart would cure. An API server that is away is no such thing."""
         if any(task.done() for task in self._tasks):
-            return "the watching of jobs and pods has stopped"
+            return "the listing of jobs and pods has stopped"
         if any(task.done() for task in self._pools.tasks):
             return "the planning of pools has stopped"
         for (namespace, uid), (loop, _) in self._loops.items():
@@ -174,7 +173,7 @@ class Supervisor:
         self._caches[job["metadata"]["namespace"], job["metadata"]["uid"]].forget_job()
 
     def _see_pod(self, pod: Object) -> Key | None:
-        if not (found := worker_of(pod)):
+        if not (found := worker_of(pod)) or JOB_LABEL not in pod["metadata"]["labels"]:
             return None
         key = pod["metadata"]["namespace"], found[0]
         self._caches[key].see_pod(found[1], pod)
@@ -217,7 +216,7 @@ class Supervisor:
         self._start_loops(scope)
 
     def _after_listing_pods(self, scope: Scope, version: int) -> None:
-        listed = self._pod_informers[scope].items or {}
+        listed = self._all_pods[scope].items or {}
         for _, cache in self._caches_in(scope):
             for worker, cached in list(cache.pods.items()):
                 if cached.uid not in listed and cached.version <= version:
@@ -235,14 +234,14 @@ class Supervisor:
         return scope in self._jobs_listed and scope in self._pods_listed
 
     def _is_watched(self, key: Key) -> bool:
-        """Whether the job exists as far as its informer knows."""
-        return key[1] in (self._job_informers[self._scope_of(key)].items or {})
+        """Whether the job exists as far as events and listings have told."""
+        return key[1] in (self._all_jobs[self._scope_of(key)].items or {})
 
     def _start_loops(self, scope: Scope) -> None:
         for key, _ in self._caches_in(scope):
             self._ensure_loop(key)
-        if self._is_listed(scope):
-            self._ready.set()
+        if self._is_listed(scope) and not self._pools.tasks:
+            self._pools.start(served=None in self._scopes)
 
     def _ensure_loop(self, key: Key) -> None:
         cache = self._caches[key]
@@ -275,7 +274,7 @@ class Supervisor:
             for key, cache in list(self._caches.items()):
                 cache.reread_starting_pods()
                 self._ensure_loop(key)
-                # A deleted job's cache stays until its informer knows too, or a late event would bring the job back.
+                # A deleted job's cache stays until an event or listing says so too, or a late event would revive it.
                 gone = (cache.deleted or cache.job is None) and not self._is_watched(key)
                 if gone and not cache.pods and key not in self._loops:
                     self._pools.release(self._caches.pop(key))

@@ -13,8 +13,6 @@ from aiohttp.test_utils import RawTestServer
 from virtualflow_operator.kube import client as module
 from virtualflow_operator.kube.client import Client, Rejected, Unavailable, load_configuration
 
-EVENT = json.dumps({"type": "ADDED", "object": {}}).encode() + b"\n"
-
 
 @pytest.fixture
 def talk(tmp_path):
@@ -40,10 +38,6 @@ async def get(client):
     return await client.request("GET", "/things")
 
 
-async def watch(client):
-    return [event async for event in client.watch("/things")]
-
-
 async def streaming(request, data):
     response = web.StreamResponse()
     await response.prepare(request)
@@ -51,53 +45,31 @@ async def streaming(request, data):
     return response
 
 
-@pytest.mark.parametrize("use", [get, watch])
 @pytest.mark.parametrize(
     ("code", "kind"), [(401, Unavailable), (429, Unavailable), (503, Unavailable), (403, Rejected)]
 )
-def test_a_failure_says_whether_trying_again_may_help(talk, use, code, kind):
+def test_a_failure_says_whether_trying_again_may_help(talk, code, kind):
     async def answer(request):
         return web.json_response({"message": "the cause"}, status=code, headers={"Retry-After": "0"})
 
     with pytest.raises(kind, match="the cause"):
-        talk(answer, use)
+        talk(answer, get)
 
 
-@pytest.mark.parametrize("fault", ["cut off", "half an event", "silence"])
-def test_a_broken_watch_is_an_outage(talk, monkeypatch, fault):
-    monkeypatch.setattr(module, "WATCH_TIMEOUT", aiohttp.ClientTimeout(sock_read=0.2))
+@pytest.mark.parametrize("fault", ["cut off", "half an object", "silence"])
+def test_a_broken_answer_is_an_outage(talk, monkeypatch, fault):
+    monkeypatch.setattr(module, "REQUEST_TIMEOUT", aiohttp.ClientTimeout(sock_read=0.2))
 
     async def answer(request):
-        response = await streaming(request, EVENT + EVENT[:9] if fault == "half an event" else EVENT)
+        response = await streaming(request, b'{"kind": ' if fault == "half an object" else b"{}")
         if fault == "cut off":
             request.transport.abort()
         if fault == "silence":
             await asyncio.Event().wait()
         return response
 
-    with pytest.raises(Unavailable, match="WATCH /things"):
-        talk(answer, watch)
-
-
-def test_an_event_may_be_larger_than_the_read_buffer(talk):
-    event = {"type": "ADDED", "object": {"note": "x" * (9 << 20)}}
-    assert talk(lambda request: streaming(request, json.dumps(event).encode() + b"\n"), watch) == [event]
-
-
-def test_open_watches_hold_up_no_request(talk):
-    async def answer(request):
-        if "watch" in request.query:
-            await streaming(request, EVENT)
-            await asyncio.Event().wait()
-        return web.json_response({"kind": "Thing"})
-
-    async def use(client):
-        async with contextlib.AsyncExitStack() as stack:
-            for _ in range(120):
-                await anext(await stack.enter_async_context(contextlib.aclosing(client.watch("/things"))))
-            return await get(client)
-
-    assert talk(answer, use) == {"kind": "Thing"}
+    with pytest.raises(Unavailable, match="GET /things"):
+        talk(answer, get)
 
 
 def test_a_credential_plugin_is_asked_again_when_its_token_has_expired(talk):

@@ -103,7 +103,7 @@ class Cluster:
         self.restart()
 
     def restart(self):
-        self.pools = PoolController(client=None)
+        self.pools = PoolController(caches=None)
         for member in self.members:
             member.attach(self.pools)
 

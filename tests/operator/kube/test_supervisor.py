@@ -2,40 +2,33 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from tests.operator.kube.builders import job_resource, stored_pod
-from virtualflow_operator.kube import informer, pod_status
+from virtualflow_operator.kube import caches, pod_status
 from virtualflow_operator.kube import supervisor as module
-from virtualflow_operator.kube.client import Rejected
+from virtualflow_operator.kube.caches import Caches
+from virtualflow_operator.kube.client import JOBS, PODS
 from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.kube.supervisor import Supervisor
-
-JOBS = "virtualflowjobs"
 
 
 class ScriptedApi:
     """Lists `items` at `version`, and stores statuses. It holds back the collections in `slow`, and new pods."""
 
     def __init__(self, pods, jobs):
-        self.items, self.version, self.slow = {"pods": pods, JOBS: jobs, "virtualflowpools": []}, 10, set()
-        self.events = defaultdict(asyncio.Queue)
-        self.statuses, self.watched, self.created_at = [], [], None
+        self.items, self.version, self.slow = {"pods": pods, JOBS.plural: jobs, "virtualflowpools": []}, 10, set()
+        self.caches = Caches(self, lambda: None)
+        self.statuses, self.listed, self.created_at = [], [], None
 
     async def pages(self, path, **query):
         plural = path.rpartition("/")[2]
         await until(lambda: plural not in self.slow)
         items = [o for o in self.items[plural] if "namespaces" not in path or o["metadata"]["namespace"] in path]
         yield {"metadata": {"resourceVersion": str(self.version)}, "items": items}
-
-    async def watch(self, path, **query):
-        self.watched.append(path)
-        while event := await self.events[path.rpartition("/")[2]].get():
-            yield event
-        raise Rejected(410, b"")
+        self.listed.append(path)
 
     async def request(self, method, path, body, *args, **query):
         if path.endswith("/status"):
@@ -48,11 +41,10 @@ class ScriptedApi:
             return stored_pod(0, version=version)
         return {}
 
-    async def expire(self, plural):
+    async def relisted(self, kind):
         """Returns once the collection has been listed again."""
-        watches = len(self.watched)
-        self.events[plural].put_nowait(None)
-        await until(lambda: len(self.watched) > watches)
+        self.listed.clear()
+        await until(lambda: kind.path(None) in self.listed)
 
 
 async def until(check):
@@ -63,11 +55,10 @@ async def until(check):
 
 @contextlib.asynccontextmanager
 async def supervising(api, namespaces=()):
-    supervisor = Supervisor(api, b"key", list(namespaces), OperatorSettings())
-    starting = asyncio.create_task(supervisor.start())
+    supervisor = Supervisor(api.caches, b"key", list(namespaces), OperatorSettings())
+    supervisor.start()
     try:
         yield supervisor
-        await starting
     finally:
         await supervisor.stop()
 
@@ -82,7 +73,7 @@ def cached_workers(supervisor):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(informer, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(caches, "RELIST_SECONDS", 0.005)
     monkeypatch.setattr(module, "UPKEEP_SECONDS", 0.005)
 
 
@@ -93,11 +84,11 @@ def test_no_job_is_reconciled_before_its_pods_are_listed(namespaces):
         api.slow = {"pods"}
         async with supervising(api, namespaces):
             await asyncio.sleep(0.05)
-            assert api.watched and not api.statuses
+            assert api.listed and not api.statuses
             api.slow = set()
             await until(lambda: api.statuses)
         assert workers_in(api.statuses[0]) == ["fashion-0"]
-        assert not namespaces or all("/namespaces/" in path for path in api.watched)
+        assert not namespaces or all("/namespaces/" in path for path in api.listed)
 
     asyncio.run(scenario())
 
@@ -110,7 +101,7 @@ def test_a_listing_drops_a_pod_that_no_watch_told_of_unless_the_pod_is_newer(cre
         async with supervising(api) as supervisor:
             await until(lambda: cached_workers(supervisor))
             api.version = 20
-            await api.expire("pods")
+            await api.relisted(PODS)
             assert len(cached_workers(supervisor)) == left
 
     asyncio.run(scenario())
@@ -123,12 +114,13 @@ def test_nothing_is_kept_of_a_deleted_job(told):
         async with supervising(api) as supervisor:
             await until(lambda: api.statuses)
             api.version = 20
-            for plural in (JOBS, "pods"):
-                gone = api.items[plural].pop()
+            api.slow = set(api.items) if told else set()
+            for kind in (JOBS, PODS):
+                gone = api.items[kind.plural].pop()
                 if told:
-                    api.events[plural].put_nowait({"type": "DELETED", "object": gone})
+                    api.caches.see(kind, {"type": "DELETED", "object": gone})
                 else:
-                    await api.expire(plural)
+                    await api.relisted(kind)
                 await until(lambda: not supervisor._loops)
             await until(lambda: not supervisor._caches)
 
@@ -157,7 +149,7 @@ def test_a_slow_start_is_reported_although_no_event_tells_of_it(monkeypatch):
     asyncio.run(scenario())
 
 
-def test_a_reconcile_that_hangs_or_a_watch_that_crashed_fails_the_health_check(monkeypatch):
+def test_a_reconcile_that_hangs_or_a_listing_that_crashed_fails_the_health_check(monkeypatch):
     async def scenario():
         api = ScriptedApi([], [job_resource()])
         async with supervising(api) as supervisor:
@@ -165,7 +157,7 @@ def test_a_reconcile_that_hangs_or_a_watch_that_crashed_fails_the_health_check(m
             assert supervisor.fault() is None
             monkeypatch.setattr(module, "STUCK_SECONDS", -1)
             assert "has hung" in supervisor.fault()
-            api.events["pods"].put_nowait({"type": "ADDED", "object": {}})
+            api.items["pods"].append({"metadata": {"namespace": "team"}})
             await until(lambda: "has stopped" in supervisor.fault())
 
     asyncio.run(scenario())

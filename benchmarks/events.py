@@ -1,0 +1,28 @@
+"""A benchmark's own view of a namespace's jobs or pods, apart from the operator that it measures."""
+
+import json
+from collections.abc import AsyncIterator
+
+from kubernetes.aio.client import ApiClient, CustomObjectsApi
+from kubernetes.aio.client.api.core_v1_api import CoreV1Api
+from kubernetes.aio.watch import Watch
+
+from virtualflow_api.job import GROUP, PLURAL, VERSION
+from virtualflow_operator.kube.client import Object, load_configuration
+
+
+async def events(kubeconfig: str, namespace: str, plural: str) -> AsyncIterator[Object]:
+    """Yields an event for each object that exists, and then one for each change."""
+    async with ApiClient(load_configuration(kubeconfig)) as client:
+        if plural == PLURAL:
+            call = CustomObjectsApi(client).list_namespaced_custom_object, GROUP, VERSION, namespace, plural
+        else:
+            call = CoreV1Api(client).list_namespaced_pod, namespace
+        version = "0"
+        while True:  # The server ends a watch that falls behind.
+            # As text, because the client's typed models take longer to decode than the operator to act.
+            async with Watch("str") as watch:
+                async for line in watch.stream(*call, resource_version=version, _request_timeout=86400.0):
+                    event = json.loads(line)
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    yield event

@@ -1,0 +1,142 @@
+"""What the operator knows of the API server's collections. kopf's events update it, and listings mend it.
+
+kopf does not tell when it has listed a collection in full, and when it lists again after an expired watch, it sends
+no event for what was deleted meanwhile. Its indexes are no help: they are quadratic at the start, and one that is
+forbidden blocks every handler.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from virtualflow_operator.kube.client import Client, Object, Rejected, Resource, Unavailable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RELIST_SECONDS = 45.0
+"""A listing of kopf's that finds nothing causes no event at all, so only our own can show those deletions."""
+QUIET_SECONDS = 1.0
+RETRY_SECONDS = 2.0
+MAX_RETRY_SECONDS = 30.0
+
+
+class Caches:
+    """Passes each of kopf's events to the caches that follow its collection. Before there is one, it is dropped."""
+
+    def __init__(self, client: Client, watch_all_pods: Callable[[], object]) -> None:
+        self.client = client
+        self.watch_all_pods = watch_all_pods
+        """Has kopf watch other pods than workers too, from its next request on."""
+        self.followers: defaultdict[tuple[Resource, str | None], list[Cache[Any]]] = defaultdict(list)
+        """By the kind of object and its namespace, which is None for all namespaces."""
+
+    def see(self, kind: Resource, event: Any) -> None:
+        for namespace in {None, event["object"]["metadata"].get("namespace")}:
+            for cache in self.followers.get((kind, namespace), ()):
+                cache.see(event["type"], event["object"])
+
+
+class Cache(Generic[T]):
+    """Holds what `read` makes of each object, by UID, until `task` is cancelled. None from `read` leaves it out.
+
+    It calls `changed` when `items` has changed, `deleted` with each object whose deletion an event tells of, and
+    `listed` with the resource version of each complete listing. A deletion that kopf missed shows only as an absence
+    from the next listing. `query` narrows the listings, so `read` must leave out whatever that does. An `optional`
+    collection is taken for empty if it is forbidden.
+    """
+
+    def __init__(
+        self,
+        caches: Caches,
+        kind: Resource,
+        read: Callable[[Object], T | None],
+        changed: Callable[[], None] = lambda: None,
+        *,
+        namespace: str | None = None,
+        deleted: Callable[[Object], None] = lambda _: None,
+        listed: Callable[[int], None] = lambda _: None,
+        optional: bool = False,
+        **query: str,
+    ) -> None:
+        self.items: dict[str, T] | None = None
+        """None until the first listing."""
+        self._client, self._path, self._query = caches.client, kind.path(namespace), query
+        self._read, self._changed, self._deleted, self._listed = read, changed, deleted, listed
+        self._optional = optional
+        self._version = -1
+        self._recent: dict[str, tuple[float, T | None]] = {}
+        """The version and item of each event since the last listing began."""
+        self._kopf_lists = asyncio.Event()
+        followers = caches.followers[kind, namespace]
+        followers.append(self)
+        self.task = asyncio.create_task(self._keep_listing())
+        self.task.add_done_callback(lambda _: followers.remove(self))
+
+    def see(self, type: str | None, resource: Object) -> None:
+        """Takes an event of kopf's, whose type is None if it comes from a listing."""
+        if type is None:
+            self._kopf_lists.set()
+        uid = resource["metadata"]["uid"]
+        version = math.inf if type == "DELETED" else int(resource["metadata"]["resourceVersion"])
+        if version <= self._version:
+            return  # The last listing is newer, and may have shown that the object is gone.
+        item = None if type == "DELETED" else self._read(resource)
+        self._recent[uid] = version, item
+        if self.items is not None:
+            old = self.items.pop(uid, None)
+            if item is not None:
+                self.items[uid] = item
+            if item != old:
+                self._changed()
+        if type == "DELETED":
+            self._deleted(resource)
+
+    async def _keep_listing(self) -> None:
+        delay = RETRY_SECONDS
+        while True:
+            try:
+                await self._list()
+            except Unavailable as error:
+                log.warning("cannot list %s: %s", self._path, error)
+                await asyncio.sleep(RETRY_SECONDS)
+            except Rejected as error:
+                level = logging.DEBUG if self._optional and error.code == 404 else logging.WARNING
+                log.log(level, "cannot list %s: %s. Apply this release's CRDs and chart.", self._path, error)
+                if error.code == 404 or (self._optional and error.code == 403):
+                    self._replace({})
+                await asyncio.sleep(delay := min(MAX_RETRY_SECONDS, 2 * delay))
+            except Exception:
+                log.exception("stopped following %s", self._path)
+                raise
+            else:
+                delay = RETRY_SECONDS
+                await self._until_listing_is_due()
+
+    async def _until_listing_is_due(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(RELIST_SECONDS):
+                await self._kopf_lists.wait()
+                while self._kopf_lists.is_set():  # One listing of ours serves for all the events of kopf's.
+                    self._kopf_lists.clear()
+                    await asyncio.sleep(QUIET_SECONDS)
+
+    async def _list(self) -> None:
+        items: dict[str, T | None] = {}
+        self._recent = {}
+        async for page in self._client.pages(self._path, **self._query):
+            items |= {resource["metadata"]["uid"]: self._read(resource) for resource in page["items"]}
+        self._version = int(page["metadata"]["resourceVersion"])
+        items |= {uid: item for uid, (version, item) in self._recent.items() if version > self._version}
+        self._replace({uid: item for uid, item in items.items() if item is not None})
+        self._listed(self._version)
+
+    def _replace(self, items: dict[str, T]) -> None:
+        if items != self.items:
+            self.items = items
+            self._changed()

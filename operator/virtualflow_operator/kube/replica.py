@@ -1,0 +1,104 @@
+"""One process of the operator: what kopf starts, probes and stops."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from virtualflow_operator.kube import metrics
+from virtualflow_operator.kube.caches import Caches
+from virtualflow_operator.kube.client import JOBS, POOLS, RESOURCE_CLAIMS, Client, Rejected, Unavailable
+from virtualflow_operator.kube.leadership import Leadership
+from virtualflow_operator.kube.settings import OperatorSettings
+from virtualflow_operator.kube.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+DISCOVERY_SECONDS = 15.0
+RETRY_SECONDS = 2.0
+
+
+@dataclass
+class Replica:
+    """Every replica watches, so that a takeover waits for nothing but one listing. Only the leader acts."""
+
+    configuration: Any
+    key: bytes
+    namespaces: list[str]
+    settings: OperatorSettings
+    leadership: Leadership | None = None
+    metrics_address: str | None = None
+
+    def __post_init__(self) -> None:
+        self.stop_flag = asyncio.Event()
+        self.restart_reason: str | None = None
+        """Why it has raised `stop_flag`."""
+        self._tasks: list[asyncio.Task[None]] = []
+        self._stack = contextlib.AsyncExitStack()
+
+    async def start(self, watch_all_pods: Callable[[], object]) -> None:
+        """Does not wait for the Lease, because kopf watches nothing until this has returned."""
+        leadership, stack = self.leadership, self._stack
+        if leadership:
+            stack.push_async_callback(leadership.release)
+        fence = leadership.fence if leadership else lambda: None
+        client = await stack.enter_async_context(contextlib.aclosing(Client(self.configuration, fence)))
+        self._unfenced = await stack.enter_async_context(contextlib.aclosing(Client(self.configuration)))
+        self.caches = Caches(client, watch_all_pods)
+        self._supervisor = Supervisor(self.caches, self.key, self.namespaces, self.settings, fence)
+        stack.push_async_callback(self._supervisor.stop)
+        metrics.LEADER.set_function(lambda: not leadership or leadership.is_held)
+        if self.metrics_address:
+            await stack.enter_async_context(metrics.serving(self.metrics_address, self._supervisor.collector))
+        self._restart_after(self._until_kinds_change(await self._served_kinds()))
+        if leadership:
+            self._restart_after(self._lead(leadership))
+        else:
+            self._supervisor.start()
+
+    async def stop(self) -> None:
+        """Gives up the Lease last, when nothing acts any more."""
+        self.stop_flag.set()  # Or kopf would wait five seconds for its task that waits for the flag.
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._stack.aclose()
+
+    def fault(self) -> str | None:
+        return self._supervisor.fault()
+
+    def _restart_after(self, work: Coroutine[None, None, str]) -> None:
+        async def run() -> None:
+            try:
+                self.restart_reason = await work
+            except Exception as error:
+                log.exception("a task of the operator has crashed")
+                self.restart_reason = repr(error)
+            self.stop_flag.set()
+
+        self._tasks.append(asyncio.create_task(run()))
+
+    async def _lead(self, leadership: Leadership) -> str:
+        await leadership.acquire()
+        self._supervisor.start()
+        await leadership.keep()
+        return "the Lease is lost"
+
+    async def _until_kinds_change(self, served: set[str]) -> str:
+        """kopf looks up the kinds that it can watch only once, so it would never watch one that is installed later."""
+        while (now := await self._served_kinds()) == served:
+            await asyncio.sleep(DISCOVERY_SECONDS)
+        return f"the API server has begun or ceased to serve {', '.join(sorted(now ^ served))}"
+
+    async def _served_kinds(self) -> set[str]:
+        kinds = [JOBS] if self.namespaces else [JOBS, POOLS, RESOURCE_CLAIMS]
+        while True:
+            try:
+                groups = {root: await self._unfenced.find(root) or {} for root in {kind.root for kind in kinds}}
+                names = {each["name"] for group in groups.values() for each in group.get("resources", [])}
+                return names & {kind.plural for kind in kinds}
+            except (Rejected, Unavailable) as error:
+                log.warning("cannot ask the API server which kinds it serves: %s", error)
+                await asyncio.sleep(RETRY_SECONDS)

@@ -1,0 +1,135 @@
+"""Orders of events and listings that a real API server cannot be made to produce on request."""
+
+import asyncio
+
+import pytest
+
+from virtualflow_operator.kube import caches as module
+from virtualflow_operator.kube.caches import Cache, Caches
+from virtualflow_operator.kube.client import PODS, Rejected, Unavailable
+
+
+def thing(uid, value, version, namespace="team"):
+    return {"metadata": {"uid": uid, "resourceVersion": str(version), "namespace": namespace}, "value": value}
+
+
+class Follower:
+    """A cache whose every listing waits for the test to answer it."""
+
+    def __init__(self, **options):
+        self.listings, self.answers = 0, asyncio.Queue()
+        self.changes, self.deleted, self.listed = [], [], []
+        self.caches = Caches(self, lambda: None)
+        self.cache = Cache(
+            self.caches,
+            PODS,
+            lambda thing: thing["value"],
+            lambda: self.changes.append(dict(self.cache.items)),
+            deleted=self.deleted.append,
+            listed=self.listed.append,
+            **options,
+        )
+
+    async def pages(self, path):
+        self.listings += 1
+        answer = await self.answers.get()
+        self.answers.task_done()
+        if isinstance(answer, Exception):
+            raise answer
+        yield answer
+
+    async def list(self, version, *items):
+        await self.answer({"metadata": {"resourceVersion": str(version)}, "items": items})
+
+    async def answer(self, answer):
+        self.answers.put_nowait(answer)
+        await asyncio.wait_for(self.answers.join(), 10)
+
+    def see(self, type, resource):
+        self.caches.see(PODS, {"type": type, "object": resource})
+
+
+def scenario(function):
+    def test(monkeypatch):
+        monkeypatch.setattr(module, "QUIET_SECONDS", 0.001)
+        asyncio.run(function(monkeypatch))
+
+    return test
+
+
+@scenario
+async def test_events_update_it_and_only_a_real_change_is_told(_):
+    follower = Follower()
+    await follower.list(10, thing("a", 1, 5), thing("b", 1, 6), thing("c", None, 7))
+    follower.see("MODIFIED", thing("a", 2, 11))
+    follower.see("MODIFIED", thing("a", 2, 12))
+    follower.see("DELETED", thing("b", 1, 13))
+    assert follower.changes == [{"a": 1, "b": 1}, {"a": 2, "b": 1}, {"a": 2}]
+    assert (follower.deleted, follower.listed) == ([thing("b", 1, 13)], [10])
+
+
+@scenario
+async def test_a_listing_by_kopf_leads_to_one_of_ours_that_finds_what_was_deleted(_):
+    follower = Follower()
+    await follower.list(10, thing("a", 1, 5), thing("b", 1, 6), thing("c", 1, 7))
+    follower.see(None, thing("a", 1, 5))
+    follower.see(None, thing("c", 1, 7))
+    await follower.list(20, thing("a", 1, 5), thing("c", 1, 7))
+    await asyncio.sleep(0.05)
+    assert (follower.cache.items, follower.listings) == ({"a": 1, "c": 1}, 2)
+
+
+@scenario
+async def test_the_deletion_of_the_last_object_is_found_though_kopf_sends_nothing(monkeypatch):
+    assert module.RELIST_SECONDS < 60
+    monkeypatch.setattr(module, "RELIST_SECONDS", 0.01)
+    follower = Follower()
+    await follower.list(10, thing("a", 1, 5))
+    await follower.list(20)
+    assert follower.changes == [{"a": 1}, {}]
+
+
+@scenario
+async def test_the_newer_of_an_event_and_a_listing_wins_in_either_order(_):
+    follower = Follower()
+    await asyncio.sleep(0)
+    follower.see("MODIFIED", thing("changed later", 2, 11))
+    follower.see("ADDED", thing("added later", 1, 12))
+    follower.see("DELETED", thing("deleted later", 1, 13))
+    follower.see("ADDED", thing("deleted earlier", 1, 3))
+    follower.see("MODIFIED", thing("changed earlier", 1, 4))
+    assert follower.cache.items is None
+    await follower.list(10, thing("changed later", 1, 5), thing("deleted later", 1, 6), thing("changed earlier", 2, 7))
+    follower.see("MODIFIED", thing("deleted earlier", 2, 8))
+    assert follower.changes == [{"changed later": 2, "added later": 1, "changed earlier": 2}]
+
+
+@scenario
+async def test_it_follows_only_its_namespace_and_nothing_once_cancelled(_):
+    follower = Follower(namespace="team")
+    await follower.list(10)
+    follower.see("ADDED", thing("a", 1, 11, namespace="other"))
+    follower.see("ADDED", thing("b", 1, 12))
+    follower.cache.task.cancel()
+    await asyncio.wait([follower.cache.task])
+    follower.see("ADDED", thing("c", 1, 13))
+    assert follower.cache.items == {"b": 1}
+
+
+@pytest.mark.parametrize(
+    ("error", "optional", "items"),
+    [
+        (Unavailable(), True, None),
+        (Rejected(403, b""), False, None),
+        (Rejected(403, b""), True, {}),
+        (Rejected(404, b""), False, {}),
+    ],
+)
+def test_a_failed_listing_is_not_repeated_at_once_nor_taken_for_empty_without_cause(error, optional, items):
+    async def fail():
+        follower = Follower(optional=optional)
+        await follower.answer(error)
+        await asyncio.sleep(0.05)
+        assert (follower.cache.items, follower.listings, follower.listed) == (items, 1, [])
+
+    asyncio.run(fail())
