@@ -35,6 +35,7 @@ class SimulatedHost:
         self.network = network
         self.clock = Threads(world, worker)
         self.process = SimulatedProcess(self.clock, on_exit)
+        self.open_files = 1024
         self.sockets = SimulatedSockets(self)
         self.script = {"script": "simulated"}
         self.board: SimulatedBoard | None = None

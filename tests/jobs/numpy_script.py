@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ if (CONTROL / "release").exists():
     import virtualflow_api
 
     virtualflow_api.__version__ = (CONTROL / "release").read_text()
+if (CONTROL / "open-files").exists():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (int((CONTROL / "open-files").read_text()),) * 2)
 if (CONTROL / "hung-seconds").exists():
     from virtualflow.worker import checkpoint_writer
 

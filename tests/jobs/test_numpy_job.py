@@ -9,6 +9,7 @@ import pytest
 from testbed.local_job import is_running, virtualflow, wait_for
 from testbed.numpy_training import script
 from tests.harness.manual import ROOT
+from virtualflow.worker.sockets import files_needed
 from virtualflow_api import __version__
 from virtualflow_api.messages import PROTOCOL
 
@@ -78,6 +79,38 @@ def test_a_newcomer_of_another_version_is_refused_by_name_and_its_process_ends(j
     wait_for(lambda: not is_running(pid) and pid not in job.all_pids(), "the newcomer to be removed")
 
     train(job, until=10, workers=2)
+    assert job.pids == group
+    finish_undisturbed(job)
+
+
+def test_a_newcomer_with_too_few_open_files_says_so_and_the_group_trains_on(job):
+    job.tell("open-files", limit := files_needed(1))
+    train(job.start(2), until=3, workers=2)
+    group = job.pids
+    job.scale(3)
+
+    refused = job.wait_condition("WorkerRefused")
+    assert refused.reason == "TooFewOpenFiles"
+    assert f"needs {files_needed(2)} open files to reach 2 other workers" in refused.message
+    assert f"its hard limit is {limit}" in refused.message
+
+    train(job, until=10, workers=2)
+    assert job.pids == group
+    finish_undisturbed(job)
+
+
+def test_a_member_with_too_few_open_files_for_a_larger_group_says_so_and_keeps_its_state(job):
+    job.tell("open-files", files_needed(0))
+    train(job.start(1), until=3, workers=1)
+    group = job.pids
+    (job.control / "open-files").unlink()
+    job.scale(2)
+
+    job.wait(lambda status: len(status.membership.members) == 2, "the newcomer to be named")
+    assert f"its hard limit is {files_needed(0)}" in job.wait_condition("NotConnected").message
+
+    job.scale(1)
+    train(job, until=10, workers=1)
     assert job.pids == group
     finish_undisturbed(job)
 

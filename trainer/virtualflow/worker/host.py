@@ -7,6 +7,7 @@ from virtualflow.worker.clock import Clock
 from virtualflow.worker.process import Process
 from virtualflow.worker.sockets import Sockets
 from virtualflow_api.messages import Port, WorkerConfig
+from virtualflow_api.open_files import raise_open_file_limit
 
 
 class Host:
@@ -16,6 +17,8 @@ class Host:
         self.clock = Clock()
         self.process = Process(config.outcome_path)
         self.process.catch_exceptions()
+        self.open_files = raise_open_file_limit()
+        """How many files and sockets this process may have open."""
         self.sockets = Sockets(config.listen, key)
         self._script = fingerprint.of_script()
         self._listen = config.listen

@@ -31,6 +31,7 @@ from virtualflow.worker.call import Call
 from virtualflow.worker.feed import Feed
 from virtualflow.worker.host import Host
 from virtualflow.worker.reporter import Reporter
+from virtualflow.worker.sockets import files_needed
 from virtualflow.worker.state_machine import StateMachine
 from virtualflow_api.messages import NOT_CONNECTED, PEERS_UNREACHABLE, Outcome, Pace, Peer, Port, Verdict
 
@@ -61,6 +62,7 @@ class Peers:
         """The call that this worker is in, unless the job has finished it."""
         self._clock = host.clock
         self._process = host.process
+        self._open_files = host.open_files
         self._machine = machine
         self._journal = journal
         self._reporter = reporter
@@ -175,6 +177,14 @@ class Peers:
         self, peers: Sequence[Peer], question: Question, check: Callable[[], None], on_data: Callable[[], None]
     ) -> list[Tree]:
         """Returns the peers' answers. All talk between workers passes here, so this is where a peer is refused."""
+        # Out of files, ZeroMQ aborts the process, or keeps trying to connect and says nothing.
+        if (needed := files_needed(len(peers))) > self._open_files:
+            self._refuse(
+                "TooFewOpenFiles",
+                f"Worker {self._machine.life.worker} needs {needed} open files to reach {len(peers)} other workers, "
+                f"but its hard limit is {self._open_files}. Raise that limit (`ulimit -Hn`, or on a cluster "
+                "LimitNOFILE of the nodes' container runtime), or use fewer workers.",
+            )
         answers = self._board.ask(peers, question.to_wire(), check, on_data)
         for peer, answer in zip(peers, answers, strict=True):
             if (theirs := Envelope.model_validate(answer)) != OUR_ENVELOPE:

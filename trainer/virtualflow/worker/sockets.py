@@ -7,7 +7,22 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
+from virtualflow_api.messages import MAX_VIRTUAL_NODES
+
 _USER = "worker"
+
+FILES_PER_PEER = 8
+"""The board and the mesh each take three: a socket's own, its connection, and the peer's connection in return. The rest
+is for sockets that are being replaced, which ZeroMQ closes in the background."""
+OTHER_FILES = 128
+"""For the framework, the script's data and checkpoints."""
+MAX_SOCKETS = FILES_PER_PEER * MAX_VIRTUAL_NODES
+"""ZeroMQ allows 1,023 by default. With this many, a worker runs out of open files first, which it can explain."""
+
+
+def files_needed(peers: int) -> int:
+    """The lowest limit on open files with which a worker can be in a group with so many others."""
+    return OTHER_FILES + FILES_PER_PEER * peers
 
 
 class Sockets:
@@ -17,7 +32,7 @@ class Sockets:
         """If not `encrypted`, a client shows a password instead, which anyone who can read the traffic learns."""
         self._listen = listen
         self._context = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, 16384)
+        self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._secret = z85.encode(hashlib.sha256(key.encode()).digest())
         self._public = zmq.curve_public(self._secret)
         self._password = None if encrypted else hashlib.sha256(b"password" + self._secret).hexdigest()
@@ -39,6 +54,8 @@ class Sockets:
 
     def bind(self, kind: int, port: int) -> zmq.Socket[bytes]:
         server = self._open(kind, self._listen)
+        # All peers connect at the same moment. Those beyond the backlog, 100 by default, would have to try again later.
+        server.backlog = MAX_VIRTUAL_NODES
         if not self._listen.startswith("/"):
             server.set(zmq.PLAIN_SERVER if self._password else zmq.CURVE_SERVER, True)
         server.bind(_url(self._listen, port))
