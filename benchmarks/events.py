@@ -1,5 +1,6 @@
 """A benchmark's own view of a namespace's jobs or pods, apart from the operator that it measures."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
 
@@ -24,5 +25,9 @@ async def events(kubeconfig: str, namespace: str, plural: str) -> AsyncIterator[
             async with Watch("str") as watch:
                 async for line in watch.stream(*call, resource_version=version, _request_timeout=86400.0):
                     event = json.loads(line)
+                    if "type" not in event or event["type"] == "ERROR":  # Its cache is starting, or has moved on.
+                        version = "0"
+                        await asyncio.sleep(1)
+                        break
                     version = event["object"]["metadata"]["resourceVersion"]
                     yield event

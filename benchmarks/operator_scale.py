@@ -15,7 +15,6 @@ import json
 import os
 import random
 import re
-import resource
 import secrets
 import signal
 import statistics
@@ -34,6 +33,7 @@ from benchmarks.stand_ins import StandIns
 from testbed.cluster.jobs import manifest
 from testbed.cluster.kubectl import ROOT, Kubectl
 from testbed.cluster.pools import Pool, gpus
+from virtualflow_api.open_files import raise_open_file_limit
 from virtualflow_operator.kube.client import JOBS, Client, Object, load_configuration
 
 Figures = dict[str, float]
@@ -43,7 +43,7 @@ WORKERS = 4
 SUBMITTERS = 4
 RESIZES_PER_SECOND = 4
 IDLE_SECONDS = 65  # Longer than the time between the operator's resyncs.
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 900
 WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="(?:pods|secrets|events|networkpolicies|poddisruptionbudgets|virtualflow\w+)".*'
     r'verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*\} (\S+)$',
@@ -262,7 +262,7 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", help="also measure that commit's operator")
     parser.add_argument("--rounds", type=int, default=1, help="turns for each operator (default 1)")
     arguments = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(100_000)  # A pause of this process would be a pause of every worker.
     kubectl = Kubectl(arguments.kubeconfig, f"vf-scale-{secrets.token_hex(3)}")

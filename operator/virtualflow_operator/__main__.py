@@ -2,10 +2,8 @@
 
 import argparse
 import asyncio
-import contextlib
 import gc
 import logging
-import resource
 import sys
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import kopf
 import kubernetes
 from pythonjsonlogger.json import JsonFormatter
 
+from virtualflow_api.open_files import raise_open_file_limit
 from virtualflow_operator.kube import handlers, metrics
 from virtualflow_operator.kube.client import load_configuration
 from virtualflow_operator.kube.leadership import Leadership
@@ -55,9 +54,7 @@ def main() -> None:
     if args.lease and not (args.lease.count("/") == 1 and all(args.lease.split("/"))):
         parser.error(f"--lease is {args.lease}. Give NAMESPACE/NAME.")
     configure_logging(args.log_level, args.log_format)
-    # Each worker takes a connection, and a container may start with a soft limit of 1,024 open files.
-    with contextlib.suppress(ValueError):  # macOS refuses a limit of infinity.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()  # Each worker takes a connection.
     # Most objects live as long as a poll. At the default threshold they are all scanned, again and again.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)

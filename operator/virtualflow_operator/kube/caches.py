@@ -29,10 +29,10 @@ MAX_RETRY_SECONDS = 30.0
 class Caches:
     """Passes each of kopf's events to the caches that follow its collection. Before there is one, it is dropped."""
 
-    def __init__(self, client: Client, watch_all_pods: Callable[[], object]) -> None:
+    def __init__(self, client: Client, watch_all_pods: Callable[[bool], None]) -> None:
         self.client = client
         self.watch_all_pods = watch_all_pods
-        """Has kopf watch other pods than workers too, from its next request on."""
+        """Says whether kopf is to watch all pods or only workers, from its next request on."""
         self.followers: defaultdict[tuple[Resource, str | None], list[Cache[Any]]] = defaultdict(list)
         """By the kind of object and its namespace, which is None for all namespaces."""
 

@@ -35,7 +35,6 @@ async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
     settings.scanning.disabled = True  # It would need the right to watch namespaces and CRDs.
     settings.persistence.diffbase_storage = NoDiffs()
     settings.queueing.idle_timeout = 0.05  # An idle queue holds on to its last object.
-    settings.watching.label_selectors["", "v1", "pods"] = JOB_LABEL
     settings.watching.chunk_size = 100
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = WATCH_SECONDS + 10
@@ -47,7 +46,13 @@ async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
 
 @kopf.on.startup(errors=kopf.ErrorsMode.PERMANENT)
 async def start(settings: kopf.OperatorSettings, memo: Any, **_: Any) -> None:
-    await memo.replica.start(watch_all_pods=settings.watching.label_selectors.clear)
+    def watch_all_pods(wanted: bool) -> None:
+        settings.watching.label_selectors.clear()
+        if not wanted:
+            settings.watching.label_selectors["", "v1", "pods"] = JOB_LABEL
+
+    watch_all_pods(False)
+    await memo.replica.start(watch_all_pods)
 
 
 @kopf.on.cleanup(errors=kopf.ErrorsMode.PERMANENT)
@@ -65,6 +70,7 @@ async def login(memo: Any, **_: Any) -> kopf.ConnectionInfo:
     return kopf.ConnectionInfo(
         server=configuration.host,
         proxy_url=configuration.proxy,
+        trust_env=True,  # The kubernetes client heeds HTTPS_PROXY too.
         ca_path=configuration.ssl_ca_cert,
         insecure=not configuration.verify_ssl,
         scheme=scheme or None,

@@ -38,7 +38,8 @@ class NodeTracker:
     """Follows every node and every running pod, until it is closed."""
 
     def __init__(self, caches: Caches, changed: Callable[[], None]) -> None:
-        caches.watch_all_pods()  # What changes before kopf's next request shows in the next listing.
+        self._caches = caches
+        caches.watch_all_pods(True)  # What changes before kopf's next request shows in the next listing.
         self._nodes = Cache(caches, NODES, _read_node, changed)
         self._pods = Cache(caches, PODS, _read_pod, changed, fieldSelector=ON_A_NODE)
         self.tasks = [self._nodes.task, self._pods.task]
@@ -71,6 +72,7 @@ class NodeTracker:
         }
 
     def close(self) -> None:
+        self._caches.watch_all_pods(False)
         for task in self.tasks:
             task.cancel()
 

@@ -38,7 +38,7 @@ class Replica:
         self._tasks: list[asyncio.Task[None]] = []
         self._stack = contextlib.AsyncExitStack()
 
-    async def start(self, watch_all_pods: Callable[[], object]) -> None:
+    async def start(self, watch_all_pods: Callable[[bool], None]) -> None:
         """Does not wait for the Lease, because kopf watches nothing until this has returned."""
         leadership, stack = self.leadership, self._stack
         if leadership:

@@ -10,6 +10,7 @@ import time
 from datetime import datetime
 
 from virtualflow_api.job import Job
+from virtualflow_api.open_files import raise_open_file_limit
 from virtualflow_api.status import Phase
 from virtualflow_operator.control.credentials import job_credentials
 from virtualflow_operator.control.loop import JobLoop
@@ -41,6 +42,7 @@ def run(job: Job, folder: JobFolder, engine: EngineName = "zeromq", echo: bool =
             raise LocalError(f"The disk of {folder.path} is full. Free some space, or use another --dir.") from None
         if news:
             _tell(folder, news)
+        raise_open_file_limit()  # Each worker takes a connection.
         asyncio.run(LocalController(folder, key, engine, echo).run())
         return folder.read()
 

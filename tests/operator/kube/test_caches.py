@@ -19,7 +19,7 @@ class Follower:
     def __init__(self, **options):
         self.listings, self.answers = 0, asyncio.Queue()
         self.changes, self.deleted, self.listed = [], [], []
-        self.caches = Caches(self, lambda: None)
+        self.caches = Caches(self, lambda wanted: None)
         self.cache = Cache(
             self.caches,
             PODS,

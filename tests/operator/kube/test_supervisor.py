@@ -20,7 +20,7 @@ class ScriptedApi:
 
     def __init__(self, pods, jobs):
         self.items, self.version, self.slow = {"pods": pods, JOBS.plural: jobs, "virtualflowpools": []}, 10, set()
-        self.caches = Caches(self, lambda: None)
+        self.caches = Caches(self, lambda wanted: None)
         self.statuses, self.listed, self.created_at = [], [], None
 
     async def pages(self, path, **query):
