@@ -196,10 +196,15 @@ class Bench:
         chosen = random.Random(0).sample(
             range(self._count), min(self._count, int(self._window * RESIZES_PER_SECOND / 2))
         )
-        scalings = []
+        scalings: list[asyncio.Task[float]] = []
+
+        async def scale(index: int, replicas: int, earlier: list[asyncio.Task[float]]) -> float:
+            await asyncio.gather(*earlier)  # A change that is undone before it was seen is never acted on.
+            return await self._scale(f"job-{index}", replicas)
+
         for replicas in (WORKERS - 1, WORKERS):
-            for index in chosen:
-                scalings.append(asyncio.create_task(self._scale(f"job-{index}", replicas)))
+            for place, index in enumerate(chosen):
+                scalings.append(asyncio.create_task(scale(index, replicas, scalings[place : place + 1])))
                 await asyncio.sleep(self._window / 2 / len(chosen))
         delays = await asyncio.gather(*scalings)
         print("Delays, in order:", *(f"{delay:.1f}" for delay in delays), file=sys.stderr)
