@@ -4,6 +4,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 from virtualflow_api.job import TRAINER, Job
 from virtualflow_cli.output_lines import Line
@@ -23,7 +24,7 @@ class PodLogs:
         self._only = only
         self._lines: queue.SimpleQueue[Line] = queue.SimpleQueue()
         self._readers: dict[str, threading.Thread] = {}
-        self._seen: dict[str, tuple[bytes, int]] = {}
+        self._seen: dict[str, tuple[datetime, int]] = {}
         """Of each pod, the timestamp of the last line that was read, and how many lines have had it."""
         self._whole: set[str] = set()
         self._closed = False
@@ -84,18 +85,18 @@ class PodLogs:
 
     def _read_pod(self, name: str, pod: Object, follow: bool) -> Iterator[Line]:
         """From where the last reading stopped."""
-        last, repeats = self._seen.get(name, (b"", 0))
+        last, repeats = self._seen.get(name, (None, 0))
         query = {"container": _trainer_name(pod), "timestamps": "true", "follow": str(follow).lower()}
-        query |= {"sinceTime": f"{last[:19].decode()}Z"} if last else {}
+        query |= {"sinceTime": f"{last:%Y-%m-%dT%H:%M:%SZ}"} if last else {}
         try:
             with self._connection.stream("GET", f"{self._connection.path(PODS, name)}/log", **query) as response:
                 for data in response:
-                    stamp, _, text = data.partition(b" ")
-                    if not stamp[:4].isdigit() or stamp < last:  # The kubelet's own errors have no timestamp.
+                    word, _, text = data.partition(b" ")
+                    if (stamp := _in_utc(word)) is None or (last and stamp < last):
                         continue
                     if stamp == last and (repeats := repeats - 1) >= 0:
                         continue
-                    before, count = self._seen.get(name, (b"", 0))
+                    before, count = self._seen.get(name, (None, 0))
                     self._seen[name] = stamp, count + 1 if stamp == before else 1
                     yield Line.printed_by(name, text)
         except ClusterError as error:
@@ -122,6 +123,14 @@ class PodLogs:
         pods = self._connection.request("GET", self._connection.path(PODS), labelSelector=selector)["items"]
         workers = {found[1]: pod for pod in pods if (found := worker_of(pod)) and self._only in (None, found[1])}
         return {job.worker_name(id): pod for id, pod in sorted(workers.items()) if _state(pod).keys() - {"waiting"}}
+
+
+def _in_utc(stamp: bytes) -> datetime | None:
+    """A line's timestamp is in its node's time zone. The kubelet's own errors have none."""
+    try:
+        return datetime.fromisoformat(stamp.decode()).astimezone(UTC)
+    except ValueError:
+        return None
 
 
 def _trainer_name(pod: Object) -> str:
