@@ -475,8 +475,8 @@ spec:
                       description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
                     engine:
                       type: string
-                      description: 'What carries its gradients: nccl, tcp, zeromq, or grpc beside 0.2.0. A worker
-                        that trains alone has none.'
+                      description: 'What carries its gradients: nccl, tcp or zeromq. A worker that trains alone
+                        has none.'
                     speed:
                       type: number
                       description: Virtual nodes a second, counting its own work and no waiting.
@@ -517,8 +517,8 @@ spec:
                       description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
                     engine:
                       type: string
-                      description: 'What carries its gradients: nccl, tcp, zeromq, or grpc beside 0.2.0. A worker
-                        that trains alone has none.'
+                      description: 'What carries its gradients: nccl, tcp or zeromq. A worker that trains alone
+                        has none.'
                     speed:
                       type: number
                       description: Virtual nodes a second, counting its own work and no waiting.

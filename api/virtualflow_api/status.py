@@ -48,7 +48,7 @@ class WorkerStatus(Model):
     devices: str | None = None
     """What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`."""
     engine: str | None = None
-    """What carries its gradients: nccl, tcp, zeromq, or grpc beside 0.2.0. A worker that trains alone has none."""
+    """What carries its gradients: nccl, tcp or zeromq. A worker that trains alone has none."""
     speed: float | None = None
     """Virtual nodes a second, counting its own work and no waiting."""
     chief: bool | None = None
