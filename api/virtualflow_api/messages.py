@@ -25,7 +25,8 @@ LOG_FORMAT_VARIABLE = "VIRTUALFLOW_LOG_FORMAT"
 ORDERS_PATH = "/v1/orders"
 REPORT_PATH = "/v1/report"
 MAX_MESSAGE_BYTES = 1 << 20
-MAX_OUTCOME_BYTES = 4096  # The kubelet cuts a longer termination message.
+MAX_OUTCOME_BYTES = 4096  # The kubelet reads no more of a termination message.
+MAX_ERROR = 200
 MAX_METRICS = 32
 MAX_NOTICES = 8
 MAX_SPIKES = 8
@@ -162,12 +163,13 @@ class Notice(Model):
 class Progress(Model):
     step: Count = 0
     total_steps: Count | None = None
-    metrics: Annotated[dict[Name, float], Field(max_length=MAX_METRICS)] = Field(default_factory=dict)
     examples_per_second: Annotated[float, Field(ge=0)] | None = None
     digest: Digest | None = None
     """Of the model, at the moment when the last `fit` returned."""
     non_finite_step: Count | None = None
     """The step at which the loss last turned NaN or infinite."""
+    metrics: Annotated[dict[Name, float], Field(max_length=MAX_METRICS)] = Field(default_factory=dict)
+    """They come last, so that an `Outcome` that is cut loses these and not the digest."""
 
 
 class Formed(Model):
@@ -264,9 +266,13 @@ class Verdict(StrEnum):
 
 
 class Outcome(Model):
+    """In a pod of more than three containers the kubelet may cut off its end, so the fields are in order of need."""
+
     protocol: Count = PROTOCOL
     verdict: Verdict
     reason: Annotated[str, Field(pattern="^[A-Za-z]{0,64}$")] = ""
+    error: Annotated[str, Field(max_length=MAX_ERROR)] | None = None
+    """The exception with which the traceback in `message` ends."""
     message: Annotated[str, Field(max_length=MAX_OUTCOME_BYTES)] = ""
     progress: Progress | None = None
     spikes: Annotated[list[Spike], Field(max_length=MAX_SPIKES)] = Field(default_factory=list)

@@ -4,6 +4,9 @@ import pytest
 
 from testbed.cluster.jobs import Job, condition, manifest
 from testbed.cluster.kubectl import TRAINER_IMAGE
+from virtualflow.errors import FatalError
+from virtualflow.worker.process import outcome_of
+from virtualflow_api.messages import MAX_METRICS, Outcome, Progress, Verdict
 
 pytestmark = pytest.mark.cluster
 
@@ -24,6 +27,31 @@ def test_a_script_that_keeps_failing_leaves_its_traceback(module_kubectl):
     assert "in load" in failed["message"] and "KeyError: 'no such column'" in failed["message"]
     assert job.status()["failures"] == 2
     assert "no such column" in module_kubectl("logs", "broken-1")
+
+
+def test_outcomes_that_the_kubelet_cuts_in_pods_of_many_containers_still_end_jobs_right(module_kubectl):
+    """The trainers only write what a worker would, which saves starting TensorFlow."""
+    metrics = {f"a_metric_with_a_rather_long_name_{number}": 1 / 3 for number in range(MAX_METRICS)}
+    outcomes = {
+        "done": Outcome(verdict=Verdict.COMPLETED, progress=Progress(step=48, metrics=metrics, digest="ab" * 32)),
+        "refused": outcome_of(FatalError("The model differs. " + "ü" * 1500, "FingerprintMismatch")),
+        "crashed": outcome_of(KeyError("no such column " + "x" * 3000)),
+    }
+    idle = {"image": TRAINER_IMAGE, "command": ["true"]}
+    jobs = {}
+    for name, outcome in outcomes.items():
+        script = f'printf %s "$0" > /dev/termination-log; exit {int(name != "done")}'
+        pod = {"initContainers": [idle | {"name": "init"}]}
+        resource = manifest(name, {"command": ["sh", "-c", script, outcome.to_json()]}, pod, backoffLimit=0)
+        resource["spec"]["template"]["spec"]["containers"][:0] = [idle | {"name": f"side-{n}"} for n in range(6)]
+        jobs[name] = Job.apply(module_kubectl, resource)
+
+    status = jobs["done"].await_phase("Succeeded")
+    assert (status["step"], status["digest"]) == (48, "ab" * 32) and 0 < len(status["metrics"]) < MAX_METRICS
+    refused, crashed = failure(jobs["refused"]), failure(jobs["crashed"])
+    assert refused["reason"] == "FingerprintMismatch" and "stopped: The model differs." in refused["message"]
+    assert "[cut by the kubelet]" in refused["message"]
+    assert "[cut by the kubelet]\nKeyError: 'no such column" in crashed["message"]
 
 
 def test_a_script_that_fails_before_init_leaves_the_end_of_its_log(module_kubectl):

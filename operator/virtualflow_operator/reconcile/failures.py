@@ -4,10 +4,9 @@ import signal
 from dataclasses import dataclass
 from datetime import timedelta
 
-from pydantic import ValidationError
-
 from virtualflow_api.messages import PROTOCOL, Outcome, Verdict
 from virtualflow_operator.reconcile import history, staffing
+from virtualflow_operator.reconcile.outcomes import read_outcome
 from virtualflow_operator.reconcile.round import Round, is_finished, report_of
 from virtualflow_operator.reconcile.view import Exit, Worker
 
@@ -33,7 +32,7 @@ class Failure:
 
 def completion(round: Round) -> Outcome | None:
     for worker in round.workers.values():
-        outcome = _outcome(worker.exit) if worker.exit and worker.exit.code == 0 else None
+        outcome = read_outcome(worker.exit.message) if worker.exit and worker.exit.code == 0 else None
         if outcome and outcome.verdict == Verdict.COMPLETED:
             return outcome
     return None
@@ -168,7 +167,7 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
 
 
 def _explain(exit: Exit) -> Failure | None:
-    outcome = _outcome(exit)
+    outcome = read_outcome(exit.message)
     if exit.reason == OOM_KILLED:
         return Failure(OOM_KILLED, "was OOMKilled. Raise its memory limit, or use more virtual nodes.")
     if outcome and outcome.verdict == Verdict.FATAL:
@@ -182,10 +181,3 @@ def _explain(exit: Exit) -> Failure | None:
     how = killed.get(exit.code or 0, f"exited with code {exit.code}")
     text = (outcome.message if outcome else exit.message).strip()[-MAX_MESSAGE:]
     return Failure((outcome and outcome.reason) or "WorkerCrashed", f"{how}:\n{text}" if text else f"{how}.")
-
-
-def _outcome(exit: Exit) -> Outcome | None:
-    try:
-        return Outcome.model_validate_json(exit.message)
-    except ValidationError:
-        return None

@@ -13,7 +13,7 @@ from typing import NoReturn
 from virtualflow.compat import python
 from virtualflow.errors import FatalError, printable
 from virtualflow.own_code import innermost_line
-from virtualflow_api.messages import MAX_OUTCOME_BYTES, Outcome, Verdict
+from virtualflow_api.messages import MAX_ERROR, MAX_OUTCOME_BYTES, Outcome, Verdict
 
 
 class Process:
@@ -99,4 +99,5 @@ def outcome_of(error: BaseException) -> Outcome:
         message = printable(str(error)[:2500] + (f" (at {line})" if line else ""))
         return Outcome(verdict=Verdict.FATAL, reason=error.reason, message=message[:MAX_OUTCOME_BYTES])
     text = printable("".join(traceback.format_exception(error)))
-    return Outcome(verdict=Verdict.CRASHED, message=text[-MAX_OUTCOME_BYTES:])
+    summary = printable("".join(traceback.format_exception_only(error))).strip()
+    return Outcome(verdict=Verdict.CRASHED, error=summary[:MAX_ERROR], message=text[-MAX_OUTCOME_BYTES:])
