@@ -3,6 +3,9 @@
 The operator starts a worker with a `WorkerConfig` and two secrets in its environment, sends its agent `Orders`, and
 polls it for a `Report`. A worker's last word is an `Outcome`, in its termination message. Within a protocol version,
 fields are only added, with defaults. A worker runs users' code, so whatever it sends is bounded.
+
+Every protocol keeps `REPORT_PATH`, the fields of `ReportHeader`, and an outcome's `protocol`, `verdict`, `reason` and
+`message`. By these an operator knows workers that it does not speak to, and how they ended.
 """
 
 from enum import StrEnum
@@ -214,9 +217,12 @@ class Pace(Model):
         return max(1e-6, self.compute_seconds / (max(1, -(-self.virtual_nodes // self.lanes)) * self.lanes))
 
 
-class Report(Model):
+class ReportHeader(Model):
     protocol: Count = PROTOCOL
     id: Count
+
+
+class Report(ReportHeader):
     revision: Count = 0
     """Rises when something changes that the operator should act on at once. A poll waits for that."""
     state: State = State.STARTING

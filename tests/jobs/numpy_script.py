@@ -38,15 +38,20 @@ def may_go_on(life):
     return not is_settled or worker.progress.step < int((CONTROL / "until").read_text())
 
 
+def speak_another_protocol_if_told(setting):
+    if (CONTROL / setting).exists():
+        worker.accept = lambda orders: note("foreign-orders", orders.membership.number)
+        worker.reporter.update(protocol=int((CONTROL / setting).read_text()))
+
+
 def work():
+    speak_another_protocol_if_told("group-protocol")
     note("frameworks", sorted({"tensorflow", "keras"} & set(sys.modules)))
     while not may_go_on(worker.machine.life):
         worker.machine.wait_until(may_go_on, 0.05)
 
 
 note("pid", os.getpid())
-if (CONTROL / "operator-protocol").exists():
-    worker.reporter.update(protocol=int((CONTROL / "operator-protocol").read_text()))
-    worker.accept = lambda orders: None  # It cannot be counted on to understand that it is dismissed.
+speak_another_protocol_if_told("operator-protocol")
 framework.start(worker)
 script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: note("saved", {name: saved}))

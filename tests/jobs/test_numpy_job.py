@@ -115,6 +115,17 @@ def test_a_member_with_too_few_open_files_for_a_larger_group_says_so_and_keeps_i
     finish_undisturbed(job)
 
 
+def test_a_group_of_another_protocol_than_the_operators_is_left_to_train_to_its_end(job):
+    train(job.start(2), until=3, workers=2)
+    job.tell("group-protocol", PROTOCOL + 1)
+    job.tell("until", 6)
+    assert f"protocol {PROTOCOL + 1}" in job.wait_condition("ProtocolMismatch").message
+    job.scale(3)
+
+    finish_undisturbed(job)
+    assert sorted(job.notes("pid")) == [0, 1] and not job.notes("foreign-orders")
+
+
 def test_a_script_under_a_shell_hands_over_when_the_shell_is_terminated(job):
     job.command = ["sh", "-c", f"{shlex.join(job.command)}; exit $$?"]
     train(job.start(1), until=3, workers=1)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 
 from pydantic import ValidationError
 
-from virtualflow_api.messages import Report, State
+from virtualflow_api.messages import PROTOCOL, Report, ReportHeader, State
 from virtualflow_operator.control.agent_client import AgentClient, BadAnswer
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.view import Contact
@@ -62,8 +62,9 @@ class AgentLink:
         while True:
             started, before = clock(), self.contact
             try:
-                self.contact = Contact(report=await self._fetch_report())
-                pause = 0.02  # An agent that answers at once must not be able to spin the operator.
+                self.contact = await self._ask()
+                # An agent that answers at once must not be able to spin the operator.
+                pause = 0.02 if self.contact.report else self._poll_seconds * self._budget.slowdown
             except (OSError, BadAnswer) as error:
                 level = logging.WARNING if isinstance(error, BadAnswer) and not before.silent_seconds else logging.DEBUG
                 log.log(level, "worker %d gave no report: %r", self._worker, error)
@@ -89,7 +90,7 @@ class AgentLink:
             spent = PATIENCE_SECONDS if isinstance(error, TimeoutError) else 0
             return dataclasses.replace(contact, silent_seconds=contact.silent_seconds + spent)
 
-    async def _fetch_report(self) -> Report:
+    async def _ask(self) -> Contact:
         known = self.contact.report
         wait = self._poll_seconds if known and not self.contact.silent_seconds else 0
         if known and known.state == State.JOINED:
@@ -97,12 +98,14 @@ class AgentLink:
         async with _patience(wait):
             body = await self._client.get_report(known.revision if known else 0, wait)
         try:
-            report = Report.model_validate_json(body)
+            header = ReportHeader.model_validate_json(body)
+            if header.id != self._worker:
+                raise BadAnswer(f"worker {header.id} answered at this address")
+            if header.protocol != PROTOCOL:
+                return Contact(other_protocol=header.protocol)
+            return Contact(Report.model_validate_json(body))
         except ValidationError as error:
             raise BadAnswer(f"not a report: {str(error)[:300]}") from None
-        if report.id != self._worker:
-            raise BadAnswer(f"worker {report.id} answered at this address")
-        return report
 
 
 @contextlib.asynccontextmanager
@@ -133,7 +136,7 @@ async def _patience(wait: float) -> AsyncIterator[None]:
 def _only_progress(before: Contact, after: Contact) -> bool:
     old, new = before.report, after.report
     if new is None:
-        return True  # It is still starting.
+        return before.other_protocol == after.other_protocol  # It is still starting, or still not understood.
     if old is None or before.silent_seconds or after.silent_seconds:
         return False
     # A newcomer's wait decides when it is admitted.

@@ -7,6 +7,7 @@ from datetime import timedelta
 from virtualflow_api.messages import PROTOCOL, Outcome, Verdict
 from virtualflow_operator.reconcile import history, staffing
 from virtualflow_operator.reconcile.outcomes import read_outcome
+from virtualflow_operator.reconcile.protocols import PROTOCOL_MISMATCH
 from virtualflow_operator.reconcile.round import Round, is_finished, report_of
 from virtualflow_operator.reconcile.view import Exit, Worker
 
@@ -52,8 +53,7 @@ def account(round: Round) -> Failure | None:
     for worker in round.workers.values():
         if round.is_retired(worker):
             continue
-        lifeless_seconds = worker.contact.silent_seconds - worker.contact.busy_seconds
-        if round.has_answered(worker) and not worker.exit and lifeless_seconds > silence:
+        if round.has_answered(worker) and not worker.exit and worker.contact.lifeless_seconds > silence:
             round.retire(worker)
             if failure := _note_silence(round, worker, silence):
                 crashes.append((worker, failure))
@@ -95,8 +95,10 @@ def _judge(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | Non
         status.last_failure = message = f"{round.name(worker)} {failure.message}"
         history.mark(round, "crash", message, status.step)
         round.decision.keep_output.append(worker.id)
-        # A newcomer that cannot start is no reason to end a job that is training.
-        if not training or round.name(worker) in group:
+        # A newcomer that cannot start is no reason to end a job that is training. Nor is an upgrade of the operator a
+        # reason to end one that has trained: it goes on from its checkpoint once it is given a newer image.
+        outdated = failure.reason == PROTOCOL_MISMATCH and status.membership.number > 0
+        if not outdated and (not training or round.name(worker) in group):
             counted.append((worker, Failure(failure.reason, message, failure.fatal)))
             if failure.fatal:
                 continue
@@ -148,9 +150,9 @@ def _silence_limit(round: Round) -> int:
 
 def _fault(round: Round, worker: Worker) -> Failure | None:
     deadline, report = round.spec.step_deadline_seconds, report_of(worker)
-    if report.protocol != PROTOCOL:
-        message = f"speaks protocol {report.protocol}, and the operator {PROTOCOL}. Upgrade the older of the two."
-        return Failure("ProtocolMismatch", message, fatal=True)
+    if (protocol := worker.contact.other_protocol) is not None:
+        message = f"speaks protocol {protocol}, and the operator {PROTOCOL}. Upgrade the older of the two."
+        return Failure(PROTOCOL_MISMATCH, message, fatal=True)
     if not round.has_answered(worker) and worker.contact.silent_seconds > (limit := max(deadline, START_SECONDS)):
         return Failure("NoAnswer", f"did not answer within {limit} s. Call vf.init() before any long preparation.")
     if report.busy_seconds > deadline:

@@ -13,6 +13,7 @@ from virtualflow_operator.reconcile import (
     history,
     membership,
     placement,
+    protocols,
     speeds,
     staffing,
     stalls,
@@ -31,6 +32,9 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
     round.status.selector = f"{JOB_LABEL}={job.metadata.name}"
     if job.status.finished:
         return _clean_up(round)
+    completed = failures.completion(round)
+    if not completed and protocols.leave_alone(round):
+        return round.decision
 
     _start_clock(round)
     summary.record_reports(round)
@@ -40,7 +44,7 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
     handover.conclude(round)
     speeds.record(round)
     dispute = audits.watch(round)
-    if not dispute and (outcome := failures.completion(round)):
+    if not dispute and (outcome := completed):
         history.note_spikes(round, outcome.spikes)
         if outcome.progress:
             summary.record_progress(round, outcome.progress)
@@ -97,6 +101,7 @@ def _end(round: Round, phase: Phase, reason: str, message: str) -> Decision:
     passing = (
         summary.WORKERS_READY,
         placement.PASSED_OVER,
+        protocols.PROTOCOL_MISMATCH,
         drains.DRAIN_WAITS,
         speeds.SLOW,
         stalls.NO_PROGRESS,

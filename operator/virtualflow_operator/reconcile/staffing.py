@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from virtualflow_api.messages import PROTOCOL, State
+from virtualflow_api.messages import State
 from virtualflow_operator.reconcile import gangs, placement
 from virtualflow_operator.reconcile.round import Round, ids, is_finished, is_leaving, report_of, without
 from virtualflow_operator.reconcile.view import Placement, Worker
@@ -91,8 +91,7 @@ def remove_retired(round: Round) -> None:
 
 
 def _takes_orders(round: Round, worker: Worker) -> bool:
-    report, silent = worker.contact.report, worker.contact.silent_seconds
-    return report is not None and report.protocol == PROTOCOL and silent <= round.spec.silence_seconds
+    return worker.contact.report is not None and worker.contact.silent_seconds <= round.spec.silence_seconds
 
 
 def _slots(round: Round) -> list[Placement]:

@@ -18,6 +18,7 @@ from virtualflow_operator.reconcile import history
 from virtualflow_operator.reconcile.audits import MISMATCH, WRONG_WORKER
 from virtualflow_operator.reconcile.drains import DRAIN_WAITS
 from virtualflow_operator.reconcile.placement import PASSED_OVER
+from virtualflow_operator.reconcile.protocols import PROTOCOL_MISMATCH
 from virtualflow_operator.reconcile.round import Round, ids, report_of, without
 from virtualflow_operator.reconcile.speeds import SLOW, speed_of
 from virtualflow_operator.reconcile.stalls import NO_PROGRESS
@@ -33,6 +34,7 @@ OPERATOR_CONDITIONS = (
     "WorkerRefused",
     WORKERS_READY,
     PASSED_OVER,
+    PROTOCOL_MISMATCH,
     DRAIN_WAITS,
     MISMATCH,
     WRONG_WORKER,

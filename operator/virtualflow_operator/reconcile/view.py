@@ -50,6 +50,12 @@ class Contact:
     """How much of that silence had passed when its process last showed that it runs."""
     refused: bool = False
     """Its port is closed: the process has not opened it yet, or is gone."""
+    other_protocol: int | None = None
+    """The protocol in which it answers, if that is not the operator's. It then has no `report`, and gets no orders."""
+
+    @property
+    def lifeless_seconds(self) -> float:
+        return self.silent_seconds - self.busy_seconds
 
 
 @dataclass(frozen=True)

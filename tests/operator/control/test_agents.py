@@ -42,11 +42,18 @@ def test_a_report_is_taken_even_with_fields_from_a_later_release(tmp_path_factor
     assert contact.report == Report(id=3)
 
 
+def test_another_protocol_is_told_from_silence_whatever_else_its_report_has(tmp_path_factory):
+    answer = web.json_response({"protocol": 99, "id": 3, "state": "Dreaming", "progress": [1]})
+
+    assert first_contact(tmp_path_factory.mktemp("a"), answer)[0] == Contact(other_protocol=99)
+
+
 @pytest.mark.parametrize(
     "answer",
     [
         web.Response(text="not JSON"),
         web.json_response({"id": 4}),
+        web.json_response({"id": 4, "protocol": 99}),
         web.json_response({"id": 3, "padding": "x" * MAX_MESSAGE_BYTES}),
         web.json_response({"id": 3, "progress": {"metrics": {"loss": float("nan")}}}),
         web.json_response({"id": 3, "progress": {"metrics": {str(n): 1 for n in range(1000)}}}),

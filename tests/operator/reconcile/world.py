@@ -1,10 +1,10 @@
 """A model of a job's surroundings, in which each thing happens only when a test says so."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from virtualflow_api.job import Job
-from virtualflow_api.messages import Formed, Orders, Outcome, Progress, Report, State, Verdict
+from virtualflow_api.messages import PROTOCOL, Formed, Orders, Outcome, Progress, Report, State, Verdict
 from virtualflow_operator.reconcile.job import reconcile
 from virtualflow_operator.reconcile.view import Contact, Exit, Obstacle, View, Worker
 
@@ -130,16 +130,18 @@ class World:
 
     def deliver(self, id):
         pod, ledger = self.pods[id], self.status.ledger
-        if pod.awake:
+        if pod.awake and pod.report.protocol == PROTOCOL:
             orders = Orders(membership=self.status.membership, stand_in=ledger.stand_in, dismissed=ledger.retired)
             pod.orders, pod.report.seen = orders.model_copy(deep=True), orders.membership.number
 
     def poll(self, id):
         pod = self.pods[id]
-        if pod.awake:
+        if pod.awake and pod.report.protocol != PROTOCOL:
+            pod.contact = Contact(other_protocol=pod.report.protocol)
+        elif pod.awake:
             pod.contact = Contact(pod.report.model_copy(deep=True))
         elif pod.running:
-            pod.contact = Contact(pod.contact.report, pod.contact.silent_seconds + 2, refused=bool(pod.exit))
+            pod.contact = replace(pod.contact, silent_seconds=pod.contact.silent_seconds + 2, refused=bool(pod.exit))
 
     def see_exit(self, id):
         self.pods[id].seen_exit = self.pods[id].exit
