@@ -108,7 +108,8 @@ class JobSpec(Model):
     """How many times in a row the job survives crashes without progress, or running out of memory. Workers that
     crash together count once. Evictions, lost or rebooted nodes and scale-downs do not count."""
     active_deadline_seconds: int | None = Field(None, ge=1, le=MAX_SECONDS)
-    """The job fails if it runs for longer than this since it was started or last resumed."""
+    """The job fails if it runs for longer than this since it was started or last resumed. Time in which all its
+    workers wait for Kueue, another scheduling gate or a pool does not count."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=MAX_SECONDS)
     """The job is deleted this long after it ends. Its checkpoints stay."""
     silence_seconds: int = Field(15, ge=2, le=MAX_SECONDS)

@@ -197,6 +197,10 @@ class Ledger(Model):
     """Evictions must leave the job one worker that holds the state."""
     gang: Gang | None = None
     """Of a job that Kueue admits."""
+    queued_since: datetime | None = None
+    """Set while a job that has started is back in a queue."""
+    queued_seconds: int = 0
+    """Its earlier time in queues since `startTime`."""
     setbacks: int = 0
     """Workers in a row that failed. The delay before the next one grows with it."""
     not_before: datetime | None = None
@@ -268,7 +272,7 @@ class JobStatus(Model):
     checkpoint_time: datetime | None = None
     """When the operator learnt of it."""
     start_time: datetime | None = None
-    """When the job was started or last resumed."""
+    """When the job was started or last resumed. A job in a queue starts when its first worker is admitted."""
     completion_time: datetime | None = None
     """When the job succeeded or failed."""
     history: History | None = None

@@ -243,6 +243,7 @@ spec:
                 minimum: 1
                 type: integer
                 description: The job fails if it runs for longer than this since it was started or last resumed.
+                  Time in which all its workers wait for Kueue, another scheduling gate or a pool does not count.
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0
@@ -678,7 +679,8 @@ spec:
               startTime:
                 format: date-time
                 type: string
-                description: When the job was started or last resumed.
+                description: When the job was started or last resumed. A job in a queue starts when its first worker
+                  is admitted.
               completionTime:
                 format: date-time
                 type: string

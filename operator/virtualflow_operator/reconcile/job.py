@@ -7,6 +7,7 @@ from virtualflow_api.messages import CATCHING_UP, CHECKPOINT_FAILED, OUTPUT_NOT_
 from virtualflow_api.status import MAX_OUTPUTS, Phase
 from virtualflow_operator.reconcile import (
     audits,
+    deadline,
     drains,
     failures,
     handover,
@@ -36,7 +37,7 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
     if not completed and protocols.leave_alone(round):
         return round.decision
 
-    _start_clock(round)
+    deadline.keep_time(round)
     summary.record_reports(round)
     if round.share:
         summary.record_grant(round, round.share.grant)
@@ -55,7 +56,7 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
         round.clear_condition(CHECKPOINT_FAILED, "CheckpointWritten")
         hint = "" if round.status.step else " Only those of vf.fit and vf.train count, and only they are elastic."
         return _end(round, Phase.SUCCEEDED, "Completed", f"The script ended after {round.status.step} steps.{hint}")
-    failure = failures.account(round) or _overdue(round)
+    failure = failures.account(round) or deadline.check(round)
     if failure := failure or (audits.settle(round, dispute) if dispute else stalls.watch(round)):
         return _end(round, Phase.FAILED, failure.reason, failure.message)
 
@@ -70,27 +71,6 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
     summary.describe(round)
     history.record(round)
     return round.decision
-
-
-def _start_clock(round: Round) -> None:
-    if round.size == 0:
-        round.status.start_time = None
-    elif round.status.start_time is None:
-        round.status.start_time = round.timestamp
-        if round.spec.checkpoint is None:
-            round.event(
-                "NoStorage",
-                "The job has no spec.checkpoint, so its files will be lost with its pods, and it starts over if "
-                "all its workers are lost.",
-                warning=True,
-            )
-
-
-def _overdue(round: Round) -> failures.Failure | None:
-    seconds, start = round.spec.active_deadline_seconds, round.status.start_time
-    if seconds and start and round.has_passed(start + timedelta(seconds=seconds)):
-        return failures.Failure("DeadlineExceeded", f"The job ran for longer than activeDeadlineSeconds ({seconds}).")
-    return None
 
 
 def _end(round: Round, phase: Phase, reason: str, message: str) -> Decision:
