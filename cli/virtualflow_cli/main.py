@@ -66,6 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     submit.add_argument("--replicas", type=int, default=1, metavar="N", help="workers to start with (default 1)")
     submit.add_argument("--virtual-nodes", type=int, required=True, metavar="V", help="slices of each batch")
     submit.add_argument("--gpus", type=int, default=0, metavar="N", help="for each worker (default 0)")
+    submit.add_argument("--cpus", type=float, metavar="N", help="cores for each worker, such as 4 or 0.5")
     submit.add_argument("--memory", metavar="SIZE", help="for each worker, such as 16Gi")
     submit.add_argument("--code", type=Path, metavar="DIR", help="becomes the command's working directory")
     submit.add_argument("--checkpoint", metavar="PLACE", help="a PersistentVolumeClaim's name, or a bucket's URL")
@@ -76,6 +77,9 @@ def build_parser() -> argparse.ArgumentParser:
     submit.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a variable; repeatable")
     submit.add_argument("--env-from", action="append", default=[], metavar="SECRET", help="its keys, as variables")
     submit.add_argument("--queue", help="the LocalQueue in which Kueue admits the workers")
+    submit.add_argument(
+        "--restricted", action="store_true", help="meet that Pod Security level (default: if the namespace enforces it)"
+    )
     submit.add_argument("--follow", action="store_true", help="print the job's output, and exit 0 if it succeeds")
     submit.add_argument("--dry-run", action="store_true", help="print the manifest, and create nothing")
     submit.add_argument("command", nargs="*", metavar="-- COMMAND", help="what each worker runs")

@@ -62,6 +62,8 @@ def _submission(arguments: Namespace) -> Submission:
         checkpoint_every=arguments.checkpoint_every,
         resume=arguments.resume,
         audit_every=arguments.audit_every,
+        cpus=arguments.cpus,
+        restricted=arguments.restricted,
     )
 
 

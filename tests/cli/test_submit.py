@@ -55,6 +55,20 @@ def test_the_manifest_holds_the_code_without_what_git_or_the_user_ignores(tmp_pa
         assert archive.getmember("train.py").mode == 0o755
 
 
+@pytest.mark.parametrize("restricted", [False, True])
+def test_every_container_gets_the_size_and_only_a_restricted_pod_overrides_the_images_user(
+    tmp_path, capsys, restricted
+):
+    make(tmp_path, {"train.py": b""})
+    flags = [f"--code={tmp_path}", "--gpus=1", "--cpus=0.5", "--memory=1Gi", *["--restricted"] * restricted]
+    assert main([*FLAGS, *flags, "--", "python", "train.py"]) == 0
+
+    pod = next(yaml.safe_load_all(capsys.readouterr().out))["spec"]["template"]["spec"]
+    [code], [trainer], size = pod["initContainers"], pod["containers"], {"cpu": "0.5", "memory": "1Gi"}
+    assert (code["resources"], trainer["resources"]) == ({"limits": size}, {"limits": size | {"nvidia.com/gpu": 1}})
+    assert ["securityContext" in part for part in (pod, code, trainer)] == [restricted] * 3
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_path, capsys, sparse):
     make(tmp_path, {"train.py": b"", "weights.bin": os.urandom(1_100_000)})
@@ -75,6 +89,8 @@ def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_pa
         (["--replicas=5", "--", "x"], "Scale to 4 or fewer"),
         (["--checkpoint=/tmp/runs", "--", "x"], "would be lost"),
         (["--memory=16GB", "--", "x"], "16Gi"),
+        (["--cpus=0", "--", "x"], "such as 4 or 0.5"),
+        (["--cpus=nan", "--", "x"], "such as 4 or 0.5"),
         (["--env=A", "--", "x"], "NAME=VALUE"),
         ([f"--code={__file__}", "--", "x"], "is not a folder"),
         (["--resume=Never", "--", "x"], "need --checkpoint"),

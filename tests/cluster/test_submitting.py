@@ -18,6 +18,19 @@ pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture
+def strict(module_kubectl):
+    """The namespace enforces the level `restricted`, and has a quota on requests and limits."""
+    label = ("label", "namespace", module_kubectl.namespace)
+    module_kubectl(*label, "pod-security.kubernetes.io/enforce=restricted")
+    hard = "--hard=requests.cpu=8,limits.cpu=8,requests.memory=16Gi,limits.memory=16Gi"
+    module_kubectl("create", "quota", "sized", hard)
+    module_kubectl("wait", "quota/sized", r"--for=jsonpath={.status.used.limits\.cpu}=0", "--timeout=120s")
+    yield
+    module_kubectl("delete", "quota", "sized")
+    module_kubectl(*label, "pod-security.kubernetes.io/enforce-")
+
+
+@pytest.fixture
 def run(module_kubectl, tmp_path):
     """Where TensorFlow cannot be imported, and only the context names the namespace."""
     kubeconfig = shutil.copy(module_kubectl.kubeconfig, tmp_path / "kubeconfig")
@@ -31,12 +44,15 @@ def run(module_kubectl, tmp_path):
     return lambda *words: virtualflow(*words, cwd=tmp_path, env=env)
 
 
+@pytest.mark.usefixtures("strict")
 def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(run, module_kubectl, claim, tmp_path):
     (code := tmp_path / "my code/helpers").mkdir(parents=True)
     (code / "words.py").write_text("GREETING = 'grüß dich'")
     script = "import sys\nfrom helpers.words import GREETING\nprint(GREETING, *sys.argv[1:])\n"
     (code.parent / "train.py").write_text(script + block("README.md", "import virtualflow as"))
     flags = ["--name=mine", f"--image={TRAINER_IMAGE}", "--virtual-nodes=8", "--code=my code", f"--checkpoint={claim}"]
+    assert "Give --cpus and --memory." in run("submit", *flags, "--", "true").stderr
+    flags += ["--cpus=1.5", "--memory=3Gi"]
 
     done = run("submit", *flags, "--follow", "--", "python", "train.py", "$(HOME) $$")
     assert done.returncode == 0, done.stderr
@@ -68,6 +84,7 @@ def test_the_client_sees_a_job_fail_and_reads_what_its_crashed_workers_printed(r
         job.wait(timeout=60)
 
     assert not module_kubectl.get("pod", "broken-0")
+    assert "securityContext" not in str(module_kubectl.get("vfj", "broken")["spec"])  # An image keeps its own user.
     for lines in (followed, list(cluster.job("broken").logs())):
         for name in ("broken-0", "broken-1", "broken-2"):
             assert [line.split()[1] for line in lines if line.startswith(f"[{name}]")] == [

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from virtualflow_cli.remote.admission import fit_to_namespace
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_cli.remote.export_pod import owner_of
 from virtualflow_cli.remote.job import RemoteJob
@@ -48,6 +49,8 @@ class Cluster:
         checkpoint_every: int | None = None,
         resume: str | None = None,
         audit_every: int | None = None,
+        cpus: float | None = None,
+        restricted: bool = False,
     ) -> RemoteJob:
         """Creates a job and returns it. The arguments are those of `virtualflow submit`."""
         submission = Submission(
@@ -66,6 +69,8 @@ class Cluster:
             checkpoint_every,
             resume,
             audit_every,
+            cpus,
+            restricted,
         )
         archive = submission.pack(None if code is None else Path(code))
         return RemoteJob(create(self._connection, submission, archive))
@@ -73,7 +78,7 @@ class Cluster:
 
 def create(connection: ApiServer, submission: Submission, archive: bytes | None) -> JobReader:
     """The job comes first, so that its code can be made to go with it."""
-    job, *code = submission.objects(connection.namespace, archive)
+    job, *code = fit_to_namespace(connection, submission, archive).objects(connection.namespace, archive)
     if claim := job["spec"].get("checkpoint", {}).get("claimName"):
         _require_claim(connection, claim)
     try:

@@ -14,6 +14,7 @@ from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.kube.client import PODS, Object
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, TRAINER_ANNOTATION
 from virtualflow_operator.kube.pod_status import read_worker
+from virtualflow_operator.kube.resources import amounts
 from virtualflow_operator.kube.volumes import CLAIM_MOUNT, mount_claim
 
 SUFFIX = ".weights.h5"
@@ -58,9 +59,8 @@ def _build_pod(job: Job) -> Object:
     for name in ("initContainers", "resourceClaims", "hostNetwork", "readinessGates", "topologySpreadConstraints"):
         spec.pop(name, None)
     kept = ("name", "image", "imagePullPolicy", "env", "envFrom", "securityContext", "volumeMounts", "workingDir")
-    memory = ((trainer.get("resources") or {}).get("limits") or {}).get("memory")
     trainer = {name: trainer[name] for name in kept if name in trainer} | {"command": ["sleep", str(LIFE_SECONDS)]}
-    trainer["resources"] = {"limits": {"memory": memory}} if memory else {}
+    trainer["resources"] = _resources(job)
     trainer["env"] = [*(trainer.get("env") or []), {"name": "TF_CPP_MIN_LOG_LEVEL", "value": "3"}]
     trainer["volumeMounts"] = [*(trainer.get("volumeMounts") or []), {"name": "export", "mountPath": SCRATCH}]
     spec |= {"containers": [trainer], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1}
@@ -82,6 +82,16 @@ def _build_pod(job: Job) -> Object:
         "ownerReferences": [owner_of(job.metadata.name, job.metadata.uid)],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _resources(job: Job) -> Object:
+    """A worker's memory, and at most one of its cores. What a worker names, a quota may demand of every pod."""
+    given = trainer_container(job.spec.template_for(job.spec.kinds_of_worker[0].name)).get("resources") or {}
+    resources = {}
+    for kind in ("requests", "limits"):
+        kept = {name: value for name, value in (given.get(kind) or {}).items() if name in ("cpu", "memory")}
+        resources[kind] = kept | {"cpu": "1"} if amounts(kept).get("cpu", 0) > 1 else kept
+    return resources
 
 
 def _await_start(connection: ApiServer, name: str, warn: Callable[[str], None]) -> None:

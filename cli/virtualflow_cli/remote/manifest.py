@@ -2,6 +2,7 @@
 
 import base64
 import difflib
+import math
 import posixpath
 import re
 import secrets
@@ -19,7 +20,7 @@ from virtualflow_operator.local.folder import explain
 
 WORKSPACE = "/workspace"
 ARCHIVE = "code.tar.gz"
-IMAGE_GROUP = 65532
+IMAGE_USER = IMAGE_GROUP = 65532
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Submission:
     checkpoint_every: int | None = None
     resume: str | None = None
     audit_every: int | None = None
+    cpus: float | None = None
+    restricted: bool = False
 
     def pack(self, code: Path | None) -> bytes | None:
         if code is None:
@@ -71,6 +74,8 @@ class Submission:
             if value is not None:
                 spec["checkpoint"][name] = value
         code = [] if archive is None else [self._code(metadata, pod, archive)]
+        if self.restricted:
+            _restrict(pod)
         spec["template"] = {"spec": pod}
         try:
             JobSpec.model_validate(spec)
@@ -90,6 +95,8 @@ class Submission:
             problem = f"The image is {self.image!r}. Give its name, with no space around it."
         elif self.gpus < 0:
             problem = f"gpus is {self.gpus}. Give the number for each worker, or 0."
+        elif self.cpus is not None and not 0.001 <= self.cpus < math.inf:
+            problem = f"cpus is {self.cpus}. Give the cores for each worker, such as 4 or 0.5."
         elif self.memory is not None and not re.fullmatch(r"\d+(\.\d+)?[MGT]i?", self.memory):
             problem = f"memory is {self.memory!r}. Write it as Kubernetes does, such as 512Mi or 16Gi."
         elif (
@@ -105,14 +112,20 @@ class Submission:
             raise ClusterError(problem, 0)
 
     def _trainer(self) -> Object:
-        limits = {"nvidia.com/gpu": self.gpus, "memory": self.memory}
         fields = {
             "command": [_literally(word) for word in self.command],
             "env": [{"name": name, "value": _literally(value)} for name, value in self.env.items()],
             "envFrom": [{"secretRef": {"name": name}} for name in self.env_from],
-            "resources": any(limits.values()) and {"limits": {name: value for name, value in limits.items() if value}},
         }
-        return {"name": TRAINER, "image": self.image} | {name: value for name, value in fields.items() if value}
+        given = {name: value for name, value in fields.items() if value}
+        return {"name": TRAINER, "image": self.image} | given | self._resources(self.gpus)
+
+    def _resources(self, gpus: int) -> Object:
+        """Each limit is also the request. A quota wants both of every container, init containers included."""
+        cpu = self.cpus and f"{self.cpus:g}"
+        limits = {"nvidia.com/gpu": gpus, "cpu": cpu, "memory": self.memory}
+        given = {name: value for name, value in limits.items() if value}
+        return {"resources": {"limits": given}} if given else {}
 
     def _code(self, metadata: Object, pod: Object, archive: bytes) -> Object:
         """Each worker unpacks a copy of its own, so the script may write to its working directory."""
@@ -126,6 +139,7 @@ class Submission:
                 "terminationMessagePolicy": "FallbackToLogsOnError",
                 "volumeMounts": [{"name": "code", "mountPath": "/code"}, dict(workspace)],
             }
+            | self._resources(gpus=0)
         ]
         pod["volumes"] = [{"name": "code", "configMap": {"name": name}}, {"name": "workspace", "emptyDir": {}}]
         return {
@@ -135,6 +149,14 @@ class Submission:
             "immutable": True,
             "binaryData": {ARCHIVE: base64.b64encode(archive).decode()},
         }
+
+
+def _restrict(pod: Object) -> None:
+    """Meets the Pod Security level `restricted`, under which an image's user must be a number other than 0."""
+    user = {"runAsNonRoot": True, "runAsUser": IMAGE_USER, "runAsGroup": IMAGE_GROUP}
+    pod["securityContext"] = pod.get("securityContext", {}) | user | {"seccompProfile": {"type": "RuntimeDefault"}}
+    for container in pod["containers"] + pod.get("initContainers", []):
+        container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
 def _literally(text: object) -> str:

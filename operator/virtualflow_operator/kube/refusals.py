@@ -31,7 +31,8 @@ def refusal(error: Rejected) -> Exception:
     if error.code == 409:
         return Unavailable(message)  # Two requests raced to update a quota.
     if over_quota(error):
-        return Refused(Obstacle("QuotaExceeded", f"{message}. Raise the quota, or ask for less."))
+        cure = "Set these in spec.template" if "must specify" in message else "Raise the quota, or ask for less"
+        return Refused(Obstacle("QuotaExceeded", f"{message}. {cure}."))
     if error.code in (400, 413, 422):
         return Refused(Obstacle("InvalidTemplate", f"{message}. Mend spec.template, and apply the job again."))
     return Refused(Obstacle("Forbidden", message))
