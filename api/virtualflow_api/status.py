@@ -118,7 +118,11 @@ class Gang(Model):
     first: int
     """The id of its first worker, which names it."""
     seats: list[int]
-    """Its workers. One that crashes is replaced in its seat."""
+    """Its workers. One that is lost is replaced in its seat."""
+    groups: list[str] = Field(default_factory=list)
+    """The worker group of each seat."""
+    template: str = ""
+    """A hash of the template that Kueue has reserved quota for."""
 
 
 class Change(Model):

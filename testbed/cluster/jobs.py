@@ -34,7 +34,9 @@ class Job:
         return cls(kubectl, resource["metadata"]["name"])
 
     @classmethod
-    def train(cls, kubectl, name, sidecars=(), light=False, container=None, pod=None, labels=None, **spec):
+    def train(
+        cls, kubectl, name, sidecars=(), light=False, container=None, pod=None, labels=None, metadata=None, **spec
+    ):
         """Starts a job that trains slowly until `finish` is called."""
         paths = [SCRIPT, SCRIPT.with_name("light_script.py"), *ROOT.glob("testbed/numpy_training/*.py")]
         files = {path.name: path.read_text() for path in paths}
@@ -54,6 +56,7 @@ class Job:
             name, trainer | (container or {}), {"volumes": volumes} | (pod or {}), globalBatchSize=32, **spec
         )
         resource["spec"]["template"]["spec"]["containers"] += sidecars
+        resource["spec"]["template"] |= {"metadata": metadata} if metadata else {}
         resource["metadata"]["labels"] = labels or {}
         return cls.apply(kubectl, resource)
 

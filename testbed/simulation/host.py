@@ -17,8 +17,8 @@ from virtualflow import codec
 from virtualflow.codec import Tree
 from virtualflow.worker.agent import AgentBackend
 from virtualflow.worker.board import Answerer
-from virtualflow.worker.process import outcome_of
-from virtualflow_api.messages import Orders, Outcome, Peer, Verdict
+from virtualflow.worker.process import exit_code_of, outcome_of
+from virtualflow_api.messages import Orders, Outcome, Peer
 
 POLL_SECONDS = 0.3
 """In place of the 10 ms after which a real wait looks up, which would cost most of the simulation's time."""
@@ -66,6 +66,7 @@ class SimulatedProcess:
         self.on_death: list[Callable[[], None]] = []
         self._threads = threads
         self._on_exit = on_exit
+        self._terminated = False
         self._on_sigterm: Callable[[], None] | None = None
         self._on_script_end: Callable[[object], None] = lambda code: None
 
@@ -95,10 +96,11 @@ class SimulatedProcess:
 
     def exit(self, outcome: Outcome) -> NoReturn:
         if self.record(outcome) or getcurrent() is self._main:
-            self.die(0 if outcome.verdict == Verdict.LEFT else 1)
+            self.die(exit_code_of(outcome, self._terminated))
         raise GreenletExit
 
     def terminate(self) -> None:
+        self._terminated = True
         if self._on_sigterm:
             self._threads.start_thread("sigterm", self._on_sigterm)
         else:

@@ -52,9 +52,10 @@ rules:
   - apiGroups: [virtualflow.dev]
     resources: [virtualflowjobs/status]
     verbs: [patch]
+  # patch takes Kueue's finalizer off a pod that is to be replaced.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, create, delete]
+    verbs: [get, list, watch, create, patch, delete]
   # For blockOwnerDeletion, where the API server checks that, as on OpenShift.
   - apiGroups: [virtualflow.dev]
     resources: [virtualflowjobs/finalizers]

@@ -13,7 +13,7 @@ from virtualflow_api.job import GROUP, KIND, VERSION, Job, trainer_container
 from virtualflow_api.status import Condition, JobStatus
 from virtualflow_operator.control.backend import Conflict, Refused
 from virtualflow_operator.control.credentials import Credentials
-from virtualflow_operator.kube import metrics
+from virtualflow_operator.kube import kueue, metrics
 from virtualflow_operator.kube.client import (
     DISRUPTION_BUDGETS,
     EVENTS,
@@ -30,7 +30,7 @@ from virtualflow_operator.kube.client import (
 from virtualflow_operator.kube.devices import claims_a_gpu
 from virtualflow_operator.kube.draining import READINESS_GATE, DrainingNodes, build_budget
 from virtualflow_operator.kube.isolation import build_network_policy, build_secret, secret_name
-from virtualflow_operator.kube.job_cache import STALLED, JobCache
+from virtualflow_operator.kube.job_cache import STALLED, CachedPod, JobCache
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pods import build_pod
 from virtualflow_operator.kube.pool_state import Allocation
@@ -158,6 +158,8 @@ class KubeBackend:
 
     async def remove_worker(self, job: Job, worker: int) -> None:
         pod = self._cache.pods.get(worker)
+        if pod and pod.blocks_its_seat:
+            return await self._free_seat(job, worker, pod)
         if pod is None or (pod.grace_seconds is not None and pod.grace_seconds <= GRACE_SECONDS):
             return
         options = {"gracePeriodSeconds": GRACE_SECONDS, "preconditions": {"uid": pod.uid}}
@@ -167,15 +169,8 @@ class KubeBackend:
             self._cache.forget_pod(worker)
 
     async def mark_ready(self, job: Job, worker: int, ready: bool) -> None:
-        path = f"{PODS.path(self._namespace, job.worker_name(worker))}/status"
         patch = {"status": {"conditions": [{"type": READINESS_GATE, "status": str(ready)}]}}
-        try:
-            pod = await self._client.request("PATCH", path, patch, "application/strategic-merge-patch+json")
-        except Rejected as error:
-            if error.code != 404:
-                raise
-        else:
-            self._cache.see_pod(worker, pod)
+        await self._patch_pod(job, worker, patch, "/status")
 
     async def read_output(self, job: Job, worker: int) -> str:
         path = f"{PODS.path(self._namespace, job.worker_name(worker))}/log"
@@ -214,6 +209,26 @@ class KubeBackend:
     async def clear_stall(self) -> None:
         if any(condition["type"] == STALLED for condition in self._conditions()):
             await self._set_stall([])
+
+    async def _free_seat(self, job: Job, worker: int, pod: CachedPod) -> None:
+        """Removes a pod of a gang at once, without a word from its node. The membership shuts out what may run on."""
+        if pod.node and pod.worker.address and not pod.worker.exit:
+            self._cache.rejected_on[pod.node] = time.monotonic()
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
+        if await self._delete(PODS.path(self._namespace, job.worker_name(worker)), options):
+            await self._patch_pod(job, worker, {"metadata": {"$deleteFromPrimitiveList/finalizers": [kueue.FINALIZER]}})
+        else:
+            self._cache.forget_pod(worker)
+
+    async def _patch_pod(self, job: Job, worker: int, patch: Object, subresource: str = "") -> None:
+        path = PODS.path(self._namespace, job.worker_name(worker)) + subresource
+        try:
+            pod = await self._client.request("PATCH", path, patch, "application/strategic-merge-patch+json")
+        except Rejected as error:
+            if error.code != 404:
+                raise
+        else:
+            self._cache.see_pod(worker, pod)
 
     def _shunned_nodes(self) -> set[str]:
         """The scheduler trusts a dead node for a minute, and knows nothing of what a kubelet holds against a pod."""

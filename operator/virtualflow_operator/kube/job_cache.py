@@ -14,6 +14,7 @@ from virtualflow_api.job import Job
 from virtualflow_api.pool import POOL_LABEL
 from virtualflow_operator.kube.client import Object
 from virtualflow_operator.kube.devices import DeviceClaim, claims_of
+from virtualflow_operator.kube.kueue import blocks_its_seat
 from virtualflow_operator.kube.pod_status import read_rejection, read_worker
 from virtualflow_operator.kube.resources import Amounts, pod_requests
 from virtualflow_operator.reconcile.view import Obstacle, Worker
@@ -44,6 +45,7 @@ class CachedPod:
     rejected: bool
     claims: tuple[DeviceClaim, ...]
     """Beside `requests`."""
+    blocks_its_seat: bool
 
     @property
     def holds(self) -> bool:
@@ -59,7 +61,7 @@ class JobCache:
         self.rejection: Obstacle | None = None
         """What a kubelet last held against one of the pods, until someone takes it."""
         self.rejected_on: dict[str, float] = {}
-        """When each node last did so."""
+        """When each node last did so, or had a running pod taken from it by force."""
         self.job_changed = asyncio.Event()
         self.wake: Callable[[], None] = lambda: None
         self.pool: str | None = None
@@ -113,6 +115,7 @@ class JobCache:
             pod if "startTime" in pod.get("status", {}) and not (seen.address or seen.exit) else None,
             rejection is not None,
             claims_of(metadata["namespace"], pod) if holds else (),
+            blocks_its_seat(pod, seen),
         )
         self.tell_pool()
         if not (known and known.rejected) and rejection:

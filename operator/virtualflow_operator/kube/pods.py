@@ -44,7 +44,7 @@ def build_pod(
     if group:
         pod["metadata"]["labels"][GROUP_LABEL] = group
     if job.queue:
-        kueue.enqueue(pod, job, gang)
+        kueue.enqueue(pod, job, group, gang)
 
     # A worker that ends is replaced under a new id, never restarted.
     spec["restartPolicy"] = "Never"
@@ -76,7 +76,7 @@ def build_pod(
         require_lasting(checkpoint.uri, spec, trainer)
     if _has_gpu(trainer):
         _mount_shared_memory(spec, trainer)
-    if avoid_nodes and not gang:  # Kueue takes only a pod with the same affinity for a replacement.
+    if avoid_nodes:
         _avoid(spec, avoid_nodes)
     if job.status.wrong_nodes:
         _keep_off(spec, job.status.wrong_nodes)

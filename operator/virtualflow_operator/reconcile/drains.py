@@ -14,7 +14,7 @@ def guard(round: Round) -> None:
         round.clear_condition(DRAIN_WAITS, "NotHeldUp")
         return
     if round.size == 1 and not is_finished(members[0]):
-        round.moving = members[0].id
+        round.moving.add(members[0].id)
     cure = "Suspend the job" if round.spec.checkpoint else "Delete the pod, which starts the job over,"
     message = (
         f"The node of {round.name(members[0])} is being emptied, but that worker alone holds the state. It can be "

@@ -1,10 +1,28 @@
-"""Starting a job that Kueue admits: its first `minReplicas` workers as one gang, and each further one by itself."""
+"""A job that Kueue admits: its first `minReplicas` workers as one gang, and each further one by itself.
+
+A gang is a pod group, and has a fixed number of seats. Kueue keeps a seat's quota for a replacement, and evicts the
+whole gang if a seat is without a ready pod for too long. So seats are filled first, and given up last. Where one cannot
+be filled again, the job moves to workers that queue by themselves.
+"""
 
 import dataclasses
+from collections import Counter
 
 from virtualflow_api.status import Gang
-from virtualflow_operator.reconcile.round import Round, is_leaving
+from virtualflow_operator.reconcile.round import Round, ids, is_finished, is_leaving
 from virtualflow_operator.reconcile.view import Placement, Worker
+
+POD_GROUP_SHORT = "PodGroupShort"
+
+
+def leave_if_short(round: Round, slots: list[Placement]) -> None:
+    seated = _seated(round)
+    if not (round.size and seated and not _wait(seated) and (cause := _why_short(round, slots))):
+        round.clear_condition(POD_GROUP_SHORT, "Resolved")
+        return
+    round.moving |= ids(worker for worker in seated if not is_finished(worker))
+    message = f"Kueue's pod group cannot be kept whole, since {cause}. Its pods leave once another worker has joined."
+    round.warn(POD_GROUP_SHORT, "Moving", message)
 
 
 def disband_if_useless(round: Round) -> None:
@@ -20,29 +38,53 @@ def disband_if_useless(round: Round) -> None:
                 round.retire(worker)
 
 
-def found(round: Round, missing: list[Placement]) -> list[Placement]:
-    """Returns the workers of a new gang, if the job needs one."""
+def seats(round: Round) -> set[int]:
+    """The ids of the workers that have a seat."""
+    return set(round.ledger.gang.seats if round.ledger.gang else ())
+
+
+def seated_first(round: Round, workers: list[Worker]) -> list[Worker]:
+    seated = seats(round)
+    return sorted(workers, key=lambda worker: worker.id not in seated)
+
+
+def open_seats(round: Round, slots: list[Placement]) -> dict[int, Placement]:
+    """The kind of worker for each seat that needs a new one, by the seat's index."""
+    if not (gang := round.ledger.gang) or _why_short(round, slots):
+        return {}
+    staff = ids(round.staff)
+    return {index: Placement(group) for index, group in enumerate(gang.groups) if gang.seats[index] not in staff}
+
+
+def place(round: Round, missing: list[Placement], reserved: dict[int, Placement], most: int) -> list[Placement]:
+    """Returns the workers to create now, in the order of their ids: those for seats, and up to `most` of `missing`."""
     size, first = _floor(round), round.ledger.next_worker
-    if size < 2 or len(missing) < size or round.staff:
-        return []
-    round.ledger.gang = gang = Gang(first=first, seats=list(range(first, first + size)))
-    return [dataclasses.replace(placement, gang=gang) for placement in missing[:size]]
-
-
-def seat(round: Round, missing: list[Placement]) -> list[Placement]:
-    """Returns those that may be created now. Kueue keeps the quota of a gang's crashed pod for its replacement."""
     if not (gang := round.ledger.gang):
-        return missing
+        if size < 2 or len(missing) < size or round.staff:
+            return missing[:most]
+        groups, template = [placement.group for placement in missing[:size]], round.spec.template_hash
+        round.ledger.gang = Gang(first=first, seats=list(range(first, first + size)), groups=groups, template=template)
+        return [dataclasses.replace(placement, gang=round.ledger.gang) for placement in missing[:size]]
     if _wait(_seated(round)):
         return []
-    missing, template = list(missing), round.spec.template_hash
-    for index, worker in enumerate(map(round.workers.get, gang.seats)):
-        if worker and worker.exit and worker.exit.code != 0 and not worker.lingering and worker.template == template:
-            alike = (place for place, other in enumerate(missing) if other.group == worker.group and not other.gang)
-            if (place := next(alike, None)) is not None:
-                gang.seats[index] = round.ledger.next_worker + place
-                missing[place] = dataclasses.replace(missing[place], gang=gang)
-    return missing
+    # Kueue would delete a replacement as one too many for as long as it counts the old pod.
+    vacant = [index for index in reserved if gang.seats[index] not in round.workers]
+    for worker, index in enumerate(vacant, first):
+        gang.seats[index] = worker
+    return [dataclasses.replace(reserved[index], gang=gang) for index in vacant] + missing[:most]
+
+
+def _why_short(round: Round, slots: list[Placement]) -> str | None:
+    gang = round.ledger.gang
+    assert gang
+    if len(gang.seats) > round.size or Counter(gang.groups) - Counter(slot.group for slot in slots):
+        return "the job now wants fewer such workers"
+    for worker in map(round.workers.get, gang.seats):
+        if worker and worker.exit and worker.exit.code == 0:
+            return f"{round.name(worker)} exited with code 0, and Kueue takes no replacement for a pod that succeeded"
+    if gang.template != round.spec.template_hash and len(_seated(round)) < len(gang.seats):
+        return "it has lost a pod, and a new one would differ from those that Kueue admitted"
+    return None
 
 
 def _floor(round: Round) -> int:

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from virtualflow_api.messages import Membership, Peer, State
 from virtualflow_api.status import Change
-from virtualflow_operator.reconcile import placement
+from virtualflow_operator.reconcile import gangs, placement
 from virtualflow_operator.reconcile.round import Round, also_in, ids, is_finished, is_leaving, report_of, without
 from virtualflow_operator.reconcile.view import Worker
 
@@ -34,7 +34,8 @@ def _revise_group(round: Round) -> None:
         return
 
     staying = sorted(without(members, preempted), key=lambda member: member.id != old.chief)
-    slow = [member for member in staying if report_of(member).too_slow == old.number]
+    seated = gangs.seats(round)  # A standby's pod is not ready, and Kueue would evict its whole gang for that.
+    slow = [member for member in staying if report_of(member).too_slow == old.number and member.id not in seated]
     slow = slow if len(slow) < len(staying) else []
     staying = without(staying, slow)
     reserves = [] if staying else _reserves(round, donors if lost else [])
@@ -63,11 +64,14 @@ def _revise_group(round: Round) -> None:
 
 
 def _choose(round: Round, staying: list[Worker], ready: list[Worker]) -> list[Worker]:
-    """A member that is to move, or whose worker group is no longer wanted, stays until its successor is ready.
+    """A member whose worker group is no longer wanted stays until its successor is ready.
 
-    One on a type that the pool has taken away goes at once, since another job waits for its GPU.
+    One that is to move stays only until some other worker can train, since its successor may wait for its quota. One on
+    a type that the pool has taken away goes at once, since another job waits for its GPU.
     """
-    chosen, _ = placement.match(round, staying + ready, placement.wanted(round))
+    chosen, _ = placement.match(round, gangs.seated_first(round, staying + ready), placement.wanted(round))
+    if chosen:
+        staying = [member for member in staying if member.id not in round.moving]
     left = placement.quota(round) - Counter(placement.placement_of(round, worker).type for worker in chosen)
     ranks = {group.name: rank for rank, group in enumerate(round.spec.kinds_of_worker)}
     for member in sorted(without(staying, chosen), key=lambda member: ranks.get(member.group, len(ranks))):
@@ -110,7 +114,7 @@ def _is_stuck(round: Round, members: list[Worker], donors: list[Worker]) -> bool
 def _admit(round: Round) -> list[Worker]:
     newcomers = [worker for worker in round.newcomers if worker.address and not round.vanished(worker)]
     ready = [w for w in newcomers if report_of(w).state == State.READY and not w.contact.silent_seconds]
-    if round.moving is not None:
+    if round.moving:
         ready = [worker for worker in ready if not worker.draining]
     starting = without(newcomers, ready + round.standbys)
     if starting and all(report_of(worker).waiting_seconds < GATHER_SECONDS for worker in ready):

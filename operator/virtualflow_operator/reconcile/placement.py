@@ -16,7 +16,7 @@ POOL_RETRY = 10
 
 def placement_of(round: Round, worker: Worker) -> Placement:
     type = round.share.types.get(worker.id, "") if round.share and "" not in quota(round) else ""
-    return Placement(UNWANTED if worker.id == round.moving else worker.group if round.spec.worker_groups else "", type)
+    return Placement(UNWANTED if worker.id in round.moving else worker.group if round.spec.worker_groups else "", type)
 
 
 def quota(round: Round) -> Counter[str]:

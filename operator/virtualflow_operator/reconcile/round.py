@@ -27,8 +27,8 @@ class Round:
         self.status = JobStatus.model_validate(job.status.model_dump())  # A deep copy, and a faster one.
         self.ledger = self.status.ledger
         self.decision = Decision(self.status)
-        self.moving: int | None = None
-        """A member that is to give way to a worker on another node."""
+        self.moving: set[int] = set()
+        """Members that are to give way to new workers."""
         self._retired = set(self.ledger.retired)
         self._named = {peer.id for peer in self.status.membership.peers + self.status.membership.standbys}
         self._reasons: Counter[str] = Counter()

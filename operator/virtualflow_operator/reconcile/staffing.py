@@ -1,5 +1,6 @@
 """How many workers exist: starting new ones, and retiring those that are not needed."""
 
+from collections import Counter
 from datetime import timedelta
 
 from virtualflow_api.messages import State
@@ -32,7 +33,8 @@ def retire_unwanted(round: Round) -> None:
             round.retire(worker)
     newcomers = sorted((w for w in round.newcomers if not round.vanished(w)), key=promise)
     veterans = [worker for worker in without(round.staff, round.newcomers) if not is_leaving(worker)]
-    kept, _ = placement.match(round, veterans + newcomers, _slots(round))
+    gangs.leave_if_short(round, slots := _slots(round))
+    kept, _ = placement.match(round, gangs.seated_first(round, veterans + newcomers), slots)
     for worker in without(newcomers, kept):
         round.retire(worker)
     gangs.disband_if_useless(round)
@@ -56,10 +58,12 @@ def fill(round: Round) -> None:
         staff.remove(placed[-1])
         hold_back(round)
         round.decision.wake_in(0)
+    reserved = gangs.open_seats(round, slots)
+    slots = list((Counter(slots) - Counter(reserved.values())).elements())
     missing = placement.match(round, staff, slots)[1][: round.share.room if round.share else None]
     ledger.next_worker = max(ledger.next_worker, max(round.workers, default=-1) + 1)
     if not ledger.not_before:
-        missing = gangs.found(round, missing) or gangs.seat(round, missing[:MAX_CREATIONS])
+        missing = gangs.place(round, missing, reserved, MAX_CREATIONS)
         round.decision.create = dict(enumerate(missing, ledger.next_worker))
         ledger.next_worker += len(missing)
 

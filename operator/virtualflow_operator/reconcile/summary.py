@@ -17,6 +17,7 @@ from virtualflow_api.status import Grant, Phase, WorkerStatus
 from virtualflow_operator.reconcile import history
 from virtualflow_operator.reconcile.audits import MISMATCH, WRONG_WORKER
 from virtualflow_operator.reconcile.drains import DRAIN_WAITS
+from virtualflow_operator.reconcile.gangs import POD_GROUP_SHORT
 from virtualflow_operator.reconcile.placement import PASSED_OVER
 from virtualflow_operator.reconcile.protocols import PROTOCOL_MISMATCH
 from virtualflow_operator.reconcile.round import Round, ids, report_of, without
@@ -36,6 +37,7 @@ OPERATOR_CONDITIONS = (
     PASSED_OVER,
     PROTOCOL_MISMATCH,
     DRAIN_WAITS,
+    POD_GROUP_SHORT,
     MISMATCH,
     WRONG_WORKER,
     SLOW,

@@ -95,14 +95,20 @@ class World:
             for id, ready in decision.mark_ready.items():
                 self.pods[id].ready = ready
             for id in decision.remove:
-                del self.pods[id]
+                self.remove(id)
             for id, placement in decision.create.items():
                 self.refusal = self.refuses
                 if not self.refuses:
-                    self.created.append(id)
-                    self.pods[id] = Pod(self.job.spec.template_hash, Report(id=id), placement.group, **self.new_pods)
-                    self.placements[id] = placement
+                    self.create(id, placement)
         return decision
+
+    def create(self, id, placement):
+        self.created.append(id)
+        self.pods[id] = Pod(self.job.spec.template_hash, Report(id=id), placement.group, **self.new_pods)
+        self.placements[id] = placement
+
+    def remove(self, id):
+        del self.pods[id]
 
     def restart_operator(self):
         for pod in self.pods.values():

@@ -22,6 +22,7 @@ class Process:
         self._outcome_path = Path(outcome_path)
         self._pid = os.getpid()
         self._lock = threading.Lock()
+        self._terminated = False
 
     def catch_exceptions(self) -> None:
         python.on_uncaught_exception(lambda error: self.record(outcome_of(error)))
@@ -71,7 +72,7 @@ class Process:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        os._exit(0 if outcome.verdict == Verdict.LEFT else 1)
+        os._exit(exit_code_of(outcome, self._terminated))
 
     def _hear_sigterm(self, on_sigterm: Callable[[], None]) -> None:
         # Python runs a handler on the main thread, which may be inside TensorFlow for a long time. A pipe is quicker.
@@ -83,6 +84,7 @@ class Process:
         def listen() -> None:
             while os.read(reader, 1)[0] != signal.SIGTERM:
                 pass
+            self._terminated = True
             on_sigterm()
 
         def forget() -> None:
@@ -91,6 +93,13 @@ class Process:
 
         os.register_at_fork(after_in_child=forget)
         threading.Thread(target=listen, name="virtualflow-sigterm", daemon=True).start()
+
+
+def exit_code_of(outcome: Outcome, terminated: bool) -> int:
+    """After SIGTERM a pod must not look as if it had succeeded, or Kueue would take no replacement for it."""
+    if outcome.verdict != Verdict.LEFT:
+        return 1
+    return 128 + signal.SIGTERM if terminated else 0
 
 
 def outcome_of(error: BaseException) -> Outcome:
