@@ -40,7 +40,8 @@ def run(module_kubectl, tmp_path):
     (tmp_path / "blocked").mkdir()
     for name in ("tensorflow", "keras"):
         (tmp_path / f"blocked/{name}.py").write_text("raise SystemExit('it needs no TensorFlow')")
-    env = os.environ | {"KUBECONFIG": str(kubeconfig), "PYTHONPATH": str(tmp_path / "blocked")}
+    path = os.pathsep.join(filter(None, [str(tmp_path / "blocked"), os.environ.get("PYTHONPATH")]))
+    env = os.environ | {"KUBECONFIG": str(kubeconfig), "PYTHONPATH": path}
     return lambda *words: virtualflow(*words, cwd=tmp_path, env=env)
 
 
