@@ -137,7 +137,10 @@ class Bench:
 
     async def _idle_and_resize(self) -> Figures:
         figures = {}
-        await asyncio.sleep(2)  # An event is written after the status that it tells of.
+        spent = {"writes": 1}
+        while spent["writes"]:  # The last turn's progress is stored at a limited rate.
+            async with self._spending() as spent:
+                await asyncio.sleep(3)
         async with self._spending() as spent:
             await asyncio.sleep(IDLE_SECONDS)
         figures["idle: cores"], figures["idle: writes"] = spent["cpu"] / spent["seconds"], spent["writes"]

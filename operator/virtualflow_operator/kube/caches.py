@@ -6,9 +6,9 @@ forbidden blocks every handler.
 """
 
 import asyncio
-import contextlib
 import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -19,8 +19,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-RELIST_SECONDS = 45.0
-"""A listing of kopf's that finds nothing causes no event at all, so only our own can show those deletions."""
+CHECK_SECONDS = 45.0
 QUIET_SECONDS = 1.0
 RETRY_SECONDS = 2.0
 MAX_RETRY_SECONDS = 30.0
@@ -73,6 +72,9 @@ class Cache(Generic[T]):
         self._recent: dict[str, tuple[float, T | None]] = {}
         """The version and item of each event since the last listing began."""
         self._kopf_lists = asyncio.Event()
+        self._first_uid: str | None = None
+        """Of the first object in the last listing."""
+        self._is_new = True
         followers = caches.followers[kind, namespace]
         followers.append(self)
         self.task = asyncio.create_task(self._keep_listing())
@@ -102,6 +104,8 @@ class Cache(Generic[T]):
         while True:
             try:
                 await self._list()
+                delay = RETRY_SECONDS
+                await self._until_listing_is_due()
             except Unavailable as error:
                 log.warning("cannot list %s: %s", self._path, error)
                 await asyncio.sleep(RETRY_SECONDS)
@@ -114,24 +118,38 @@ class Cache(Generic[T]):
             except Exception:
                 log.exception("stopped following %s", self._path)
                 raise
-            else:
-                delay = RETRY_SECONDS
-                await self._until_listing_is_due()
 
     async def _until_listing_is_due(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(RELIST_SECONDS):
-                await self._kopf_lists.wait()
-                while self._kopf_lists.is_set():  # One listing of ours serves for all the events of kopf's.
-                    self._kopf_lists.clear()
-                    await asyncio.sleep(QUIET_SECONDS)
+        while True:
+            try:
+                async with asyncio.timeout(CHECK_SECONDS):
+                    await self._kopf_lists.wait()
+                break
+            except TimeoutError:
+                if await self._may_have_missed_events():
+                    return
+        until = time.monotonic() + CHECK_SECONDS
+        while self._kopf_lists.is_set() and time.monotonic() < until:  # One listing serves for all of kopf's events.
+            self._kopf_lists.clear()
+            await asyncio.sleep(QUIET_SECONDS)
+
+    async def _may_have_missed_events(self) -> bool:
+        """A listing of kopf's that finds nothing causes no event. An object that was there all along rules it out.
+
+        That spares the API server a full listing, which for 1,000 jobs holds up resizes for seconds.
+        """
+        if self._is_new:  # kopf may have been watching with a narrower selector when this cache was made.
+            self._is_new = False
+            return True
+        page = await self._client.request("GET", self._path, None, limit="1", **self._query)
+        return not page["items"] or page["items"][0]["metadata"]["uid"] != self._first_uid
 
     async def _list(self) -> None:
         items: dict[str, T | None] = {}
         self._recent = {}
         async for page in self._client.pages(self._path, **self._query):
             items |= {resource["metadata"]["uid"]: self._read(resource) for resource in page["items"]}
-        self._version = int(page["metadata"]["resourceVersion"])
+        self._first_uid, self._version = next(iter(items), None), int(page["metadata"]["resourceVersion"])
         items |= {uid: item for uid, (version, item) in self._recent.items() if version > self._version}
         self._replace({uid: item for uid, item in items.items() if item is not None})
         self._listed(self._version)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,8 @@ class Rejected(Exception):
 def load_configuration(kubeconfig: str | None) -> Any:
     """The named kubeconfig, or else the pod's service account. Never whatever context happens to be current."""
     configuration = Configuration(connection_pool_maxsize=CONCURRENT_REQUESTS)
+    # Otherwise aiohttp looks for a proxy and a .netrc before each request, on a thread.
+    configuration.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies())}
     # The loaders of `kubernetes.aio` would not renew the token of a credential plugin when it expires.
     if kubeconfig:
         kubernetes.config.load_kube_config(kubeconfig, client_configuration=configuration)

@@ -70,7 +70,7 @@ async def login(memo: Any, **_: Any) -> kopf.ConnectionInfo:
     return kopf.ConnectionInfo(
         server=configuration.host,
         proxy_url=configuration.proxy,
-        trust_env=True,  # The kubernetes client heeds HTTPS_PROXY too.
+        trust_env=configuration.client_session_kwargs["trust_env"],
         ca_path=configuration.ssl_ca_cert,
         insecure=not configuration.verify_ssl,
         scheme=scheme or None,

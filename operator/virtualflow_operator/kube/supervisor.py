@@ -173,7 +173,10 @@ class Supervisor:
         self._caches[job["metadata"]["namespace"], job["metadata"]["uid"]].forget_job()
 
     def _see_pod(self, pod: Object) -> Key | None:
-        if not (found := worker_of(pod)) or JOB_LABEL not in pod["metadata"]["labels"]:
+        if not (found := worker_of(pod)):
+            return None
+        if JOB_LABEL not in pod["metadata"]["labels"]:  # As a watch with our selector would tell it.
+            self._forget_pod(pod)
             return None
         key = pod["metadata"]["namespace"], found[0]
         self._caches[key].see_pod(found[1], pod)

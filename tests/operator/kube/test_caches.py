@@ -38,6 +38,9 @@ class Follower:
             raise answer
         yield answer
 
+    async def request(self, method, path, body, limit):
+        return {"items": self.first}
+
     async def list(self, version, *items):
         await self.answer({"metadata": {"resourceVersion": str(version)}, "items": items})
 
@@ -79,14 +82,23 @@ async def test_a_listing_by_kopf_leads_to_one_of_ours_that_finds_what_was_delete
     assert (follower.cache.items, follower.listings) == ({"a": 1, "c": 1}, 2)
 
 
-@scenario
-async def test_the_deletion_of_the_last_object_is_found_though_kopf_sends_nothing(monkeypatch):
-    assert module.RELIST_SECONDS < 60
-    monkeypatch.setattr(module, "RELIST_SECONDS", 0.01)
-    follower = Follower()
-    await follower.list(10, thing("a", 1, 5))
-    await follower.list(20)
-    assert follower.changes == [{"a": 1}, {}]
+@pytest.mark.parametrize("now", [[], [thing("b", 1, 19)]], ids=["nothing", "only newer objects"])
+def test_deletions_are_found_though_kopf_listed_nothing_and_sent_no_event(monkeypatch, now):
+    assert module.CHECK_SECONDS < 60
+    monkeypatch.setattr(module, "CHECK_SECONDS", 0.001)
+
+    async def follow():
+        follower = Follower()
+        follower.first = [thing("a", 1, 5)]
+        for version in (10, 11):
+            await follower.list(version, *follower.first)
+        await asyncio.sleep(0.05)
+        assert follower.listings == 2  # As long as that object lasts, a look at it is enough.
+        follower.first = now
+        await follower.list(20, *now)
+        assert follower.changes == [{"a": 1}, {"b": 1} if now else {}]
+
+    asyncio.run(follow())
 
 
 @scenario

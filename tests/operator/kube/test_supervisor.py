@@ -31,6 +31,8 @@ class ScriptedApi:
         self.listed.append(path)
 
     async def request(self, method, path, body, *args, **query):
+        if method == "GET":
+            return {"items": []}
         if path.endswith("/status"):
             self.statuses.append(status := body[-1]["value"])
             return job_resource(version=int(body[0]["value"]) + 1) | {"status": status}
@@ -73,7 +75,7 @@ def cached_workers(supervisor):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(caches, "RELIST_SECONDS", 0.005)
+    monkeypatch.setattr(caches, "CHECK_SECONDS", 0.005)
     monkeypatch.setattr(module, "UPKEEP_SECONDS", 0.005)
 
 
@@ -167,7 +169,7 @@ def test_a_reconcile_that_hangs_or_a_listing_that_crashed_fails_the_health_check
 def test_a_node_that_rejects_every_pod_is_named_and_shunned_and_gets_no_flood(reason):
     class Rejecting(ScriptedApi):
         async def request(self, method, path, body, *args, **query):
-            if not path.endswith("/pods"):
+            if method != "POST" or not path.endswith("/pods"):
                 return await super().request(method, path, body, *args, **query)
             created.append(body)
             pod = stored_pod(int(body["metadata"]["name"].rpartition("-")[2]), phase="Failed", reason=reason)
