@@ -54,8 +54,9 @@ test-versions: test-oldest test-newest
 test-oldest test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/python $(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
 
+# Pods choose their own BLAS kernels, so the digests that they are compared with must too.
 test-cluster: $(INSTALLED)
-	$(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m testbed.simulation $(SIMULATE_ARGS)
