@@ -25,7 +25,9 @@ def occupy(x):
 
 class Slow(keras.layers.Layer):
     def call(self, x):
-        return tf.ensure_shape(tf.numpy_function(occupy, [x], x.dtype, stateful=False), x.shape)
+        # Rows that came out of a Python function would count as mixed, so they only wait for it.
+        with tf.control_dependencies([tf.numpy_function(occupy, [x], x.dtype, stateful=False)]):
+            return tf.identity(x)
 
     def compute_output_shape(self, shape):
         return shape

@@ -58,7 +58,8 @@ def test_a_loss_computes_its_values_once_and_divides_by_the_sum_of_the_masked_we
     loss = keras.losses.MeanAbsoluteError(reduction="mean_with_sample_weight")
     y_pred, weights, mask = tf.constant([[1.0], [2], [4]]), tf.constant([1.0, 3, 5]), tf.constant([True, True, False])
     y_pred._keras_mask = mask
-    with keras_losses.unreduced_values(loss) as seen:
+    seen = []
+    with keras_losses.unreduced_values_observed(loss, seen.append):
         value = loss(tf.zeros([3, 1]), y_pred, weights)
     masked = keras_losses.masked_weights(weights, mask, tf.float32, loss.reduction).numpy()
     assert np.array(seen).tolist() == [[1, 2, 4]]

@@ -27,14 +27,8 @@ def test_all_metrics_are_found_in_the_order_that_checkpoints_rely_on(rows):
     model.compile("sgd", "mse", metrics=["mae"])
     model.compute_metrics(*rows, model(rows[0]))
 
-    assert [metric.name for metric in keras_metrics.compiled_metrics(model).metrics] == ["mae"]
     names = [metric.name for metric in keras_metrics.all_metrics(model)]
     assert names == ["loss", "compile_metrics", "outer", "mae", "inner"]
-
-
-def test_own_variables_leave_out_those_of_inner_metrics():
-    outer = Outer()
-    assert (len(outer.variables), list(map(id, keras_metrics.own_variables(outer)))) == (2, [id(outer.own)])
 
 
 def test_the_logs_hold_the_very_tensor_that_a_metric_returned(model):

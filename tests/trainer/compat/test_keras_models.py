@@ -86,13 +86,27 @@ def test_a_wrapped_call_is_traced_by_each_kind_of_step_once_the_old_traces_are_f
     assert list(map(traced, steps)) == [True] * 3
 
 
-def test_batch_normalization_uses_moving_statistics_and_its_weights_stay_trainable():
-    layer, x = keras.layers.BatchNormalization(), tf.constant([[1.0], [5.0]])
-    inference = layer(x, training=False)
-    with keras_models.using_moving_statistics(layer):
-        np.testing.assert_array_equal(layer(x, training=True), inference)
-        assert layer.gamma.trainable
-    assert layer.moving_mean.numpy() == 0 and layer.trainable
+def test_each_use_of_a_layer_can_be_wrapped_and_comes_with_its_mask():
+    model = keras.Sequential([keras.layers.Masking(), keras.layers.GlobalAveragePooling1D()])
+    model(x := tf.ones([1, 2, 3]))
+    seen = []
+
+    def note(layer, call, *arguments, **options):
+        seen.append((layer, options.get("mask") is not None))
+        return call(*arguments, **options)
+
+    with keras_models.layer_calls_wrapped(note):
+        model(x)
+    model(x)
+    assert seen == [(model, False), (model.layers[0], False), (model.layers[1], True)]
+
+
+def test_keras_keeps_its_preprocessing_layers_in_one_package():
+    class Own(keras.layers.Rescaling):
+        pass
+
+    layers = keras.layers.RandomFlip(), keras.layers.Hashing(2), keras.layers.Dense(1), Own(2)
+    assert list(map(keras_models.preprocesses, layers)) == [True, True, False, False]
 
 
 def test_an_operation_drops_a_mask_and_copying_brings_it_back():

@@ -107,3 +107,26 @@ def test_a_function_that_is_never_inlined_is_still_a_call_when_its_caller_runs()
     tf.summary.trace_off()
     kinds = {node.op for graph in graphs.partition_graphs for node in graph.node}
     assert "PartitionedCall" in kinds and "Sin" not in kinds
+
+
+def test_a_tape_records_an_operation_with_the_input_that_an_observer_gave_it():
+    def traced(x, y):
+        def swap(operation):
+            if operation.type == "Square":
+                tf_graphs.replace_input(operation, 0, y)
+
+        with tf.GradientTape() as tape, tf_graphs.operations_observed(x.graph, swap):
+            tape.watch([x, y])
+            square = tf.square(x)
+        return square, *tape.gradient(square, [x, y], unconnected_gradients="zero")
+
+    results = trace(traced, tf.TensorSpec([]), tf.TensorSpec([]))(tf.constant(2.0), tf.constant(3.0))
+    assert list(map(float, results)) == [9, 0, 6]
+
+
+def test_a_branch_shows_its_functions_and_is_copied_with_them():
+    first = trace(lambda x: tf.cond(x > 0, lambda: tf.sin(x), lambda: x), tf.TensorSpec([]))
+    [branch] = (operation for operation in first.graph.get_operations() if operation.type == "StatelessIf")
+    assert "Sin" in [operation.type for operation in tf_graphs.called_graph(branch, "then_branch").get_operations()]
+    copied = trace(lambda x: tf_graphs.copy_operation(branch, [x < 0, x])[0], tf.TensorSpec([]))
+    assert copied(tf.constant(-1.0)) == tf.sin(-1.0)

@@ -5,6 +5,7 @@ import numpy as np
 from keras import layers
 
 import virtualflow as vf
+from virtualflow.compat.attachments import attached
 
 _random = np.random.default_rng(0)
 X = _random.normal(size=(35, 5)).astype("float32")
@@ -65,3 +66,7 @@ def assert_like_keras(build, *data, virtual_nodes=6, tolerance=1e-5, callbacks=l
     for name, values in expected.history.items():
         np.testing.assert_allclose(history.history[name], values, rtol=10 * tolerance, atol=tolerance, err_msg=name)
     return ours, history
+
+
+def step_of(model, kind="train"):
+    return attached(model, "traces").by_kind[kind][1]

@@ -13,6 +13,7 @@ from tests.trainer.keras.parity import (
     assert_like_keras,
     assert_same_weights,
     regressor,
+    step_of,
     tagger,
     twins,
 )
@@ -52,9 +53,9 @@ class Gan(keras.Model):
         return {"critic": self.tracker.result(), "generator": generator_loss}
 
 
-def test_a_gan_with_two_optimizers_matches_keras(capfd):
-    assert_like_keras(Gan, X, VALUES)
-    assert "couples" not in "".join(capfd.readouterr())
+def test_a_gan_with_two_optimizers_matches_keras():
+    model, _ = assert_like_keras(Gan, X, VALUES)
+    assert step_of(model).rounds == 0
 
 
 def test_a_gan_keeps_its_bits_through_interruptions_between_its_updates_and_a_replaced_worker():
@@ -68,7 +69,7 @@ def test_a_gan_keeps_its_bits_through_interruptions_between_its_updates_and_a_re
     assert Flaky.interruptions - before == 6 * 3 + 2
 
 
-def own_step(model, summed=False, clipped=False):
+def own_step(model):
     def step(batch):
         tokens, targets = batch
         with tf.GradientTape() as tape:
@@ -76,9 +77,7 @@ def own_step(model, summed=False, clipped=False):
             loss = ops.sum(keras.losses.sparse_categorical_crossentropy(targets, model(tokens)) * valid) / ops.sum(
                 valid
             )
-            loss = loss * ops.sum(valid) if summed else loss
         gradients = tape.gradient(loss, model.trainable_weights)
-        gradients = tf.clip_by_global_norm(gradients, 1.0)[0] if clipped else gradients
         pairs = zip(gradients, model.trainable_weights, strict=True)
         vf.apply_gradients(model.optimizer, pairs, weight=ops.sum(valid))
 
@@ -127,28 +126,58 @@ def test_an_unchanged_step_with_dice_and_a_scaled_loss_matches_keras():
     assert_like_keras(build, X, np.abs(VALUES) + 2)
 
 
-@pytest.mark.parametrize("noise", [0, 0.2])
-def test_a_step_that_compares_examples_is_warned_of(noise, capfd):
-    model = regressor(layers.Dropout(noise))
+def contrastive(y, predicted):
+    similarities = predicted @ ops.transpose(y)
+    return ops.mean(ops.logsumexp(similarities, 1) - tf.linalg.diag_part(similarities))
+
+
+def clipped(gradients):
+    return tf.clip_by_global_norm(gradients, 0.1)[0]
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "change", "rounds"),
+    [
+        (contrastive, list, 1),
+        (lambda y, predicted: ops.sum((y - predicted) ** 2) / 16, list, 0),
+        (lambda y, predicted: ops.mean((y - predicted) ** 2), clipped, 1),
+    ],
+    ids=["compares examples", "sums", "clips"],
+)
+def test_a_step_that_is_no_mean_over_rows_matches_keras(loss_of, change, rounds):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = loss_of(data[1], self(data[0]))
+            self.optimizer.apply(change(tape.gradient(loss, self.trainable_weights)), self.trainable_weights)
+            return {"own": loss}
+
+    def build():
+        model = Own(regressor().layers)
+        model.compile("sgd")
+        return model
+
+    model, _ = assert_like_keras(build, X, VALUES)
+    assert step_of(model).rounds == rounds
+
+
+def test_an_unchanged_step_with_a_summed_loss_matches_keras():
+    assert_like_keras(lambda: with_own_step(regressor(), keras.losses.MeanSquaredError("sum")), X / 9, VALUES / 9)
+
+
+@pytest.mark.parametrize("virtual_nodes", [1, 2])
+def test_a_metric_that_does_more_than_add_is_refused_with_its_line(virtual_nodes):
+    metric = keras.metrics.Sum(name="decaying")
 
     def step(batch):
-        with tf.GradientTape() as tape:
-            similarities = model(batch[0], training=True) @ ops.transpose(batch[1])
-            loss = ops.mean(ops.logsumexp(similarities, 1) - tf.linalg.diag_part(similarities))
-        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        metric.total.assign(0.9 * metric.total + ops.sum(batch))
 
-    vf.train(step, X, VALUES, state=[model, model.optimizer], virtual_nodes=2, verbose=0)
-    assert "couples the examples" in "".join(capfd.readouterr())
+    line = step.__code__.co_firstlineno + 1
+    with pytest.raises(FatalError, match=rf"decaying/total does not keep a sum.*test_custom_steps.py:{line}\)"):
+        vf.train(step, X, state=[regressor(), metric], virtual_nodes=virtual_nodes)
 
 
-def test_steps_that_would_differ_from_the_whole_batchs_are_refused():
-    with pytest.raises(FatalError, match="is summed"):
-        vf.fit(with_own_step(regressor(), keras.losses.MeanSquaredError("sum")), X, VALUES, virtual_nodes=2)
-    model = tagger()
-    with pytest.raises(FatalError, match="global_clipnorm"):
-        vf.train(own_step(model, clipped=True), TOKENS, TOKENS, state=[model])
-    with pytest.raises(FatalError, match="seems to be a sum"):
-        vf.train(own_step(model, summed=True), TOKENS, TOKENS, state=[model], virtual_nodes=2)
+def test_a_metric_outside_the_state_is_refused():
     stray = keras.metrics.Mean()
     with pytest.raises(FatalError, match="list it in the state"):
         vf.train(lambda batch: stray.update_state(batch), X, state=[regressor()])

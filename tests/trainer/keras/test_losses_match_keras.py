@@ -15,9 +15,9 @@ from tests.trainer.keras.parity import (
     assert_like_keras,
     classifier,
     regressor,
+    step_of,
     tagger,
 )
-from virtualflow.errors import FatalError
 
 
 class Penalty(layers.Layer):
@@ -139,8 +139,24 @@ def test_an_overridden_compute_loss():
     assert_like_keras(build, X, VALUES)
 
 
-def test_a_sum_and_a_mean_in_one_added_loss_are_refused_before_the_first_step():
-    model = regressor(Penalty(lambda x: ops.sum(x**2) + ops.mean(x**2)))
-    with pytest.raises(FatalError, match="adds a sum over the batch to a mean"):
-        vf.fit(model, X, VALUES, virtual_nodes=2)
-    assert model.optimizer.iterations.numpy() == 0
+def test_a_sum_a_mean_and_a_constant_in_one_added_loss_need_no_further_exchange():
+    model, _ = assert_like_keras(lambda: regressor(Penalty(lambda x: ops.sum(x**2) + ops.mean(x**2) + 1)), X, VALUES)
+    assert step_of(model).rounds == 0
+
+
+def test_a_masked_mean_is_no_plain_mean_though_the_first_batch_has_no_padding():
+    tokens = np.concatenate([np.maximum(TOKENS[:16], 1), TOKENS])
+    data = tf.data.Dataset.from_tensor_slices((tokens, tokens)).batch(16)
+    model, _ = assert_like_keras(lambda: tagger(masked_mean, mask_zero=False), data, batch_size=None)
+    assert step_of(model).rounds == 0
+
+
+def test_class_weights_of_negative_labels():
+    labels = np.where(VALUES[:, :1] > 0, 1, -1) * np.where(CLASSES[:, None], 1, 2)
+
+    def build():
+        model = keras.Sequential([keras.Input([5]), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    assert_like_keras(build, X, labels, class_weight={-1: 5.0, 1: 0.5})

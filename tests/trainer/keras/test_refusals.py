@@ -65,8 +65,7 @@ REFUSED = {
     "float8": in_float8,
     r"tf\.random\.normal.*branches on a tensor": lambda: regressor(Calls(lambda _, x: branching(x))),
     r"tf\.random\.Generator.*functions of tf\.random": generator_in_model,
-    "aggregation=": lambda: regressor(Calls(lambda layer, x: layer.state.assign_add(ops.sum(x)))),
-    "largest does not keep sums": lambda: regressor(metrics=[Largest()]),
+    r"largest/.* does not keep a sum.*Maximum, from test_refusals.py": lambda: regressor(metrics=[Largest()]),
     r"overrides fit\(\)": OwnFit,
     "stateful=True": stateful,
     "run_eagerly": lambda: regressor(run_eagerly=True),
@@ -95,9 +94,10 @@ def test_a_callback_may_not_compile_the_model_again():
         vf.fit(model, X, VALUES, epochs=2, callbacks=[again], verbose=0)
 
 
-def test_state_with_an_aggregation_is_combined_as_asked():
-    rows = Calls(lambda layer, x: layer.state.assign_add(ops.shape(x)[0]), dtype="int32", aggregation="sum")
-    steps = Calls(lambda layer, x: layer.state.assign_add(1), dtype="int32", aggregation="only_first_replica")
+@pytest.mark.parametrize("aggregations", [("sum", "only_first_replica"), ("none", "sum")])
+def test_state_changes_as_on_the_whole_batch_whatever_its_aggregation(aggregations):
+    rows = Calls(lambda layer, x: layer.state.assign_add(ops.shape(x)[0]), dtype="int32", aggregation=aggregations[0])
+    steps = Calls(lambda layer, x: layer.state.assign_add(1), dtype="int32", aggregation=aggregations[1])
     vf.fit(regressor(rows, steps), X, VALUES, batch_size=16, virtual_nodes=6, verbose=0)
     assert (rows.state.numpy(), steps.state.numpy()) == (35, 3)
 

@@ -43,7 +43,7 @@ class Drawing(keras.Model):
         self.draws = lambda: {name: tf.cast(tf.reshape(draw(), [1, -1]), tf.float32) for name, draw in draws.items()}
 
     def call(self, x):
-        return self.draws()
+        return {name: 0 * x[:, :1] + drawn for name, drawn in self.draws().items()}
 
 
 def test_each_kind_of_draw_keeps_its_distribution_and_differs_by_step_and_node():

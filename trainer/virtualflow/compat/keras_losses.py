@@ -1,7 +1,7 @@
 """The losses that a model was compiled with, and how Keras reduces them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,18 +40,16 @@ def wrapped_function(loss_or_metric: Any) -> Any:
     return getattr(loss_or_metric, "fn", getattr(loss_or_metric, "_fn", None))
 
 
-@contextmanager
-def unreduced_values(loss: keras.Loss) -> Iterator[list[tf.Tensor]]:
-    """Collects what `loss.call` returns. Assumes that calling the loss runs that once, then masks and reduces it."""
-    values: list[tf.Tensor] = []
+def unreduced_values_observed(loss: keras.Loss, observe: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Passes on what `loss.call` returns. Assumes that calling the loss runs that once, then masks and reduces it."""
     call = loss.call
 
-    def collecting(*arguments: Any) -> Any:
-        values.append(call(*arguments))
-        return values[-1]
+    def observed(*arguments: Any) -> Any:
+        values = call(*arguments)
+        observe(values)
+        return values
 
-    with replaced(loss, "call", collecting):
-        yield values
+    return replaced(loss, "call", observed)
 
 
 @contextmanager

@@ -15,11 +15,6 @@ def loss_tracker(model: keras.Model) -> Any:
     return model._loss_tracker
 
 
-def compiled_metrics(model: keras.Model) -> Any:
-    """None, or the one metric whose `metrics` are those given to `compile`."""
-    return model._compile_metrics
-
-
 def all_metrics(model: keras.Model) -> list[keras.Metric]:
     """Also those that an overridden `metrics` leaves out, and those inside other metrics. Checkpoints use the order."""
     found: dict[int, keras.Metric] = {}
@@ -30,11 +25,6 @@ def all_metrics(model: keras.Model) -> list[keras.Metric]:
             found[id(metric)] = metric
             waiting += getattr(metric, "metrics", metric._metrics)
     return list(found.values())
-
-
-def own_variables(metric: keras.Metric) -> list[keras.Variable]:
-    """Unlike `metric.variables`, without those of the metrics inside it."""
-    return list(metric._variables)
 
 
 def results_observed(metric: keras.Metric, observe: Callable[[Any], None]) -> AbstractContextManager[None]:

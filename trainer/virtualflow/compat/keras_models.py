@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras.src.backend.common import masking
 from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
 
-from virtualflow.compat.patching import replaced
+from virtualflow.compat.patching import method_wrapped, replaced
 
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
@@ -65,9 +65,17 @@ def call_wrapped(layer: keras.Layer, wrapper: Callable[..., Any]) -> AbstractCon
     return replaced(layer, "call", partial(wrapper, layer.call))
 
 
-def using_moving_statistics(layer: keras.layers.BatchNormalization) -> AbstractContextManager[None]:
-    """Makes the layer act as in inference. Setting `layer.trainable` would also freeze its weights."""
-    return replaced(layer, "_trainable", False)
+def layer_calls_wrapped(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """For all threads, runs `wrapper(layer, call, *arguments, **options)` for each use of a layer, once it is built.
+
+    Assumes that a layer's `__call__` passes the tensors and their masks on to that of `keras.Operation`.
+    """
+    return method_wrapped(keras.Operation, "__call__", lambda call, /, *a, **k: wrapper(call.__self__, call, *a, **k))
+
+
+def preprocesses(layer: keras.Layer) -> bool:
+    """Whether it is one of Keras's own preprocessing or augmentation layers. Assumes that they share one package."""
+    return type(layer).__module__.startswith("keras.") and ".preprocessing." in type(layer).__module__
 
 
 def holding(owner: object, name: str, value: object) -> AbstractContextManager[None]:

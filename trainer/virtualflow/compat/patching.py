@@ -1,7 +1,8 @@
 """Replacing an attribute for a while. Only this package does that, behind functions that say what they replace."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -15,3 +16,18 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+@contextmanager
+def method_wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For all instances and threads, runs `wrapper(bound method, *arguments, **options)` in place of a method."""
+    method = vars(owner)[name]
+
+    def wrapped(self: object, /, *arguments: Any, **options: Any) -> Any:
+        return wrapper(method.__get__(self), *arguments, **options)
+
+    setattr(owner, name, wrapped)
+    try:
+        yield
+    finally:
+        setattr(owner, name, method)

@@ -1,10 +1,13 @@
 """Looking into TensorFlow's traced graphs, changing them, and calling them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
+
+from virtualflow.compat.patching import method_wrapped
 
 
 def nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
@@ -43,13 +46,37 @@ def set_device(operation: tf.Operation, device: str) -> None:
 
 
 def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Into the function that is being traced, without its control inputs. Assumes that eager inputs are captured."""
+    """Into the trace that is under way, without control inputs or colocation. Assumes that eager inputs are captured."""
     types = [output.dtype for output in operation.outputs]
     graph = tf.compat.v1.get_default_graph()
     name = operation.name.lstrip("_")
-    return list(
-        graph._create_op_internal(operation.type, inputs, types, name=name, attrs=dict(operation.node_def.attr)).outputs
-    )
+    attributes = {key: value for key, value in operation.node_def.attr.items() if key != "_class"}
+    for value in attributes.values():
+        for function in [value.func] if value.HasField("func") else value.list.func:
+            graph._add_function_recursive(operation.graph._functions[function.name])
+    return list(graph._create_op_internal(operation.type, inputs, types, name=name, attrs=attributes).outputs)
+
+
+def called_graph(operation: tf.Operation, attribute: str) -> tf.Graph:
+    """The function that a call, a branch or a loop names in this attribute. Its inputs are the operation's."""
+    return operation.graph._functions[operation.get_attr(attribute).name].graph
+
+
+def operations_observed(graph: tf.Graph, observe: Callable[[tf.Operation], None]) -> AbstractContextManager[None]:
+    """Passes each new operation to `observe`. Assumes that a tape records it later, with the inputs that it has then."""
+
+    def observed(create: Any, /, *arguments: Any, **options: Any) -> tf.Operation:
+        operation = create(*arguments, **options)
+        if create.__self__ is graph:
+            observe(operation)
+        return operation
+
+    return method_wrapped(type(graph), "_create_op_internal", observed)
+
+
+def replace_input(operation: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """Assumes that this counts while their graph is still being traced."""
+    operation._update_input(index, tensor)
 
 
 def evaluate(operation: tf.Operation, inputs: list[Any]) -> list[Any]:

@@ -12,6 +12,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.eager.context": "context Context.function_call_options",
     "tensorflow.python.eager.execute": "execute",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
+    "tensorflow.python.eager.record": "record_operation should_record_backprop stop_recording",
     "tensorflow.python.framework.config": "disable_op_determinism",
     "tensorflow.python.framework.random_seed": "_graph_to_seed_dict _graph_to_seed_dict.get",
     "tensorflow.python.ops.gen_image_ops": "sample_distorted_bounding_box_v2",
@@ -23,6 +24,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.ops.script_ops": "_py_funcs _py_funcs.get",
     "tensorflow.python.util._pywrap_util_port": "IsMklEnabled",
     "tensorflow": "Operation._set_device Operation._add_control_input Operation._is_stateful Graph._create_op_internal "
+    "Operation._update_input Graph._add_function_recursive "
     "data.Dataset._inputs data.Dataset._functions data.Dataset._flat_structure "
     "raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
     "keras": "Model._flatten_layers Model._get_own_metrics Model._compute_loss Model._flatten_metrics_in_order "
@@ -39,9 +41,9 @@ PRIVATE_NAMES = {
 """By module: the names that can be looked up before TensorFlow has started."""
 
 PRIVATE_INSTANCE_ATTRIBUTES = {
-    "keras.Model": "_call_has_training_arg _compile_loss _compile_metrics _distribute_strategy _loss_tracker",
-    "keras.Layer": "_inbound_nodes _metrics _trainable",
-    "keras.Metric": "_fn _metrics _variables",
+    "keras.Model": "_call_has_training_arg _compile_loss _distribute_strategy _loss_tracker",
+    "keras.Layer": "_inbound_nodes _metrics",
+    "keras.Metric": "_fn _metrics",
     "keras.Optimizer": "_learning_rate _trainable_variables",
     "keras.Variable": "_value",
     "keras.callbacks.Callback": "_model",

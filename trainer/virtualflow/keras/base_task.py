@@ -157,7 +157,7 @@ class KerasTask:
         if runtime.current().probe:
             loop.on_batch = lambda batch: self._data_seen.update({f"the {loop.role} data": str(batch.checksum())})
         # Only workers with equal numerics share this name, and those must not differ in what they compile.
-        self.fingerprint[f"XLA for {loop.role} under {numerics.key()}"] = str(loop.step.compiled)
+        self.fingerprint[f"XLA for {loop.role} under {numerics.key()}, by phase"] = str(loop.step.compiled)
         return loop
 
     @property

@@ -13,15 +13,14 @@ from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_models import all_layers, made_under_strategy
 from virtualflow.errors import FatalError
 from virtualflow.keras.batch_norm import check_batch_norm
-from virtualflow.keras.custom_step_trials import check_losses_are_means, check_rows_are_separate
-from virtualflow.keras.custom_steps import overridden_step, rules_of_overridden_step
-from virtualflow.keras.decomposition import find_rules
+from virtualflow.keras.custom_steps import overridden_step
 from virtualflow.keras.objective import Objective, overrides
 from virtualflow.keras.out_of_memory import node_sample, out_of_memory
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.traced_settings import TracedSettings
 from virtualflow.step.batch import Source
 from virtualflow.step.compiled import CompiledStep, StepFunction
+from virtualflow.step.sharding.partitioner import Indivisible
 from virtualflow.step.xla import PLAIN, Compiler
 
 T = TypeVar("T")
@@ -83,35 +82,41 @@ def compiler_for(model: keras.Model) -> Compiler:
     return Compiler(xla and all(layer.supports_jit for layer in all_layers(model)), job.lanes.has_gpus, job.exact)
 
 
+def warn_of_undivided(kind: str, cause: Indivisible) -> None:
+    runtime.current().warn(
+        "UndividedBatch",
+        f"The {kind} step cannot be divided among virtual nodes, because of the operation {cause}. One node takes "
+        "the whole batch, so the result is that of Keras, but more workers add no speed and more nodes save no memory.",
+    )
+
+
 def compiled_step(
     model: keras.Model, kind: str, source: Source, virtual_nodes: int, class_weight: Mapping[int, float] | None = None
 ) -> CompiledStep:
     """`kind` is train or test."""
-    whole_batch_loss = bool(attached(model, "whole_batch_loss"))
+    loss_per_node = bool(attached(model, "loss_per_node"))
 
     def make() -> CompiledStep:
         layout, sample = source.layout, node_sample(source, virtual_nodes)
-        objective = Objective(model, kind == "train", virtual_nodes, class_weight, whole_batch_loss)
+        objective = Objective(model, kind == "train", class_weight, loss_per_node)
         is_custom = overrides(model, f"{kind}_step")
         function: StepFunction = partial(overridden_step, objective) if is_custom else objective
 
-        def compile(compiler: Compiler) -> CompiledStep:
-            return CompiledStep(model, function, layout, virtual_nodes, sample, compiler, stages_of(model))
+        def compile(compiler: Compiler, divided: bool) -> CompiledStep:
+            return CompiledStep(model, function, layout, virtual_nodes, sample, compiler, stages_of(model), divided)
 
         if not is_custom and objective.training and model.optimizer is None:
             raise FatalError("The model has no optimizer. Pass one to model.compile().")
-        step = compile(compiler_for(model))
-        if rules := rules_of_overridden_step(objective, step) if is_custom else find_rules(objective, source):
-            objective.rules = rules
-            step = compile(compiler_for(model))
-        if is_custom and virtual_nodes > 1 and step.optimizers:
-            check_losses_are_means(step, source)
-            check_rows_are_separate(model, step, source)
+        try:
+            step = compile(compiler_for(model), divided=True)
+        except Indivisible as cause:
+            warn_of_undivided(kind, cause)
+            step = compile(compiler_for(model), divided=False)
         if objective.training and virtual_nodes > 1 and any(w.overwrite_with_gradient for w in model.trainable_weights):
             raise FatalError("float8 keeps its scales in gradients, which virtual nodes would add up. Use int8.")
         if objective.training:
             check_batch_norm(model, source.batch_size, virtual_nodes)
-        step.check_settings = TracedSettings(model, partial(compile, PLAIN)).check
+        step.check_settings = TracedSettings(model, partial(compile, PLAIN, step.divided)).check
         return step
 
     settings = (
@@ -119,7 +124,7 @@ def compiled_step(
         virtual_nodes,
         dict(class_weight or {}),
         getattr(model, "optimizer", None),
-        whole_batch_loss,
+        loss_per_node,
     )
     try:
         return cached_trace(model, kind, settings, make)

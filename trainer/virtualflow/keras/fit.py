@@ -43,14 +43,15 @@ def fit(
     virtual_nodes: int | None = None,
     seed: int | None = None,
     stages: Sequence[str] | int | None = None,
-    whole_batch_loss: bool = False,
+    whole_batch_loss: bool | None = None,
 ) -> keras.callbacks.History:
     """Trains like `model.fit`, with each batch cut into `virtual_nodes` that the job's workers share.
 
     `batch_size` is the global batch. It and `virtual_nodes` default to the job's, and outside a job to 32 and 1. `seed`
     orders the examples and drives dropout; it defaults to that of `vf.init`. `stages` cuts the model over the
-    worker's devices: after the layers that it names, or into so many balanced parts. `whole_batch_loss` gives a loss
-    that couples examples, such as a contrastive one, the whole batch. Every worker gets the whole `History`.
+    worker's devices: after the layers that it names, or into so many balanced parts. A loss that couples examples, such
+    as a contrastive one, sees the whole batch, unless `whole_batch_loss=False` asks for one loss for each virtual node.
+    Every worker gets the whole `History`.
     """
     job = runtime.current()
     if not model.compiled:
@@ -88,7 +89,8 @@ def fit(
         )
         job.probe.count_fit()
 
-    attach(model, "whole_batch_loss", whole_batch_loss)
+    loss_per_node = whole_batch_loss is not None and not whole_batch_loss
+    attach(model, "loss_per_node", loss_per_node)
     place_stages(model, stages, sources["train"])
     steps = steps_per_epoch or sources["train"].batches
     all_callbacks = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
@@ -99,7 +101,7 @@ def fit(
     task.fingerprint |= schedule.fingerprint | {
         "shuffle": str(shuffle if isinstance(shuffle, str) else bool(shuffle)),
         "class_weight": describe_values(classes),
-        "whole_batch_loss": str(bool(whole_batch_loss)),
+        "a loss for each virtual node": str(loss_per_node),
     }
     result = task.run()
     all_callbacks.stand_in_files(result["files"])

@@ -16,8 +16,9 @@ from virtualflow.data.sources import Data
 from virtualflow.errors import FatalError
 from virtualflow.keras.base_task import KerasTask, agreed, positive, reportable, with_own_randomness
 from virtualflow.keras.callbacks import Callbacks
-from virtualflow.keras.compilation import cached_trace, compiled_step, compiler_for
+from virtualflow.keras.compilation import cached_trace, compiled_step, compiler_for, warn_of_undivided
 from virtualflow.keras.finished_task import FinishedTask, build_if_done_with
+from virtualflow.keras.known_layers import known_layers
 from virtualflow.keras.out_of_memory import node_sample
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.step_loop import Step, StepLoop
@@ -27,6 +28,7 @@ from virtualflow.step.graphs import refuse_hidden_state
 from virtualflow.step.lanes import Lanes
 from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.node_scope import PLACE, NodeScope
+from virtualflow.step.sharding.partitioner import Indivisible
 from virtualflow.step.streams import Stream
 from virtualflow.task import Group
 from virtualflow_api.messages import Progress
@@ -48,13 +50,21 @@ class Forward:
         layout, sample = source.layout, node_sample(source, virtual_nodes)
 
         def virtual_node(place: tf.Tensor, *leaves: Any) -> Any:
-            with stages_of(model).tracing(), NodeScope(place, None, model.variables) as node:
+            node = NodeScope(place, leaves, self.divided, model.variables)
+            with stages_of(model).tracing(), node, known_layers(node):
                 outputs = model.predict_step(layout.nest(leaves))
             for variable, _ in node.changes.values():
                 raise FatalError(f"{variable.path} is changed by a prediction. Change it only if training is true.")
+            node.partitioner.finish_with_rows(tf.nest.flatten(outputs, expand_composites=True))
             return outputs
 
-        self.function = NodeFunction(virtual_node, [PLACE], layout.specs, compiler_for(model))
+        self.divided = virtual_nodes > 1
+        try:
+            self.function = NodeFunction(virtual_node, [PLACE], layout.specs, compiler_for(model))
+        except Indivisible as cause:
+            warn_of_undivided("predict", cause)
+            self.divided = False
+            self.function = NodeFunction(virtual_node, [PLACE], layout.specs, compiler_for(model))
         self._outputs = self.function.traced.structured_outputs
         refuse_hidden_state(self.function.traced.graph, "The model")
         self.function.try_compiling(*node_inputs(sample, Stream(()), 1, 0) or [])
@@ -74,6 +84,7 @@ class Predictions:
         self.pieces: list[list[Any]] = []
         self.compiled = [forward.function.compiled]
         self.obstacle = forward.function.obstacle
+        self.divided, self.rounds = forward.divided, 0
 
     def save(self) -> Tree:
         return list(self.pieces)
@@ -92,7 +103,7 @@ class Predictions:
             self._forward.function(*inputs)
 
     def _predict(self, batch: Batch, stream: Stream, node: int) -> list[Any] | None:
-        inputs = node_inputs(batch, stream, self._virtual_nodes, node)
+        inputs = node_inputs(batch, stream, self._virtual_nodes, node, self._forward.divided)
         return inputs and [output.numpy() for output in self._forward.function(*inputs)]
 
     def run(self, group: Group, batch: Batch, stream: Stream, words: Sequence[int], proceed: Proceed) -> Logs | None:
@@ -205,7 +216,7 @@ def evaluate(
     is as in `vf.fit`, and defaults to what the model was last given.
     """
     if whole_batch_loss is not None:
-        attach(model, "whole_batch_loss", whole_batch_loss)
+        attach(model, "loss_per_node", not whole_batch_loss)
     source, stream, virtual_nodes = _open(model, Data(x, y, sample_weight), batch_size, steps, virtual_nodes)
     if not model.compiled:
         raise FatalError("The model is not compiled. Call model.compile() before vf.evaluate().")
@@ -235,7 +246,8 @@ def predict(
 ) -> Any:
     """Like `model.predict`, shared among the job's workers. Each gets all predictions, in the order of the input."""
     source, stream, virtual_nodes = _open(model, Data(x), batch_size, steps, virtual_nodes)
-    forward = cached_trace(model, "predict", source.layout, lambda: Forward(model, source, virtual_nodes))
+    settings = source.layout, virtual_nodes > 1
+    forward = cached_trace(model, "predict", settings, lambda: Forward(model, source, virtual_nodes))
     step = Predictions(forward, virtual_nodes)
     all_callbacks = Callbacks(callbacks, model, verbose, history=False, epochs=1, steps=steps or source.batches)
     return step.joined(

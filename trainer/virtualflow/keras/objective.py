@@ -1,48 +1,30 @@
 """Keras's training and test steps, as one virtual node's part of the step on the whole batch.
 
-Keras's loss is a sum of terms, each a numerator over a denominator: rows, valid tokens, or weights. A node's part of a
-term is its numerator over the whole batch's denominator. Rows are known in advance. Any other denominator is divided by
-after the sum if its term stands alone, and is otherwise added up first, in an exchange of its own. A term
-that has no such form is computed on the whole batch, by `step.whole_batch`.
+Keras's loss is a sum of terms, and the partitioner knows how the nodes' values of each combine. Most are a numerator
+over a denominator: rows, valid tokens, or weights. A node's part of such a term is its numerator over the whole batch's
+denominator. Rows are known in advance. Any other denominator is divided by after the sum if its term stands alone, and
+is otherwise added up first, in an exchange of its own.
 """
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from virtualflow.compat import keras_losses, keras_models
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.errors import FatalError
-from virtualflow.step.batch import Layout, leaves_of
-from virtualflow.step.graphs import are_distinct, as_ratio
+from virtualflow.keras.known_layers import known_layers
+from virtualflow.step.graphs import are_distinct
 from virtualflow.step.node_scope import NodeScope, Update
-from virtualflow.step.whole_batch import over_batch
-
-Rule = Literal["mean", "sum", "ratio", "whole"]
-"""How nodes' values of a term combine: by rows, added, as summed numerators over summed denominators, or not at all."""
-
-
-@dataclass
-class Term:
-    """One summand of the loss: an output's loss, a regularizer, or a value given to `add_loss`."""
-
-    name: str
-    value: tf.Tensor
-    """As Keras computes it on this node's rows."""
-    rule: Rule | None
-    """None if only a trial can tell. `decomposition` runs that."""
-    ratio: tuple[tf.Tensor, tf.Tensor] | None = None
-    trusted: bool = False
-    """Whether it is known to treat examples separately."""
-    call: tuple[Callable[..., tf.Tensor], tuple[Any, ...]] | None = None
-    """The function and the arguments that gave the value, if it could be given the whole batch's in their place."""
-    of_keras: bool = False
+from virtualflow.step.sharding.kinds import Averaged, Ratio, Sharded, Sizes, Summed
+from virtualflow.step.sharding.partitioner import Partitioner
 
 
 def from_keras(thing: Any) -> bool:
@@ -55,37 +37,49 @@ def overrides(model: keras.Model, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
-def _opaque(name: str, value: tf.Tensor) -> Term:
-    return Term(name, value, None, as_ratio(value))
+def _output_loss(partitioner: Partitioner, loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> tf.Tensor:
+    """Calls a compiled loss. If it gives each row values of its own, Keras's mean of them is marked as what it is.
 
+    Followed operation by operation, a masked mean would need the mask's sum before it could weight the rows.
+    """
+    mask, rows = keras_models.mask_of(y_pred), None
+    is_mean = type(loss).__call__ is keras.Loss.__call__ and loss.reduction not in ("sum", "none", None)
 
-def _measure(loss: keras.Loss, *arguments: Any) -> Term:
-    return replace(_with_denominator(loss, *arguments), call=(loss, arguments), of_keras=from_keras(loss))
+    def pause_if_by_rows(values: Any) -> None:
+        nonlocal mask, rows
+        if partitioner.is_per_node(values) and values.shape.rank:
+            partitioner.mark_rows(values)
+        if (own_mask := keras_models.mask_of(values)) is not None:
+            mask = own_mask if mask is None else mask & own_mask
+        if is_mean and all(_lines_up(partitioner, each, values) for each in (values, mask, weights) if each is not None):
+            rows = values
+            stack.enter_context(partitioner.paused())
 
-
-def _with_denominator(loss: keras.Loss, y_true: Any, y_pred: Any, weights: Any) -> Term:
-    """Calls a loss, and finds what Keras divided it by."""
-    mask = keras_models.mask_of(y_pred)
-    with keras_losses.unreduced_values(loss) as seen:
+    with ExitStack() as stack:
+        stack.enter_context(keras_losses.unreduced_values_observed(loss, pause_if_by_rows))
         value = loss(y_true, y_pred, weights)
-    name = f"The loss {loss.name}"
-    if len(seen) != 1 or len(seen[0].shape) == 0 or type(loss).__call__ is not keras.Loss.__call__:
-        return _opaque(name, value)
-    trusted = from_keras(loss) and not isinstance(loss, keras.losses.Circle)
-    if loss.reduction in ("sum", "none", None):
-        return Term(name, value, "sum", trusted=trusted)
-    if (own_mask := keras_models.mask_of(seen[0])) is not None:
-        mask = own_mask if mask is None else mask & own_mask
-    if loss.reduction == "mean_with_sample_weight" and (weights is not None or mask is not None):
-        masked = keras_losses.masked_weights(weights, mask, value.dtype, loss.reduction)
-        count = tf.reduce_sum(tf.cast(masked, value.dtype))
-    elif mask is not None:
-        count = tf.reduce_sum(tf.cast(mask, value.dtype))
-    elif trusted:
-        return Term(name, value, "mean", trusted=True)
-    else:
-        count = tf.cast(tf.size(seen[0]), value.dtype)
-    return Term(name, value, "ratio", (value * count, count), trusted)
+        if rows is None:
+            return value
+        if loss.reduction == "mean_with_sample_weight" and (weights is not None or mask is not None):
+            masked = keras_losses.masked_weights(weights, mask, value.dtype, loss.reduction)
+            count = tf.reduce_sum(tf.cast(masked, value.dtype))
+        elif mask is not None:
+            count = tf.reduce_sum(tf.cast(mask, value.dtype))
+        else:
+            count, kind = tf.cast(tf.size(rows), value.dtype), partitioner.kind(rows)
+            if isinstance(kind, Sharded) and kind.order.selection is None:
+                partitioner.mark(count, Sizes(np.array(True)))
+                return partitioner.mark(value, Averaged(None if from_keras(loss) else (value * count, count)))
+        return partitioner.mark(value, Ratio(count, count, value * count))
+
+
+def _lines_up(partitioner: Partitioner, tensor: Any, values: Any) -> bool:
+    """Whether Keras multiplies the two row by row. It drops a last axis of length 1 to match their ranks."""
+    kind = partitioner.kind(tensor)
+    if not (isinstance(kind, Sharded) and kind.axis == 0 and kind == partitioner.kind(values)):
+        return False
+    shorter, longer = sorted((tensor.shape, values.shape), key=len)
+    return bool(len(shorter) == len(longer) or (len(shorter) + 1 == len(longer) and longer[-1] == 1))
 
 
 def _class_weights(y: Any, class_weight: Mapping[int, float]) -> tf.Tensor:
@@ -94,9 +88,9 @@ def _class_weights(y: Any, class_weight: Mapping[int, float]) -> tf.Tensor:
     if y.shape.rank >= 2:
         y = tf.squeeze(y, -1) if y.shape[-1] == 1 else tf.argmax(y, -1)
     classes = tf.cast(tf.round(y) if y.dtype.is_floating else y, tf.int64)
-    known = max(map(int, class_weight)) + 1
-    table = tf.constant([class_weight.get(index, 1.0) for index in range(known + 1)], keras.config.floatx())
-    return tf.gather(table, tf.where((classes >= 0) & (classes < known), classes, known))
+    first, last = min(0, *map(int, class_weight)), max(map(int, class_weight))
+    table = tf.constant([class_weight.get(label, 1.0) for label in range(first, last + 1)] + [1.0], keras.config.floatx())
+    return tf.gather(table, tf.where((classes >= first) & (classes <= last), classes, last + 1) - first)
 
 
 def _note_sparse(optimizer: keras.Optimizer, gradients: list[Any]) -> None:
@@ -119,49 +113,46 @@ class Objective:
 
     model: keras.Model
     training: bool
-    virtual_nodes: int
     class_weight: Mapping[int, float] | None = None
-    whole_batch_loss: bool = False
-    """Whether every term that might couple examples is computed on the whole batch, if it can be."""
-    rules: dict[int, Rule] = field(default_factory=dict)
-    """By the index of the term, in place of its own."""
-    terms: list[Term] = field(default_factory=list)
-    """Of the last trace."""
-    calls_optimizer: bool = False
-    """Whether the model's own step gives its gradients straight to an optimizer."""
+    loss_per_node: bool = False
+    """Whether the model and its loss take each virtual node for a batch of its own, wherever they cross rows."""
 
     def __call__(self, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
-        model = self.model
+        model, partitioner = self.model, node.partitioner
         x, y, weights = self.unpack(data)
         divisor = None
-        self.terms = []
 
-        def part(index: int, term: Term, alone: bool) -> tf.Tensor:
+        def part(term: tf.Tensor, alone: bool) -> tf.Tensor:
             nonlocal divisor
-            self.terms.append(term)
-            rule = self.rules.get(index) or term.rule or "mean"
-            if rule == "sum" or self.virtual_nodes == 1:
-                return term.value
-            if rule in ("mean", "whole") or term.ratio is None:
-                return term.value * tf.cast(node.share, term.value.dtype)
-            numerator, count = term.ratio
-            if not alone:
-                return tf.math.divide_no_nan(numerator, node.total(count))
-            # A guess that is the same on all nodes keeps float16 gradients in the range that they have in Keras.
-            guess = tf.cast(node.batch_rows, count.dtype) * _positions(y, count.dtype)
-            divisor = count / guess
-            return numerator / guess
+            kind = partitioner.kind(term)
+            if term.shape.rank != 0:
+                return term
+            with partitioner.paused():
+                if isinstance(kind, Averaged) and kind.fraction:
+                    numerator, count = (tf.cast(each, term.dtype) for each in kind.fraction)
+                    if not alone:
+                        rows = tf.cast(partitioner.of_all_rows(kind.fraction[1]), term.dtype)
+                        return partitioner.mark(tf.math.divide_no_nan(numerator, rows), Summed())
+                elif isinstance(kind, Ratio) and alone:
+                    numerator, count = partitioner.numerator(term), tf.cast(kind.count, term.dtype)
+                else:
+                    return partitioner.part(term)
+                # A guess that is the same on all nodes keeps float16 gradients in the range that they have in Keras.
+                guess = tf.cast(node.batch_rows, count.dtype) * _positions(y, count.dtype)
+                divisor = count / guess
+                return partitioner.mark(numerator / guess, Summed())
 
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, self.running_model(node):
             y_pred = keras_models.forward(model, x, self.training)
-            loss = self.loss(x, y, y_pred, weights, node, part)
+            for output in filter(partitioner.is_per_node, keras.tree.flatten(y_pred)):
+                partitioner.mark_rows(output)
+            loss = self._loss(x, y, y_pred, weights, node, part)
             scaled = model.optimizer.scale_loss(loss) if self.training else loss
-        if node.counting:
-            return None
         if self.training and (variables := model.trainable_weights):
             gradients = tape.gradient(scaled, variables)
             _note_sparse(model.optimizer, gradients)
-            node.submit(Update(model.optimizer, variables, gradients, divisor))
+            parts = [gradient if gradient is None else partitioner.part(gradient) for gradient in gradients]
+            node.submit(Update(model.optimizer, variables, parts, divisor))
         self._track(loss, node, divisor)
         logs: Mapping[str, Any] = model.compute_metrics(x, y, y_pred, sample_weight=weights)
         return logs
@@ -174,82 +165,43 @@ class Objective:
             raise FatalError("class_weight and sample weights were both given. Multiply them into sample weights.")
         return x, y, _class_weights(y, self.class_weight)
 
-    def loss(
-        self, x: Any, y: Any, y_pred: Any, weights: Any, node: NodeScope, part: Callable[[int, Term, bool], tf.Tensor]
+    @contextmanager
+    def running_model(self, node: NodeScope) -> Iterator[None]:
+        with node.partitioner.per_node(self.loss_per_node), known_layers(node):
+            yield
+
+    def passing_losses_through(
+        self, node: NodeScope, take: Callable[[tf.Tensor], tf.Tensor] = lambda term: term
+    ) -> AbstractContextManager[None]:
+        """Makes the value of each loss that the model was compiled with `take(value)`."""
+        measure = partial(_output_loss, node.partitioner)
+        return keras_losses.output_losses_wrapped(self.model, lambda *arguments: take(measure(*arguments)))
+
+    def _loss(
+        self, x: Any, y: Any, y_pred: Any, weights: Any, node: NodeScope, part: Callable[[tf.Tensor, bool], tf.Tensor]
     ) -> tf.Tensor:
-        """Keras's `compute_loss`, with each term replaced by `part(index, term, whether it is the only one)`."""
+        """Keras's `compute_loss`, with each term replaced by `part(term, whether it is the only one)`."""
         model = self.model
-        compiled = keras_losses.compiled_loss(model)
         if overrides(model, "compute_loss"):
-            return part(0, self._overridden(node, x, y, y_pred, weights), True)
-        added = model.losses
+            with self.passing_losses_through(node):
+                return part(keras_losses.compute_loss(model, x, y, y_pred, weights, self.training), True)
+        compiled, added = keras_losses.compiled_loss(model), model.losses
         if compiled is None and not added:
             raise FatalError("The model has no loss to compute. Pass targets, and loss= to compile().")
         parts: list[tf.Tensor] = []
 
-        def take(term: Term) -> tf.Tensor:
-            count = len(added) + len(keras_losses.output_losses(model))
-            if term.call and not term.trusted and self.takes_whole(len(parts)):
-                term = Term(term.name, self.on_whole_batch(node, *term.call), "mean", trusted=True)
-            parts.append(part(len(parts), term, count == 1))
+        def take(term: tf.Tensor) -> tf.Tensor:
+            parts.append(part(term, len(added) + len(keras_losses.output_losses(model)) == 1))
             return parts[-1]
 
-        with self.passing_losses_through(take):
+        with self.passing_losses_through(node, take):
             total = [value for value in [compiled and compiled(y, y_pred, weights)] if value is not None]
-        node.additive |= {id(metric.total) for metric in (compiled.metrics if compiled else ())}
-        penalties = _count_regularizers(model)
-        for index, value in enumerate(added):
-            value = tf.reduce_sum(tf.cast(value, keras.config.floatx())) if value.shape.rank else value
-            if index >= len(added) - penalties:
-                term = Term("A regularizer", value, "mean", trusted=True)
-            else:
-                term = _opaque(f"The value given to add_loss at {value.op.name}", value)
-            total.append(tf.cast(take(term), keras.config.floatx()))
+        for value in added:
+            value = tf.reduce_sum(tf.cast(value, keras.config.floatx())) if value.shape.rank != 0 else value
+            total.append(tf.cast(take(value), keras.config.floatx()))
         if len({value.shape.rank == 0 for value in parts}) > 1:
             raise FatalError('A loss with reduction=None is added to a scalar loss. Use reduction="sum" or "mean".')
         return sum(total[1:], total[0])
-
-    def passing_losses_through(self, take: Callable[[Term], tf.Tensor]) -> AbstractContextManager[None]:
-        """Makes the value of each loss that the model was compiled with `take(term)`."""
-        return keras_losses.output_losses_wrapped(self.model, lambda *arguments: take(_measure(*arguments)))
-
-    def takes_whole(self, index: int) -> bool:
-        return self.virtual_nodes > 1 and (self.whole_batch_loss or self.rules.get(index) == "whole")
-
-    def on_whole_batch(self, node: NodeScope, function: Callable[..., tf.Tensor], arguments: Any) -> tf.Tensor:
-        """`function` on all nodes' nested `arguments`, with their masks. Nodes combine the result as they do a mean."""
-        layout, leaves = Layout.of(arguments, lambda leaf: leaf), leaves_of(arguments)
-        masks = {index: mask for index, leaf in enumerate(leaves) if (mask := keras_models.mask_of(leaf)) is not None}
-
-        def of_leaves(*tensors: tf.Tensor) -> tf.Tensor:
-            for index, mask in zip(masks, tensors[len(leaves) :], strict=True):
-                keras_models.set_mask(tensors[index], mask)
-            return function(*layout.nest(tensors))
-
-        return over_batch(node, self.model, of_leaves, [*leaves, *masks.values()], self.training)
-
-    def _overridden(self, node: NodeScope, *arguments: Any) -> Term:
-        name, model = "The model's compute_loss", self.model
-        compute = partial(keras_losses.compute_loss, model, training=self.training)
-        # What layers have given to `add_loss` belongs to this node's trace.
-        movable = len(model.losses) == _count_regularizers(model)
-        if movable and self.takes_whole(0):
-            return Term(name, self.on_whole_batch(node, compute, arguments), "mean", trusted=True)
-        masked: list[str] = []
-
-        def note(term: Term) -> tf.Tensor:
-            masked.extend([term.name] * (term.rule == "ratio" and term.trusted and self.virtual_nodes > 1))
-            return term.value
-
-        with self.passing_losses_through(note):
-            value = compute(*arguments)
-        if masked and not movable:
-            raise FatalError(
-                f"{masked[0]} is divided by a mask or by weights inside an overridden compute_loss, in a model that "
-                "also uses add_loss. Leave compute_loss alone, and add all further terms with add_loss."
-            )
-        term = Term(name, value, "sum") if value.shape.rank else _opaque(name, value)
-        return replace(term, rule="whole" if masked else term.rule, call=(compute, arguments) if movable else None)
 
     def _track(self, loss: tf.Tensor, node: NodeScope, divisor: tf.Tensor | None) -> None:
         tracker = loss_tracker(self.model)
@@ -261,10 +213,6 @@ class Objective:
         tracker.count.assign_add(rows)
         if divisor is not None:
             node.divisors[id(tracker.total)] = divisor
-
-
-def _count_regularizers(model: keras.Model) -> int:
-    return sum(variable.regularizer is not None for variable in model.trainable_weights)
 
 
 def _positions(y: Any, dtype: tf.DType) -> Any:

@@ -8,6 +8,15 @@ import tensorflow as tf
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Batch, Source
 
+UNDIVIDED = (
+    "One virtual node takes the whole batch, which does not fit the device's memory. Replace the operation that the "
+    "warning UndividedBatch names, pass whole_batch_loss=False to treat each node as a batch, or use a smaller batch."
+)
+ROUNDS = (
+    "The step combines rows across virtual nodes, so a worker holds more than one node's tensors, and they do not fit "
+    "the device's memory. Add workers, use a smaller batch, or pass whole_batch_loss=False to treat each node as a batch."
+)
+
 
 def node_sample(source: Source, virtual_nodes: int) -> Batch:
     """As many rows as the fullest virtual node gets."""
@@ -31,9 +40,10 @@ def out_of_memory(
             continue
         cure = f"Try {enough} virtual nodes in place of {virtual_nodes}; the global batch stays {size}."
         break
+    rows = math.ceil(size / virtual_nodes)
+    return explained(error, f"A virtual node of {rows} example(s) does not fit the device's memory. {cure}")
+
+
+def explained(error: tf.errors.ResourceExhaustedError, message: str) -> FatalError:
     said = next((line for line in error.message.splitlines() if "alloc" in line.lower()), error.message)
-    return FatalError(
-        f"A virtual node of {math.ceil(size / virtual_nodes)} example(s) does not fit the device's memory. {cure} "
-        f"TensorFlow said: {said.strip()[-300:]}",
-        "OutOfMemory",
-    )
+    return FatalError(f"{message} TensorFlow said: {said.strip()[-300:]}", "OutOfMemory")

@@ -16,7 +16,7 @@ from virtualflow.compat import keras_models
 from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import FatalError
 from virtualflow.keras.callbacks import Callbacks
-from virtualflow.keras.out_of_memory import node_sample, out_of_memory
+from virtualflow.keras.out_of_memory import ROUNDS, UNDIVIDED, explained, node_sample, out_of_memory
 from virtualflow.keras.step_facts import FactFinder
 from virtualflow.step.batch import Batch
 from virtualflow.step.compiled import CompiledStep, Logs, Proceed
@@ -36,11 +36,19 @@ class Step(Protocol):
 
     @property
     def compiled(self) -> list[bool]:
-        """For each pass over the virtual nodes, whether XLA compiles it."""
+        """For each phase, whether XLA compiles the virtual node."""
 
     @property
     def obstacle(self) -> str | None:
         """Why XLA does not compile the virtual node, if it was wanted."""
+
+    @property
+    def divided(self) -> bool:
+        """Whether each virtual node takes only its own rows."""
+
+    @property
+    def rounds(self) -> int:
+        """How often the nodes wait for each other in the middle of their work."""
 
     @property
     def check_settings(self) -> Callable[[bool], None]:
@@ -169,6 +177,8 @@ class StepLoop:
         try:
             logs = self.facts.run(self.steps + 1, group, batch, run) if self.facts else run(group, batch)
         except tf.errors.ResourceExhaustedError as error:
+            if self.step.rounds or (self._virtual_nodes > 1 and not self.step.divided):  # More nodes would not help.
+                raise explained(error, ROUNDS if self.step.rounds else UNDIVIDED) from error
             raise out_of_memory(error, self._source, self._virtual_nodes, self.step.rehearse) from error
         ran_out = self._cursor.consume(self.role)
         if logs is None:

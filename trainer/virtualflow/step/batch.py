@@ -122,6 +122,17 @@ def cut(leaves: Leaves, rows: range) -> Leaves:
     return [cut_sparse(leaf) if isinstance(leaf, tf.SparseTensor) else leaf[rows.start : rows.stop] for leaf in leaves]
 
 
+def joined(parts: Sequence[Leaves]) -> Leaves:
+    """The rows of several nodes, one after the other."""
+
+    def join(*leaves: Any) -> Any:
+        if isinstance(leaves[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(leaves))
+        return np.concatenate(leaves) if isinstance(leaves[0], np.ndarray) else tf.concat(leaves, 0)
+
+    return list(map(join, *parts))
+
+
 def gather(leaf: Any, indexes: Any) -> Any:
     if isinstance(leaf, tf.RaggedTensor):
         return tf.gather(leaf, indexes)

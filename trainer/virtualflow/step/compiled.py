@@ -16,8 +16,7 @@ import tensorflow as tf
 
 from virtualflow.errors import FatalError
 from virtualflow.plan.mapping import node_examples
-from virtualflow.step import whole_batch
-from virtualflow.step.batch import Batch, Layout, gather
+from virtualflow.step.batch import Batch, Layout, joined
 from virtualflow.step.effects import Effects, metric_variables, unique
 from virtualflow.step.function import Function, trace
 from virtualflow.step.gauge import Gauge, PhaseSums, watchable
@@ -26,6 +25,8 @@ from virtualflow.step.lanes import Lanes
 from virtualflow.step.node_function import NodeFunction
 from virtualflow.step.node_scope import PLACE, NodeScope, Update
 from virtualflow.step.packing import Packing
+from virtualflow.step.sharding.collectives import Collective
+from virtualflow.step.sharding.rounds import Rounds
 from virtualflow.step.stages import UNCUT, Stages
 from virtualflow.step.streamed_update import StreamedUpdate
 from virtualflow.step.streams import Stream
@@ -41,29 +42,28 @@ Logs = dict[str, Any]
 Proceed = Callable[[list[list[int]]], bool]
 StepFunction = Callable[[Any, NodeScope], Mapping[str, Any] | None]
 
-Summands = tuple[list[tf.Tensor], list[int]]
-"""What a node adds to the sums, and the stage of each gradient at its end."""
+Summands = tuple[NodeScope, list[tf.Tensor], list[int]]
+"""A traced node, what it adds to the sums, and the stage of each gradient at its end."""
 
 LEAST_COMPILED_WAVE = 1 << 23
 """On a GPU the host waits for each wave, and XLA cannot fuse across its end. So there are few."""
 
-_TOTALS = tf.TensorSpec([None], tf.float64)
 
-
-def node_inputs(batch: Batch, stream: Stream, virtual_nodes: int, node: int) -> list[Any] | None:
-    """The place and the data of a node, or None if it has no rows."""
+def node_inputs(batch: Batch, stream: Stream, virtual_nodes: int, node: int, divided: bool = True) -> list[Any] | None:
+    """The place and the data of a node, or None if it has no rows. Unless `divided`, the first node has them all."""
     rows = len(node_examples(batch.rows, virtual_nodes, node))
     if not rows:
         return None
-    return [np.array(_place(stream, node, rows, batch.rows), np.int64), *batch.node(node)]
+    leaves = batch.node(node)  # The job's record of the data takes each node's rows from the worker that has the node.
+    if not divided:
+        if node:
+            return None
+        rows, leaves = batch.rows, joined([leaves, *map(batch.node, range(1, min(virtual_nodes, batch.rows)))])
+    return [np.array(_place(stream, node, rows, batch.rows), np.int64), *leaves]
 
 
 def _place(stream: Stream, node: int, rows: int, batch_rows: int) -> tuple[int, ...]:
     return *stream.at(node).key(), rows, batch_rows, node
-
-
-def _joined(counts: Any, told: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([counts, *told], dtype=np.float64)
 
 
 @dataclass
@@ -73,9 +73,16 @@ class _Pass:
     function: NodeFunction
     packing: Packing
     waves: Waves
+    rounds: Rounds | None
+    """Runs in place of `function`, if the nodes must exchange something before their results."""
 
-    def __call__(self, totals: Any, inputs: Sequence[Any]) -> Sums:
-        return self.packing.nest(self.function(totals, *inputs))
+    @property
+    def programs(self) -> list[NodeFunction]:
+        return self.rounds.functions if self.rounds else [self.function]
+
+    def alone(self, inputs: list[Any]) -> Sums:
+        """For a node that is the whole batch."""
+        return self.packing.nest(self.rounds.alone(inputs) if self.rounds else self.function(*inputs))
 
     @cached_property
     def zeros(self) -> Sums:
@@ -96,8 +103,10 @@ class CompiledStep:
         sample: Batch,
         compiler: Compiler = PLAIN,
         stages: Stages = UNCUT,
+        divided: bool = True,
     ) -> None:
-        """`sample` is as large as one virtual node."""
+        """`sample` is as large as one virtual node. Raises `Indivisible` if the step cannot be `divided` among nodes."""
+        self.divided = divided and virtual_nodes > 1
         self._sample = node_inputs(sample, Stream(()), 1, 0) or []
         self._compiler = compiler
         self._stages = stages
@@ -107,13 +116,9 @@ class CompiledStep:
         self._virtual_nodes = virtual_nodes
         self._earlier: list[dict[int, tf.Variable]] = []
         self._updates: list[Update] = []
-        self._count: _Pass | None = None
-        self._whole_functions: list[whole_batch.WholeBatchFunction] = []
-        self._gather: NodeFunction | None = None
         self._phases: list[tuple[_Pass, Function | StreamedUpdate | CompiledUpdate]] = []
         self._scalars: list[str] = []
         self._names: list[str] = []
-        self._no_totals: Any = np.zeros(0)
         self._tried = False
         self.phases: list[PhaseSums] = []
         self.on_node: Callable[[int, int, Sums], None] = lambda phase, node, sums: None
@@ -135,18 +140,13 @@ class CompiledStep:
         return Gauge(watchable(unique(self._model.weights), rates), self.phases, self._stages)
 
     @property
-    def has_denominators(self) -> bool:
-        return any(update.denominator is not None for update in self._updates)
-
-    @property
-    def averages_by_rows(self) -> bool:
-        """Whether each update is plainly the nodes' gradients, weighted by their rows."""
-        return not (self._count or self._gather or self.has_denominators)
+    def rounds(self) -> int:
+        """How often the nodes wait for each other, besides once for each update."""
+        return sum(len(nodes.rounds.rounds) for nodes, _ in self._phases if nodes.rounds)
 
     @property
     def _traces(self) -> list[Any]:
-        functions = [function for nodes, apply in self._phases for function in (nodes.function, apply)]
-        return [function.traced for function in (*functions, *(whole.function for whole in self._whole_functions))]
+        return [function.traced for nodes, apply in self._phases for function in (nodes.function, apply)]
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -160,9 +160,8 @@ class CompiledStep:
 
     @property
     def compiled(self) -> list[bool]:
-        """For each pass over the virtual nodes, whether XLA compiles it."""
-        passes = [nodes.function for nodes in (self._count, *(n for n, _ in self._phases)) if nodes]
-        return [function.compiled for function in (self._gather, *passes) if function]
+        """For each phase, whether XLA compiles the virtual node."""
+        return [all(program.compiled for program in nodes.programs) for nodes, _ in self._phases]
 
     @property
     def obstacle(self) -> str | None:
@@ -181,57 +180,44 @@ class CompiledStep:
     def results(self, batch: Batch) -> Iterator[Sums]:
         """Of each phase, for a batch that is not split. Changes nothing."""
         if inputs := node_inputs(batch, Stream(()), 1, 0):
-            totals = self._totals_alone(inputs)
             for nodes, _ in self._phases:
-                yield nodes(totals, inputs)
+                yield nodes.alone(inputs)
 
     def try_update(self) -> None:
         """Applies a sum of zeros, so that TensorFlow optimises those graphs too. The caller restores `variables`."""
         for nodes, apply in self._phases:
             apply(*nodes.packing.zeros())
 
-    def gradients(self, batch: Batch, stream: Stream) -> list[list[Any]]:
-        """For each update, its gradients on a batch that is not split. Changes nothing."""
-        inputs = node_inputs(batch, stream, 1, 0) or []
-        totals = self._totals_alone(inputs)
-        return [
-            [gradient for _, gradient in phase.gradients(nodes(totals, inputs))]
-            for (nodes, _), phase in zip(self._phases, self.phases, strict=True)
-            if phase.update
-        ]
-
     def run(self, group: Group, batch: Batch, stream: Stream, words: Sequence[int], proceed: Proceed) -> Logs | None:
         """Runs a step, unless `proceed` declines when it sees all members' `words`. If interrupted, changes nothing."""
-        counts = self._no_totals
-        told: Callable[[int], list[np.ndarray]] | None = None
+        inputs = partial(node_inputs, batch, stream, self._virtual_nodes, divided=self.divided)
         agreed = False
 
-        def add(nodes: _Pass, apply: Any = None, phase: int | None = None) -> Sums | None:
+        def agree(said: list[list[int]]) -> bool:
             nonlocal agreed
+            agreed = agreed or proceed(said)
+            return agreed
+
+        def add(nodes: _Pass, apply: Any, phase: int) -> Sums | None:
+            def in_one_go(node: int) -> list[tf.Tensor]:
+                return nodes.function(*given) if (given := inputs(node)) else []
+
+            results_of: Callable[[int], list[tf.Tensor]] | None = in_one_go
+            if nodes.rounds:
+                first = _place(stream, 0, len(node_examples(batch.rows, self._virtual_nodes, 0)), batch.rows)
+                results_of = nodes.rounds.run(group, inputs, np.array(first, np.int64), words, agree)
+            if results_of is None:
+                return None
 
             def compute(node: int) -> Sums:
-                if not (inputs := node_inputs(batch, stream, self._virtual_nodes, node)):
+                if not (results := results_of(node)):
                     return nodes.zeros
-                sums = nodes(_joined(counts, told(node)) if told else counts, inputs)
-                if phase is not None:
-                    self.on_node(phase, node, sums)
+                self.on_node(phase, node, sums := nodes.packing.nest(results))
                 return sums
 
             total = nodes.total(group, compute, words, apply)
-            agreed = agreed or proceed(total.words)
-            return total.sums if agreed else None
+            return total.sums if agree(total.words) else None
 
-        if self._count:
-            if (sums := add(self._count)) is None:
-                return None
-            counts = sums[1]
-        if self._gather:
-            inputs = partial(node_inputs, batch, stream, self._virtual_nodes)
-            said, pieces = zip(*group.gather(lambda node: (list(words), self._piece(inputs(node)))), strict=True)
-            if not (agreed := agreed or proceed(list(said))):
-                return None
-            rows = [len(node_examples(batch.rows, self._virtual_nodes, node)) for node in range(self._virtual_nodes)]
-            told = whole_batch.answers(self._whole_functions, pieces, rows, stream)
         undo = [(variable, tf.identity(variable)) for variable in self._changed_early]
         try:
             for phase, (nodes, apply) in enumerate(self._phases):
@@ -272,24 +258,13 @@ class CompiledStep:
     @cached_property
     def _stride(self) -> Stride | None:
         (nodes, apply), *later = self._phases
-        if later or self._count or self._gather or self._compiler.gpu or self._stages:
+        if later or nodes.rounds or self._compiler.gpu or self._stages or self.divided != (self._virtual_nodes > 1):
             return None
         is_dense = len(nodes.packing.specs) == len(nodes.packing.members)
         is_noticeable = any(NOTICEABLE & operation_types(graph) for graph in self.graphs)
         if nodes.waves or self._names != self._scalars or is_noticeable or not is_dense:
             return None
-        return Stride(partial(nodes.function, self._no_totals), apply, self._virtual_nodes, self.variables)
-
-    def _piece(self, inputs: Sequence[Any] | None) -> list[np.ndarray] | None:
-        return [np.asarray(tensor) for tensor in self._gather(*inputs)] if inputs and self._gather else None
-
-    def _totals_alone(self, inputs: Sequence[Any]) -> Any:
-        """For a node that is the whole batch."""
-        counts = self._count(self._no_totals, inputs)[1] if self._count else self._no_totals
-        if not self._gather:
-            return counts
-        told = whole_batch.answers(self._whole_functions, [self._piece(inputs)], [inputs[0][2]], Stream(()))
-        return _joined(counts, told(0))
+        return Stride(nodes.function, apply, self._virtual_nodes, self.variables)
 
     @cached_property
     def _changed_early(self) -> list[tf.Variable]:
@@ -302,45 +277,28 @@ class CompiledStep:
         with self._stages.on(self._stages.home(variable)):
             return tf.Variable(variable.value)
 
-    def _call(self, totals: tf.Tensor | None, place: tf.Tensor, leaves: Sequence[Any]) -> tuple[NodeScope, Logs]:
-        model = self._model
-        known = model.variables, metric_variables(model), self._earlier, self._whole_functions
-        with NodeScope(place, totals, *known) as node:
+    def _call(self, place: tf.Tensor, leaves: Sequence[Any]) -> tuple[NodeScope, Logs]:
+        known = self._model.variables, metric_variables(self._model), self._earlier
+        with NodeScope(place, leaves, self.divided, *known) as node:
             logs = self._function(self._layout.nest(leaves), node) or {}
         if not isinstance(logs, Mapping):
             raise FatalError(f"A step returned a {type(logs).__name__}. Return a dict of metrics, or nothing.")
         return node, dict(logs)
 
-    def _trace_first_passes(self, node: NodeScope) -> None:
-        """Those that find what a traced node has asked for."""
-        if node.counts and not self._count:
-            self._count = self._trace_pass(lambda _, place, leaves: (self._call(None, place, leaves)[0].counts, []))
-        if node.gathered and not self._gather:
-
-            def forwards(place: tf.Tensor, *leaves: Any) -> list[tf.Tensor]:
-                with self._stages.tracing(), substituted(self._compiler):
-                    return [tensor for tensors in self._call(None, place, leaves)[0].gathered for tensor in tensors]
-
-            self._gather = NodeFunction(forwards, [PLACE], self._layout.specs, self._compiler)
-            self._gather.try_compiling(*self._sample)
-            plain, (place, *leaves) = Function(self._gather.traced, pure=True), self._sample
-            whole_batch.check_rows(*(plain(place, *(gather(x, np.zeros(n, int)) for x in leaves)) for n in (1, 2)))
-
-    def _trace_pass(
-        self,
-        tensors_of: Callable[[tf.Tensor, tf.Tensor, Sequence[Any]], Summands],
-        traced_node: Callable[[], NodeScope] | None = None,
-    ) -> _Pass:
-        """A pass that takes totals has a `traced_node`."""
+    def _trace_pass(self, tensors_of: Callable[[tf.Tensor, Sequence[Any]], Summands]) -> _Pass:
         packing: Packing
+        exchanges: list[Collective]
+        first_place: tf.Tensor
         tables: dict[int, keras.Variable] = {}
         """By their place among the tensors: those whose gradients leave XLA's function, to be made dense."""
 
-        def virtual_node(compiler: Compiler, totals: tf.Tensor, place: tf.Tensor, *leaves: Any) -> list[Any]:
-            nonlocal packing, tables
+        def virtual_node(compiler: Compiler, place: tf.Tensor, *leaves: Any) -> list[Any]:
+            nonlocal packing, tables, exchanges, first_place
             with self._stages.tracing(), substituted(compiler):
-                tensors, homes = tensors_of(totals, place, leaves)
+                node, tensors, homes = tensors_of(place, leaves)
                 dense = [tensor.dense() if isinstance(tensor, Scattered) else tensor for tensor in tensors]
+            exchanges = node.partitioner.finish(tf.nest.flatten(dense))
+            first_place = node.partitioner.collectives.first_place
             packing = Packing(dense, self._stages, homes)
             tables = {i: t.table for i, t in enumerate(tensors) if isinstance(t, Scattered) and compiler.xla}
             parts = [(tensors[i].indexes, tensors[i].values) if i in tables else each for i, each in enumerate(dense)]
@@ -359,26 +317,40 @@ class CompiledStep:
                 return []
             return packing.long_waves(LEAST_COMPILED_WAVE) if self._compiler.fixes_shapes else packing.waves
 
-        def trace_for(compiler: Compiler) -> NodeFunction:
-            function = NodeFunction(
-                partial(virtual_node, compiler), [_TOTALS, PLACE], self._layout.specs, compiler, finish
-            )
+        def trace_for(compiler: Compiler) -> _Pass:
+            data = self._layout.specs
+            function = NodeFunction(partial(virtual_node, compiler), [PLACE], data, compiler, finish)
             refuse_hidden_state(function.traced.graph, "The model or its step")
-            function.hand_over(
+            rounds = None
+            if exchanges:
+                rounds = Rounds(function.traced, exchanges, first_place, data, compiler, finish, self._stages)
+            nodes = _Pass(function, packing, waves(), rounds)
+            nodes.programs[-1].hand_over(
                 [wave for wave in waves() if not any(i in tables for p in wave for i in packing.members[p])]
             )
-            return function
+            return nodes
 
-        function = trace_for(self._compiler)
-        if traced_node:
-            self._trace_first_passes(traced_node())
-        if self._compiler.xla:
-            totals = self._totals_alone(self._sample) if traced_node else self._no_totals
-            function.try_compiling(totals, *self._sample)
-        if obstacle := function.obstacle:  # TensorFlow's own kernels are then quicker than what was traced for XLA.
-            function = trace_for(replace(self._compiler, xla=False, gpu=True))
-            function.obstacle = obstacle
-        return _Pass(function, packing, waves())
+        nodes = trace_for(self._compiler)
+        if obstacle := self._compiler.xla and self._try_compiling(nodes):
+            # TensorFlow's own kernels are then quicker than what was traced for XLA.
+            nodes = trace_for(replace(self._compiler, xla=False, gpu=True))
+            nodes.function.obstacle = obstacle
+        return nodes
+
+    def _try_compiling(self, nodes: _Pass) -> str | None:
+        """Returns the obstacle, if there is one."""
+
+        def tried(function: NodeFunction, *arguments: Any) -> list[tf.Tensor]:
+            function.try_compiling(*arguments)
+            return function(*arguments)
+
+        if not nodes.rounds:
+            nodes.function.try_compiling(*self._sample)
+        elif obstacle := self._compiler.obstacle(nodes.function.traced):
+            return obstacle
+        else:
+            nodes.rounds.alone(self._sample, tried)
+        return next(filter(None, (program.obstacle for program in nodes.programs)), None)
 
     def _trace_phase(self) -> bool:
         """Adds the next phase, and tells whether it is the last."""
@@ -387,11 +359,11 @@ class CompiledStep:
         effects: Effects
         last = False
 
-        def compute(totals: tf.Tensor, place: tf.Tensor, leaves: Sequence[Any]) -> Summands:
+        def compute(place: tf.Tensor, leaves: Sequence[Any]) -> Summands:
             nonlocal node, effects, last
-            effects = Effects(self._model, self._virtual_nodes)
+            effects = Effects(self._model)
             with effects.watch():
-                node, logs = self._call(totals, place, leaves)
+                node, logs = self._call(place, leaves)
             last = index + 1 >= len(node.updates) + node.reads_last_update
             tensors = effects.collect(node, logs) if last else []
             homes = []
@@ -399,9 +371,9 @@ class CompiledStep:
                 tensors += summands(update, repeated=self._compiler.fixes_shapes)
                 pairs = zip(update.gradients, update.variables, strict=True)
                 homes = [self._stages.home(variable) for gradient, variable in pairs if gradient is not None]
-            return tensors, homes
+            return node, tensors, homes
 
-        nodes = self._trace_pass(compute, lambda: node)
+        nodes = self._trace_pass(compute)
         unbuilt = unique(update.optimizer for update in node.updates if not update.optimizer.built)
         for update in node.updates:
             if not update.optimizer.built:
@@ -409,7 +381,7 @@ class CompiledStep:
                     update.optimizer.build(update.variables)
         if any(type(optimizer).scale_loss is not keras.Optimizer.scale_loss for optimizer in unbuilt):
             # Until it is built, such an optimizer scales by a constant, and not by the variable that it unscales by.
-            nodes = self._trace_pass(compute, lambda: node)
+            nodes = self._trace_pass(compute)
         self._updates = node.updates
         updates = node.updates[index : index + 1]
         for update in updates:

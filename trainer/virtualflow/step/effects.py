@@ -11,8 +11,8 @@ import tensorflow as tf
 from virtualflow.compat.keras_metrics import all_metrics, results_observed
 from virtualflow.compat.keras_models import all_layers
 from virtualflow.errors import FatalError
-from virtualflow.step.graphs import is_constant
 from virtualflow.step.node_scope import NodeScope
+from virtualflow.step.sharding.kinds import Replicated
 
 
 def unique(variables: Iterable[Any]) -> list[Any]:
@@ -23,17 +23,6 @@ def metric_variables(model: keras.Model) -> list[keras.Variable]:
     return unique(variable for metric in all_metrics(model) for variable in metric.variables)
 
 
-def averaged_tallies(model: keras.Model, node: NodeScope) -> set[int]:
-    """A `Mean` that is given one number a step counts steps, not examples, so the nodes share that one count."""
-    means = [metric for metric in all_metrics(model) if isinstance(metric, keras.metrics.Mean)]
-    return {
-        id(variable)
-        for metric in means
-        if id(metric.count) in node.tallies and is_constant(node.tallies[id(metric.count)][1])
-        for variable in (metric.total, metric.count)
-    } - node.additive
-
-
 def _items(result: Any) -> Iterable[tuple[str | None, Any]]:
     return result.items() if isinstance(result, dict) else [(None, result)]
 
@@ -41,9 +30,8 @@ def _items(result: Any) -> Iterable[tuple[str | None, Any]]:
 class Effects:
     """`watch` surrounds a node's trace, `collect` ends it, and `apply` and `logs` are traced on the sums."""
 
-    def __init__(self, model: keras.Model, virtual_nodes: int) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._model = model
-        self._virtual_nodes = virtual_nodes
         self._results: dict[int, tuple[Any, keras.Metric, str | None]] = {}
         self._targets: list[tuple[keras.Variable, bool]] = []
         self._logs: dict[str, tuple[keras.Metric, str | None] | None] = {}
@@ -61,8 +49,7 @@ class Effects:
             yield
 
     def collect(self, node: NodeScope, logs: Mapping[str, Any]) -> list[tf.Tensor]:
-        tensors = []
-        averaged = averaged_tallies(self._model, node)
+        tensors, partitioner = [], node.partitioner
         known = {id(variable) for variable in metric_variables(self._model)}
         for key, (variable, tally) in node.tallies.items():
             if key not in known:
@@ -71,11 +58,11 @@ class Effects:
                     "Make the metric an attribute of the model, or list it in the state of vf.train."
                 )
             self._targets.append((variable, key in node.divisors))
-            tensors.append(tally * tf.cast(node.share, tally.dtype) if key in averaged else tally)
+            tensors.append(partitioner.part(tally))
             tensors += [node.divisors[key]] if key in node.divisors else []
         for variable, change in node.changes.values():
             self._targets.append((variable, False))
-            tensors.append(change * tf.cast(self._weight(variable, node), change.dtype))
+            tensors.append(self._part_of_change(variable, change, node))
         updated = {
             metric.name: metric
             for metric in all_metrics(self._model)
@@ -89,25 +76,21 @@ class Effects:
                 self._logs[name] = updated[name], None  # Keras made this metric of one output during the trace.
             else:
                 self._logs[name] = None
-                tensors.append(tf.reduce_mean(tf.cast(value, tf.float32)) * tf.cast(node.share, tf.float32))
+                with partitioner.following():
+                    tensors.append(partitioner.part(tf.reduce_mean(tf.cast(value, tf.float32))))
         return tensors
 
-    def _weight(self, variable: keras.Variable, node: NodeScope) -> Any:
-        if variable.aggregation == "sum" or self._virtual_nodes == 1:
-            return 1
-        if variable.aggregation == "only_first_replica":
-            return node.first
+    def _part_of_change(self, variable: keras.Variable, change: tf.Tensor, node: NodeScope) -> tf.Tensor:
+        """A change that does not depend on the rows is the first node's, so that a counter stays exact."""
         of_keras = any(
             type(layer).__module__.startswith("keras.") and any(variable is own for own in layer.weights)
             for layer in all_layers(self._model)
             if not isinstance(layer, keras.Model)
         )
-        if "float" in variable.dtype and (variable.aggregation == "mean" or variable.trainable or of_keras):
-            return node.share
-        raise FatalError(
-            f"{variable.path} is changed in a step, and each virtual node would change it in its own way. Say how to "
-            'combine them: add_weight(..., aggregation="mean"), "sum", or "only_first_replica" for a step counter.'
-        )
+        is_averaged = variable.aggregation == "mean" or variable.trainable or of_keras
+        if node.partitioner.kind(change) is Replicated.FIXED and not is_averaged:
+            return node.partitioner.collectives.on_first_node(change)
+        return node.partitioner.part(change)
 
     def apply(self, sums: Iterator[tf.Tensor]) -> None:
         for variable, divided in self._targets:

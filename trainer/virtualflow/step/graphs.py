@@ -31,7 +31,6 @@ _RANDOM = {
     "RngSkip": "tf.random.Generator",
 }
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "ResourceApply")
-_FLAT = {"Shape", "Size", "Rank", "ZerosLike", "OnesLike", "Equal", "NotEqual", "Greater", "GreaterEqual", "Less"}
 
 
 def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
@@ -54,24 +53,48 @@ def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
 
 
 def ancestors(
-    results: Iterable[tf.Tensor], made: Container[tf.Operation] = (), ends: Container[str] = ()
+    results: Iterable[tf.Tensor | tf.Operation], made: Container[tf.Operation] = (), ends: Container[str] = ()
 ) -> list[tf.Operation]:
-    """In the graph's order. The search stops before those that are `made`, and at those of the types in `ends`."""
-    waiting = list(dict.fromkeys(result.op for result in results if result.op not in made))
-    seen = set(waiting)
-    for operation in waiting:
-        if operation.type not in ends:
-            fresh = dict.fromkeys(each.op for each in operation.inputs if each.op not in seen and each.op not in made)
-            waiting += fresh
-            seen.update(fresh)
-    return [operation for operation in waiting[0].graph.get_operations() if operation in seen] if waiting else []
+    """In the graph's order, but each after its inputs.
+
+    The search stops before those that are `made`, and at those of the types in `ends`.
+    """
+    lasts = (result.op if tf.is_tensor(result) else result for result in results)
+    waiting = list(dict.fromkeys(operation for operation in lasts if operation not in made))
+    sources: dict[tf.Operation, list[tf.Operation]] = {}
+    while waiting:
+        if (operation := waiting.pop()) not in sources:
+            inputs = () if operation.type in ends else operation.inputs
+            sources[operation] = [each.op for each in inputs if each.op not in made]
+            waiting += sources[operation]
+    waiting = [each for each in reversed(operation.graph.get_operations()) if each in sources] if sources else []
+    ordered: dict[tf.Operation, None] = {}
+    while waiting:
+        if missing := [source for source in sources[waiting[-1]] if source not in ordered]:
+            waiting += missing
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)
+
+
+def descendants(sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
+    """The operations so far that depend on these tensors."""
+    waiting, found = [operation for source in sources for operation in source.consumers()], set()
+    while waiting:
+        if (operation := waiting.pop()) not in found:
+            found.add(operation)
+            waiting += [consumer for output in operation.outputs for consumer in output.consumers()]
+    return found
+
+
+def origin(operation: tf.Operation) -> str:
+    """An operation's name, which has its layer's in it, and the script's line that made it, if known."""
+    own = [frame for frame in operation.traceback or () if is_own_file(frame.filename)]
+    return f"{operation.name}, from {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else operation.name
 
 
 def _origin(graph: tf.Graph, name: str) -> str:
-    """An operation's name, which has its layer's in it, and the script's line that made it, if known."""
-    stack = next((operation.traceback for operation in graph.get_operations() if operation.name == name), None)
-    own = [frame for frame in stack or () if is_own_file(frame.filename)]
-    return f"{name}, from {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else name
+    return next((origin(operation) for operation in graph.get_operations() if operation.name == name), name)
 
 
 def hidden_randomness(graph: tf.Graph) -> str | None:
@@ -115,44 +138,6 @@ def outline(graphs: Iterable[tf.Graph]) -> Counter[bytes]:
     return counts
 
 
-def _sources(tensor: tf.Tensor, stop_at: set[str]) -> Iterator[Any]:
-    seen, waiting = set(), [tensor.op]
-    while waiting:
-        operation = waiting.pop()
-        if operation not in seen and operation.type not in stop_at:
-            seen.add(operation)
-            waiting += [source.op for source in operation.inputs]
-            if operation.type == "Placeholder":
-                yield operation.outputs[0]
-
-
-def is_constant(tensor: tf.Tensor) -> bool:
-    return next(_sources(tensor, set()), None) is None
-
-
-def depends_on_variables(tensor: tf.Tensor) -> bool:
-    """Whether a gradient could flow from it to a weight."""
-    return any(source.dtype == tf.resource for source in _sources(tensor, _FLAT))
-
-
-def depends_on_values(tensor: tf.Tensor) -> bool:
-    """And not on shapes alone."""
-    return next(_sources(tensor, {"Shape", "Size", "Rank"}), None) is not None
-
-
-def is_mean(value: tf.Tensor) -> bool:
-    """Whether the last thing done to get it was to take a mean."""
-    while value.op.type in ("Identity", "Cast"):
-        value = value.op.inputs[0]
-    return bool(value.op.type == "Mean")
-
-
-def pairs_rows(graph: tf.Graph) -> bool:
-    """Whether its forward part makes a square matrix of unknown size, as comparing all examples with all does."""
-    products = (each for each in graph.get_operations() if each.type == "MatMul" and "gradient" not in each.name)
-    return any(product.outputs[0].shape.as_list() == [None, None] for product in products)
-
-
 def are_distinct(indexes: tf.Tensor) -> bool:
     """Whether they are known not to repeat, as the positions in a sequence do not."""
     while True:
@@ -165,16 +150,3 @@ def are_distinct(indexes: tf.Tensor) -> bool:
             break
     values = tf.get_static_value(indexes)
     return indexes.op.type == "Range" or (values is not None and len(np.unique(values)) == np.size(values))
-
-
-def as_ratio(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """Takes apart a scalar such as `sum(loss * mask) / sum(mask)`, if no gradient flows through its denominator."""
-    operation = value.op
-    while operation.type in ("Identity", "Cast", "Sum") and operation.inputs[0].shape.rank == 0:
-        operation = operation.inputs[0].op
-    if operation.type not in ("RealDiv", "DivNoNan") or value.shape.rank != 0:
-        return None
-    numerator, denominator = operation.inputs
-    if is_constant(denominator) or depends_on_variables(denominator):
-        return None
-    return tf.cast(numerator, value.dtype), tf.cast(denominator, value.dtype)

@@ -90,7 +90,7 @@ class NodeFunction:
     def _variant(self, arguments: Sequence[Any]) -> Variant:
         leaves = arguments[self._fixed :]
         xla = self._compiled_shapes == [tuple(leaf.shape[1:]) for leaf in leaves]
-        key = xla, leaves[0].shape[0]
+        key = xla, leaves[0].shape[0], *(tuple(each.shape) for each in arguments[: self._fixed] if xla)
         with self._lock:
             if key not in self._variants:
                 self._variants[key] = self._build(arguments, xla)

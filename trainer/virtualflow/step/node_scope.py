@@ -6,17 +6,25 @@ variable through the current stateless scope. This one answers with seeded draws
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
 from virtualflow.compat.keras_variables import current_scope, standing_for, stored_value
 from virtualflow.errors import FatalError
+from virtualflow.step.graphs import descendants, origin
 from virtualflow.step.seeded_scope import SeededScope
+from virtualflow.step.sharding.partitioner import Partitioner
 
 PLACE = tf.TensorSpec([5], tf.int64)
 """A node's place in a step: two words of random key, its rows, the global batch's rows, and its index."""
+
+_ADDS_TO = {
+    **dict.fromkeys(("Add", "AddV2", "BiasAdd"), (0, 1)),
+    **dict.fromkeys(("Sub", "TensorScatterAdd", "TensorScatterSub", "Identity", "Cast", "EnsureShape"), (0,)),
+}
+"""For operations that only add to an input, the places that it may have."""
 
 
 @dataclass
@@ -32,64 +40,44 @@ class Update:
 class NodeScope(SeededScope):
     """Collects all that one virtual node would write: gradients, metrics' tallies, and changes to other variables.
 
-    `totals` holds the answers to `total`, in the order of its calls. `earlier[i]` holds the weights as they were before
-    update i, for each update that this step has made so far. For `whole_functions`, see `step.whole_batch`.
+    `leaves` is the node's data, which is a part of the batch if `divided`. `earlier[i]` holds the weights as they were
+    before update i, for each update that this step has made so far.
     """
 
     def __init__(
         self,
         place: tf.Tensor,
-        totals: tf.Tensor | None,
+        leaves: Sequence[Any],
+        divided: bool,
         known: Iterable[keras.Variable],
         metric_variables: Collection[keras.Variable] = (),
         earlier: Sequence[Mapping[int, tf.Variable]] = (),
-        whole_functions: list[Any] | None = None,
     ) -> None:
         super().__init__(place[:2], known)
-        self.rows, self.batch_rows = tf.unstack(tf.cast(place[2:4], tf.float64))
-        self.share = self.rows / self.batch_rows
-        self.first = tf.equal(place[4], 0)
+        self.partitioner = Partitioner(place, self._key, leaves, divided)
+        collectives = self.partitioner.collectives
+        self.rows, self.batch_rows, self.share = collectives.rows, collectives.batch_rows, collectives.share
         self.updates: list[Update] = []
-        self.counts: list[tf.Tensor] = []
-        self.whole_functions = whole_functions
-        self.gathered: list[list[tf.Tensor]] = []
-        """This node's arguments for each of those."""
         self.tallies: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
         """What this node adds to each variable of a metric."""
         self.changes: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
         """What this node adds to any other variable."""
-        self.additive: set[int] = set()
-        """Tallies that already are this node's part of the whole."""
         self.divisors: dict[int, tf.Tensor] = {}
         """Tallies that are numerators, and their denominators."""
         self.reads_last_update = False
-        self._totals = self._untold = totals
+        self._zeros: dict[int, tf.Tensor] = {}
+        """What each variable of a metric is taken to hold at the start."""
         self._metric_variables = {id(variable) for variable in metric_variables}
         self._earlier = earlier
         self._last_updated: set[int] = set()
 
-    @property
-    def counting(self) -> bool:
-        """True in the pass that only finds the arguments of `total`, or of the functions of the whole batch."""
-        return self._totals is None
+    def __enter__(self) -> Self:
+        self._patches.enter_context(self.partitioner.following())
+        return super().__enter__()
 
     @property
     def at_top_level(self) -> bool:
         return tf.compat.v1.get_default_graph() is self._graph
-
-    def total(self, count: tf.Tensor) -> tf.Tensor:
-        """The sum of `count` over all nodes. Asking for one costs the step another exchange."""
-        self.counts.append(tf.cast(count, tf.float64))
-        return count if self._totals is None else tf.cast(self._totals[len(self.counts) - 1], count.dtype)
-
-    def told(self, likes: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Takes tensors of these shapes and types off the end of `totals`."""
-        sizes = [tf.size(like) for like in likes]
-        self._untold, *parts = tf.split(self._untold, tf.stack([-1, *sizes]), num=len(likes) + 1)
-        return [
-            tf.ensure_shape(tf.reshape(tf.cast(part, like.dtype), tf.shape(like)), like.shape)
-            for part, like in zip(parts, likes, strict=True)
-        ]
 
     def submit(self, update: Update) -> None:
         self.updates.append(update)
@@ -109,7 +97,10 @@ class NodeScope(SeededScope):
         if id(variable) in self.tallies:
             return self.tallies[id(variable)][1]
         if self._is_metric(variable):
-            return tf.zeros(variable.shape, stored_value(variable).dtype)
+            if id(variable) not in self._zeros:
+                with self._graph.as_default():
+                    self._zeros[id(variable)] = tf.zeros(variable.shape, stored_value(variable).dtype)
+            return self._zeros[id(variable)]
         self.reads_last_update |= id(variable) in self._last_updated
         stored = self._stored(variable)
         if id(variable) not in self.changes:
@@ -124,11 +115,28 @@ class NodeScope(SeededScope):
             )
         if not (value.dtype.is_floating or value.dtype.is_integer):
             raise FatalError(f"{variable.path} is changed in a step, but holds {value.dtype.name}. Store a number.")
+        if self._is_metric(variable) and not self._only_adds(value := tf.convert_to_tensor(value), self._read(variable)):
+            raise FatalError(
+                f"The metric's variable {variable.path} does not keep a sum over examples (at {origin(value.op)}), so "
+                "virtual nodes cannot combine it. Make update_state only add to its variables, and do the rest in "
+                "result(). Or compute it in a callback, from vf.predict."
+            )
         value = tf.ensure_shape(tf.stop_gradient(value), variable.shape)
         if self._is_metric(variable):
             self.tallies[id(variable)] = variable, value
         else:
             self.changes[id(variable)] = variable, tf.stop_gradient(value - self._stored(variable))
+
+    def _only_adds(self, value: tf.Tensor, before: tf.Tensor) -> bool:
+        """Whether the value is `before`, plus or minus things that depend on no metric's state."""
+        tainted = descendants(self._zeros.values()) | {zeros.op for zeros in self._zeros.values()}
+        while value is not before:
+            inputs = self.partitioner.traced_inputs(value.op)
+            places = [place for place, tensor in enumerate(inputs) if tensor.op in tainted]
+            if len(places) != 1 or places[0] not in _ADDS_TO.get(value.op.type, ()):
+                return False
+            value = inputs[places[0]]
+        return True
 
 
 def current_node() -> NodeScope | None:
