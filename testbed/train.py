@@ -85,6 +85,7 @@ history = vf.fit(
     callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=after_step, on_epoch_end=after_epoch)],
     verbose=0,
     stages=2 if "STAGES" in os.environ else None,
+    whole_batch_loss=False,  # Its nodes have few rows, and a step is to be one exchange, as it is for most models.
 )
 faults.note("compiled", model._virtualflow_traces.by_kind["train"][1].compiled)
 faults.note("homes", [weight.value.device[-1] for weight in model.weights])

@@ -41,6 +41,8 @@ def after_step(batch, logs):
 
 
 layers = [keras.layers.Dense(16, "relu"), Device(), keras.layers.Dropout(0.2), keras.layers.Dense(6)]
+if KIND == "normalized":
+    layers.insert(1, keras.layers.BatchNormalization())
 model = keras.Sequential([keras.Input((6,)), *layers])
 model.compile("adam", contrastive if KIND == "coupled" else "mse")
 data = {"x": x, "y": y, "batch_size": 12}

@@ -45,9 +45,10 @@ model = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(4)])
 model.compile("adam", "mse")
 
 # A first call, so that a worker that resumes needs the checkpoint's journal as well as its state.
-vf.fit(model, x, x, batch_size=16, virtual_nodes=4, verbose=0)
+settings = {"virtual_nodes": 4, "verbose": 0, "whole_batch_loss": False}  # 0.3.0 normalizes within any node.
+vf.fit(model, x, x, batch_size=16, **settings)
 callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_step, on_epoch_end=after_epoch)
 epochs = int(sys.argv[1]) if sys.argv[1:] else 10**6
 dataset = tf.data.Dataset.from_tensor_slices(x).shuffle(43).map(lambda row: (tf.sin(row) / 3, row)).batch(16)
-vf.fit(model, dataset, epochs=epochs, virtual_nodes=4, callbacks=[callback], verbose=0)
+vf.fit(model, dataset, epochs=epochs, callbacks=[callback], **settings)
 print(vf.digest(model))

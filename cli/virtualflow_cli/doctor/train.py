@@ -36,7 +36,7 @@ def main() -> None:
     model = keras.Model(inputs, layers.Dense(4)(hidden))
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=wait_for_all_workers)] if sys.argv[2:] else []
-    options = {"batch_size": 32, "epochs": 3, "virtual_nodes": 4, "verbose": 0}
+    options = {"batch_size": 32, "epochs": 3, "virtual_nodes": 4, "whole_batch_loss": False, "verbose": 0}
     history = vf.fit(model, tokens, tokens[:, 0] % 4, callbacks=callbacks, **options)  # type: ignore[arg-type]
     Path(sys.argv[1]).write_text(json.dumps({"digest": vf.digest(model), "losses": history.history["loss"]}))
 

@@ -110,7 +110,7 @@ def test_moving_statistics_are_the_nodes_average_by_rows():
     normalization = layers.BatchNormalization(momentum=0.0)
     model = keras.Sequential([keras.Input([5]), normalization, layers.Dense(2)])
     model.compile("sgd", "mse")
-    vf.fit(model, X[:7], VALUES[:7], shuffle=False, virtual_nodes=2, verbose=0)
+    vf.fit(model, X[:7], VALUES[:7], shuffle=False, virtual_nodes=2, whole_batch_loss=False, verbose=0)
     np.testing.assert_allclose(normalization.moving_mean, X[:7].mean(0), atol=1e-6)
     np.testing.assert_allclose(normalization.moving_variance, (4 * X[:4].var(0) + 3 * X[4:7].var(0)) / 7, atol=1e-6)
 

@@ -57,23 +57,6 @@ def test_an_attribute_that_the_step_does_not_read_may_change(warnings_given):  #
     assert (model.phase, warnings_given) == ("cold", [])
 
 
-def test_synchronized_batch_norm_is_refused_unless_there_is_one_virtual_node():
-    def build():
-        return regressor(layers.BatchNormalization(synchronized=True, name="shared"))
-
-    with pytest.raises(FatalError, match="shared has synchronized=True"):
-        vf.fit(build(), X, VALUES, **FIT)
-    assert_like_keras(build, X, VALUES, virtual_nodes=1)
-
-
-@pytest.mark.parametrize(("batch_size", "trainable", "warned"), [(4, True, True), (32, True, False), (4, False, False)])
-def test_batch_norm_over_few_rows_is_named(warnings_given, batch_size, trainable, warned):  # noqa: F811
-    model = regressor(layers.BatchNormalization(name="norm", trainable=trainable))
-    vf.fit(model, X, VALUES, **FIT | {"batch_size": batch_size})
-    expected = "SmallBatchNorm: norm normalizes over one virtual node, which has 2 of the batch's 4 rows."
-    assert [text[: len(expected)] for text in warnings_given] == [expected] * warned
-
-
 class Positions(layers.Layer):
     def build(self, shape):
         self.table = layers.Embedding(7, 1)

@@ -38,7 +38,6 @@ def make(*hidden, optimizer="sgd"):
     return model
 
 
-@pytest.mark.filterwarnings("ignore:.*normalizes over")
 @pytest.mark.parametrize(("xla", "virtual_nodes", "limit"), [(None, 3, None), (True, 1, 17)])
 def test_strides_give_the_bits_of_single_steps(strides, xla, virtual_nodes, limit):
     def trained(*callbacks):
@@ -46,6 +45,7 @@ def test_strides_give_the_bits_of_single_steps(strides, xla, virtual_nodes, limi
         hidden = layers.Conv1D(8, 3, activation="relu"), layers.BatchNormalization(), layers.Dropout(0.3)
         model = make(*hidden, optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 99)))
         settings = {"steps_per_epoch": limit, "virtual_nodes": virtual_nodes, "callbacks": callbacks, "verbose": 0}
+        settings["whole_batch_loss"] = False  # Nodes that exchange their statistics take no strides.
         histories = [vf.fit(model, X, Y, batch_size=size, epochs=2, **settings).history for size in (5, 4)]
         return vf.digest(model), histories
 

@@ -12,8 +12,8 @@ from virtualflow.compat.attachments import attached, attached_or_set
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_models import all_layers, made_under_strategy
 from virtualflow.errors import FatalError
-from virtualflow.keras.batch_norm import check_batch_norm
 from virtualflow.keras.custom_steps import overridden_step
+from virtualflow.keras.known_layers import normalizes_within_nodes
 from virtualflow.keras.objective import Objective, overrides
 from virtualflow.keras.out_of_memory import node_sample, out_of_memory
 from virtualflow.keras.stage_placement import stages_of
@@ -95,10 +95,11 @@ def compiled_step(
 ) -> CompiledStep:
     """`kind` is train or test."""
     loss_per_node = bool(attached(model, "loss_per_node"))
+    norms_per_node = loss_per_node or normalizes_within_nodes(source.batch_size, virtual_nodes)
 
     def make() -> CompiledStep:
         layout, sample = source.layout, node_sample(source, virtual_nodes)
-        objective = Objective(model, kind == "train", class_weight, loss_per_node)
+        objective = Objective(model, kind == "train", class_weight, loss_per_node, norms_per_node)
         is_custom = overrides(model, f"{kind}_step")
         function: StepFunction = partial(overridden_step, objective) if is_custom else objective
 
@@ -114,8 +115,6 @@ def compiled_step(
             step = compile(compiler_for(model), divided=False)
         if objective.training and virtual_nodes > 1 and any(w.overwrite_with_gradient for w in model.trainable_weights):
             raise FatalError("float8 keeps its scales in gradients, which virtual nodes would add up. Use int8.")
-        if objective.training:
-            check_batch_norm(model, source.batch_size, virtual_nodes)
         step.check_settings = TracedSettings(model, partial(compile, PLAIN, step.divided)).check
         return step
 
@@ -125,6 +124,7 @@ def compiled_step(
         dict(class_weight or {}),
         getattr(model, "optimizer", None),
         loss_per_node,
+        norms_per_node,
     )
     try:
         return cached_trace(model, kind, settings, make)

@@ -18,7 +18,7 @@ from virtualflow.keras.base_task import KerasTask, agreed, positive, reportable,
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import cached_trace, compiled_step, compiler_for, warn_of_undivided
 from virtualflow.keras.finished_task import FinishedTask, build_if_done_with
-from virtualflow.keras.known_layers import known_layers
+from virtualflow.keras.known_layers import known_layers, normalizes_within_nodes
 from virtualflow.keras.out_of_memory import node_sample
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.step_loop import Step, StepLoop
@@ -48,10 +48,11 @@ class Forward:
 
     def __init__(self, model: keras.Model, source: Source, virtual_nodes: int) -> None:
         layout, sample = source.layout, node_sample(source, virtual_nodes)
+        norms_per_node = normalizes_within_nodes(source.batch_size, virtual_nodes)
 
         def virtual_node(place: tf.Tensor, *leaves: Any) -> Any:
             node = NodeScope(place, leaves, self.divided, model.variables)
-            with stages_of(model).tracing(), node, known_layers(node):
+            with stages_of(model).tracing(), node, known_layers(node, norms_per_node):
                 outputs = model.predict_step(layout.nest(leaves))
             for variable, _ in node.changes.values():
                 raise FatalError(f"{variable.path} is changed by a prediction. Change it only if training is true.")

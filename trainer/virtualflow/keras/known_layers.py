@@ -14,19 +14,31 @@ from virtualflow.step.node_scope import NodeScope, current_node
 from virtualflow.step.sharding.kinds import Opaque, Replicated, Sharded
 from virtualflow.step.sharding.partitioner import Partitioner
 
+FEW_ROWS = 16
+"""Batch normalization over fewer rows can ruin a model."""
+
 _ACROSS_ROWS = layers.MixUp, layers.CutMix
 _CONTAINERS = layers.Pipeline, keras.utils.FeatureSpace
 
 
-def known_layers(node: NodeScope) -> AbstractContextManager[None]:
-    """Surrounds a trace of the model."""
+def normalizes_within_nodes(batch_size: int, virtual_nodes: int) -> bool:
+    """It follows from the settings alone, and never from a worker's memory, since it changes the result."""
+    return virtual_nodes == 1 or batch_size // virtual_nodes >= FEW_ROWS
+
+
+def known_layers(node: NodeScope, norms_per_node: bool) -> AbstractContextManager[None]:
+    """Surrounds a trace of the model. Batch normalization that is not within a node is followed like any code."""
 
     def call_layer(layer: Any, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         partitioner = node.partitioner
         if not (partitioner.divided and current_node() is node and node.at_top_level):
             return call(*arguments, **options)
         inputs = [value for value in keras.tree.flatten((arguments, options)) if tf.is_tensor(value)]
-        stays_in_node = isinstance(layer, layers.BatchNormalization) or _keeps_rows_apart(layer, inputs)
+        is_norm = isinstance(layer, layers.BatchNormalization)
+        if is_norm and layer.synchronized:
+            with partitioner.per_node(False):
+                return call(*arguments, **options)
+        stays_in_node = norms_per_node if is_norm else _keeps_rows_apart(layer, inputs)
         if not (stays_in_node and (kind := _rows_of(partitioner, inputs))):
             return call(*arguments, **options)
         with partitioner.per_node():

@@ -116,6 +116,8 @@ class Objective:
     class_weight: Mapping[int, float] | None = None
     loss_per_node: bool = False
     """Whether the model and its loss take each virtual node for a batch of its own, wherever they cross rows."""
+    norms_per_node: bool = False
+    """Whether batch normalization does, unless it is synchronized."""
 
     def __call__(self, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
         model, partitioner = self.model, node.partitioner
@@ -167,7 +169,7 @@ class Objective:
 
     @contextmanager
     def running_model(self, node: NodeScope) -> Iterator[None]:
-        with node.partitioner.per_node(self.loss_per_node), known_layers(node):
+        with node.partitioner.per_node(self.loss_per_node), known_layers(node, self.norms_per_node):
             yield
 
     def passing_losses_through(
