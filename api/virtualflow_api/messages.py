@@ -39,6 +39,7 @@ MAX_VIRTUAL_NODES = 4096
 # The notices that the operator acts on.
 CATCHING_UP = "CatchingUp"
 CHECKPOINT_FAILED = "CheckpointFailed"
+CHECKPOINT_MISMATCH = "CheckpointMismatch"
 GPU_UNUSED = "GpuUnused"
 IDLE_DEVICES = "IdleDevices"
 NCCL_UNUSED = "NcclUnused"

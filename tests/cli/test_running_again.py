@@ -86,6 +86,23 @@ def test_never_resumes_a_job_that_has_not_ended(numpy_job, number):
     assert ("stopped. Run the same command to resume." in said(job)) == (number == signal.SIGINT)
 
 
+@pytest.mark.parametrize("first", ["IfSame", "Never"])
+def test_never_starts_a_stopped_job_afresh_with_a_changed_script(numpy_job, first):
+    job = numpy_job(checkpoint=NEVER | {"resume": first}).start()
+    train(job, 3)
+    job.controller.send_signal(signal.SIGINT)
+    assert job.controller.wait(60) == 130
+    checkpoints = contents(job.folder.checkpoints)
+
+    job.spec["checkpoint"] = NEVER
+    job.command.append("--changed")
+    job.tell("until", STEPS + 1)
+    assert job.start().finish().digest == DIGEST
+    [aside] = map(JobFolder, job.folder.earlier.iterdir())
+    assert checkpoints and contents(aside.checkpoints) == checkpoints
+    assert "from step 0" in job.log(0) and "to Never" not in said(job)
+
+
 @pytest.mark.slow
 def test_export_gives_the_weights_of_the_job_that_started_afresh(local_job, tmp_path):
     job = local_job(arguments=["--epochs", 2], checkpoint=NEVER)

@@ -10,6 +10,7 @@ import time
 from datetime import datetime
 
 from virtualflow_api.job import Job
+from virtualflow_api.messages import CHECKPOINT_MISMATCH
 from virtualflow_api.open_files import raise_open_file_limit
 from virtualflow_api.status import Phase
 from virtualflow_operator.control.credentials import job_credentials
@@ -19,7 +20,7 @@ from virtualflow_operator.local.backend import EngineName, LocalBackend
 from virtualflow_operator.local.echo import ChiefEcho
 from virtualflow_operator.local.folder import JobFolder, LocalError, is_disk_full
 from virtualflow_operator.local.plain_text import with_margin
-from virtualflow_operator.local.submission import localize, submit
+from virtualflow_operator.local.submission import localize, never_resumes, submit
 from virtualflow_operator.reconcile.decision import Event
 
 LOOK_SECONDS = 0.05
@@ -29,6 +30,15 @@ STOP_SECONDS = 20
 def run(job: Job, folder: JobFolder, engine: EngineName = "zeromq", echo: bool = True) -> Job:
     """Returns the job once it has ended or been interrupted. No worker is left running."""
     localize(job, folder)
+    ended = _run_once(job.model_copy(deep=True), folder, engine, echo)
+    # Only a worker can tell that an interrupted job had another script or other data. That job has now ended.
+    failure = ended.status.condition("Failed")
+    if never_resumes(job) and failure and failure.reason == CHECKPOINT_MISMATCH:
+        return _run_once(job, folder, engine, echo)
+    return ended
+
+
+def _run_once(job: Job, folder: JobFolder, engine: EngineName, echo: bool) -> Job:
     with contextlib.ExitStack() as running:
         try:
             running.enter_context(folder.running())

@@ -50,13 +50,13 @@ def submit(job: Job, folder: JobFolder) -> Event | None:
     event = None
     with folder.editing():
         old = folder.read() if folder.job_path.exists() else None
-        never = job.spec.checkpoint is not None and job.spec.checkpoint.resume == "Never"
-        if old and not (never and old.status.finished):
+        never = never_resumes(job)
+        if old and not (never and _is_given_up(old, job)):
             _carry_on(job, old, folder)
             folder.reserve_space(job)
             if never:
-                message = "The job here has not ended, so it resumes despite resume: Never. To start afresh now, "
-                event = Event("Resuming", message + "use another --dir.")
+                message = "The job here was interrupted, so it resumes despite resume: Never, unless its script or "
+                event = Event("Resuming", message + "data have changed. To start afresh anyway, use another --dir.")
         else:
             folder.reserve_space(job)  # First, so that a full disk is met before anything is moved.
             if never and (old or folder.has_checkpoint()):
@@ -65,6 +65,16 @@ def submit(job: Job, folder: JobFolder) -> Event | None:
             _identify(job, old)
         folder.write(job)
     return event
+
+
+def never_resumes(job: Job) -> bool:
+    return job.spec.checkpoint is not None and job.spec.checkpoint.resume == "Never"
+
+
+def _is_given_up(old: Job, job: Job) -> bool:
+    """Under `resume: Never`, only the command that started an interrupted job goes on with it."""
+    batches = [(each.spec.virtual_nodes, each.spec.global_batch_size) for each in (old, job)]
+    return old.status.finished or not never_resumes(old) or batches[0] != batches[1]
 
 
 def _identify(job: Job, old: Job | None) -> None:

@@ -16,6 +16,7 @@ from virtualflow.protocol.journal import CallRecord, Journal, JournalPage
 from virtualflow.worker.call import Call
 from virtualflow.worker.patience import StoragePatience
 from virtualflow.worker.reporter import Reporter
+from virtualflow_api.messages import CHECKPOINT_MISMATCH
 
 log = logging.getLogger(__name__)
 
@@ -161,15 +162,21 @@ class Resumption:
 
     def _compare(self, call: Call, fingerprint: Mapping[str, str]) -> bool:
         """Returns whether they differ, if that is allowed."""
-        assert self._store and self._origin
+        assert self._store
         different = differences(call.fingerprint, fingerprint)
         if different and self._store.storage.resume != "Always":
-            raise FatalError(
-                f"This run differs from the checkpoint in {self._origin.url}/checkpoints in: {different}. Use another "
-                "job name or checkpoint.name (locally, another --dir), or set checkpoint.resume (--resume) to Always "
-                "to carry on from it, or to Never to start afresh.",
-                reason="CheckpointMismatch",
-            )
+            raise self._mismatch(different)
         if different:
             self._journal.start_generation(self._checkpoint.get("generation", 0) + 1)
         return bool(different)
+
+    def _mismatch(self, different: str) -> FatalError:
+        assert self._store and self._origin
+        found = f"This run differs from the checkpoint in {self._origin.url}/checkpoints in: {different}."
+        cure = (
+            "It is this job's own, so only a new job can start afresh."
+            if self._store.storage.resume == "Never"
+            else "Use another job name or checkpoint.name (locally, another --dir), or set checkpoint.resume "
+            "(--resume) to Always to carry on from it, or to Never to start a new job afresh."
+        )
+        return FatalError(f"{found} {cure}", CHECKPOINT_MISMATCH)
