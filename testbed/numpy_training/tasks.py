@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -126,6 +126,9 @@ class Fit(_Steps):
         rows, x = _inputs(step, node, self._virtual_nodes)
         gradient = self._device((x @ self._model.weights - Y[rows]) @ x / np.float32(BATCH))
         return [np.concatenate([gradient, np.bincount(rows, minlength=EXAMPLES)], dtype=np.float32)]
+
+    def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
+        return []  # Its rate is no part of its state.
 
     def state_checksum(self) -> str:
         return self._model.digest

@@ -79,7 +79,7 @@ def test_a_step_that_the_job_has_not_taken_is_refused(home, step, phrase):
 @pytest.mark.parametrize(
     ("change", "phrases"),
     [
-        ("data", ["part at step 7.", "data: the batches differ"]),
+        ("data", ["part at step 7.", "data: the batches differ", "settings: train data's inputs"]),
         ("variable", ["part at step 41.", "1 of 5 watched variables differ before the step: net/hidden/bias."]),
         pytest.param(
             "settings", ["part at step 1.", "settings: optimizer", "sgd/learning_rate"], marks=pytest.mark.slow
@@ -90,7 +90,7 @@ def test_diff_finds_the_first_step_and_the_cause(home, tmp_path, change, phrases
     shutil.copy(home / "train.py", tmp_path)
     done = virtualflow("diff", home / "job", run(tmp_path, "other", CHANGE=change))
     assert done.returncode == 1 and all(phrase in done.stdout for phrase in phrases), done.stdout
-    assert len(done.stdout.splitlines()) == 4 + (change == "settings")
+    assert len(done.stdout.splitlines()) == 4 + (change != "variable")
 
 
 @pytest.mark.slow

@@ -54,7 +54,11 @@ def test_a_later_job_trains_the_last_model_on_scores_it_again_and_needs_no_file_
     assert plain.stdout.strip() in later.log(0) and "no further step" not in later.log(0)
 
     shutil.rmtree(archive.parent)
-    later.command[-1] = "0.5"
+    later.command[-2] = "03"
     assert later.start(1).finish().step == 10
-    assert plain.stdout.strip() in later.log(1)
-    assert "vf call 7 took no further step" in later.log(1) and "use a LearningRateScheduler" in later.log(1)
+    assert plain.stdout.strip() in later.log(1) and "takes no further step" in later.log(1)
+
+    later.command[-1] = "0.5"
+    refusal = later.start(1).finish(code=1).condition("Failed")
+    assert refusal.reason == "CheckpointMismatch" and "vf call 7" in refusal.message
+    assert "learning rate. That could have no effect" in refusal.message

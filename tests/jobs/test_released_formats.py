@@ -47,7 +47,7 @@ def test_a_checkpoint_of_each_format_exports_the_weights_that_its_script_had(tmp
 
 
 def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, tmp_path):
-    stored = Path(__file__).with_name(f"format-{format.FORMAT}")
+    stored = Path(__file__).with_name("format-4")
     job = local_job(script=stored / "train.py", virtual_nodes=2)
     shutil.copytree(stored, job.folder.path / "checkpoints", ignore=shutil.ignore_patterns("*.py"))
     job.start(1).finish()

@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 
 import keras
+import tensorflow as tf
 
 from virtualflow import codec, numerics
 from virtualflow.checkpoint.output import unstored_output
 from virtualflow.codec import Tree
+from virtualflow.compat.keras_models import report_weight_reads
 from virtualflow.compat.tf_data import rename_cache_files
 from virtualflow.compat.tf_shuffles import expose_shuffle_seeds
 from virtualflow.engines.connector import Engines
@@ -51,6 +53,10 @@ class Runtime:
         """True during a `vf` call. A call made then, from a callback, runs on this worker alone."""
         self.output: Path | None = None
         self.scratch: Path | None = None
+        self._weight_reads: set[bool] = set()
+        """For each way in which weights have been read since the last call ended: whether it was eager."""
+        self._traces_weights = False
+        """Whether the script has traced a function that reads weights. That can run at any time, and unseen."""
 
     def run(self, task: Task, virtual_nodes: int) -> Tree:
         """Runs a task to its end and returns its result, or the recorded one if the job is past this call."""
@@ -63,8 +69,19 @@ class Runtime:
             result = self.worker.run(task) if self.worker else SoloGroup(virtual_nodes, self.lanes).run(task)
         finally:
             self.busy = False
+            self._weight_reads.clear()
         self.calls += 1
         return result
+
+    def note_weight_read(self) -> None:
+        self._weight_reads.add(tf.executing_eagerly())
+
+    def checks_data(self) -> bool:
+        """Whether the next call's fingerprint is to cover its data's values. Ask before its step is traced."""
+        if self.busy or not self.worker:
+            return False
+        self._traces_weights |= False in self._weight_reads
+        return self.worker.checks_data(self._traces_weights or bool(self._weight_reads))
 
     def may_write(self, path: str) -> bool:
         """A replay must not put earlier versions in the place of the job's files."""
@@ -114,6 +131,7 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     keras.utils.set_random_seed(seed)
     expose_shuffle_seeds()
     _runtime = Runtime(seed, exact, xla, worker)
+    report_weight_reads(_runtime.note_weight_read)
     if unused:
         _runtime.warn(GPU_UNUSED, unused)
     lanes = _runtime.lanes

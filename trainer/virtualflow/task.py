@@ -188,11 +188,17 @@ class StepFacts(NamedTuple):
 
 
 class Training(Task, Protocol):
-    """What a task with a `subject` has besides, for audits and replays."""
+    """What a task with a `subject` has besides, for changed scripts, audits and replays."""
 
     @property
     def trains_next(self) -> bool:
         """Whether the next tick is a training step."""
+
+    def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
+        """Follows a load of state that another version of the script saved, and that has overwritten its settings.
+
+        Puts those that the script has changed back into effect, and returns their names.
+        """
 
     @property
     def watched(self) -> Sequence[str]:

@@ -115,3 +115,16 @@ def test_an_operation_drops_a_mask_and_copying_brings_it_back():
     assert keras_models.mask_of(copy) is None
     keras_models.copy_mask(embedded, copy)
     assert keras_models.mask_of(copy).numpy().tolist() == [[True, False]]
+
+
+def test_reads_of_weights_are_reported_but_not_building_or_preprocessing():
+    reads = []
+    keras_models.report_weight_reads(lambda: reads.append(tf.executing_eagerly()))
+    model = keras.Sequential([keras.Input([3]), keras.Sequential([keras.layers.Dense(2)])])
+    keras.layers.Normalization(mean=0, variance=1)(x := np.ones((1, 3), "float32"))
+    assert reads == []
+
+    model(x)
+    model.get_weights()
+    tf.function(lambda: model(x))()
+    assert reads == [True, True, False]

@@ -3,7 +3,7 @@
 The manifest holds the format version, the tree (see `virtualflow.codec`) and the number of buffers. The zip's own CRCs
 reveal damage. In place of that number, format 1 has each buffer's SHA-256, which took longer than writing the file.
 Format 3 is laid out like 2, but its journal may refer to files in the job's archive. Format 4 may also name
-arrays in `frozen/`, and is written only if it does.
+arrays in `frozen/`. Format 5 is laid out like 4, but a call's state holds more, which earlier releases would pass over.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from virtualflow import codec
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "manifest.json"
 
 
@@ -29,8 +29,7 @@ def write(file: io.BufferedIOBase, tree: Tree) -> None:
         for index, buffer in enumerate(buffers):
             with archive.open(f"buffers/{index}", "w", force_zip64=True) as entry:
                 entry.write(buffer)
-        version = FORMAT if codec.frozen_in(tree) else 3
-        archive.writestr(MANIFEST, json.dumps({"format": version, "tree": outline, "buffers": len(buffers)}))
+        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "tree": outline, "buffers": len(buffers)}))
 
 
 def read_outline(file: io.BufferedIOBase) -> Tree:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import masking
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
 
 from virtualflow.compat.patching import method_wrapped, replaced
 
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+_MAYBE_BUILD, _GET_WEIGHTS = keras.Layer._maybe_build, keras.Layer.get_weights
 
 
 def all_layers(model: keras.Layer, include_self: bool = True) -> list[keras.Layer]:
@@ -33,6 +35,27 @@ def made_under_strategy(model: keras.Model) -> bool:
 def forward(model: keras.Model, x: Any, training: bool) -> Any:
     """Calls a model as Keras's steps do, which pass `training` only to a `call` that takes it."""
     return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def report_weight_reads(report: Callable[[], None]) -> None:
+    """From now on calls `report` for each `get_weights`, and whenever a layer that can be trained runs on values.
+
+    Assumes that each call of a layer passes through `_maybe_build`, and that shapes are inferred in a stateless scope.
+    """
+
+    def maybe_build(layer: keras.Layer, call_spec: Any) -> None:
+        _MAYBE_BUILD(layer, call_spec)
+        if layer._trainable_variables and get_stateless_scope() is None:
+            inputs = keras.tree.flatten(call_spec.first_arg)
+            if not any(isinstance(each, keras.KerasTensor) for each in inputs):
+                report()
+
+    @wraps(_GET_WEIGHTS)
+    def get_weights(layer: keras.Layer) -> Any:
+        report()
+        return _GET_WEIGHTS(layer)
+
+    keras.Layer._maybe_build, keras.Layer.get_weights = maybe_build, get_weights
 
 
 def evaluation_result(model: keras.Model, logs: Mapping[str, Any]) -> Any:

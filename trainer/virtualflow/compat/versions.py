@@ -28,7 +28,7 @@ PRIVATE_NAMES = {
     "data.Dataset._inputs data.Dataset._functions data.Dataset._flat_structure "
     "raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
     "keras": "Model._flatten_layers Model._get_own_metrics Model._compute_loss Model._flatten_metrics_in_order "
-    "Variable._initialize Optimizer._all_reduce_sum_gradients Optimizer._distributed_tf_update_step",
+    "Layer._maybe_build Variable._initialize Optimizer._all_reduce_sum_gradients Optimizer._distributed_tf_update_step",
     "keras.src.backend.common.global_state": "set_global_attribute",
     "keras.src.backend.common.masking": "get_keras_mask set_keras_mask",
     "keras.src.backend.common.stateless_scope": "get_stateless_scope",
@@ -41,8 +41,8 @@ PRIVATE_NAMES = {
 """By module: the names that can be looked up before TensorFlow has started."""
 
 PRIVATE_INSTANCE_ATTRIBUTES = {
-    "keras.Model": "_call_has_training_arg _compile_loss _distribute_strategy _loss_tracker",
-    "keras.Layer": "_inbound_nodes _metrics",
+    "keras.Model": "_call_has_training_arg _compile_loss _compile_metrics _distribute_strategy _loss_tracker",
+    "keras.Layer": "_inbound_nodes _metrics _trainable _trainable_variables",
     "keras.Metric": "_fn _metrics",
     "keras.Optimizer": "_learning_rate _trainable_variables",
     "keras.Variable": "_value",

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.data.checksums import checksum_of_array
 from virtualflow.data.indexed import Indexes
 from virtualflow.step.batch import Layout, Leaves, gather, leaves_of, rows_of, spec_of, standard
 from virtualflow.step.streams import Stream
@@ -38,3 +39,6 @@ class Arrays:
 
     def take(self, indexes: Indexes, stream: Stream) -> Leaves:
         return [standard(gather(leaf, indexes + self._rows.start)) for leaf in self._leaves]
+
+    def checksums(self) -> list[str]:
+        return [checksum_of_array(leaf, self._rows) for leaf in self._leaves]

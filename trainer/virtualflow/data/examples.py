@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from virtualflow.compat.keras_variables import global_seeds
 from virtualflow.data.arrays import Arrays, are_arrays
-from virtualflow.data.indexed import Indexes, Table
+from virtualflow.data.checksums import checksum_of_leaves, size_of
+from virtualflow.data.indexed import Indexes, Table, evenly_spaced
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Layout, Leaves, leaves_of, spec_of, standard
 from virtualflow.step.graphs import refuse_hidden_state
@@ -18,6 +19,8 @@ from virtualflow.step.seeded_scope import SeededScope
 from virtualflow.step.streams import Stream
 
 _IN_FLIGHT = 16
+_CHECKED_ITEMS = 256
+_CHECKED_BYTES = 1 << 24
 
 
 def is_sequence(data: Any) -> bool:
@@ -64,6 +67,14 @@ class Items:
         types = [spec.dtype.as_numpy_dtype for spec in self.layout.specs]
         return [stack.astype(kind, casting="same_kind") for stack, kind in zip(stacks, types, strict=True)]
 
+    def checksums(self) -> list[str]:
+        """An item may take long to read, so they cover a sample."""
+        first, again = (self.take(np.zeros(1, np.int64), Stream(())) for _ in range(2))
+        if checksum_of_leaves(first) != checksum_of_leaves(again):
+            return []
+        count = min(_CHECKED_ITEMS, 1 + _CHECKED_BYTES // max(1, size_of(first)))
+        return [checksum_of_leaves([leaf]) for leaf in self.take(evenly_spaced(len(self), count), Stream(()))]
+
 
 class Transformed:
     in_memory = False
@@ -108,6 +119,9 @@ class Transformed:
         with tf.device("/device:CPU:0"):
             results = self._many(tf.constant(stream.at("transform").key(), tf.int64), *map(tf.constant, leaves))
         return [np.asarray(result) for result in results]
+
+    def checksums(self) -> list[str]:
+        return self.untransformed.checksums()
 
 
 class Examples:

@@ -28,6 +28,9 @@ class Table(Protocol):
     def take(self, indexes: Indexes, stream: Stream) -> Leaves:
         """Reads some examples as a batch. Any augmentation draws from `stream`."""
 
+    def checksums(self) -> list[str]:
+        """Returns one for each leaf's values before any transform, or none if they differ at each reading."""
+
 
 def evenly_spaced(size: int, count: int) -> Indexes:
     """Indexes from all over the data, which may be sorted by class or by length."""
@@ -47,6 +50,7 @@ class Indexed:
         self.batch_size = batch_size
         self.batches: int | None = math.ceil(len(table) / batch_size)
         self.size = f"{len(table)} examples"
+        self.checksums: dict[str, str] = {}
         self._table = table
         self._shuffle = shuffle
         self._stream = stream

@@ -33,7 +33,7 @@ class Preprocessed:
 
     def __init__(self, source: Source, preprocess: Callable[..., Any], stream: Stream) -> None:
         self.batches, self.endless, self.batch_size = source.batches, source.endless, source.batch_size
-        self.size, self.past = source.size, source.past
+        self.size, self.checksums, self.past = source.size, source.checksums, source.past
         self.ends_after = source.ends_after
         self._source = source
         self._stream = stream

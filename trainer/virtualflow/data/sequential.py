@@ -8,7 +8,9 @@ import itertools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from virtualflow import codec, numerics
 from virtualflow.codec import Tree
+from virtualflow.data.checksums import checksum_of_leaves
 from virtualflow.data.readers import CannotSave, Reader
 from virtualflow.errors import FatalError
 from virtualflow.step.batch import Batch, Leaves, Moment, Past
@@ -31,6 +33,7 @@ class Sequential:
         self._started: dict[tuple[int, int, range], Future[Callable[[], Batch] | None]] = {}
         self.batches, self.endless = reader.batches, reader.endless
         self.size = f"{self.batches or 'uncounted'} batches"
+        self.checksums: dict[str, str] = {}
         self.needs_first_turn, self.shared = reader.needs_first_turn, reader.shared
 
         # An iterator opened only for a look would be part of the data's past, so this one serves the first turn.
@@ -42,6 +45,15 @@ class Sequential:
 
     def sample(self, rows: int) -> Leaves:
         return self._reader.sample(self._first, min(rows, self.batch_size))
+
+    def checksum_first_batch(self) -> dict[str, str]:
+        """Call it before the first `read`.
+
+        The batch also depends on earlier passes over the data, and on how its transforms round. Both go into its name,
+        so that it is compared only where it has to be equal.
+        """
+        conditions = codec.checksum([self._turn_start and self._turn_start["lasting"], numerics.key()])[:6]
+        return {f"first batch, variant {conditions}": checksum_of_leaves(self.sample(self.batch_size))}
 
     def read(self, turn: int, index: int, nodes: range) -> Batch:
         if turn == self._turn + 1:

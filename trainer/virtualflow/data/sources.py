@@ -6,9 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from virtualflow import codec, runtime
+from virtualflow.compat import tf_data
 from virtualflow.data.arrays import Arrays, are_arrays
+from virtualflow.data.checksums import checksum_of_array
 from virtualflow.data.cursor import pass_skipped
 from virtualflow.data.examples import is_sequence, table_of
 from virtualflow.data.indexed import Indexed, Table
@@ -39,6 +43,27 @@ def _reader(data: Any, shuffle: bool, stream: Stream, virtual_nodes: int) -> Rea
     if isinstance(data, keras.utils.PyDataset):
         return PyDatasetReader(data, shuffle, stream, virtual_nodes)
     return IterableReader(data, stream, virtual_nodes)
+
+
+def _checksums_of_tensors(data: Any) -> dict[str, str]:
+    """Covers the numbers that a `tf.data` pipeline starts from. Its strings may be paths, in any order."""
+    stages = tf_data.stages_in(data) if isinstance(data, tf.data.Dataset) else []
+    tensors = [tensor for stage in stages for tensor in tf_data.given_tensors(stage)]
+    arrays = [np.asarray(tensor) for tensor in tensors if tensor.dtype.is_numeric or tensor.dtype.is_bool]
+    checksums = [checksum_of_array(array, range(len(array))) for array in arrays if len(array)]
+    return {"tensors": _joined(checksums)} if checksums else {}
+
+
+def _checksums_of_table(table: Table, is_of_arrays: bool) -> dict[str, str]:
+    checksums = table.checksums()
+    if not is_of_arrays:
+        return {"examples": _joined(checksums)} if checksums else {}
+    parts = keras.utils.unpack_x_y_sample_weight(table.layout.nest(checksums))
+    return dict(zip(("inputs", "targets", "sample weights"), map(_joined, parts), strict=True))
+
+
+def _joined(checksums: Any) -> str:
+    return codec.checksum(keras.tree.flatten(checksums))[:16]
 
 
 @dataclass(frozen=True)
@@ -88,10 +113,15 @@ class Data:
             source = Sequential(_reader(x, bool(shuffle), stream, virtual_nodes))
             if source.endless and not steps:
                 raise FatalError("The dataset never ends. Pass steps_per_epoch, validation_steps or steps.")
+            if runtime.current().checks_data():
+                source.checksums = source.checksum_first_batch() | _checksums_of_tensors(x)
             return source
         table: Table = table_of(x) if single else self._arrays()
         batch_size = batch_size or (math.ceil(len(table) / steps) if steps else 32)
-        return Indexed(table, batch_size, shuffle, stream, virtual_nodes)
+        indexed = Indexed(table, batch_size, shuffle, stream, virtual_nodes)
+        if runtime.current().checks_data():
+            indexed.checksums = _checksums_of_table(table, is_of_arrays=not single)
+        return indexed
 
     def _arrays(self) -> Arrays:
         weights = self.sample_weight

@@ -110,7 +110,7 @@ class KerasTask:
     """A `Task` on a Keras model. Subclasses add `advance`, `done`, `progress`, `finish` and `missed_hooks`."""
 
     subject: object | None = None
-    script_parts = "callbacks", "tracked", "script_randomness"
+    script_parts: tuple[str, ...] = "callbacks", "tracked", "script_randomness"
 
     def __init__(
         self,
@@ -150,6 +150,8 @@ class KerasTask:
             "seed": str(stream.path[0]),
             "exact": str(runtime.current().exact),
         }
+        for role, source in cursor.sources.items():
+            self.fingerprint |= {f"{role} data's {part}": value for part, value in source.checksums.items()}
 
     def add(self, loop: StepLoop) -> StepLoop:
         self.loops.append(loop)

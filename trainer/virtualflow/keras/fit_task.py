@@ -22,6 +22,7 @@ from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import compiled_step
 from virtualflow.keras.dissector import Dissector, EachNodeTried, NodesFailed
 from virtualflow.keras.fingerprint import describe_loss, describe_optimizers
+from virtualflow.keras.learning_rates import LearningRates
 from virtualflow.keras.state import Variables, digest, optimizers_of, trained_state
 from virtualflow.keras.step_facts import FactFinder
 from virtualflow.keras.step_loop import StepLoop
@@ -29,7 +30,7 @@ from virtualflow.step.batch import Batch, checksum
 from virtualflow.step.effects import metric_variables, unique
 from virtualflow.step.streams import Stream
 from virtualflow.task import Group, StepFacts, Summands
-from virtualflow_api.messages import Progress
+from virtualflow_api.messages import CHECKPOINT_MISMATCH, Progress
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Schedule:
 
 class FitTask(KerasTask):
     """One `vf.fit`. An epoch has the periods new, train, validate and vote. In the last, all agree whether to go on."""
+
+    script_parts = *KerasTask.script_parts, "learning_rates"
 
     def __init__(
         self,
@@ -94,6 +97,7 @@ class FitTask(KerasTask):
         others = unique(v for step in steps.values() for v in step.variables if id(v) not in taken)
         self.parts["optimizer"] = Variables("optimizer", slots)
         self.parts["other_variables"] = Variables("variables outside the model", others)
+        self.parts["learning_rates"] = self._rates = LearningRates(self._optimizers)
         if runtime.current().worker and not runtime.current().busy:
             self.weights.note_frozen()
             self._train.facts = FactFinder(self._step, virtual_nodes)
@@ -109,6 +113,16 @@ class FitTask(KerasTask):
         self._logs = dict(saved["logs"])
         if self.done and self._epoch in self._schedule.epochs and not self._train.stop_flag:
             self._period = "new"  # The script now asks for more epochs than the one that saved this.
+
+    def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
+        if not self.done and self._epoch >= self._schedule.epochs.stop:
+            raise FatalError(
+                f"The checkpoint is in epoch {self._epoch + 1}, and the script asks for only "
+                f"{self._schedule.epochs.stop}. Ask for more epochs, or use resume: Never to start afresh.",
+                CHECKPOINT_MISMATCH,
+            )
+        has_changed = self._rates.apply_changes(self.fingerprint["optimizer"], saved_fingerprint.get("optimizer", ""))
+        return ["learning rate"] * has_changed
 
     @property
     def done(self) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from virtualflow.own_code import own_file
 
 MAX_SHOWN = 60
+_OF_ROUNDING = "XLA for", "layers in each stage", "exact"
 
 
 def of_script() -> dict[str, str]:
@@ -43,6 +44,11 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str], sides: tuple
         return f"{name} ({ours[name]} {sides[0]}, {theirs[name]} {sides[1]})" if short else name
 
     return ", ".join(shown(name) for name in ours if ours[name] != theirs.get(name, ours[name]))
+
+
+def without_rounding(fingerprint: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out the entries that say how a call is computed, and so change only its last bits."""
+    return {name: value for name, value in fingerprint.items() if not name.startswith(_OF_ROUNDING)}
 
 
 def differing_numerics(descriptions: Sequence[Mapping[str, str]]) -> list[str]:

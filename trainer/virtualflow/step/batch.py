@@ -82,6 +82,8 @@ class Source(Protocol):
     batch_size: int
     size: str
     """For the fingerprint."""
+    checksums: dict[str, str]
+    """For the fingerprint too: of its values, by the name of the part. Empty if the job does not compare them."""
     past: Past | None
     """None if a batch depends only on its turn and index."""
 

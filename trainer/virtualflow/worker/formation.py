@@ -145,7 +145,7 @@ class Formation:
     def _originate(self, call: Call) -> None:
         self.resumption.refresh()
         if (saved := self.resumption.resume(call)) and saved.state.tick >= call.tick:
-            call.load(saved.state)
+            self.resumption.load(call, saved)
         elif saved:  # As a standby or a follower.
             log.info(f"going on from this worker's own state at step {call.progress.step}, which is newer")
         if self.journal.has_finished(call.index):

@@ -44,7 +44,7 @@ class Replayer:
 
     def __init__(self, request: ReplayRequest) -> None:
         self.request = request
-        storage = Storage(folder=request.storage, resume="Always")
+        storage = Storage(folder=request.storage)
         self.config = WorkerConfig(
             id=0,
             virtual_nodes=request.virtual_nodes,
@@ -56,7 +56,7 @@ class Replayer:
         self._clock, self._journal, self._store = Clock(), Journal(), Store(storage, 0)
         self.reporter = Reporter(0, self._clock)
         patiently = StoragePatience(request.storage, self._clock, self.reporter)
-        self._resumption = Resumption(self._store, self._journal, self.reporter, patiently)
+        self._resumption = Resumption(self._store, self._journal, self.reporter, patiently, compares=False)
         self._subjects = Subjects(self._journal)
         self._script = fingerprint.of_script()
         self._record, self._block = StepFiles(self._store.folder), (-1, Block({}, []))
@@ -82,6 +82,10 @@ class Replayer:
         return False
 
     def is_done_with(self, model: object) -> bool:
+        return False
+
+    def checks_data(self, reads_weights: bool) -> bool:
+        """A replay compares each step's batch with the job's record instead."""
         return False
 
     def open_output(self) -> Path:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
@@ -11,8 +11,9 @@ from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow.protocol.board_messages import CallState
-from virtualflow.protocol.fingerprint import differences
+from virtualflow.protocol.fingerprint import differences, without_rounding
 from virtualflow.protocol.journal import CallRecord, Journal, JournalPage
+from virtualflow.task import Training
 from virtualflow.worker.call import Call
 from virtualflow.worker.patience import StoragePatience
 from virtualflow.worker.reporter import Reporter
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 class SavedCall(NamedTuple):
     state: CallState
     bookmark: Tree = None
+    other_fingerprint: Mapping[str, str] | None = None
+    """The one that it was saved under, if the call has changed since."""
 
 
 def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState | None = None) -> Tree:
@@ -43,7 +46,16 @@ def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState
 
 
 class Resumption:
-    def __init__(self, store: Store | None, journal: Journal, reporter: Reporter, patiently: StoragePatience) -> None:
+    def __init__(
+        self,
+        store: Store | None,
+        journal: Journal,
+        reporter: Reporter,
+        patiently: StoragePatience,
+        compares: bool = True,
+    ) -> None:
+        """Unless it `compares`, it takes every call for the one that the checkpoint has."""
+        self._compares = compares
         self._patiently = patiently
         self._store = store
         self._journal = journal
@@ -53,8 +65,9 @@ class Resumption:
         self._source: tuple[str, list[str]] | None = None
         self._origin: Folder | None = None
         self._tried = False
-        self._taken_up: tuple[int, int] | None = None
-        """A call that the checkpoint had finished and a changed script goes on with, and the step then."""
+        self._outdated: set[int] = set()
+        """The subjects whose last call was passed without its state, which a later call's has replaced."""
+        self._has_read_outdated = False
 
     def refresh(self) -> None:
         """Reads the newest checkpoint, unless it has already. With none, proves that one can be written."""
@@ -88,27 +101,58 @@ class Resumption:
         if call.index == checkpoint["call"]:
             if "parts" not in checkpoint:
                 return None
-            self._compare(call, checkpoint["fingerprint"])
-            self._warn_of_optimizer(call, checkpoint["fingerprint"])
-            return SavedCall(CallState.model_validate(checkpoint), checkpoint["bookmark"])
+            state = CallState.model_validate(checkpoint)
+            if not self._compare(call, checkpoint["fingerprint"]):
+                return SavedCall(state, checkpoint["bookmark"])
+            # A changed evaluation starts again, or its result would be a mixture of two.
+            return None if call.subject is None else SavedCall(state, checkpoint["bookmark"], checkpoint["fingerprint"])
         record = self._records[call.index]
-        if self._compare(call, record.fingerprint) and record.parts and self._is_last_to_train(call.index):
-            # The changed script may ask for more epochs, so all that came after this call is void.
-            self._journal.start_generation(checkpoint.get("generation", 0) + 2, last_stretch=call.index)
-            self._taken_up = call.index, self._checkpoint["step"]
-            self._warn_of_optimizer(call, record.fingerprint)
-            return SavedCall(CallState(tick=0, parts=record.parts))
-        if not self._journal.has_finished(call.index):
-            if call.subject is not None and (different := differences(call.task.fingerprint, record.fingerprint)):
-                self._reporter.warn(
-                    "CallNotRepeated",
-                    f"vf call {call.index + 1} differs from the checkpoint's in: {different}. It is not run again, "
-                    "because a later call has trained since. Use resume: Never to start afresh.",
+        if self._compare(call, record.fingerprint):
+            if self._has_no_training_after(call.index) and (record.parts or record.subject is None):
+                # The call is taken up or run again, so all that came after it is void.
+                self._journal.start_generation(checkpoint.get("generation", 0) + 2, last_stretch=call.index)
+                if record.parts is None:
+                    return None
+                return SavedCall(CallState(tick=0, parts=record.parts), None, record.fingerprint)
+            if different := differences(without_rounding(call.task.fingerprint), record.fingerprint):
+                raise FatalError(
+                    f"vf call {call.index + 1} differs from the checkpoint's in: {different}. It cannot be run again, "
+                    "because a later call has trained since. Undo that change, or use resume: Never to start afresh. "
+                    "A new job can start from the weights that `virtualflow export` writes.",
+                    CHECKPOINT_MISMATCH,
                 )
-            self._journal.append(
-                self._adopt(record).model_copy(update={"fingerprint": call.fingerprint, "chief": None})
-            )
+        if not self._journal.has_finished(call.index):
+            fingerprint = record.fingerprint | call.fingerprint
+            self._journal.append(self._adopt(record).model_copy(update={"fingerprint": fingerprint, "chief": None}))
         return None
+
+    def load(self, call: Call, saved: SavedCall) -> None:
+        """Gives the call its saved state, and sees to it that what the script has changed takes effect."""
+        call.load(saved.state)
+        if saved.other_fingerprint is None or call.subject is None:
+            return
+        changes = [
+            differences(without_rounding(call.task.fingerprint), saved.other_fingerprint),
+            *cast(Training, call.task).take_up(saved.other_fingerprint),
+        ]
+        if call.task.done and any(changes):
+            raise FatalError(
+                f"vf call {call.index + 1} differs from the checkpoint's in: {', '.join(filter(None, changes))}. That "
+                "could have no effect, because the call has no step left: it had run all its epochs, or stopped early. "
+                "Undo the change, ask for more epochs, or use resume: Never to start afresh.",
+                CHECKPOINT_MISMATCH,
+            )
+        if call.task.done:
+            log.info(f"vf call {call.index + 1} had ended, and its settings are the same, so it takes no further step")
+
+    def checks_data(self, call: int, reads_weights: bool) -> bool:
+        """Whether this call must have the data that the job gave it. The script may have used weights to make them.
+
+        Between two finished calls on a model, this worker lacks the weights that the job had there. Once the script has
+        read them, finished calls can get other data although nothing has changed.
+        """
+        self._has_read_outdated |= reads_weights and bool(self._outdated)
+        return not (self._has_read_outdated and self.has_finished(call))
 
     def pass_call(self, call: Call) -> Tree:
         """Returns the result of a call in the journal. Unless it ended here, its final state is loaded."""
@@ -116,6 +160,8 @@ class Resumption:
         if not call.finished_here:
             call.must_match(record.fingerprint)
             call.load(CallState(tick=0, parts=record.script_parts | (self._value(record, "parts") or {})))
+            if record.subject is not None:
+                (self._outdated.discard if record.has_parts else self._outdated.add)(record.subject)
         return self._value(record, "result")
 
     def _value(self, record: CallRecord, field: str) -> Tree:
@@ -124,26 +170,10 @@ class Resumption:
         assert self._store
         return self._patiently(partial(self._store.archive.get, record.archived[field]))
 
-    def note_end(self, call: Call) -> None:
-        if self._taken_up == (call.index, call.progress.step):
-            self._reporter.warn(
-                "CallNotRepeated",
-                f"The script has changed, but vf call {call.index + 1} took no further step: in the checkpoint it had "
-                "run all its epochs, or stopped early. Ask for more epochs, or use resume: Never to start afresh.",
-            )
-
-    def _warn_of_optimizer(self, call: Call, saved: Mapping[str, str]) -> None:
-        if call.fingerprint.get("optimizer") != saved.get("optimizer"):
-            self._reporter.warn(
-                "OptimizerResumed",
-                "The optimizer's settings differ from the checkpoint's. A learning rate that is a number is state, so "
-                "it comes from the checkpoint and not from the script. To set another, use a LearningRateScheduler.",
-            )
-
     def has_finished(self, call: int) -> bool:
         return self._checkpoint is not None and call < self._checkpoint["call"]
 
-    def _is_last_to_train(self, call: int) -> bool:
+    def _has_no_training_after(self, call: int) -> bool:
         record, *later = self._records[call:]
         return self._checkpoint["step"] == record.progress["step"] and all(each.subject is None for each in later)
 
@@ -163,7 +193,7 @@ class Resumption:
     def _compare(self, call: Call, fingerprint: Mapping[str, str]) -> bool:
         """Returns whether they differ, if that is allowed."""
         assert self._store
-        different = differences(call.fingerprint, fingerprint)
+        different = self._compares and differences(call.fingerprint, fingerprint)
         if different and self._store.storage.resume != "Always":
             raise self._mismatch(different)
         if different:

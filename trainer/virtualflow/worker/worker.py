@@ -151,7 +151,6 @@ class ElasticWorker:
         bookmark, saved = saved and saved.bookmark, None
         if not journal.has_finished(index):
             self._take_part(call, survey, bookmark)
-            self._resumption.note_end(call)
         result = self._resumption.pass_call(call)
         self._calls += 1
         self.reporter.note_progress()
@@ -162,6 +161,10 @@ class ElasticWorker:
         index = self._calls
         finished = self._journal.has_finished(index) or self._resumption.has_finished(index)
         return finished and self._subjects.first_call(model, index) in self._journal.released
+
+    def checks_data(self, reads_weights: bool) -> bool:
+        """As `Resumption.checks_data`, for the next call. One that live workers have finished is this run's own."""
+        return not self._journal.has_finished(self._calls) and self._resumption.checks_data(self._calls, reads_weights)
 
     def is_chief(self) -> bool:
         if self._peers.call:

@@ -1,0 +1,69 @@
+"""Running a script again on its own checkpoints, in one process, through the code that a worker resumes with."""
+
+import virtualflow as vf
+from tests.trainer.keras.lives import Killed
+from virtualflow import runtime
+from virtualflow.checkpoint.store import Store
+from virtualflow.protocol.journal import Journal
+from virtualflow.worker.call import Call
+from virtualflow.worker.clock import Clock
+from virtualflow.worker.reporter import Reporter
+from virtualflow.worker.resumption import Resumption, make_checkpoint
+from virtualflow.worker.solo_group import SoloGroup
+from virtualflow.worker.subjects import Subjects
+from virtualflow_api.messages import Storage
+
+
+class LoneWorker:
+    def __init__(self, folder, resume, version, stop_at):
+        self.reporter = Reporter(0, Clock())
+        self._journal, self._store = Journal(), Store(Storage(folder=str(folder), resume=resume), 0)
+        self._resumption = Resumption(self._store, self._journal, self.reporter, lambda access: access())
+        self._subjects = Subjects(self._journal)
+        self._script, self._stop_at = {"script": str(version)}, stop_at
+        self._resumption.refresh()
+
+    def is_done_with(self, model):
+        return False
+
+    def checks_data(self, reads_weights):
+        return self._resumption.checks_data(runtime.current().calls, reads_weights)
+
+    def run(self, task):
+        index, journal = runtime.current().calls, self._journal
+        call = Call(index, task, self._subjects.of(task.subject, index), self._script, journal.progress)
+        saved = self._resumption.resume(call)
+        if not journal.has_finished(index):
+            task.prepare(lambda: saved and saved.bookmark)
+            if saved:
+                self._resumption.load(call, saved)
+            self._resumption.forget()
+            self._take_part(call, SoloGroup(task.virtual_nodes, runtime.current().lanes))
+        return self._resumption.pass_call(call)
+
+    def _take_part(self, call, group):
+        call.begin(group)
+        while not call.task.done:
+            call.task.advance(group)
+            call.tick += 1
+            call.observe()
+            if call.progress.step == self._stop_at:
+                self._store.write(make_checkpoint(self._journal, call))
+                raise Killed
+        self._journal.append(call.finish(group, chief=0))
+        call.finished_here = True
+        self._store.write(make_checkpoint(self._journal))
+
+
+def run(folder, script, resume="IfSame", version=1, stop_at=None):
+    """`version` stands for the script's text. With `stop_at`, the job must get to that step, and stops there."""
+    vf.init()
+    runtime.current().worker = LoneWorker(folder, resume, version, stop_at)
+    try:
+        result = script()
+    except Killed:
+        return None
+    finally:
+        runtime.current().worker = None
+    assert stop_at is None, f"the script ended before step {stop_at}"
+    return result
