@@ -95,6 +95,7 @@ class Fit(_Steps):
     """`device` gets each gradient, and returns it as the hardware would."""
 
     trains_next = True
+    needs_checkpoint = False
     watched = ()
 
     def __init__(

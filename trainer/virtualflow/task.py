@@ -194,6 +194,10 @@ class Training(Task, Protocol):
     def trains_next(self) -> bool:
         """Whether the next tick is a training step."""
 
+    @property
+    def needs_checkpoint(self) -> bool:
+        """Read after each tick: whether the next may destroy something that earlier checkpoints depend on."""
+
     def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
         """Follows a load of state that another version of the script saved, and that has overwritten its settings.
 

@@ -75,6 +75,9 @@ class Files:
         key = next(key for key in keys if self._patterns.setdefault(key, pattern) == pattern)
         return key
 
+    def is_registered(self, pattern: str) -> bool:
+        return pattern in self._patterns.values()
+
     def _folder(self, key: str) -> str:
         return os.path.dirname(self._patterns[key].partition("{")[0])
 
@@ -129,6 +132,8 @@ class SavedModels:
     """Runs a `ModelCheckpoint` on every worker, with its writes going through `Files`."""
 
     def __init__(self, callback: keras.callbacks.ModelCheckpoint, model: keras.Model) -> None:
+        self.overwrites = files().is_registered(str(callback.filepath))
+        """Whether an earlier call has had the same path."""
         self.key = files().register(str(callback.filepath))
         self._callback = callback
         self._model = model

@@ -137,6 +137,11 @@ class Callbacks:
         self._batches["train"] += count
         self.call("on_train_batch_end", last, logs)
 
+    @property
+    def overwrite_models(self) -> bool:
+        """Whether any saves the model over an earlier call's file."""
+        return any(isinstance(writer, SavedModels) and writer.overwrites for writer in self._writers)
+
     def start_files(self) -> None:
         for writer in self._writers:
             if isinstance(writer, LoggedRows):

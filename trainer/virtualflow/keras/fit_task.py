@@ -57,7 +57,11 @@ class Schedule:
 
 
 class FitTask(KerasTask):
-    """One `vf.fit`. An epoch has the periods new, train, validate and vote. In the last, all agree whether to go on."""
+    """One `vf.fit`. An epoch has the periods new, train, validate and vote. In the last, all agree whether to go on.
+
+    The script may have loaded this call's first weights from a file that this call will overwrite. Then the period
+    start comes first, a tick in which nothing happens, so that the job can store these weights while it still has both.
+    """
 
     script_parts = *KerasTask.script_parts, "learning_rates"
 
@@ -85,7 +89,10 @@ class FitTask(KerasTask):
         self._step = steps["train"]
         self._optimizers = self._step.optimizers
         self._epoch = schedule.epochs.start
-        self._period = "new" if schedule.epochs else "done"
+        job = runtime.current()
+        first_period = "start" if callbacks.overwrite_models and job.worker and not job.busy else "new"
+        self._period = first_period if schedule.epochs else "done"
+        self.needs_checkpoint = False
         self._begun = False
         self._logs: dict[str, Any] = {}
         self._digest: str | None = None
@@ -98,7 +105,7 @@ class FitTask(KerasTask):
         self.parts["optimizer"] = Variables("optimizer", slots)
         self.parts["other_variables"] = Variables("variables outside the model", others)
         self.parts["learning_rates"] = self._rates = LearningRates(self._optimizers)
-        if runtime.current().worker and not runtime.current().busy:
+        if job.worker and not job.busy:
             self.weights.note_frozen()
             self._train.facts = FactFinder(self._step, virtual_nodes)
         self.parts["files"] = files()
@@ -173,6 +180,11 @@ class FitTask(KerasTask):
 
     def advance(self, group: Group) -> None:
         self.enter(group)
+        self.needs_checkpoint = self._period == "start"
+        if self._period == "start":
+            group.sum(lambda node: [tf.zeros([1])], [0])
+            self._period = "new"
+            return
         if self._period == "new":
             self.model.reset_metrics()
             self.callbacks.call("on_epoch_begin", self._epoch, {})

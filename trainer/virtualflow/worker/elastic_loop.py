@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from virtualflow.protocol import events
 from virtualflow.protocol.events import WorkerEvent
 from virtualflow.protocol.journal import Journal
 from virtualflow.protocol.lifecycle import Stage
-from virtualflow.task import Group, Interrupted
+from virtualflow.task import Group, Interrupted, Training
 from virtualflow.worker.auditor import Disagreement
 from virtualflow.worker.call import Call
-from virtualflow.worker.checkpoint_writer import CheckpointWriter
+from virtualflow.worker.checkpoint_writer import HUNG_SECONDS, CheckpointWriter
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.connected_group import ConnectedGroup
 from virtualflow.worker.formation import Formation, FormedGroup
@@ -197,8 +197,11 @@ class ElasticLoop:
         self.recorder.after_tick(call, self.is_chief)
         if self.is_chief:
             self.history.note(progress)
-            if self.writer and self.writer.due:
+            is_needed = call.subject is not None and cast(Training, call.task).needs_checkpoint
+            if self.writer and (is_needed or self.writer.due):
                 self.writer.submit(make_checkpoint(self.journal, call))
+                if is_needed:
+                    self.writer.flush(HUNG_SECONDS)
 
     def _finish(self, call: Call, group: FormedGroup) -> None:
         self.reporter.start_timer(None)
