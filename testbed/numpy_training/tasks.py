@@ -82,6 +82,9 @@ class _Steps:
     def stride(self) -> int:
         return 0
 
+    def stop_for(self, error: Exception) -> bool:
+        return False
+
     @property
     def done(self) -> bool:
         return self.bookmark >= self._steps

@@ -67,6 +67,9 @@ class Runtime:
         self.busy = True
         try:
             result = self.worker.run(task) if self.worker else SoloGroup(virtual_nodes, self.lanes).run(task)
+        except Exception as error:
+            self.calls += task.stop_for(error)  # Workers that pass such a call count it too.
+            raise
         finally:
             self.busy = False
             self._weight_reads.clear()

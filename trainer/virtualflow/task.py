@@ -166,6 +166,12 @@ class Task(Protocol):
     def progress(self) -> Progress:
         """Read after each tick. Steps count from the start of this call, and only training steps count."""
 
+    def stop_for(self, error: Exception) -> bool:
+        """Told of an error from `advance` or `finish`. Returns whether the script's own code raised it, to end the call.
+
+        If so, the task is `done`, and `finish` returns a result from which other workers can raise the same error.
+        """
+
     def finish(self, group: Group) -> Tree:
         """Returns the call's result, the same on every member. It may change `parts`, but makes no exchange.
 

@@ -78,6 +78,18 @@ class Relay:
         if self._bookmark:
             load_parts(task, self.parts)
         task.begin(group)
+        try:
+            self._advance(task, group)
+            result = task.finish(group)
+        except Exception as error:
+            if task.stop_for(error):
+                self._keep(task, task.finish(group))
+                runtime.current().busy = False
+                runtime.current().calls += 1
+            raise
+        self._keep(task, result)
+
+    def _advance(self, task, group):
         while not task.done:
             task.advance(group)
             self._ticks += 1
@@ -85,7 +97,9 @@ class Relay:
                 self.deaths.pop(0)
                 self.parts, self._bookmark = saved_parts(task), through_codec(task.bookmark)
                 raise Killed
-        result = through_codec(task.finish(group))
+
+    def _keep(self, task, result):
+        result = through_codec(result)
         self.parts, self._bookmark = saved_parts(task), None
         if task.subject is not None:
             for record in self._records:

@@ -13,6 +13,7 @@ from virtualflow.protocol.events import (
     AskForHandover,
     CallEnded,
     CallFailed,
+    ErrorCaught,
     CallPrepared,
     DropState,
     EndProcess,
@@ -294,6 +295,25 @@ def test_a_call_that_raises_is_remembered_and_no_orders_bring_the_worker_back():
     assert life.failure is error
 
 
+CAUGHT = "a callback has raised an error, which ends the call on every worker"
+RAISED = CallFailed(OSError()), Stage.FAILED
+
+
+@table(
+    alone=[*ALONE, RAISED, (ErrorCaught(), Stage.SCRIPT), (CallPrepared(), Stage.FORMING)],
+    member=[*MEMBER, RAISED, (ErrorCaught(), Stage.SCRIPT, ReportBroken(1, CAUGHT)), (CallPrepared(), Stage.WAITING)],
+    after_another=[
+        *MEMBER,
+        RAISED,
+        (ordered(2, [OTHER, ME], interrupts=1), Stage.FAILED, AbortExchanges(1)),
+        (ErrorCaught(), Stage.SCRIPT),
+        (CallPrepared(), Stage.FORMING),
+    ],
+)
+def test_a_script_that_catches_a_callbacks_error_goes_on(rows):
+    assert live(rows).failure is None
+
+
 def test_an_exiting_worker_ignores_everything():
     late = [ordered(1, [ME]), Idle(), Ticked(), Terminated(), OperatorLost(), CallFailed(OSError())]
     live([*READY, (Terminated(), Stage.EXITING, EndProcess()), *((event, Stage.EXITING) for event in late)])
@@ -333,7 +353,7 @@ def reachable_transitions():
         *(kind(flag) for kind in (CallPrepared, Ticked, SaveEnded, TrialEnded) for flag in (False, True)),
         *(kind() for kind in (Terminated, HandoverOverdue, OperatorLost, Idle, StateAcquired, GroupFormed)),
         *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers(), FellBehind()),
-        ResultsDiffered(),
+        *(ResultsDiffered(), ErrorCaught()),
         Ordered(orders(2, members=[OTHER, ME]).model_copy(update={"hearing": Hearing(source=OTHER, members=[ME])})),
     ]
     assert set(map(type, events)) == set(get_args(WorkerEvent))

@@ -16,6 +16,7 @@ from virtualflow.compat.keras_models import all_layers
 from virtualflow.compat.keras_variables import global_seeds
 from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import FatalError
+from virtualflow.keras.callback_errors import describe_error, rebuild_error
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.compilation import refuse_unsplittable
 from virtualflow.keras.export import Weights
@@ -127,6 +128,8 @@ class KerasTask:
         self.virtual_nodes = virtual_nodes
         self.loops: list[StepLoop] = []
         self.throughput = ThroughputMeter()
+        self.error: Tree = None
+        """The description of a callback's error that has ended the call. Subclasses save it with their position."""
         self._data_seen: dict[str, str | None] = {}
         self._tracked = Tracked(callbacks.trained)
         self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
@@ -219,15 +222,24 @@ class KerasTask:
     def stride(self) -> int:
         return 0
 
+    def stop_for(self, error: Exception) -> bool:
+        if error is self.callbacks.error:
+            self.error = describe_error(error)
+        return error is self.callbacks.error
+
     def missed_hooks(self) -> list[tuple[Any, ...]]:
         """The callback hooks, with arguments, that began the fit, epoch or test which a newcomer enters midway."""
         raise NotImplementedError
 
     def run(self) -> Tree:
-        result = {"data": None}
+        result: Tree = {"data": None}
         try:
             with runtime.current().lanes.through(len(stages_of(self.model))):
                 result = runtime.current().run(self, self.virtual_nodes)  # type: ignore[arg-type]
         finally:
             self.cursor.close(result["data"])
+            self.callbacks.error = None  # Its traceback holds the model.
+        self.callbacks.stand_in_files(result.get("files", {}))
+        if result.get("error"):
+            raise rebuild_error(result["error"])
         return result

@@ -87,6 +87,8 @@ class Callbacks:
         if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given):
             given += display(verbose)
         self._batches = {"train": 0, "test": 0}
+        self.error: Exception | None = None
+        """What one of them has raised on this worker. Our own refusals do not count."""
         self.trained = _trained_variables(model)
         self.states: list[tuple[str, ObjectState]] = []
         """With the name of each callback's class."""
@@ -127,8 +129,12 @@ class Callbacks:
             callback.follow(chief)
 
     def call(self, hook: str, *arguments: Any) -> None:
-        for call in self._all:
-            call(hook, *arguments)
+        try:
+            for call in self._all:
+                call(hook, *arguments)
+        except Exception as error:
+            self.error = None if isinstance(error, FatalError) else error
+            raise
         if hook in ("on_train_batch_begin", "on_test_batch_begin"):
             self._batches[hook.split("_")[1]] += 1
 

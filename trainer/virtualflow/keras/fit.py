@@ -104,7 +104,6 @@ def fit(
         "a loss for each virtual node": str(loss_per_node),
     }
     result = task.run()
-    all_callbacks.stand_in_files(result["files"])
     attach(model, "virtual_nodes", virtual_nodes)
     history = all_callbacks.history
     history.epoch, history.history = list(result["epoch"]), plain(result["history"])

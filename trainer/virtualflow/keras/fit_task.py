@@ -113,12 +113,13 @@ class FitTask(KerasTask):
         self.fingerprint |= {"optimizer": describe_optimizers(self._optimizers), "loss": describe_loss(model)}
 
     def save(self) -> Tree:
-        return {"epoch": self._epoch, "stage": self._period, "begun": self._begun, "logs": plain(self._logs)}
+        position = {"epoch": self._epoch, "stage": self._period, "begun": self._begun}
+        return position | {"logs": plain(self._logs), "error": self.error}
 
     def load(self, saved: Tree) -> None:
         self._epoch, self._period, self._begun = saved["epoch"], saved["stage"], saved["begun"]
-        self._logs = dict(saved["logs"])
-        if self.done and self._epoch in self._schedule.epochs and not self._train.stop_flag:
+        self._logs, self.error = dict(saved["logs"]), saved.get("error")
+        if self._period == "done" and not self.error and self._epoch in self._schedule.epochs and not self._train.stop_flag:
             self._period = "new"  # The script now asks for more epochs than the one that saved this.
 
     def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
@@ -133,7 +134,7 @@ class FitTask(KerasTask):
 
     @property
     def done(self) -> bool:
-        return self._period == "done"
+        return self._period == "done" or bool(self.error)
 
     @property
     def progress(self) -> Progress:
@@ -288,6 +289,9 @@ class FitTask(KerasTask):
         return dissector.findings() | {"epoch": epoch + 1}
 
     def finish(self, group: Group) -> Tree:
+        if self.error:
+            self._digest = digest(self.model)
+            return {"error": self.error, "data": self.cursor.save("end"), "files": self.callbacks.place_files()}
         self.enter(group)
         optimizer = getattr(self.model, "optimizer", None)
         if optimizer is not None and optimizer in self._optimizers and self._schedule.epochs.stop > 0:

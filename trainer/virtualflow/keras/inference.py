@@ -143,14 +143,14 @@ class InferenceTask(KerasTask):
             self.parts["predictions"] = step
 
     def save(self) -> Tree:
-        return {"stage": self._period}
+        return {"stage": self._period, "error": self.error}
 
     def load(self, saved: Tree) -> None:
-        self._period = saved["stage"]
+        self._period, self.error = saved["stage"], saved.get("error")
 
     @property
     def done(self) -> bool:
-        return self._period == "done"
+        return self._period == "done" or bool(self.error)
 
     @property
     def progress(self) -> Progress:
@@ -175,6 +175,8 @@ class InferenceTask(KerasTask):
             self._period = "done"
 
     def finish(self, group: Group) -> Tree:
+        if self.error:
+            return {"error": self.error, "data": self.cursor.save("end")}
         self.enter(group)
         self.check_state_can_travel()
         step = self._loop.step

@@ -94,6 +94,11 @@ class CallFailed:
 
 
 @dataclass(frozen=True)
+class ErrorCaught:
+    """The script goes on after an error that its own callback raised. The journal has that call's record."""
+
+
+@dataclass(frozen=True)
 class ScriptEnded:
     """With exit code 0."""
 
@@ -120,6 +125,7 @@ WorkerEvent = (
     | TrialEnded
     | CallEnded
     | CallFailed
+    | ErrorCaught
     | ScriptEnded
     | LeftToOthers
 )

@@ -34,7 +34,7 @@ class Stage(Enum):
     FINISHED = auto()
     """Keeping the final state, in case the chief is lost before its script ends."""
     FAILED = auto()
-    """A call raised an error, so it is out of step with the job for good."""
+    """A call raised an error, so it is out of step with the job, unless a callback did and the script catches it."""
     EXITING = auto()
 
 
@@ -161,6 +161,8 @@ def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
             return replace(life, stage=Stage.SCRIPT), []
         case _, events.CallFailed(error):
             return replace(life, stage=Stage.FAILED, failure=error), []
+        case Stage.FAILED, events.ErrorCaught():
+            return _return_to_script(life)
 
         case Stage.SCRIPT, events.ScriptEnded():
             return replace(life, stage=Stage.ENDING), []
@@ -224,6 +226,15 @@ def _leave_broken_group(life: Lifecycle, cause: str) -> Transition:
     effects: list[Effect] = [] if life.is_interrupted(number) else [events.ReportBroken(number, cause)]
     life, more = _next_role(replace(life, in_group=False, spent=number))
     return life, effects + more
+
+
+def _return_to_script(life: Lifecycle) -> Transition:
+    """Members whose callbacks did not raise would wait in the next exchange, so a group of several forms again."""
+    life, number = replace(life, stage=Stage.SCRIPT, failure=None), life.membership.number
+    if not life.in_group or len(life.membership.members) == 1:
+        return life, []
+    broken = events.ReportBroken(number, "a callback has raised an error, which ends the call on every worker")
+    return replace(life, in_group=False, spent=number), [] if life.is_interrupted(number) else [broken]
 
 
 def _next_role(life: Lifecycle) -> Transition:

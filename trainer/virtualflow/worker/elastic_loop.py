@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 from virtualflow.protocol import events
 from virtualflow.protocol.events import WorkerEvent
-from virtualflow.protocol.journal import Journal
+from virtualflow.protocol.journal import CallRecord, Journal
 from virtualflow.protocol.lifecycle import Stage
 from virtualflow.task import Group, Interrupted, Training
 from virtualflow.worker.auditor import Disagreement
@@ -55,6 +55,8 @@ class ElasticLoop:
         self._group: FormedGroup | None = None
         self._last_progress: float | None = None
         """From when a pause is counted. None until this worker has been in a group."""
+        self.stopped: tuple[Call, CallRecord] | None = None
+        """A call that a callback's error has ended. It counts as finished only once the script has caught that."""
         self._work: dict[Stage, Callable[[Call], WorkerEvent]] = {
             Stage.WAITING: self._wait,
             Stage.FORMING: self._form,
@@ -72,6 +74,21 @@ class ElasticLoop:
         if not self.probe:
             self._failing_with(self.formation.follower.catch_up, call)
         self.machine.handle(events.CallPrepared(bool(self._group and self._group.superseded)))
+        try:
+            self._work_through(call)
+        finally:
+            self.formation.follower.stop()
+            self.formation.feed.drop()
+            self.reporter.start_timer(None)
+
+    def accept_stop(self) -> None:
+        """Makes the `stopped` call a finished one."""
+        assert self.stopped
+        (call, record), self.stopped = self.stopped, None
+        self._keep(call, record)
+        self.machine.handle(events.ErrorCaught())
+
+    def _work_through(self, call: Call) -> None:
         while work := self._work.get(self.machine.life.stage):
             if not self.machine.life.in_group:
                 self._group = None
@@ -83,9 +100,6 @@ class ElasticLoop:
             except Interrupted as cause:
                 event = events.CallEnded() if self.journal.has_finished(call.index) else events.GroupBroke(str(cause))
             self.machine.handle(event)
-        self.formation.follower.stop()
-        self.formation.feed.drop()
-        self.reporter.start_timer(None)
 
     @property
     def is_chief(self) -> bool:
@@ -129,6 +143,16 @@ class ElasticLoop:
         group = self._group
         assert group
         call.begin(group)
+        try:
+            return self._advance(call, group)
+        except Exception as error:
+            if call.task.stop_for(error):
+                self.reporter.ticks += 1
+                self.recorder.after_tick(call, self.is_chief)
+                self.stopped = call, self._finish(call, group)
+            raise
+
+    def _advance(self, call: Call, group: FormedGroup) -> WorkerEvent:
         if not call.task.done:
             self.recorder.before_tick(call)
             self._tick(call, group)
@@ -138,7 +162,7 @@ class ElasticLoop:
             self.formation.auditor.close(call, group)
         if not call.task.done:
             return events.Ticked(group.superseded)
-        self._finish(call, group)
+        self._keep(call, self._finish(call, group))
         return events.CallEnded()
 
     def _donate(self, call: Call) -> WorkerEvent:
@@ -203,12 +227,15 @@ class ElasticLoop:
                 if is_needed:
                     self.writer.flush(HUNG_SECONDS)
 
-    def _finish(self, call: Call, group: FormedGroup) -> None:
+    def _finish(self, call: Call, group: FormedGroup) -> CallRecord:
         self.reporter.start_timer(None)
         record = call.finish(group, self.machine.life.membership.chief)
         if self.probe:
             self.probe.observe(call, call.tick + 1, self.machine.life.worker)
         self.recorder.after_call(call, self.is_chief)
+        return record
+
+    def _keep(self, call: Call, record: CallRecord) -> None:
         call.finished_here = True
         self.journal.append(record)
         if self.is_chief and self.writer and (record.parts or self.writer.due):

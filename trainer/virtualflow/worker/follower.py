@@ -166,7 +166,12 @@ class Follower:
             self._fetch()
         group = _Replay(self._results[0].size, call.tick, self._take, self.framework)
         call.begin(group)
-        call.task.advance(group)
+        try:
+            call.task.advance(group)
+        except Exception as error:
+            if call.task.stop_for(error):  # If the members' callbacks have raised it too, their record will say so.
+                raise Interrupted(f"a callback has raised {type(error).__name__}") from error
+            raise
         call.tick += 1
         call.observe()
 

@@ -108,11 +108,19 @@ class Replayer:
         group.chief_rank = 1
         call.observe()
         call.begin(group)
-        while not task.done:
-            self._tick(call, group)
-        journal.append(call.finish(group, chief=None))
+        try:
+            while not task.done:
+                self._tick(call, group)
+            return self._finish(call, group)
+        except Exception as error:
+            if task.stop_for(error):
+                self._finish(call, group)
+            raise
+
+    def _finish(self, call: Call, group: SoloGroup) -> Tree:
+        self._journal.append(record := call.finish(group, chief=None))
         (self.request.scratch / STEPS_TAKEN).write_text(str(call.progress.step))
-        return journal.records[index].result
+        return record.result
 
     def _tick(self, call: Call, group: SoloGroup) -> None:
         training, step = cast(Training, call.task), self.request.step

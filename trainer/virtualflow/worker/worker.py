@@ -90,6 +90,8 @@ class ElasticWorker:
         self._subjects = Subjects(self._journal)
         self._chase: tuple[Chase, float] | None = None
         """How far behind the group this worker was at first, and when it last looked."""
+        self._asked_while_stopped = False
+        """Whether the script has asked for the chief since a callback's error, which it may yet catch."""
         self._requests = 0
         """From the operator, so far."""
 
@@ -138,6 +140,7 @@ class ElasticWorker:
 
     def run(self, task: Task) -> Tree:
         """Returns the task's result: from taking part in the call, or from the journal if the job is past it."""
+        self._go_on()
         if failure := self.machine.life.failure:
             raise FatalError("An earlier vf call raised an error, so this worker cannot go on.") from failure
         index, journal = self._calls, self._journal
@@ -158,16 +161,21 @@ class ElasticWorker:
 
     def is_done_with(self, model: object) -> bool:
         """Whether the job is past the next call, and past the script's last use of this model."""
+        self._go_on()
         index = self._calls
         finished = self._journal.has_finished(index) or self._resumption.has_finished(index)
         return finished and self._subjects.first_call(model, index) in self._journal.released
 
     def checks_data(self, reads_weights: bool) -> bool:
         """As `Resumption.checks_data`, for the next call. One that live workers have finished is this run's own."""
+        self._go_on()
         return not self._journal.has_finished(self._calls) and self._resumption.checks_data(self._calls, reads_weights)
 
     def is_chief(self) -> bool:
         if self._peers.call:
+            return self._loop.is_chief
+        if self._loop.stopped:  # This may be a `finally` block, with the error on its way up.
+            self._asked_while_stopped = True
             return self._loop.is_chief
         if not self._chief.has_decided(self._calls):
             self._catch_up()
@@ -201,6 +209,15 @@ class ElasticWorker:
     @property
     def progress(self) -> Progress:
         return call.progress if (call := self._peers.call) else self._journal.progress
+
+    def _go_on(self) -> None:
+        """The script makes a further call or ends, so it has caught the error with which a callback ended the last."""
+        if self._loop.stopped:
+            self._loop.accept_stop()
+            self._calls += 1
+            if self._asked_while_stopped:
+                self._chief.is_chief(self._calls, self.machine.life)  # Notes that the stretch has code for a chief.
+            self._asked_while_stopped = False
 
     def _take_part(self, call: Call, survey: Survey | None, bookmark: Tree) -> None:
         self._peers.call, self._chase = call, None
@@ -295,6 +312,8 @@ class ElasticWorker:
     def _on_script_end(self, exit_code: object) -> None:
         process, journal = self.host.process, self._journal
         self._recorder.flush()
+        if exit_code in (None, 0):
+            self._go_on()
         if failure := self.machine.life.failure:
             process.record(outcome_of(failure))
             return
