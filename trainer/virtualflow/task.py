@@ -167,7 +167,7 @@ class Task(Protocol):
         """Read after each tick. Steps count from the start of this call, and only training steps count."""
 
     def stop_for(self, error: Exception) -> bool:
-        """Told of an error from `advance` or `finish`. Returns whether the script's own code raised it, to end the call.
+        """Takes an error from `advance` or `finish`, and returns whether one of the script's callbacks raised it.
 
         If so, the task is `done`, and `finish` returns a result from which other workers can raise the same error.
         """

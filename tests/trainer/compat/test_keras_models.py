@@ -1,3 +1,5 @@
+import inspect
+
 import keras
 import numpy as np
 import pytest
@@ -128,3 +130,11 @@ def test_reads_of_weights_are_reported_but_not_building_or_preprocessing():
     model.get_weights()
     tf.function(lambda: model(x))()
     assert reads == [True, True, False]
+
+
+def test_the_arguments_of_compile_are_kept_as_they_were_given():
+    model, loss = keras.Sequential([keras.layers.Dense(1)]), keras.losses.Huber()
+    model.compile("sgd", loss, metrics=["mae"])
+    arguments = keras_models.compile_arguments(model)
+    assert arguments.keys() == inspect.signature(model.compile).parameters.keys()
+    assert (arguments["optimizer"], arguments["loss"], arguments["metrics"]) == (model.optimizer, loss, ["mae"])

@@ -24,7 +24,7 @@ class Pruner(keras.callbacks.Callback):
         super().__init__()
         self.calls = 0
 
-        def count(*arguments):
+        def count(*arguments, **logs):
             self.calls += 1
             if self.calls == at:
                 raise Pruned(hook, self.calls)
@@ -35,7 +35,7 @@ class Pruner(keras.callbacks.Callback):
 def search(model, fit, hook, at, **options):
     with pytest.raises(Pruned, match=hook) as caught:
         fit(model, X, VALUES, callbacks=[Pruner(hook, at)], **FIT, **options)
-    pruned = caught.value.calls, list(model.history.epoch), int(model.optimizer.iterations)
+    pruned = caught.value.calls, dict(model.history.history), int(model.optimizer.iterations)
     return pruned, fit(model, X, VALUES, **FIT, **options).history
 
 
@@ -54,8 +54,9 @@ def test_a_newcomer_raises_it_again_and_trains_on_from_the_same_state(hook, at, 
 
 def test_the_next_fit_starts_where_that_of_keras_does():
     theirs, ours = twins(regressor)
-    expected, _ = search(theirs, keras.Model.fit, "on_train_batch_end", 5, shuffle=False)
-    assert search(ours, vf.fit, "on_train_batch_end", 5, shuffle=False, virtual_nodes=2)[0] == expected
+    (calls, logs, steps), _ = search(theirs, keras.Model.fit, "on_train_batch_end", 5, shuffle=False)
+    pruned, _ = search(ours, vf.fit, "on_train_batch_end", 5, shuffle=False, virtual_nodes=2)
+    assert pruned == (calls, {name: pytest.approx(values, rel=1e-5) for name, values in logs.items()}, steps)
     assert_same_weights(ours, theirs)
 
 

@@ -87,10 +87,12 @@ def test_backup_and_restore_is_left_to_the_job(tmp_path, capfd):
     assert "this run keeps no checkpoints" in "".join(capfd.readouterr())
 
 
-def test_a_callback_may_not_compile_the_model_again():
+def test_a_callback_may_not_compile_with_what_a_newcomer_could_not_make():
     model = regressor()
-    again = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: model.compile("adam", "mse"))
-    with pytest.raises(FatalError, match="compiled the model again"):
+    again = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: model.compile("adam", lambda y, predicted: (y - predicted) ** 2)
+    )
+    with pytest.raises(FatalError, match=r"compiled the model again, with something that .* could not make"):
         vf.fit(model, X, VALUES, epochs=2, callbacks=[again], verbose=0)
 
 

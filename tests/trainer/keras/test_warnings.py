@@ -40,6 +40,13 @@ def test_a_setting_that_keras_would_have_traced_is_refused(change, named):
         vf.fit(model, X, VALUES, callbacks=[Setter(0, change)], **FIT)
 
 
+def test_a_change_before_the_first_validation_is_refused_since_keras_would_have_traced_it():
+    model = regressor(layers.LeakyReLU(name="leaky"))
+    late = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: setattr(model.layers[1], "negative_slope", 0.9))
+    with pytest.raises(FatalError, match=r"A callback changed leaky\.negative_slope"):
+        vf.fit(model, X, VALUES, callbacks=[late], validation_split=0.2, **FIT)
+
+
 def test_a_later_change_is_ignored_as_in_keras_and_named(warnings_given):  # noqa: F811
     def change(model):
         model.layers[1].negative_slope = 0.9

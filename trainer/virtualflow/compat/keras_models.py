@@ -78,6 +78,20 @@ def set_stop_flag(model: keras.Model, role: str, value: bool) -> None:
     vars(model)[STOP_FLAGS[role]] = value
 
 
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """What `compile` was last given. Assumes that Keras keeps it all, except for `auto_scale_loss`."""
+    scales = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+    return {**model._compile_config.config, "auto_scale_loss": scales}
+
+
+def set_setting(owner: object, name: str, value: object) -> None:
+    """Sets an attribute of one layer, loss, optimizer or variable. Assumes that only `trainable` has a copy."""
+    if name == "_trainable" and isinstance(owner, keras.Variable):
+        owner.trainable = value
+    else:
+        vars(owner)[name] = value
+
+
 def forget_traced_steps(model: keras.Model) -> None:
     """Makes the next `model.fit`, `evaluate` or `predict` trace anew. Assumes that these attributes hold all traces."""
     vars(model).update(train_function=None, test_function=None, predict_function=None)

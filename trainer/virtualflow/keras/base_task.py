@@ -6,7 +6,7 @@ import random
 import time
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import keras
 
@@ -130,6 +130,7 @@ class KerasTask:
         self.throughput = ThroughputMeter()
         self.error: Tree = None
         """The description of a callback's error that has ended the call. Subclasses save it with their position."""
+        self._checksum: Checksum | None = None
         self._data_seen: dict[str, str | None] = {}
         self._tracked = Tracked(callbacks.trained)
         self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
@@ -156,6 +157,11 @@ class KerasTask:
         for role, source in cursor.sources.items():
             self.fingerprint |= {f"{role} data's {part}": value for part, value in source.checksums.items()}
 
+    def set_variables(self, **by_part: list[Any]) -> None:
+        for name, variables in by_part.items():
+            cast(Variables, self.parts[name]).variables = variables
+        self._checksum = None
+
     def add(self, loop: StepLoop) -> StepLoop:
         self.loops.append(loop)
         self.parts[f"{loop.role}_steps"] = loop
@@ -180,11 +186,9 @@ class KerasTask:
 
     def checksum(self) -> int | None:
         logs = [reportable(loop.logs) for loop in self.loops]
+        variables = (v for part in self.parts.values() if isinstance(part, Variables) for v in part.variables)
+        self._checksum = self._checksum or Checksum(variables)
         return self._checksum() ^ zlib.crc32(repr(logs).encode())
-
-    @functools.cached_property
-    def _checksum(self) -> Checksum:
-        return Checksum([v for part in self.parts.values() if isinstance(part, Variables) for v in part.variables])
 
     def begin(self, group: Group) -> None:
         """Lets a newcomer's callbacks set themselves up, then undoes what that did to the training state."""
@@ -238,7 +242,7 @@ class KerasTask:
                 result = runtime.current().run(self, self.virtual_nodes)  # type: ignore[arg-type]
         finally:
             self.cursor.close(result["data"])
-            self.callbacks.error = None  # Its traceback holds the model.
+            self.callbacks.close()
         self.callbacks.stand_in_files(result.get("files", {}))
         if result.get("error"):
             raise rebuild_error(result["error"])

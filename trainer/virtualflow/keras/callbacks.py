@@ -1,5 +1,6 @@
 """A call's callbacks. They run on every worker, and their state is part of the training state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -52,7 +53,7 @@ class _OnChief:
             getattr(self._callback, hook)(*arguments)
 
 
-def _trained_variables(model: keras.Model) -> set[int]:
+def trained_variables(model: keras.Model) -> set[int]:
     slots = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
     return {*map(id, (*model.variables, *slots, *(v for metric in model.metrics for v in metric.variables)))}
 
@@ -87,9 +88,10 @@ class Callbacks:
         if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given):
             given += display(verbose)
         self._batches = {"train": 0, "test": 0}
+        self.after_hook: Callable[[], None] = lambda: None
         self.error: Exception | None = None
         """What one of them has raised on this worker. Our own refusals do not count."""
-        self.trained = _trained_variables(model)
+        self.trained = trained_variables(model)
         self.states: list[tuple[str, ObjectState]] = []
         """With the name of each callback's class."""
         self.stateful: list[keras.callbacks.Callback] = []
@@ -135,8 +137,14 @@ class Callbacks:
         except Exception as error:
             self.error = None if isinstance(error, FatalError) else error
             raise
+        finally:
+            self.after_hook()
         if hook in ("on_train_batch_begin", "on_test_batch_begin"):
             self._batches[hook.split("_")[1]] += 1
+
+    def close(self) -> None:
+        """Lets go of what refers to the call, and so to copies of its state."""
+        self.error, self.after_hook = None, lambda: None
 
     def pass_steps(self, count: int, last: int, logs: dict[str, Any]) -> None:
         """In place of the hooks of training steps that nobody watches. A display hears of the last."""

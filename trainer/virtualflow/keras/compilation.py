@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
-from virtualflow.compat.attachments import attached, attached_or_set
+from virtualflow.compat.attachments import attached, attached_or_set, detach
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_models import all_layers, made_under_strategy
 from virtualflow.errors import FatalError
@@ -48,6 +48,10 @@ def cached_trace(model: keras.Model, kind: str, settings: Any, make: Callable[[]
         traces.by_kind[kind] = key(), made
     result: T = traces.by_kind[kind][1]
     return result
+
+
+def forget_traces(model: keras.Model) -> None:
+    detach(model, "traces")
 
 
 def refuse_unsplittable(model: keras.Model, call: str) -> None:
@@ -115,7 +119,7 @@ def compiled_step(
             step = compile(compiler_for(model), divided=False)
         if objective.training and virtual_nodes > 1 and any(w.overwrite_with_gradient for w in model.trainable_weights):
             raise FatalError("float8 keeps its scales in gradients, which virtual nodes would add up. Use int8.")
-        step.check_settings = TracedSettings(model, partial(compile, PLAIN, step.divided)).check
+        step.check_settings = TracedSettings(model, partial(compile, PLAIN, step.divided), objective.training).check
         return step
 
     settings = (

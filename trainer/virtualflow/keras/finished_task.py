@@ -13,6 +13,8 @@ from virtualflow.data.cursor import DataCursor
 from virtualflow.keras.base_task import KerasTask
 from virtualflow.keras.callback_files import files
 from virtualflow.keras.callbacks import Callbacks
+from virtualflow.keras.compilation import forget_traces
+from virtualflow.keras.model_changes import ModelChanges
 from virtualflow.keras.objective import overrides
 from virtualflow.keras.state import Variables
 from virtualflow.step.batch import Source
@@ -68,9 +70,17 @@ class FinishedTask(KerasTask):
         super().__init__("fit" if trace else "evaluate", model, cursor, callbacks, stream, virtual_nodes)
         if trace:
             self.subject = model
+            self._trace = trace
+            self.parts = {"model_changes": ModelChanges(model, callbacks.stateful, self._retrace), **self.parts}
             self.parts["optimizer"] = Variables("optimizer", model.optimizer.variables)
             self.parts["other_variables"] = _FoundByTracing(trace)
             self.parts["files"] = files()
+
+    def _retrace(self) -> None:
+        """A callback had compiled the model again, and the new optimizer and metrics have no variables yet."""
+        forget_traces(self.model)
+        parts = self._trace().parts
+        self.set_variables(metrics=parts["metrics"].variables, optimizer=parts["optimizer"].variables)
 
     def prepare(self, ahead: Callable[[], Tree]) -> None:
         raise AssertionError("the job has not finished this call after all")

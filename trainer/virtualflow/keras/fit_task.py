@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,22 @@ import tensorflow as tf
 
 from virtualflow import codec, runtime
 from virtualflow.codec import Frozen, Tree
-from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.compat.keras_optimizers import optimized_variables
 from virtualflow.data.cursor import DataCursor
 from virtualflow.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.keras.base_task import KerasTask, reportable
 from virtualflow.keras.callback_files import files
-from virtualflow.keras.callbacks import Callbacks
-from virtualflow.keras.compilation import compiled_step
+from virtualflow.keras.callbacks import Callbacks, trained_variables
+from virtualflow.keras.compilation import compiled_step, forget_traces
 from virtualflow.keras.dissector import Dissector, EachNodeTried, NodesFailed
 from virtualflow.keras.fingerprint import describe_loss, describe_optimizers
 from virtualflow.keras.learning_rates import LearningRates
+from virtualflow.keras.model_changes import ModelChanges
 from virtualflow.keras.state import Variables, digest, optimizers_of, trained_state
 from virtualflow.keras.step_facts import FactFinder
 from virtualflow.keras.step_loop import StepLoop
 from virtualflow.step.batch import Batch, checksum
+from virtualflow.step.compiled import CompiledStep
 from virtualflow.step.effects import metric_variables, unique
 from virtualflow.step.streams import Stream
 from virtualflow.task import Group, StepFacts, Summands
@@ -56,6 +58,15 @@ class Schedule:
         return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
 
 
+def _traced_steps(
+    model: keras.Model, cursor: DataCursor, virtual_nodes: int, class_weight: Mapping[int, float] | None
+) -> dict[str, CompiledStep]:
+    return {
+        role: compiled_step(model, role, source, virtual_nodes, class_weight if role == "train" else None)
+        for role, source in cursor.sources.items()
+    }
+
+
 class FitTask(KerasTask):
     """One `vf.fit`. An epoch has the periods new, train, validate and vote. In the last, all agree whether to go on.
 
@@ -63,7 +74,7 @@ class FitTask(KerasTask):
     start comes first, a tick in which nothing happens, so that the job can store these weights while it still has both.
     """
 
-    script_parts = *KerasTask.script_parts, "learning_rates"
+    script_parts = *KerasTask.script_parts, "learning_rates", "model_changes"
 
     def __init__(
         self,
@@ -75,10 +86,8 @@ class FitTask(KerasTask):
         schedule: Schedule,
         class_weight: Mapping[int, float] | None,
     ) -> None:
-        steps = {
-            role: compiled_step(model, role, source, virtual_nodes, class_weight if role == "train" else None)
-            for role, source in cursor.sources.items()
-        }
+        self._trace = partial(_traced_steps, model, cursor, virtual_nodes, class_weight)
+        steps = self._trace()
         super().__init__("fit", model, cursor, callbacks, stream, virtual_nodes)
         self.subject = model
         self._schedule = schedule
@@ -86,8 +95,6 @@ class FitTask(KerasTask):
         for role, step in steps.items():
             self.add(StepLoop(role, model, step, cursor, callbacks, stream, virtual_nodes, limits[role]))
         self._train = self.loops[0]
-        self._step = steps["train"]
-        self._optimizers = self._step.optimizers
         self._epoch = schedule.epochs.start
         job = runtime.current()
         first_period = "start" if callbacks.overwrite_models and job.worker and not job.busy else "new"
@@ -96,14 +103,16 @@ class FitTask(KerasTask):
         self._begun = False
         self._logs: dict[str, Any] = {}
         self._digest: str | None = None
-        self._compiled = loss_tracker(model), model.train_function
+        self._facts: list[StepFacts] = []
+        """Of steps that an earlier trace has run, until they are taken."""
 
-        optimizers = unique([*self._optimizers, *optimizers_of(model)])
-        slots = [variable for optimizer in optimizers for variable in optimizer.variables]
-        taken = {id(variable.value) for variable in (*model.variables, *slots, *metric_variables(model))}
-        others = unique(v for step in steps.values() for v in step.variables if id(v) not in taken)
-        self.parts["optimizer"] = Variables("optimizer", slots)
-        self.parts["other_variables"] = Variables("variables outside the model", others)
+        changes = ModelChanges(model, callbacks.stateful, self._retrace)
+        callbacks.after_hook = changes.follow
+        self.parts = {"model_changes": changes, **self.parts}
+        self.parts["optimizer"] = Variables("optimizer", [])
+        self.parts["other_variables"] = Variables("variables outside the model", [])
+        self._use(steps)
+        self._first_optimizers = self._optimizers
         self.parts["learning_rates"] = self._rates = LearningRates(self._optimizers)
         if job.worker and not job.busy:
             self.weights.note_frozen()
@@ -112,6 +121,30 @@ class FitTask(KerasTask):
         self.parts["position"] = self
         self.fingerprint |= {"optimizer": describe_optimizers(self._optimizers), "loss": describe_loss(model)}
 
+    def _use(self, steps: Mapping[str, CompiledStep]) -> None:
+        """Makes the state hold the variables of these steps."""
+        model, self._step = self.model, steps["train"]
+        self._optimizers = self._step.optimizers
+        optimizers = unique([*self._optimizers, *optimizers_of(model)])
+        slots = [variable for optimizer in optimizers for variable in optimizer.variables]
+        metrics = metric_variables(model)
+        taken = {id(variable.value) for variable in (*model.variables, *slots, *metrics)}
+        others = unique(v for step in steps.values() for v in step.variables if id(v) not in taken)
+        self.set_variables(metrics=metrics, optimizer=slots, other_variables=others)
+
+    def _retrace(self) -> None:
+        """Follows a callback that has compiled the model again."""
+        forget_traces(self.model)
+        self._use(steps := self._trace())
+        describe_optimizers(self._optimizers)  # A later call's fingerprint has them as they are now.
+        self.callbacks.trained |= trained_variables(self.model)
+        if self._train.facts:
+            self._facts += self._train.facts.take()
+            self._train.facts = FactFinder(self._step, self.virtual_nodes)
+        for loop in self.loops:
+            loop.replace_step(steps[loop.role])
+            loop.try_out(runtime.current().lanes)
+
     def save(self) -> Tree:
         position = {"epoch": self._epoch, "stage": self._period, "begun": self._begun}
         return position | {"logs": plain(self._logs), "error": self.error}
@@ -119,7 +152,12 @@ class FitTask(KerasTask):
     def load(self, saved: Tree) -> None:
         self._epoch, self._period, self._begun = saved["epoch"], saved["stage"], saved["begun"]
         self._logs, self.error = dict(saved["logs"]), saved.get("error")
-        if self._period == "done" and not self.error and self._epoch in self._schedule.epochs and not self._train.stop_flag:
+        if (
+            self._period == "done"
+            and not self.error
+            and self._epoch in self._schedule.epochs
+            and not self._train.stop_flag
+        ):
             self._period = "new"  # The script now asks for more epochs than the one that saved this.
 
     def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
@@ -130,6 +168,12 @@ class FitTask(KerasTask):
                 CHECKPOINT_MISMATCH,
             )
         has_changed = self._rates.apply_changes(self.fingerprint["optimizer"], saved_fingerprint.get("optimizer", ""))
+        if has_changed and self._optimizers != self._first_optimizers:
+            raise FatalError(
+                "The script has another learning rate than the checkpoint, but a callback has since replaced that "
+                "optimizer. Undo the change, or use resume: Never to start afresh.",
+                CHECKPOINT_MISMATCH,
+            )
         return ["learning rate"] * has_changed
 
     @property
@@ -190,10 +234,6 @@ class FitTask(KerasTask):
             self.model.reset_metrics()
             self.callbacks.call("on_epoch_begin", self._epoch, {})
             self._period = "train"
-            if self._compiled != (loss_tracker(self.model), self.model.train_function):
-                raise FatalError(
-                    "A callback compiled the model again. End the fit there, compile, and call vf.fit again."
-                )
         if self._period == "train":
             if self._train.advance(group):
                 self._end_training()
@@ -273,7 +313,8 @@ class FitTask(KerasTask):
         return str(checksum(sample.node(0))), list(self._step.results(sample))
 
     def take_facts(self) -> list[StepFacts]:
-        return self._train.facts.take() if self._train.facts else []
+        earlier, self._facts = self._facts, []
+        return earlier + (self._train.facts.take() if self._train.facts else [])
 
     def dissect(self, group: Group, save_in: Path | None) -> dict[str, Any]:
         dissector, epoch = Dissector(self._step, self.virtual_nodes), self._epoch

@@ -52,7 +52,7 @@ class Step(Protocol):
 
     @property
     def check_settings(self) -> Callable[[bool], None]:
-        """Called before each epoch's first step, with whether that is the call's first update."""
+        """Called before each epoch's first step, with whether it has yet to run at all."""
 
     def try_out(self, batch: Batch, lanes: Lanes) -> None:
         """Rehearses on each device, so that TensorFlow optimises the graphs now."""
@@ -106,6 +106,8 @@ class StepLoop:
         self.on_batch: Callable[[Batch], object] = lambda batch: None
         self.facts: FactFinder | None = None
         self._announced = False
+        self._traced_at = 0
+        """How many steps had been run when `step` was traced."""
         self._quick_steps = 0
         self._stride_steps = 8
         self.stop_flag = False
@@ -127,12 +129,17 @@ class StepLoop:
             "announced": self._announced,
             "stop": self.stop_flag,
             "non_finite_step": self.non_finite_step,
+            "traced_at": self._traced_at,
         }
 
     def load(self, saved: Tree) -> None:
         self.index, self.steps, self.logs = saved["index"], saved["steps"], dict(saved["logs"])
         self._announced, self.stop_flag = saved["announced"], saved["stop"]
         self.non_finite_step = saved.get("non_finite_step")
+        self._traced_at = saved.get("traced_at", 0)
+
+    def replace_step(self, step: Step) -> None:
+        self.step, self._traced_at, self._quick_steps = step, self.steps, 0
 
     def try_out(self, lanes: Lanes) -> None:
         if self.step.obstacle:
@@ -160,8 +167,8 @@ class StepLoop:
         stopping = self.stop_flag and self.index > 0 and not self._announced
         if not stopping:
             self._announce()
-        if self.index == 0:
-            self.step.check_settings(self.role == "train" and self.steps == 0)
+        if self.index == 0 or self.steps == self._traced_at:
+            self.step.check_settings(self.steps == self._traced_at)
         batch = self._cursor.read(self.role, group.nodes)
         self.on_batch(batch)
         votes: list[int] = []
