@@ -107,6 +107,11 @@ def current() -> Runtime:
     return _runtime
 
 
+def is_in_job() -> bool:
+    """False before `vf.init`, too."""
+    return _runtime is not None and _runtime.worker is not None
+
+
 def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     """Seeds Python, NumPy, TensorFlow and Keras, and joins the job that started this process, if any.
 

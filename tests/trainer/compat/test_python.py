@@ -1,9 +1,12 @@
-"""Each test ends an interpreter, so each runs one of its own."""
+"""A test that ends an interpreter runs one of its own."""
 
+import importlib
 import subprocess
 import sys
 
 import pytest
+
+from virtualflow.compat import python
 
 LISTEN = """
 import sys, threading
@@ -73,3 +76,16 @@ on_script_end(lambda code: print("end", code))
 raise ValueError("boom")
 """)
     assert (done.stdout.splitlines(), done.returncode) == (["heard boom", "earlier hook boom", "end None"], 1)
+
+
+def test_a_listener_hears_of_a_module_once_it_has_run_whichever_comes_first(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("VALUE = 3")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    heard = []
+    python.when_imported("imported_late", lambda module: heard.append(module.VALUE))
+    assert heard == []
+
+    importlib.import_module("imported_late")
+    python.when_imported("imported_late", lambda module: heard.append(-module.VALUE))
+    assert heard == [3, -3]

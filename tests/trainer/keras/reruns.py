@@ -1,5 +1,7 @@
 """Running a script again on its own checkpoints, in one process, through the code that a worker resumes with."""
 
+from types import SimpleNamespace
+
 import virtualflow as vf
 from tests.trainer.keras.lives import Killed
 from virtualflow import runtime
@@ -16,6 +18,7 @@ from virtualflow_api.messages import Storage
 
 class LoneWorker:
     def __init__(self, folder, resume, version, stop_at):
+        self.config = SimpleNamespace(listen="")
         self.reporter = Reporter(0, Clock())
         self._journal, self._store = Journal(), Store(Storage(folder=str(folder), resume=resume), 0)
         self._resumption = Resumption(self._store, self._journal, self.reporter, lambda access: access())
@@ -25,6 +28,9 @@ class LoneWorker:
 
     def is_done_with(self, model):
         return False
+
+    def is_chief(self):
+        return True
 
     def checks_data(self, reads_weights):
         return self._resumption.checks_data(runtime.current().calls, reads_weights)
@@ -47,8 +53,10 @@ class LoneWorker:
             call.task.advance(group)
             call.tick += 1
             call.observe()
-            if call.progress.step == self._stop_at:
+            stops = call.progress.step == self._stop_at
+            if stops or (call.subject is not None and call.task.needs_checkpoint):
                 self._store.write(make_checkpoint(self._journal, call))
+            if stops:
                 raise Killed
         self._journal.append(call.finish(group, chief=0))
         call.finished_here = True

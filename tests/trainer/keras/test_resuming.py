@@ -8,8 +8,10 @@ import pytest
 import tensorflow as tf
 
 import virtualflow as vf
+from tests.trainer.keras.lives import Killed
 from tests.trainer.keras.parity import VALUES, X, regressor
 from tests.trainer.keras.reruns import run
+from virtualflow.checkpoint import format
 from virtualflow.errors import FatalError
 
 FIT = {"batch_size": 16, "shuffle": False, "verbose": 0}
@@ -138,8 +140,38 @@ def test_under_always_a_changed_learning_rate_takes_effect_and_keeps_its_decay(t
         np.testing.assert_allclose(left, right, atol=1e-6)
 
 
+def test_a_checkpoint_of_an_earlier_format_gives_the_old_rate_in_its_fingerprint(tmp_path):
+    run(tmp_path, partial(decaying, vf.fit, [0.1], [2]), stop_at=4)
+    [path] = (tmp_path / "checkpoints").iterdir()
+    checkpoint = format.read(path.read_bytes())
+    del checkpoint["parts"]["learning_rates"], checkpoint["parts"]["model_changes"]
+    with path.open("wb") as file:
+        format.write(file, checkpoint)
+
+    model = run(tmp_path, partial(decaying, vf.fit, [0.02], [2]), "Always")
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.02 / 4)
+
+
 @pytest.mark.parametrize(("before", "after", "expected"), [(None, None, 0.1 / 8), (0.04, 0.08, 0.08 / 4)])
 def test_a_second_fits_rate_changes_only_if_the_script_changes_it(tmp_path, before, after, expected):
     run(tmp_path, partial(decaying, vf.fit, [0.1, before], [1, 1]))
     model = run(tmp_path, partial(decaying, vf.fit, [0.1, after], [1, 2]), "Always")
     assert float(model.optimizer.learning_rate) == pytest.approx(expected)
+
+
+def test_a_fit_is_stored_before_it_overwrites_the_file_that_its_weights_came_from(tmp_path):
+    def script(path, dies):
+        def die(epoch, logs):
+            if dies:
+                raise Killed
+
+        model, best = regressor(), keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
+        vf.fit(model, X, VALUES, callbacks=[best], **FIT)
+        model.load_weights(path)
+        vf.fit(model, X, VALUES, callbacks=[best, keras.callbacks.LambdaCallback(on_epoch_end=die)], **FIT)
+        return vf.digest(model)
+
+    assert run(tmp_path, partial(script, tmp_path / "best.weights.h5", dies=True)) is None
+    resumed = run(tmp_path, partial(script, tmp_path / "best.weights.h5", dies=False))
+    vf.init()
+    assert resumed == script(tmp_path / "plain.weights.h5", dies=False)

@@ -1,6 +1,7 @@
 """A call's callbacks. They run on every worker, and their state is part of the training state."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -8,6 +9,7 @@ import keras
 from virtualflow import runtime
 from virtualflow.codec import Tree
 from virtualflow.compat.keras_callbacks import set_batch_count
+from virtualflow.compat.tuner import trial_file
 from virtualflow.errors import FatalError
 from virtualflow.keras.callback_files import LoggedRows, SavedModels, files
 from virtualflow.keras.display import Lines, display
@@ -97,6 +99,8 @@ class Callbacks:
         self.stateful: list[keras.callbacks.Callback] = []
         self._on_chief: list[_OnChief] = []
         self._writers: list[SavedModels | LoggedRows] = []
+        self._trial_files: list[Path] = list(filter(None, map(trial_file, given))) if runtime.is_in_job() else []
+        """Each worker has these on a disk of its own, where a newcomer needs them too."""
         self.watch_steps = any(map(_watches_steps, given))
         """Whether any must see the model before or after each training step."""
         self._all = [self._adopt(callback, model, {"verbose": verbose, **params}) for callback in given]
@@ -174,10 +178,14 @@ class Callbacks:
 
     def save(self) -> Tree:
         states = [{"class": name, "attributes": state.save()} for name, state in self.states]
-        return {"states": states, "batches": dict(self._batches)}
+        trial_files = [path.read_bytes() if path.exists() else None for path in self._trial_files]
+        return {"states": states, "batches": dict(self._batches), "trial_files": trial_files}
 
     def load(self, saved: Tree) -> None:
         self._batches.update(saved["batches"])
+        for path, data in zip(self._trial_files, saved.get("trial_files", []), strict=False):
+            if data is not None:
+                path.write_bytes(data)
         # By class and not by place, since a script may give only its chief some callback.
         waiting = list(saved["states"])
         for name, state in self.states:
