@@ -242,7 +242,7 @@ def test_images_from_a_directory(tmp_path):
     assert Relay(9)(script) == Relay()(script)
 
 
-@pytest.mark.parametrize(("random", "named"), [(lambda: np.random, True), (lambda: np.random.default_rng(0), False)])
-def test_a_dataset_that_races_for_the_global_generators_is_named(random, named, capfd):
-    vf.fit(classifier(), from_generator(None, random), steps_per_epoch=1, verbose=0)
-    assert ("draws from random or numpy.random" in "".join(capfd.readouterr())) == named
+def test_a_dataset_that_races_for_the_global_generators_is_refused_and_one_with_its_own_trains():
+    with pytest.raises(FatalError, match=r"draws from random or numpy\.random"):
+        vf.fit(classifier(), from_generator(None, lambda: np.random), steps_per_epoch=1, verbose=0)
+    assert vf.fit(classifier(), from_generator(None), steps_per_epoch=1, verbose=0).epoch == [0]

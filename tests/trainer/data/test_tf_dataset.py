@@ -1,6 +1,7 @@
 """`tf.data` pipelines, against plain iteration, and through a newcomer at every position."""
 
 import shutil
+from contextlib import nullcontext
 
 import keras
 import numpy as np
@@ -12,6 +13,8 @@ import virtualflow as vf
 from tests.trainer.keras.lives import through_codec
 from virtualflow.data.cursor import DataCursor
 from virtualflow.data.sources import Data
+from virtualflow.data.tf_dataset import DatasetReader
+from virtualflow.errors import FatalError
 from virtualflow.step.streams import Stream
 
 AUTO = tf.data.AUTOTUNE
@@ -174,7 +177,7 @@ def augmented(batched):
 
 
 @pytest.mark.parametrize("batched", [False, True])
-def test_tf_random_draws_afresh_for_each_row_and_epoch_and_alike_on_any_worker(batched, capfd):
+def test_tf_random_draws_afresh_for_each_row_and_epoch_and_alike_on_any_worker(batched):
     cursor = opened(augmented, batched)
     drawn = np.array([take(cursor)[0] for _ in range(6)])
     assert len(np.unique(drawn)) == 24
@@ -182,10 +185,10 @@ def test_tf_random_draws_afresh_for_each_row_and_epoch_and_alike_on_any_worker(b
         {"at": {"train": (2, 1)}, "ended": (("train", 0, 2), ("train", 1, 2))}
     )
     np.testing.assert_array_equal(newcomer.read("train", range(2, 3)).node(2)[0], drawn[5, 3:])
-    assert "starts its draws afresh" not in "".join(capfd.readouterr())
+    DatasetReader(augmented(batched), Stream((0,)), 1).expect_passes(2)
 
 
-def test_a_map_whose_variables_have_changed_since_is_left_as_it_was_traced(capfd):
+def test_a_map_whose_variables_have_changed_since_is_left_as_it_was_traced():
     def build():
         dataset = numbers()
         for offset in (100, 1000):
@@ -193,7 +196,36 @@ def test_a_map_whose_variables_have_changed_since_is_left_as_it_was_traced(capfd
         return dataset.batch(4)
 
     assert take(opened(build))[0].numpy().tolist() == [1100, 1101, 1102, 1103]
-    assert "uses tf.random.uniform" in "".join(capfd.readouterr())
+    with pytest.raises(FatalError, match=r"uses tf\.random\.uniform"):
+        DatasetReader(build(), Stream((0,)), 1).expect_passes(2)
+
+
+def noisy(dataset):
+    """The filter keeps the map where it is."""
+    return dataset.map(lambda x: (x, tf.random.uniform([]))).filter(lambda x, noise: True)
+
+
+@pytest.mark.parametrize(
+    ("build", "passes", "refused"),
+    [
+        (lambda: noisy(numbers()), [2], True),
+        (lambda: noisy(numbers()), [1, 1], True),
+        (lambda: noisy(numbers()).shuffle(99), [2], True),
+        (lambda: noisy(numbers().shuffle(99, reshuffle_each_iteration=False)), [2], True),
+        (lambda: noisy(numbers().shuffle(99)), [2], False),
+        (lambda: noisy(numbers()).repeat(2), [1], False),
+    ],
+)
+def test_training_is_refused_just_if_each_example_would_get_the_same_noise_again(build, passes, refused):
+    dataset = build().batch(1)
+    seen = [(float(x[0]), float(noise[0])) for _ in range(sum(passes)) for x, noise in dataset]
+    assert (len(set(seen)) == len(seen) / 2) == refused
+
+    model = keras.Sequential([keras.Input(()), layers.Reshape((1,)), layers.Dense(1)])
+    model.compile("sgd", "mae")
+    with pytest.raises(FatalError, match="same numbers for the same examples") if refused else nullcontext():
+        for epochs in passes:
+            vf.fit(model, dataset, epochs=epochs, virtual_nodes=1, verbose=0)
 
 
 def test_draws_in_a_branch_and_in_the_next_map_are_independent():

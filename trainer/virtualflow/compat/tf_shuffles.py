@@ -21,9 +21,9 @@ class ShuffleSeeds:
 
     def __init__(self, shuffled: tf.data.Dataset) -> None:
         self._seeds = {"seed": shuffled._seed, "seed2": shuffled._seed2}
-        self._reshuffles = bool(shuffled._reshuffle_each_iteration)
+        self.reshuffles = bool(shuffled._reshuffle_each_iteration)
         self._buffer_size = shuffled._buffer_size
-        self._handle, self._deleter = tf.raw_ops.AnonymousSeedGenerator(**self._seeds, reshuffle=self._reshuffles)
+        self._handle, self._deleter = tf.raw_ops.AnonymousSeedGenerator(**self._seeds, reshuffle=self.reshuffles)
         options = tf.data.Options()
         options.experimental_warm_start = False
         self._window = iter(self._shuffle(tf.data.Dataset.range(1), 1).with_options(options))
@@ -57,7 +57,7 @@ class ShuffleSeeds:
             input_dataset=tf.data.experimental.to_variant(dataset),
             buffer_size=buffer_size,
             seed_generator=self._handle,
-            reshuffle_each_iteration=self._reshuffles,
+            reshuffle_each_iteration=self.reshuffles,
             **self._seeds,
             **dataset._flat_structure,
         )

@@ -37,6 +37,9 @@ class Reader:
         self._stream = stream
         self._virtual_nodes = virtual_nodes
 
+    def expect_passes(self, passes: int) -> None:
+        """Raises `FatalError` if so many further passes for training would not be what the script describes."""
+
     def open(self, turn: int) -> bool:
         """Returns False if the turn goes on where the last one stopped, with the batch that was fetched ahead."""
         raise NotImplementedError

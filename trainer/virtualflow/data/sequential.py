@@ -35,6 +35,7 @@ class Sequential:
         self.size = f"{self.batches or 'uncounted'} batches"
         self.checksums: dict[str, str] = {}
         self.needs_first_turn, self.shared = reader.needs_first_turn, reader.shared
+        self.expect_passes = reader.expect_passes
 
         # An iterator opened only for a look would be part of the data's past, so this one serves the first turn.
         self._turn = -1

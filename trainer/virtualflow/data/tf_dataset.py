@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from virtualflow import runtime
 from virtualflow.codec import Tree
 from virtualflow.compat import tf_data
+from virtualflow.compat.attachments import attach, attached
 from virtualflow.compat.keras_variables import stores_seed
 from virtualflow.compat.tf_graphs import is_none_spec
 from virtualflow.compat.tf_shuffles import seeds_of
@@ -18,9 +18,10 @@ from virtualflow.data.decoder import Decoder
 from virtualflow.data.deferred_maps import split
 from virtualflow.data.readers import CannotSave, Reader
 from virtualflow.data.tf_obstacles import calls_python, functions_in, python_code
+from virtualflow.errors import FatalError
 from virtualflow.step.batch import Batch, Layout, Leaves, checksum, cut, is_composite, leaves_of, rows_of, spec_of
 from virtualflow.step.effects import unique
-from virtualflow.step.graphs import hidden_randomness, writes_variables
+from virtualflow.step.graphs import writes_variables
 from virtualflow.step.streams import Stream, globals_kept, globals_state
 
 
@@ -60,6 +61,17 @@ class DatasetReader(Reader):
         self._outside = tf_obstacles.outside_state(self._head_code)
         self._globals = globals_state()
 
+    def expect_passes(self, passes: int) -> None:
+        attach(self._dataset, "passes", passes := attached(self._dataset, "passes", 0) + passes)
+        if passes > 1 and not self.endless and (operation := tf_obstacles.repeated_draw(self._split.head)):
+            raise FatalError(
+                f"The dataset uses {operation}, and would draw the same numbers for the same examples in every epoch, "
+                "because TensorFlow starts seeded draws afresh for each pass. Draw in a map that only map, shuffle, "
+                "repeat, batch and prefetch follow, or after a shuffle, or with Keras's layers. If the numbers are "
+                "meant to stay, put cache() after it.",
+                "RepeatedAugmentation",
+            )
+
     def open(self, turn: int) -> bool:
         self._iterator = iter(self._skeleton)
         return True
@@ -78,18 +90,11 @@ class DatasetReader(Reader):
 
     def inspect(self, first: Leaves, second: Leaves | None) -> Layout:
         if globals_state() != self._globals:
-            self.hidden_state = "it draws from random or numpy.random"
-            runtime.current().warn(
-                "SharedRandomness",
+            raise FatalError(
                 "The dataset draws from random or numpy.random on TensorFlow's threads, in a race with all other code "
-                "that uses them, so its batches may differ from run to run. Give it an np.random.default_rng(seed).",
-            )
-        drawn = (hidden_randomness(function.graph) for function in functions_in(self._split.head, "Cache"))
-        if operation := next(filter(None, drawn), None):
-            runtime.current().warn(
-                "RepeatedAugmentation",
-                f"The dataset uses {operation}. With a global seed, TensorFlow starts its draws afresh for each pass. "
-                "Draw in a map that only map, shuffle, repeat, batch and prefetch follow, or use Keras's layers.",
+                "that uses them, so its batches would differ from worker to worker and from run to run. Give it a "
+                "generator of its own, such as np.random.default_rng(seed).",
+                "SharedRandomness",
             )
         self.review()
         arrays = [np.asarray(part) for part in tf.nest.flatten(first, expand_composites=True)]

@@ -77,6 +77,20 @@ def obstacle(head: tf.data.Dataset, code: Generators) -> str | None:
     return "a numpy_function or py_function draws from a generator of its own" if code.own else None
 
 
+def repeated_draw(head: tf.data.Dataset) -> str | None:
+    """A random operation that would give each element the same numbers in every pass.
+
+    With a global seed TensorFlow starts a function's draws afresh for each iterator. That does no harm after a
+    shuffle, which brings other elements to them, or before a cache, which is meant to keep the first results.
+    """
+    for stage in tf_data.stages_in(head, "Cache"):
+        if not any(seeds and seeds.reshuffles for seeds in map(seeds_of, tf_data.stages_in(stage, "Cache"))):
+            for function in tf_data.functions_of(stage):
+                if operation := hidden_randomness(function.graph):
+                    return operation
+    return None
+
+
 def buffer_obstacle(dataset: tf.data.Dataset, head: tf.data.Dataset, batch_bytes: int, rows: int) -> str | None:
     """The skeleton's first batch stands for elements whose shapes do not tell their size."""
     total, undecoded = 0.0, tf_data.stages_in(head)

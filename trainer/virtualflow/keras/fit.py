@@ -1,5 +1,6 @@
 """`vf.fit`."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -76,6 +77,9 @@ def fit(
     sources = {"train": training.open(batch_size, steps_per_epoch, shuffle, stream.at("train data"), virtual_nodes)}
     if sources["train"].past and sources["train"].batches != 1:
         agreed("batches of size", sources["train"].batch_size, "globalBatchSize", job.global_batch_size)
+    if past := sources["train"].past:
+        share = steps_per_epoch / batches if steps_per_epoch and (batches := sources["train"].batches) else 1
+        past.expect_passes(math.ceil(len(schedule.epochs) * share))
     if validation:
         size = positive("validation_batch_size", validation_batch_size) or batch_size
         sources["test"] = validation.open(size, validation_steps, False, stream.at("test data"), virtual_nodes)

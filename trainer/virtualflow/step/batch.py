@@ -65,6 +65,8 @@ class Past(Protocol):
     """Whether a mark counts on the first turn having been read, as a cache does."""
     shared: Set[int]
     """Meets that of another source, if reading one changes the other."""
+    expect_passes: Callable[[int], None]
+    """Is told how often training will start the data, and refuses what would make those passes wrongly alike."""
 
     def mark(self, moment: Moment) -> Tree: ...
 
