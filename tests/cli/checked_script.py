@@ -57,7 +57,7 @@ class Keeper(keras.callbacks.Callback):
         losses.append(logs["loss"])
 
 
-losses = [] if BROKEN == "attributes" else vf.track([])
+losses = []
 x = np.random.default_rng(0).normal(size=(256, 4)).astype("float32")
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1)])
 model.compile("adam", "mse")

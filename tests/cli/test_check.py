@@ -28,7 +28,7 @@ def test_each_attribute_that_does_not_travel_is_named(tmp_path):
     result = check(tmp_path, "attributes", "--virtual-nodes", 4)
     assert result.returncode == 1, result.stdout + result.stderr
     assert "The first state that differs is Keeper.counts, at step 8, in vf call 1." in result.stdout
-    assert "Then: Keeper.first, Keeper.note, Keeper.seeds, the variable losses that Keeper uses." in result.stdout
+    assert "Then: Keeper.first, Keeper.note, Keeper.seeds." in result.stdout
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The script's own state reaches a newcomer whole, or a warning names it."""
+"""The script's own state reaches a newcomer whole, or the newcomer is refused."""
 
 import collections
 import dataclasses
@@ -12,18 +12,20 @@ import threading
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 import virtualflow as vf
-from tests.trainer.keras import noting_module
 from tests.trainer.keras.lives import Relay, through_codec
 from tests.trainer.keras.parity import VALUES, X, regressor
 from virtualflow import runtime
 from virtualflow.errors import FatalError
+from virtualflow.objects.carried_state import CarriedState
 from virtualflow.objects.content_hash import content_hash
-from virtualflow.objects.object_state import ObjectState
 
 FIT = {"batch_size": 16, "virtual_nodes": 2, "verbose": 0}
+SAME = {"batch_size": 16, "shuffle": False, "verbose": 0}
+STEPS = -(-len(X) // 16)
 Best = collections.namedtuple("Best", "loss epoch")
 Mode = enum.Enum("Mode", "WARM COLD")
 
@@ -70,7 +72,7 @@ def warnings_given(monkeypatch):
 
 def travel(change, make=lambda: None):
     sender, receiver = Plain(make()), Plain(make())
-    states = ObjectState.of(sender, ()), ObjectState.of(receiver, ())
+    states = CarriedState.of(sender, ()), CarriedState.of(receiver, ())
     before = receiver.value
     change(sender)
     states[1].load(through_codec(states[0].save()))
@@ -133,12 +135,12 @@ def test_a_replaced_array_does_not_overwrite_the_one_before():
 
 def test_unchanged_data_stays_behind():
     owner = Plain((np.zeros(400_000), threading.Lock()))
-    assert ObjectState.of(owner, ()).save() == {}
+    assert CarriedState.of(owner, ()).save() == {}
 
 
 def test_a_checkpoint_cannot_make_an_object_of_a_library():
     owner = Plain(None)
-    state = ObjectState.of(owner, ())
+    state = CarriedState.of(owner, ())
     state.load({"value": ("instance", ["subprocess:Popen", {"pid": 1}])})
     assert (owner.value, state.give_up_pending()) == (None, ["value"])
 
@@ -212,7 +214,7 @@ def test_draws_between_calls_may_depend_on_the_weights():
 
 
 def test_what_cannot_travel_is_named_after_the_first_epoch(warnings_given, tmp_path):
-    losses, heard = [], []
+    heard = []
 
     class Keeper(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
@@ -222,56 +224,139 @@ def test_what_cannot_travel_is_named_after_the_first_epoch(warnings_given, tmp_p
         def on_epoch_end(self, epoch, logs=None):
             self.log.write(str(next(self.rates)))
             self.best = keras.models.clone_model(self.model)
-            losses.append(logs["loss"])
 
     listener = keras.callbacks.LambdaCallback()
     listener.on_epoch_begin = functools.partial(lambda *_: heard.append(len(warnings_given)))
     vf.fit(regressor(), X, VALUES, epochs=3, callbacks=[keeper := Keeper(), listener], **FIT)
     keeper.log.close()
 
-    assert heard == [0, 2, 2]
-    assert "in Keeper.rates or Keeper.best or the variable losses that Keeper uses." in warnings_given[0]
-    assert "the variable heard that LambdaCallback uses" in warnings_given[1]
+    assert heard == [0, 1, 1]
+    assert "changed Keeper.best and Keeper.rates, which cannot be saved" in warnings_given[0]
 
 
-NOTED = []
+@pytest.mark.parametrize("where", ["Decay.rates", "the variable rates that Decay uses"])
+def test_a_newcomer_that_cannot_be_given_a_changed_iterator_is_refused(where):
+    def script():
+        rates = (0.1**power for power in range(9))
+
+        class Decay(Nudge):
+            def amount(self):
+                return next(self.rates if hasattr(self, "rates") else rates)
+
+        callback = Decay()
+        if where == "Decay.rates":
+            callback.rates = iter([3, 2, 1])
+        vf.fit(model := regressor(), X, VALUES, epochs=3, callbacks=[callback], **FIT)
+        return vf.digest(model)
+
+    assert Relay(1)(script) == Relay()(script)  # Nothing has been taken from it yet.
+    with pytest.raises(FatalError, match=f"cannot be given what training has changed in {where}") as refusal:
+        Relay(2 * STEPS)(script)
+    assert refusal.value.reason == "StateCannotTravel"
 
 
-def note(value):
-    NOTED.append(value)
+def test_files_and_threads_that_only_one_worker_has_keep_no_newcomer_out(tmp_path, warnings_given):
+    class Uploader(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.threads = [*getattr(self, "threads", []), threading.Thread()]
+            self.locks = {"upload": threading.Lock()}
+
+    def script():
+        vf.fit(model := regressor(), X, VALUES, epochs=3, callbacks=[Uploader()], **FIT)
+        return vf.digest(model)
+
+    assert Relay(2 * STEPS)(script) == Relay()(script) and warnings_given == []
 
 
-class Noting(keras.callbacks.Callback):
-    results = []  # noqa: RUF012
+SCRIPT = """
+import keras, pandas as pd
+from tests.trainer.keras import noting_module
 
-    def __init__(self, way):
-        super().__init__()
-        self.way, self.helper = way, Helper()
+NOTED, count, table = [], 0, pd.DataFrame(columns=["epoch", "name"])
+alias = table
+noting_module.RECORDED.clear()
 
-    def on_epoch_end(self, epoch, logs=None):
-        self.way(self)
+def counter():
+    total = 0
+    def add():
+        nonlocal total
+        total += 1
+        return total
+    return add
 
+first, second = counter(), counter()
 
 class Helper:
     @staticmethod
     def note():
         [NOTED.append(number) for number in range(2)]
 
+class Noting(keras.callbacks.Callback):
+    results, calls = [], 0
+
+    def __init__(self):
+        super().__init__()
+        self.helper = Helper()
+
+    def on_epoch_end(self, epoch, logs=None):
+        global count, unset
+        count += 1
+        unset = unset + 1 if epoch else 1
+        Noting.calls += 1
+        self.results.append(epoch)
+        self.helper.note()
+        noting_module.record(1)
+        noting_module.RECORDED.append(2)
+        table.loc[len(table)] = [epoch, "end"]
+        sizes = map(len, (self.results, NOTED, noting_module.RECORDED, table))
+        amount = count + unset + Noting.calls + first() + second() * second() + sum(sizes)
+        self.model.layers[0].bias.assign_add(0 * self.model.layers[0].bias + amount / 100)
+"""
+
+
+def test_globals_closures_class_attributes_and_data_frames_reach_a_newcomer(warnings_given):
+    def script(fit=lambda *data, **options: vf.fit(*data, virtual_nodes=2, **options)):
+        exec(compile(SCRIPT, __file__, "exec"), names := {"__name__": "__main__"})
+        fit(model := regressor(), X, VALUES, epochs=4, callbacks=[names["Noting"]()], **SAME)
+        return model.get_weights(), names["alias"].to_dict(), names["NOTED"], names["count"]
+
+    (weights, *rest), (undisturbed, *_) = Relay(2 * STEPS, 3 * STEPS + 1)(script), Relay()(script)
+    vf.init()
+    stock, *stock_rest = script(lambda model, *data, **options: model.fit(*data, **options))
+    assert rest == stock_rest and warnings_given == []
+    for ours, again, theirs in zip(weights, undisturbed, stock, strict=True):
+        np.testing.assert_array_equal(ours, again)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def mixed_frame():
+    columns = {
+        "loss": np.float32([0.5, np.nan]),
+        "name": ["a", None],
+        "count": pd.array([1, None], "Int64"),
+        "kind": pd.Categorical(["y", "x"], ["y", "x"], ordered=True),
+        "when": pd.to_datetime(["2026-01-02", None]),
+        "anything": [[1, 2], {"a": 1}],
+    }
+    return pd.DataFrame(columns, pd.Index(["first", "second"], name="run"))
+
 
 @pytest.mark.parametrize(
-    ("way", "variable"),
+    "make",
     [
-        (lambda callback: callback.results.append(1), "Noting.results"),
-        (lambda callback: note(1), "NOTED"),
-        (lambda callback: callback.helper.note(), "NOTED"),
-        (lambda callback: noting_module.record(1), "RECORDED"),
-        (lambda callback: noting_module.RECORDED.append(1), "tests.trainer.keras.noting_module.RECORDED"),
+        mixed_frame,
+        lambda: mixed_frame().set_index("kind", append=True),
+        lambda: mixed_frame()[["loss", "loss"]],
+        lambda: mixed_frame()[:0],
+        lambda: mixed_frame()[[]],
+        lambda: mixed_frame()["count"],
+        lambda: pd.Series([1.0, 2.0], [3, 3]),
     ],
 )
-def test_state_in_a_class_or_behind_a_helper_is_named_too(way, variable, warnings_given):
-    vf.fit(regressor(), X, VALUES, callbacks=[Noting(way)], **FIT)
-    [warning] = warnings_given
-    assert f"changed in the variable {variable} that Noting uses." in warning
+def test_a_data_frame_arrives_with_its_types_and_index(make):
+    sent, received, before = travel(lambda owner: setattr(owner, "value", make()), lambda: type(make())())
+    (pd.testing.assert_frame_equal if sent.ndim == 2 else pd.testing.assert_series_equal)(received, sent)
+    assert received is before
 
 
 def test_keras_own_callbacks_give_no_warning(warnings_given, tmp_path):

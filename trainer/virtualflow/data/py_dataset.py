@@ -15,7 +15,7 @@ from virtualflow.compat.attachments import attach, attached
 from virtualflow.compat.tf_random import random_operations_offered
 from virtualflow.data.readers import Reader
 from virtualflow.objects.generators import Generators
-from virtualflow.objects.object_state import ObjectState
+from virtualflow.objects.object_state import DatasetState
 from virtualflow.step.batch import Leaves, checksum
 from virtualflow.step.streams import Stream
 
@@ -56,7 +56,7 @@ class PyDatasetReader(Reader):
         self._generators = Generators(data)
         self.shared = set(map(id, self._generators.own))
         self._owners = [each for each in self._generators.objects if isinstance(each, keras.utils.PyDataset)]
-        self._states = [ObjectState.of(owner, (), MAX_ARRAY_BYTES) for owner in self._owners]
+        self._states = [DatasetState.of(owner, (), MAX_ARRAY_BYTES) for owner in self._owners]
         for state in self._states:
             state.set_baseline(tracked=self.shared)
         self.hidden_state = attached(data, "hidden_state")

@@ -26,7 +26,6 @@ from virtualflow.keras.script_state import CallRandomness, ScriptRandomness, Tra
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.state import Checksum, Variables
 from virtualflow.keras.step_loop import StepLoop
-from virtualflow.objects.object_state import warn_stranded
 from virtualflow.step.effects import metric_variables
 from virtualflow.step.streams import Stream
 from virtualflow.task import Group, Part
@@ -134,6 +133,8 @@ class KerasTask:
         self._data_seen: dict[str, str | None] = {}
         self._tracked = Tracked(callbacks.trained)
         self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
+        for label, state in callbacks.states + self._tracked.states:
+            state.name = label
         self.weights = Weights(model)
         self.parts: dict[str, Part] = {
             "model": self.weights,
@@ -199,8 +200,8 @@ class KerasTask:
                 self.callbacks.call(*hook)
             for name, part in self.parts.items():
                 part.load(saved[name])
-            for name, state in self._objects:
-                warn_stranded(name, state.give_up_pending())
+            for _, state in self._objects:
+                state.require_all_placed()
             self.note_set_up()
 
     def observe(self) -> dict[str, str | None]:
@@ -213,8 +214,8 @@ class KerasTask:
             state.set_baseline(self._tracked.ids)
 
     def check_state_can_travel(self) -> None:
-        for name, state in self._objects:
-            warn_stranded(name, state.stranded())
+        for _, state in self._objects:
+            state.warn_if_stranded()
 
     def enter(self, group: Group) -> None:
         """Starts each tick. Subclasses run the call's first hooks here, if the state says that they have not run."""

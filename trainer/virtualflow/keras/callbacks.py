@@ -14,7 +14,7 @@ from virtualflow.errors import FatalError
 from virtualflow.keras.callback_files import LoggedRows, SavedModels, files
 from virtualflow.keras.display import Lines, display
 from virtualflow.keras.state import optimizers_of
-from virtualflow.objects.object_state import ObjectState
+from virtualflow.objects.carried_state import CarriedState
 from virtualflow.task import Group
 
 _CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor
@@ -94,7 +94,7 @@ class Callbacks:
         self.error: Exception | None = None
         """What one of them has raised on this worker. Our own refusals do not count."""
         self.trained = trained_variables(model)
-        self.states: list[tuple[str, ObjectState]] = []
+        self.states: list[tuple[str, CarriedState]] = []
         """With the name of each callback's class."""
         self.stateful: list[keras.callbacks.Callback] = []
         self._on_chief: list[_OnChief] = []
@@ -118,7 +118,7 @@ class Callbacks:
             return self._on_chief[-1].call
         callback.set_model(model)
         if not isinstance(callback, keras.callbacks.ProgbarLogger) and type(callback).__module__ != display.__module__:
-            self.states.append((type(callback).__name__, ObjectState.of(callback, self.trained)))
+            self.states.append((type(callback).__name__, CarriedState.of(callback, self.trained)))
             self.stateful.append(callback)
         for kind, writer in ((keras.callbacks.ModelCheckpoint, SavedModels), (keras.callbacks.CSVLogger, LoggedRows)):
             if isinstance(callback, kind):

@@ -11,14 +11,15 @@ from virtualflow import runtime
 from virtualflow.codec import Tree
 from virtualflow.compat.keras_variables import global_seeds
 from virtualflow.errors import FatalError
+from virtualflow.objects.carried_state import CarriedState
 from virtualflow.objects.flat_values import Flattener, is_local
-from virtualflow.objects.object_state import ObjectState
 from virtualflow.step.streams import GLOBAL_GENERATORS
 
 T = TypeVar("T")
 
 _IN_PLACE = {"array", "variable", "variables", "seeds", "generator", "random state", "random", "state dict", "object"}
 _IN_PLACE |= {"instance", "list", "set", "deque", "bounded deque", "dict", "defaultdict", "Counter", "OrderedDict"}
+_IN_PLACE |= {"data frame"}
 
 
 class CallRandomness:
@@ -68,7 +69,7 @@ class Tracked:
         holders = _holders()
         self.ids = {id(holder.value) for holder in holders}
         self.states = [
-            (f"vf.track({type(holder.value).__name__})", ObjectState.of(holder, trained)) for holder in holders
+            (f"vf.track({type(holder.value).__name__})", CarriedState.of(holder, trained)) for holder in holders
         ]
 
     def save(self) -> Tree:
@@ -107,5 +108,5 @@ def track(state: T) -> T:
         )
     if not any(state is known for known in tracked_objects()):
         _holders().append(holder := _Holder(state))
-        ObjectState.of(holder, ())
+        CarriedState.of(holder, ())
     return state

@@ -13,6 +13,7 @@ import io
 import math
 import pathlib
 import random
+import sys
 import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -27,8 +28,9 @@ import tensorflow as tf
 from virtualflow.codec import Tree
 from virtualflow.compat.attachments import is_attachment
 from virtualflow.compat.keras_callbacks import PER_WORKER_ATTRIBUTES, restore_attribute
+from virtualflow.objects import data_frames
 from virtualflow.objects.content_hash import content_hash
-from virtualflow.own_code import own_file
+from virtualflow.own_code import is_own_function, own_file
 
 LOCAL = ("local", None)
 """Stands for what belongs to one process, as a file or a function does."""
@@ -38,6 +40,7 @@ _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset
 _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float, str)}
 _MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict}
 _HANDLES = {"tensorflow", "threading", "_thread", "logging", "_io", "builtins", "functools", "virtualflow"}
+_HANDLES |= {"tqdm", "rich", "matplotlib", "tensorboard", "tensorboardX", "wandb", "mlflow"}  # They only report.
 _VALUES: dict[str, tuple[type, Callable[[Any], Tree], Callable[[Any], Any]]] = {
     "path": (pathlib.PurePath, str, pathlib.Path),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
@@ -176,11 +179,21 @@ class Flattener:
         if isinstance(value, keras.callbacks.Callback):
             self.fixtures.append(kind.__name__)
             return "object", self._attributes(value, above)
-        if isinstance(value, Iterator):
+        if data_frames.is_frame(value):
+            return self._frame(value, above)
+        if isinstance(value, Iterator) or (isinstance(value, types.FunctionType) and is_own_function(value)):
             return self._opaque(value)
         if kind.__module__.split(".")[0] in _HANDLES or isinstance(value, type) or not content_hash(value, 1 << 20):
             return self._local(value)
         return self._of_a_library(value, above)
+
+    def _frame(self, value: Any, above: tuple[int, ...]) -> Tree:
+        if np.sum(value.memory_usage()) > self.most_bytes:
+            return self._opaque(value)
+        try:
+            return "data frame", self(data_frames.take_apart(value), above)
+        except data_frames.UnknownColumn:
+            return self._opaque(value)
 
     def _of_a_library(self, value: Any, above: tuple[int, ...]) -> Tree:
         """Its attributes travel, if they are all that it holds and none is another such object."""
@@ -217,6 +230,13 @@ def is_local(flat: Tree) -> bool:
     return isinstance(flat, tuple) and flat[0] == "local"
 
 
+def is_only_local(flat: Tree) -> bool:
+    """Whether it is local, or a collection of nothing else."""
+    if isinstance(flat, tuple) and flat[0] in (*_COLLECTIONS, "dict") and flat[1]:
+        return all(is_only_local(item[1] if flat[0] == "dict" else item) for item in flat[1])
+    return is_local(flat)
+
+
 @dataclass
 class Restorer:
     """Changes `old` in place where it can, since the script may hold it too."""
@@ -242,6 +262,8 @@ class Restorer:
                 return tf.constant(contents)
             case "seeds" | "generator" | "random state" | "random":
                 return _restore_generator(kind, contents, old)
+            case "data frame" if "pandas" in sys.modules:
+                return data_frames.put_together(self(contents), old)
             case "enum":
                 return self._find(contents[0], lambda found: issubclass(found, enum.Enum))(self(contents[1]))
             case "dict" | "Counter" | "OrderedDict":

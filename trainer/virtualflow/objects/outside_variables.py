@@ -1,11 +1,12 @@
 """Where an object's code can keep state, other than in the object's attributes."""
 
-import contextlib
 import dis
+import enum
 import functools
 import inspect
-from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import keras
@@ -13,65 +14,107 @@ import keras
 from virtualflow.objects.flat_values import attributes_of, has_state_dict, is_own_class
 from virtualflow.own_code import is_own_function, own_file
 
+UNSET = object()
 
-def outside_variables(owner: object) -> Iterator[tuple[str, Any]]:
-    """Globals, variables of enclosing functions and class attributes, by name.
 
-    It follows the script's own functions, classes and modules, from the owner's methods and attributes.
-    """
+@dataclass(frozen=True)
+class Place:
+    """A global, a variable of an enclosing function, or a class attribute."""
+
+    name: str
+    value: Any
+    """`UNSET` if nothing has been assigned to it yet."""
+    key: object
+    """The same for all code that shares the variable."""
+    assign: Callable[[Any], None]
+
+
+def places_of(owner: object) -> dict[str, Place]:
+    """Follows the script's own functions, classes and modules, from the owner's methods and attributes."""
     waiting: list[Any] = [owner]
-    seen = {id(owner): owner}
+    seen, keys = {id(owner): owner}, set()
+    places: dict[str, Place] = {}
     for holder in waiting:
-        for name, value in _reached_from(holder):
-            if name and not (callable(value) or _is_code(value) or isinstance(value, keras.callbacks.Callback)):
-                yield name, value
+        for found in _reached_from(holder):
+            value = found.value if isinstance(found, Place) else found
+            if isinstance(found, Place) and found.key not in keys and _is_data(value):
+                keys.add(found.key)
+                name = found.name
+                while name in places:
+                    name += " (another)"
+                places[name] = found
             if id(value) not in seen and not has_state_dict(value):
                 waiting.append(seen.setdefault(id(value), value))
+    return places
 
 
-def _is_code(value: object) -> bool:
-    return inspect.ismodule(value) or hasattr(type(value), "__get__")
+def outside_variables(owner: object) -> Iterator[tuple[str, Any]]:
+    """The name and value of each of its places that has a value."""
+    return ((name, place.value) for name, place in places_of(owner).items() if place.value is not UNSET)
 
 
-def _reached_from(holder: Any) -> Iterator[tuple[str | None, Any]]:
-    """Only what is an outside variable has a name."""
+def _is_data(value: object) -> bool:
+    is_code = callable(value) or inspect.ismodule(value) or hasattr(type(value), "__get__")
+    return not (is_code or isinstance(value, keras.callbacks.Callback))
+
+
+def _reached_from(holder: Any) -> Iterator[Any]:
+    """Yields a `Place` for each outside variable, and anything else as it is."""
     kind = type(holder)
     if kind is FunctionType:
-        yield from variables_used_by(holder) if is_own_function(holder) else ()
+        yield from _places_used_by(holder) if is_own_function(holder) else ()
     elif issubclass(kind, type):
         for base in filter(is_own_class, holder.__mro__):
             for name, value in vars(base).items():
-                is_internal = name.startswith(("__", "_abc_"))
-                yield None if is_internal else f"{base.__name__}.{name}", value
+                if name.startswith(("__", "_abc_")) or issubclass(base, enum.Enum):
+                    yield value
+                else:
+                    yield Place(f"{base.__name__}.{name}", value, (base, name), functools.partial(setattr, base, name))
     elif issubclass(kind, staticmethod | classmethod) or inspect.ismethod(holder):
-        yield None, holder.__func__
+        yield holder.__func__
     elif issubclass(kind, functools.partial):
-        yield None, holder.func
+        yield holder.func
     elif issubclass(kind, keras.callbacks.Callback) or (is_own_class(kind) and not issubclass(kind, keras.Layer)):
-        yield from ((None, value) for value in (kind, *attributes_of(holder).values()))
+        yield from (kind, *attributes_of(holder).values())
 
 
 def variables_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    global_names, attribute_names = _names_in(function.__code__)
-    used = {name: function.__globals__[name] for name in global_names if name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has not been assigned yet.
-            used[name] = cell.cell_contents
-    yield from used.items()
-    modules = [value for value in used.values() if isinstance(value, ModuleType)]
+    return ((place.name, place.value) for place in _places_used_by(function) if place.value is not UNSET)
+
+
+def _places_used_by(function: FunctionType) -> Iterator[Place]:
+    read, written, attribute_names = _names_in(function.__code__)
+    names = sorted(written | (read & function.__globals__.keys()))
+    used = [_global(name, function.__globals__, name) for name in names]
+    used += map(_enclosed, function.__code__.co_freevars, function.__closure__ or ())
+    yield from used
+    modules = [place.value for place in used if isinstance(place.value, ModuleType)]
     for module in modules:
         members = vars(module) if own_file(module.__name__) else {}
-        for name in filter(members.__contains__, attribute_names):
-            yield f"{module.__name__}.{name}", members[name]
+        for name in sorted(attribute_names & members.keys()):
+            yield _global(f"{module.__name__}.{name}", members, name)
             modules += [members[name]] if inspect.ismodule(members[name]) and members[name] not in modules else []
 
 
+def _global(shown: str, members: dict[str, Any], name: str) -> Place:
+    return Place(shown, members.get(name, UNSET), (id(members), name), functools.partial(members.__setitem__, name))
+
+
+def _enclosed(name: str, cell: CellType) -> Place:
+    try:
+        value = cell.cell_contents
+    except ValueError:
+        value = UNSET
+    return Place(name, value, id(cell), functools.partial(setattr, cell, "cell_contents"))
+
+
 @functools.cache
-def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """Its globals and all its other names, with those of the functions and comprehensions in it."""
-    global_names = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
-    names = set(code.co_names)
+def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
+    """The globals that it reads, those that it writes, and all its names, with those of the functions in it."""
+    instructions = list(dis.get_instructions(code))
+    read, written = ({i.argval for i in instructions if i.opname == f"{way}_GLOBAL"} for way in ("LOAD", "STORE"))
+    names = read, written, set(code.co_names)
     for inner in filter(inspect.iscode, code.co_consts):
-        global_names.update(_names_in(inner)[0])
-        names.update(_names_in(inner)[1])
-    return sorted(global_names), sorted(names)
+        for ours, theirs in zip(names, _names_in(inner), strict=True):
+            ours |= theirs
+    return names
