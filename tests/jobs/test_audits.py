@@ -71,7 +71,12 @@ def test_a_wrong_chief_of_two_is_caught_by_a_third_and_a_trusting_job_goes_back_
         ({"FAULT": "memory", "FROM": "21"}, 3, 24),
         ({"FAULT": "lasting", "FROM": "17", "WHO": "1", "KIND": "normalized"}, 2, 20),
     ],
-    ids=["at the first NaN", "after the last audit, in a whole-batch loss on tf.data", "in its weights", "after batch norm"],
+    ids=[
+        "at the first NaN",
+        "after the last audit, in a whole-batch loss on tf.data",
+        "in its weights",
+        "after batch norm",
+    ],
 )
 def test_a_fault_is_caught(audited, healthy, env, replicas, step):
     job = audited(**env).start(replicas, slow=False)

@@ -51,6 +51,7 @@ class Runtime:
         """The index of the next `vf` call. Calls made inside another do not count."""
         self.busy = False
         """True during a `vf` call. A call made then, from a callback, runs on this worker alone."""
+        self.has_trained = False
         self.output: Path | None = None
         self.scratch: Path | None = None
         self._weight_reads: set[bool] = set()
@@ -65,6 +66,7 @@ class Runtime:
         if not self.worker and (idleness := self.lanes.idleness(range(virtual_nodes))):
             self.warn(IDLE_DEVICES, idleness)
         self.busy = True
+        self.has_trained |= task.subject is not None
         try:
             result = self.worker.run(task) if self.worker else SoloGroup(virtual_nodes, self.lanes).run(task)
         except Exception as error:

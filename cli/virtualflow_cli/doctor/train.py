@@ -6,7 +6,6 @@ The model has each kind of layer whose kernels could add in another order from r
 import json
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import keras
@@ -25,7 +24,6 @@ def wait_for_all_workers(batch: int, logs: object) -> None:
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", "An embedding's gradient")
     vf.init(seed=0)
     tokens = np.random.default_rng(0).integers(0, 50, (640, 64))
     inputs = keras.Input((64,), dtype="int64")

@@ -25,3 +25,21 @@ def test_gradients_are_wrapped_only_in_the_given_graph():
             return gradient(x), tf.function(gradient, autograph=False)(x)
 
     assert list(map(float, both(tf.constant(3.0)))) == [-6, 6]
+
+
+def test_a_custom_gradients_backward_pass_is_seen_with_its_operations():
+    @tf.custom_gradient
+    def reverse(x):
+        return tf.identity(x), lambda upstream: tf.negative(upstream)
+
+    @tf.function(autograph=False)
+    def gradient(x):
+        with tf_tapes.custom_gradients_observed(x.graph, lambda: seen.append), tf.GradientTape() as tape:
+            tape.watch(x)
+            result = reverse(x)
+        assert tf_tapes.has_custom_gradient(result.op) and not tf_tapes.has_custom_gradient(x.op)
+        return tape.gradient(result, x)
+
+    seen = []
+    assert float(gradient(tf.constant(3.0))) == -1
+    assert [[op.type for op in each.operations] for each in seen] == [["Neg"]]

@@ -1,3 +1,6 @@
+import os
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -85,3 +88,15 @@ def test_examples_that_differ_at_each_reading_are_not_compared():
             return self.random.normal(size=3)
 
     assert checksums_of(Data(Noisy())) == {}
+
+
+def test_a_corrected_line_in_a_datasets_file_is_noticed_unless_the_script_wrote_it(tmp_path):
+    def lines(last_label, age):
+        for name in "ab":
+            (tmp_path / name).write_text("1\n" * 99 + f"{last_label if name == 'b' else 1}\n")
+            os.utime(tmp_path / name, (time.time() - age,) * 2)
+        files = tf.data.Dataset.list_files(str(tmp_path / "*"))
+        return checksums_of(Data(tf.data.TextLineDataset(files).map(tf.strings.to_number).batch(8))).get("files")
+
+    assert lines(1, age=1e6) == lines(1, age=2e6) != lines(0, age=1e6)
+    assert lines(1, age=0) is None

@@ -1,6 +1,6 @@
 """Seeded training scripts, made of operations that treat rows separately and of others that cross them.
 
-`python -m tests.trainer.keras.random_scripts COUNT [FIRST]` compares that many with `model.fit`, and counts the outcomes.
+`python -m tests.trainer.keras.random_scripts COUNT [FIRST]` compares that many with `model.fit`, and counts outcomes.
 """
 
 import random
@@ -206,7 +206,10 @@ def outcome(seed):
         return "refused"
     if history.keys() != expected.keys():
         return "wrong"
-    pairs = [*zip(ours.get_weights(), theirs.get_weights(), strict=True), *((history[k], expected[k]) for k in expected)]
+    pairs = [
+        *zip(ours.get_weights(), theirs.get_weights(), strict=True),
+        *((history[k], expected[k]) for k in expected),
+    ]
     if not all(np.allclose(left, right, rtol=1e-3, atol=1e-5) for left, right in pairs):
         return "wrong"
     return "equal" if step_of(ours).divided else "equal on one node"

@@ -14,7 +14,9 @@ from virtualflow.worker.solo_group import SoloGroup
 
 
 def normalized(**options):
-    return regressor(layers.BatchNormalization(**options), layers.Dense(4, "tanh"), layers.BatchNormalization(**options))
+    return regressor(
+        layers.BatchNormalization(**options), layers.Dense(4, "tanh"), layers.BatchNormalization(**options)
+    )
 
 
 @pytest.mark.parametrize("virtual_nodes", [6, 16])

@@ -37,7 +37,7 @@ def test_every_optimizer(kind):
     assert_like_keras(build, X, VALUES, epochs=1)
 
 
-def test_adam_sees_an_embeddings_summed_gradient_and_says_so():
+def test_adam_sees_an_embeddings_summed_gradient():
     class DenseGradient(layers.Embedding):
         def call(self, tokens):
             return ops.one_hot(ops.cast(tokens, "int32"), 9) @ self.embeddings
@@ -50,8 +50,7 @@ def test_adam_sees_an_embeddings_summed_gradient_and_says_so():
     ours, theirs = build(layers.Embedding), build(DenseGradient)
     theirs.set_weights(ours.get_weights())
     theirs.fit(TOKENS, VALUES, batch_size=16, shuffle=False, verbose=0)
-    with pytest.warns(UserWarning, match="summed before the optimizer"):
-        vf.fit(ours, TOKENS, VALUES, batch_size=16, shuffle=False, virtual_nodes=6, verbose=0)
+    vf.fit(ours, TOKENS, VALUES, batch_size=16, shuffle=False, virtual_nodes=6, verbose=0)
     assert_same_weights(ours, theirs)
 
 

@@ -175,3 +175,20 @@ def test_a_fit_is_stored_before_it_overwrites_the_file_that_its_weights_came_fro
     resumed = run(tmp_path, partial(script, tmp_path / "best.weights.h5", dies=False))
     vf.init()
     assert resumed == script(tmp_path / "plain.weights.h5", dies=False)
+
+
+@pytest.mark.parametrize("call", [vf.fit, vf.evaluate])
+def test_other_weights_from_a_file_are_refused_unless_a_fit_is_under_way(tmp_path, call):
+    def script(seed):
+        model = regressor()
+        model.layers[0].kernel.assign(np.random.default_rng(seed).normal(size=(5, 6)))
+        call(model, X, VALUES, batch_size=16, verbose=0)
+        return vf.digest(model)
+
+    expected = run(tmp_path, partial(script, 1))
+    assert run(tmp_path, partial(script, 1)) == expected
+    with pytest.raises(FatalError, match="in: weights before training"):
+        run(tmp_path, partial(script, 2))
+    if call is vf.fit:  # A script may load the file that its ModelCheckpoint writes.
+        run(tmp_path / "stopped", partial(script, 1), stop_at=1)
+        assert run(tmp_path / "stopped", partial(script, 2)) == expected

@@ -102,7 +102,11 @@ GROUPS = {
         IMAGES,
         [
             *(layers.Conv2D(2, 3), layers.Conv2D(2, 3, dilation_rate=2), layers.Conv2D(3, 3, groups=3)),
-            *(layers.DepthwiseConv2D(3, dilation_rate=2), layers.SeparableConv2D(2, 3), layers.Conv2DTranspose(2, 3, 2)),
+            *(
+                layers.DepthwiseConv2D(3, dilation_rate=2),
+                layers.SeparableConv2D(2, 3),
+                layers.Conv2DTranspose(2, 3, 2),
+            ),
             *(layers.MaxPooling2D(), layers.AveragePooling2D(3, padding="same"), layers.GlobalAveragePooling2D()),
             *(layers.UpSampling2D(), layers.UpSampling2D(interpolation="bilinear"), layers.ZeroPadding2D()),
             *(layers.Cropping2D(1), layers.SpatialDropout2D(0.1), layers.AdaptiveAveragePooling2D(2)),
@@ -201,7 +205,9 @@ def test_layers(group):
 def test_lengths_that_vary_from_batch_to_batch():
     tokens = keras.Input([None], dtype="int32")
     hidden = layers.Embedding(9, 4, mask_zero=True)(tokens)
-    hidden = layers.MultiHeadAttention(2, 2)(hidden, layers.LSTM(4, return_sequences=True)(hidden), use_causal_mask=True)
+    hidden = layers.MultiHeadAttention(2, 2)(
+        hidden, layers.LSTM(4, return_sequences=True)(hidden), use_causal_mask=True
+    )
     model = keras.Model(tokens, layers.Dense(9)(layers.LayerNormalization()(hidden)))
     model.compile("sgd", losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     data = tf.data.Dataset.from_tensor_slices(TOKENS).map(lambda row: (row[row > 0],) * 2).padded_batch(32)
@@ -234,7 +240,12 @@ def test_metrics():
     chosen = [kind(*next((v for k, v in needs.items() if k in kind.__name__), ())) for kind in kinds]
     chosen += [metrics.Precision(top_k=1, name="top"), metrics.BinaryIoU()]
     model = keras.Sequential([layers.Dense(3, "softmax")])
-    model.compile("sgd", "mse", metrics=chosen, weighted_metrics=["mae", metrics.AUC(name="weighted"), metrics.MeanIoU(3, name="iou")])
+    model.compile(
+        "sgd",
+        "mse",
+        metrics=chosen,
+        weighted_metrics=["mae", metrics.AUC(name="weighted"), metrics.MeanIoU(3, name="iou")],
+    )
     assert_row_wise(model, X, LABELS, np.ones((35, 1)), "test")
 
 

@@ -77,7 +77,6 @@ def by_keras(model, x, y):
     return [float(loss), float(tf.linalg.global_norm(list(gradients)))]
 
 
-@pytest.mark.filterwarnings("ignore:An embedding's gradient")
 @pytest.mark.parametrize("case", CASES)
 def test_a_steps_own_loss_and_gradient_norm_are_kerass(tasks, case, monkeypatch):
     build, x, y, tolerance = CASES[case]

@@ -8,7 +8,18 @@ from keras import layers, losses, ops
 
 import virtualflow as vf
 from tests.trainer.keras.lives import Flaky, Relay, run_in
-from tests.trainer.keras.parity import CLASSES, TOKENS, VALUES, WEIGHTS, X, assert_like_keras, regressor, step_of, tagger, twins
+from tests.trainer.keras.parity import (
+    CLASSES,
+    TOKENS,
+    VALUES,
+    WEIGHTS,
+    X,
+    assert_like_keras,
+    regressor,
+    step_of,
+    tagger,
+    twins,
+)
 from tests.trainer.keras.test_object_state import warnings_given  # noqa: F401
 from virtualflow.worker.solo_group import SoloGroup
 
@@ -195,3 +206,34 @@ def test_a_custom_gradient_that_spans_an_exchange():
         return x - tf.reduce_mean(x, 0), lambda upstream: upstream - tf.reduce_mean(upstream, 0)
 
     assert_like_keras(lambda: regressor(Across(centered)), X, VALUES, epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("backwards", "is_divided"),
+    [
+        (lambda x, upstream: upstream, True),
+        (lambda x, upstream: -upstream * tf.sigmoid(x) / 2, True),
+        (lambda x, upstream: tf.where(tf.abs(x) < 0.5, upstream, tf.zeros_like(upstream)), True),
+        (lambda x, upstream: tf.clip_by_norm(upstream, 0.05), False),
+        (lambda x, upstream: tf.clip_by_value(upstream, -0.01, 0.01), False),
+        (lambda x, upstream: upstream - tf.reduce_mean(upstream, 0), False),
+        (lambda x, upstream: upstream * tf.reduce_max(x), False),
+        (lambda x, upstream: upstream + x / 100, False),
+    ],
+)
+def test_a_backward_function_runs_on_each_node_only_if_it_is_linear_and_keeps_rows_apart(backwards, is_divided):
+    @tf.custom_gradient
+    def rounded(x):
+        return tf.round(4 * x) / 4, lambda upstream: backwards(x, upstream)
+
+    model, _ = assert_like_keras(lambda: regressor(Across(rounded)), X, VALUES, epochs=1)
+    assert step_of(model).divided == is_divided
+
+
+def test_a_backward_function_within_a_traced_function():
+    @tf.function(autograph=False)
+    @tf.custom_gradient
+    def clipped(x):
+        return tf.identity(x), lambda upstream: tf.clip_by_norm(upstream, 0.05)
+
+    assert_like_keras(lambda: regressor(Across(clipped)), X, VALUES, epochs=1)

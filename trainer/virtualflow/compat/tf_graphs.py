@@ -46,7 +46,7 @@ def set_device(operation: tf.Operation, device: str) -> None:
 
 
 def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Into the trace that is under way, without control inputs or colocation. Assumes that eager inputs are captured."""
+    """Copies into the current trace, without control inputs or colocation. Assumes that eager inputs are captured."""
     types = [output.dtype for output in operation.outputs]
     graph = tf.compat.v1.get_default_graph()
     name = operation.name.lstrip("_")
@@ -63,7 +63,7 @@ def called_graph(operation: tf.Operation, attribute: str) -> tf.Graph:
 
 
 def operations_observed(graph: tf.Graph, observe: Callable[[tf.Operation], None]) -> AbstractContextManager[None]:
-    """Passes each new operation to `observe`. Assumes that a tape records it later, with the inputs that it has then."""
+    """Passes each new operation to `observe`. Assumes that a tape records it later, with its inputs of that time."""
 
     def observed(create: Any, /, *arguments: Any, **options: Any) -> tf.Operation:
         operation = create(*arguments, **options)

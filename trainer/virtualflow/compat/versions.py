@@ -15,6 +15,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.eager.record": "record_operation should_record_backprop stop_recording",
     "tensorflow.python.framework.config": "disable_op_determinism",
     "tensorflow.python.framework.random_seed": "_graph_to_seed_dict _graph_to_seed_dict.get",
+    "tensorflow.python.ops.custom_gradient": "_graph_mode_decorator",
     "tensorflow.python.ops.gen_image_ops": "sample_distorted_bounding_box_v2",
     "tensorflow.python.ops.gen_math_ops": "mat_mul",
     "tensorflow.python.ops.gen_random_ops": "random_uniform random_uniform_int random_standard_normal "
@@ -23,6 +24,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.ops.nn_ops": "_sparse_softmax_cross_entropy_with_rank_2_logits",
     "tensorflow.python.ops.script_ops": "_py_funcs _py_funcs.get",
     "tensorflow.python.util._pywrap_util_port": "IsMklEnabled",
+    "tensorflow.python.util.tf_decorator": "make_decorator",
     "tensorflow": "Operation._set_device Operation._add_control_input Operation._is_stateful Graph._create_op_internal "
     "Operation._update_input Graph._add_function_recursive "
     "data.Dataset._inputs data.Dataset._functions data.Dataset._flat_structure "

@@ -1,6 +1,8 @@
 """Checksums of the data's values, by which a job notices that it is resumed on other data. Large data is sampled."""
 
-from collections.abc import Iterator
+import os
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from virtualflow.step.batch import Leaves, cut, gather, standard
 WHOLE_BYTES = 1 << 28
 """An array up to this size is read whole. So labels usually are, even where the inputs are too large."""
 SAMPLED_ROWS = 1024
+SAMPLED_FILES = 256
+_IMPORTED = time.time()
 _CHUNK_BYTES = 1 << 22
 _STRING_BYTES = 1 << 10
 """Python takes about as long over one string as the hash does over this many bytes."""
@@ -55,3 +59,23 @@ def checksum_of_array(array: Any, rows: range) -> str:
     step = max(1, _CHUNK_BYTES // row_bytes)
     chunks = (cut([array], rows[start : start + step]) for start in range(0, len(rows), step))
     return xxhash.xxh3_64_hexdigest("".join(checksum_of_leaves([standard(chunk)]) for [chunk] in chunks).encode())
+
+
+def checksum_of_files(names: Iterable[bytes]) -> str | None:
+    """Covers the local files among these names, in any order: whole, or a sample of the files and of their bytes.
+
+    Returns None if there are none, or if the script may have written one, since it need not repeat their bytes.
+    """
+    ordered = sorted(set(names), key=lambda name: (os.path.basename(name), name))
+    paths = list(filter(os.path.isfile, (ordered[index] for index in evenly_spaced(len(ordered), SAMPLED_FILES))))
+    if not paths or max(map(os.path.getmtime, paths)) > _IMPORTED:
+        return None
+    digest, share = xxhash.xxh3_64(), WHOLE_BYTES // len(paths)
+    for path in paths:
+        size = os.path.getsize(path)
+        digest.update(str(size).encode())
+        with open(path, "rb") as file:
+            for piece in range(16):
+                file.seek(piece * size // 16)
+                digest.update(file.read(min(size, share) // 16 + 1))
+    return digest.hexdigest()

@@ -12,7 +12,7 @@ import tensorflow as tf
 from virtualflow import codec, runtime
 from virtualflow.compat import tf_data
 from virtualflow.data.arrays import Arrays, are_arrays
-from virtualflow.data.checksums import checksum_of_array
+from virtualflow.data.checksums import checksum_of_array, checksum_of_files
 from virtualflow.data.cursor import pass_skipped
 from virtualflow.data.examples import is_sequence, table_of
 from virtualflow.data.indexed import Indexed, Table
@@ -46,12 +46,14 @@ def _reader(data: Any, shuffle: bool, stream: Stream, virtual_nodes: int) -> Rea
 
 
 def _checksums_of_tensors(data: Any) -> dict[str, str]:
-    """Covers the numbers that a `tf.data` pipeline starts from. Its strings may be paths, in any order."""
+    """Covers the numbers that a `tf.data` pipeline starts from, and the files that its strings name."""
     stages = tf_data.stages_in(data) if isinstance(data, tf.data.Dataset) else []
     tensors = [tensor for stage in stages for tensor in tf_data.given_tensors(stage)]
     arrays = [np.asarray(tensor) for tensor in tensors if tensor.dtype.is_numeric or tensor.dtype.is_bool]
     checksums = [checksum_of_array(array, range(len(array))) for array in arrays if len(array)]
-    return {"tensors": _joined(checksums)} if checksums else {}
+    names = [name for tensor in tensors if tensor.dtype == tf.string for name in np.asarray(tensor).flat]
+    found = {"tensors": checksums and _joined(checksums), "files": names and checksum_of_files(names)}
+    return {part: value for part, value in found.items() if value}
 
 
 def _checksums_of_table(table: Table, is_of_arrays: bool) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import keras
 
-from virtualflow import numerics, runtime
+from virtualflow import codec, numerics, runtime
 from virtualflow.codec import Tree
 from virtualflow.compat.keras_models import all_layers
 from virtualflow.compat.keras_variables import global_seeds
@@ -26,6 +26,7 @@ from virtualflow.keras.script_state import CallRandomness, ScriptRandomness, Tra
 from virtualflow.keras.stage_placement import stages_of
 from virtualflow.keras.state import Checksum, Variables
 from virtualflow.keras.step_loop import StepLoop
+from virtualflow.protocol.fingerprint import STARTING_WEIGHTS
 from virtualflow.step.effects import metric_variables
 from virtualflow.step.streams import Stream
 from virtualflow.task import Group, Part
@@ -157,6 +158,10 @@ class KerasTask:
         }
         for role, source in cursor.sources.items():
             self.fingerprint |= {f"{role} data's {part}": value for part, value in source.checksums.items()}
+        if (job := runtime.current()).worker and not (job.busy or job.has_trained):
+            # The script may have loaded them from a file. Random ones may differ with the numerics.
+            checksums = Variables("weights", model.weights).checksums()
+            self.fingerprint[f"{STARTING_WEIGHTS}, under {numerics.key()}"] = codec.checksum(checksums)[:16]
 
     def set_variables(self, **by_part: list[Any]) -> None:
         for name, variables in by_part.items():

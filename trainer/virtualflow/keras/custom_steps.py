@@ -37,7 +37,7 @@ def apply_gradients(optimizer: keras.Optimizer, grads_and_vars: Iterable[tuple[A
         if isinstance(ratio, Ratio) and all(isinstance(kind, Ratio) and kind.weight is ratio.weight for kind in kinds):
             # Dividing after the sum saves the exchange of the counts.
             factor, denominator = (tf.cast(each, tf.float64) / node.batch_rows for each in (ratio.weight, ratio.count))
-            part = partial(scaled, scale=lambda values: values * tf.cast(factor, values.dtype))  # type: ignore[assignment]
+            part = partial(scaled, scale=lambda values: values * tf.cast(factor, values.dtype))
         parts = [gradient if gradient is None else part(gradient) for gradient in gradients]
     node.submit(Update(optimizer, [variable for _, variable in pairs], parts, denominator))
 

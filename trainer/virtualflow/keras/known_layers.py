@@ -73,5 +73,5 @@ def _rows_of(partitioner: Partitioner, inputs: list[Any]) -> Sharded | None:
         kind = partitioner.kind(tensor)
         if not (isinstance(kind, Replicated) and tensor.shape.is_fully_defined()):
             kinds.add(Sharded() if kind is Opaque.COMPONENT else kind)
-    kind = kinds.pop() if len(kinds) == 1 else None
-    return kind if isinstance(kind, Sharded) and kind.axis == 0 else None
+    only = kinds.pop() if len(kinds) == 1 else None
+    return only if isinstance(only, Sharded) and only.axis == 0 else None

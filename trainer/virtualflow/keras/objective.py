@@ -6,7 +6,6 @@ denominator. Rows are known in advance. Any other denominator is divided by afte
 is otherwise added up first, in an exchange of its own.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ from virtualflow.compat import keras_losses, keras_models
 from virtualflow.compat.keras_metrics import loss_tracker
 from virtualflow.errors import FatalError
 from virtualflow.keras.known_layers import known_layers
-from virtualflow.step.graphs import are_distinct
 from virtualflow.step.node_scope import NodeScope, Update
 from virtualflow.step.sharding.kinds import Averaged, Ratio, Sharded, Sizes, Summed
 from virtualflow.step.sharding.partitioner import Partitioner
@@ -51,7 +49,9 @@ def _output_loss(partitioner: Partitioner, loss: keras.Loss, y_true: Any, y_pred
             partitioner.mark_rows(values)
         if (own_mask := keras_models.mask_of(values)) is not None:
             mask = own_mask if mask is None else mask & own_mask
-        if is_mean and all(_lines_up(partitioner, each, values) for each in (values, mask, weights) if each is not None):
+        if is_mean and all(
+            _lines_up(partitioner, each, values) for each in (values, mask, weights) if each is not None
+        ):
             rows = values
             stack.enter_context(partitioner.paused())
 
@@ -89,22 +89,10 @@ def _class_weights(y: Any, class_weight: Mapping[int, float]) -> tf.Tensor:
         y = tf.squeeze(y, -1) if y.shape[-1] == 1 else tf.argmax(y, -1)
     classes = tf.cast(tf.round(y) if y.dtype.is_floating else y, tf.int64)
     first, last = min(0, *map(int, class_weight)), max(map(int, class_weight))
-    table = tf.constant([class_weight.get(label, 1.0) for label in range(first, last + 1)] + [1.0], keras.config.floatx())
+    table = tf.constant(
+        [class_weight.get(label, 1.0) for label in range(first, last + 1)] + [1.0], keras.config.floatx()
+    )
     return tf.gather(table, tf.where((classes >= first) & (classes <= last), classes, last + 1) - first)
-
-
-def _note_sparse(optimizer: keras.Optimizer, gradients: list[Any]) -> None:
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    clips = any(each.clipnorm or each.clipvalue or each.global_clipnorm for each in (optimizer, inner))
-    sums_first = type(inner) in (keras.optimizers.SGD, keras.optimizers.Lion) and not clips
-    sparse = [gradient for gradient in gradients if isinstance(gradient, tf.IndexedSlices)]
-    if not sums_first and not all(are_distinct(gradient.indices) for gradient in sparse):
-        warnings.warn(
-            "An embedding's gradient is summed before the optimizer sees it, as on Keras's other backends. On "
-            "TensorFlow, model.fit squares and clips each occurrence of a token by itself, so its updates "
-            "differ where a batch holds a token twice.",
-            stacklevel=1,
-        )
 
 
 @dataclass
@@ -152,7 +140,6 @@ class Objective:
             scaled = model.optimizer.scale_loss(loss) if self.training else loss
         if self.training and (variables := model.trainable_weights):
             gradients = tape.gradient(scaled, variables)
-            _note_sparse(model.optimizer, gradients)
             parts = [gradient if gradient is None else partitioner.part(gradient) for gradient in gradients]
             node.submit(Update(model.optimizer, variables, parts, divisor))
         self._track(loss, node, divisor)

@@ -14,9 +14,9 @@ UNDIVIDED = (
 )
 ROUNDS = (
     "The step combines rows across virtual nodes, so a worker holds more than one node's tensors, and they do not fit "
-    "the device's memory. Add workers, use a smaller batch, or pass whole_batch_loss=False to treat each node as a batch. "
-    "Batch normalization combines rows if it is synchronized, or if a node has fewer than 16 rows: use fewer virtual nodes, "
-    "or GroupNormalization or LayerNormalization."
+    "the device's memory. Add workers, use a smaller batch, or pass whole_batch_loss=False to treat each node as a "
+    "batch. Batch normalization combines rows if it is synchronized, or if a node has fewer than 16 rows: use fewer "
+    "virtual nodes, or GroupNormalization or LayerNormalization."
 )
 
 

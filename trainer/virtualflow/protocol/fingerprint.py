@@ -10,6 +10,8 @@ from pathlib import Path
 from virtualflow.own_code import own_file
 
 MAX_SHOWN = 60
+STARTING_WEIGHTS = "weights before training"
+"""Begins the name of an entry that `differences` leaves out, since a running job may overwrite the weights' file."""
 _OF_ROUNDING = "XLA for", "layers in each stage", "exact"
 
 
@@ -43,7 +45,15 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str], sides: tuple
         short = max(len(ours[name]), len(theirs[name])) <= MAX_SHOWN
         return f"{name} ({ours[name]} {sides[0]}, {theirs[name]} {sides[1]})" if short else name
 
-    return ", ".join(shown(name) for name in ours if ours[name] != theirs.get(name, ours[name]))
+    return ", ".join(shown(name) for name in _differing(ours, theirs) if not name.startswith(STARTING_WEIGHTS))
+
+
+def start_from_other_weights(ours: Mapping[str, str], theirs: Mapping[str, str]) -> bool:
+    return any(name.startswith(STARTING_WEIGHTS) for name in _differing(ours, theirs))
+
+
+def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return [name for name in ours if ours[name] != theirs.get(name, ours[name])]
 
 
 def without_rounding(fingerprint: Mapping[str, str]) -> dict[str, str]:

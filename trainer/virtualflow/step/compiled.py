@@ -105,7 +105,7 @@ class CompiledStep:
         stages: Stages = UNCUT,
         divided: bool = True,
     ) -> None:
-        """`sample` is as large as one virtual node. Raises `Indivisible` if the step cannot be `divided` among nodes."""
+        """`sample` is as large as one virtual node. Raises `Indivisible` if the step cannot be `divided`."""
         self.divided = divided and virtual_nodes > 1
         self._sample = node_inputs(sample, Stream(()), 1, 0) or []
         self._compiler = compiler

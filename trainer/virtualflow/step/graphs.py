@@ -4,9 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from virtualflow.compat.tf_graphs import nested_operations
@@ -136,17 +134,3 @@ def outline(graphs: Iterable[tf.Graph]) -> Counter[bytes]:
             values = [v for _, v in sorted(node.attr.items()) if v.WhichOneof("value") in ("tensor", "f", "i", "b")]
             counts[hashlib.sha256(b"".join([node.op.encode(), *(v.SerializeToString() for v in values)])).digest()] += 1
     return counts
-
-
-def are_distinct(indexes: tf.Tensor) -> bool:
-    """Whether they are known not to repeat, as the positions in a sequence do not."""
-    while True:
-        kind, inputs = indexes.op.type, indexes.op.inputs
-        if kind in ("Identity", "Cast", "Reshape", "ExpandDims"):
-            indexes = inputs[0]
-        elif kind == "SelectV2" and inputs[0].op.type == "Less" and inputs[0].op.inputs[0] is inputs[2]:
-            indexes = inputs[2]  # Keras's `take` counts negative ones from the end.
-        else:
-            break
-    values = tf.get_static_value(indexes)
-    return indexes.op.type == "Range" or (values is not None and len(np.unique(values)) == np.size(values))

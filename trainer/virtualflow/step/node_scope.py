@@ -115,7 +115,9 @@ class NodeScope(SeededScope):
             )
         if not (value.dtype.is_floating or value.dtype.is_integer):
             raise FatalError(f"{variable.path} is changed in a step, but holds {value.dtype.name}. Store a number.")
-        if self._is_metric(variable) and not self._only_adds(value := tf.convert_to_tensor(value), self._read(variable)):
+        if self._is_metric(variable) and not self._only_adds(
+            value := tf.convert_to_tensor(value), self._read(variable)
+        ):
             raise FatalError(
                 f"The metric's variable {variable.path} does not keep a sum over examples (at {origin(value.op)}), so "
                 "virtual nodes cannot combine it. Make update_state only add to its variables, and do the rest in "

@@ -11,7 +11,7 @@ from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow.protocol.board_messages import CallState
-from virtualflow.protocol.fingerprint import differences, without_rounding
+from virtualflow.protocol.fingerprint import STARTING_WEIGHTS, differences, start_from_other_weights, without_rounding
 from virtualflow.protocol.journal import CallRecord, Journal, JournalPage
 from virtualflow.task import Training
 from virtualflow.worker.call import Call
@@ -193,7 +193,11 @@ class Resumption:
     def _compare(self, call: Call, fingerprint: Mapping[str, str]) -> bool:
         """Returns whether they differ, if that is allowed."""
         assert self._store
-        different = self._compares and differences(call.fingerprint, fingerprint)
+        if not self._compares:
+            return False
+        different = differences(call.fingerprint, fingerprint)
+        if "parts" not in self._checkpoint and start_from_other_weights(call.fingerprint, fingerprint):
+            different = different or STARTING_WEIGHTS
         if different and self._store.storage.resume != "Always":
             raise self._mismatch(different)
         if different:

@@ -112,7 +112,9 @@ def static(tensor: tf.Tensor) -> np.ndarray:
         return np.asarray(value)
     op = tensor.op
     require(op.inputs and not has_own_order(op) and (tensor.dtype.is_integer or tensor.dtype.is_bool))
-    require(op.type != "PlaceholderWithDefault" and not any(each.HasField("func") for each in op.node_def.attr.values()))
+    require(
+        op.type != "PlaceholderWithDefault" and not any(each.HasField("func") for each in op.node_def.attr.values())
+    )
     return np.asarray(evaluate(op, list(map(static, op.inputs)))[tensor.value_index])
 
 

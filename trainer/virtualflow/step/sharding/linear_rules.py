@@ -20,8 +20,8 @@ from virtualflow.step.sharding.kinds import (
     require,
 )
 
-_UNCHANGED = {"Identity", "StopGradient", "EnsureShape", "CheckNumerics", "Cast"}
-_LINEAR = {
+UNCHANGED = {"Identity", "StopGradient", "EnsureShape", "CheckNumerics", "Cast"}
+LINEAR = {
     *("Reshape", "Squeeze", "ExpandDims", "Transpose", "BroadcastTo", "Tile", "ReverseV2", "Neg"),
     *("StridedSlice", "Slice", "GatherV2", "Unpack", "SplitV", "Sum", "Mean", "Cumsum"),
 }
@@ -53,10 +53,10 @@ def follow_partial(op: tf.Operation, kinds: Sequence[Kind]) -> Kind:
     if op.type == "UnsortedSegmentSum" and kinds[1] is Opaque.COMPONENT:  # An embedding's gradient is made dense.
         return _scaled(first)
     require(are_replicated(kinds[1:]))
-    if op.type in _UNCHANGED or (op.type == "Sum" and source.shape.rank == 0):
+    if op.type in UNCHANGED or (op.type == "Sum" and source.shape.rank == 0):
         require(output.dtype.is_floating or (output.dtype.is_integer and source.dtype.is_integer))
         return first
-    require(op.type in _LINEAR and source.shape.is_fully_defined())
+    require(op.type in LINEAR and source.shape.is_fully_defined())
     require(output.dtype.is_floating or op.type != "Mean")
     return _scaled(first)
 

@@ -8,15 +8,17 @@ gradient tape records the operation, so the backward pass follows by itself, and
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from virtualflow.compat.tf_graphs import copy_operation, has_own_order, operations_observed, replace_input
-from virtualflow.compat.tf_tapes import is_watched, tape_methods_wrapped
+from virtualflow.compat.tf_tapes import BackwardPass, custom_gradients_observed, is_watched, tape_methods_wrapped
 from virtualflow.step.graphs import ancestors, descendants, origin
-from virtualflow.step.sharding.collectives import Collectives, Collective, scaled
+from virtualflow.step.sharding.collectives import Collective, Collectives, scaled
+from virtualflow.step.sharding.custom_gradients import can_be_split
 from virtualflow.step.sharding.kinds import (
     Averaged,
     CrossesRows,
@@ -40,7 +42,7 @@ FIXED, FROM_SHAPES, WHOLE = Replicated
 
 
 class Indivisible(Exception):
-    """Only one node that has all the rows can compute this step. The message names the operation that is to blame."""
+    """Only one node that has all the rows can compute this step. The message names the operation to blame."""
 
 
 class Partitioner:
@@ -69,8 +71,13 @@ class Partitioner:
         if not self.divided:
             yield
             return
-        wrappers = {"gradient": self._gradient, "jacobian": self._unfollowed, "batch_jacobian": self._unfollowed}
-        with operations_observed(self._graph, self._follow), tape_methods_wrapped(self._graph, **wrappers):
+        with (
+            operations_observed(self._graph, self._follow),
+            tape_methods_wrapped(
+                self._graph, gradient=self._gradient, jacobian=self._unfollowed, batch_jacobian=self._unfollowed
+            ),
+            custom_gradients_observed(self._graph, lambda: partial(self._check_backward_pass, self._is_per_node)),
+        ):
             yield
 
     @contextmanager
@@ -163,7 +170,7 @@ class Partitioner:
         return [exchange for exchange in exchanges if exchange.result.op in needed]
 
     def finish_with_rows(self, results: Sequence[tf.Tensor]) -> None:
-        """Like `finish`, for a trace that makes no exchange, and whose nodes' results are joined along the first axis."""
+        """Like `finish`, for a trace with no exchange, whose nodes' results are joined along the first axis."""
         for exchange in self.finish(results):
             raise Indivisible(origin(exchange.result.op))
         for result in results if self.divided else ():
@@ -226,6 +233,10 @@ class Partitioner:
         is_mixed = watched_whole and any(self.kind(tensor) is not WHOLE for tensor in watched)
         if is_mixed or (changed and not changed.isdisjoint(ancestors(op.inputs))):
             self._obstacles[op] = op
+
+    def _check_backward_pass(self, is_per_node: bool, backward: BackwardPass) -> None:
+        if backward.operations and not (is_per_node or can_be_split(backward, self.kind)):
+            self._obstacles.update(dict.fromkeys(backward.operations, backward.operations[0]))
 
     def _add_parts(self, op: tf.Operation) -> bool:
         """A sum, a mean and a constant can be added on each node, once each is that node's part of a sum."""
@@ -324,7 +335,13 @@ class Partitioner:
             return method(*arguments, **options)
 
     def _gradient(
-        self, gradient: Callable[..., Any], target: Any, sources: Any, output_gradients: Any = None, *more: Any, **named: Any
+        self,
+        gradient: Callable[..., Any],
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *more: Any,
+        **named: Any,
     ) -> Any:
         """Stands for `GradientTape.gradient`, and gives the gradient of the target's value on the whole batch."""
         if self._is_paused:
@@ -367,5 +384,7 @@ class Partitioner:
             return None
         if isinstance(gradient, tf.IndexedSlices) and isinstance(kind, Partial) and is_usable:
             values = self.mark(tf.identity(gradient.values), kind)
-            return tf.IndexedSlices(values, self.mark(tf.identity(gradient.indices), Opaque.COMPONENT), gradient.dense_shape)
+            return tf.IndexedSlices(
+                values, self.mark(tf.identity(gradient.indices), Opaque.COMPONENT), gradient.dense_shape
+            )
         return self.mark(tf.identity(tf.convert_to_tensor(gradient)), kind if is_usable else Opaque.UNKNOWN)

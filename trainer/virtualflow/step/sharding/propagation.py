@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.compat.tf_graphs import called_graph
+from virtualflow.compat.tf_tapes import has_custom_gradient
 from virtualflow.step.sharding.kinds import (
     CrossesRows,
     Kind,
@@ -27,7 +28,7 @@ from virtualflow.step.sharding.size_rules import follow_sizes, shape_of
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 LOOPS = {"While", "StatelessWhile"}
 BRANCHES = {"If", "StatelessIf"}
-_OF_SHAPE_ALONE = {"Shape", "ShapeN", "Size", "Rank", "TensorListLength"}
+OF_SHAPE_ALONE = {"Shape", "ShapeN", "Size", "Rank", "TensorListLength"}
 
 
 def propagate(op: tf.Operation, kinds: Sequence[Kind]) -> list[Kind]:
@@ -37,7 +38,7 @@ def propagate(op: tf.Operation, kinds: Sequence[Kind]) -> list[Kind]:
         return [max((kind for kind in kinds if isinstance(kind, Replicated)), default=Replicated.FIXED)] * count
     if op.type == "IdentityN":
         return list(kinds)
-    if op.type in _OF_SHAPE_ALONE:
+    if op.type in OF_SHAPE_ALONE:
         return [_of_shape(op.type, tensor, kind) for tensor, kind in zip(op.inputs, kinds, strict=True)]
     if op.type in CALLS | LOOPS | BRANCHES:
         return _through_functions(op, [Replicated.FROM_SHAPES if kind is Replicated.WHOLE else kind for kind in kinds])
@@ -98,6 +99,7 @@ def _through(graph: tf.Graph, given: Sequence[Kind]) -> list[Kind]:
     known = {id(tensor): kind for tensor, kind in zip(graph.inputs, given, strict=True)}
     for op in graph.get_operations():
         if op.type != "Placeholder":
+            require(op.type != "IdentityN" or not has_custom_gradient(op))  # Its backward function cannot be seen here.
             try:
                 kinds = propagate(op, [known[id(tensor)] for tensor in op.inputs])
                 require(not any(isinstance(kind, Ratio) for kind in kinds))

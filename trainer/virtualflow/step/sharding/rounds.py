@@ -118,10 +118,11 @@ class Rounds:
     def run(
         self, group: Group, inputs: Inputs, first_place: np.ndarray, words: Sequence[int], agree: Callable[[Any], bool]
     ) -> Callable[[int], list[tf.Tensor]] | None:
-        """Makes all the exchanges, unless `agree` declines the members' `words`. Returns what gives a node's results."""
+        """Makes all exchanges, unless `agree` declines the members' `words`. Returns what gives a node's results."""
         batch = _Batch(self, inputs, first_place, NodeFunction.__call__)
         for index, each in enumerate(self.rounds):
-            sums, pieces = [], []
+            sums: Sums = []
+            pieces: Sequence[Any] = []
             if each.added:
                 total = group.sum(partial(batch.summands, index), words)
                 if not agree(total.words):
@@ -136,7 +137,7 @@ class Rounds:
         return batch.results
 
     def alone(self, inputs: list[Any], call: Call = NodeFunction.__call__) -> list[tf.Tensor]:
-        """The results of a node that is the whole batch. Each of its programs is run as `call(function, *arguments)`."""
+        """The results of a node that is the whole batch. Each program is run as `call(function, *arguments)`."""
         batch = _Batch(self, lambda _: inputs, inputs[0], call)
         for index, each in enumerate(self.rounds):
             batch.take(index, batch.summands(index, 0) if each.added else [], [batch.pieces(index, (), 0)[1]])
