@@ -91,6 +91,10 @@ class Bench:
         figures["start: CPU ms for each job"] = 1000 * spent["cpu"] / added
         figures["start: writes for each job, with the stand-ins' 5"] = spent["writes"] / added
         figures["start: peak MB"] = self._peak_megabytes()
+        self._stand_ins.train(True)  # A job's first steps cause more writes, which must not fall into one turn.
+        await asyncio.sleep(20)
+        self._stand_ins.train(False)
+        await self._until_writes_stop()
         return await self._take_turns(figures, "job-0", WORKERS, self._idle_and_resize)
 
     async def measure_one(self, workers: int) -> dict[str, Figures]:
@@ -135,12 +139,16 @@ class Bench:
         results = {name: {key: statistics.median(f[key] for f in turns[name]) for key in figures} for name in turns}
         return results | {OURS: start | results[OURS]}
 
-    async def _idle_and_resize(self) -> Figures:
-        figures = {}
+    async def _until_writes_stop(self) -> None:
+        """Progress is stored at a limited rate, so it goes on after training has stopped."""
         spent = {"writes": 1}
-        while spent["writes"]:  # The last turn's progress is stored at a limited rate.
+        while spent["writes"]:
             async with self._spending() as spent:
                 await asyncio.sleep(3)
+
+    async def _idle_and_resize(self) -> Figures:
+        figures = {}
+        await self._until_writes_stop()
         async with self._spending() as spent:
             await asyncio.sleep(IDLE_SECONDS)
         figures["idle: cores"], figures["idle: writes"] = spent["cpu"] / spent["seconds"], spent["writes"]

@@ -74,11 +74,8 @@ class Device(layers.Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         def occupy(value: tf.Tensor, seconds: float) -> tf.Tensor:
-            # Rows that came out of a Python function would count as mixed, so they only wait for it.
-            with tf.control_dependencies(
-                [tf.numpy_function(self.sleep, [value, seconds], value.dtype, stateful=False)]
-            ):
-                return tf.identity(value)
+            passed = tf.numpy_function(self.sleep, [value, seconds], value.dtype, stateful=False)
+            return tf.ensure_shape(passed, value.shape)
 
         return tf.custom_gradient(lambda value: (occupy(value, 0.01), lambda back: occupy(back, 0.02)))(x)
 

@@ -1,7 +1,6 @@
 """The operator: `python -m virtualflow_operator`. Without --lease, run only one at a time for any job."""
 
 import argparse
-import asyncio
 import gc
 import logging
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import kopf
 import kubernetes
+import uvloop
 from pythonjsonlogger.json import JsonFormatter
 
 from virtualflow_api.open_files import raise_open_file_limit
@@ -64,7 +64,7 @@ def main() -> None:
         args.network_policy_from, args.open_declared_ports, args.disruption_budgets, own_namespace or None
     )
     replica = Replica(configuration, key, args.namespace, settings, leadership, args.metrics_address)
-    asyncio.run(serve(replica, args.health_address))
+    uvloop.run(serve(replica, args.health_address))
     if replica.restart_reason:
         log.error("this replica ends so as to start again: %s", replica.restart_reason)
         sys.exit(1)

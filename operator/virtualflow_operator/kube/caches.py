@@ -39,6 +39,7 @@ class Caches:
         for namespace in {None, event["object"]["metadata"].get("namespace")}:
             for cache in self.followers.get((kind, namespace), ()):
                 cache.see(event["type"], event["object"])
+        event["object"] = {}  # kopf keeps the last event of each object, and is done with it.
 
 
 class Cache(Generic[T]):

@@ -19,6 +19,7 @@ from virtualflow_operator.kube.client import JOBS, NODES, PODS, POOLS, Resource
 WATCH_SECONDS = 30
 """The server ends a watch after this long, so one that lasts much longer has lost its connection."""
 RETRY_SECONDS = 2
+QUEUE_SECONDS = 900
 LOGIN_LIFETIME = timedelta(minutes=30)
 
 
@@ -34,7 +35,8 @@ async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
     settings.posting.enabled = False
     settings.scanning.disabled = True  # It would need the right to watch namespaces and CRDs.
     settings.persistence.diffbase_storage = NoDiffs()
-    settings.queueing.idle_timeout = 0.05  # An idle queue holds on to its last object.
+    # Making an object's queue costs kopf's watch a turn of the event loop, so under load it would fall seconds behind.
+    settings.queueing.idle_timeout = QUEUE_SECONDS
     settings.watching.chunk_size = 100
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = WATCH_SECONDS + 10
