@@ -115,6 +115,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
     callback = keras.callbacks.LambdaCallback(**({"on_train_batch_end": end_step} if options.log_steps else hooks))
     settings = {"batch_size": work.batch_size, "epochs": 10**6, "verbose": 0, "callbacks": [callback]}
     if options.virtual_nodes:
+        if options.workload == "sleeping":
+            settings["whole_batch_loss"] = False  # Its Python functions would otherwise get all rows.
         vf.fit(model, x, y, virtual_nodes=options.virtual_nodes, stages=options.stages, **settings)
     else:
         if saved.exists():

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -22,6 +23,14 @@ def refuse_skip(report):
     if report.skipped and os.environ.get("VIRTUALFLOW_TEST_NO_SKIPS") and not hasattr(report, "wasxfail"):
         report.outcome, report.longrepr = "failed", f"VIRTUALFLOW_TEST_NO_SKIPS forbids this skip: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """TensorFlow keeps much of each trace for good. Scanning all that would make later tests several times slower."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -48,5 +48,5 @@ model.compile("adam", contrastive if KIND == "coupled" else "mse")
 data = {"x": x, "y": y, "batch_size": 12}
 if KIND == "coupled":
     rows = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(96)
-    data = {"x": rows.map(lambda x, y: (x + tf.random.normal([6]), y)).batch(12), "whole_batch_loss": True}
+    data = {"x": rows.map(lambda x, y: (x + tf.random.normal([6]), y)).batch(12)}
 vf.fit(model, **data, epochs=8, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=after_step)])

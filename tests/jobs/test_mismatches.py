@@ -3,11 +3,12 @@ from pathlib import Path
 SCRIPT = Path(__file__).with_name("mismatch_script.py")
 
 
-def test_workers_whose_data_differ_are_told_the_cure(local_job):
+def test_workers_whose_data_differ_after_the_first_batch_are_told_the_cure(local_job):
     job = local_job(script=SCRIPT, arguments=["data"], virtual_nodes=2).start(2)
 
     failed = job.wait_condition("Failed")
-    assert failed.reason == "DataMismatch" and "seed every shuffle" in failed.message
+    assert failed.reason == "DataMismatch" and "data differ at step" in failed.message
+    assert "seed every shuffle" in failed.message
 
 
 def test_a_call_that_only_the_chief_makes_is_an_error_and_not_a_hang(local_job):

@@ -1,6 +1,8 @@
 import ast
 import json
+import os
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -12,7 +14,15 @@ from testbed.local_job import virtualflow
 from virtualflow.checkpoint import format
 
 SCRIPT = Path(__file__).with_name("format-1") / "train.py"
-LOSSES = [3.147517, 1.704356, 1.650965, 1.689558]  # Of the script, run undisturbed.
+LOSSES = [3.147517, 1.704356, 1.650965, 1.689558]  # Of the script, run undisturbed by the releases that wrote them.
+NORMS_OF_THOSE_RELEASES = """
+import sys
+
+if sys.orig_argv[1].endswith("train.py"):
+    from virtualflow.keras import known_layers
+
+    known_layers.FEW_ROWS = 1
+"""
 
 
 @pytest.fixture(params=[1, 2, 3])
@@ -23,8 +33,10 @@ def checkpoint(request):
     return path
 
 
-def test_a_checkpoint_of_each_format_resumes_in_the_middle_of_a_second_fit(local_job, checkpoint):
-    job = local_job(script=SCRIPT, virtual_nodes=2)
+def test_a_checkpoint_of_each_format_resumes_in_the_middle_of_a_second_fit(local_job, checkpoint, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NORMS_OF_THOSE_RELEASES)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    job = local_job(script=SCRIPT, virtual_nodes=2, env={"PYTHONPATH": path})
     (job.folder.path / "checkpoints").mkdir(parents=True)
     shutil.copy(checkpoint, job.folder.path / "checkpoints")
 

@@ -18,3 +18,11 @@ class EngineError(Exception):
 def printable(text: str) -> str:
     """File names can hold what UTF-8 cannot."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def data_mismatch(finding: str) -> FatalError:
+    return FatalError(
+        f"The workers' {finding}, and every worker must see the same. Sort file lists (sorted(os.listdir(...))), "
+        "seed every shuffle and random generator, and do not read the dataset in chief-only code.",
+        "DataMismatch",
+    )

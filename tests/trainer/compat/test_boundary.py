@@ -17,7 +17,8 @@ PRIVATE_MODULE = re.compile(
 PRIVATE_NAME = re.compile(r"_[a-zA-Z]\w*")
 NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_make", "_fields"}
 PUBLIC_IN_PYTHON = {"os._exit"}
-FUNCTION_ATTRIBUTES = {"_noinline"}  # They name nothing in Python, so only their own tests can check them.
+# They name nothing in Python, so only their own tests can check them.
+FUNCTION_ATTRIBUTES = {"_noinline", "_class", "_gradient_op_type"}
 LOOK_UPS = {"getattr", "hasattr", "setattr", "delattr", "replaced", "get", "pop", "setdefault"}
 
 

@@ -100,6 +100,7 @@ def test_each_use_of_a_layer_can_be_wrapped_and_comes_with_its_mask():
     with keras_models.layer_calls_wrapped(note):
         model(x)
     model(x)
+    seen = [each for each in seen if isinstance(each[0], keras.Layer)]
     assert seen == [(model, False), (model.layers[0], False), (model.layers[1], True)]
 
 

@@ -73,7 +73,7 @@ def on_activations(chance):
         lambda x: x + x[:1] * x[:, -1:],
         lambda x: x + ops.einsum("btc,btd->cd", x, x)[0] / 16,
         lambda x: ops.einsum("btc,bsc->bts", x, x) @ x / 8,
-        lambda x: ops.cond(ops.sum(x) > 0, lambda: x, lambda: x / 2),
+        lambda x: ops.cond(ops.sum(x) > 0.37, lambda: x, lambda: x / 2),  # A normalized sum is 0, but for rounding.
         lambda x: tf.map_fn(lambda row: row - tf.reduce_mean(row), x),
     ]
     return chance.choice(fixed) if chance.random() < 0.4 else along_any_axis(chance)

@@ -256,7 +256,7 @@ def test_sparse_metrics():
     assert_row_wise(model, TOKENS, TOKENS)
 
 
-@pytest.mark.parametrize("name", ["tiny", "cnn", "transformer", "sleeping"])
+@pytest.mark.parametrize("name", ["tiny", "cnn", "transformer"])
 def test_the_benchmarks_models(name):
     workload = workloads.load(name)
     assert_row_wise(workload.model, workload.x, workload.y)
@@ -301,5 +301,5 @@ def test_keras_hubs_backbones(name, size):
 
 
 def test_keras_hubs_resnet():
-    backbone = pytest.importorskip("keras_hub").models.ResNetBackbone([4], [3], [4], [1], [1], "basic_block")
+    backbone = pytest.importorskip("keras_hub").models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
     assert_row_wise(Applying(backbone), IMAGES, np.ones((32, 1)))

@@ -172,11 +172,10 @@ def test_virtual_nodes_are_in_several_stages_at_once_but_no_more_than_the_device
     class Occupy(layers.Layer):
         def call(self, x):
             noted = tf.numpy_function(lambda v: occupy(int(self.name[-1]), v), [x], x.dtype, stateful=False)
-            with tf.control_dependencies([noted]):
-                return tf.identity(x)
+            return x + 0 * tf.stop_gradient(tf.ensure_shape(noted, x.shape))
 
     model = classifier(Occupy(name="in_0"), Occupy(name="in_1"))
-    vf.fit(model, X, CLASSES, stages=["in_0"], **FIT)
+    vf.fit(model, X, CLASSES, stages=["in_0"], whole_batch_loss=False, **FIT)
     assert (1, 1) in seen and max(map(sum, seen)) == 2
 
 

@@ -126,7 +126,9 @@ class Python(layers.Layer):
 )
 def test_what_xla_cannot_run_well_runs_without_it_and_says_why(layer, cause):
     with pytest.warns(UserWarning, match=f"train step runs without XLA: {cause}"):
-        model, _ = assert_like_keras(lambda: classifier(layer()), X, CLASSES, **FIT)
+        model, _ = assert_like_keras(
+            lambda: classifier(layer()), X, CLASSES, only_ours={"whole_batch_loss": False}, **FIT
+        )
     assert compiled(model) == [False, True]
 
 
@@ -145,7 +147,7 @@ def test_batches_of_other_lengths_than_the_first_are_not_compiled_each():
     data = tf.data.Dataset.from_generator(lambda: batches, output_signature=(spec, spec))
     data = data.apply(tf.data.experimental.assert_cardinality(4))
     model, _ = assert_like_keras(tagger, data, virtual_nodes=2, batch_size=None)
-    assert step_of(model)._phases[0][0].function._variants.keys() == {(True, 8), (False, 8)}
+    assert step_of(model)._phases[0][0].function._variants.keys() == {(True, 8, (5,)), (False, 8)}
 
 
 def test_several_devices_and_a_replaced_worker_keep_the_compiled_bits(devices):

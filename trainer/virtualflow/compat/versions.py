@@ -43,8 +43,7 @@ PRIVATE_NAMES = {
 """By module: the names that can be looked up before TensorFlow has started."""
 
 PRIVATE_INSTANCE_ATTRIBUTES = {
-    "keras.Model": "_call_has_training_arg _compile_config _compile_loss _compile_metrics _distribute_strategy "
-    "_loss_tracker",
+    "keras.Model": "_call_has_training_arg _compile_config _compile_loss _distribute_strategy _loss_tracker",
     "keras.Layer": "_inbound_nodes _metrics _trainable _trainable_variables",
     "keras.Metric": "_fn _metrics",
     "keras.Optimizer": "_learning_rate _trainable_variables",

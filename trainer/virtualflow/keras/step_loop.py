@@ -14,7 +14,7 @@ import tensorflow as tf
 from virtualflow.codec import Tree
 from virtualflow.compat import keras_models
 from virtualflow.data.cursor import DataCursor
-from virtualflow.errors import FatalError
+from virtualflow.errors import FatalError, data_mismatch
 from virtualflow.keras.callbacks import Callbacks
 from virtualflow.keras.out_of_memory import ROUNDS, UNDIVIDED, explained, node_sample, out_of_memory
 from virtualflow.keras.step_facts import FactFinder
@@ -242,9 +242,4 @@ class StepLoop:
 
     def refuse_other_data(self, words: list[list[int]]) -> None:
         if len({member[1] for member in words}) > 1:
-            raise FatalError(
-                f"The workers' {self.role} data differ at step {self.steps}, and every worker must see the same. "
-                "Sort file lists (sorted(os.listdir(...))), seed every shuffle and random generator, and do not read "
-                "the dataset in chief-only code.",
-                "DataMismatch",
-            )
+            raise data_mismatch(f"{self.role} data differ at step {self.steps}")

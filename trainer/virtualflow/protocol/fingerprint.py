@@ -61,6 +61,11 @@ def without_rounding(fingerprint: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in fingerprint.items() if not name.startswith(_OF_ROUNDING)}
 
 
+def without_data(fingerprint: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out the checksums of the data's values."""
+    return {name: value for name, value in fingerprint.items() if " data's " not in name}
+
+
 def differing_numerics(descriptions: Sequence[Mapping[str, str]]) -> list[str]:
     """The names under which the descriptions are not all equal. Here a missing entry counts as empty."""
     names = dict.fromkeys(name for description in descriptions for name in description)

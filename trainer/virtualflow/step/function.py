@@ -60,8 +60,10 @@ class Function:
         self._copies: dict[str, Copies] = {}
         self._types = [output.dtype for output in traced.outputs]
         self._config = config or function_config()
-        # The bare operation would bring every input and output to one device.
-        self._is_bare = not folds_shapes and all(variable.device.endswith(":0") for variable in traced.variables)
+        # The bare operation would bring every input and output to one device, and calls that run at the same time
+        # would take each other's tensors where they pass between devices.
+        devices = {each.device for each in (*traced.variables, *traced.graph.get_operations())}
+        self._is_bare = not folds_shapes and all(device.endswith(":0") for device in devices if device)
 
     def __call__(self, *arguments: Any) -> list[tf.Tensor]:
         flat: list[Any] = []

@@ -5,9 +5,9 @@ from typing import cast
 
 from virtualflow import codec
 from virtualflow.codec import Frozen, Tree
-from virtualflow.errors import FatalError
+from virtualflow.errors import FatalError, data_mismatch
 from virtualflow.protocol.board_messages import CallState
-from virtualflow.protocol.fingerprint import differences
+from virtualflow.protocol.fingerprint import differences, without_data
 from virtualflow.protocol.journal import CallRecord
 from virtualflow.task import Group, StepFacts, Task, Training
 from virtualflow_api.messages import Progress
@@ -88,6 +88,8 @@ class Call:
 
     def must_match(self, fingerprint: Mapping[str, str]) -> None:
         if different := differences(self.fingerprint, fingerprint):
+            if not differences(without_data(self.fingerprint), fingerprint):
+                raise data_mismatch(f"data differ in vf call {self.index + 1}, in: {different}")
             raise FatalError(
                 f"In vf call {self.index + 1}, this worker differs from the rest of the job in: {different}. All "
                 "workers must run the same script, and make the same vf calls in the same order.",
