@@ -550,7 +550,8 @@ spec:
                       type: integer
                     reason:
                       description: Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved,
-                        RolledBack, Suspended or Resumed.
+                        RolledBack, Suspended or Resumed. Scaled is also for a first worker that starts late, and
+                        Preempted for any whose pod is deleted.
                       type: string
                     pauseSeconds:
                       description: How long training stood still.

@@ -87,9 +87,7 @@ def delayed(inputs):
         time.sleep(float(path.read_text()) if path.exists() else 0.05)
         return value
 
-    # Rows that came out of a Python function would count as mixed, so they only wait for it.
-    with tf.control_dependencies([tf.numpy_function(wait, [inputs], inputs.dtype, stateful=False)]):
-        return tf.identity(inputs)
+    return tf.ensure_shape(tf.numpy_function(wait, [inputs], inputs.dtype, stateful=False), inputs.shape)
 
 
 def split_the_cpu_in_two():

@@ -68,7 +68,7 @@ class Resize(Model):
     """Workers after."""
     reason: str
     """Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved, RolledBack, Suspended or
-    Resumed."""
+    Resumed. Scaled is also for a first worker that starts late, and Preempted for any whose pod is deleted."""
     pause_seconds: float
     """How long training stood still."""
 

@@ -35,7 +35,7 @@ def test_each_attribute_that_does_not_travel_is_named(tmp_path):
 def test_draws_between_calls_that_differ_are_found(tmp_path):
     result = check(tmp_path, "randomness", "--virtual-nodes", 4)
     assert result.returncode == 1, result.stdout + result.stderr
-    assert "The first state that differs is the train data, at step 31, in vf call 3." in result.stdout
+    assert "The workers' data differ in vf call 3, in: train data's inputs" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,8 @@ def test_the_last_copy_is_not_evicted_until_a_slow_replacement_has_it(module_kub
     shell = {"command": ["sh", "-c", f"{' '.join(LIGHT)}; exit $$?"]}
     user = {"securityContext": {"runAsUser": 1000650000, "runAsGroup": 0}}
     job = Job.train(module_kubectl, "pair", light=True, replicas=2, container=shell, pod=user)
-    first, last = sorted(members(job.await_group(2)))
+    first, last = sorted(members(status := job.await_group(2)))
+    earlier = len(status.get("resizes", []))  # One worker may have begun alone.
     hold_newcomers(job, True)
     job.eventually(lambda: evict(job, first), "an eviction")
     job.await_status(lambda status: members(status) == {last} and len(status["otherWorkers"]) == 1, "a handover")
@@ -50,7 +51,7 @@ def test_the_last_copy_is_not_evicted_until_a_slow_replacement_has_it(module_kub
     job.signal("hold=no")
     job.eventually(lambda: evict(job, last), "the second eviction")
     status = job.await_status(lambda status: not members(status) & {first, last}, "both to be replaced")
-    assert [resize["reason"] for resize in status["resizes"]] == ["Preempted", "Replaced", "Preempted"]
+    assert [resize["reason"] for resize in status["resizes"][earlier:]] == ["Preempted", "Replaced", "Preempted"]
     assert_lost_nothing(job, light_digest)
 
 

@@ -72,3 +72,13 @@ def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, t
     model = keras.Sequential([keras.Input((128,)), keras.layers.Dense(128, trainable=False), keras.layers.Dense(1)])
     model.load_weights(tmp_path / "model.weights.h5")
     np.testing.assert_array_equal(model.layers[0].kernel, np.eye(128))
+
+
+def test_a_checkpoint_after_a_caught_error_and_a_callbacks_compile_resumes(local_job):
+    stored = Path(__file__).with_name("format-5")
+    job = local_job(script=stored / "train.py", virtual_nodes=2)
+    shutil.copytree(stored, job.folder.path / "checkpoints", ignore=shutil.ignore_patterns("*.py"))
+    job.start(1).finish()
+    result = ast.literal_eval((job.path / "result.txt").read_text())
+    assert (result["caught"], result["steps"]) == ("pruned", [3, 4, 5, 6, 7, 1, 2, 3, 4, 5])
+    np.testing.assert_allclose(result["losses"], [0.666024, 0.102217], rtol=1e-4)

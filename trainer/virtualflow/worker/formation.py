@@ -196,6 +196,6 @@ class Formation:
         if names := differing_numerics(self.journal.numerics):
             self.reporter.warn(
                 "NotReproducible",
-                f"Workers of this job have differed in: {', '.join(names)}. They keep equal weights, but the run is no "
-                "longer reproducible bit for bit.",
+                f"Workers of this job have differed in: {', '.join(names)}. They keep equal weights, but with other "
+                "hardware, settings or releases the run may no longer be reproducible bit for bit.",
             )
