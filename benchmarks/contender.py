@@ -33,6 +33,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--even", action="store_true", help="keep the even mapping")
     parser.add_argument("--no-record", action="store_true", help="keep no record of steps")
     parser.add_argument("--stages", type=int)
+    parser.add_argument("--per-node", action="store_true", help="whole_batch_loss=False")
     parser.add_argument("--one-in-flight", action="store_true", help="no pipelining")
     parser.add_argument("--digest", action="store_true")
     parser.add_argument("--log-steps", action="store_true", help="take no turns, and note when each step ends")
@@ -115,8 +116,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
     callback = keras.callbacks.LambdaCallback(**({"on_train_batch_end": end_step} if options.log_steps else hooks))
     settings = {"batch_size": work.batch_size, "epochs": 10**6, "verbose": 0, "callbacks": [callback]}
     if options.virtual_nodes:
-        if options.workload == "sleeping":
-            settings["whole_batch_loss"] = False  # Its Python functions would otherwise get all rows.
+        if options.per_node or options.workload == "sleeping":  # Its Python functions would otherwise get all rows.
+            settings["whole_batch_loss"] = False
         vf.fit(model, x, y, virtual_nodes=options.virtual_nodes, stages=options.stages, **settings)
     else:
         if saved.exists():

@@ -90,6 +90,15 @@ def memory(rounds: int) -> None:
     )
 
 
+def batch_norm(rounds: int) -> None:
+    """With 8 rows a node, batch normalization takes the whole batch unless it is told not to."""
+    ways = {"within a node": ["--virtual-nodes", 32, "--per-node"], "whole batch": ["--virtual-nodes", 32]}
+    contenders = [Contender(kind, ["--cores", 2, *flags]) for kind, flags in (ways | {"model.fit": []}).items()]
+    show("batch norm, cnn, V = 32", "cnn", contenders, rounds)
+    peaks = (f"{each.kind} {max(each.values('megabytes')):.0f}" for each in contenders)
+    print("    peak MB above idle", *peaks, sep=" | ", flush=True)
+
+
 def tracing(rounds: int) -> None:
     times = [[alone("cnn", ["--virtual-nodes", nodes], "start_seconds") for nodes in (8, 256)] for _ in range(rounds)]
     few, many = zip(*times, strict=True)
@@ -98,7 +107,7 @@ def tracing(rounds: int) -> None:
 
 
 def main() -> None:
-    tables = ["two-cores", "one-core", "two-workers", "accumulating", "memory", "tracing"]
+    tables = ["two-cores", "one-core", "two-workers", "accumulating", "memory", "tracing", "batch-norm"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
@@ -115,6 +124,8 @@ def main() -> None:
         elif table in ("two-workers", "accumulating"):
             for workload in options.workloads or HEAVY:
                 two_workers(workload, 2 if table == "two-workers" else 8, options)
+        elif table == "batch-norm":
+            batch_norm(options.rounds)
         else:
             {"memory": memory, "tracing": tracing}[table](min(options.rounds, 3))
 

@@ -3,6 +3,7 @@
 `python -m tests.trainer.keras.random_scripts COUNT [FIRST]` compares that many with `model.fit`, and counts outcomes.
 """
 
+import gc
 import random
 import sys
 import traceback
@@ -227,6 +228,7 @@ def main(count, first=0):
         counts[found] += 1
         print(f"seed {seed}: {found}; so far {dict(counts)}", flush=True)
         keras.backend.clear_session()
+        gc.freeze()  # Scanning what TensorFlow keeps would take a good part of the time.
     return bool(counts["wrong"] or counts["failed"])
 
 
