@@ -98,14 +98,24 @@ class AgentLink:
         async with _patience(wait):
             body = await self._client.get_report(known.revision if known else 0, wait)
         try:
-            header = ReportHeader.model_validate_json(body)
-            if header.id != self._worker:
-                raise BadAnswer(f"worker {header.id} answered at this address")
-            if header.protocol != PROTOCOL:
-                return Contact(other_protocol=header.protocol)
-            return Contact(Report.model_validate_json(body))
+            answer = _parse(body)
         except ValidationError as error:
             raise BadAnswer(f"not a report: {str(error)[:300]}") from None
+        if answer.id != self._worker:
+            raise BadAnswer(f"worker {answer.id} answered at this address")
+        if isinstance(answer, Report) and answer.protocol == PROTOCOL:
+            return Contact(answer)
+        return Contact(other_protocol=answer.protocol)
+
+
+def _parse(body: bytes) -> ReportHeader:
+    """Of a report in another protocol, only the header need be readable."""
+    try:
+        return Report.model_validate_json(body)
+    except ValidationError:
+        if (header := ReportHeader.model_validate_json(body)).protocol == PROTOCOL:
+            raise
+        return header
 
 
 @contextlib.asynccontextmanager
