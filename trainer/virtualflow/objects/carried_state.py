@@ -7,7 +7,7 @@ from virtualflow.codec import Tree
 from virtualflow.errors import FatalError
 from virtualflow.objects.flat_values import has_state_dict, is_only_local
 from virtualflow.objects.object_state import VARIABLE, ObjectState
-from virtualflow.objects.outside_variables import UNSET, places_of
+from virtualflow.objects.outside_variables import outside_variables, places_of
 
 REASON = "StateCannotTravel"
 STRANDED = "stranded()"
@@ -75,9 +75,8 @@ class CarriedState(ObjectState):
     def _values(self) -> dict[str, Any]:
         values = super()._values()
         if not has_state_dict(owner := self._owner()):
-            places = places_of(owner).items()
-            outside = {VARIABLE + name: place.value for name, place in places if place.value is not UNSET}
-            values |= {name: value for name, value in outside.items() if id(value) not in self._tracked}
+            outside = outside_variables(owner)
+            values |= {VARIABLE + name: value for name, value in outside if id(value) not in self._tracked}
         return values
 
     def _assign(self, name: str, value: Any) -> bool:

@@ -26,7 +26,7 @@ STATE_DICT = "state_dict()"
 """In place of an attribute's name."""
 VARIABLE = "the variable "
 """Begins the name of a value that is kept outside the object."""
-KEPT_BYTES = 1 << 20
+_KEPT_BYTES = 1 << 20
 
 
 class ObjectState:
@@ -45,7 +45,7 @@ class ObjectState:
             self._arrays.update({id(array): array for array in flattener.arrays})
         first = {name: flat for name, (flat, _) in self._flatten().items() if name != STATE_DICT}
         self._checksums = {name: codec.checksum(flat) for name, flat in first.items()}
-        self._first = copy.deepcopy({name: flat for name, flat in first.items() if codec.size(flat) <= KEPT_BYTES})
+        self._first = copy.deepcopy({name: flat for name, flat in first.items() if codec.size(flat) <= _KEPT_BYTES})
 
     @classmethod
     def of(cls, owner: Any, trained: Container[int], most_bytes: float = math.inf) -> Self:
@@ -130,5 +130,5 @@ class DatasetState(ObjectState):
             for name, value in outside_variables(owner):
                 is_shared = id(value) in self._tracked or (id(value) in held and not isinstance(value, int | float))
                 if not is_shared:
-                    found[VARIABLE + name] = content_hash(value, KEPT_BYTES, variables=False)
+                    found[VARIABLE + name] = content_hash(value, _KEPT_BYTES, variables=False)
         return found
