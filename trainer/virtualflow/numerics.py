@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from virtualflow.compat.tf_context import set_determinism
+from virtualflow.compat.tf_sums import fix_order_of_sums
 from virtualflow.errors import FatalError
 from virtualflow.gpu import versions
 from virtualflow_api import __version__
@@ -52,6 +53,7 @@ def configure(exact: bool, xla: bool | None = None) -> None:
             "vf.init() came after TensorFlow had started. Call it first, before making a tensor, dataset or model."
         ) from None
     set_determinism(exact)
+    fix_order_of_sums(exact)
     if not tf.config.get_visible_devices("GPU"):
         _pool_tensor_memory()
     _xla = "" if xla is None else str(xla)

@@ -18,7 +18,7 @@ PRIVATE_NAME = re.compile(r"_[a-zA-Z]\w*")
 NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_make", "_fields"}
 PUBLIC_IN_PYTHON = {"os._exit"}
 # They name nothing in Python, so only their own tests can check them.
-FUNCTION_ATTRIBUTES = {"_noinline", "_class", "_gradient_op_type"}
+FUNCTION_ATTRIBUTES = {"_noinline", "_class", "_gradient_op_type", "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"}
 LOOK_UPS = {"getattr", "hasattr", "setattr", "delattr", "replaced", "get", "pop", "setdefault"}
 
 

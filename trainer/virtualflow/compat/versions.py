@@ -17,7 +17,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.framework.random_seed": "_graph_to_seed_dict _graph_to_seed_dict.get",
     "tensorflow.python.ops.custom_gradient": "_graph_mode_decorator",
     "tensorflow.python.ops.gen_image_ops": "sample_distorted_bounding_box_v2",
-    "tensorflow.python.ops.gen_math_ops": "mat_mul",
+    "tensorflow.python.ops.gen_math_ops": "add_n mat_mul",
     "tensorflow.python.ops.gen_random_ops": "random_uniform random_uniform_int random_standard_normal "
     "truncated_normal random_shuffle multinomial random_gamma random_poisson_v2",
     "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",
@@ -26,7 +26,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.util._pywrap_util_port": "IsMklEnabled",
     "tensorflow.python.util.tf_decorator": "make_decorator",
     "tensorflow": "Operation._set_device Operation._add_control_input Operation._is_stateful Graph._create_op_internal "
-    "Operation._update_input Graph._add_function_recursive "
+    "Operation._update_input Operation._set_attr Graph._add_function_recursive "
     "data.Dataset._inputs data.Dataset._functions data.Dataset._flat_structure "
     "raw_ops.DisableCopyOnRead raw_ops.SyncDevice",
     "keras": "Model._flatten_layers Model._get_own_metrics Model._compute_loss Model._flatten_metrics_in_order "
