@@ -32,7 +32,7 @@ ARG TENSORFLOW=tensorflow-cpu
 COPY requirements/pins.txt requirements/common.txt requirements/trainer.txt requirements/storage.txt /requirements/
 # TensorFlow 2.21.0 leaves cuSOLVER's wheel out of its search path, and then skips all GPUs.
 RUN pip install --compile -c /requirements/pins.txt -r /requirements/common.txt -r /requirements/trainer.txt \
-        -r /requirements/storage.txt "$TENSORFLOW" \
+        -r /requirements/storage.txt "$TENSORFLOW" tensorboard \
     && find /opt/venv -path '*/nvidia/cusolver/lib' > /etc/ld.so.conf.d/cusolver.conf \
     && ldconfig
 # Where GKE mounts the driver.

@@ -35,6 +35,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--stages", type=int)
     parser.add_argument("--per-node", action="store_true", help="whole_batch_loss=False")
     parser.add_argument("--one-in-flight", action="store_true", help="no pipelining")
+    parser.add_argument("--each-step", choices=["nothing", "is_chief"], help="what a callback calls after each step")
     parser.add_argument("--digest", action="store_true")
     parser.add_argument("--log-steps", action="store_true", help="take no turns, and note when each step ends")
     return parser.parse_args()
@@ -113,6 +114,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
 
     # Timed by the epoch, because a callback on each step would slow stock Keras.
     hooks = {"on_epoch_begin": begin_turn, "on_epoch_end": end_turn}
+    if options.each_step:
+        hooks["on_train_batch_end"] = lambda batch, logs: options.each_step == "is_chief" and vf.is_chief()
     callback = keras.callbacks.LambdaCallback(**({"on_train_batch_end": end_step} if options.log_steps else hooks))
     settings = {"batch_size": work.batch_size, "epochs": 10**6, "verbose": 0, "callbacks": [callback]}
     if options.virtual_nodes:

@@ -70,11 +70,13 @@ def read_job(job: Object) -> tuple[bool, int]:
 class Bench:
     """`trees` has the source of each operator, by its name. Ours starts the jobs."""
 
-    def __init__(self, kubectl: Kubectl, command: list[str], trees: dict[str, Path], arguments: argparse.Namespace):
+    def __init__(
+        self, kubectl: Kubectl, command: list[str], trees: dict[str, Path], arguments: argparse.Namespace, key: bytes
+    ):
         self._kubectl, self._command, self._trees = kubectl, command, trees
         self._window, self._pool, self._rounds = arguments.window, arguments.pool, arguments.rounds
         self._client = Client(load_configuration(kubectl.kubeconfig))
-        self._stand_ins = StandIns(self._client, kubectl.kubeconfig, kubectl.namespace)
+        self._stand_ins = StandIns(self._client, kubectl.kubeconfig, kubectl.namespace, key)
         self._jobs: dict[str, tuple[bool, int]] = {}
         self._following = asyncio.create_task(self._follow_jobs())
         self._count = 0
@@ -249,7 +251,7 @@ async def run(arguments: argparse.Namespace, kubectl: Kubectl, key: Path, trees:
     flags = [f"--key-file={key}", f"--kubeconfig={kubectl.kubeconfig}", "--network-policy-from=default"]
     command = [sys.executable, "-m", "virtualflow_operator", *flags, "--disruption-budgets", "--log-level=warning"]
     sizes, measure = (arguments.large, Bench.measure_one) if arguments.large else (arguments.jobs, Bench.measure)
-    bench = Bench(kubectl, command, trees, arguments)
+    bench = Bench(kubectl, command, trees, arguments, key.read_bytes())
     try:
         for size in sorted(sizes):
             results = await measure(bench, size)
@@ -275,7 +277,7 @@ def main() -> None:
     parser.add_argument("--window", type=float, default=75, help="seconds of training and resizing (default 75)")
     parser.add_argument("--pool", action="store_true", help="put all jobs in one pool that has room for them")
     parser.add_argument("--large", type=int, nargs="+", help="in place of many jobs, one with so many workers")
-    parser.add_argument("--against", metavar="COMMIT", help="also measure that commit's operator")
+    parser.add_argument("--against", metavar="COMMIT", help="also measure that commit's operator, of the same protocol")
     parser.add_argument("--rounds", type=int, default=1, help="turns for each operator (default 1)")
     arguments = parser.parse_args()
     raise_open_file_limit()

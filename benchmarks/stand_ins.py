@@ -4,22 +4,25 @@ import asyncio
 import contextlib
 import ipaddress
 import time
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from aiohttp import web
 
 from benchmarks.events import events
+from virtualflow_api import tls
 from virtualflow_api.job import JOB_LABEL, TRAINER
 from virtualflow_api.messages import Formed, Orders, Outcome, Pace, Port, Progress, Report, State, Verdict
+from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
-from virtualflow_operator.kube.ownership import WORKER_LABEL
+from virtualflow_operator.kube.ownership import JOB_UID_LABEL, WORKER_LABEL
 
 FIRST_ADDRESS = ipaddress.ip_address("127.64.0.1")
 STEP_SECONDS = 0.1
 
 
 class StandIns:
-    def __init__(self, client: Client, kubeconfig: str, namespace: str) -> None:
+    def __init__(self, client: Client, kubeconfig: str, namespace: str, key: bytes) -> None:
+        self.context_of = cache(lambda job_uid: tls.server_context(job_key(key, job_uid)))
         self.client, self.namespace = client, namespace
         self._expected: dict[tuple[str, int | None], asyncio.Future[float]] = {}
         self._known: set[str] = set()
@@ -69,12 +72,13 @@ class Worker:
     def __init__(self, world: StandIns, metadata: Object, address: str) -> None:
         self.job = metadata["labels"][JOB_LABEL]
         self._world, self._name, self._address = world, metadata["name"], address
+        self._context = world.context_of(metadata["labels"][JOB_UID_LABEL])
         self._report = Report(id=int(metadata["labels"][WORKER_LABEL]), revision=1, state=State.READY)
         self._changed, self._dismissed = asyncio.Event(), asyncio.Event()
 
     async def live(self) -> None:
         agent = web.Server(self._answer, access_log=None)
-        listener = await asyncio.get_running_loop().create_server(agent, self._address, Port.AGENT)
+        listener = await asyncio.get_running_loop().create_server(agent, self._address, Port.AGENT, ssl=self._context)
         with contextlib.closing(listener):
             await self._tell_api("Running", {"running": {}})
             await self._dismissed.wait()

@@ -137,7 +137,14 @@ spec:
                     - Never
                     type: string
                 type: object
-                description: Where checkpoints and vf.output_dir() live. Without it, they are lost with the pods.
+                description: Where checkpoints and vf.output_dir() live. Without it, losing every worker loses the
+                  progress.
+              keepResults:
+                default: true
+                description: A job with no checkpoint location hands its last checkpoint and vf.output_dir() to
+                  a small pod before it succeeds, which keeps them until the job is deleted. With false, they go
+                  with the workers.
+                type: boolean
               template:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
@@ -271,10 +278,10 @@ spec:
                 minimum: 1
                 type: integer
               encrypted:
-                default: false
-                description: Encrypt gradients on their way. They then pass through host memory, and not over NCCL.
-                  Immutable.
                 type: boolean
+                description: VirtualFlow's own connections are always encrypted, but NCCL's cannot be. With true,
+                  pods never use NCCL, and with false they always may. Unless the chart sets a default, they use
+                  it only once the job's NetworkPolicy is seen to be enforced. Immutable.
               audit:
                 properties:
                   everySteps:
@@ -752,6 +759,9 @@ spec:
                   interrupts:
                     description: Groups up to this number stop at once, instead of at a step boundary.
                     type: integer
+                  ncclObstacle:
+                    type: string
+                    description: Why the group must not use NCCL, if so.
                 type: object
               ledger:
                 type: object

@@ -94,7 +94,10 @@ class JobSpec(Model):
     global_batch_size: int | None = Field(None, ge=1, le=2**31 - 1)
     """Examples in one step, over all workers. The default is the script's batch_size. Immutable."""
     checkpoint: CheckpointSpec | None = None
-    """Where checkpoints and vf.output_dir() live. Without it, they are lost with the pods."""
+    """Where checkpoints and vf.output_dir() live. Without it, losing every worker loses the progress."""
+    keep_results: bool = True
+    """A job with no checkpoint location hands its last checkpoint and vf.output_dir() to a small pod before it
+    succeeds, which keeps them until the job is deleted. With false, they go with the workers."""
     template: dict[str, Any]
     """A pod template. The container named `trainer`, or the only one, runs the script."""
     worker_groups: list[WorkerGroup] | None = Field(None, max_length=MAX_WORKER_GROUPS)
@@ -119,8 +122,10 @@ class JobSpec(Model):
     progress_deadline_seconds: int = Field(86400, ge=1, le=MAX_SECONDS)
     """The job fails if its workers run for this long without a step or the end of a vf call. Waiting for pods does not
     count. The condition NoProgress says where they are, after 300 s or half of this."""
-    encrypted: bool = False
-    """Encrypt gradients on their way. They then pass through host memory, and not over NCCL. Immutable."""
+    encrypted: bool | None = None
+    """VirtualFlow's own connections are always encrypted, but NCCL's cannot be. With true, pods never use NCCL, and
+    with false they always may. Unless the chart sets a default, they use it only once the job's NetworkPolicy is seen
+    to be enforced. Immutable."""
     audit: AuditSpec | None = None
     """Have workers check each other, drop one that computes wrongly, and undo what it did. Immutable."""
     pool: str | None = Field(None, max_length=MAX_LABEL, pattern=OBJECT_NAME)

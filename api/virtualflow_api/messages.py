@@ -1,6 +1,6 @@
 """What the operator and a worker tell each other.
 
-The operator starts a worker with a `WorkerConfig` and two secrets in its environment, sends its agent `Orders`, and
+The operator starts a worker with a `WorkerConfig` and its job's key in its environment, sends its agent `Orders`, and
 polls it for a `Report`. A worker's last word is an `Outcome`, in its termination message. Within a protocol version,
 fields are only added, with defaults. A worker runs users' code, so whatever it sends is bounded.
 
@@ -18,10 +18,9 @@ from virtualflow_api.bounds import Count, Name, Seconds
 from virtualflow_api.history import Spike
 from virtualflow_api.model import Model
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 CONFIG_VARIABLE = "VIRTUALFLOW_WORKER"
-TOKEN_VARIABLE = "VIRTUALFLOW_TOKEN"
 KEY_VARIABLE = "VIRTUALFLOW_KEY"
 LOG_FORMAT_VARIABLE = "VIRTUALFLOW_LOG_FORMAT"
 
@@ -53,6 +52,11 @@ Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Resume = Literal["IfSame", "Always", "Never"]
 
 
+KEEPER_FOLDER = "/virtualflow-keeper"
+KEPT_RESULTS = "results"
+"""Within the keeper's folder. It is laid out like a job's folder in storage."""
+
+
 class Port:
     """A worker's ports. Where its address is a folder, they are the names of Unix sockets in it."""
 
@@ -80,6 +84,7 @@ class WorkerConfig(Model):
     virtual_nodes: int
     global_batch_size: int | None = None
     engine: Literal["tensorflow", "zeromq"]
+    """Only with tensorflow may it use NCCL."""
     given_gpu: bool = False
     """Its owner asked for a GPU, so it must not train without one."""
     listen: str = "*"
@@ -116,6 +121,8 @@ class Membership(Model):
     """Workers that would only slow the group, and wait outside it."""
     interrupts: int = 0
     """Groups up to this number stop at once, instead of at a step boundary."""
+    nccl_obstacle: str | None = None
+    """Why the group must not use NCCL, if so."""
 
     @property
     def member_ids(self) -> list[int]:
@@ -143,6 +150,12 @@ class Orders(Model):
     dismissed: list[int] = Field(default_factory=list)
     """Workers that are no longer needed, even as donors, and should exit."""
     hearing: Hearing | None = None
+    vanished: list[int] = Field(default_factory=list)
+    """Workers whose process is gone, and whose exit code has yet to say whether they completed the job."""
+    keeps_results: bool = False
+    """If the job has no storage, the worker that completes it must first hand its results to a keeper."""
+    keeper: str | None = None
+    """Its address, once it runs."""
 
 
 class State(StrEnum):
@@ -229,6 +242,7 @@ class Report(ReportHeader):
     state: State = State.STARTING
     devices: Name | None = None
     """What it computes on."""
+    offers_nccl: bool = False
     seen: Count = 0
     """The number of the newest membership that it has been sent."""
     formed: Formed | None = None
@@ -261,6 +275,8 @@ class Report(ReportHeader):
     """Where it first joined an audited job."""
     dispute: Dispute | None = None
     testimony: Testimony | None = None
+    has_results: bool = False
+    """It completes the job as soon as a keeper has taken them."""
 
 
 class Verdict(StrEnum):

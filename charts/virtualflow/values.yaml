@@ -16,6 +16,10 @@ networkPolicy:
   # Let it admit anyone to the ports that a job's template declares.
   openDeclaredPorts: false
 
+# For jobs that leave spec.encrypted unset. With null, pods use NCCL, which cannot be encrypted, only once their
+# NetworkPolicy is seen to be enforced. With false they always may, as suits a trusted fabric, and with true never.
+encrypted: null
+
 disruptionBudgets:
   # Give each job a PodDisruptionBudget, so that no drain takes the last copy of its state.
   enabled: true
@@ -34,6 +38,10 @@ logFormat: text
 metrics:
   # Serve Prometheus metrics on port 9090. The three below need this.
   enabled: true
+  # Serve them over HTTPS, and only to those whom RBAC allows to get /metrics.
+  secure: true
+  # A Secret with tls.crt, tls.key and ca.crt, for the name virtualflow-metrics.NAMESPACE.svc. If empty, the chart makes one.
+  existingCertificateSecret: ""
   # These two need the Prometheus Operator's CRDs. `labels` are those by which your Prometheus selects them.
   serviceMonitor: {enabled: false, interval: 30s, labels: {}}
   rules: {enabled: false, labels: {}}

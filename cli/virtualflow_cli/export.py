@@ -12,7 +12,7 @@ def main(arguments: Namespace) -> int:
         from virtualflow_cli.export_here import export_here  # It needs TensorFlow.
 
         return export_here(arguments)
-    from virtualflow_cli.remote.export_pod import export_through_a_pod
+    from virtualflow_cli.remote.results import export_through_a_pod
 
     def warn(text: str) -> None:
         print_lines([Line(None, text, warning=True)])

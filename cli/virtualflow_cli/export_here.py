@@ -7,7 +7,7 @@ import virtualflow.public  # noqa: F401  Says so if TensorFlow or Keras is missi
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
-from virtualflow.checkpoint.store import AFTER_NAN, SUFFIX, checkpoint_names, newest_jobs_first, read_newest
+from virtualflow.checkpoint.store import AFTER_NAN, SUFFIX, VOID, checkpoint_names, newest_jobs_first, read_newest
 from virtualflow.checkpoint.weights import are_finite, last_trained
 from virtualflow.codec import Tree
 from virtualflow.keras.export import export_weights
@@ -33,7 +33,9 @@ def export_here(arguments: Namespace) -> int:
 
 
 def _read(source: str) -> Tree:
-    if source.endswith(SUFFIX):
+    if source.endswith(SUFFIX + VOID):
+        log.warning("An audit has set this checkpoint aside, since a worker that computed wrongly had a part in it.")
+    if source.endswith((SUFFIX, SUFFIX + VOID)):
         parent, slash, name = source.rpartition("/")
         with (beside := Folder(parent + slash or ".")).open(name) as file:
             checkpoint = FrozenFiles(beside).get(format.read(file.read()))

@@ -133,6 +133,10 @@ def build_parser() -> argparse.ArgumentParser:
     simulate.add_argument("--json", action="store_true", help="print the figures as JSON")
     simulate.add_argument("--plot", type=Path, metavar="FILE", help="draw the allocations, as .png, .svg or .pdf")
 
+    output = cluster_command("output", "Copy the contents of a job's vf.output_dir() into a folder.")
+    output.add_argument("source", metavar="JOB", help=f"{JOB}, or the folder or URL of a job's files")
+    output.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="made if it is missing")
+
     export = cluster_command("export", "Write a checkpoint's model as Keras weights.")
     export.add_argument(
         "source", metavar="SOURCE", help="a checkpoint file, or for its newest a job's folder, URL or vfj/NAME"

@@ -28,7 +28,10 @@ def main(arguments: Namespace) -> int:
     sent = f", with {len(archive) / 1000:.1f} kB of code" if archive else ""
     print(f"{job} created in the namespace {connection.namespace}{sent}", flush=True)
     if not submission.checkpoint:
-        _say("Without --checkpoint there is nothing to export, and the job's files go with its pods.", warning=True)
+        _say(
+            "Without --checkpoint, losing every worker loses the progress, and the results go when the job is deleted.",
+            warning=True,
+        )
     if not arguments.follow:
         return 0
     try:

@@ -12,7 +12,7 @@ import uvloop
 from pythonjsonlogger.json import JsonFormatter
 
 from virtualflow_api.open_files import raise_open_file_limit
-from virtualflow_operator.kube import handlers, metrics
+from virtualflow_operator.kube import handlers, metrics_server
 from virtualflow_operator.kube.client import load_configuration
 from virtualflow_operator.kube.leadership import Leadership
 from virtualflow_operator.kube.replica import Replica
@@ -31,13 +31,20 @@ def main() -> None:
     parser.add_argument("--namespace", action="append", default=[], help="serve this namespace (default: all)")
     parser.add_argument("--network-policy-from", metavar="NAMESPACE", help="isolate jobs; the operator's namespace")
     parser.add_argument("--open-declared-ports", action="store_true", help="admit anyone to a template's ports")
+    parser.add_argument("--encrypted", choices=["true", "false"], help="for jobs that leave spec.encrypted unset")
     parser.add_argument("--disruption-budgets", action="store_true", help="keep drains from taking a job's state")
     parser.add_argument("--lease", metavar="NAMESPACE/NAME", help="act only while holding this Lease")
     parser.add_argument("--pod-name", help="this replica's name in the Lease (default: the host's name)")
     parser.add_argument("--kubeconfig", help="for use outside a cluster (default: the pod's service account)")
     parser.add_argument("--health-address", metavar="IP", help=f"serve /healthz on port {HEALTH_PORT} of this address")
     parser.add_argument(
-        "--metrics-address", metavar="IP", help=f"serve /metrics on port {metrics.PORT} of this address"
+        "--metrics-address", metavar="IP", help=f"serve /metrics on port {metrics_server.PORT} of this address"
+    )
+    parser.add_argument(
+        "--metrics-certificate",
+        type=Path,
+        metavar="DIR",
+        help="with tls.crt and tls.key from here, serve metrics over HTTPS, and only to those who may get /metrics",
     )
     parser.add_argument("--log-format", choices=["text", "json"], default="text")
     parser.add_argument("--log-level", choices=["debug", "info", "warning"], default="info")
@@ -61,9 +68,15 @@ def main() -> None:
     own_namespace, _, lease = (args.lease or "").partition("/")
     leadership = Leadership(configuration, own_namespace, lease, args.pod_name) if lease else None
     settings = OperatorSettings(
-        args.network_policy_from, args.open_declared_ports, args.disruption_budgets, own_namespace or None
+        args.network_policy_from,
+        args.open_declared_ports,
+        args.disruption_budgets,
+        own_namespace or None,
+        None if args.encrypted is None else args.encrypted == "true",
     )
-    replica = Replica(configuration, key, args.namespace, settings, leadership, args.metrics_address)
+    replica = Replica(
+        configuration, key, args.namespace, settings, leadership, args.metrics_address, args.metrics_certificate
+    )
     uvloop.run(serve(replica, args.health_address))
     if replica.restart_reason:
         log.error("this replica ends so as to start again: %s", replica.restart_reason)

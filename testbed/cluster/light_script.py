@@ -28,4 +28,6 @@ if __name__ == "__main__":
     def device(gradient):
         return flipped(gradient) if annotated("faulty") else gradient
 
-    train(worker, lambda: annotated("hurry") or time.sleep(0.05), device)
+    digest = train(worker, lambda: annotated("hurry") or time.sleep(0.05), device)
+    if worker.is_chief():
+        (worker.open_output() / "digest.txt").write_text(digest)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def start(worker: ElasticWorker, follows: bool = True) -> None:
     """What `vf.init()` is to Keras. If it `follows`, it does so however small the state."""
-    connector = MeshConnector(Mesh(worker.config.id, Port.ENGINE, worker.host.sockets))
+    connector = MeshConnector(Mesh(worker.config.id, Port.ENGINE, worker.host.mesh_sockets()))
     worker.start(
         Framework(SerialRunner(), connector, "CPU", lambda: {"NumPy": np.__version__}, 0 if follows else 1 << 30)
     )
@@ -112,8 +112,8 @@ class MeshConnector:
         return {"port": self._mesh.port}
 
     def connect(self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier) -> "MeshConnector":
-        self._mesh.form(membership.number, [Endpoint(p.id, p.address, hellos[p.id].port) for p in membership.members])
-        meet(None)
+        members = zip(membership.members, meet(self._mesh.prepare(len(hellos))), strict=True)
+        self._mesh.form(membership.number, [Endpoint(p.id, p.address, hellos[p.id].port, s) for p, s in members])
         return self
 
     def release(self) -> None:

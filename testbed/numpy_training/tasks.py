@@ -95,7 +95,7 @@ class _Steps:
 
 
 class Fit(_Steps):
-    """`device` gets each gradient, and returns it as the hardware would."""
+    """`device` gets each gradient, and returns it as the hardware would. `after_epoch` is like a callback."""
 
     trains_next = True
     needs_checkpoint = False
@@ -109,9 +109,10 @@ class Fit(_Steps):
         virtual_nodes: int,
         work: Callable[[], None],
         device: Device = sound,
+        after_epoch: Callable[[int], None] = lambda epoch: None,
     ) -> None:
         super().__init__(model, epochs * STEPS_PER_EPOCH, virtual_nodes, work)
-        self._device = device
+        self._device, self._after_epoch = device, after_epoch
         self._rate = np.float32(rate)
         self.subject = model
         self.fingerprint = {"call": "fit", "rate": str(rate)}
@@ -124,6 +125,8 @@ class Fit(_Steps):
         model.weights -= self._rate * model.momentum
         model.uses += total[FEATURES:]
         self._position += 1
+        if self.bookmark % STEPS_PER_EPOCH == 0:
+            self._after_epoch(self.bookmark // STEPS_PER_EPOCH)
 
     def _compute(self, step: int, node: int) -> Summands:
         self._work()

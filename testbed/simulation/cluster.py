@@ -9,11 +9,11 @@ from testbed.simulation.host import SimulatedHost
 from testbed.simulation.network import Network
 from testbed.simulation.world import World
 from virtualflow_api.job import Job
-from virtualflow_api.messages import CHECKPOINT_FAILED, PEERS_UNREACHABLE, Outcome, Verdict
+from virtualflow_api.messages import CHECKPOINT_FAILED, OUTPUT_NOT_STORED, PEERS_UNREACHABLE, Outcome, Verdict
 from virtualflow_api.status import JobStatus
 from virtualflow_operator.reconcile.view import Exit, Worker
 
-CAUSED_BY_FAULTS = CHECKPOINT_FAILED, PEERS_UNREACHABLE
+CAUSED_BY_FAULTS = CHECKPOINT_FAILED, OUTPUT_NOT_STORED, PEERS_UNREACHABLE
 NODE_TIMEOUT_SECONDS = 50
 """Until the pods of a node that has stopped are given up."""
 
@@ -31,6 +31,7 @@ class Cluster:
         self._network = network
         self._run = run
         self._on_lost_nodes: set[int] = set()
+        self._keeper_runs_from = 0.0
 
     @property
     def running(self) -> list[int]:
@@ -53,6 +54,12 @@ class Cluster:
             self._world.violate(f"the id of worker {worker} was used twice")
         self._store_pod(worker, Worker(worker, self.job.spec.template_hash))
         self._world.loop.call_later(self._world.chance.uniform(0.1, 3), self._start, worker)
+
+    def start_keeper(self) -> str | None:
+        """Returns its address, once it runs."""
+        now = self._world.loop.time()
+        self._keeper_runs_from = self._keeper_runs_from or now + self._world.chance.uniform(0.1, 5)
+        return "keeper" if now >= self._keeper_runs_from else None
 
     def delete_pod(self, worker: int, grace_seconds: float) -> None:
         if worker not in self.pods:

@@ -17,6 +17,7 @@ SPARE_BYTES = 100
 class Disk:
     def __init__(self, world: World) -> None:
         self.files: dict[str, bytes] = {}
+        self.generations: Counter[str] = Counter()
         self.full = 0
         self.slowdown = 1.0
         self.mishaps: Counter[str] = Counter()
@@ -35,6 +36,7 @@ class Disk:
             self.mishaps["write refused"] += 1
             raise OSError(errno.ENOSPC, "No space left on device")
         self.files[path] = data
+        self.generations[path] += 1
         self._world.note(f"stored {path.rpartition('/')[2]}")
 
 
@@ -61,6 +63,19 @@ class _FileSystem(fsspec.AbstractFileSystem):
         self.disk.access()
         below = (name.removeprefix(f"{path}/") for name in self.disk.files if name.startswith(f"{path}/"))
         return sorted({f"{path}/{name.partition('/')[0]}" for name in below})
+
+    def find(self, path: str, **options: Any) -> dict[str, dict[str, int]]:
+        self.disk.access()
+        return {name: self._describe(name) for name in self.disk.files if name.startswith(f"{path}/")}
+
+    def info(self, path: str, **options: Any) -> dict[str, int]:
+        self.disk.access()
+        if path not in self.disk.files:
+            raise FileNotFoundError(path)
+        return self._describe(path)
+
+    def _describe(self, path: str) -> dict[str, int]:
+        return {"size": len(self.disk.files[path]), "generation": self.disk.generations[path]}
 
     def open(self, path: str, mode: str = "rb", **options: Any) -> io.BytesIO:
         if mode == "wb":

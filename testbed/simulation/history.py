@@ -7,6 +7,8 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from greenlet import getcurrent
 
@@ -20,6 +22,7 @@ from testbed.simulation.operator_process import ApiUnavailable, Operator
 from testbed.simulation.schedule import Schedule
 from testbed.simulation.world import EPOCH, World
 from testbed.simulation.wrong_results import WrongResults
+from virtualflow.checkpoint import format
 from virtualflow.codec import Tree
 from virtualflow.worker.worker import ElasticWorker
 from virtualflow_api.job import AuditSpec, CheckpointSpec, Job, JobSpec, Metadata
@@ -35,6 +38,7 @@ STEP_SECONDS = 0.8
 """On one worker."""
 
 undisturbed = functools.cache(script.undisturbed)
+undisturbed_output = functools.cache(script.undisturbed_output)
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,12 @@ class History:
     def run(self) -> Result:
         world = self._world
         world.loop.set_exception_handler(lambda loop, context: world.violate(f"the event loop caught {context}"))
-        with _logs_in_trace(world), asyncio.Runner(loop_factory=lambda: world.loop) as runner:
+        with (
+            TemporaryDirectory() as folder,
+            _logs_in_trace(world),
+            asyncio.Runner(loop_factory=lambda: world.loop) as runner,
+        ):
+            world.folder = Path(folder)
             runner.run(self._play())
             violations, trace = world.violations[:], world.trace[:]
             self._operator.stop()
@@ -124,7 +133,12 @@ class History:
         host.clock.sleep(world.chance.uniform(0.1, 2))  # Imports.
         framework.start(worker, follows=world.chance.random() < 0.7)
         script.train(
-            worker, nodes, work, save, lambda gradient: self._wrong.device(host, worker.machine.life, gradient)
+            worker,
+            nodes,
+            work,
+            save,
+            lambda gradient: self._wrong.device(host, worker.machine.life, gradient),
+            worker.open_output,
         )
 
     async def _play(self) -> None:
@@ -154,6 +168,24 @@ class History:
             violate(f"the job succeeded, but no chief has saved {missing}")
         elif set(self._saved["final"]["uses"]) != {sum(script.EPOCHS)}:
             violate("examples were not used once in each epoch")
+        files, expected = (
+            script.without_repeats(self._output()),
+            undisturbed_output(self._cluster.job.spec.virtual_nodes),
+        )
+        if files != expected and not self._wrong.may_be_missed:
+            names = sorted(name for name in files | expected if files.get(name) != expected.get(name))
+            violate(f"the job succeeded, but these files are not those of an undisturbed run: {names}")
+
+    def _output(self) -> dict[str, bytes]:
+        job, hosts = self._cluster.job, self._cluster.hosts.values()
+        if job.spec.checkpoint:
+            top = f"{storage_under('store', job).folder}/output/"
+            return {name.removeprefix(top): data for name, data in self._disk.files.items() if name.startswith(top)}
+        completed = (host for host in hosts if host.process.outcome and host.process.outcome.verdict == "Completed")
+        folders, further = next((host.kept for host in completed if host.kept), ({}, {}))
+        if [format.read(file.getvalue())["step"] for file in further.values()] != [script.STEPS]:
+            self._world.violate("the job succeeded, but its keeper lacks its last checkpoint")
+        return folders.get("output", {})
 
 
 @contextlib.contextmanager

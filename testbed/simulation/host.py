@@ -2,14 +2,17 @@
 
 import asyncio
 import functools
+import io
 import json
 import signal
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from greenlet import GreenletExit, getcurrent
 
+from testbed.numpy_training.script import files_in
 from testbed.simulation.network import OPERATOR, Network
 from testbed.simulation.threads import Threads, Wait
 from testbed.simulation.world import World
@@ -32,6 +35,9 @@ class SimulatedHost:
     ) -> None:
         self.id = worker
         self.hosts = hosts
+        self.kept: tuple[dict[str, dict[str, bytes]], dict[str, io.BytesIO]] | None = None
+        """The folders and the further files that it has handed to the keeper."""
+        self._world = world
         self.network = network
         self.clock = Threads(world, worker)
         self.process = SimulatedProcess(self.clock, on_exit)
@@ -48,6 +54,18 @@ class SimulatedHost:
     def open_board(self, answer: Answerer, allocate: object) -> "SimulatedBoard":
         self.board = SimulatedBoard(self, answer)
         return self.board
+
+    def mesh_sockets(self) -> "SimulatedSockets":
+        return self.sockets
+
+    def make_output_folder(self, has_storage: bool) -> Path:
+        (path := self._world.folder / str(self.id)).mkdir(exist_ok=True)
+        return path
+
+    def send_to_keeper(self, address: str, folders: Mapping[str, Path], files: Mapping[str, io.BytesIO]) -> None:
+        self.clock.point("send")
+        self.clock.sleep(self._world.chance.uniform(0.01, 2))
+        self.kept = {name: files_in(folder) for name, folder in folders.items()}, dict(files)
 
     def open_agent(self, backend: AgentBackend) -> None:
         self.agent = backend
@@ -137,15 +155,20 @@ class Outbox(NamedTuple):
 class SimulatedSockets:
     """What `Mesh` uses of ZeroMQ. This is also the socket that it binds."""
 
+    uses_tcp = True
+
     def __init__(self, host: SimulatedHost) -> None:
         self._host = host
         self._messages: deque[list[Frame]] = deque()
         self._waiting: list[Wait] = []
 
-    def bind(self, kind: int, port: int) -> "SimulatedSockets":
+    def admit(self, tickets: object) -> None:
+        pass
+
+    def bind(self, port: int) -> "SimulatedSockets":
         return self
 
-    def connect(self, kind: int, address: str, port: int) -> Outbox:
+    def connect(self, address: str, port: int, ticket: str) -> Outbox:
         return Outbox(self._host, int(address))
 
     def deliver(self, frames: list[Frame]) -> None:

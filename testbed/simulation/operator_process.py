@@ -14,7 +14,7 @@ from virtualflow_operator.control.backend import Conflict
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.decision import Event
-from virtualflow_operator.reconcile.view import Placement, Worker
+from virtualflow_operator.reconcile.view import Keeper, NetworkTrust, Placement, Worker
 
 
 class ApiUnavailable(Exception):
@@ -38,9 +38,8 @@ class Operator:
         cluster, backend = self.cluster, CachingBackend(self)
         loop = JobLoop(
             backend,
-            "token",
             PollBudget(),
-            connect=lambda address, token: SimulatedAgentClient(cluster.hosts[int(address)]),
+            lambda address: SimulatedAgentClient(cluster.hosts[int(address)]),
             now=self.world.now,
         )
         self._watcher = lambda pod: backend.watch(pod, loop.wake)
@@ -82,6 +81,13 @@ class CachingBackend:
 
     async def list_workers(self, job: Job) -> list[Worker]:
         return [pod for pod in self._pods.values() if pod]
+
+    def network(self, job: Job) -> NetworkTrust:
+        return NetworkTrust()
+
+    async def start_keeper(self, job: Job) -> Keeper:
+        await self._cross_network()
+        return Keeper(self._cluster.start_keeper())
 
     async def write_status(self, job: Job, status: JobStatus) -> None:
         def write() -> None:

@@ -5,6 +5,7 @@ import random
 import selectors
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 EPOCH = datetime(2030, 1, 1, tzinfo=UTC)
 
@@ -35,6 +36,8 @@ class World:
         self.chance = random.Random(seed)
         self.trace: list[str] = []
         self.violations: list[str] = []
+        self.folder: Path
+        """For the workers' own disks, while a history runs."""
         self.on_point: Callable[[str, int | None], None] = lambda kind, worker: None
         """Called wherever a fault can strike, with the kind of place, and the worker or None for the operator."""
 

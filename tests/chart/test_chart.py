@@ -62,10 +62,15 @@ def test_the_operator_is_confined_and_known_to_network_policies():
 
 
 def test_chosen_namespaces_need_no_cluster_wide_rights():
-    kinds = render("namespaces={a,b}", "aggregateRoles=false")
+    kinds = render("namespaces={a,b}", "aggregateRoles=false", "metrics.secure=false")
     assert not kinds.keys() & {"ClusterRole", "ClusterRoleBinding"}
     assert [binding["metadata"]["namespace"] for binding in kinds["RoleBinding"]] == ["system", "a", "b"]
     assert {"--namespace=a", "--namespace=b"} <= set(operator(kinds)["spec"]["containers"][0]["args"])
+
+
+@pytest.mark.parametrize(("values", "flags"), [([], []), (["encrypted=false"], ["--encrypted=false"])])
+def test_the_chart_decides_on_nccl_only_when_told(values, flags):
+    assert [flag for flag in operator(render(*values))["spec"]["containers"][0]["args"] if "encrypted" in flag] == flags
 
 
 def test_without_network_policies_there_is_no_right_to_them():
@@ -74,7 +79,7 @@ def test_without_network_policies_there_is_no_right_to_them():
 
 def test_a_key_of_ones_own_replaces_the_generated_one():
     kinds = render("existingKeySecret=mine")
-    assert "Secret" not in kinds
+    assert "virtualflow-key" not in str(kinds)
     assert operator(kinds)["spec"]["volumes"][0]["secret"]["secretName"] == "mine"
 
 

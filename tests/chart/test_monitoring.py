@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 import shutil
@@ -5,6 +6,7 @@ import subprocess
 
 import pytest
 import yaml
+from cryptography import x509
 from prometheus_client import generate_latest
 
 from tests.chart.test_chart import helm, operator, render
@@ -32,6 +34,25 @@ def test_the_monitor_finds_the_operators_port(kinds):
     assert {"name": "metrics", "containerPort": 9090} in pod["spec"]["containers"][0]["ports"]
     assert "--log-format=json" in pod["spec"]["containers"][0]["args"]
     assert kinds["PrometheusRule"][0]["metadata"]["labels"]["release"] == "prometheus"
+
+
+def test_the_monitor_has_a_token_that_may_read_the_metrics_and_trusts_the_operators_certificate(kinds):
+    [endpoint] = kinds["ServiceMonitor"][0]["spec"]["endpoints"]
+    secrets = {secret["metadata"]["name"]: secret for secret in kinds["Secret"]}
+    token, authority = secrets[endpoint["authorization"]["credentials"]["name"]], endpoint["tlsConfig"]["ca"]["secret"]
+    account = token["metadata"]["annotations"]["kubernetes.io/service-account.name"]
+    [binding] = [each for each in kinds["ClusterRoleBinding"] if each["subjects"][0]["name"] == account]
+    [role] = [each for each in kinds["ClusterRole"] if each["metadata"]["name"] == binding["roleRef"]["name"]]
+    assert role["rules"] == [{"nonResourceURLs": ["/metrics"], "verbs": ["get"]}] and endpoint["scheme"] == "https"
+
+    assert {"secretName": authority["name"]} in [volume["secret"] for volume in operator(kinds)["spec"]["volumes"]]
+    data = secrets[authority["name"]]["data"]
+    ours, issuer = (
+        x509.load_pem_x509_certificate(base64.b64decode(data[key])) for key in ("tls.crt", authority["key"])
+    )
+    ours.verify_directly_issued_by(issuer)
+    names = ours.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert names.get_values_for_type(x509.DNSName) == [endpoint["tlsConfig"]["serverName"]]
 
 
 def test_alerts_and_panels_are_valid_queries_of_metrics_that_exist(kinds, tmp_path):

@@ -56,3 +56,9 @@ def test_the_controller_does_not_import_tensorflow():
     code = "import sys, virtualflow_cli.run, virtualflow_cli.status; print('tensorflow' in sys.modules)"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_output_names_a_file_that_is_in_the_way(tmp_path):
+    (tmp_path / "file").touch()
+    done = virtualflow("output", tmp_path, "-o", tmp_path / "file/inner")
+    assert done.returncode == 2 and f"{tmp_path / 'file'} is a file" in done.stderr

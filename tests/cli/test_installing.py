@@ -40,7 +40,7 @@ def test_an_install_accepts_the_frameworks_that_a_user_has(name, versions):
 
 def test_every_package_of_the_images_is_pinned():
     pinned = set(re.findall(r"^([\w-]+)==", (ROOT / "requirements/pins.txt").read_text(), re.MULTILINE))
-    waiting, needed = [("virtualflow", "storage")], set()
+    waiting, needed = [("virtualflow", "storage"), ("tensorboard", "")], {"tensorboard"}
     for name, extra in waiting:
         for requirement in map(Requirement, metadata.requires(name) or ()):
             wanted = canonicalize_name(requirement.name)

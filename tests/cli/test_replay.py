@@ -108,3 +108,15 @@ def test_the_manuals_example_leads_from_a_spike_to_a_damaged_image(tmp_path):
     step = (tmp_path / "page.html").read_text().partition(" --step ")[2].partition("<")[0]
     nodes = json.loads(virtualflow("replay", folder, "--step", step, "--json").stdout)["virtualNodes"]
     assert {1203, 1441, 1688} & set(max(nodes, key=lambda node: node["gradientNorm"])["examples"])
+
+
+def test_a_replay_passes_over_a_checkpoint_whose_weights_are_damaged(home, tmp_path):
+    shutil.copytree(home / "job", tmp_path / "job")
+    [path] = (tmp_path / "job/checkpoints").glob("call-000002-*")
+    data = bytearray(path.read_bytes())
+    data[data.index(b"buffers/0") + 40] ^= 1
+    path.write_bytes(data)
+
+    done = virtualflow("replay", tmp_path / "job", "--step", 58, "--json")
+    assert done.returncode == 0 and f"Passing over {path.name}" in done.stderr, done.stderr
+    assert (json.loads(done.stdout)["fromStep"], json.loads(done.stdout)["matchesRecord"]) == (0, True)

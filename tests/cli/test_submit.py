@@ -42,13 +42,16 @@ def test_the_manifest_holds_the_code_without_what_git_or_the_user_ignores(tmp_pa
 
     assert main([*FLAGS, f"--code={code}", "--gpus=2", "--env=A=$(B)=1", "--", "python", "train.py", "--x"]) == 0
 
-    job, config_map = yaml.safe_load_all(capsys.readouterr().out)
+    job, secret, variables = yaml.safe_load_all(capsys.readouterr().out)
     pod = Job.model_validate(job).spec.template["spec"]
     (trainer,) = pod["containers"]
-    assert trainer["command"] == ["python", "train.py", "--x"] and trainer["env"] == [{"name": "A", "value": "$$(B)=1"}]
+    assert trainer["command"] == ["python", "train.py", "--x"] and secret["kind"] == variables["kind"] == "Secret"
+    source = {"secretKeyRef": {"name": variables["metadata"]["name"], "key": "0"}}
+    assert trainer["env"] == [{"name": "A", "valueFrom": source}]
+    assert base64.b64decode(variables["data"]["0"]) == b"$(B)=1"
     assert trainer["resources"] == {"limits": {"nvidia.com/gpu": 2}}
-    assert pod["volumes"][0]["configMap"]["name"] == config_map["metadata"]["name"]
-    with tarfile.open(fileobj=io.BytesIO(base64.b64decode(*config_map["binaryData"].values()))) as archive:
+    assert pod["volumes"][0]["secret"]["secretName"] == secret["metadata"]["name"]
+    with tarfile.open(fileobj=io.BytesIO(base64.b64decode(*secret["data"].values()))) as archive:
         assert {name: archive.extractfile(name).read() for name in archive.getnames()} == sent | {
             "linked/shared.py": b"shared"
         }

@@ -24,8 +24,22 @@ def nodes(release):
         yield names
 
 
+@pytest.fixture
+def firewall(release):
+    """Does to the operator's packets what a network plugin would make of a job's NetworkPolicy."""
+    iptables = [
+        *shlex.split(setting("FILTER_COMMAND", "what runs iptables on a node, before the node's name")),
+        "node1",
+    ]
+    ports = ["-p", "tcp", "-m", "multiport", "!", "--dports", "7470,7471", "-d", "10.244.0.0/16", "--syn", "-j", "DROP"]
+    rules = [["FORWARD", "-s", pod["status"]["podIP"], *ports] for pod in release.pods()]
+    yield lambda: [subprocess.run([*iptables, "-I", *rule], check=True) for rule in rules]
+    for rule in rules:
+        subprocess.run([*iptables, "-D", *rule], capture_output=True)
+
+
 @pytest.mark.gpu
-def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl, nodes):
+def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl, nodes, firewall):
     image = setting("GPU_IMAGE", "the trainer image that was built for GPUs")
     on_nodes = setting("SHARED_PATH", "a folder that is the same on all nodes")
     here = Path(setting("SHARED_PATH_HERE", "that folder's path on this machine"), kubectl.namespace)
@@ -55,6 +69,11 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
     }
     (here / "slow").touch()
     job = Job.apply(kubectl, resource)
+    status = job.await_group(2)
+    assert status["engine"] == "tcp" and "is not seen to be enforced" in condition(status, "NcclUnused")["message"]
+    firewall()
+    status = job.await_status(lambda status: status.get("engine") == "nccl", "NCCL behind the packet filter")
+    assert status["resizes"][-1]["reason"] == "Regrouped"
 
     def trains_on_gpus(size, without=()):
         status = job.await_group(size, without)
@@ -73,6 +92,7 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
 
     (here / "counts").write_text(kubectl("exec", survivor, "--", "cat", "/tmp/1.txt"))
     counts = read_counts(here / "counts")
+    assert counts["starts_beyond_loopback"]
     assert counts["cudnnBackendExecute"] and counts["ncclSend"] and counts["bytes_into_nccl"] > 10**7
     (here / "slow").unlink()
     status = job.await_phase("Succeeded")

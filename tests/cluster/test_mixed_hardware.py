@@ -1,6 +1,10 @@
 """One job on two types of GPU, and all the ways to look at it. The last test lets it finish."""
 
+import base64
+import http.client
 import json
+import socket
+import ssl
 import subprocess
 
 import pytest
@@ -61,10 +65,30 @@ def test_a_full_group_is_passed_over_and_the_job_spans_both_types(job, nodes):
     assert "for the worker group(s) v100" in job.kubectl("describe", "vfj", job.name)
 
 
-def test_the_operator_serves_metrics_that_promtool_accepts_and_logs_json(release, job):
+def scrape(release, token):
+    """As the ServiceMonitor has Prometheus do it."""
+    authority = release.kubectl.get("secret", "virtualflow-metrics-certificate")["data"]["ca.crt"]
+    context = ssl.create_default_context(cadata=base64.b64decode(authority).decode())
+    connection = http.client.HTTPConnection(f"virtualflow-metrics.{release.kubectl.namespace}.svc", 9090)
+    plain = socket.create_connection((release.leader()["status"]["podIP"], 9090), 60)
+    with context.wrap_socket(plain, server_hostname=connection.host) as connection.sock:
+        connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {token}"} if token else {})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def test_the_operator_serves_metrics_only_to_their_readers_and_logs_json(release, job):
     operator = release.leader()["metadata"]["name"]
-    path = f"/api/v1/namespaces/{release.kubectl.namespace}/pods/{operator}:9090/proxy/metrics"
-    text = release.kubectl("get", "--raw", path)
+    release.kubectl("create", "serviceaccount", "scraper")
+    token = release.kubectl("create", "token", "scraper").strip()
+    assert [scrape(release, shown)[0] for shown in (None, "guess", token)] == [401, 401, 403]
+    role, account = f"virtualflow-{release.kubectl.namespace}-metrics-reader", f"{release.kubectl.namespace}:scraper"
+    job.kubectl(
+        "create", "clusterrolebinding", job.kubectl.namespace, f"--clusterrole={role}", f"--serviceaccount={account}"
+    )
+    job.eventually(lambda: scrape(release, token)[0] == 200, "the binding to count")
+    _, text = scrape(release, token)
+    release.kubectl("delete", "serviceaccount", "scraper")
     checked = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stderr
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]

@@ -9,6 +9,7 @@ import pytest
 
 from testbed.cluster.jobs import Job
 from testbed.cluster.kubectl import OPERATOR_IMAGE, ROOT, TRAINER_IMAGE, Kubectl
+from testbed.local_job import virtualflow
 from tests.harness.manual import block
 
 pytestmark = pytest.mark.cluster
@@ -41,3 +42,7 @@ def test_the_readmes_commands_train_the_example(release, kubectl, tmp_path):
     status = Job(kubectl, "fashion").status()
     assert done.stdout.endswith(f"digest: {status['digest']}\n") and status["step"] == 32
     assert float(re.search(r"test accuracy: (\S+)", done.stdout)[1]) > 0.6
+
+    kubectl("delete", "pods", "-l", "virtualflow.dev/job=fashion")
+    exported = virtualflow("export", "vfj/fashion", "-o", "model.weights.h5", cwd=tmp_path, env=env)
+    assert exported.stdout == "Wrote the weights at step 32 to model.weights.h5\n", exported.stderr

@@ -16,6 +16,8 @@ from virtualflow_client import Cluster, ClusterError
 
 pytestmark = pytest.mark.cluster
 
+USES_TENSORBOARD = "import tensorflow as tf\ntf.summary.scalar('needs TensorBoard in the image', 1, step=0)\n"
+
 
 @pytest.fixture
 def strict(module_kubectl):
@@ -49,11 +51,12 @@ def run(module_kubectl, tmp_path):
 def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(run, module_kubectl, claim, tmp_path):
     (code := tmp_path / "my code/helpers").mkdir(parents=True)
     (code / "words.py").write_text("GREETING = 'grüß dich'")
-    script = "import sys\nfrom helpers.words import GREETING\nprint(GREETING, *sys.argv[1:])\n"
-    (code.parent / "train.py").write_text(script + block("README.md", "import virtualflow as"))
+    script = "import os, sys\nassert os.environ['PASSWORD'][6:] == '2$(HOME)'\n"
+    script += "from helpers.words import GREETING\nprint(GREETING, *sys.argv[1:])\n"
+    (code.parent / "train.py").write_text(script + block("README.md", "import virtualflow as") + USES_TENSORBOARD)
     flags = ["--name=mine", f"--image={TRAINER_IMAGE}", "--virtual-nodes=8", "--code=my code", f"--checkpoint={claim}"]
     assert "Give --cpus and --memory." in run("submit", *flags, "--", "true").stderr
-    flags += ["--cpus=1.5", "--memory=3Gi"]
+    flags += ["--cpus=1.5", "--memory=3Gi", "--env=PASSWORD=hunter2$(HOME)"]
 
     done = run("submit", *flags, "--follow", "--", "python", "train.py", "$(HOME) $$")
     assert done.returncode == 0, done.stderr
@@ -71,8 +74,12 @@ def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(
     with h5py.File(tmp_path / "model.weights.h5") as file:
         assert file["layers/dense/vars/0"].shape == (16, 64)
 
+    assert run("output", "vfj/mine", "-o", "files").stdout == "Wrote 1 file(s) to files\n"
+    assert not module_kubectl.items("configmaps", "-l", "virtualflow.dev/job=mine")
+    assert "hunter2" not in module_kubectl("get", "vfj,pods", "-o", "yaml")
+
     module_kubectl("delete", "vfj", "mine")
-    eventually(lambda: not module_kubectl.items("configmaps", "-l", "virtualflow.dev/job=mine"), "its code to go")
+    eventually(lambda: not module_kubectl.items("secrets", "-l", "virtualflow.dev/job=mine"), "its code to go")
     assert re.search("mine.* not found", run("logs", "vfj/mine").stderr)
 
 
@@ -93,7 +100,7 @@ def test_the_client_sees_a_job_fail_and_reads_what_its_crashed_workers_printed(r
                 name,
             ]
     assert run("logs", "vfj/broken", "--worker=0").stdout.endswith("[broken-0] 40\n[broken-0] broken-0\n")
-    assert "keeps no checkpoints" in run("export", "vfj/broken", "-o", "x.weights.h5").stderr
+    assert "only once it has succeeded" in run("export", "vfj/broken", "-o", "x.weights.h5").stderr
     job.delete()
 
 

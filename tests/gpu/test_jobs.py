@@ -23,6 +23,7 @@ def test_a_job_grows_loses_a_worker_while_nccl_starts_and_one_while_it_trains_an
     job.wait_training(2)
     survivors = job.pids
     before = stand_in.counts(survivors[0])[STARTS]
+    assert before and not stand_in.counts(survivors[0])["starts_beyond_loopback"]
 
     job.scale(3)
     newcomer = job.wait(lambda status: status.other_workers, "a newcomer").other_workers[0].pid

@@ -49,4 +49,10 @@ data = {"x": x, "y": y, "batch_size": 12}
 if KIND == "coupled":
     rows = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(96)
     data = {"x": rows.map(lambda x, y: (x + tf.random.normal([6]), y)).batch(12)}
-vf.fit(model, **data, epochs=8, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=after_step)])
+callbacks = [
+    keras.callbacks.LambdaCallback(on_train_batch_end=after_step),
+    keras.callbacks.ModelCheckpoint(str(vf.output_dir() / "{epoch}-{loss:.8f}.weights.h5"), save_weights_only=True),
+    keras.callbacks.CSVLogger(str(vf.output_dir() / "log.csv"), append=True),
+    keras.callbacks.TensorBoard(str(vf.output_dir() / "board"), write_graph=False),
+]
+vf.fit(model, **data, epochs=8, verbose=0, callbacks=callbacks)

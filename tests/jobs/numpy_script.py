@@ -54,4 +54,5 @@ def work():
 note("pid", os.getpid())
 speak_another_protocol_if_told("operator-protocol")
 framework.start(worker)
-script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: note("saved", {name: saved}))
+files = {"output": worker.open_output} if (CONTROL / "writes").exists() else {}
+script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: note("saved", {name: saved}), **files)

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from testbed.local_job import LocalJob, virtualflow
+from tests.jobs.output_files import contents
 
 SCRIPT = Path(__file__).with_name("faulty_script.py")
 STEPS = 64
@@ -44,6 +45,7 @@ def assert_ends_as(job, healthy):
     assert (status.step, status.digest, status.last_failure) == (STEPS, healthy.status.digest, None)
     same = virtualflow("diff", healthy.folder.path, job.folder.path)
     assert (same.returncode, same.stdout) == (0, f"The runs are the same, in all {STEPS} step(s).\n")
+    assert contents(job.folder.output) == contents(healthy.folder.output)
     return status
 
 
@@ -89,7 +91,10 @@ def test_a_fault_that_passed_audits_is_undone_too_and_the_last_checkpoint_is_set
     job = audited(every=15, FAULT="recurring", FROM="2", KIND="coupled").start(2)
     assert caught(job) == [("job-0", 30)]
     assert [back.step for back in assert_ends_as(job, healthy("coupled")).resizes] == [0]
-    assert len(list(job.folder.checkpoints.glob("*.vfckpt.void"))) == 1
+    [void] = job.folder.checkpoints.glob("*.vfckpt.void")
+    exported = virtualflow("export", void, "-o", job.path / "void.weights.h5")
+    assert exported.returncode == 0 and "set this checkpoint aside" in exported.stderr
+    assert list(job.folder.void.glob("rollback-*/*.weights.h5"))
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ It uses only public names, and trains until the test takes away the file `slow`,
 
 import json
 import os
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -39,6 +40,11 @@ def after_epoch(epoch, logs):
 
 vf.init(seed=1)
 note("release", __version__)
+if __version__ == "0.3.0":  # It left the order of some sums to TensorFlow, and so rounded differently.
+    compat = Path(__file__).parents[2] / "trainer/virtualflow/compat"
+    vf.compat.patching.method_wrapped = runpy.run_path(str(compat / "patching.py"))["method_wrapped"]
+    sums = runpy.run_path(str(compat / "tf_sums.py"))
+    sums["fix_order_of_sums"](True)
 x = np.random.default_rng(0).normal(size=(43, 4)).astype("float32")
 hidden = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
 model = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(4)])

@@ -278,6 +278,7 @@ NCCL(ncclGroupEnd, (void), group_depth--; return end_group())
 NCCL(ncclCommInitRank, (ncclComm_t *comm, int size, ncclUniqueId id, int rank), return start(comm, size, id, rank, 1))
 NCCL(ncclCommInitRankConfig, (ncclComm_t *comm, int size, ncclUniqueId id, int rank, ncclConfig_t *config),
      if (config && config->magic != 0xcafebeef) return refuse(ncclInvalidArgument, "the config is not initialized");
+     if (strcmp(getenv("NCCL_SOCKET_IFNAME") ?: "", "=lo") != 0) ADD("starts_beyond_loopback", 1);
      return start(comm, size, id, rank, !config || config->blocking))
 NCCL(ncclCommAbort, (ncclComm_t comm), if (comm) return end(comm))
 NCCL(ncclAllGather, (const void *from, void *to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t on),

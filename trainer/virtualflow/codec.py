@@ -75,12 +75,12 @@ def decode(outline: Any, buffers: Sequence[Buffer] | None) -> Any:
         return {decode(key, buffers): decode(item, buffers) for key, item in outline["dict"]}
     if "tuple" in outline:
         return tuple(decode(item, buffers) for item in outline["tuple"])
+    if "frozen" in outline:
+        return Frozen(outline["frozen"], tuple(outline["shape"]), None)
     if buffers is None:
         return None
     if "bytes" in outline:
         return bytes(buffers[outline["bytes"]])
-    if "frozen" in outline:
-        return Frozen(outline["frozen"], tuple(outline["shape"]), None)
     if "objects" in outline:
         return np.fromiter(decode(outline["objects"], buffers), object).reshape(outline["shape"])
     index = outline["array"] if "array" in outline else outline["scalar"]

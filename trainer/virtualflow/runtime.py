@@ -158,16 +158,19 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
 
 
 def is_chief() -> bool:
-    """Whether this worker should write files here. Code under it runs at least once, though chiefs can change."""
+    """Whether this worker should write files here. Code under it runs at least once, though chiefs can change.
+
+    In a callback, the other workers wait here until the chief has finished the hook, so that one can take its place.
+    """
     worker = current().worker
     return worker.is_chief() if worker else True
 
 
 def output_dir() -> Path:
-    """A folder that outlives the job, beside its checkpoints. With no storage, or outside a job, it is ./output."""
+    """A folder that outlives the workers, beside the checkpoints. With no storage, or outside a job, it is ./output."""
     runtime = current()
     if runtime.output is None:
-        runtime.output = (runtime.worker and runtime.worker.open_output()) or unstored_output()
+        runtime.output = runtime.worker.open_output() if runtime.worker else unstored_output()
     return runtime.output
 
 

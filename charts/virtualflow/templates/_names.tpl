@@ -7,6 +7,14 @@
 {{ include "virtualflow.name" . }}-{{ .Release.Namespace }}
 {{- end }}
 
+{{- define "virtualflow.metricsHost" -}}
+{{ include "virtualflow.name" . }}-metrics.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{- define "virtualflow.metricsCertificate" -}}
+{{ .Values.metrics.existingCertificateSecret | default (printf "%s-metrics-certificate" (include "virtualflow.name" .)) }}
+{{- end }}
+
 {{/* Jobs' network policies admit the operator by its name and component. */}}
 {{- define "virtualflow.selector" -}}
 app.kubernetes.io/name: virtualflow

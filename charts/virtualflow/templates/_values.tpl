@@ -7,6 +7,10 @@
 {{ dig "disruptionBudgets" "enabled" true .Values.AsMap | ternary "true" "" }}
 {{- end }}
 
+{{- define "virtualflow.secureMetrics" -}}
+{{ and .Values.metrics.enabled (dig "metrics" "secure" true .Values.AsMap) | ternary "true" "" }}
+{{- end }}
+
 {{/* A stored number comes back as a float, which would print as 2.0261229e+07. */}}
 {{- define "virtualflow.image" -}}
 {{- $tag := .Values.image.tag }}

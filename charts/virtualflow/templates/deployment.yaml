@@ -49,6 +49,12 @@ spec:
             {{- if .Values.metrics.enabled }}
             - --metrics-address=$(POD_IP)
             {{- end }}
+            {{- if include "virtualflow.secureMetrics" . }}
+            - --metrics-certificate=/etc/virtualflow-metrics
+            {{- end }}
+            {{- if kindIs "bool" .Values.encrypted }}
+            - --encrypted={{ .Values.encrypted }}
+            {{- end }}
             {{- if .Values.networkPolicy.enabled }}
             - --network-policy-from={{ .Release.Namespace }}
             {{- if .Values.networkPolicy.openDeclaredPorts }}
@@ -91,10 +97,18 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: key, mountPath: /etc/virtualflow, readOnly: true}
+            {{- if include "virtualflow.secureMetrics" . }}
+            - {name: metrics-certificate, mountPath: /etc/virtualflow-metrics, readOnly: true}
+            {{- end }}
       volumes:
         - name: key
           secret:
             secretName: {{ .Values.existingKeySecret | default (printf "%s-key" (include "virtualflow.name" .)) | quote }}
+        {{- if include "virtualflow.secureMetrics" . }}
+        - name: metrics-certificate
+          secret:
+            secretName: {{ include "virtualflow.metricsCertificate" . | quote }}
+        {{- end }}
 {{- if gt (include "virtualflow.replicas" . | int) 1 }}
 ---
 apiVersion: policy/v1

@@ -32,6 +32,15 @@ spec:
       interval: {{ $metrics.serviceMonitor.interval }}
       # So that `namespace` stays the job's, and does not become the operator's.
       honorLabels: true
+      {{- if include "virtualflow.secureMetrics" . }}
+      scheme: https
+      authorization:
+        credentials: {name: {{ $name }}-scraper, key: token}
+      tlsConfig:
+        serverName: {{ include "virtualflow.metricsHost" . }}
+        ca:
+          secret: {name: {{ include "virtualflow.metricsCertificate" . | quote }}, key: ca.crt}
+      {{- end }}
 {{- end }}
 {{- if $metrics.rules.enabled }}
 ---

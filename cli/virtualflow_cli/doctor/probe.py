@@ -12,7 +12,7 @@ import virtualflow as vf
 import virtualflow.public
 from virtualflow import numerics
 from virtualflow.compat import versions
-from virtualflow.engines.nccl import NcclEngine
+from virtualflow.engines.nccl import NcclEngine, keep_on_loopback
 from virtualflow.errors import EngineError
 from virtualflow.gpu import memory, usability
 
@@ -53,6 +53,7 @@ def arithmetic(device: str) -> Finding:
 
 
 def nccl() -> Finding:
+    keep_on_loopback()
     engine = NcclEngine(lambda seconds: None, lambda: os._exit(1))
     credentials = engine.credentials()
     if "obstacle" in credentials:

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from virtualflow_cli.remote.admission import fit_to_namespace
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
-from virtualflow_cli.remote.export_pod import owner_of
 from virtualflow_cli.remote.job import RemoteJob
 from virtualflow_cli.remote.job_reader import JobReader
 from virtualflow_cli.remote.manifest import Submission
-from virtualflow_operator.kube.client import JOBS, Resource
+from virtualflow_operator.kube.client import JOBS, SECRETS, Resource
+from virtualflow_operator.kube.ownership import owner_of
 
-CONFIG_MAPS = Resource("/api/v1", "configmaps")
 CLAIMS = Resource("/api/v1", "persistentvolumeclaims")
 
 
@@ -77,8 +76,8 @@ class Cluster:
 
 
 def create(connection: ApiServer, submission: Submission, archive: bytes | None) -> JobReader:
-    """The job comes first, so that its code can be made to go with it."""
-    job, *code = fit_to_namespace(connection, submission, archive).objects(connection.namespace, archive)
+    """The job comes first, so that its Secrets can be made to go with it."""
+    job, *secrets = fit_to_namespace(connection, submission, archive).objects(connection.namespace, archive)
     if claim := job["spec"].get("checkpoint", {}).get("claimName"):
         _require_claim(connection, claim)
     try:
@@ -90,9 +89,9 @@ def create(connection: ApiServer, submission: Submission, archive: bytes | None)
         cure = f"Choose another name, or delete it: kubectl delete vfj {name} -n {namespace}"
         raise ClusterError(f"There is already a job {name} in the namespace {namespace}. {cure}", 409) from None
     try:
-        for config_map in code:
-            config_map["metadata"]["ownerReferences"] = [owner_of(submission.name, stored["metadata"]["uid"])]
-            connection.request("POST", connection.path(CONFIG_MAPS), config_map)
+        for secret in secrets:
+            secret["metadata"]["ownerReferences"] = [owner_of(submission.name, stored["metadata"]["uid"])]
+            connection.request("POST", connection.path(SECRETS), secret)
     except BaseException:
         with contextlib.suppress(ClusterError):
             connection.request("DELETE", connection.path(JOBS, submission.name))

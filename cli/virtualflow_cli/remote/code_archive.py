@@ -1,4 +1,4 @@
-"""A folder of code, packed to fit into a ConfigMap."""
+"""A folder of code, packed to fit into a Secret."""
 
 import io
 import os
@@ -11,7 +11,7 @@ from pathspec import GitIgnoreSpec
 from virtualflow_cli.remote.connection import ClusterError
 
 MAX_PACKED_BYTES = 1_000_000
-"""A ConfigMap holds 1 MiB."""
+"""A Secret holds 1 MiB."""
 MAX_BYTES = 50_000_000
 MAX_FILES = 10_000
 IGNORE_FILE = ".virtualflowignore"

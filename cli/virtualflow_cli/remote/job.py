@@ -9,10 +9,10 @@ from pathlib import Path
 
 from virtualflow_api.status import JobStatus
 from virtualflow_cli.remote.connection import ClusterError
-from virtualflow_cli.remote.export_pod import export_through_a_pod
 from virtualflow_cli.remote.job_reader import JobReader, log
 from virtualflow_cli.remote.news import News
 from virtualflow_cli.remote.pod_logs import PodLogs
+from virtualflow_cli.remote.results import export_through_a_pod, output_through_a_pod
 
 
 class RemoteJob:
@@ -67,6 +67,10 @@ class RemoteJob:
         """Writes the newest checkpoint's model to a `.weights.h5` file, and returns what `virtualflow export` says."""
         return export_through_a_pod(self._connection, self._reader.read(), Path(path), log.warning)
 
+    def output(self, path: str | os.PathLike[str]) -> str:
+        """Copies the contents of `vf.output_dir()` into a folder, and returns what `virtualflow output` says."""
+        return output_through_a_pod(self._connection, self._reader.read(), Path(path), log.warning)
+
     def delete(self) -> None:
-        """Deletes the job with its pods and its code. Its checkpoints stay."""
+        """Deletes the job with its pods and its code. What is in its `checkpoint` location stays."""
         self._connection.request("DELETE", self._reader.path, {"preconditions": {"uid": self._reader.uid}})

@@ -3,6 +3,7 @@
 import base64
 import difflib
 import math
+import os
 import posixpath
 import re
 import secrets
@@ -55,7 +56,7 @@ class Submission:
         return archive
 
     def objects(self, namespace: str | None, archive: bytes | None) -> list[Object]:
-        """The job, and the ConfigMap with its code."""
+        """The job, and Secrets with its code and its variables, which may hold what a viewer of jobs must not see."""
         self._check()
         metadata: Object = {"name": self.name} | ({"namespace": namespace} if namespace else {})
         pod: Object = {"containers": [self._trainer()]}
@@ -73,7 +74,8 @@ class Submission:
                 raise ClusterError("--resume and --checkpoint-every need --checkpoint.", 0)
             if value is not None:
                 spec["checkpoint"][name] = value
-        code = [] if archive is None else [self._code(metadata, pod, archive)]
+        hidden = [] if archive is None else [self._code(metadata, pod, archive)]
+        hidden += [self._variables(metadata, pod)] if self.env else []
         if self.restricted:
             _restrict(pod)
         spec["template"] = {"spec": pod}
@@ -83,7 +85,7 @@ class Submission:
             raise ClusterError(explain(error), 0) from None
         if self.queue:
             metadata["labels"] = {QUEUE_LABEL: self.queue}
-        return [{"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata, "spec": spec}, *code]
+        return [{"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "metadata": metadata, "spec": spec}, *hidden]
 
     def _check(self) -> None:
         problem = None
@@ -114,7 +116,6 @@ class Submission:
     def _trainer(self) -> Object:
         fields = {
             "command": [_literally(word) for word in self.command],
-            "env": [{"name": name, "value": _literally(value)} for name, value in self.env.items()],
             "envFrom": [{"secretRef": {"name": name}} for name in self.env_from],
         }
         given = {name: value for name, value in fields.items() if value}
@@ -129,7 +130,8 @@ class Submission:
 
     def _code(self, metadata: Object, pod: Object, archive: bytes) -> Object:
         """Each worker unpacks a copy of its own, so the script may write to its working directory."""
-        name, workspace = f"{self.name}-code-{secrets.token_hex(3)}", {"name": "workspace", "mountPath": WORKSPACE}
+        secret = self._secret(metadata, "code", {ARCHIVE: archive})
+        name, workspace = secret["metadata"]["name"], {"name": "workspace", "mountPath": WORKSPACE}
         pod["containers"][0] |= {"workingDir": WORKSPACE, "volumeMounts": [workspace]}
         pod["initContainers"] = [
             {
@@ -141,13 +143,27 @@ class Submission:
             }
             | self._resources(gpus=0)
         ]
-        pod["volumes"] = [{"name": "code", "configMap": {"name": name}}, {"name": "workspace", "emptyDir": {}}]
+        pod["volumes"] = [{"name": "code", "secret": {"secretName": name}}, {"name": "workspace", "emptyDir": {}}]
+        return secret
+
+    def _variables(self, metadata: Object, pod: Object) -> Object:
+        """The keys are numbers, since not every variable's name can be a key."""
+        values = {str(index): os.fsencode(str(value)) for index, value in enumerate(self.env.values())}
+        secret = self._secret(metadata, "env", values)
+        pod["containers"][0]["env"] = [
+            {"name": name, "valueFrom": {"secretKeyRef": {"name": secret["metadata"]["name"], "key": key}}}
+            for name, key in zip(self.env, values, strict=True)
+        ]
+        return secret
+
+    def _secret(self, metadata: Object, purpose: str, files: Mapping[str, bytes]) -> Object:
+        name = f"{self.name}-{purpose}-{secrets.token_hex(3)}"
         return {
             "apiVersion": "v1",
-            "kind": "ConfigMap",
+            "kind": "Secret",
             "metadata": metadata | {"name": name, "labels": {JOB_LABEL: self.name}},
             "immutable": True,
-            "binaryData": {ARCHIVE: base64.b64encode(archive).decode()},
+            "data": {key: base64.b64encode(data).decode() for key, data in files.items()},
         }
 
 

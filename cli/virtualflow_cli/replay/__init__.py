@@ -8,6 +8,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from virtualflow.checkpoint.store import damage_of
 from virtualflow.errors import FatalError
 from virtualflow.protocol.dissection import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
 from virtualflow_api.job import trainer_container
@@ -66,7 +67,7 @@ def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayReque
         raise LocalError(f"--save is {arguments.save}, which is a file. Give a folder.")
     if arguments.save:
         arguments.save.mkdir(parents=True, exist_ok=True)
-    name, start = next(((name, tree["step"]) for name, tree in checkpoints if tree["step"] < step), (None, 0))
+    name, start = _newest_whole(run, [(name, tree["step"]) for name, tree in checkpoints if tree["step"] < step])
     print(f"Replaying from {f'the checkpoint at step {start}' if name else 'the start'}.", file=sys.stderr, flush=True)
     return ReplayRequest(
         step=step,
@@ -77,6 +78,14 @@ def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayReque
         scratch=scratch,
         save_in=arguments.save and arguments.save.absolute(),
     )
+
+
+def _newest_whole(run: StoredRun, checkpoints: list[tuple[str, int]]) -> tuple[str | None, int]:
+    for name, step in checkpoints:
+        if not (damage := damage_of(run.folder / "checkpoints", name)):
+            return name, step
+        print(printable(f"Passing over {name}, which is damaged: {damage}."), file=sys.stderr)
+    return None, 0
 
 
 def _replay(run: StoredRun, command: list[str], request: ReplayRequest) -> Findings:

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from pydantic import ValidationError
 
 from virtualflow_api.messages import PROTOCOL, Report, ReportHeader, State
-from virtualflow_operator.control.agent_client import AgentClient, BadAnswer
+from virtualflow_operator.control.agent_client import AgentClient, BadAnswer, OtherProtocol
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.view import Contact
 
@@ -19,6 +19,9 @@ PATIENCE_SECONDS = 1.5
 PATIENCE_TURNS = 15
 RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 2.0
+KNOCK_SECONDS = 2.0
+"""With the usual patience on top, the kernel sends three requests for a connection."""
+CHECK_AGAIN_SECONDS = 20.0
 
 
 class AgentLink:
@@ -29,13 +32,20 @@ class AgentLink:
     ) -> None:
         self.contact = Contact()
         self.delivered: str | None = None
+        self.isolated: bool | None = None
+        """Whether the job's NetworkPolicy is seen to be enforced for this worker. None until that has been checked."""
         self._worker = worker
         self._poll_seconds = poll_seconds
         self._budget = budget
         self._tell = tell
         self._client = client
         self._polling = asyncio.create_task(self._poll())
+        self._checking: asyncio.Task[None] | None = None
         budget.links += 1
+
+    def check_isolation(self) -> None:
+        """Keeps `isolated` up to date from now on. The worker must have answered, so that its ports are open."""
+        self._checking = self._checking or asyncio.create_task(self._check_isolation())
 
     async def send(self, orders: str) -> bool:
         """Takes `Orders` as JSON, and returns whether the agent has them."""
@@ -51,9 +61,11 @@ class AgentLink:
 
     async def close(self) -> None:
         self._budget.links -= 1
-        self._polling.cancel()
+        tasks = [task for task in (self._polling, self._checking) if task]
+        for task in tasks:
+            task.cancel()
         try:
-            await asyncio.wait([self._polling])
+            await asyncio.wait(tasks)
         finally:  # Its loop has let go of this link, so a cancellation here would leave the client open for good.
             await self._client.close()
 
@@ -90,15 +102,28 @@ class AgentLink:
             spent = PATIENCE_SECONDS if isinstance(error, TimeoutError) else 0
             return dataclasses.replace(contact, silent_seconds=contact.silent_seconds + spent)
 
+    async def _check_isolation(self) -> None:
+        """The policy admits the operator to the board's port and not to the engine's, though the worker opens both."""
+        while True:
+            before = self.isolated
+            if await _succeeds(self._client.knock, KNOCK_SECONDS):
+                self.isolated = False
+            else:  # A worker that cannot be reached at all shows nothing.
+                self.isolated = await _succeeds(self._client.probe) or bool(before)
+            if self.isolated != before:
+                self._tell(True)
+            await asyncio.sleep(CHECK_AGAIN_SECONDS)
+
     async def _ask(self) -> Contact:
         known = self.contact.report
         wait = self._poll_seconds if known and not self.contact.silent_seconds else 0
         if known and known.state == State.JOINED:
             wait *= self._budget.slowdown
-        async with _patience(wait):
-            body = await self._client.get_report(known.revision if known else 0, wait)
         try:
-            answer = _parse(body)
+            async with _patience(wait):
+                answer = _parse(await self._client.get_report(known.revision if known else 0, wait))
+        except OtherProtocol as other:
+            return Contact(other_protocol=other.protocol)
         except ValidationError as error:
             raise BadAnswer(f"not a report: {str(error)[:300]}") from None
         if answer.id != self._worker:
@@ -106,6 +131,15 @@ class AgentLink:
         if isinstance(answer, Report) and answer.protocol == PROTOCOL:
             return Contact(answer)
         return Contact(other_protocol=answer.protocol)
+
+
+async def _succeeds(request: Callable[[], Awaitable[None]], wait: float = 0) -> bool:
+    try:
+        async with _patience(wait):
+            await request()
+    except OSError:
+        return False
+    return True
 
 
 def _parse(body: bytes) -> ReportHeader:

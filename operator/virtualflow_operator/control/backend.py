@@ -6,7 +6,7 @@ from virtualflow_api.history import Entry
 from virtualflow_api.job import Job
 from virtualflow_api.status import JobStatus
 from virtualflow_operator.reconcile.decision import Event
-from virtualflow_operator.reconcile.view import Obstacle, Placement, Share, Worker
+from virtualflow_operator.reconcile.view import Keeper, NetworkTrust, Obstacle, Placement, Share, Worker
 
 
 class Conflict(Exception):
@@ -40,11 +40,16 @@ class Backend(Protocol):
     async def list_workers(self, job: Job) -> list[Worker]:
         """Returns every worker that exists, including those just created. A member left out is taken as lost."""
 
+    def network(self, job: Job) -> NetworkTrust: ...
+
+    async def start_keeper(self, job: Job) -> Keeper:
+        """Starts the job's keeper unless it has one, and tells how far that has got."""
+
     async def write_status(self, job: Job, status: JobStatus) -> None:
         """Replaces the status, or raises `Conflict` if `job` is out of date."""
 
     async def create_worker(self, job: Job, worker: int, placement: Placement) -> None:
-        """Starts a worker with its `WorkerConfig` and the job's secrets, or raises `Refused`."""
+        """Starts a worker with its `WorkerConfig` and the job's key, or raises `Refused`."""
 
     async def remove_worker(self, job: Job, worker: int) -> None:
         """Ends a worker within a second or so. It is asked again for as long as the worker is listed."""

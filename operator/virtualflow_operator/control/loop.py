@@ -11,13 +11,13 @@ from functools import partial
 from virtualflow_api.job import Job
 from virtualflow_api.messages import Orders
 from virtualflow_api.status import MAX_OUTPUTS, JobStatus, LastOutput
-from virtualflow_operator.control.agent_client import AgentClient, HttpAgentClient
+from virtualflow_operator.control.agent_client import AgentClient
 from virtualflow_operator.control.agents import AgentLink
 from virtualflow_operator.control.backend import Backend, Conflict, PoolSeat, Refused
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.decision import Decision
 from virtualflow_operator.reconcile.job import reconcile
-from virtualflow_operator.reconcile.view import Obstacle, View, Worker
+from virtualflow_operator.reconcile.view import Keeper, Obstacle, View, Worker
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +36,14 @@ class JobLoop:
     def __init__(
         self,
         backend: Backend,
-        token: str,
         budget: PollBudget,
+        connect: Callable[[str], AgentClient],
         seat: PoolSeat | None = None,
         *,
-        connect: Callable[[str, str], AgentClient] = HttpAgentClient,
         now: Callable[[], datetime] = lambda: datetime.now(UTC),
     ) -> None:
         self._backend = backend
         self._seat = seat
-        self._token = token
         self._connect = connect
         self._now = now
         self._budget = budget
@@ -113,14 +111,15 @@ class JobLoop:
 
     async def _reconcile(self, job: Job) -> float:
         workers = await self._contact(job, await self._backend.list_workers(job))
-        decision = self._decide(job, workers)
+        has_results = job.spec.keep_results and any(w.contact.report and w.contact.report.has_results for w in workers)
+        decision = self._decide(job, workers, await self._backend.start_keeper(job) if has_results else None)
         if decision.keep_output:
             await self._keep_outputs(job, decision)
         await self._store(job, decision)
         self._refusal = None
         if decision.history:
             self._backend.record(decision.history)
-        if not await self._signal(decision.status):
+        if not await self._signal(job, decision):
             decision.wake_in(0.25)
         for event in decision.events:
             await self._backend.emit(job, event)
@@ -138,13 +137,14 @@ class JobLoop:
             return 0
         return RESYNC_SECONDS if decision.wake_seconds is None else min(RESYNC_SECONDS, decision.wake_seconds)
 
-    def _decide(self, job: Job, workers: list[Worker]) -> Decision:
+    def _decide(self, job: Job, workers: list[Worker], keeper: Keeper | None) -> Decision:
         if self._nudge:
             self._nudge.cancel()
         self._nudge, self._decided = None, _seconds()
         share = self._seat.share(job) if self._seat else None
         granted = share.workers(job.spec.replicas) if share else job.spec.replicas
-        decision = reconcile(job, granted, View(workers, self._refusal, share), self._now())
+        view = View(workers, self._refusal, share, self._backend.network(job), keeper)
+        decision = reconcile(job, granted, view, self._now())
         if self._seat and decision.create:
             self._seat.reserve(job, len(decision.create))
         return decision
@@ -156,9 +156,15 @@ class JobLoop:
             await self._links.pop(gone).close()
         poll_seconds = min(self._budget.poll_seconds, job.spec.silence_seconds / 4)
         for new in running.keys() - self._links.keys():
-            client = self._connect(running[new], self._token)
+            client = self._connect(running[new])
             self._links[new] = AgentLink(new, client, poll_seconds, self._budget, self._hear)
-        return [dataclasses.replace(w, contact=self._links[w.id].contact) if w.id in running else w for w in workers]
+        for link in self._links.values() if self._backend.network(job).checks_isolation else ():
+            if link.contact.report and link.contact.report.offers_nccl:
+                link.check_isolation()
+        links = ((worker, self._links.get(worker.id)) for worker in workers)
+        return [
+            dataclasses.replace(w, contact=link.contact, isolated=link.isolated) if link else w for w, link in links
+        ]
 
     async def _keep_outputs(self, job: Job, decision: Decision) -> None:
         workers, status = decision.keep_output[:MAX_OUTPUTS], decision.status
@@ -183,11 +189,17 @@ class JobLoop:
         self._turn = self._turn or self._budget.take_turn(_seconds())
         return self._turn - _seconds()
 
-    async def _signal(self, status: JobStatus) -> bool:
+    async def _signal(self, job: Job, decision: Decision) -> bool:
         """Sends the stored membership to every agent that answers. Returns whether all of them have it."""
-        ledger = status.ledger
+        status, ledger = decision.status, decision.status.ledger
         # A worker looks only for its own id in the rest, so a change of that need not go to all.
-        common = Orders(membership=status.membership, hearing=status.dispute and status.dispute.hearing)
+        common = Orders(
+            membership=status.membership,
+            hearing=status.dispute and status.dispute.hearing,
+            vanished=decision.vanished,
+            keeper=decision.keeper,
+            keeps_results=job.spec.keep_results,
+        )
         full = common.model_copy(update={"stand_in": ledger.stand_in, "dismissed": ledger.retired}).to_json()
         named = {ledger.stand_in, *ledger.retired}
         if (plain := common.to_json()) != self._orders:

@@ -12,7 +12,6 @@ from virtualflow_api.history import Entry
 from virtualflow_api.job import GROUP, KIND, VERSION, Job, trainer_container
 from virtualflow_api.status import Condition, JobStatus
 from virtualflow_operator.control.backend import Conflict, Refused
-from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.kube import kueue, metrics
 from virtualflow_operator.kube.client import (
     DISRUPTION_BUDGETS,
@@ -29,15 +28,16 @@ from virtualflow_operator.kube.client import (
 )
 from virtualflow_operator.kube.devices import claims_a_gpu
 from virtualflow_operator.kube.draining import READINESS_GATE, DrainingNodes, build_budget
-from virtualflow_operator.kube.isolation import build_network_policy, build_secret, secret_name
+from virtualflow_operator.kube.isolation import build_network_policy, build_secret, network_trust, secret_name
 from virtualflow_operator.kube.job_cache import STALLED, CachedPod, JobCache
+from virtualflow_operator.kube.keeper import start_keeper
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pods import build_pod
 from virtualflow_operator.kube.pool_state import Allocation
 from virtualflow_operator.kube.refusals import MAX_MESSAGE, malformed_template, over_quota, refusal
 from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.reconcile.decision import Event
-from virtualflow_operator.reconcile.view import Obstacle, Placement, Worker
+from virtualflow_operator.reconcile.view import Keeper, NetworkTrust, Obstacle, Placement, Worker
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class KubeBackend:
         self,
         client: Client,
         cache: JobCache,
-        credentials: Credentials,
+        key: str,
         settings: OperatorSettings,
         allocation: Allocation | None,
         draining: DrainingNodes | None,
@@ -68,7 +68,7 @@ class KubeBackend:
         self._client = client
         self._cache = cache
         self._allocation = allocation
-        self._credentials = credentials
+        self._key = key
         self._settings = settings
         self._draining = draining
         self._namespace, self._name, self._uid = (cache.job["metadata"][key] for key in ("namespace", "name", "uid"))
@@ -104,6 +104,12 @@ class KubeBackend:
             return [pod.worker for pod in pods]
         return [dataclasses.replace(pod.worker, draining=pod.node in self._draining.names) for pod in pods]
 
+    def network(self, job: Job) -> NetworkTrust:
+        return network_trust(job, self._settings)
+
+    async def start_keeper(self, job: Job) -> Keeper:
+        return await start_keeper(self._client, job, secret_name(job, self._key))
+
     async def write_status(self, job: Job, status: JobStatus) -> None:
         # First, so that a failure leads here again. An earlier operator may have run with budgets turned off.
         if (guarded := status.ledger.guarded) != job.status.ledger.guarded or (guarded and not self._has_set_budget):
@@ -127,7 +133,7 @@ class KubeBackend:
             raise Refused(rejection)
         pool_nodes = self._allocation.pool.node_selector(placement.type) if self._allocation else None
         with malformed_template():
-            secret = secret_name(job, self._credentials)
+            secret = secret_name(job, self._key)
             pod = build_pod(
                 job,
                 worker,
@@ -136,6 +142,7 @@ class KubeBackend:
                 pool_nodes,
                 placement.group,
                 gang=placement.gang,
+                encrypted=bool(self._settings.encrypts(job)),
                 readiness_gate=self._settings.disruption_budgets,
                 claims_gpu=await claims_a_gpu(self._client, self._namespace, job.spec.template_for(placement.group)),
             )
@@ -274,7 +281,7 @@ class KubeBackend:
 
     async def _isolate(self, job: Job) -> None:
         try:
-            await self._client.request("POST", SECRETS.path(self._namespace), build_secret(job, self._credentials))
+            await self._client.request("POST", SECRETS.path(self._namespace), build_secret(job, self._key))
         except Rejected as error:
             # A quota is checked before existence, so a full one refuses even the Secret that running workers use.
             in_use = over_quota(error) and job.status.membership.number > 0

@@ -4,30 +4,44 @@ import hashlib
 
 from virtualflow_api.job import Job
 from virtualflow_api.messages import Port
-from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.kube.client import Object
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, owned_metadata, unique_name
+from virtualflow_operator.kube.settings import OperatorSettings
+from virtualflow_operator.reconcile.view import NetworkTrust
 
 OPERATOR_LABELS = {"app.kubernetes.io/name": "virtualflow", "app.kubernetes.io/component": "operator"}
 
 
-def secret_name(job: Job, credentials: Credentials) -> str:
+def secret_name(job: Job, key: str) -> str:
     # The operator cannot read a Secret to see whether it is current, so the name follows the contents.
-    return f"{job.metadata.name}-{hashlib.sha256(credentials.token.encode()).hexdigest()[:10]}"
+    return f"{job.metadata.name}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
 
-def build_secret(job: Job, credentials: Credentials) -> Object:
+def build_secret(job: Job, key: str) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": owned_metadata(job, secret_name(job, credentials)),
+        "metadata": owned_metadata(job, secret_name(job, key)),
         "immutable": True,
-        "stringData": {"token": credentials.token, "key": credentials.key},
+        "stringData": {"key": key},
     }
 
 
+def network_trust(job: Job, settings: OperatorSettings) -> NetworkTrust:
+    if settings.encrypts(job) is not None:
+        return NetworkTrust()
+    if not settings.network_policy_from:
+        return NetworkTrust(True, "the operator gives jobs no NetworkPolicy")
+    if job.spec.template["spec"].get("hostNetwork"):
+        return NetworkTrust(True, "no NetworkPolicy covers a pod with hostNetwork")
+    return NetworkTrust(True)
+
+
 def build_network_policy(job: Job, operator_namespace: str, open_declared_ports: bool = False) -> Object:
-    """Admits the job's own pods, and the operator on two ports. To declare a port is not to ask that it be open."""
+    """Admits the job's own pods, and the operator on two ports. To declare a port is not to ask that it be open.
+
+    The operator finds out whether the policy is enforced by trying the engine's port, so that must stay closed to it.
+    """
     own_pods = {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},

@@ -1,13 +1,10 @@
 """What the operator tells Prometheus."""
 
-import contextlib
 import time
 from collections import Counter as Tally
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.aiohttp import make_aiohttp_handler
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -15,8 +12,6 @@ from virtualflow_api.history import Entry, Mark
 from virtualflow_api.job import Job
 from virtualflow_api.pool import Pool
 from virtualflow_api.status import Phase
-
-PORT = 9090
 
 disable_created_metrics()
 RECONCILE_SECONDS = Histogram(
@@ -117,17 +112,3 @@ def build_registry(state: StateCollector) -> CollectorRegistry:
         registry.register(collector)
     ProcessCollector(registry=registry)
     return registry
-
-
-@contextlib.asynccontextmanager
-async def serving(address: str, state: StateCollector) -> AsyncIterator[None]:
-    """Serves /metrics on the operator's event loop, because its caches may be read only there."""
-    application = web.Application()
-    application.router.add_get("/metrics", make_aiohttp_handler(build_registry(state)))
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, address, PORT).start()
-        yield
-    finally:
-        await runner.cleanup()

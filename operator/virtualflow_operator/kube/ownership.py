@@ -15,9 +15,13 @@ def unique_name(job: Job) -> str:
     return f"{job.metadata.name}-{job.metadata.uid[:8]}"
 
 
+def owner_of(name: str, uid: str) -> Object:
+    return {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": name, "uid": uid}
+
+
 def owned_metadata(job: Job, name: str) -> Object:
     """Metadata for an object that is deleted with the job."""
-    owner = {"apiVersion": f"{GROUP}/{VERSION}", "kind": KIND, "name": job.metadata.name, "uid": job.metadata.uid}
+    owner = owner_of(job.metadata.name, job.metadata.uid)
     return {
         "name": name,
         "namespace": job.metadata.namespace,

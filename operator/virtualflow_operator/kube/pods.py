@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from virtualflow_api.job import Job, trainer_container
-from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, TOKEN_VARIABLE, Port, WorkerConfig
+from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, Port, WorkerConfig
 from virtualflow_api.pool import POOL_LABEL
 from virtualflow_api.status import Gang
 from virtualflow_operator.control.storage import storage_under
@@ -36,6 +36,7 @@ def build_pod(
     gang: Gang | None = None,
     readiness_gate: bool = False,
     claims_gpu: bool = False,
+    encrypted: bool = False,
 ) -> Object:
     """Fields that it does not know are passed on, so that the API server names the misspelt ones."""
     pod: Object = job.spec.template_for(group) | {"apiVersion": "v1", "kind": "Pod"}
@@ -63,7 +64,7 @@ def build_pod(
         id=worker,
         virtual_nodes=job.spec.virtual_nodes,
         global_batch_size=job.spec.global_batch_size,
-        engine="zeromq" if job.spec.encrypted else "tensorflow",
+        engine="zeromq" if encrypted else "tensorflow",
         given_gpu=claims_gpu or any(name.startswith(NVIDIA_GPUS) for name in _limited(trainer)),
         storage=storage_under(checkpoint.uri or CLAIM_MOUNT, job) if checkpoint else None,
         audit_steps=job.spec.audit.every_steps if job.spec.audit else None,
@@ -85,15 +86,20 @@ def build_pod(
     return pod
 
 
-def _metadata(job: Job, worker: int, given: Object, trainer: str) -> Object:
-    owned = owned_metadata(job, job.worker_name(worker))
-    # A service mesh would put a proxy into every exchange. The template can opt back in.
+def outside_service_meshes(given: Object) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns a template's labels and annotations, and ours that keep a mesh's proxy out unless it opts in."""
     labels = {"istio.io/dataplane-mode": "none"}
-    annotations = {"linkerd.io/inject": "disabled", "kubectl.kubernetes.io/default-container": trainer}
-    annotations |= given.get("annotations") or {}
+    annotations = {"linkerd.io/inject": "disabled"} | (given.get("annotations") or {})
     if ISTIO_INJECT not in annotations:
         labels[ISTIO_INJECT] = "false"
-    labels |= (given.get("labels") or {}) | owned["labels"] | {WORKER_LABEL: str(worker)}
+    return labels | (given.get("labels") or {}), annotations
+
+
+def _metadata(job: Job, worker: int, given: Object, trainer: str) -> Object:
+    owned = owned_metadata(job, job.worker_name(worker))
+    labels, annotations = outside_service_meshes(given)
+    annotations.setdefault("kubectl.kubernetes.io/default-container", trainer)
+    labels |= owned["labels"] | {WORKER_LABEL: str(worker)}
     labels.pop(POOL_LABEL, None)
     labels.pop(GROUP_LABEL, None)
     if job.spec.pool:
@@ -102,12 +108,15 @@ def _metadata(job: Job, worker: int, given: Object, trainer: str) -> Object:
     return given | owned | {"labels": labels, "annotations": annotations}
 
 
+def key_variable(secret: str) -> Object:
+    return {"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": {"name": secret, "key": "key"}}}
+
+
 def _environment(given: list[Object], config: WorkerConfig, secret: str) -> list[Object]:
     ours: list[Object] = [
         # The kubelet expands $(NAME) in a value, and reads $$ as $.
         {"name": CONFIG_VARIABLE, "value": config.to_json().replace("$", "$$")},
-        {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": secret, "key": "token"}}},
-        {"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": {"name": secret, "key": "key"}}},
+        key_variable(secret),
     ]
     if all(variable.get("name") != "PYTHONUNBUFFERED" for variable in given):
         ours.append({"name": "PYTHONUNBUFFERED", "value": "1"})

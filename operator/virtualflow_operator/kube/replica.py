@@ -5,9 +5,10 @@ import contextlib
 import logging
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from virtualflow_operator.kube import metrics
+from virtualflow_operator.kube import metrics, metrics_server
 from virtualflow_operator.kube.caches import Caches
 from virtualflow_operator.kube.client import JOBS, POOLS, RESOURCE_CLAIMS, Client, Rejected, Unavailable
 from virtualflow_operator.kube.leadership import Leadership
@@ -30,6 +31,7 @@ class Replica:
     settings: OperatorSettings
     leadership: Leadership | None = None
     metrics_address: str | None = None
+    metrics_certificate: Path | None = None
 
     def __post_init__(self) -> None:
         self.stop_flag = asyncio.Event()
@@ -51,7 +53,10 @@ class Replica:
         stack.push_async_callback(self._supervisor.stop)
         metrics.LEADER.set_function(lambda: not leadership or leadership.is_held)
         if self.metrics_address:
-            await stack.enter_async_context(metrics.serving(self.metrics_address, self._supervisor.collector))
+            registry = metrics.build_registry(self._supervisor.collector)
+            await stack.enter_async_context(
+                metrics_server.serving(self.metrics_address, registry, self.metrics_certificate, self._unfenced)
+            )
         self._restart_after(self._until_kinds_change(await self._served_kinds()))
         if leadership:
             self._restart_after(self._lead(leadership))

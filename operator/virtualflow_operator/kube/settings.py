@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from virtualflow_api.job import Job
+
 
 @dataclass(frozen=True)
 class OperatorSettings:
@@ -11,3 +13,8 @@ class OperatorSettings:
     disruption_budgets: bool = False
     own_namespace: str | None = None
     """Where a job's pods could take the operator's key and rights."""
+    encrypted: bool | None = None
+    """For jobs that leave `spec.encrypted` unset."""
+
+    def encrypts(self, job: Job) -> bool | None:
+        return self.encrypted if job.spec.encrypted is None else job.spec.encrypted

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections import defaultdict
@@ -11,10 +12,11 @@ from functools import partial
 
 from pydantic import ValidationError
 
+from virtualflow_api import tls
 from virtualflow_api.job import JOB_LABEL, Job
-from virtualflow_api.status import JobStatus
+from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.backend import Conflict, PoolSeat
-from virtualflow_operator.control.credentials import job_credentials
+from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.kube import metrics
@@ -26,6 +28,7 @@ from virtualflow_operator.kube.job_cache import JobCache, version_of
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pool_controller import PoolController
 from virtualflow_operator.kube.settings import OperatorSettings
+from virtualflow_operator.reconcile.decision import Decision
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +50,10 @@ class MonitoredLoop(JobLoop):
     """A loop that shows when it hangs, and tells the job's owner when it keeps failing."""
 
     def __init__(
-        self, backend: KubeBackend, token: str, budget: PollBudget, seat: PoolSeat | None, fence: Callable[[], None]
+        self, backend: KubeBackend, key: str, budget: PollBudget, seat: PoolSeat | None, fence: Callable[[], None]
     ) -> None:
-        super().__init__(backend, token, budget, seat)
+        context = functools.cache(partial(tls.client_context, key))  # A job that has no workers needs none.
+        super().__init__(backend, budget, lambda address: HttpAgentClient(address, context()), seat)
         self._fence = fence
         self.busy_since: float | None = None
         self._kube = backend
@@ -74,9 +78,9 @@ class MonitoredLoop(JobLoop):
         await self._kube.clear_stall()
         return delay
 
-    async def _signal(self, status: JobStatus) -> bool:
+    async def _signal(self, job: Job, decision: Decision) -> bool:
         self._fence()
-        return await super()._signal(status)
+        return await super()._signal(job, decision)
 
 
 class Supervisor:
@@ -250,10 +254,10 @@ class Supervisor:
         cache = self._caches[key]
         if key in self._loops or cache.job is None or cache.deleted or not self._is_listed(self._scope_of(key)):
             return
-        credentials = job_credentials(self._key, key[1])
+        secret = job_key(self._key, key[1])
         allocation = self._pools.allocation_of(cache)
-        backend = KubeBackend(self._client, cache, credentials, self._settings, allocation, self._draining)
-        loop = MonitoredLoop(backend, credentials.token, self._budget, allocation, self._fence)
+        backend = KubeBackend(self._client, cache, secret, self._settings, allocation, self._draining)
+        loop = MonitoredLoop(backend, secret, self._budget, allocation, self._fence)
         cache.wake = loop.wake
         self._loops[key] = loop, asyncio.create_task(self._run(key, loop, cache.job["metadata"]["name"]))
 

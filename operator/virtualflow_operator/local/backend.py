@@ -9,10 +9,9 @@ from typing import Literal
 
 from virtualflow_api.history import Entry, to_lines
 from virtualflow_api.job import Job, trainer_container
-from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, TOKEN_VARIABLE, Storage, WorkerConfig
+from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, Storage, WorkerConfig
 from virtualflow_api.status import JobStatus
 from virtualflow_operator.control.backend import Conflict, Refused
-from virtualflow_operator.control.credentials import Credentials
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.local.folder import JobFolder
 from virtualflow_operator.local.processes import (
@@ -24,18 +23,16 @@ from virtualflow_operator.local.processes import (
     outcome_path,
 )
 from virtualflow_operator.reconcile.decision import Event
-from virtualflow_operator.reconcile.view import Obstacle, Placement, Worker
+from virtualflow_operator.reconcile.view import Keeper, NetworkTrust, Obstacle, Placement, Worker
 
 EngineName = Literal["tensorflow", "zeromq"]
 
 
 class LocalBackend:
-    def __init__(
-        self, folder: JobFolder, credentials: Credentials, engine: EngineName, on_event: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, folder: JobFolder, key: str, engine: EngineName, on_event: Callable[[Event], None]) -> None:
         self.processes = {process.record.id: process for process in WorkerProcess.adopt_all(folder)}
         self._folder = folder
-        self._credentials = credentials
+        self._key = key
         self._engine = engine
         self._on_event = on_event
 
@@ -44,6 +41,12 @@ class LocalBackend:
 
     async def list_workers(self, job: Job) -> list[Worker]:
         return [process.observe() for process in self.processes.values()]
+
+    def network(self, job: Job) -> NetworkTrust:
+        return NetworkTrust()  # NCCL listens on loopback alone.
+
+    async def start_keeper(self, job: Job) -> Keeper:
+        return Keeper()  # No worker asks for one, since a local job always has storage.
 
     async def write_status(self, job: Job, status: JobStatus) -> None:
         with self._folder.editing():
@@ -78,8 +81,7 @@ class LocalBackend:
         gpu = self._least_used_gpu(job.status.wrong_nodes)
         environment = {
             CONFIG_VARIABLE: config.to_json(),
-            TOKEN_VARIABLE: self._credentials.token,
-            KEY_VARIABLE: self._credentials.key,
+            KEY_VARIABLE: self._key,
             **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}),
         }
         template, group = job.spec.template_hash, placement.group

@@ -13,7 +13,8 @@ from virtualflow_api.job import Job
 from virtualflow_api.messages import CHECKPOINT_MISMATCH
 from virtualflow_api.open_files import raise_open_file_limit
 from virtualflow_api.status import Phase
-from virtualflow_operator.control.credentials import job_credentials
+from virtualflow_operator.control.agent_client import HttpAgentClient
+from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.local.backend import EngineName, LocalBackend
@@ -69,9 +70,8 @@ class LocalController:
     def __init__(self, folder: JobFolder, key: bytes, engine: EngineName, echo: bool) -> None:
         self._folder = folder
         self._echo = ChiefEcho(folder) if echo else None
-        credentials = job_credentials(key, folder.read().metadata.uid)
-        self._backend = LocalBackend(folder, credentials, engine, self._tell)
-        self._loop = JobLoop(self._backend, credentials.token, PollBudget(poll_seconds=0.4, progress_seconds=0.3))
+        self._backend = LocalBackend(folder, job_key(key, folder.read().metadata.uid), engine, self._tell)
+        self._loop = JobLoop(self._backend, PollBudget(poll_seconds=0.4, progress_seconds=0.3), HttpAgentClient)
         self._stop_by = math.inf
         self._terminated = self._told_full = False
 

@@ -22,7 +22,15 @@ def set_aside(folder: JobFolder, old: Job | None) -> Path:
         except OSError:
             aside.path.rmdir()
             raise
-    for source in (folder.checkpoints, folder.calls, folder.steps, folder.output, folder.history, folder.logs):
+    for source in (
+        folder.checkpoints,
+        folder.calls,
+        folder.steps,
+        folder.output,
+        folder.void,
+        folder.history,
+        folder.logs,
+    ):
         if source.is_dir():
             # The folder itself stays, since it may be a link to another disk, or a mount point.
             (target := aside.path / source.name).mkdir()

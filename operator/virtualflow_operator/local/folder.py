@@ -73,6 +73,7 @@ class JobFolder:
         self.working_directory = self.path / "started-in"
         """It holds the path of the folder in which the job was last started."""
         self.output = self.path / "output"
+        self.void = self.path / "void"
         self.earlier = self.path / "earlier"
         self.was_full = False
         """Whether a write through this object has found the disk full."""

@@ -28,6 +28,9 @@ class Decision:
     events: list[Event] = field(default_factory=list)
     history: list[Entry] = field(default_factory=list)
     """What has happened besides steps. The status keeps only a thinned record of it."""
+    vanished: list[int] = field(default_factory=list)
+    keeper: str | None = None
+    """These two go into the workers' `Orders`."""
     delete_job: bool = False
     wake_seconds: float | None = None
     """Reconcile again after this long, even if nothing happens."""

@@ -16,6 +16,7 @@ from virtualflow_operator.reconcile import (
     membership,
     placement,
     protocols,
+    results,
     speeds,
     staffing,
     stalls,
@@ -61,7 +62,7 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
     if failure := failure or (audits.settle(round, dispute) if dispute else stalls.watch(round)):
         return _end(round, Phase.FAILED, failure.reason, failure.message)
 
-    if not dispute:
+    if not (dispute or results.hand_over(round)):
         placement.watch_groups(round)
         drains.guard(round)
         staffing.retire_unwanted(round)
@@ -85,6 +86,7 @@ def _end(round: Round, phase: Phase, reason: str, message: str) -> Decision:
         protocols.PROTOCOL_MISMATCH,
         drains.DRAIN_WAITS,
         gangs.POD_GROUP_SHORT,
+        results.RESULTS_NOT_KEPT,
         speeds.SLOW,
         stalls.NO_PROGRESS,
         CATCHING_UP,

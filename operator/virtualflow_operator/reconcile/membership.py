@@ -9,7 +9,7 @@ from itertools import takewhile
 
 from virtualflow_api.messages import Membership, Peer, State
 from virtualflow_api.status import Change
-from virtualflow_operator.reconcile import gangs, placement
+from virtualflow_operator.reconcile import gangs, nccl, placement
 from virtualflow_operator.reconcile.round import Round, also_in, ids, is_finished, is_leaving, report_of, without
 from virtualflow_operator.reconcile.view import Worker
 
@@ -41,10 +41,12 @@ def _revise_group(round: Round) -> None:
     reserves = [] if staying else _reserves(round, donors if lost else [])
     chosen = _choose(round, staying, reserves + without(_admit(round), reserves))
     group = sorted(chosen, key=lambda worker: worker.id)
-    if not (lost or stuck or group != members):
+    nccl_obstacle = nccl.obstacle(round, group)
+    other_engine = len(group) > 1 and group == members and bool(nccl_obstacle) != bool(old.nccl_obstacle)
+    if not (lost or stuck or other_engine or group != members):
         return
 
-    intent = "Standby" if slow else _intent(round, group)
+    intent = "Standby" if slow else "Regrouped" if other_engine else _intent(round, group)
     round.status.membership = Membership(
         number=old.number + 1,
         members=_peers(group),
@@ -52,6 +54,7 @@ def _revise_group(round: Round) -> None:
         donors=_peers(without(donors + members, group)),
         standbys=_peers(without(round.standbys + slow, group)),
         interrupts=old.number if lost or stuck or forming else old.interrupts,
+        nccl_obstacle=nccl_obstacle,
     )
     ledger.regroups += stuck
     reason = "WorkerLost" if lost else "Preempted" if preempted else "Regrouped" if stuck else intent
@@ -114,6 +117,7 @@ def _is_stuck(round: Round, members: list[Worker], donors: list[Worker]) -> bool
 def _admit(round: Round) -> list[Worker]:
     newcomers = [worker for worker in round.newcomers if worker.address and not round.vanished(worker)]
     ready = [w for w in newcomers if report_of(w).state == State.READY and not w.contact.silent_seconds]
+    ready = [worker for worker in ready if not nccl.is_being_checked(round, worker)]
     if round.moving:
         ready = [worker for worker in ready if not worker.draining]
     starting = without(newcomers, ready + round.standbys)
@@ -142,7 +146,8 @@ def _choose_stand_in(round: Round) -> None:
     reports = [report for worker in round.newcomers + round.members if (report := worker.contact.report)]
     # One that has been a member is past the code in question.
     candidates = [r.id for r in reports if r.state in (State.STARTING, State.READY) and not r.formed]
-    if any(map(round.vanished, round.active)):
+    round.decision.vanished = [worker.id for worker in round.active if round.vanished(worker)]
+    if round.decision.vanished:
         candidates = []
     if round.ledger.stand_in not in candidates:
         round.ledger.stand_in = min(candidates, default=None)

@@ -22,6 +22,8 @@ class Round:
         self.size = 0 if job.spec.suspend else granted
         self.refusal = view.refusal
         self.share = view.share
+        self.network = view.network
+        self.keeper = view.keeper
         self.now = now
         self.workers = {worker.id: worker for worker in sorted(view.workers, key=lambda worker: worker.id)}
         self.status = JobStatus.model_validate(job.status.model_dump())  # A deep copy, and a faster one.

@@ -20,6 +20,7 @@ from virtualflow_operator.reconcile.drains import DRAIN_WAITS
 from virtualflow_operator.reconcile.gangs import POD_GROUP_SHORT
 from virtualflow_operator.reconcile.placement import PASSED_OVER
 from virtualflow_operator.reconcile.protocols import PROTOCOL_MISMATCH
+from virtualflow_operator.reconcile.results import RESULTS_NOT_KEPT
 from virtualflow_operator.reconcile.round import Round, ids, report_of, without
 from virtualflow_operator.reconcile.speeds import SLOW, speed_of
 from virtualflow_operator.reconcile.stalls import NO_PROGRESS
@@ -38,6 +39,7 @@ OPERATOR_CONDITIONS = (
     PROTOCOL_MISMATCH,
     DRAIN_WAITS,
     POD_GROUP_SHORT,
+    RESULTS_NOT_KEPT,
     MISMATCH,
     WRONG_WORKER,
     SLOW,

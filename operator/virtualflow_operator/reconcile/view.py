@@ -85,6 +85,8 @@ class Worker:
     """Whether it is marked as one that holds the state. None where nothing reads such a mark."""
     contact: Contact = Contact()
     """Filled in by the control loop, not by the backend."""
+    isolated: bool | None = None
+    """Whether the job's NetworkPolicy is seen to be enforced for it, once the control loop has checked that."""
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,33 @@ class Share:
 
 
 @dataclass(frozen=True)
+class NetworkTrust:
+    """What a job needs before it may use NCCL."""
+
+    needs_isolation: bool = False
+    exposure: str | None = None
+    """Why no NetworkPolicy can isolate its workers, if so."""
+
+    @property
+    def checks_isolation(self) -> bool:
+        return self.needs_isolation and not self.exposure
+
+
+@dataclass(frozen=True)
+class Keeper:
+    """The pod that keeps the results of a job with no storage."""
+
+    address: str | None = None
+    obstacle: Obstacle | None = None
+
+
+@dataclass(frozen=True)
 class View:
     workers: list[Worker] = field(default_factory=list)
     refusal: Obstacle | None = None
     """Set once, after a worker could not be created."""
     share: Share | None = None
     """None outside a pool."""
+    network: NetworkTrust = NetworkTrust()
+    keeper: Keeper | None = None
+    """Set while a worker waits to hand over its results."""

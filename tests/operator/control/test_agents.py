@@ -4,11 +4,13 @@ import time
 import pytest
 from aiohttp import web
 
+from testbed.ports import own_address
+from virtualflow_api import tls
 from virtualflow_api.messages import MAX_MESSAGE_BYTES, Port, Report
 from virtualflow_operator.control import agents
 from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.agents import AgentLink
-from virtualflow_operator.control.credentials import job_credentials
+from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.view import Contact
 
@@ -27,7 +29,7 @@ def first_contact(folder, answer):
         if answer is not None:
             await web.UnixSite(runner, f"{folder}/{Port.AGENT}").start()
         changed = asyncio.Event()
-        link = AgentLink(3, HttpAgentClient(str(folder), "token"), 1, PollBudget(), lambda urgent: changed.set())
+        link = AgentLink(3, HttpAgentClient(str(folder)), 1, PollBudget(), lambda urgent: changed.set())
         await changed.wait()
         await link.close()
         await runner.cleanup()
@@ -65,7 +67,7 @@ def test_another_protocol_is_told_from_silence_whatever_else_its_report_has(tmp_
 def test_a_bad_answer_counts_as_silence(tmp_path_factory, answer):
     contact, asked = first_contact(tmp_path_factory.mktemp("a"), answer)
 
-    assert (contact.report, contact.refused, asked) == (None, False, ["/v1/report"])
+    assert (contact.report, contact.refused, set(asked)) == (None, False, {"/v1/report"})
     assert contact.silent_seconds > 0
 
 
@@ -73,11 +75,30 @@ def test_a_closed_port_is_told_from_silence(tmp_path_factory):
     assert first_contact(tmp_path_factory.mktemp("a"), None)[0].refused
 
 
-def test_secrets_differ_by_job_purpose_and_operator():
-    all = [job_credentials(key, uid) for key in (b"one", b"two") for uid in ("a", "b")]
+def test_keys_differ_by_job_and_operator():
+    keys = [job_key(key, uid) for key in (b"one", b"two") for uid in ("a", "b")]
 
-    assert len({secret for credentials in all for secret in (credentials.token, credentials.key)}) == 8
-    assert job_credentials(b"one", "a") == all[0]
+    assert len(set(keys)) == 4 and job_key(b"one", "a") == keys[0]
+
+
+@pytest.mark.parametrize(
+    ("open_ports", "isolated"), [({Port.BOARD}, True), ({Port.BOARD, Port.ENGINE}, False), (set(), False)]
+)
+def test_a_worker_is_isolated_only_if_the_operator_reaches_its_board_and_not_its_engine(open_ports, isolated):
+    async def check():
+        address, told = own_address(), asyncio.Event()
+        servers = [await asyncio.start_server(lambda _, w: w.write(b"\xff"), address, port) for port in open_ports]
+        link = AgentLink(3, HttpAgentClient(address, tls.client_context("key")), 1, PollBudget(), lambda _: told.set())
+        link.check_isolation()
+        while link.isolated is None:
+            await told.wait()
+            told.clear()
+        await link.close()
+        for server in servers:
+            server.close()
+        return link.isolated
+
+    assert asyncio.run(check()) == isolated
 
 
 def stalled_contact(folder, answer):
@@ -88,7 +109,7 @@ def stalled_contact(folder, answer):
         await runner.setup()
         await web.UnixSite(runner, folder / str(Port.AGENT)).start()
         told = []
-        link = AgentLink(3, HttpAgentClient(str(folder), "token"), 1, PollBudget(), told.append)
+        link = AgentLink(3, HttpAgentClient(str(folder)), 1, PollBudget(), told.append)
         for _ in range(100):
             time.sleep(2 * agents.PATIENCE_SECONDS)
             await asyncio.sleep(0)

@@ -3,8 +3,10 @@ import asyncio
 from tests.operator.kube.builders import job_resource
 from virtualflow_api.job import Job
 from virtualflow_api.status import Phase
+from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
+from virtualflow_operator.reconcile.view import NetworkTrust
 
 
 class EndedJob:
@@ -16,13 +18,16 @@ class EndedJob:
     async def list_workers(self, job):
         return []
 
+    def network(self, job):
+        return NetworkTrust()
+
     async def write_status(self, job, status):
         pass
 
 
 def test_a_loop_that_is_cancelled_just_as_it_is_woken_stops():
     async def stops(turns_between):
-        loop = JobLoop(EndedJob(), "token", PollBudget())
+        loop = JobLoop(EndedJob(), PollBudget(), HttpAgentClient)
         running = asyncio.create_task(loop.run())
         await asyncio.sleep(0.05)
         loop.wake()

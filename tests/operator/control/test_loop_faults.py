@@ -7,7 +7,7 @@ from virtualflow_api.job import Job
 from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
-from virtualflow_operator.reconcile.view import Worker
+from virtualflow_operator.reconcile.view import NetworkTrust, Worker
 
 
 class IdleBackend:
@@ -27,6 +27,9 @@ class IdleBackend:
 
     write_status = create_worker = remove_worker = emit = _ignore
 
+    def network(self, job):
+        return NetworkTrust()
+
     def record(self, entries):
         pass
 
@@ -36,11 +39,11 @@ def test_a_loop_that_is_cancelled_while_it_closes_links_leaves_no_session_open(t
     async def sessions_closed(turns):
         backend, clients, budget = IdleBackend(str(tmp_path)), [], PollBudget()
 
-        def connect(address, token):
-            clients.append(HttpAgentClient(address, token))
+        def connect(address):
+            clients.append(HttpAgentClient(address))
             return clients[-1]
 
-        loop = JobLoop(backend, "token", budget, connect=connect)
+        loop = JobLoop(backend, budget, connect)
         running = asyncio.create_task(loop.run())
         while not clients:
             await asyncio.sleep(0.01)
@@ -68,7 +71,7 @@ def test_an_error_that_lasts_is_logged_once(caplog):
             if self.tries <= 4:
                 raise ValueError(f"try {self.tries}")
 
-    asyncio.run(JobLoop(backend := Broken(), "token", PollBudget()).run())
+    asyncio.run(JobLoop(backend := Broken(), PollBudget(), HttpAgentClient).run())
 
     assert backend.tries == 5
     assert caplog.text.count("reconcile failed") == caplog.text.count("Traceback") == 1

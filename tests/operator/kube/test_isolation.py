@@ -1,7 +1,10 @@
+import pytest
+
 from tests.operator.kube.builders import UID, job
-from virtualflow_operator.control.credentials import job_credentials
-from virtualflow_operator.kube.isolation import build_network_policy, secret_name
+from virtualflow_operator.control.credentials import job_key
+from virtualflow_operator.kube.isolation import build_network_policy, network_trust, secret_name
 from virtualflow_operator.kube.pods import build_pod
+from virtualflow_operator.kube.settings import OperatorSettings
 
 
 def test_a_policy_admits_the_jobs_pods_and_the_operator_on_one_port():
@@ -26,4 +29,18 @@ def test_declared_ports_are_opened_only_on_request_and_never_the_workers_own():
 
 
 def test_a_new_operator_key_gives_a_new_secret():
-    assert secret_name(job(), job_credentials(b"old", UID)) != secret_name(job(), job_credentials(b"new", UID))
+    assert secret_name(job(), job_key(b"old", UID)) != secret_name(job(), job_key(b"new", UID))
+
+
+@pytest.mark.parametrize(
+    ("own", "default", "needs_isolation"), [(None, None, True), (None, False, False), (False, None, False)]
+)
+def test_nccl_needs_a_policy_unless_the_job_or_the_chart_decides(own, default, needs_isolation):
+    trust = network_trust(job(encrypted=own), OperatorSettings("system", encrypted=default))
+    assert trust.needs_isolation == trust.checks_isolation == needs_isolation
+    assert OperatorSettings(encrypted=False).encrypts(job(encrypted=True))
+
+
+def test_no_check_can_vouch_for_pods_that_no_policy_covers():
+    assert "hostNetwork" in network_trust(job(pod={"hostNetwork": True}), OperatorSettings("system")).exposure
+    assert "no NetworkPolicy" in network_trust(job(), OperatorSettings()).exposure

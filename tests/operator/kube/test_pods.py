@@ -3,7 +3,7 @@ import copy
 import pytest
 
 from tests.operator.kube.builders import UID, job
-from virtualflow_api.messages import CONFIG_VARIABLE, TOKEN_VARIABLE, WorkerConfig
+from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, WorkerConfig
 from virtualflow_operator.kube.ownership import worker_of
 from virtualflow_operator.kube.pods import build_pod
 
@@ -51,19 +51,21 @@ def test_a_copy_of_a_worker_is_no_worker():
 
 
 def test_a_worker_is_told_its_job():
-    told = config(pod_of({"terminationMessagePath": "/tmp/last"}, globalBatchSize=64, encrypted=True))
+    told = config(
+        build_pod(job({"terminationMessagePath": "/tmp/last"}, globalBatchSize=64), 3, "secret", encrypted=True)
+    )
     expected = {"id": 3, "virtual_nodes": 8, "global_batch_size": 64, "engine": "zeromq", "outcome_path": "/tmp/last"}
     assert told == WorkerConfig(**expected)
     assert config(pod_of()).engine == "tensorflow"
 
 
 def test_a_template_can_change_defaults_but_not_the_secrets():
-    env = [{"name": TOKEN_VARIABLE, "value": "guess"}, {"name": "PYTHONUNBUFFERED", "value": ""}]
+    env = [{"name": KEY_VARIABLE, "value": "guess"}, {"name": "PYTHONUNBUFFERED", "value": ""}]
     mesh = {"sidecar.istio.io/inject": "true", "linkerd.io/inject": "enabled"}
     pod = pod_of({"env": env}, {"automountServiceAccountToken": True}, {"annotations": mesh})
 
     assert len(environment(pod)) == len(trainer(pod)["env"])
-    assert environment(pod)[TOKEN_VARIABLE]["valueFrom"]["secretKeyRef"]["name"] == "secret"
+    assert environment(pod)[KEY_VARIABLE]["valueFrom"]["secretKeyRef"]["name"] == "secret"
     assert environment(pod)["PYTHONUNBUFFERED"]["value"] == ""
     assert pod["spec"]["automountServiceAccountToken"]
     assert mesh.items() <= pod["metadata"]["annotations"].items()

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from virtualflow_api.job import Job
 from virtualflow_api.messages import PROTOCOL, Formed, Orders, Outcome, Progress, Report, State, Verdict
 from virtualflow_operator.reconcile.job import reconcile
-from virtualflow_operator.reconcile.view import Contact, Exit, Obstacle, View, Worker
+from virtualflow_operator.reconcile.view import Contact, Exit, NetworkTrust, Obstacle, View, Worker
 
 LEFT = Exit(0, Outcome(verdict=Verdict.LEFT).to_json())
 KILLED = Exit(137)
@@ -26,6 +26,7 @@ class Pod:
     gated: bool = False
     draining: bool | None = None
     ready: bool = False
+    isolated: bool | None = None
     obstacle: Obstacle | None = None
     orders: Orders | None = None
     exit: Exit | None = None
@@ -50,6 +51,7 @@ class World:
         self.refusal = None
         self.refuses = None
         self.share = None
+        self.network, self.keeper = NetworkTrust(), None
         self.nodes = {}
         """How many pods of a worker group can be placed. By default, any number."""
         self.new_pods = {}
@@ -78,12 +80,15 @@ class World:
                 gated=pod.gated,
                 draining=pod.draining,
                 ready=pod.ready,
+                isolated=pod.isolated,
                 contact=Contact() if pod.seen_exit else pod.contact,
             )
             for id, pod in self.pods.items()
         ]
         granted = self.share.workers(self.job.spec.replicas) if self.share else self.job.spec.replicas
-        return reconcile(self.job, granted, View(workers, self.refusal, self.share), self.now)
+        return reconcile(
+            self.job, granted, View(workers, self.refusal, self.share, self.network, self.keeper), self.now
+        )
 
     def reconcile(self, act=True):
         """Without `act`, the operator dies between storing the status and acting on it."""
@@ -112,7 +117,7 @@ class World:
 
     def restart_operator(self):
         for pod in self.pods.values():
-            pod.contact = Contact()
+            pod.contact, pod.isolated = Contact(), None
 
     def advance(self, id):
         """The worker takes its next step on its own."""

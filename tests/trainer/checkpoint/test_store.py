@@ -1,6 +1,8 @@
 import gc
 import io
 import json
+import os
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -9,12 +11,14 @@ import pytest
 from virtualflow import codec
 from virtualflow.checkpoint import format
 from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.output import Output
-from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
+from virtualflow.checkpoint.output import private_output
+from virtualflow.checkpoint.output_copy import OutputCopy
+from virtualflow.checkpoint.store import Store, checkpoint_names, damage_of, read_newest
 from virtualflow.errors import FatalError
 from virtualflow.protocol.journal import Journal
 from virtualflow.worker.checkpoint_writer import CheckpointWriter
 from virtualflow.worker.clock import Clock
+from virtualflow.worker.job_output import JobOutput
 from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import Storage
 
@@ -26,6 +30,17 @@ def location(request, tmp_path):
 
 def store(location, job="1", worker=0, **settings):
     return Store(Storage(folder=f"{location}/{job}", earlier=location, **settings), worker)
+
+
+def output_of(store, is_audited=False, reporter=None):
+    """As a chief has it."""
+
+    def make_folder():
+        (path := store.folder.local / "output" if store.folder.local else private_output()).mkdir(0o755, True, True)
+        return path
+
+    (copy := OutputCopy(make_folder, lambda: 1, is_shared=bool(store.folder.local))).set_author(True)
+    return JobOutput(store, copy, Journal(), reporter or Reporter(0, Clock()), is_audited)
 
 
 def checkpoint(tick, size=10):
@@ -65,16 +80,16 @@ def test_a_write_that_breaks_off_leaves_nothing(location):
 
 def test_a_later_job_resumes_with_the_earlier_ones_files_and_leaves_them_alone(location):
     first, second = store(location, "1", keep=2), store(location, "2", keep=2)
-    output = Output(first)
-    (output.path / "logs").mkdir()
-    (output.path / "logs/train.csv").write_text("epoch 1\n")
+    output = output_of(first)
+    (output.open() / "logs").mkdir()
+    (output.open() / "logs/train.csv").write_text("epoch 1\n")
     output.upload()
     first.write(checkpoint(10))
 
     assert store(location, "2", resume="Never").origin() is None
     assert newest(second) == 10
-    output = Output(second)
-    with (output.path / "logs/train.csv").open("a") as file:
+    output = output_of(second)
+    with (output.open() / "logs/train.csv").open("a") as file:
         file.write("epoch 2\n")
     output.upload()
     for tick in (20, 30, 40):
@@ -109,7 +124,7 @@ def test_stray_files_neither_stop_a_resume_nor_are_pruned(location):
     for tick in (20, 30):
         first.write(checkpoint(tick))
 
-    assert newest(second) == 30 and not list(Output(second).path.iterdir())
+    assert newest(second) == 30 and not list(output_of(second).open().iterdir())
     assert all(name in folder.names() for folder, name in strays)
 
 
@@ -170,7 +185,7 @@ def test_the_trial_write_names_the_place(tmp_path):
 
 def test_a_full_disk_costs_a_warning_and_no_older_checkpoint(small_disk):
     ours, reporter = store(str(small_disk), keep=2), Reporter(0, Clock())
-    writer = CheckpointWriter(ours, Clock(), reporter, Journal(), lambda: None)
+    writer = CheckpointWriter(ours, Clock(), reporter, Journal(), output_of(ours))
     assert writer.write_now(checkpoint(10)) and writer.write_now(checkpoint(20))
 
     assert not writer.write_now(checkpoint(30, size=1 << 20))
@@ -227,3 +242,54 @@ def test_a_missing_frozen_file_is_named_and_the_next_checkpoint_brings_it_back(t
         newest(chief)
     chief.write(with_frozen(2, 3))
     assert frozen_values(chief) == [3]
+
+
+def flip_a_byte(folder, name):
+    with folder.open(name) as file:
+        data = bytearray(file.read())
+    data[data.index(b"buffers/0") + 40] ^= 0xFF
+    return data
+
+
+def test_a_damaged_frozen_file_is_written_again_by_the_next_checkpoint(location):
+    chief = store(location)
+    chief.write(with_frozen(1, 3))
+    [name] = (frozen := chief.folder / "checkpoints" / "frozen").names()
+    damaged = flip_a_byte(frozen, name)
+    with frozen.create(name) as file:
+        file.write(damaged)
+    with pytest.raises(FatalError, match="damaged"):
+        newest(chief)
+    chief.write(with_frozen(2, 3))
+    assert frozen_values(chief) == [3]
+
+
+@pytest.mark.parametrize("pattern", ["*.vfarray", "*.vfckpt"])
+def test_the_last_checkpoint_is_read_back_and_mended_even_if_the_damage_left_no_trace(tmp_path, pattern):
+    chief, last = store(str(tmp_path)), with_frozen(1, 3) | {"more": np.ones(9)}
+    writer = CheckpointWriter(chief, Clock(), Reporter(0, Clock()), Journal(), output_of(chief))
+    assert writer.write_now(last)
+    [path] = tmp_path.rglob(pattern)
+    before = path.stat()
+    path.write_bytes(flip_a_byte(Folder(str(path.parent)), path.name))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    [name] = checkpoint_names(folder := chief.folder / "checkpoints")
+    assert damage_of(folder, name)
+
+    assert writer.write_last(last)
+    assert frozen_values(chief) == [3]
+
+
+@pytest.mark.parametrize("trick", ["compressed", "one buffer again and again"])
+def test_a_file_that_would_unpack_to_far_more_than_its_size_is_refused_unread(trick):
+    file, uses = io.BytesIO(), 1 if trick == "compressed" else 200
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED if uses == 1 else zipfile.ZIP_STORED) as archive:
+        archive.writestr("buffers/0", bytes((100 << 20) // uses))
+        archive.writestr(format.MANIFEST, json.dumps({"format": 5, "buffers": 1, "tree": [{"bytes": 0}] * uses}))
+    tracemalloc.start()
+    try:
+        with pytest.raises(format.Corrupt, match="is compressed" if uses == 1 else "twice"):
+            format.read(file.getvalue())
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()

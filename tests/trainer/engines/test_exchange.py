@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pytest
 import tensorflow as tf
-import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +20,7 @@ from virtualflow.step.sums import RepeatedRows, Rows
 from virtualflow.step.taps import current_listener
 from virtualflow.task import Overlap
 from virtualflow.worker.mesh import Endpoint
-from virtualflow.worker.sockets import Sockets
+from virtualflow.worker.sockets import MeshSockets
 from virtualflow.worker.solo_group import SoloGroup
 
 HOST = "127.0.0.1"
@@ -30,13 +29,15 @@ numbers = itertools.count(1)
 
 @pytest.fixture(scope="module")
 def engines():
-    """Over TCP, and so with CURVE."""
-    return [ZeroMQEngine(worker, free_port(), Sockets(HOST, "the job's key")) for worker in range(9)]
+    """Over TCP, and so encrypted."""
+    return [ZeroMQEngine(worker, free_port(), MeshSockets(HOST)) for worker in range(9)]
 
 
 def in_group(engines, work):
     number = next(numbers)
-    members = [Endpoint(worker, HOST, engine.port) for worker, engine in enumerate(engines)]
+    members = [
+        Endpoint(worker, HOST, engine.port, engine.mesh.prepare(len(engines))) for worker, engine in enumerate(engines)
+    ]
     for engine in engines:
         engine.form(number, members)
     with ThreadPoolExecutor(len(engines)) as pool:
@@ -71,7 +72,7 @@ class AsNccl:
         while not all(key in self._mesh.received(2**40) for key, *_ in awaited):
             self._mesh.wait()
         inbox = self._mesh.received(2**40)
-        return [tf.constant(np.frombuffer(inbox.pop(key), t.as_numpy_dtype).reshape(n)) for key, n, t in awaited]
+        return [tf.constant(np.frombuffer(inbox.pop(key).read(), t.as_numpy_dtype).reshape(n)) for key, n, t in awaited]
 
     def confirm(self, words=()):
         return [row.numpy().tolist()[1:] for row in self.all_gather(tf.constant([0, *words], tf.int64))]
@@ -167,41 +168,3 @@ def test_a_late_abort_does_not_touch_the_next_group(engines):
 
     earlier = next(numbers)
     assert in_group(engines[:2], work) == [[[0], [1]]] * 2
-
-
-def test_only_holders_of_the_jobs_key_are_heard():
-    port, ours = free_port(), Sockets(HOST, "the job's key")
-    inbox = ours.bind(zmq.PULL, port)
-    plain = zmq.Context.instance().socket(zmq.PUSH)
-    plain.connect(f"tcp://{HOST}:{port}")
-    informed = zmq.Context.instance().socket(zmq.PUSH)  # It knows the public key, but not the secret one.
-    informed.curve_publickey, informed.curve_secretkey = zmq.curve_keypair()
-    informed.curve_serverkey = ours._public
-    informed.connect(f"tcp://{HOST}:{port}")
-    other_job = Sockets(HOST, "another job's key").connect(zmq.PUSH, HOST, port)
-    member = ours.connect(zmq.PUSH, HOST, port)
-    for stranger in (plain, informed, other_job):
-        stranger.send(b"stranger", zmq.DONTWAIT) if stranger.poll(0, zmq.POLLOUT) else None
-    member.send(b"member")
-
-    assert inbox.recv() == b"member"
-    assert not inbox.poll(500)
-    for socket in (inbox, plain, informed, other_job, member):
-        socket.close(0)
-
-
-def test_without_encryption_only_those_who_know_the_password_are_heard():
-    port, ours = free_port(), Sockets(HOST, "the job's key", encrypted=False)
-    inbox = ours.bind(zmq.PULL, port)
-    plain = zmq.Context.instance().socket(zmq.PUSH)
-    plain.connect(f"tcp://{HOST}:{port}")
-    other_job = Sockets(HOST, "another job's key", encrypted=False).connect(zmq.PUSH, HOST, port)
-    member = ours.connect(zmq.PUSH, HOST, port)
-    for stranger in (plain, other_job):
-        stranger.send(b"stranger", zmq.DONTWAIT) if stranger.poll(0, zmq.POLLOUT) else None
-    member.send(b"member")
-
-    assert inbox.recv() == b"member"
-    assert not inbox.poll(500)
-    for socket in (inbox, plain, other_job, member):
-        socket.close(0)

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import virtualflow as vf
 from tests.trainer.keras.lives import Killed
 from virtualflow import runtime
+from virtualflow.checkpoint.output_copy import OutputCopy
 from virtualflow.checkpoint.store import Store
 from virtualflow.protocol.journal import Journal
 from virtualflow.worker.call import Call
 from virtualflow.worker.clock import Clock
+from virtualflow.worker.job_output import JobOutput
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.resumption import Resumption, make_checkpoint
 from virtualflow.worker.solo_group import SoloGroup
@@ -21,7 +23,9 @@ class LoneWorker:
         self.config = SimpleNamespace(listen="")
         self.reporter = Reporter(0, Clock())
         self._journal, self._store = Journal(), Store(Storage(folder=str(folder), resume=resume), 0)
-        self._resumption = Resumption(self._store, self._journal, self.reporter, lambda access: access())
+        copy = OutputCopy(lambda: folder / "output", lambda: 0, is_shared=True)
+        self.output = JobOutput(self._store, copy, self._journal, self.reporter, is_audited=False)
+        self._resumption = Resumption(self._store, self._journal, self.reporter, lambda access: access(), self.output)
         self._subjects = Subjects(self._journal)
         self._script, self._stop_at = {"script": str(version)}, stop_at
         self._resumption.refresh()

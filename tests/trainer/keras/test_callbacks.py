@@ -11,6 +11,7 @@ from keras import callbacks
 import virtualflow as vf
 from tests.trainer.keras.lives import Flaky, Relay, run_in
 from tests.trainer.keras.parity import CLASSES, VALUES, X, assert_like_keras, classifier, noisy_classifier, regressor
+from virtualflow import runtime
 from virtualflow.errors import FatalError
 from virtualflow.task import Total
 from virtualflow.worker.solo_group import SoloGroup
@@ -179,8 +180,12 @@ def test_workers_that_disagree_are_told_the_cure(tick, message):
         run_in(Disagreeing, lambda: vf.fit(classifier(), X, CLASSES, callbacks=listeners, **FIT))
 
 
-def test_only_the_chief_writes_and_a_new_chief_carries_on(tmp_path):
+def test_only_the_chief_writes_and_a_new_chief_carries_on(tmp_path, monkeypatch):
     class Promoted(Pair):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            monkeypatch.setattr(runtime, "is_chief", lambda: self.rank == self.chief_rank)
+
         chief_rank = property(lambda self: int(getattr(self, "ticks", 0) < 5))
 
     listeners = [

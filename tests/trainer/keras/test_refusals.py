@@ -108,6 +108,7 @@ def test_state_changes_as_on_the_whole_batch_whatever_its_aggregation(aggregatio
     ("options", "message"),
     [
         ({"virtual_nodes": 4}, "virtual_nodes=4, but the job has virtualNodes: 8"),
+        ({"virtual_nodes": 4097}, "virtual_nodes is 4097, and the most is 4096"),
         ({"batch_size": 32}, "batch_size=32, but the job has globalBatchSize: 16"),
         ({"x": tf.data.Dataset.from_tensor_slices((X, VALUES)).batch(8), "y": None}, "8.*globalBatchSize: 16"),
         ({"x": tf.data.Dataset.from_tensor_slices((X, VALUES)).repeat().batch(16), "y": None}, "steps_per_epoch"),

@@ -32,6 +32,7 @@ from virtualflow.protocol.events import (
     SaveEnded,
     ScriptEnded,
     StateAcquired,
+    StateUnusable,
     Terminated,
     Ticked,
     TrialEnded,
@@ -353,7 +354,7 @@ def reachable_transitions():
         *(kind(flag) for kind in (CallPrepared, Ticked, SaveEnded, TrialEnded) for flag in (False, True)),
         *(kind() for kind in (Terminated, HandoverOverdue, OperatorLost, Idle, StateAcquired, GroupFormed)),
         *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers(), FellBehind()),
-        *(ResultsDiffered(), ErrorCaught()),
+        *(ResultsDiffered(), ErrorCaught(), StateUnusable()),
         Ordered(orders(2, members=[OTHER, ME]).model_copy(update={"hearing": Hearing(source=OTHER, members=[ME])})),
     ]
     assert set(map(type, events)) == set(get_args(WorkerEvent))

@@ -1,4 +1,5 @@
 import http.client
+import ssl
 import threading
 
 import pytest
@@ -6,7 +7,17 @@ import pytest
 from virtualflow.worker.agent import Agent
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.reporter import Reporter
-from virtualflow_api.messages import MAX_MESSAGE_BYTES, ORDERS_PATH, REPORT_PATH, Membership, Orders, Peer, Report
+from virtualflow_api import tls
+from virtualflow_api.messages import (
+    MAX_MESSAGE_BYTES,
+    ORDERS_PATH,
+    PROTOCOL,
+    REPORT_PATH,
+    Membership,
+    Orders,
+    Peer,
+    Report,
+)
 
 
 class Backend(Reporter):
@@ -24,9 +35,10 @@ def agent():
     agent.server_close()
 
 
-def ask(agent, method, path, body=None, token="secret", **headers):
-    connection = http.client.HTTPConnection(*agent.server_address, timeout=60)
-    connection.request(method, path, body, {**headers, **({"Authorization": f"Bearer {token}"} if token else {})})
+def ask(agent, method, path, body=None, context=None, **headers):
+    context = context or tls.client_context("secret")
+    connection = http.client.HTTPSConnection(*agent.server_address, timeout=60, context=context)
+    connection.request(method, path, body, headers)
     response = connection.getresponse()
     return response.status, response.read()
 
@@ -36,11 +48,19 @@ def orders(number, *members, **fields):
     return Orders(membership=membership, **fields).to_json()
 
 
-@pytest.mark.parametrize("token", [None, "wrong", "secre", "sécret"])
-def test_without_the_jobs_token_nothing_is_told_or_changed(agent, token):
-    assert ask(agent, "GET", REPORT_PATH, token=token)[0] == 401
-    assert ask(agent, "PUT", ORDERS_PATH, orders(1, 7), token=token)[0] == 401
+@pytest.mark.parametrize("key", [None, "another job's"])
+def test_without_the_jobs_key_nothing_is_told_or_changed(agent, key):
+    context = tls.client_context(key) if key else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE  # So that it is the agent that refuses.
+    for request in (("GET", REPORT_PATH), ("PUT", ORDERS_PATH, orders(1, 7))):
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            ask(agent, *request, context=context)
     assert agent.backend.orders is None
+
+
+def test_the_operator_does_not_talk_to_another_jobs_agent(agent):
+    with pytest.raises(ssl.SSLCertVerificationError):
+        ask(agent, "GET", REPORT_PATH, context=tls.client_context("another job's"))
 
 
 def test_orders_are_passed_on(agent):
@@ -52,7 +72,7 @@ def test_bad_requests_are_refused_unread(agent):
     assert ask(agent, "PUT", ORDERS_PATH, **{"Content-Length": str(MAX_MESSAGE_BYTES + 1)})[0] == 413
     assert ask(agent, "PUT", ORDERS_PATH, **{"Content-Length": "-1"})[0] == 411
     assert ask(agent, "PUT", ORDERS_PATH, "[]")[0] == 400
-    assert ask(agent, "PUT", ORDERS_PATH, orders(1, 7, protocol=2))[0] == 400
+    assert ask(agent, "PUT", ORDERS_PATH, orders(1, 7, protocol=PROTOCOL + 1))[0] == 400
     assert ask(agent, "GET", f"{REPORT_PATH}?wait=long")[0] == 400
     assert ask(agent, "GET", "/other")[0] == 404
     assert agent.backend.orders is None

@@ -27,12 +27,16 @@ def be_the_worker(folder):
     """Forms one group after another as `Formation` does, with no more files than it says that it needs."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, files_needed(len(PEERS))))
     config = WorkerConfig(id=0, virtual_nodes=1, engine="zeromq", listen=f"{folder}/0", outcome_path=f"{folder}/end")
-    host = Host(config, "token", "key")
+    host = Host(config, "key")
     board = host.open_board(lambda question: 0, lambda size: memoryview(bytearray(size)))
-    mesh, peers = Mesh(0, Port.ENGINE, host.sockets), [Peer(id=peer, address=f"{folder}/{peer}") for peer in PEERS]
+    mesh, peers = (
+        Mesh(0, Port.ENGINE, host.mesh_sockets()),
+        [Peer(id=peer, address=f"{folder}/{peer}") for peer in PEERS],
+    )
     for number in GROUPS:
         assert board.ask(peers, "hello", lambda: None, lambda: None) == list(PEERS)
-        mesh.form(number, [Endpoint(member, f"{folder}/{member}", Port.ENGINE) for member in (0, *PEERS)])
+        secret = mesh.prepare(len(PEERS) + 1)
+        mesh.form(number, [Endpoint(member, f"{folder}/{member}", Port.ENGINE, secret) for member in (0, *PEERS)])
         assert board.ask(peers, "formed", lambda: None, lambda: None) == list(PEERS)
         received = mesh.swap(lambda rank: memoryview(b"%d" % rank))
         assert {rank: int(bytes(data)) for rank, data in received.items()} == {peer: -peer for peer in PEERS}
@@ -73,7 +77,7 @@ def be_the_peers(folder):
         outboxes = sockets(zmq.PUSH, Port.ENGINE)
         ask_and_answer()
         for peer in PEERS:
-            outboxes[peer].send_multipart([HEADER.pack(number, 1, peer), b"-" + inboxes[peer].recv_multipart()[1]])
+            outboxes[peer].send_multipart([HEADER.pack(number, 1, peer, b""), b"-" + inboxes[peer].recv_multipart()[1]])
     ask_and_answer()
     sys.stdin.read()
 

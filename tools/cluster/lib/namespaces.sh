@@ -49,7 +49,7 @@ hub)
     bg coredns coredns -conf Corefile   # no "forward": outside names fail at once
     for ((i = 1; i <= NODES; i++)); do
       for d in /sys/fs/cgroup/*; do echo "$d/node$i"; done > node$i.cgroups
-      bg node$i "$0" enter node$i.cgroups node $i; p=$!
+      bg node$i "$0" enter node$i.cgroups node $i; p=$!; echo $p > node$i.pid
       retry 10 test -e node$i/isolated
       ip link add v$i type veth peer name eth0 netns $p; ip link set v$i master br0 up
       ip route add 10.244.$i.0/24 via 10.200.0.1$i

@@ -5,9 +5,11 @@ import io
 import os
 import posixpath
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
@@ -16,6 +18,8 @@ from virtualflow.checkpoint.object_stores import S3_SCHEMES, Unfinished, options
 
 PARTIAL = ".partial"
 _UNFINISHED = re.compile(rf"\{PARTIAL}-[0-9a-f]{{8}}$")
+_STAMP_FIELDS = ("ETag", "generation", "etag", "mtime", "created")
+"""What changes with each write on S3, GCS, Azure, a volume, and in fsspec's memory."""
 
 
 class Folder:
@@ -40,8 +44,19 @@ class Folder:
 
     def files(self) -> list[str]:
         """Every whole file below the folder, by its relative path."""
-        paths = self._system.find(self._path)
-        return [posixpath.relpath(path, self._path) for path in paths if not _UNFINISHED.search(path)]
+        return sorted(self.stamps())
+
+    def stamps(self) -> dict[str, str]:
+        """Returns the same files, each with a text that changes when the file is written."""
+        found = self._system.find(self._path, detail=True).items()
+        stamps = {posixpath.relpath(path, self._path): _stamp(info) for path, info in found if not path.endswith("/")}
+        return {name: stamp for name, stamp in sorted(stamps.items()) if is_below(name) and not is_unfinished(name)}
+
+    def stamp(self, name: str) -> str | None:
+        try:
+            return _stamp(self._system.info(f"{self._path}/{name}"))
+        except FileNotFoundError:
+            return None
 
     def unfinished(self) -> Iterator[Unfinished]:
         """Anywhere below the folder."""
@@ -49,7 +64,7 @@ class Folder:
             yield from unfinished_uploads(self._system, self._path)
         for path in self.local.rglob(f"*{PARTIAL}-*") if self.local else ():
             with contextlib.suppress(FileNotFoundError):
-                if _UNFINISHED.search(path.name):
+                if is_unfinished(path.name):
                     yield Unfinished(path.name, path.stat().st_mtime, path.unlink)
 
     def open(self, name: str) -> io.BufferedIOBase:
@@ -81,6 +96,31 @@ class Folder:
             with contextlib.suppress(AttributeError):
                 file.closed = True  # Or it is closed when it is collected, and Azure's then commits what it has.
             raise
+
+
+def copy_file(source: Folder, target: Folder, name: str) -> bool:
+    """Returns False if the source has just gone, or is a link that leads to no file."""
+    try:
+        reader = source.open(name)
+    except (FileNotFoundError, IsADirectoryError):
+        return False
+    with reader, target.create(name) as writer:
+        shutil.copyfileobj(reader, writer, 1 << 22)
+    return True
+
+
+def is_unfinished(name: str) -> bool:
+    return bool(_UNFINISHED.search(name))
+
+
+def is_below(name: str) -> bool:
+    """A bucket may hold any name, also one that would lead out of a folder on a disk."""
+    return not {"", ".", ".."} & set(name.split("/"))
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    mark = next((info[field] for field in _STAMP_FIELDS if info.get(field)), "")
+    return f"{info['size']} {str(mark).strip(chr(34))}"
 
 
 @contextlib.contextmanager

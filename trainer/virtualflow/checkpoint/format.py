@@ -6,10 +6,13 @@ Format 3 is laid out like 2, but its journal may refer to files in the job's arc
 arrays in `frozen/`. Format 5 is laid out like 4, but a call's state holds more, which earlier releases would pass over.
 """
 
+import contextlib
 import hashlib
 import io
 import json
 import zipfile
+from collections.abc import Iterator
+from typing import Any, cast
 
 from virtualflow import codec
 from virtualflow.codec import Tree
@@ -32,19 +35,21 @@ def write(file: io.BufferedIOBase, tree: Tree) -> None:
         archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "tree": outline, "buffers": len(buffers)}))
 
 
-def read_outline(file: io.BufferedIOBase) -> Tree:
-    """The tree with None for each array, which takes little reading."""
+def read_outline(file: io.BufferedIOBase, checks_all: bool = False) -> Tree:
+    """Returns the tree with None for each array. Unless it `checks_all`, that takes little reading."""
     try:
-        with zipfile.ZipFile(file) as archive:
+        with _opened(file) as archive:
+            if checks_all and (name := archive.testzip()):
+                raise ValueError(f"{name} has another checksum than was written")
             return codec.decode(json.loads(archive.read(MANIFEST))["tree"], None)
-    except (zipfile.BadZipFile, ValueError, KeyError) as error:
-        raise Corrupt(str(error)) from None
+    except (zipfile.BadZipFile, ValueError, KeyError, TypeError, EOFError, RuntimeError) as error:
+        raise Corrupt(str(error) or type(error).__name__) from None
 
 
 def read(data: bytes) -> Tree:
     """Takes bytes, not a file, so that failing storage cannot be mistaken for a corrupt checkpoint."""
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        with _opened(io.BytesIO(data)) as archive:
             manifest = json.loads(archive.read(MANIFEST))
             if manifest["format"] > FORMAT:
                 raise FatalError(
@@ -57,8 +62,31 @@ def read(data: bytes) -> Tree:
             buffers = [bytearray(archive.read(f"buffers/{index}")) for index in range(count)]
         if hashed and [hashlib.sha256(buffer).hexdigest() for buffer in buffers] != manifest["sha256"]:
             raise ValueError("a checksum does not match")
-        return codec.decode(manifest["tree"], buffers)
+        return codec.decode(manifest["tree"], _UsedOnce(buffers))
     except (FatalError, MemoryError):
         raise
     except Exception as error:  # A damaged zip raises almost anything.
         raise Corrupt(str(error) or type(error).__name__) from None
+
+
+@contextlib.contextmanager
+def _opened(file: io.BufferedIOBase) -> Iterator[zipfile.ZipFile]:
+    """Refuses a zip whose entries would take more memory than its own size, before reading any."""
+    size = file.seek(0, io.SEEK_END)
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            if entry.compress_type != zipfile.ZIP_STORED:
+                raise ValueError(f"its entry {entry.filename[:80]!r} is compressed, which VirtualFlow never does")
+            if entry.header_offset < 0 or (size := size - max(entry.file_size, entry.compress_size)) < 0:
+                raise ValueError("its entries claim more bytes than it has")
+        yield archive
+
+
+class _UsedOnce(list[bytearray]):
+    """Buffers that a tree cannot name again and again, each time for a copy."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if (buffer := super().__getitem__(index)) is None:
+            raise ValueError(f"it uses buffer {index} twice")
+        self[index] = cast(bytearray, None)
+        return buffer

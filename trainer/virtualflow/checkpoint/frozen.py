@@ -1,5 +1,8 @@
 """Frozen weights, each stored once beside the files that name it."""
 
+import contextlib
+import time
+
 import numpy as np
 
 from virtualflow import codec
@@ -8,6 +11,8 @@ from virtualflow.checkpoint.folder import Folder
 from virtualflow.codec import Frozen, Tree
 
 COPY_THEM = "Copy the folder frozen/ along with the checkpoints."
+TRUSTED_SECONDS = 3600
+"""A file that was found whole, and has not been written since, is read again after this long."""
 
 
 class Incomplete(format.Corrupt):
@@ -19,20 +24,39 @@ class FrozenFiles:
 
     def __init__(self, parent: Folder) -> None:
         self._folder = parent / "frozen"
+        self._trusted: dict[str, tuple[str | None, float]] = {}
 
-    def put(self, tree: Tree) -> Tree:
-        """Writes those that are not there yet, and returns the tree with their names alone."""
+    def put(self, tree: Tree, checks_all: bool = False) -> Tree:
+        """Writes those that are missing or damaged, and returns the tree with their names alone."""
         arrays = codec.frozen_in(tree)
-        there = set(self._folder.names()) if arrays else set()
+        stamps = self._folder.stamps() if arrays else {}
         for name, array in arrays.items():
-            if _file_name(name) not in there:
+            stamp, (known, until) = stamps.get(_file_name(name)), self._trusted.get(name, (None, 0))
+            if stamp and stamp == known and time.monotonic() < until and not checks_all:
+                continue
+            if not (stamp and self.is_whole(name)):
                 with self._folder.create(_file_name(name)) as file:
                     format.write(file, np.asarray(array))
+                stamp = self._folder.stamp(_file_name(name))
+            self._trusted[name] = stamp, time.monotonic() + TRUSTED_SECONDS
         return codec.by_name(tree, arrays)
 
-    def get(self, tree: Tree) -> Tree:
-        """Raises `Corrupt` if a file that the tree names is missing or damaged."""
-        return codec.filled_in(tree, {name: self._read(name) for name in codec.frozen_in(tree)})
+    def get(self, tree: Tree, spares_damaged: bool = False) -> Tree:
+        """Raises `Corrupt` if a file that the tree names is missing or damaged. One that is spared stays a name."""
+        arrays = codec.frozen_in(tree)
+        for name in arrays:
+            try:
+                arrays[name] = self._read(name)
+            except format.Corrupt as error:
+                if isinstance(error, Incomplete) or not spares_damaged:
+                    raise
+        return codec.filled_in(tree, arrays)
+
+    def is_whole(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError, format.Corrupt), self._folder.open(_file_name(name)) as file:
+            format.read_outline(file, checks_all=True)
+            return True
+        return False
 
     def remove(self, name: str) -> None:
         self._folder.remove(_file_name(name))

@@ -1,14 +1,25 @@
-"""`vf.output_dir()`: a folder on this machine whose files outlive the job."""
+"""`vf.output_dir()` in the job's storage.
+
+At a URL, `output.json` beside the folder says which version of a worker's copy each stored file is. It is only a hint:
+an entry counts while the store's own stamp on the file is the one that it has noted. This is output index format 1.
+"""
 
 import contextlib
+import json
 import os
-import shutil
 import tempfile
-import threading
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.store import Store
+from virtualflow.checkpoint.folder import Folder, copy_file, is_below
+from virtualflow.checkpoint.output_copy import REMOVED, FileVersion, OutputCopy, pieces_of
+
+INDEX = "output.json"
+FORMAT = 1
+
+Index = dict[str, tuple[FileVersion, str | None]]
+"""With each file's stamp."""
 
 
 def unstored_output() -> Path:
@@ -16,63 +27,77 @@ def unstored_output() -> Path:
     if os.access(path if path.exists() else path.parent, os.W_OK):
         path.mkdir(exist_ok=True)
         return path
+    return private_output()
+
+
+def private_output() -> Path:
     return Path(tempfile.mkdtemp(prefix="virtualflow-output-"))
 
 
-class Output:
-    """On a volume, the stored folder itself. At a URL, a local copy that the chief uploads."""
+class Uploads:
+    """Keeps a worker's copy and the folder at a URL in step."""
 
-    def __init__(self, store: Store) -> None:
-        self._stored = store.folder / "output"
-        self.path = self._stored.local or Path(tempfile.mkdtemp(prefix="virtualflow-output-"))
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._copy = Folder(str(self.path))
-        self._uploaded: dict[str, tuple[int, int]] = {}
-        self._lock = threading.Lock()
-        self.download()
-        # A job that resumes an earlier one carries on from its files, and leaves the originals alone.
-        if (origin := store.origin()) and origin.url != store.folder.url:
-            fetch_missing(origin / "output", self._copy)
+    def __init__(self, job_folder: Folder, copy: OutputCopy) -> None:
+        self.is_stopped = False
+        """Once set, nothing more is uploaded."""
+        self._job_folder, self._stored, self._copy = job_folder, job_folder / "output", copy
 
     def download(self) -> None:
-        if not self._stored.local:
-            with self._lock:
-                self._uploaded.update({name: self._version(name) for name in fetch_missing(self._stored, self._copy)})
+        stamps, index = self._stored.stamps(), self._read_index()
+        known = {name: version for name, (version, stamp) in index.items() if stamp == stamps.get(name)}
+        for name, version in self._copy.newer_in(known):
+            if not self._copy.take(name, version, partial(self._pieces, name)):
+                del known[name]
+        own = self._copy.versions()
+        for name in sorted(stamps.keys() - known.keys()):
+            number = index[name][0].number if name in index else 0
+            if name not in own or own[name].number < number:
+                self._copy.take_whole(name, number, self._pieces(name, 0))
 
-    def upload(self) -> None:
-        """Tries every file, and then raises the first error, with the file's name."""
-        if self._stored.local:
-            return
-        failures: list[tuple[str, Exception]] = []
-        with self._lock:
-            for name in self._copy.files():
-                try:
-                    if self._uploaded.get(name) != (version := self._version(name)):
-                        _copy_file(self._copy, self._stored, name)
-                        self._uploaded[name] = version
-                except Exception as error:
-                    if (self.path / name).exists():  # Otherwise the script has just removed it.
-                        failures.append((name, error))
-        if failures:
-            name, first = failures[0]
-            raise OSError(f"{name} could not be uploaded to {self._stored.url}: {first}") from first
+    def upload(self, versions: dict[str, FileVersion]) -> dict[str, Exception]:
+        """Tries every file, and returns the errors of those that are not stored."""
+        stamps, index = self._stored.stamps(), self._read_index()
+        before, failures = dict(index), {}
+        # Removals come first, since a file may take a folder's place.
+        for name, version in sorted(versions.items(), key=lambda item: (item[1].checksum != REMOVED, item[0])):
+            stored, stamp = index.get(name, (None, None))
+            is_there = stored and stored.checksum == version.checksum and stamp == stamps.get(name)
+            if self.is_stopped or (stored and stored > version):
+                continue
+            try:
+                index[name] = version, stamp if is_there else self._put(name, version, name in stamps)
+            except Exception as error:
+                failures[name] = error
+        if index != before and not self.is_stopped:
+            with contextlib.suppress(Exception), self._job_folder.create(INDEX) as file:
+                file.write(json.dumps({"format": FORMAT, "files": index}).encode())
+        return failures
 
-    def _version(self, name: str) -> tuple[int, int]:
-        stat = (self.path / name).stat()
-        return stat.st_mtime_ns, stat.st_size
+    def _put(self, name: str, version: FileVersion, exists: bool) -> str | None:
+        if version.is_file:
+            copy_file(Folder(str(self._copy.path)), self._stored, name)
+            return self._stored.stamp(name)
+        if exists:
+            self._stored.remove(name)
+        return None
+
+    def _pieces(self, name: str, start: int) -> Iterator[bytes]:
+        with contextlib.suppress(FileNotFoundError), self._stored.open(name) as file:
+            file.seek(start)
+            yield from pieces_of(file)
+
+    def _read_index(self) -> Index:
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError),
+            self._job_folder.open(INDEX) as file,
+        ):
+            if (tree := json.loads(file.read()))["format"] == FORMAT:
+                files = {name: (FileVersion(*version), stamp) for name, (version, stamp) in tree["files"].items()}
+                return {name: entry for name, entry in files.items() if is_below(name)}
+        return {}
 
 
-def fetch_missing(source: Folder, target: Folder) -> list[str]:
-    """Into a folder on this machine."""
-    path = target.local
-    assert path
-    missing = [name for name in source.files() if not name.startswith("../") and not (path / name).exists()]
-    for name in missing:
-        with contextlib.suppress(FileNotFoundError, IsADirectoryError):  # A link that leads to no file.
-            _copy_file(source, target, name)
-    return [name for name in missing if (path / name).exists()]
-
-
-def _copy_file(source: Folder, target: Folder, name: str) -> None:
-    with source.open(name) as reader, target.create(name) as writer:
-        shutil.copyfileobj(reader, writer, 1 << 22)
+def fetch_missing(source: Folder, target: Path) -> None:
+    for name in source.files():
+        if not (target / name).exists():
+            copy_file(source, Folder(str(target)), name)

@@ -65,6 +65,17 @@ class Store:
 
         self._sweep(is_left_over)
 
+    def confirm(self, checkpoint: Tree) -> None:
+        """Reads back a checkpoint that this worker has written, and writes again whatever of it is damaged."""
+        name = name_of(checkpoint, self._worker)
+        if not damage_of(self._checkpoints, name):
+            return
+        stored = self._frozen.put(checkpoint, checks_all=True)
+        with self._checkpoints.create(name) as file:
+            format.write(file, stored)
+        if damage := damage_of(self._checkpoints, name):
+            raise format.Corrupt(f"{name} is damaged as soon as it is written: {damage}")
+
     def _making_room(self, write: Callable[[], None]) -> None:
         """What a killed writer has left may be just what fills the volume."""
         try:
@@ -86,24 +97,21 @@ class Store:
         return removed
 
     def _write(self, checkpoint: Tree) -> None:
-        generation, call, tick = position = position_of(checkpoint)
-        # The worker is in the name, and only older positions are pruned, so a woken ex-chief can harm nothing.
-        kind = AFTER_NAN if checkpoint.get("non_finite_step") and not weights.are_finite(checkpoint) else ""
-        name = f"call-{call:06d}-tick-{tick:012d}-worker-{self._worker}{kind}{SUFFIX}"
-        name = f"generation-{generation:04d}-{name}" if generation else name
+        position, name = position_of(checkpoint), name_of(checkpoint, self._worker)
         names = self.discard(self.storage.rollbacks) if self.storage.rollbacks else self._checkpoints.names()
         if name not in names:
             stored = self._frozen.put(checkpoint)
             self._named[name] = set(codec.frozen_in(stored))
             with self._checkpoints.create(name) as file:
                 format.write(file, stored)
-        alike = (other for other in names if _NAME.fullmatch(other) and (AFTER_NAN in other) == bool(kind))
+        alike = (other for other in names if _NAME.fullmatch(other) and (AFTER_NAN in other) == (AFTER_NAN in name))
         older = sorted((other for other in alike if _position(other) < position), key=_position)
         kept = self._to_keep(older, checkpoint)
         for other in older:
             if other not in kept:
                 self._checkpoints.remove(other)
-        self._prune_frozen({name, *filter(_NAME.fullmatch, names)} - (set(older) - kept))
+        if not any(other.endswith(VOID) for other in names):  # That one may name any of them.
+            self._prune_frozen({name, *filter(_NAME.fullmatch, names)} - (set(older) - kept))
 
     def _to_keep(self, older: list[str], newest: Tree) -> set[str]:
         starts = [0, *(record["progress"]["step"] for record in newest["journal"]["records"]), newest["step"]]
@@ -159,6 +167,25 @@ def newest_jobs_first(parent: Folder) -> list[str]:
     return sorted(parent.names(), key=lambda name: (bool(_JOB_FOLDER.fullmatch(name)), name), reverse=True)
 
 
+def name_of(checkpoint: Tree, worker: int) -> str:
+    """The worker is in the name, and only older positions are pruned, so a woken ex-chief can harm nothing."""
+    generation, call, tick = position_of(checkpoint)
+    kind = AFTER_NAN if checkpoint.get("non_finite_step") and not weights.are_finite(checkpoint) else ""
+    name = f"call-{call:06d}-tick-{tick:012d}-worker-{worker}{kind}{SUFFIX}"
+    return f"generation-{generation:04d}-{name}" if generation else name
+
+
+def damage_of(folder: Folder, name: str) -> str | None:
+    """Says why a checkpoint would not open, if so. It reads all of it, but keeps none in memory."""
+    try:
+        with folder.open(name) as file:
+            outline = format.read_outline(file, checks_all=True)
+    except (FileNotFoundError, format.Corrupt) as error:
+        return str(error)
+    is_whole = all(map(FrozenFiles(folder).is_whole, codec.frozen_in(outline)))
+    return None if is_whole else "a file that it names in frozen/ is missing or damaged"
+
+
 def position_of(checkpoint: Tree) -> tuple[int, int, int]:
     """Later checkpoints have higher ones. A changed script may go back to an earlier call, in a new generation."""
     return checkpoint.get("generation", 0), checkpoint["call"], checkpoint["tick"]
@@ -171,9 +198,16 @@ def checkpoint_names(folder: Folder, is_void: Callable[[str], bool] | None = Non
 
 
 def read_newest(
-    folder: Folder, warn: Callable[[str], None], among: Sequence[str] = (), is_void: Callable[[str], bool] | None = None
+    folder: Folder,
+    warn: Callable[[str], None],
+    among: Sequence[str] = (),
+    is_void: Callable[[str], bool] | None = None,
+    spares_frozen: bool = False,
 ) -> Tree:
-    """Returns the newest checkpoint that is whole. `among` may narrow `checkpoint_names` down."""
+    """Returns the newest checkpoint that is whole. `among` may narrow `checkpoint_names` down.
+
+    If it `spares_frozen`, a damaged file of frozen weights does not count, and its array stays a name.
+    """
     damaged: list[str] = []
     incomplete = False
     for name in among or checkpoint_names(folder, is_void):
@@ -183,11 +217,10 @@ def read_newest(
         except FileNotFoundError:
             if among or name in checkpoint_names(folder):
                 raise
-            return read_newest(
-                folder, warn, is_void=is_void
-            )  # A chief has written newer ones meanwhile, and pruned this.
+            # A chief has written newer ones meanwhile, and pruned this.
+            return read_newest(folder, warn, is_void=is_void, spares_frozen=spares_frozen)
         try:
-            checkpoint = FrozenFiles(folder).get(format.read(data))
+            checkpoint = FrozenFiles(folder).get(format.read(data), spares_frozen)
         except format.Corrupt as error:
             damaged.append(f"{name} ({error})")
             incomplete |= isinstance(error, Incomplete)

@@ -21,6 +21,7 @@ from virtualflow.step.lanes import Lanes
 from virtualflow.step.sums import Sums
 from virtualflow.worker.framework import Barrier
 from virtualflow.worker.mesh import Endpoint
+from virtualflow.worker.sockets import MeshSockets
 from virtualflow.worker.worker import ElasticWorker
 from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership, Outcome, Port, Verdict
 
@@ -49,18 +50,21 @@ class Engines:
     """Every worker has an engine through host memory. A group uses NCCL instead if all its members can."""
 
     def __init__(self, worker: ElasticWorker, lanes: Lanes) -> None:
-        config, sockets = worker.config, worker.host.sockets
+        config = worker.config
         self._worker = worker
         self._exact = lanes.exact
         keep_freed_buffers()
         self._nccl: NcclEngine | None = None
         """None without a GPU, and in an encrypted job."""
         if config.engine == "zeromq":
-            self._host = ZeroMQEngine(config.id, Port.ENGINE, sockets)
+            self._host = ZeroMQEngine(config.id, Port.ENGINE, MeshSockets(config.listen))
         else:
             self._nccl = NcclEngine(self._on_connecting, self._on_hang) if lanes.has_gpus else None
             port = Port.ENGINE if config.listen == "*" else _free_port()
-            self._host = ZeroMQEngine(config.id, port, sockets.unencrypted(_host_of(config.listen)), "tcp")
+            self._host = ZeroMQEngine(config.id, port, MeshSockets(_host_of(config.listen)), "tcp")
+        if self._nccl and config.listen.startswith("/"):
+            nccl.keep_on_loopback()
+        worker.reporter.update(offers_nccl=self._nccl is not None)
 
     def greeting(self) -> dict[str, Tree]:
         return {"port": self._host.port, "nccl": self._nccl.credentials() if self._nccl else None}
@@ -68,14 +72,14 @@ class Engines:
     def connect(
         self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier
     ) -> EngineConnection:
-        if self._nccl and self._can_use_nccl(hellos):
+        if self._nccl and self._can_use_nccl(membership, hellos):
             invitation, *_ = meet(self._nccl.invite() if rank == 0 else True)
             self._nccl.form(membership.number, len(hellos), rank, invitation)
             return EngineConnection(self._nccl, NcclExchange, rank, self._exact)
         host_of = _host_of if self._worker.config.engine == "tensorflow" else str
-        endpoints = [Endpoint(peer.id, host_of(peer.address), hellos[peer.id].port) for peer in membership.members]
+        members = zip(membership.members, meet(self._host.mesh.prepare(len(hellos))), strict=True)
+        endpoints = [Endpoint(peer.id, host_of(peer.address), hellos[peer.id].port, secret) for peer, secret in members]
         self._host.form(membership.number, endpoints)
-        meet(True)
         return EngineConnection(self._host, MeshExchange, rank, self._exact)
 
     def release(self) -> None:
@@ -87,9 +91,12 @@ class Engines:
         if self._nccl:
             self._nccl.abort(number)
 
-    def _can_use_nccl(self, hellos: Mapping[int, Hello]) -> bool:
+    def _can_use_nccl(self, membership: Membership, hellos: Mapping[int, Hello]) -> bool:
         reporter = self._worker.reporter
-        if reason := nccl.obstacle({worker: hello.nccl for worker, hello in hellos.items()}):
+        if (
+            reason := nccl.obstacle({worker: hello.nccl for worker, hello in hellos.items()})
+            or membership.nccl_obstacle
+        ):
             reporter.warn(NCCL_UNUSED, f"Gradients pass through host memory and not over NCCL, because {reason}.")
         else:
             reporter.withdraw(NCCL_UNUSED)

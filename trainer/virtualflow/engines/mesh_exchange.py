@@ -11,12 +11,11 @@ import tensorflow as tf
 from virtualflow.engines.exchange import Exchange, MemberWords
 from virtualflow.engines.flow import Flow, Stretch
 from virtualflow.engines.zeromq import ZeroMQEngine
-from virtualflow.errors import EngineError
 from virtualflow.plan.routes import Transfer
 from virtualflow.step.host_memory import unfilled
 from virtualflow.step.sums import span
 from virtualflow.task import Overlap
-from virtualflow.worker.mesh import Mesh
+from virtualflow.worker.mesh import Mesh, Payload
 
 PART_BYTES = 4 << 20
 """A stretch travels in parts, so that a long transfer can be told from a stuck one."""
@@ -109,7 +108,7 @@ class _Summation:
         wanted = [key for key in inbox if key in self._awaited or key[1] == _WORDS]
         for key in wanted:
             if key[1] == _WORDS:
-                self.words[key[0]] = np.frombuffer(inbox.pop(key), "<i8").tolist()
+                self.words[key[0]] = np.frombuffer(inbox.pop(key).read(), "<i8").tolist()
             else:
                 arrival, part = self._awaited.pop(key)
                 arrival.take(part, inbox.pop(key))
@@ -124,13 +123,10 @@ class _Arrival:
         self._deliver, self._length, self._dtype = deliver, length, dtype
         self._tensor: tf.Tensor | None = None
 
-    def take(self, part: int, buffer: memoryview) -> None:
+    def take(self, part: int, payload: Payload) -> None:
         if self._tensor is None:
             self._tensor, self._bytes = unfilled((self._length,), self._dtype)
-        target = self._bytes[part * PART_BYTES :][:PART_BYTES]
-        if len(target) != len(buffer):
-            raise EngineError("another member sent a vector of another length")
-        target[:] = np.frombuffer(buffer, np.uint8)
+        payload.read_into(self._bytes[part * PART_BYTES :][:PART_BYTES].data)
         self.parts -= 1
         if not self.parts:
             self._deliver(self._tensor)

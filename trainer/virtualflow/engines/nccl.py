@@ -1,5 +1,6 @@
 """An engine on NCCL, with one communicator for each group. Tensors go from GPU to GPU."""
 
+import os
 import threading
 import time
 from collections import Counter
@@ -23,6 +24,12 @@ MAX_WORDS = 1024
 
 Credentials = dict[str, str]
 """What a worker tells the others of its GPU, so that all can tell whether NCCL will work between them."""
+
+
+def keep_on_loopback() -> None:
+    """Left to itself, NCCL listens on the machine's first network interface, and admits anybody."""
+    os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
+    os.environ.pop("NCCL_COMM_ID", None)
 
 
 def obstacle(members: Mapping[int, Credentials | None]) -> str | None:

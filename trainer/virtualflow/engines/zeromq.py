@@ -1,4 +1,4 @@
-"""An engine on ZeroMQ, which is authenticated and can be encrypted. Tensors pass through host memory."""
+"""The engine on ZeroMQ, whose messages are encrypted. Tensors pass through host memory."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,19 @@ import tensorflow as tf
 
 from virtualflow.step.sums import HOST
 from virtualflow.worker.mesh import Endpoint, Mesh
-from virtualflow.worker.sockets import Sockets
+from virtualflow.worker.sockets import MeshSockets
 
 
 class ZeroMQEngine:
     device = HOST
 
-    def __init__(self, worker: int, port: int, sockets: Sockets, name: str = "zeromq") -> None:
+    def __init__(self, worker: int, port: int, sockets: MeshSockets, name: str = "zeromq") -> None:
         self.name = name
         self.port = port
         self.mesh = Mesh(worker, port, sockets)
 
     def form(self, number: int, members: Sequence[Endpoint]) -> None:
-        """Takes on a new group, ranked by worker id. No member may send until all have returned from this."""
+        """Takes on a new group, ranked by worker id."""
         self.mesh.form(number, members)
 
     def abort(self, number: int) -> None:
@@ -33,7 +33,7 @@ class ZeroMQEngine:
 
     def _swap(self, vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Takes what to send to each rank, this one among them."""
-        received = self.mesh.swap(lambda rank: np.asarray(vectors[rank]).data)
+        received = self.mesh.swap(lambda rank: np.asarray(vectors[rank]).reshape(-1).view(np.uint8).data)
         return [
             tf.constant(np.frombuffer(received[rank], own.dtype.as_numpy_dtype)) if rank in received else own
             for rank, own in enumerate(vectors)

@@ -30,7 +30,7 @@ from virtualflow.protocol.fingerprint import STARTING_WEIGHTS
 from virtualflow.step.effects import metric_variables
 from virtualflow.step.streams import Stream
 from virtualflow.task import Group, Part
-from virtualflow_api.messages import MAX_METRICS
+from virtualflow_api.messages import MAX_METRICS, MAX_VIRTUAL_NODES
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -51,6 +51,8 @@ def positive(name: str, value: Any) -> int | None:
 def agreed(name: str, given: Any, field: str, of_job: int | None) -> int | None:
     """A setting that the script, the job or both may give."""
     value = positive(name, given)
+    if name == "virtual_nodes" and value and value > MAX_VIRTUAL_NODES:
+        raise FatalError(f"virtual_nodes is {value}, and the most is {MAX_VIRTUAL_NODES}. Use fewer.")
     if value and of_job and value != of_job:
         raise FatalError(
             f"The script has {name}={value}, but the job has {field}: {of_job}. Remove one, or match them."

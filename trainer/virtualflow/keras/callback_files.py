@@ -2,11 +2,14 @@
 
 Only the chief writes them as training goes. But the chief can change, workers need not share a file system, and every
 worker may load the best weights after `fit`. So each callback's latest file is part of the training state, and a worker
-that does not find it on its own disk puts it there.
+that does not find it on its own disk puts it there. So are earlier files for which the chief's disk had no room.
 """
 
+import errno
 import io
+import math
 import os
+import shutil
 import tempfile
 import uuid
 import weakref
@@ -20,9 +23,15 @@ import keras
 import tensorflow as tf
 
 from virtualflow import runtime
+from virtualflow.checkpoint.folder import PARTIAL
+from virtualflow.checkpoint.outages import is_full
 from virtualflow.codec import Tree
 from virtualflow.compat.keras_callbacks import csv_row, forget_csv_columns, saves_redirected
 from virtualflow.compat.keras_saving import is_remote_path
+from virtualflow_api.messages import OUTPUT_NOT_STORED
+
+MAX_BACKLOG_BYTES = 1 << 30
+"""Of one callback's files besides its latest. Past this, a full disk is an error as in Keras."""
 
 
 def _signature(data: bytes) -> int:
@@ -43,9 +52,12 @@ def _write(path: str, data: bytes) -> None:
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    partial.write_bytes(data)
-    partial.replace(target)
+    partial = target.with_name(f"{PARTIAL}-{uuid.uuid4().hex[:8]}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _exists(path: str) -> bool:
@@ -63,7 +75,10 @@ class Files:
     """A part of every `fit`'s state. It carries earlier calls' files along, since their own state is dropped."""
 
     def __init__(self) -> None:
-        self.chief = True
+        worker = runtime.current().worker
+        self._output = worker.output if worker else None
+        if self._output:
+            self._output.write_backlog = self._write_backlog
         self._patterns: dict[str, str] = {}
         self._latest: dict[str, dict[str, Any]] = {}
         self._stand_ins: set[str] = set()
@@ -85,11 +100,39 @@ class Files:
         return self._latest[key]["data"] if key in self._latest else None
 
     def put(self, key: str, path: str, data: bytes) -> None:
-        versions = self._latest[key]["versions"] if key in self._latest else ()
+        before = self._latest.get(key, {})
         name = path.removeprefix(self._folder(key)).lstrip("/")
-        self._latest[key] = {"name": name, "data": data, "versions": (*versions, _signature(data))}
-        if self.chief:
+        versions, backlog = (*before.get("versions", ()), _signature(data)), before.get("backlog", {}) | {name: data}
+        self._latest[key] = {"name": name, "data": data, "versions": versions, "backlog": backlog}
+        if runtime.is_chief():
+            self._write_backlog()
+        elif not (self._output and self._output.has_backlog):
+            self._latest = {each: latest | {"backlog": {}} for each, latest in self._latest.items()}
+
+    def _write_backlog(self) -> None:
+        """In a job, training goes on when the disk is full, and the files are tried again with each later one."""
+        has_backlog = False
+        for key in self.names(self._patterns):
+            latest, left = self._latest[key], {}
+            for name, data in latest.get("backlog", {}).items():
+                if not self._try_writing(os.path.join(self._folder(key), name), data):
+                    left[name], has_backlog = data, True
+            self._latest[key] = latest | {"backlog": left}
+            if sum(map(len, left.values())) - len(latest["data"]) > MAX_BACKLOG_BYTES:
+                raise OSError(errno.ENOSPC, f"There is no room for {len(left)} files in {self._folder(key) or '.'}")
+        if self._output:
+            self._output.note_backlog(has_backlog)
+
+    def _try_writing(self, path: str, data: bytes) -> bool:
+        try:
             _write(path, data)
+        except OSError as error:
+            if not (self._output and is_full(error)):
+                raise
+            message = f"There is no room for files in {os.path.dirname(path) or '.'}. Training goes on"
+            runtime.current().warn(OUTPUT_NOT_STORED, f"{message}, and they are written once there is.")
+            return False
+        return True
 
     def names(self, keys: Iterable[str]) -> dict[str, str]:
         return {key: self._latest[key]["name"] for key in keys if key in self._latest}
@@ -110,7 +153,7 @@ class Files:
             signature = None if found is None else _signature(found)
             older = found is None or signature in latest["versions"]
             if signature != latest["versions"][-1] and (older or not only_over_older):
-                _write(path, latest["data"])
+                self._try_writing(path, latest["data"])
             self._stand_ins.discard(path)
 
     def stand_in(self, key: str, name: str, make: Callable[[str], bytes]) -> None:
@@ -125,7 +168,9 @@ _files: "weakref.WeakKeyDictionary[Any, Files]" = weakref.WeakKeyDictionary()
 
 
 def files() -> Files:
-    return _files.setdefault(runtime.current(), Files())
+    if (job := runtime.current()) not in _files:
+        _files[job] = Files()
+    return _files[job]
 
 
 class SavedModels:
@@ -140,7 +185,11 @@ class SavedModels:
         self._save = model.save_weights if callback.save_weights_only else model.save
 
     def contents(self, path: str, **options: Any) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
+        # Keras saves only to a path, and the temporary folder is often on the disk that has filled up.
+        needed = 4 * sum(math.prod(v.shape) * 8 for v in self._model.variables) + (1 << 20)
+        places = [tempfile.gettempdir(), *["/dev/shm"] * os.access("/dev/shm", os.W_OK)]
+        place = max(places, key=lambda place: min(needed, shutil.disk_usage(place).free))
+        with tempfile.TemporaryDirectory(dir=place) as folder:
             self._save(private := os.path.join(folder, os.path.basename(path)), **options)
             return Path(private).read_bytes()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from virtualflow import runtime
 from virtualflow.codec import Tree
@@ -44,6 +45,9 @@ class _OnChief:
 
     def call(self, hook: str, *arguments: Any) -> None:
         span, edge = _SPANS.get(hook, ("", ""))
+        writes_batch = hook.endswith("batch_end") and getattr(self._callback, "update_freq", "epoch") != "epoch"
+        if edge == "end" or writes_batch:
+            self.follow(runtime.is_chief())
         if edge == "begin":
             self._open[span] = arguments
         # A worker that skipped a tick by loading state has missed the hooks in it.
@@ -53,6 +57,8 @@ class _OnChief:
             for role, count in self._batches.items():
                 set_batch_count(self._callback, role, count)
             getattr(self._callback, hook)(*arguments)
+            if writes_batch:
+                tf.summary.flush()  # The others take this point for written.
 
 
 def trained_variables(model: keras.Model) -> set[int]:
@@ -129,8 +135,6 @@ class Callbacks:
     def follow(self, group: Group) -> None:
         """Called at the start of each tick, since the chief can change."""
         chief = group.rank == group.chief_rank
-        if self._writers:
-            files().chief = chief
         for callback in self._on_chief:
             callback.follow(chief)
 

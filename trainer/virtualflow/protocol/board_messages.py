@@ -19,6 +19,14 @@ class PostKey(NamedTuple):
     tick: int = 0
 
 
+class Section(NamedTuple):
+    """The code that runs in a tick after so many of its exchanges. Later sections are higher."""
+
+    call: int
+    tick: int
+    exchanges: int
+
+
 class Hello(Message):
     """How far a worker is, posted whenever a group forms or begins a call."""
 
@@ -103,6 +111,46 @@ class AskExchanges(Message):
     """A tick, and an exchange in it."""
 
 
+class AskSection(Message):
+    """Answered with a `SectionOutcome`, when the member has passed the section or never will."""
+
+    about: Literal["section"] = "section"
+    membership: int
+    section: Section
+
+
+class SectionOutcome(Message):
+    performed: bool
+    """Whether it knows that a chief has run the section."""
+    has_backlog: bool = False
+    """Whether that chief holds files for which its disk had no room."""
+
+
+class AskFiles(Message):
+    """Answered at once, with a `FileList`."""
+
+    about: Literal["files"] = "files"
+    mark: str
+    """The name of a file that the asker has just put into its own folder, or nothing."""
+
+
+class FileList(Message):
+    files: Tree
+    """The fields of each `FileVersion`, by the file's name."""
+    is_shared: bool
+    """Whether it has found the asker's mark."""
+
+
+class AskPiece(Message):
+    """Answered at once, with a `Posted` that holds the bytes."""
+
+    about: Literal["piece"] = "piece"
+    name: Tree
+    """A file's name need not be valid Unicode."""
+    start: int
+    size: int
+
+
 class Exchanged(Message):
     """What a `sum` returned, or without words, a `gather`."""
 
@@ -158,7 +206,7 @@ class GroupIsInterrupted(Message):
     stale: Literal[True]
 
 
-Question = AskOverview | AskJournal | AskPost | AskSnapshot | AskShare | AskExchanges
+Question = AskOverview | AskJournal | AskPost | AskSnapshot | AskShare | AskExchanges | AskSection | AskFiles | AskPiece
 PostAnswer = Posted | CallIsFinished | ScriptHasEnded | GroupIsInterrupted
 
 QUESTION: TypeAdapter[Question] = TypeAdapter(Annotated[Question, Field(discriminator="about")])

@@ -52,6 +52,11 @@ class StateAcquired:
 
 
 @dataclass(frozen=True)
+class StateUnusable:
+    """Nobody holds the job's state, and its own is past chief-only code that may never have run."""
+
+
+@dataclass(frozen=True)
 class GroupFormed:
     formed: Formed | None = None
     """None if the group of the last call has only gone on into this one."""
@@ -117,6 +122,7 @@ WorkerEvent = (
     | CallPrepared
     | Idle
     | StateAcquired
+    | StateUnusable
     | GroupFormed
     | Ticked
     | GroupBroke

@@ -69,6 +69,8 @@ class Lifecycle:
     failure: BaseException | None = None
     hearing: Hearing | None = None
     """Once it has been told of one, no late orders take that back."""
+    keeper: str | None = None
+    """The last address that it has been told of."""
 
     @property
     def newest(self) -> Membership:
@@ -77,6 +79,10 @@ class Lifecycle:
     @property
     def abandoned(self) -> bool:
         return self.departure == Departure.ABANDONED
+
+    @property
+    def needs_keeper(self) -> bool:
+        return self.orders is not None and self.orders.keeps_results
 
     @property
     def must_stop(self) -> bool:
@@ -146,6 +152,8 @@ def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
             return _next_role(life)
         case Stage.FORMING, events.StateAcquired():
             return replace(life, holds_state=True), []
+        case Stage.FORMING, events.StateUnusable():
+            return replace(life, stage=Stage.EXITING), [events.EndProcess()]
         case Stage.FORMING, events.GroupFormed(formed):
             joined = replace(life, stage=Stage.TRAINING, in_group=True, reported=State.JOINED)
             return joined, [events.ReportState(State.JOINED, formed)] if formed else []
@@ -175,7 +183,7 @@ def _take_orders(life: Lifecycle, orders: Orders) -> Transition:
     old, new = life.newest, orders.membership
     if new.number < old.number or (new.number == old.number and new.members != old.members):
         return life, []
-    life = replace(life, orders=orders, hearing=life.hearing or orders.hearing)
+    life = replace(life, orders=orders, hearing=life.hearing or orders.hearing, keeper=orders.keeper or life.keeper)
     if life.departure == Departure.REQUESTED and life.worker in new.donor_ids:
         life = replace(life, departure=Departure.ARRANGED)
     return life, _aborts(life)

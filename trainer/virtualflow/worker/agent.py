@@ -1,6 +1,5 @@
-"""The worker's HTTP endpoint. It answers only requests that carry its job's token."""
+"""The worker's HTTP endpoint. Over TCP it takes mutual TLS, so it answers only those who hold its job's key."""
 
-import hmac
 import socket
 import socketserver
 import threading
@@ -11,6 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from pydantic import ValidationError
 
+from virtualflow_api import tls
 from virtualflow_api.messages import MAX_MESSAGE_BYTES, ORDERS_PATH, PROTOCOL, REPORT_PATH, Orders, Report
 
 MAX_CONNECTIONS = 64
@@ -31,8 +31,8 @@ class Agent(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, listen: str, port: int, token: str, backend: AgentBackend) -> None:
-        self.authorization = f"Bearer {token}".encode()
+    def __init__(self, listen: str, port: int, key: str, backend: AgentBackend) -> None:
+        self._tls = None if listen.startswith("/") else tls.server_context(key)
         self.backend = backend
         self._slots = threading.BoundedSemaphore(MAX_CONNECTIONS)
         address: Any
@@ -54,9 +54,13 @@ class Agent(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
-            super().finish_request(request, client_address)
+            request.settimeout(STRANGER_SECONDS)
+            if self._tls:
+                request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # TLS writes in several pieces.
+            with self._tls.wrap_socket(request, server_side=True) if self._tls else request as line:
+                super().finish_request(line, client_address)
         except OSError:
-            pass  # The caller hung up.
+            pass  # The caller hung up, or lacks the key.
         finally:
             self._slots.release()
 
@@ -64,8 +68,8 @@ class Agent(socketserver.ThreadingTCPServer):
 class _Handler(BaseHTTPRequestHandler):
     server: Agent
     protocol_version = "HTTP/1.1"
-    timeout = STRANGER_SECONDS
-    wbufsize = -1  # One write for each answer, or Nagle's algorithm delays its body.
+    timeout = IDLE_SECONDS
+    wbufsize = -1  # One write for each answer.
 
     def do_GET(self) -> None:
         if not self._admit(REPORT_PATH):
@@ -98,13 +102,9 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _admit(self, path: str) -> bool:
-        if not hmac.compare_digest(self.headers.get("Authorization", "").encode(), self.server.authorization):
-            self.send_error(HTTPStatus.UNAUTHORIZED)
-            return False
         if urlsplit(self.path).path != path:
             self.send_error(HTTPStatus.NOT_FOUND)
             return False
-        self.connection.settimeout(IDLE_SECONDS)
         return True
 
     def _answer(self, text: str) -> None:

@@ -16,7 +16,7 @@ import zmq
 
 from virtualflow import codec
 from virtualflow.codec import Tree
-from virtualflow.worker.sockets import Sockets
+from virtualflow.worker.sockets import BoardSockets
 from virtualflow_api.messages import Peer, Port
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class _Answer:
 
 
 class Board:
-    def __init__(self, sockets: Sockets, answer: Answerer, allocate: Allocator) -> None:
+    def __init__(self, sockets: BoardSockets, answer: Answerer, allocate: Allocator) -> None:
         self._allocate = allocate
         self._sockets = sockets
         self._answer = answer

@@ -7,10 +7,12 @@ from functools import partial
 from virtualflow import codec
 from virtualflow.checkpoint.archive import LARGE_BYTES
 from virtualflow.checkpoint.outages import may_pass
+from virtualflow.checkpoint.rewinding import note_dispute
 from virtualflow.checkpoint.store import Store, position_of
 from virtualflow.codec import Tree
 from virtualflow.protocol.journal import Archived, Journal
 from virtualflow.worker.clock import Clock
+from virtualflow.worker.job_output import JobOutput
 from virtualflow.worker.reporter import Reporter
 from virtualflow_api.audit import Rollback
 from virtualflow_api.messages import CHECKPOINT_FAILED
@@ -25,9 +27,7 @@ HUNG_FACTOR = 5
 class CheckpointWriter:
     """Writes one checkpoint at a time, and of those that wait only the newest. A failure costs a warning."""
 
-    def __init__(
-        self, store: Store, clock: Clock, reporter: Reporter, journal: Journal, upload_output: Callable[[], object]
-    ) -> None:
+    def __init__(self, store: Store, clock: Clock, reporter: Reporter, journal: Journal, output: JobOutput) -> None:
         self.failure = ""
         """Why the last write failed."""
         self.is_cut_off = False
@@ -38,7 +38,7 @@ class CheckpointWriter:
         self._store = store
         self._clock = clock
         self._reporter = reporter
-        self._upload_output = upload_output
+        self._output = output
         self._next: Callable[[], None] | None = None
         self._busy = False
         self._written: tuple[int, int, int] | None = None
@@ -61,8 +61,8 @@ class CheckpointWriter:
                     "is slow or hangs. Training goes on, and older checkpoints are kept.",
                 )
 
-    def submit(self, checkpoint: Tree) -> None:
-        self._start(partial(self._write, checkpoint))
+    def submit(self, checkpoint: Tree, confirms: bool = False) -> None:
+        self._start(partial(self._write, checkpoint | self._output.listed(), confirms))
 
     def retract(self, rollback: Rollback) -> None:
         """Removes the checkpoints that this makes void, after any that is being written."""
@@ -70,9 +70,11 @@ class CheckpointWriter:
         def discard() -> None:
             try:
                 self._store.discard([rollback])
+                note_dispute(self._store)
             except Exception as error:
                 log.warning(f"checkpoints that may hold wrong results are left for the next worker to remove: {error}")
 
+        self._output.stop()
         self._start(discard)
 
     def _start(self, work: Callable[[], None]) -> None:
@@ -89,10 +91,13 @@ class CheckpointWriter:
         self.flush()
         return self._written == position_of(checkpoint)
 
-    def ensure(self, checkpoint: Tree) -> bool:
-        """Writes a checkpoint, unless this writer has already written one of its position. False if it failed."""
+    def write_last(self, checkpoint: Tree) -> bool:
+        """Returns whether the checkpoint is stored and known to open. One that is there already is only read."""
         self.flush()
-        return self._written == position_of(checkpoint) or self.write_now(checkpoint)
+        self._written = None
+        self.submit(checkpoint, confirms=True)
+        self.flush()
+        return self._written is not None
 
     def _work(self) -> None:
         while True:
@@ -108,11 +113,13 @@ class CheckpointWriter:
                 self._usual_seconds = self._clock.now() - began
                 self._changed.notify_all()
 
-    def _write(self, checkpoint: Tree) -> None:
-        self._upload_output()
+    def _write(self, checkpoint: Tree, confirms: bool) -> None:
         try:
+            checkpoint |= self._output.store_for_checkpoint()
             self._archive(checkpoint)
             self._store.write(checkpoint)
+            if confirms:
+                self._store.confirm(checkpoint)
         except Exception as error:
             self.is_cut_off = may_pass(error)
             self.failure = f"A checkpoint could not be written to {self._store.folder.url}: {error}."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from virtualflow.protocol import events
+from virtualflow.protocol.board_messages import Section
 from virtualflow.protocol.events import WorkerEvent
 from virtualflow.protocol.journal import CallRecord, Journal
 from virtualflow.protocol.lifecycle import Stage
@@ -13,6 +14,7 @@ from virtualflow.task import Group, Interrupted, Training
 from virtualflow.worker.auditor import Disagreement
 from virtualflow.worker.call import Call
 from virtualflow.worker.checkpoint_writer import HUNG_SECONDS, CheckpointWriter
+from virtualflow.worker.chief_sections import ChiefSections
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.connected_group import ConnectedGroup
 from virtualflow.worker.formation import Formation, FormedGroup
@@ -49,6 +51,7 @@ class ElasticLoop:
     probe: Probe | None
     witness: Witness
     recorder: StepRecorder
+    sections: ChiefSections
 
     def __post_init__(self) -> None:
         self._runner = self.formation.framework.runner
@@ -85,6 +88,7 @@ class ElasticLoop:
         """Makes the `stopped` call a finished one."""
         assert self.stopped
         (call, record), self.stopped = self.stopped, None
+        self.sections.close(whole_call=True)
         self._keep(call, record)
         self.machine.handle(events.ErrorCaught())
 
@@ -92,6 +96,7 @@ class ElasticLoop:
         while work := self._work.get(self.machine.life.stage):
             if not self.machine.life.in_group:
                 self._group = None
+                self.sections.leave()
             try:
                 event = self._failing_with(work, call)
             except Disagreement as found:
@@ -104,6 +109,13 @@ class ElasticLoop:
     @property
     def is_chief(self) -> bool:
         return (group := self._group) is not None and group.rank == group.chief_rank
+
+    def acts_as_chief(self) -> bool:
+        """Answers the script within a call, which may take until the chief has run the same code."""
+        if self._group:
+            return self.sections.is_chief()
+        self.formation.follower.note_chief_code()
+        return False
 
     def pace(self) -> Pace | None:
         """May be called from any thread."""
@@ -142,6 +154,7 @@ class ElasticLoop:
     def _train(self, call: Call) -> WorkerEvent:
         group = self._group
         assert group
+        self.sections.enter(group)
         call.begin(group)
         try:
             return self._advance(call, group)
@@ -162,7 +175,10 @@ class ElasticLoop:
             self.formation.auditor.close(call, group)
         if not call.task.done:
             return events.Ticked(group.superseded)
-        self._keep(call, self._finish(call, group))
+        self.sections.open(Section(call.index, call.tick, 0))
+        record = self._finish(call, group)
+        self.sections.close(whole_call=True)
+        self._keep(call, record)
         return events.CallEnded()
 
     def _donate(self, call: Call) -> WorkerEvent:
@@ -196,7 +212,8 @@ class ElasticLoop:
 
         def advance(audited: Group) -> None:
             with feed.recording(call, audited, not self.formation.mixed) as recorded:
-                call.task.advance(recorded)
+                call.task.advance(self.sections.around(call.index, call.tick, recorded))
+            self.sections.close()
 
         self.formation.auditor.tick(call, group, advance)
         ticks = 1

@@ -68,6 +68,11 @@ class Follower:
         """Results that its last source had besides."""
         self._patience: float = PATIENCE_SECONDS
         self._began = math.inf
+        self.has_skipped_chief_code = False
+        """In the last tick that it ran, which the group's chief may not have lived to finish."""
+
+    def note_chief_code(self) -> None:
+        self.has_skipped_chief_code = True
 
     def catch_up(self, call: Call) -> None:
         """Returns when it is at most a tick behind the group, or has given up, or a pause would be as short."""
@@ -119,6 +124,7 @@ class Follower:
                 self._tick(call)
             if call.tick != tick:
                 raise Interrupted("the group has gone back")
+            self.has_skipped_chief_code = False
             log.info(f"caught up with the group at step {call.progress.step}, while it trained on")
             return True
         except Interrupted as cause:
@@ -166,6 +172,7 @@ class Follower:
             self._fetch()
         group = _Replay(self._results[0].size, call.tick, self._take, self.framework)
         call.begin(group)
+        self.has_skipped_chief_code = False
         try:
             call.task.advance(group)
         except Exception as error:

@@ -146,6 +146,10 @@ class Formation:
         self.resumption.refresh()
         if (saved := self.resumption.resume(call)) and saved.state.tick >= call.tick:
             self.resumption.load(call, saved)
+        elif call.tick and self.follower.has_skipped_chief_code:
+            log.info("leaving, so that a new worker runs the chief-only code that this one has passed")
+            self.machine.handle(events.StateUnusable())
+            self.machine.wait_until(lambda life: False)
         elif saved:  # As a standby or a follower.
             log.info(f"going on from this worker's own state at step {call.progress.step}, which is newer")
         if self.journal.has_finished(call.index):

@@ -1,11 +1,17 @@
 """The machine that a worker runs on: its clock, its process and its network."""
 
+import io
+from collections.abc import Mapping
+from pathlib import Path
+
+from virtualflow import keeper
+from virtualflow.checkpoint.output import private_output, unstored_output
 from virtualflow.protocol import fingerprint
 from virtualflow.worker.agent import Agent, AgentBackend
 from virtualflow.worker.board import Allocator, Answerer, Board
 from virtualflow.worker.clock import Clock
 from virtualflow.worker.process import Process
-from virtualflow.worker.sockets import Sockets
+from virtualflow.worker.sockets import BoardSockets, MeshSockets
 from virtualflow_api.messages import Port, WorkerConfig
 from virtualflow_api.open_files import raise_open_file_limit
 
@@ -13,16 +19,16 @@ from virtualflow_api.open_files import raise_open_file_limit
 class Host:
     """A simulation replaces this, and the file system behind the job's storage, and nothing else."""
 
-    def __init__(self, config: WorkerConfig, token: str, key: str) -> None:
+    def __init__(self, config: WorkerConfig, key: str) -> None:
         self.clock = Clock()
         self.process = Process(config.outcome_path)
         self.process.catch_exceptions()
         self.open_files = raise_open_file_limit()
         """How many files and sockets this process may have open."""
-        self.sockets = Sockets(config.listen, key)
+        self.sockets = BoardSockets(config.listen, key)
         self._script = fingerprint.of_script()
         self._listen = config.listen
-        self._token = token
+        self._key = key
 
     @property
     def script(self) -> dict[str, str]:
@@ -31,5 +37,15 @@ class Host:
     def open_board(self, answer: Answerer, allocate: Allocator) -> Board:
         return Board(self.sockets, answer, allocate)
 
+    def mesh_sockets(self) -> MeshSockets:
+        return MeshSockets(self._listen)
+
+    def make_output_folder(self, has_storage: bool) -> Path:
+        """For a worker whose `vf.output_dir()` is not on the job's volume."""
+        return private_output() if has_storage else unstored_output()
+
+    def send_to_keeper(self, address: str, folders: Mapping[str, Path], files: Mapping[str, io.BytesIO]) -> None:
+        keeper.send(address, self._key, folders, files)
+
     def open_agent(self, backend: AgentBackend) -> None:
-        Agent(self._listen, Port.AGENT, self._token, backend)
+        Agent(self._listen, Port.AGENT, self._key, backend)

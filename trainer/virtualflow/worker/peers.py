@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from virtualflow import codec
@@ -11,9 +12,12 @@ from virtualflow.errors import FatalError
 from virtualflow.protocol.board_messages import (
     POST_ANSWER,
     QUESTION,
+    AskFiles,
     AskJournal,
     AskOverview,
+    AskPiece,
     AskPost,
+    AskSection,
     CallIsFinished,
     CallOverview,
     GroupIsInterrupted,
@@ -30,6 +34,7 @@ from virtualflow.task import Interrupted
 from virtualflow.worker.call import Call
 from virtualflow.worker.feed import Feed
 from virtualflow.worker.host import Host
+from virtualflow.worker.output_sharing import OutputSharing
 from virtualflow.worker.reporter import Reporter
 from virtualflow.worker.sockets import files_needed
 from virtualflow.worker.state_machine import StateMachine
@@ -39,6 +44,7 @@ ASK_AGAIN_SECONDS = 10
 """A connection that breaks loses its messages. The operator notices that in a group, but not outside one."""
 WARN_AT_ATTEMPT = 2
 GIVE_UP_AT_ATTEMPT = 12
+OUTPUT = "output checksum"
 
 
 class Survey(NamedTuple):
@@ -55,11 +61,14 @@ class Peers:
         journal: Journal,
         reporter: Reporter,
         feed: Feed,
+        output: OutputSharing,
         pace: Callable[[], Pace | None],
         allocate: Callable[[int], memoryview],
     ) -> None:
         self.call: Call | None = None
         """The call that this worker is in, unless the job has finished it."""
+        self.answer_section: Callable[[AskSection], Message | None] = lambda question: None
+        self._output = output
         self._clock = host.clock
         self._process = host.process
         self._open_files = host.open_files
@@ -72,6 +81,10 @@ class Peers:
         self._board = host.open_board(self._answer, allocate)
         machine.listeners.append(self._board.refresh)
         feed.on_news = self._board.refresh
+
+    def refresh(self) -> None:
+        """Has the questions that wait looked at again."""
+        self._board.refresh()
 
     def post(self, key: PostKey, value: Tree) -> None:
         self._posts[key] = value
@@ -176,7 +189,20 @@ class Peers:
     def ask(
         self, peers: Sequence[Peer], question: Question, check: Callable[[], None], on_data: Callable[[], None]
     ) -> list[Tree]:
-        """Returns the peers' answers. All talk between workers passes here, so this is where a peer is refused."""
+        """Returns the peers' answers, once this worker has the output files that they had when they answered."""
+        answers = self._ask(peers, question, check, on_data)
+        for checksum, peer in {answer[OUTPUT]: peer for peer, answer in zip(peers, answers, strict=True)}.items():
+            if checksum and checksum != self._output.checksum():
+                self._output.fetch(partial(self._ask_one, peer, check, on_data))
+        return answers
+
+    def _ask_one(self, peer: Peer, check: Callable[[], None], on_data: Callable[[], None], question: Question) -> Tree:
+        return self._ask([peer], question, check, on_data)[0]
+
+    def _ask(
+        self, peers: Sequence[Peer], question: Question, check: Callable[[], None], on_data: Callable[[], None]
+    ) -> list[Tree]:
+        """All talk between workers passes here, so this is where a peer is refused."""
         # Out of files, ZeroMQ aborts the process, or keeps trying to connect and says nothing.
         if (needed := files_needed(len(peers))) > self._open_files:
             self._refuse(
@@ -214,9 +240,13 @@ class Peers:
                 answer = self._overview()
             case AskPost(key=key, has=has):
                 answer = self._look_up(key, has)
+            case AskSection() as section:
+                answer = self.answer_section(section)
+            case AskFiles() | AskPiece() as files:
+                return self._output.answer(files).to_wire()
             case question:
                 answer = self._feed.answer(question)
-        return answer and answer.to_wire()
+        return answer and answer.to_wire() | {OUTPUT: self._output.checksum()}
 
     def _overview(self) -> Overview:
         call, pace = self.call, self._pace()

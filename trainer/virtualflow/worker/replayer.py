@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, cast
 
-from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.output import fetch_missing
 from virtualflow.checkpoint.steps import Block, StepFiles, block_of, differ, other_data
 from virtualflow.checkpoint.store import Store, read_newest
@@ -40,7 +39,7 @@ TELL_SECONDS = 10
 
 
 class Replayer:
-    probe = None
+    probe = output = None
 
     def __init__(self, request: ReplayRequest) -> None:
         self.request = request
@@ -90,7 +89,7 @@ class Replayer:
 
     def open_output(self) -> Path:
         (path := self.request.scratch / "output").mkdir()
-        fetch_missing(self._store.folder / "output", Folder(str(path)))
+        fetch_missing(self._store.folder / "output", path)
         return path
 
     def run(self, task: Task) -> Tree:

@@ -1,6 +1,8 @@
 """What a worker tells the operator when it is polled."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from virtualflow.errors import printable
@@ -27,6 +29,16 @@ class Reporter:
     def start_timer(self, timer: Timer) -> None:
         """Restarts the count by which the operator tells a stuck worker or group. None stops it."""
         self._timer = (timer, self._clock.now())
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Surrounds a wait for a peer, after which the timer that was running starts again."""
+        before, _ = self._timer
+        self.start_timer("waiting_seconds")
+        try:
+            yield
+        finally:
+            self.start_timer(before)
 
     def restart_wait(self) -> None:
         if self._timer[0] == "waiting_seconds":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple, cast
 
+from virtualflow import codec
 from virtualflow.checkpoint.archive import Archive
 from virtualflow.checkpoint.folder import Folder
 from virtualflow.checkpoint.store import Store, checkpoint_names, read_newest
@@ -15,11 +16,14 @@ from virtualflow.protocol.fingerprint import STARTING_WEIGHTS, differences, star
 from virtualflow.protocol.journal import CallRecord, Journal, JournalPage
 from virtualflow.task import Training
 from virtualflow.worker.call import Call
+from virtualflow.worker.job_output import JobOutput
 from virtualflow.worker.patience import StoragePatience
 from virtualflow.worker.reporter import Reporter
 from virtualflow_api.messages import CHECKPOINT_MISMATCH
 
 log = logging.getLogger(__name__)
+
+DAMAGED = "CheckpointDamaged"
 
 
 class SavedCall(NamedTuple):
@@ -52,9 +56,11 @@ class Resumption:
         journal: Journal,
         reporter: Reporter,
         patiently: StoragePatience,
+        output: JobOutput | None = None,
         compares: bool = True,
     ) -> None:
         """Unless it `compares`, it takes every call for the one that the checkpoint has."""
+        self._output = output
         self._compares = compares
         self._patiently = patiently
         self._store = store
@@ -71,15 +77,18 @@ class Resumption:
 
     def refresh(self) -> None:
         """Reads the newest checkpoint, unless it has already. With none, proves that one can be written."""
-        if not self._store:
+        if not (self._store and self._output):
             return
+        self._output.rewind()
         self._store.discard(self._store.storage.rollbacks, spare_newest=True)
         if origin := self._store.origin():
             folder = origin / "checkpoints"
             void = self._store.is_void if origin.url == self._store.folder.url else None
             names = checkpoint_names(folder, void)
             if self._source != (source := (folder.url, names)):
-                self.take(read_newest(folder, partial(self._reporter.warn, "CheckpointDamaged"), is_void=void), origin)
+                checkpoint = read_newest(folder, partial(self._reporter.warn, DAMAGED), (), void, spares_frozen=True)
+                self._output.resume(checkpoint)
+                self.take(checkpoint, origin)
                 self._source = source
                 log.info(f"resuming from step {self._checkpoint['step']}, from a checkpoint in {folder.url}")
         if not self._tried and not (origin and origin.url == self._store.folder.url):
@@ -101,12 +110,13 @@ class Resumption:
         if call.index == checkpoint["call"]:
             if "parts" not in checkpoint:
                 return None
-            state = CallState.model_validate(checkpoint)
+            state = CallState(tick=checkpoint["tick"], parts=self._mended(checkpoint["parts"], call))
             if not self._compare(call, checkpoint["fingerprint"]):
                 return SavedCall(state, checkpoint["bookmark"])
             # A changed evaluation starts again, or its result would be a mixture of two.
             return None if call.subject is None else SavedCall(state, checkpoint["bookmark"], checkpoint["fingerprint"])
         record = self._records[call.index]
+        record = record.model_copy(update={"parts": self._mended(record.parts, call)})
         if self._compare(call, record.fingerprint):
             if self._has_no_training_after(call.index) and (record.parts or record.subject is None):
                 # The call is taken up or run again, so all that came after it is void.
@@ -163,6 +173,21 @@ class Resumption:
             if record.subject is not None:
                 (self._outdated.discard if record.has_parts else self._outdated.add)(record.subject)
         return self._value(record, "result")
+
+    def _mended(self, parts: Tree, call: Call) -> Tree:
+        """Takes frozen weights whose file is damaged from the script, which has usually made the same ones."""
+        if not (lacking := {name for name, array in codec.frozen_in(parts).items() if not array.fetch}):
+            return parts
+        assert self._origin
+        fact = f"{min(lacking)}.vfarray in {self._origin.url}/checkpoints/frozen is damaged"
+        if lacking - (own := call.frozen).keys():
+            raise FatalError(
+                f"{fact}, and the script does not make those weights. Restore the file, or move the checkpoints that "
+                "name it away.",
+                "CheckpointUnusable",
+            )
+        self._reporter.warn(DAMAGED, f"{fact}. The script has made the same weights, so the job goes on with those.")
+        return codec.filled_in(parts, own)
 
     def _value(self, record: CallRecord, field: str) -> Tree:
         if field not in record.archived:

@@ -1,15 +1,14 @@
-"""ZeroMQ sockets that only a job's own workers can use."""
+"""ZeroMQ sockets that only a job's own workers can use. A Unix socket is guarded by its folder's mode."""
 
 import hashlib
 import socket
+from collections.abc import Iterable
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils import z85
 
 from virtualflow_api.messages import MAX_VIRTUAL_NODES
-
-_USER = "worker"
 
 FILES_PER_PEER = 8
 """The board and the mesh each take three: a socket's own, its connection, and the peer's connection in return. The rest
@@ -25,62 +24,91 @@ def files_needed(peers: int) -> int:
     return OTHER_FILES + FILES_PER_PEER * peers
 
 
-class Sockets:
-    """Over TCP, both ends prove that they have the job's CURVE key. A Unix socket is guarded by its folder's mode."""
-
-    def __init__(self, listen: str, key: str, encrypted: bool = True) -> None:
-        """If not `encrypted`, a client shows a password instead, which anyone who can read the traffic learns."""
+class _Sockets:
+    def __init__(self, listen: str) -> None:
+        self.uses_tcp = not listen.startswith("/")
         self._listen = listen
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
-        self._secret = z85.encode(hashlib.sha256(key.encode()).digest())
-        self._public = zmq.curve_public(self._secret)
-        self._password = None if encrypted else hashlib.sha256(b"password" + self._secret).hexdigest()
-        self._key = key
-        if not listen.startswith("/"):
+        if self.uses_tcp:
             self._authenticator = ThreadAuthenticator(self._context)
             self._authenticator.start()
-            if self._password:
-                self._authenticator.configure_plain(passwords={_USER: self._password})
-            else:
-                self._authenticator.configure_curve_callback(credentials_provider=self)
 
-    def unencrypted(self, listen: str) -> "Sockets":
-        return Sockets(listen, self._key, encrypted=False)
+    def _bind(self, kind: int, port: int, security: dict[int, int | bytes]) -> zmq.Socket[bytes]:
+        server = self._open(kind, self._listen, security)
+        # All peers connect at the same moment. Those beyond the backlog, 100 by default, would have to try again later.
+        server.backlog = MAX_VIRTUAL_NODES
+        server.bind(_url(self._listen, port))
+        return server
+
+    def _open(self, kind: int, address: str, security: dict[int, int | bytes]) -> zmq.Socket[bytes]:
+        opened = self._context.socket(kind)
+        # No high-water mark: a send must never block or be dropped, and what is queued is not copied.
+        opened.linger, opened.sndhwm, opened.rcvhwm = 0, 0, 0
+        if self.uses_tcp:
+            opened.ipv6 = ":" in address or (address == "*" and socket.has_dualstack_ipv6())
+            for option, value in security.items():
+                opened.set(option, value)
+        return opened
+
+
+class BoardSockets(_Sockets):
+    """Over TCP they use CURVE, which encrypts, and by which both ends prove that they have the job's key."""
+
+    def __init__(self, listen: str, key: str) -> None:
+        super().__init__(listen)
+        secret = z85.encode(hashlib.sha256(key.encode()).digest())
+        self._public = zmq.curve_public(secret)
+        self._keys: dict[int, int | bytes] = {zmq.CURVE_SECRETKEY: secret, zmq.CURVE_PUBLICKEY: self._public}
+        if self.uses_tcp:
+            self._authenticator.configure_curve_callback(credentials_provider=self)
 
     def callback(self, domain: str, key: bytes) -> bool:
         """Asked by the authenticator whether to admit a client."""
         return key == self._public
 
     def bind(self, kind: int, port: int) -> zmq.Socket[bytes]:
-        server = self._open(kind, self._listen)
-        # All peers connect at the same moment. Those beyond the backlog, 100 by default, would have to try again later.
-        server.backlog = MAX_VIRTUAL_NODES
-        if not self._listen.startswith("/"):
-            server.set(zmq.PLAIN_SERVER if self._password else zmq.CURVE_SERVER, True)
-        server.bind(_url(self._listen, port))
-        return server
+        return self._bind(kind, port, self._keys | {zmq.CURVE_SERVER: True})
 
     def connect(self, kind: int, address: str, port: int, queued: int = 0) -> zmq.Socket[bytes]:
         """With `queued`, it stops reading when so many messages wait. The sender then keeps the rest."""
-        client = self._open(kind, address)
+        client = self._open(kind, address, self._keys | {zmq.CURVE_SERVERKEY: self._public})
         client.rcvhwm = queued
-        if self._password:
-            client.plain_username, client.plain_password = _USER.encode(), self._password.encode()
-        elif not address.startswith("/"):
-            client.curve_serverkey = self._public
         client.connect(_url(address, port))
         return client
 
-    def _open(self, kind: int, address: str) -> zmq.Socket[bytes]:
-        opened = self._context.socket(kind)
-        # No high-water mark: a send must never block or be dropped, and what is queued is not copied.
-        opened.linger, opened.sndhwm, opened.rcvhwm = 0, 0, 0
-        if not address.startswith("/"):
-            opened.ipv6 = ":" in address or (address == "*" and socket.has_dualstack_ipv6())
-            if not self._password:
-                opened.curve_secretkey, opened.curve_publickey = self._secret, self._public
-        return opened
+
+class MeshSockets(_Sockets):
+    """CURVE is too slow for gradients, so the mesh encrypts them itself.
+
+    Over TCP a connection is admitted by a ticket that works once, so that a stranger cannot even fill the inbox.
+    """
+
+    def __init__(self, listen: str) -> None:
+        super().__init__(listen)
+        self._tickets = _Tickets()
+        if self.uses_tcp:
+            self._authenticator.passwords["*"] = self._tickets
+
+    def admit(self, tickets: Iterable[str]) -> None:
+        """Takes these in place of all earlier tickets."""
+        self._tickets.clear()
+        self._tickets.update((ticket, ticket) for ticket in tickets)
+
+    def bind(self, port: int) -> zmq.Socket[bytes]:
+        return self._bind(zmq.PULL, port, {zmq.PLAIN_SERVER: True})
+
+    def connect(self, address: str, port: int, ticket: str) -> zmq.Socket[bytes]:
+        client = self._open(zmq.PUSH, address, dict.fromkeys((zmq.PLAIN_USERNAME, zmq.PLAIN_PASSWORD), ticket.encode()))
+        client.connect(_url(address, port))
+        return client
+
+
+class _Tickets(dict[str, str]):
+    """Passwords by user name, each of which the authenticator finds only once."""
+
+    def __getitem__(self, user: str) -> str:
+        return self.pop(user, "")
 
 
 def _url(address: str, port: int) -> str:

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from virtualflow.checkpoint.output_copy import OutputCopy
 from virtualflow.checkpoint.store import Store
 from virtualflow.codec import Tree
 from virtualflow.errors import FatalError, printable
@@ -19,6 +19,7 @@ from virtualflow.task import Task
 from virtualflow.worker.auditor import Auditor
 from virtualflow.worker.call import Call
 from virtualflow.worker.checkpoint_writer import CheckpointWriter
+from virtualflow.worker.chief_sections import ChiefSections
 from virtualflow.worker.elastic_loop import ElasticLoop
 from virtualflow.worker.feed import Feed
 from virtualflow.worker.follower import Follower
@@ -26,13 +27,15 @@ from virtualflow.worker.formation import Formation
 from virtualflow.worker.framework import Framework
 from virtualflow.worker.history import HistoryFile
 from virtualflow.worker.host import Host
-from virtualflow.worker.output_keeper import OutputKeeper
-from virtualflow.worker.patience import MAX_DELAY_SECONDS, OUTAGE_SECONDS, StoragePatience
+from virtualflow.worker.job_output import JobOutput
+from virtualflow.worker.last_writes import LastWrites
+from virtualflow.worker.output_sharing import OutputSharing
+from virtualflow.worker.patience import StoragePatience
 from virtualflow.worker.peers import Peers, Survey
 from virtualflow.worker.probe import Probe
 from virtualflow.worker.process import outcome_of
 from virtualflow.worker.reporter import Reporter
-from virtualflow.worker.resumption import Resumption, make_checkpoint
+from virtualflow.worker.resumption import Resumption
 from virtualflow.worker.standby import Standby
 from virtualflow.worker.state_machine import StateMachine
 from virtualflow.worker.step_recorder import StepRecorder
@@ -41,12 +44,10 @@ from virtualflow.worker.witness import Witness
 from virtualflow_api.bounds import MAX_NAME
 from virtualflow_api.messages import (
     CATCHING_UP,
-    CHECKPOINT_FAILED,
     CONFIG_VARIABLE,
     KEY_VARIABLE,
     MAX_TEXT,
-    OUTPUT_NOT_STORED,
-    TOKEN_VARIABLE,
+    PROTOCOL,
     Orders,
     Outcome,
     Progress,
@@ -62,7 +63,6 @@ HANDOVER_PATIENCE_SECONDS = 5
 FLUSH_SECONDS = 120
 LOOK_AHEAD_SECONDS = 2
 LONG_CHASE_SECONDS = 60
-LAST_WRITE_DELAYS = (0, 1, 2, 4, 8)
 _ACTIVITIES = {
     Stage.SCRIPT: "is running the script, outside a vf call",
     Stage.WAITING: "is waiting for a group",
@@ -99,11 +99,18 @@ class ElasticWorker:
     def from_environment(cls) -> "ElasticWorker | None":
         """None outside a job."""
         # Taken out of the environment, so that the script's own child processes do not pose as this worker.
-        text, token, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, TOKEN_VARIABLE, KEY_VARIABLE))
+        text, key = (os.environ.pop(name, "") for name in (CONFIG_VARIABLE, KEY_VARIABLE))
         if not text:
             return None
         config = WorkerConfig.model_validate_json(text)
-        return cls(config, Host(config, token, key), Probe.from_environment())
+        host = Host(config, key)
+        if config.protocol != PROTOCOL:
+            raise FatalError(
+                f"The worker speaks protocol {PROTOCOL}, and the operator {config.protocol}. "
+                "Upgrade the older of the two.",
+                "ProtocolMismatch",
+            )
+        return cls(config, host, Probe.from_environment())
 
     def start(self, framework: Framework) -> None:
         config, clock, machine, journal = self.config, self.host.clock, self.machine, self._journal
@@ -113,12 +120,19 @@ class ElasticWorker:
         auditor = Auditor(config, framework, journal, reporter)
         store = self._patiently(partial(Store, config.storage, config.id, auditor.pins)) if config.storage else None
         self._recorder = recorder = StepRecorder(config, store, framework.numerics, clock)
-        self._output = output = OutputKeeper(store, journal, reporter)
-        self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output.upload) if store else None
-        self._resumption = resumption = Resumption(store, journal, reporter, self._patiently)
+        copy = OutputCopy(
+            partial(self._make_output_folder, store),
+            lambda: machine.life.newest.number,
+            is_shared=bool(store and store.folder.local),
+        )
+        self.output = output = JobOutput(store, copy, journal, reporter, is_audited=bool(config.audit_steps))
+        sharing = OutputSharing(copy, may_be_shared=store is None)
+        self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output) if store else None
+        self._last_writes = LastWrites(self.host, machine, journal, reporter, output, writer)
+        self._resumption = resumption = Resumption(store, journal, reporter, self._patiently, output)
         self._feed = feed = Feed(config.id, framework, clock)
         self._peers = peers = Peers(
-            self.host, machine, journal, reporter, feed, lambda: self._loop.pace(), framework.allocate
+            self.host, machine, journal, reporter, feed, sharing, lambda: self._loop.pace(), framework.allocate
         )
         self._standby = standby = Standby(clock, machine, peers, journal)
         follower = Follower(framework, clock, machine, peers, reporter)
@@ -128,8 +142,21 @@ class ElasticWorker:
         )
         witness = Witness(nodes, framework.runner, auditor, clock, machine, peers, reporter, writer)
         history = HistoryFile(config.history, config.id)
+        sections = ChiefSections(clock, machine, peers, output, reporter)
         self._loop = ElasticLoop(
-            clock, machine, formation, standby, peers, journal, reporter, writer, history, self.probe, witness, recorder
+            clock,
+            machine,
+            formation,
+            standby,
+            peers,
+            journal,
+            reporter,
+            writer,
+            history,
+            self.probe,
+            witness,
+            recorder,
+            sections,
         )
         self.host.process.listen(lambda: machine.handle(events.Terminated()), self._on_script_end)
         self.host.open_agent(self)
@@ -148,7 +175,9 @@ class ElasticWorker:
             self._chase_group()
         survey = None if journal.has_finished(index) else self._catch_up()
         if self._chief.ends_as_chief(index, self.machine.life):
-            self._output.end_stretch(index)
+            self.output.end_stretch(index)
+        self.output.copy.set_author(False)
+        self.output.copy.touch()
         call = Call(index, task, self._subjects.of(task.subject, index), self.host.script, journal.progress)
         saved = None if survey or self.machine.life.holds_state else self._resumption.resume(call)
         bookmark, saved = saved and saved.bookmark, None
@@ -173,18 +202,17 @@ class ElasticWorker:
 
     def is_chief(self) -> bool:
         if self._peers.call:
-            return self._loop.is_chief
+            return self._loop.acts_as_chief()
         if self._loop.stopped:  # This may be a `finally` block, with the error on its way up.
             self._asked_while_stopped = True
             return self._loop.is_chief
         if not self._chief.has_decided(self._calls):
             self._catch_up()
-            if self._chief.is_chief(self._calls, self.machine.life):
-                self._patiently(self._output.download)  # What an earlier chief wrote.
+            self.output.copy.set_author(self._chief.is_chief(self._calls, self.machine.life))
         return self._chief.is_chief(self._calls, self.machine.life)
 
-    def open_output(self) -> Path | None:
-        return self._patiently(self._output.open)
+    def open_output(self) -> Path:
+        return self._patiently(self.output.open)
 
     # What the agent calls.
 
@@ -209,6 +237,12 @@ class ElasticWorker:
     @property
     def progress(self) -> Progress:
         return call.progress if (call := self._peers.call) else self._journal.progress
+
+    def _make_output_folder(self, store: Store | None) -> Path:
+        if not (store and store.folder.local):
+            return self.host.make_output_folder(has_storage=store is not None)
+        (path := store.folder.local / "output").mkdir(parents=True, exist_ok=True)
+        return path
 
     def _go_on(self) -> None:
         """The script makes a further call or ends, so it has caught the error with which a callback ended the last."""
@@ -319,33 +353,20 @@ class ElasticWorker:
             return
         if exit_code not in (None, 0):
             if self.is_chief():
-                self._output.upload()
+                self.output.upload()
             message = printable(f"The script ended with SystemExit({exit_code!r}).")[:MAX_TEXT]
             process.record(Outcome(verdict=Verdict.CRASHED, message=message))
             return
         self.machine.handle(events.ScriptEnded())
-        if self.is_chief() or self._output.is_behind:
-            self._insist(self._output.upload, OUTPUT_NOT_STORED, self._output)
-        if not self._chief.completes_job(self._calls, self.machine.life):
+        self.output.copy.touch()
+        self.is_chief()  # Decides that, which may bring the journal up to date.
+        completes = self._chief.completes_job(self._calls, self.machine.life)
+        if completes or self.is_chief() or self.output.is_behind:
+            self._last_writes.store_output()
+        if not (completes or self._chief.completes_job(self._calls, self.machine.life)):
             self._hold_final_state()
-        if (writer := self._writer) and journal.records:
-            self._insist(lambda: writer.ensure(make_checkpoint(journal)), CHECKPOINT_FAILED, writer)
+        self._last_writes.store_checkpoint()
         process.record(Outcome(verdict=Verdict.COMPLETED, progress=journal.progress, spikes=self._recorder.spikes))
-
-    def _insist(self, write: Callable[[], bool], reason: str, writer: CheckpointWriter | OutputKeeper) -> None:
-        """A job whose last files are not stored has not succeeded. As a crash, this leaves them to another worker."""
-        for delay in LAST_WRITE_DELAYS:
-            self.host.clock.sleep(delay)
-            if write():
-                return
-        deadline = self.host.clock.now() + OUTAGE_SECONDS
-        while writer.is_cut_off and self.host.clock.now() < deadline:
-            self.host.clock.sleep(MAX_DELAY_SECONDS)
-            if write():
-                return
-        message = printable(f"The script has ended, but its results are not stored. {writer.failure}")[:MAX_TEXT]
-        log.error(message)
-        self.host.process.exit(Outcome(verdict=Verdict.CRASHED, reason=reason, message=message))
 
     def _hold_final_state(self) -> NoReturn:
         """Should the chief die before its script ends, its stand-in gets the final state from here."""

@@ -1,0 +1,74 @@
+"""The pod that keeps the results of a job with no storage, until the job is deleted."""
+
+from datetime import UTC, datetime
+
+from virtualflow_api.job import Job
+from virtualflow_api.messages import KEEPER_FOLDER
+from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
+from virtualflow_operator.kube.ownership import JOB_UID_LABEL, unique_name
+from virtualflow_operator.kube.pod_status import read_worker
+from virtualflow_operator.kube.pods import key_variable
+from virtualflow_operator.kube.refusals import MAX_MESSAGE
+from virtualflow_operator.kube.resources import amounts
+from virtualflow_operator.kube.side_pods import build_side_pod, mount_empty_folder
+from virtualflow_operator.reconcile.view import Keeper, Obstacle
+
+REQUESTS = {"cpu": "100m", "memory": "128Mi"}
+"""Its limits stay a worker's, since an export loads TensorFlow in it."""
+
+
+def keeper_name(job: Job) -> str:
+    return f"{unique_name(job)}-results"
+
+
+async def start_keeper(client: Client, job: Job, secret: str) -> Keeper:
+    """No watch covers this pod, which is no worker. It is asked after only while a worker waits for it."""
+    namespace, name = job.metadata.namespace, keeper_name(job)
+    try:
+        pod = await client.find(PODS.path(namespace, name))
+        pod = pod or await client.request("POST", PODS.path(namespace), build_keeper(job, secret))
+    except Rejected as error:
+        return Keeper(obstacle=Obstacle("Refused", f"{str(error)[:MAX_MESSAGE]}."))
+    if pod.get("status", {}).get("phase") == "Failed":  # Its node has turned it away, so the next look makes another.
+        await client.request("DELETE", PODS.path(namespace, name))
+    seen = read_worker(0, pod, datetime.now(UTC))
+    if seen.exit:
+        return Keeper(obstacle=Obstacle("KeeperEnded", f"{name} has ended: {seen.exit.message[-MAX_MESSAGE:]}"))
+    return Keeper(seen.address, seen.obstacle)
+
+
+def build_keeper(job: Job, secret: str) -> Object:
+    pod = build_side_pod(job, ["python3", "-m", "virtualflow.keeper", KEEPER_FOLDER, "$(VIRTUALFLOW_ADDRESS)"])
+    metadata, spec = pod["metadata"], pod["spec"]
+    [container] = spec["containers"]
+    metadata["name"] = keeper_name(job)
+    # By this label the job's NetworkPolicy admits its workers, but it would not know those on their node's network.
+    if not job.spec.template["spec"].get("hostNetwork"):
+        metadata["labels"][JOB_UID_LABEL] = job.metadata.uid
+    metadata["annotations"] |= {
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        "karpenter.sh/do-not-disrupt": "true",
+    }
+    spec["restartPolicy"] = "Always"  # Its folder then outlasts a crash, and a reboot of its node.
+    address = {"name": "VIRTUALFLOW_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    container["env"] += [key_variable(secret), address]
+    container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    resources = container["resources"]
+    for name, small in REQUESTS.items():
+        if amounts(resources["limits"] | resources["requests"]).get(name, 0) > amounts(REQUESTS)[name]:
+            resources["requests"][name] = small
+    _drop_claims(spec, container)
+    mount_empty_folder(spec, KEEPER_FOLDER)
+    # On a node with GPUs it would keep an autoscaler from giving that node back.
+    plain = {"matchExpressions": [{"key": "nvidia.com/gpu.present", "operator": "DoesNotExist"}]}
+    nodes = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": plain}]}
+    spec["affinity"] = {"nodeAffinity": nodes | preferred}
+    return pod
+
+
+def _drop_claims(spec: Object, container: Object) -> None:
+    """A later job may need a claim that only one node can have."""
+    claims = {volume["name"] for volume in spec["volumes"] if volume.keys() & {"persistentVolumeClaim", "ephemeral"}}
+    spec["volumes"] = [volume for volume in spec["volumes"] if volume["name"] not in claims]
+    container["volumeMounts"] = [mount for mount in container["volumeMounts"] if mount["name"] not in claims]

@@ -1,0 +1,57 @@
+"""Pods from a job's template that do not train: its keeper, and the one in which the command exports."""
+
+from virtualflow_api.job import Job, trainer_container
+from virtualflow_operator.kube.client import Object
+from virtualflow_operator.kube.ownership import TRAINER_ANNOTATION, owner_of
+from virtualflow_operator.kube.pods import outside_service_meshes
+from virtualflow_operator.kube.resources import amounts
+
+SCRATCH = "/virtualflow-export"
+_FOR_TRAINING = (
+    "initContainers",
+    "resourceClaims",
+    "resources",
+    "hostNetwork",
+    "readinessGates",
+    "schedulingGates",
+    "topologySpreadConstraints",
+    "activeDeadlineSeconds",
+)
+_KEPT = ("name", "image", "imagePullPolicy", "env", "envFrom", "securityContext", "volumeMounts", "workingDir")
+
+
+def build_side_pod(job: Job, command: list[str]) -> Object:
+    """The trainer's container alone, with no GPU, in nobody's queue, and with a folder at `SCRATCH`. It has no name."""
+    template = job.spec.template_for(None)
+    spec = {name: value for name, value in template["spec"].items() if name not in _FOR_TRAINING}
+    container = {name: value for name, value in trainer_container(template).items() if name in _KEPT}
+    container |= {"command": command, "resources": _resources(job)}
+    ours = {"TF_CPP_MIN_LOG_LEVEL": "3", "NVIDIA_VISIBLE_DEVICES": "void"}
+    given = [variable for variable in container.get("env") or [] if variable.get("name") not in ours]
+    container["env"] = given + [{"name": name, "value": value} for name, value in ours.items()]
+    spec |= {"containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1}
+    spec.setdefault("automountServiceAccountToken", False)
+    mount_empty_folder(spec, SCRATCH)
+    labels, annotations = outside_service_meshes(template.get("metadata") or {})
+    metadata = {
+        "labels": {key: value for key, value in labels.items() if not key.startswith("kueue.")},
+        "annotations": annotations | {TRAINER_ANNOTATION: container["name"]},
+        "ownerReferences": [owner_of(job.metadata.name, job.metadata.uid)],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def mount_empty_folder(spec: Object, path: str) -> None:
+    [container], name = spec["containers"], path.lstrip("/")
+    container["volumeMounts"] = [*(container.get("volumeMounts") or []), {"name": name, "mountPath": path}]
+    spec["volumes"] = [*(spec.get("volumes") or []), {"name": name, "emptyDir": {}}]
+
+
+def _resources(job: Job) -> Object:
+    """A worker's memory and disk, and at most one core. What a worker names, a quota may demand of every pod."""
+    given = trainer_container(job.spec.template_for(job.spec.kinds_of_worker[0].name)).get("resources") or {}
+    resources = {}
+    for kind in ("requests", "limits"):
+        kept = {n: value for n, value in (given.get(kind) or {}).items() if n in ("cpu", "memory", "ephemeral-storage")}
+        resources[kind] = kept | {"cpu": "1"} if amounts(kept).get("cpu", 0) > 1 else kept
+    return resources

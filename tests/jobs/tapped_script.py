@@ -1,0 +1,39 @@
+"""The NumPy script as a worker on TCP. It notes its gradients and its orders, and waits at step 5 while told to."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from testbed.numpy_training import framework, script
+from virtualflow.worker.encryption import TAG_BYTES, Cipher
+from virtualflow.worker.worker import ElasticWorker
+
+CONTROL = Path(os.environ["CONTROL"])
+if os.environ["IN_THE_CLEAR"]:
+    Cipher.encrypt = lambda self, nonce, header, data: bytes(data) + bytes(TAG_BYTES)
+    Cipher.decrypt = lambda self, nonce, header, data, target: np.copyto(np.asarray(target), data[:-TAG_BYTES])
+
+worker = ElasticWorker.from_environment()
+accept = worker.accept
+
+
+def note(kind, text):
+    with (CONTROL / kind).open("a") as file:
+        print(text, file=file)
+
+
+def work():
+    while worker.progress.step == 5 and (CONTROL / "wait").exists():
+        time.sleep(0.02)
+
+
+def device(gradient):
+    note("gradients", gradient.tobytes().hex())
+    return gradient
+
+
+worker.accept = lambda orders: (note("orders", orders.membership.number), accept(orders))
+framework.start(worker)
+script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: None, device)
