@@ -5,7 +5,7 @@ REQUIREMENTS := pyproject.toml $(wildcard requirements/*.txt)
 # Most tests keep a core or two busy, and more at once would only time each other out.
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 # Each assumption about TensorFlow and Keras, and a sample of what rests on them. For all: make test-versions VERSION_TESTS=tests/trainer
-VERSION_TESTS := $(addprefix tests/trainer/,compat \
+VERSION_TESTS := $(addprefix tests/trainer/tensorflow/,internals \
 	$(addprefix step/test_update.py::test_,compiled_updates_match_keras[AdamW] a_snapshot_keeps_its_values_while_training_goes_on) \
 	$(addprefix keras/test_,callbacks.py losses_match_keras.py inference.py) \
 	keras/test_stages.py::test_each_stage_computes_its_own_gradients_and_update \
@@ -32,7 +32,7 @@ TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/de
 .venv-%/.installed: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $(TEST_TOOLS)
-	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow.public, pytest'  # Compiles what is used.
+	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow.backends.tensorflow.public, pytest'  # Compiles what is used.
 	touch $@
 
 demo: $(INSTALLED)
@@ -71,4 +71,4 @@ crds: $(INSTALLED)
 	$(BIN)/python -m virtualflow_operator.kube.crd crds charts/virtualflow/crds
 
 reference: $(INSTALLED)
-	$(BIN)/python docs/reference.py > docs/reference.md
+	$(BIN)/python docs/reference/api.py > docs/reference/api.md

@@ -43,9 +43,9 @@ def parse() -> argparse.Namespace:
 
 def note_copies(path: Path) -> None:
     """Writes there how many bytes of state this worker was last sent."""
-    from virtualflow import codec
-    from virtualflow.protocol.board_messages import CallState
-    from virtualflow.worker.call import Call
+    from virtualflow.core import codec
+    from virtualflow.core.host.call import Call
+    from virtualflow.core.protocol.peer_messages import CallState
 
     def load(call: Call, state: CallState, load: Callable[..., CallState] = Call.load) -> CallState:
         path.write_text(str(sum(map(len, codec.to_frames(state.to_tree())))))
@@ -60,7 +60,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
 
     import virtualflow as vf  # Also for stock Keras, which would not find a GPU with TensorFlow 2.21.0.
     from benchmarks import mirrored, workloads
-    from virtualflow import runtime
+    from virtualflow.backends.tensorflow import runtime
 
     if options.ports:
         cluster = {"worker": [f"127.0.0.1:{port}" for port in options.ports]}
@@ -72,10 +72,10 @@ def train(options: argparse.Namespace, slot: int) -> None:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)
     if options.virtual_nodes:
-        from virtualflow.keras import fit_task
-        from virtualflow.keras.fit_task import FitTask
-        from virtualflow.plan.balancer import Balancer
-        from virtualflow.step.lanes import Lanes
+        from virtualflow.backends.tensorflow.keras import fit_task
+        from virtualflow.backends.tensorflow.keras.fit_task import FitTask
+        from virtualflow.backends.tensorflow.step.executor import Executor
+        from virtualflow.core.mapping.balancer import Balancer
 
         note_copies(options.folder / "copied")
         if options.no_record:
@@ -83,7 +83,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
         if options.even:
             Balancer.review = lambda self: False
         if options.one_in_flight:
-            Lanes._side_by_side = lambda self, compute, nodes: map(compute, nodes)
+            Executor._side_by_side = lambda self, compute, nodes: map(compute, nodes)
         FitTask.prepare = with_the_others(FitTask.prepare, options.folder, slot)
         vf.init(exact=not options.inexact, xla=options.compiled or None)
     work = workloads.load(options.workload, jit_compile=options.xla, steps_per_execution=options.steps_per_execution)

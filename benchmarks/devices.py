@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from benchmarks.race import Contender, race, ratios, spread
 from benchmarks.shapes import SHAPES
-from virtualflow.gpu import usability
+from virtualflow.backends.tensorflow import gpu_usability
 
 VIRTUAL_NODES = 8
 
@@ -29,7 +29,7 @@ def main() -> int:
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # The contenders share the GPUs' memory.
     gpus = len(tf.config.list_physical_devices("GPU"))
     if not gpus and not options.cpu:
-        print(f"There is no GPU to use. {usability.obstacle()} Pass --cpu to run on the CPU.", file=sys.stderr)
+        print(f"There is no GPU to use. {gpu_usability.obstacle()} Pass --cpu to run on the CPU.", file=sys.stderr)
         return 2
     count = min(gpus or 2, VIRTUAL_NODES)
     one, every = (["--one-gpu"], []) if gpus else (["--cores", 1], ["--cpu-devices", count])

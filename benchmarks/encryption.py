@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.race import spread
 from testbed.ports import free_port
-from virtualflow.engines.heap import keep_freed_buffers
-from virtualflow.worker.mesh import Endpoint, Mesh
-from virtualflow.worker.sockets import MeshSockets
+from virtualflow.core.comm.heap import keep_freed_buffers
+from virtualflow.core.comm.mesh import Endpoint, Mesh
+from virtualflow.core.comm.sockets import MeshSockets
 
 HOST = "127.0.0.1"
 STEP_BYTES = 16 << 20

@@ -113,7 +113,7 @@ def train(folder: Path, workload: str, setup: Setup) -> None:
 
     import virtualflow as vf  # Also for stock Keras, which would not find the GPU with TensorFlow 2.21.0.
     from benchmarks import workloads
-    from virtualflow.keras.fit_task import FitTask
+    from virtualflow.backends.tensorflow.keras.fit_task import FitTask
 
     if setup.virtual_nodes:
         FitTask.prepare = with_the_others(FitTask.prepare, folder, take_slot(folder, 0))

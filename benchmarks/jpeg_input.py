@@ -49,7 +49,7 @@ def contend(options: argparse.Namespace) -> None:
     import tensorflow as tf
 
     import virtualflow as vf
-    from virtualflow.keras.fit_task import FitTask
+    from virtualflow.backends.tensorflow.keras.fit_task import FitTask
 
     if options.virtual_nodes:
         FitTask.prepare = with_the_others(FitTask.prepare, options.folder, slot)
@@ -76,9 +76,9 @@ def contend(options: argparse.Namespace) -> None:
 def seconds_to_go_on(name: str, images: Path, epochs: list[int]) -> list[float]:
     """From loading the position in the middle of each of these epochs to having the batch there."""
     import virtualflow as vf
-    from virtualflow.data.cursor import DataCursor
-    from virtualflow.data.sources import Data
-    from virtualflow.step.streams import Stream
+    from virtualflow.backends.tensorflow.data.cursor import DataCursor
+    from virtualflow.backends.tensorflow.data.sources import Data
+    from virtualflow.backends.tensorflow.step.streams import Stream
 
     def opened() -> DataCursor:
         vf.init()

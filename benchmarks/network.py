@@ -15,7 +15,7 @@ from benchmarks.race import Contender, best_of_each_kind, ratios, spread, starte
 from benchmarks.scaling import Traffic, step_seconds
 from benchmarks.shapes import SHAPES
 from benchmarks.speed import add_peer_options, two_worker_peers
-from virtualflow.plan.mapping import Mapping
+from virtualflow.core.mapping.mapping import Mapping
 
 LINKS = {
     "loopback": (0, 0),

@@ -8,11 +8,11 @@
 import argparse
 from dataclasses import dataclass
 
-from virtualflow.plan.best_mapping import Speed, best_mapping
-from virtualflow.plan.mapping import Mapping
-from virtualflow.plan.routes import Routes
+from virtualflow.core.mapping.best_mapping import Speed, best_mapping
+from virtualflow.core.mapping.mapping import Mapping
+from virtualflow.core.mapping.routes import Routes
 
-WAVES = 8
+BUCKETS = 8
 BACKWARD_SHARE = 2 / 3
 SIZES = [(256, workers) for workers in (8, 12, 24, 48, 64, 100, 192, 256)] + [(384, 24), (768, 192), (3000, 256)]
 
@@ -39,8 +39,8 @@ class Traffic:
 
 def step_seconds(work: float, nodes: int, wire: float, delay: float) -> float:
     """`work` is a step with no wire. Sending starts with the last node's first wave. Its last is never hidden."""
-    hidden = work / nodes * BACKWARD_SHARE * (1 - 1 / WAVES)
-    return work + max(wire - hidden, wire / WAVES) + delay
+    hidden = work / nodes * BACKWARD_SHARE * (1 - 1 / BUCKETS)
+    return work + max(wire - hidden, wire / BUCKETS) + delay
 
 
 def main() -> None:

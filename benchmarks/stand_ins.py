@@ -11,7 +11,7 @@ from aiohttp import web
 from benchmarks.events import events
 from virtualflow_api import tls
 from virtualflow_api.job import JOB_LABEL, TRAINER
-from virtualflow_api.messages import Formed, Orders, Outcome, Pace, Port, Progress, Report, State, Verdict
+from virtualflow_api.messages import DesiredState, Formed, Outcome, Pace, Port, Progress, Report, State, Verdict
 from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, WORKER_LABEL
@@ -107,14 +107,14 @@ class Worker:
                     await self._changed.wait()
         report, step = self._report, self._world.step
         if (formed := report.formed) and step > report.progress.step:
-            report.ticks = step - formed.step
+            report.iterations = step - formed.step
             report.progress = Progress(step=step, total_steps=10**6, metrics={"loss": 1 / step}, examples_per_second=9)
             seconds = {"compute_seconds": 0.8 * STEP_SECONDS, "exchange_seconds": 0.01, "step_seconds": STEP_SECONDS}
             report.pace = Pace(number=formed.number, virtual_nodes=formed.virtual_nodes, **seconds)
         return web.Response(text=report.to_json())
 
-    def _obey(self, orders: Orders, members: set[int]) -> None:
-        report, membership = self._report, orders.membership
+    def _obey(self, desired: DesiredState, members: set[int]) -> None:
+        report, membership = self._report, desired.membership
         if membership.number > report.seen:
             self._world.notice(self.job, len(membership.members))
             report.seen = membership.number
@@ -123,12 +123,12 @@ class Worker:
                 report.formed = Formed(number=report.seen, step=self._world.step, virtual_nodes=2, pause_seconds=pause)
                 report.state, report.revision = State.JOINED, report.revision + 1
                 self._changed.set()
-        if report.id in orders.dismissed:
+        if report.id in desired.dismissed:
             self._dismissed.set()
 
 
 @lru_cache(maxsize=8)
-def _parse(text: bytes) -> tuple[Orders, set[int]]:
+def _parse(text: bytes) -> tuple[DesiredState, set[int]]:
     """Once for all workers, which in a real job each have a processor for it."""
-    orders = Orders.model_validate_json(text)
-    return orders, set(orders.membership.member_ids)
+    desired = DesiredState.model_validate_json(text)
+    return desired, set(desired.membership.member_ids)

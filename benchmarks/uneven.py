@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks.race import Contender, race, ratios, spread
 from benchmarks.shapes import SHAPES
 from testbed.local_job import wait_for
-from virtualflow.plan.best_mapping import Speed, best_mapping
+from virtualflow.core.mapping.best_mapping import Speed, best_mapping
 
 VIRTUAL_NODES = 32
 SETTLING_STEPS = 30

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from virtualflow import codec, numerics, runtime
-from virtualflow.checkpoint import format
-from virtualflow.engines.flow import Flow
-from virtualflow.engines.zeromq import ZeroMQEngine
-from virtualflow.task import Interrupted
-from virtualflow.worker.call import Call
-from virtualflow.worker.connected_group import ConnectedGroup
+from virtualflow.backends.tensorflow import numerics, runtime
+from virtualflow.core import codec
+from virtualflow.core.checkpoint import format
+from virtualflow.core.comm.flow import Flow
+from virtualflow.core.comm.zeromq import ZeroMQEngine
+from virtualflow.core.group.connected_group import ConnectedGroup
+from virtualflow.core.host.call import Call
+from virtualflow.core.task import Interrupted
 
 CONTROL = Path(os.environ.get("CONTROL", "."))
 

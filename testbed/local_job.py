@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from virtualflow_operator.local.folder import JobFolder, LocalError
-from virtualflow_operator.local.processes import WorkerProcess
+from virtualflow_cli.local.folder import JobFolder, LocalError
+from virtualflow_cli.local.processes import WorkerProcess
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
 CLI = [sys.executable, "-m", "virtualflow_cli"]

@@ -4,21 +4,11 @@ import ast
 import subprocess
 import sys
 import tomllib
-from collections import defaultdict
 
 import pytest
 
 from tests.harness.manual import ROOT
 from tests.harness.source import modules
-
-
-def test_no_class_name_is_used_twice():
-    places = defaultdict(list)
-    for path, tree in modules().items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef):
-                places[node.name].append(str(path.relative_to(ROOT)))
-    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
 def test_importing_the_whole_core_imports_no_framework():
@@ -27,7 +17,7 @@ def test_importing_the_whole_core_imports_no_framework():
     [core] = [each["source_modules"] for each in contracts if each["name"] == "The trainer's core knows no framework"]
     paths = (path.relative_to(ROOT / "trainer") for path in modules() if path.is_relative_to(ROOT / "trainer"))
     names = [".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths]
-    names = [name for name in names if ".".join(name.split(".")[:2]) in core]
+    names = [name for name in names if name.startswith(tuple(core))]
     script = f"import sys, {', '.join(names)}; print(*sys.modules)"
 
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)

@@ -52,7 +52,7 @@ class Dispute(Model):
     """Where all of them last passed an audit."""
 
 
-class Hearing(Model):
+class TieBreak(Model):
     """Ends all training. These members, and any worker outside the group, compute the same things from one state."""
 
     source: Count
@@ -65,7 +65,7 @@ class DeviceSamples(Model):
     checksums: Annotated[list[Name], Field(min_length=1, max_length=SAMPLES)]
 
 
-class Testimony(Model):
+class Recomputation(Model):
     """What a worker computed in a hearing, as checksums."""
 
     kind: Name

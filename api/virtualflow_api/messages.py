@@ -13,7 +13,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from virtualflow_api.audit import Dispute, Hearing, Position, Rollback, Testimony
+from virtualflow_api.audit import Dispute, Position, Recomputation, Rollback, TieBreak
 from virtualflow_api.bounds import Count, Name, Seconds
 from virtualflow_api.history import Spike
 from virtualflow_api.model import Model
@@ -24,7 +24,7 @@ CONFIG_VARIABLE = "VIRTUALFLOW_WORKER"
 KEY_VARIABLE = "VIRTUALFLOW_KEY"
 LOG_FORMAT_VARIABLE = "VIRTUALFLOW_LOG_FORMAT"
 
-ORDERS_PATH = "/v1/orders"
+DESIRED_STATE_PATH = "/v1/desired-state"
 REPORT_PATH = "/v1/report"
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_OUTCOME_BYTES = 4096  # The kubelet reads no more of a termination message.
@@ -61,7 +61,7 @@ class Port:
     """A worker's ports. Where its address is a folder, they are the names of Unix sockets in it."""
 
     AGENT = 7470
-    BOARD = 7471
+    PEER_RPC = 7471
     ENGINE = 7472
 
 
@@ -115,7 +115,7 @@ class Membership(Model):
     """The workers that train, in the order in which they hold virtual nodes."""
     chief: int | None = None
     """The member that writes checkpoints and files."""
-    donors: list[Peer] = Field(default_factory=list)
+    leavers: list[Peer] = Field(default_factory=list, alias="donors")
     """Workers that are leaving but still hold the training state."""
     standbys: list[Peer] = Field(default_factory=list)
     """Workers that would only slow the group, and wait outside it."""
@@ -129,8 +129,8 @@ class Membership(Model):
         return [peer.id for peer in self.members]
 
     @property
-    def donor_ids(self) -> list[int]:
-        return [peer.id for peer in self.donors]
+    def leaver_ids(self) -> list[int]:
+        return [peer.id for peer in self.leavers]
 
     @property
     def standby_ids(self) -> list[int]:
@@ -139,17 +139,17 @@ class Membership(Model):
     @property
     def peers(self) -> list[Peer]:
         """Everyone who may hold the training state."""
-        return self.members + self.donors
+        return self.members + self.leavers
 
 
-class Orders(Model):
+class DesiredState(Model):
     protocol: int = PROTOCOL
     membership: Membership
     stand_in: int | None = None
     """The newcomer that runs whatever chief-only code a lost chief left undone."""
     dismissed: list[int] = Field(default_factory=list)
     """Workers that are no longer needed, even as donors, and should exit."""
-    hearing: Hearing | None = None
+    tie_break: TieBreak | None = None
     vanished: list[int] = Field(default_factory=list)
     """Workers whose process is gone, and whose exit code has yet to say whether they completed the job."""
     keeps_results: bool = False
@@ -222,13 +222,13 @@ class Pace(Model):
     """Exchanging sums, which includes waiting for slower members. So the least among the members is the true cost."""
     step_seconds: Seconds
     """All of the step, with the update and callbacks."""
-    lanes: Annotated[int, Field(ge=1, le=2**31)] = 1
+    threads: Annotated[int, Field(ge=1, le=2**31)] = 1
     """How many virtual nodes it runs side by side."""
 
     @property
     def node_seconds(self) -> float:
         """What a virtual node costs it, when all its lanes are busy."""
-        return max(1e-6, self.compute_seconds / (max(1, -(-self.virtual_nodes // self.lanes)) * self.lanes))
+        return max(1e-6, self.compute_seconds / (max(1, -(-self.virtual_nodes // self.threads)) * self.threads))
 
 
 class ReportHeader(Model):
@@ -249,7 +249,7 @@ class Report(ReportHeader):
     remap: Remap | None = None
     too_slow: Count = 0
     """The number of a membership whose group would be faster without this worker."""
-    ticks: Count = 0
+    iterations: Count = 0
     """Steps of any kind taken in the group that it formed last."""
     broken: Count = 0
     """The number of the last membership in which an exchange failed."""
@@ -274,7 +274,7 @@ class Report(ReportHeader):
     since: Position | None = None
     """Where it first joined an audited job."""
     dispute: Dispute | None = None
-    testimony: Testimony | None = None
+    recomputation: Recomputation | None = None
     has_results: bool = False
     """It completes the job as soon as a keeper has taken them."""
 

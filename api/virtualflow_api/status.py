@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from virtualflow_api.audit import Dispute, Hearing, Position, Rollback
+from virtualflow_api.audit import Dispute, Position, Rollback, TieBreak
 from virtualflow_api.history import History
 from virtualflow_api.messages import Membership
 from virtualflow_api.model import Model
@@ -153,7 +153,7 @@ class WrongWorker(Model):
 
 class OpenDispute(Model):
     dispute: Dispute
-    hearing: Hearing
+    tie_break: TieBreak = Field(alias="hearing")
     since: datetime
     nodes: dict[int, str] = Field(default_factory=dict)
     """Of the suspects."""

@@ -3,12 +3,12 @@
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 
-from virtualflow.checkpoint.steps import Block, StepNote, differ, other_data, other_variables
-from virtualflow.errors import FatalError
-from virtualflow.protocol.fingerprint import differences
+from virtualflow.core.checkpoint.steps import Block, StepNote, differ, other_data, other_variables
+from virtualflow.core.errors import FatalError
+from virtualflow.core.protocol.fingerprint import differences
 from virtualflow_cli.formatting import printable
+from virtualflow_cli.local.folder import LocalError
 from virtualflow_cli.stored_run import StoredRun, find_run
-from virtualflow_operator.local.folder import LocalError
 
 MAX_NAMED = 6
 SIDES = "in A", "in B"

@@ -3,15 +3,15 @@
 import logging
 from argparse import Namespace
 
-import virtualflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
-from virtualflow.checkpoint import format
-from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
-from virtualflow.checkpoint.store import AFTER_NAN, SUFFIX, VOID, checkpoint_names, newest_jobs_first, read_newest
-from virtualflow.checkpoint.weights import are_finite, last_trained
-from virtualflow.codec import Tree
-from virtualflow.keras.export import export_weights
-from virtualflow_operator.local.folder import LocalError
+import virtualflow.backends.tensorflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
+from virtualflow.backends.tensorflow.keras.export import export_weights
+from virtualflow.core.checkpoint import format
+from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
+from virtualflow.core.checkpoint.store import AFTER_NAN, SUFFIX, VOID, checkpoint_names, newest_jobs_first, read_newest
+from virtualflow.core.checkpoint.weights import are_finite, last_trained
+from virtualflow.core.codec import Tree
+from virtualflow_cli.local.folder import LocalError
 
 log = logging.getLogger("virtualflow.export")  # Under the trainer's logger, whose handler writes to standard error.
 

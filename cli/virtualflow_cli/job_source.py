@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from virtualflow_api.job import KIND, Job
 from virtualflow_api.status import Phase
-from virtualflow_operator.local.folder import JobFolder, LocalError, explain
-from virtualflow_operator.local.unattended import read_as_it_is, state_of
+from virtualflow_cli.local.folder import JobFolder, LocalError, explain
+from virtualflow_cli.local.unattended import read_as_it_is, state_of
 
 if TYPE_CHECKING:
     from virtualflow_cli.remote.job_reader import JobReader

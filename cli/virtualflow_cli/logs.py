@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from virtualflow_api.job import Job
 from virtualflow_cli.job_source import find_on_cluster, follow_folder, open_folder
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.output_lines import Line, print_lines
-from virtualflow_operator.local.folder import JobFolder
 
 
 def main(arguments: Namespace) -> int:

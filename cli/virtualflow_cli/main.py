@@ -156,7 +156,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if words is None else words))
-    from virtualflow_operator.local.folder import LocalError
+    from virtualflow_cli.local.folder import LocalError
 
     try:
         return int(importlib.import_module(f"virtualflow_cli.{arguments.name}").main(arguments))

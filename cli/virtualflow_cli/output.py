@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from virtualflow_cli.formatting import printable
 from virtualflow_cli.job_source import find_on_cluster
+from virtualflow_cli.local.folder import LocalError
 from virtualflow_cli.output_lines import Line, print_lines
-from virtualflow_operator.local.folder import LocalError
 
 
 def main(arguments: Namespace) -> int:
@@ -30,7 +30,7 @@ def _copy(arguments: Namespace) -> int:
 
 
 def _copy_here(arguments: Namespace) -> int:
-    from virtualflow.checkpoint.folder import Folder, copy_file
+    from virtualflow.core.checkpoint.folder import Folder, copy_file
     from virtualflow_cli.stored_run import find_run
 
     source, target = find_run(arguments.source).folder / "output", Folder(str(arguments.output.absolute()))

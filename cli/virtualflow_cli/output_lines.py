@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from virtualflow_operator.local.echo import ESCAPE_SEQUENCE
-from virtualflow_operator.local.plain_text import one_line, with_margin
+from virtualflow_cli.local.echo import ESCAPE_SEQUENCE
+from virtualflow_cli.local.plain_text import one_line, with_margin
 
 
 class Line(NamedTuple):

@@ -11,9 +11,9 @@ from virtualflow_api.job import MAX_SECONDS, TRAINER, Job, JobSpec, Metadata
 from virtualflow_api.messages import CHECKPOINT_FAILED
 from virtualflow_api.status import Phase
 from virtualflow_cli.formatting import DIGEST_MEANING
-from virtualflow_operator.local import controller
-from virtualflow_operator.local.folder import JobFolder, LocalError, revised
-from virtualflow_operator.local.plain_text import one_line
+from virtualflow_cli.local import controller
+from virtualflow_cli.local.folder import JobFolder, LocalError, revised
+from virtualflow_cli.local.plain_text import one_line
 
 INTERRUPTED = 130
 
@@ -67,7 +67,7 @@ def _job(arguments: Namespace, directory: Path) -> Job:
     if bool(arguments.file) == bool(arguments.command):
         raise LocalError("Give either a manifest (-f job.yaml) or a command (-- python train.py).")
     if arguments.file:
-        from virtualflow_operator.local.manifest import read_manifest  # It imports the Kubernetes client, slowly.
+        from virtualflow_cli.local.manifest import read_manifest  # It imports the Kubernetes client, slowly.
 
         job = read_manifest(arguments.file)
     elif arguments.virtual_nodes is None:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from virtualflow_api.status import Phase
 from virtualflow_cli.job_source import find_on_cluster
-from virtualflow_operator.local.folder import JobFolder, LocalError
-from virtualflow_operator.local.plain_text import one_line
-from virtualflow_operator.local.unattended import read_as_it_is, state_of
+from virtualflow_cli.local.folder import JobFolder, LocalError
+from virtualflow_cli.local.plain_text import one_line
+from virtualflow_cli.local.unattended import read_as_it_is, state_of
 
 
 def main(arguments: Namespace) -> int:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from virtualflow.checkpoint import format
-from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.steps import StepFiles
-from virtualflow.checkpoint.store import checkpoint_names, is_void, newest_jobs_first
-from virtualflow.codec import Tree
+from virtualflow.core.checkpoint import format
+from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.checkpoint.steps import StepFiles
+from virtualflow.core.checkpoint.store import checkpoint_names, is_void, newest_jobs_first
+from virtualflow.core.codec import Tree
 from virtualflow_api.job import Job
+from virtualflow_cli.local.folder import JobFolder, LocalError
 from virtualflow_operator.control.storage import storage_under
-from virtualflow_operator.local.folder import JobFolder, LocalError
 
 
 @dataclass(frozen=True)

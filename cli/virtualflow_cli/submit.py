@@ -6,12 +6,12 @@ from argparse import Namespace
 import yaml
 
 from virtualflow_api.status import Phase
+from virtualflow_cli.local.folder import LocalError
 from virtualflow_cli.output_lines import Line, print_lines
 from virtualflow_cli.remote.cluster import create
 from virtualflow_cli.remote.connection import ApiServer
 from virtualflow_cli.remote.manifest import Submission
 from virtualflow_cli.remote.pod_logs import PodLogs
-from virtualflow_operator.local.folder import LocalError
 
 INTERRUPTED = 130
 

@@ -6,7 +6,7 @@ from testbed.cluster.paced_script import annotated
 from testbed.numpy_training import framework
 from testbed.numpy_training.script import Alone
 from testbed.numpy_training.tasks import Fit, LinearModel, flipped, sound
-from virtualflow.worker.worker import ElasticWorker
+from virtualflow.core.worker.worker import ElasticWorker
 
 EPOCHS, VIRTUAL_NODES = 300, 8
 

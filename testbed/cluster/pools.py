@@ -57,7 +57,7 @@ class Pool:
         eventually(lambda: expected.items() <= status().items(), f"a pool with {expected}", status)
 
 
-class Witness:
+class Recomputer:
     """Follows every change of a namespace's pods. On leaving, `most` is how many ever were unfinished at once."""
 
     def __init__(self, kubectl):

@@ -5,12 +5,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from virtualflow.plan import mapping, tree
-from virtualflow.protocol.board_messages import Hello
-from virtualflow.task import Overlap, Summands
-from virtualflow.worker.framework import Barrier, Framework, Offer
-from virtualflow.worker.mesh import Endpoint, Mesh
-from virtualflow.worker.worker import ElasticWorker
+from virtualflow.core.backend import Barrier, Framework, Offer
+from virtualflow.core.comm.mesh import Endpoint, Mesh
+from virtualflow.core.mapping import mapping, tree
+from virtualflow.core.protocol.peer_messages import Handshake
+from virtualflow.core.task import Overlap, Summands
+from virtualflow.core.worker.worker import ElasticWorker
 from virtualflow_api.messages import Membership, Port
 
 T = TypeVar("T")
@@ -111,9 +111,11 @@ class MeshConnector:
     def greeting(self) -> dict[str, int]:
         return {"port": self._mesh.port}
 
-    def connect(self, membership: Membership, rank: int, hellos: Mapping[int, Hello], meet: Barrier) -> "MeshConnector":
-        members = zip(membership.members, meet(self._mesh.prepare(len(hellos))), strict=True)
-        self._mesh.form(membership.number, [Endpoint(p.id, p.address, hellos[p.id].port, s) for p, s in members])
+    def connect(
+        self, membership: Membership, rank: int, handshakes: Mapping[int, Handshake], meet: Barrier
+    ) -> "MeshConnector":
+        members = zip(membership.members, meet(self._mesh.prepare(len(handshakes))), strict=True)
+        self._mesh.form(membership.number, [Endpoint(p.id, p.address, handshakes[p.id].port, s) for p, s in members])
         return self
 
     def release(self) -> None:

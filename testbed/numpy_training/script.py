@@ -8,9 +8,9 @@ from typing import Protocol
 
 from testbed.numpy_training.framework import SerialRunner
 from testbed.numpy_training.tasks import STEPS_PER_EPOCH, Device, Fit, LinearModel, Score, sound
-from virtualflow.codec import Tree
-from virtualflow.task import Task
-from virtualflow.worker.solo_group import SoloGroup
+from virtualflow.core.codec import Tree
+from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.task import Task
 
 EPOCHS = 6, 2
 LOG = "log.txt"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from virtualflow.codec import Tree
-from virtualflow.plan.mapping import node_examples
-from virtualflow.task import Group, StepFacts, Summands
+from virtualflow.core.codec import Tree
+from virtualflow.core.mapping.mapping import node_examples
+from virtualflow.core.task import Group, StepFacts, Summands
 from virtualflow_api.messages import Progress
 
 EXAMPLES = 53
@@ -79,7 +79,7 @@ class _Steps:
     def begin(self, group: Group) -> None:
         pass
 
-    def stride(self) -> int:
+    def multi_step(self) -> int:
         return 0
 
     def stop_for(self, error: Exception) -> bool:
@@ -87,10 +87,10 @@ class _Steps:
 
     @property
     def done(self) -> bool:
-        return self.bookmark >= self._steps
+        return self.data_position >= self._steps
 
     @property
-    def bookmark(self) -> int:
+    def data_position(self) -> int:
         return int(self._position)
 
 
@@ -114,19 +114,19 @@ class Fit(_Steps):
         super().__init__(model, epochs * STEPS_PER_EPOCH, virtual_nodes, work)
         self._device, self._after_epoch = device, after_epoch
         self._rate = np.float32(rate)
-        self.subject = model
+        self.trained_model = model
         self.fingerprint = {"call": "fit", "rate": str(rate)}
         self.parts = {"model": model, "position": Arrays(step=self._position)}
 
     def advance(self, group: Group) -> None:
         model = self._model
-        [total] = group.sum(functools.partial(self._compute, self.bookmark)).sums
+        [total] = group.sum(functools.partial(self._compute, self.data_position)).sums
         model.momentum[...] = np.float32(0.5) * model.momentum + total[:FEATURES]
         model.weights -= self._rate * model.momentum
         model.uses += total[FEATURES:]
         self._position += 1
-        if self.bookmark % STEPS_PER_EPOCH == 0:
-            self._after_epoch(self.bookmark // STEPS_PER_EPOCH)
+        if self.data_position % STEPS_PER_EPOCH == 0:
+            self._after_epoch(self.data_position // STEPS_PER_EPOCH)
 
     def _compute(self, step: int, node: int) -> Summands:
         self._work()
@@ -154,7 +154,9 @@ class Fit(_Steps):
 
     @property
     def progress(self) -> Progress:
-        return Progress(step=self.bookmark, total_steps=self._steps, digest=self._model.digest if self.done else None)
+        return Progress(
+            step=self.data_position, total_steps=self._steps, digest=self._model.digest if self.done else None
+        )
 
     def finish(self, group: Group) -> Tree:
         return None
@@ -163,7 +165,7 @@ class Fit(_Steps):
 class Score(_Steps):
     """The mean squared error. Like `vf.evaluate`, it changes no model."""
 
-    subject = None
+    trained_model = None
     progress = Progress()
 
     def __init__(self, model: LinearModel, virtual_nodes: int, work: Callable[[], None]) -> None:
@@ -173,7 +175,7 @@ class Score(_Steps):
         self.parts = {"model": model, "position": Arrays(step=self._position, error=self._error)}
 
     def advance(self, group: Group) -> None:
-        half = np.arange(self.bookmark, EXAMPLES, 2)
+        half = np.arange(self.data_position, EXAMPLES, 2)
 
         def compute(node: int) -> float:
             self._work()

@@ -44,7 +44,7 @@ class Cluster:
         old, new = self.job.status.membership, status.membership
         if old != new:
             self._world.note(
-                f"membership {new.number}: members {new.member_ids}, chief {new.chief}, donors {new.donor_ids}, "
+                f"membership {new.number}: members {new.member_ids}, chief {new.chief}, donors {new.leaver_ids}, "
                 f"standbys {new.standby_ids}, interrupts {new.interrupts}"
             )
         self._store_job(self.job.metadata.generation, status=JobStatus.model_validate_json(status.to_json()))

@@ -22,9 +22,9 @@ from testbed.simulation.operator_process import ApiUnavailable, Operator
 from testbed.simulation.schedule import Schedule
 from testbed.simulation.world import EPOCH, World
 from testbed.simulation.wrong_results import WrongResults
-from virtualflow.checkpoint import format
-from virtualflow.codec import Tree
-from virtualflow.worker.worker import ElasticWorker
+from virtualflow.core.checkpoint import format
+from virtualflow.core.codec import Tree
+from virtualflow.core.worker.worker import ElasticWorker
 from virtualflow_api.job import AuditSpec, CheckpointSpec, Job, JobSpec, Metadata
 from virtualflow_api.messages import WorkerConfig
 from virtualflow_api.status import Phase

@@ -16,12 +16,12 @@ from testbed.numpy_training.script import files_in
 from testbed.simulation.network import OPERATOR, Network
 from testbed.simulation.threads import Threads, Wait
 from testbed.simulation.world import World
-from virtualflow import codec
-from virtualflow.codec import Tree
-from virtualflow.worker.agent import AgentBackend
-from virtualflow.worker.board import Answerer
-from virtualflow.worker.process import exit_code_of, outcome_of
-from virtualflow_api.messages import Orders, Outcome, Peer
+from virtualflow.core import codec
+from virtualflow.core.codec import Tree
+from virtualflow.core.comm.rpc_server import Answerer
+from virtualflow.core.host.agent import AgentBackend
+from virtualflow.core.host.process import exit_code_of, outcome_of
+from virtualflow_api.messages import DesiredState, Outcome, Peer
 
 POLL_SECONDS = 0.3
 """In place of the 10 ms after which a real wait looks up, which would cost most of the simulation's time."""
@@ -44,16 +44,16 @@ class SimulatedHost:
         self.open_files = 1024
         self.sockets = SimulatedSockets(self)
         self.script = {"script": "simulated"}
-        self.board: SimulatedBoard | None = None
+        self.rpc_server: SimulatedRpcServer | None = None
         self.agent: AgentBackend | None = None
         self.slowdown = 1.0
         self.wrong_results: float = 0
         """How many of its next results are wrong."""
         self.is_faulty = False
 
-    def open_board(self, answer: Answerer, allocate: object) -> "SimulatedBoard":
-        self.board = SimulatedBoard(self, answer)
-        return self.board
+    def open_rpc_server(self, answer: Answerer, allocate: object) -> "SimulatedRpcServer":
+        self.rpc_server = SimulatedRpcServer(self, answer)
+        return self.rpc_server
 
     def mesh_sockets(self) -> "SimulatedSockets":
         return self.sockets
@@ -184,7 +184,7 @@ class SimulatedSockets:
         return self._messages.popleft()
 
 
-class SimulatedBoard:
+class SimulatedRpcServer:
     """Like `Board`, it sends a question once, and keeps those that cannot be answered yet."""
 
     def __init__(self, host: SimulatedHost, answer: Answerer) -> None:
@@ -212,9 +212,9 @@ class SimulatedBoard:
             self._host.clock.wake(self._asking)
 
         for peer in peers:
-            if board := self._host.hosts[peer.id].board:
+            if rpc_server := self._host.hosts[peer.id].rpc_server:
                 asked = self._host.id, json.dumps(question), functools.partial(hear, peer.id)
-                self._host.send(peer.id, functools.partial(board._take, asked))
+                self._host.send(peer.id, functools.partial(rpc_server._take, asked))
         for peer in peers:
             while peer.id not in answers:
                 check()
@@ -253,8 +253,8 @@ class SimulatedAgentClient:
     async def get_report(self, after: int, wait: float) -> bytes:
         return await self._request(lambda agent: agent.report(after, wait).to_json())
 
-    async def put_orders(self, body: str) -> None:
-        await self._request(lambda agent: agent.accept(Orders.model_validate_json(body)) or "")
+    async def put_desired_state(self, body: str) -> None:
+        await self._request(lambda agent: agent.accept(DesiredState.model_validate_json(body)) or "")
 
     async def probe(self) -> None:
         await self._request(lambda agent: "")

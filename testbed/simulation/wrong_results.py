@@ -8,7 +8,7 @@ from testbed.numpy_training.tasks import flipped
 from testbed.simulation.cluster import Cluster
 from testbed.simulation.host import SimulatedHost
 from testbed.simulation.world import World
-from virtualflow.protocol.lifecycle import Lifecycle, Stage
+from virtualflow.core.protocol.lifecycle import Lifecycle, Stage
 
 
 class WrongResults:

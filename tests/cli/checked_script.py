@@ -9,8 +9,8 @@ import keras
 import numpy as np
 
 import virtualflow as vf
-from virtualflow.keras import script_state
-from virtualflow.objects import flat_values
+from virtualflow.backends.tensorflow.keras import script_state
+from virtualflow.core.state import flat_values
 
 BROKEN = os.environ["BROKEN"]
 vf.init()

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.manual import ROOT
-from virtualflow_operator.local.folder import JobFolder
+from virtualflow_cli.local.folder import JobFolder
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from testbed.local_job import CLI, is_running, virtualflow, wait_for
 from testbed.numpy_training.script import STEPS
 from tests.cli.steps import DIGEST, finish, said, train
 from virtualflow_api.job import Job
-from virtualflow_operator.local.folder import JobFolder
+from virtualflow_cli.local.folder import JobFolder
 
 NEVER = {"claimName": "local", "resume": "Never"}
 

@@ -10,8 +10,8 @@ import pytest
 
 from tests.operator.reconcile.world import KILLED, World
 from virtualflow_api.history import History, Mark, Sample, Shares, to_lines
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.main import main
-from virtualflow_operator.local.folder import JobFolder
 
 HOSTILE = "</text></svg><script>alert(1)</script>$\\oops$\x1b[31m"
 AS_TEXT = HOSTILE.replace("\x1b", " ")

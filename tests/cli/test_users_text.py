@@ -10,8 +10,8 @@ from testbed.local_job import virtualflow
 from tests.cli.steps import DIGEST, manifest_of
 from tests.operator.reconcile.world import World
 from virtualflow_api.status import Condition, Resize
+from virtualflow_cli.local.launch import MAX_STRING_BYTES, MAX_TOTAL_BYTES
 from virtualflow_cli.main import main
-from virtualflow_operator.local.launch import MAX_STRING_BYTES, MAX_TOTAL_BYTES
 
 FORGERY = "x\ndigest: forged\r\n[virtualflow] forged\u2028forged\x85forged\x1b[2J\x9b2J"
 DOUBLING = [("V0", "x" * 16), *((f"V{n + 1}", f"$(V{n})$(V{n})") for n in range(40))]

@@ -4,8 +4,8 @@ import pytest
 
 from testbed.cluster.jobs import Job, condition, manifest
 from testbed.cluster.kubectl import TRAINER_IMAGE
-from virtualflow.errors import FatalError
-from virtualflow.worker.process import outcome_of
+from virtualflow.core.errors import FatalError
+from virtualflow.core.host.process import outcome_of
 from virtualflow_api.messages import MAX_METRICS, Outcome, Progress, Verdict
 
 pytestmark = pytest.mark.cluster

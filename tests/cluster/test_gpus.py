@@ -105,7 +105,7 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
 @pytest.mark.gpu
 def test_the_manuals_doctor_pod_names_a_missing_driver(kubectl, nodes):
     image = setting("GPU_IMAGE", "the trainer image that was built for GPUs")
-    command = re.sub(r"REGISTRY/\S+", image, block("docs/installing.md", "kubectl run doctor"))
+    command = re.sub(r"REGISTRY/\S+", image, block("docs/getting-started/installing.md", "kubectl run doctor"))
     _, *words = shlex.split(command.replace("\\\n", ""))
     words.insert(2, "--env=NVIDIA_VISIBLE_DEVICES=GPU-1")  # As the device plugin would.
     done = subprocess.run(

@@ -12,7 +12,7 @@ from tests.harness.manual import ROOT, block
 from virtualflow_api.job import JobSpec
 from virtualflow_api.pool import Pool
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def shell(commands, folder):
@@ -36,33 +36,35 @@ def test_the_readmes_demo_shows_equal_digests_and_leaves_nothing_behind():
 @pytest.mark.slow
 @pytest.mark.variant
 def test_the_demo_catches_a_worker_that_flips_bits(tmp_path):
-    done = shell(block("docs/audits-and-replays.md", "--flip-bits"), tmp_path)
+    done = shell(block("docs/guides/audits-and-replays.md", "--flip-bits"), tmp_path)
     assert "elastic-0 computed wrongly at step 340" in done.stderr and "the same, bit for bit" in done.stdout
 
 
 def test_the_readmes_script_runs_with_the_local_commands(tmp_path):
     (tmp_path / "train.py").write_text(block("README.md", "import virtualflow"))
-    done = shell(block("docs/local.md", "virtualflow run"), tmp_path)
+    done = shell(block("docs/guides/local.md", "virtualflow run"), tmp_path)
     assert "Succeeded" in done.stdout and "digest: " in done.stdout
     assert all((tmp_path / name).exists() for name in ("runs/first/output/model.keras", "model.weights.h5"))
     assert "Thinned" not in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("page", ["docs/pools.md", "docs/mixed-hardware.md"])
+@pytest.mark.parametrize("page", ["docs/guides/pools.md", "docs/guides/mixed-hardware.md"])
 def test_the_simulator_runs_as_shown(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     assert "median JCT" in shell(block(page, "virtualflow simulate"), tmp_path).stdout
 
 
 def test_the_manifests_for_mixed_hardware_are_valid():
-    spec = yaml.safe_load(block("docs/mixed-hardware.md", "workerGroups:"))["spec"]
+    spec = yaml.safe_load(block("docs/guides/mixed-hardware.md", "workerGroups:"))["spec"]
     spec = JobSpec.model_validate(spec | {"template": {"spec": {"containers": [{}]}}})
     assert spec.template_for("spot")["spec"]["nodeSelector"] == {"capacity": "spot"}
-    assert Pool.model_validate(yaml.safe_load(block("docs/mixed-hardware.md", "typeSpeeds:"))).spec.type_speeds
+    assert Pool.model_validate(yaml.safe_load(block("docs/guides/mixed-hardware.md", "typeSpeeds:"))).spec.type_speeds
 
 
 def test_the_reference_is_current():
-    assert shell("python docs/reference.py", ROOT).stdout == (ROOT / "docs/reference.md").read_text(), "make reference"
+    assert shell("python docs/reference/api.py", ROOT).stdout == (ROOT / "docs/reference/api.md").read_text(), (
+        "make reference"
+    )
 
 
 def test_every_link_leads_somewhere():

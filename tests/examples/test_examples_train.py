@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import virtualflow as vf
-from virtualflow import runtime
+from virtualflow.backends.tensorflow import runtime
 from virtualflow_api.job import Job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -13,11 +13,11 @@ import pytest
 import tensorflow as tf
 
 from testbed.local_job import wait_for
-from virtualflow.engines import nccl
-from virtualflow.engines.nccl_exchange import NcclExchange
-from virtualflow.errors import EngineError
-from virtualflow.gpu.memory import leave_room_for_nccl
-from virtualflow.plan.mapping import Mapping
+from virtualflow.backends.tensorflow.gpu_memory import leave_room_for_nccl
+from virtualflow.core.comm import nccl
+from virtualflow.core.comm.nccl_exchange import NcclExchange
+from virtualflow.core.errors import EngineError
+from virtualflow.core.mapping.mapping import Mapping
 
 pytestmark = pytest.mark.gpu
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 DESCRIBE = """
 import json, keras, tensorflow as tf, virtualflow as vf
 from virtualflow import numerics
-from virtualflow.protocol.fingerprint import differing_numerics
+from virtualflow.core.protocol.fingerprint import differing_numerics
 vf.init()
 before = numerics.describe()
 tf.config.experimental.enable_tensor_float_32_execution(False)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import virtualflow as vf
-from virtualflow import numerics
+from virtualflow.backends.tensorflow import numerics
 
 [_cpu] = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(_cpu, [tf.config.LogicalDeviceConfiguration()] * 3)

@@ -13,8 +13,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from testbed.numpy_training import framework
 from testbed.numpy_training.tasks import Fit, LinearModel
-from virtualflow.worker import peers
-from virtualflow.worker.worker import ElasticWorker
+from virtualflow.core.group import peers
+from virtualflow.core.worker.worker import ElasticWorker
 from virtualflow_api.messages import Port
 
 CONTROL, HOW = Path(os.environ["CONTROL"]), os.environ["AWKWARD"]
@@ -63,7 +63,7 @@ fsspec.register_implementation("remote", Remote)
 framework.start(worker)
 
 if HOW == "garbled":
-    line = worker.host.sockets.connect(zmq.DEALER, worker.config.listen, Port.BOARD)
+    line = worker.host.sockets.connect(zmq.DEALER, worker.config.listen, Port.PEER_RPC)
     for frames in ([b"{not json"], [b"two", b"frames"], [b"[]"]):
         line.send_multipart(frames)
 if HOW in ("cut off", "garbled", "slow between calls"):

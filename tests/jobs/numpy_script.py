@@ -18,12 +18,12 @@ if (CONTROL / "release").exists():
 if (CONTROL / "open-files").exists():
     resource.setrlimit(resource.RLIMIT_NOFILE, (int((CONTROL / "open-files").read_text()),) * 2)
 if (CONTROL / "hung-seconds").exists():
-    from virtualflow.worker import checkpoint_writer
+    from virtualflow.core.checkpoint import writer
 
-    checkpoint_writer.HUNG_SECONDS = int((CONTROL / "hung-seconds").read_text())
+    writer.HUNG_SECONDS = int((CONTROL / "hung-seconds").read_text())
 
 from testbed.numpy_training import framework, script  # noqa: E402
-from virtualflow.worker.worker import ElasticWorker  # noqa: E402
+from virtualflow.core.worker.worker import ElasticWorker  # noqa: E402
 
 worker = ElasticWorker.from_environment()
 
@@ -40,7 +40,7 @@ def may_go_on(life):
 
 def speak_another_protocol_if_told(setting):
     if (CONTROL / setting).exists():
-        worker.accept = lambda orders: note("foreign-orders", orders.membership.number)
+        worker.accept = lambda desired: note("foreign-orders", desired.membership.number)
         worker.reporter.update(protocol=int((CONTROL / setting).read_text()))
 
 

@@ -7,19 +7,19 @@ import keras
 import numpy as np
 
 import virtualflow as vf
-from virtualflow.keras import step_loop
-from virtualflow.step.strides import Stride
+from virtualflow.backends.tensorflow.keras import step_loop
+from virtualflow.backends.tensorflow.step.multi_step import MultiStep
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from testbed import faults
 
 epochs = int(sys.argv[1]) if sys.argv[1:] else None
 step_loop.QUICK_SECONDS = 0 if epochs else 60  # The run to compare with takes no stride, and no machine is too slow.
-stride = Stride.__call__
+multi_step = MultiStep.__call__
 
 
 def noting(self, *arguments):
-    logs = stride(self, *arguments)
+    logs = multi_step(self, *arguments)
     faults.note("stride", len(logs[0]))
     return logs
 
@@ -28,7 +28,7 @@ def after_epoch(epoch, logs):
     model.stop_training = not epochs and not (faults.CONTROL / "slow").exists()
 
 
-Stride.__call__ = noting
+MultiStep.__call__ = noting
 vf.init(seed=1)
 x = np.random.default_rng(0).normal(size=(2000, 4)).astype("float32")
 model = keras.Sequential([keras.layers.Dense(8, "tanh"), keras.layers.Dropout(0.1), keras.layers.Dense(1)])

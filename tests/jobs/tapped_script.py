@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from testbed.numpy_training import framework, script
-from virtualflow.worker.encryption import TAG_BYTES, Cipher
-from virtualflow.worker.worker import ElasticWorker
+from virtualflow.core.comm.encryption import TAG_BYTES, Cipher
+from virtualflow.core.worker.worker import ElasticWorker
 
 CONTROL = Path(os.environ["CONTROL"])
 if os.environ["IN_THE_CLEAR"]:
@@ -34,6 +34,6 @@ def device(gradient):
     return gradient
 
 
-worker.accept = lambda orders: (note("orders", orders.membership.number), accept(orders))
+worker.accept = lambda desired: (note("orders", desired.membership.number), accept(desired))
 framework.start(worker)
 script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: None, device)

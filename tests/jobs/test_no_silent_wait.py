@@ -60,7 +60,7 @@ def test_a_newcomer_that_cannot_reach_its_peers_says_so_and_is_replaced(awkward)
     assert "gets no answer" in status.last_failure and status.failures == 0
 
 
-def test_the_board_survives_messages_that_it_cannot_read(awkward):
+def test_the_rpc_server_survives_messages_that_it_cannot_read(awkward):
     job = awkward("garbled").start(1)
     wait_for(lambda: job.all_pids() and job.log(0).count("could not be answered") == 3, "three errors")
     job.scale(2)

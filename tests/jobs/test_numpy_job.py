@@ -9,7 +9,7 @@ import pytest
 from testbed.local_job import is_running, virtualflow, wait_for
 from testbed.numpy_training import script
 from tests.harness.manual import ROOT
-from virtualflow.worker.sockets import files_needed
+from virtualflow.core.comm.sockets import files_needed
 from virtualflow_api import __version__
 from virtualflow_api.messages import PROTOCOL
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from testbed.local_job import virtualflow
-from virtualflow.checkpoint import format
+from virtualflow.core.checkpoint import format
 
 SCRIPT = Path(__file__).with_name("format-1") / "train.py"
 LOSSES = [3.147517, 1.704356, 1.650965, 1.689558]  # Of the script, run undisturbed by the releases that wrote them.
@@ -19,7 +19,7 @@ NORMS_OF_THOSE_RELEASES = """
 import sys
 
 if sys.orig_argv[1].endswith("train.py"):
-    from virtualflow.keras import known_layers
+    from virtualflow.backends.tensorflow.keras import known_layers
 
     known_layers.FEW_ROWS = 1
 """

@@ -16,7 +16,7 @@ from testbed.numpy_training import script
 from testbed.ports import own_address
 from tests.harness.manual import ROOT
 from tests.operator.kube.builders import job as build_job
-from virtualflow.worker.sockets import BoardSockets
+from virtualflow.core.comm.sockets import RpcSockets
 from virtualflow_api import tls
 from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, Port, WorkerConfig
 from virtualflow_operator.control.agent_client import HttpAgentClient
@@ -25,7 +25,7 @@ from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.view import Exit, NetworkTrust, Worker
 
 KEY = "ab" * 32
-PORTS = Port.AGENT, Port.BOARD, Port.ENGINE
+PORTS = Port.AGENT, Port.PEER_RPC, Port.ENGINE
 
 
 class TappedJob:
@@ -131,20 +131,20 @@ def test_a_recording_that_is_sent_again_and_a_peer_without_the_key_get_nothing_d
         return b""
 
     def is_answered(address, key):
-        line = BoardSockets(address, key).connect(zmq.DEALER, address, Port.BOARD) if key else None
+        line = RpcSockets(address, key).connect(zmq.DEALER, address, Port.PEER_RPC) if key else None
         with line or zmq.Context.instance().socket(zmq.DEALER) as line:
             line.linger = 0
             if not key:
-                line.connect(f"tcp://{address}:{Port.BOARD}")
+                line.connect(f"tcp://{address}:{Port.PEER_RPC}")
             with contextlib.suppress(zmq.Again):
                 line.send(b"{}", zmq.DONTWAIT)
             return bool(line.poll(30_000 if key == KEY else 500))
 
     async def meddle():
-        orders = (tmp_path / "orders").read_text()
+        desired = (tmp_path / "orders").read_text()
         recordings = [(target, bytes(data)) for target, each in job.sent.items() for data in each]
         answers = await asyncio.gather(*(send_again(*each) for each in recordings))
-        assert orders and (tmp_path / "orders").read_text() == orders
+        assert desired and (tmp_path / "orders").read_text() == desired
         assert not any(b"READY" in answer for (target, _), answer in zip(recordings, answers, strict=True))
         address = recordings[0][0][0]
         heard = [await asyncio.to_thread(is_answered, address, key) for key in (None, "another job's", KEY)]

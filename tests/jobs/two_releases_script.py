@@ -41,7 +41,7 @@ def after_epoch(epoch, logs):
 vf.init(seed=1)
 note("release", __version__)
 if __version__ == "0.3.0":  # It left the order of some sums to TensorFlow, and so rounded differently.
-    compat = Path(__file__).parents[2] / "trainer/virtualflow/compat"
+    compat = Path(__file__).parents[2] / "trainer/virtualflow/backends/tensorflow/internals"
     vf.compat.patching.method_wrapped = runpy.run_path(str(compat / "patching.py"))["method_wrapped"]
     sums = runpy.run_path(str(compat / "tf_sums.py"))
     sums["fix_order_of_sums"](True)

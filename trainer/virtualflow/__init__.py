@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from virtualflow import logs
-from virtualflow.gpu import libraries
+from virtualflow.core import logs
+from virtualflow.core.cuda import libraries
 
 if TYPE_CHECKING:
-    from virtualflow.public import *  # noqa: F403
+    from virtualflow.backends.tensorflow.public import *  # noqa: F403
 
 # ruff: noqa: F405
 __all__ = [
@@ -35,7 +35,7 @@ def __getattr__(name: str) -> Any:
     """TensorFlow is imported with the first public name, so that the core's modules can be used without it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    public = importlib.import_module("virtualflow.public")
+    public = importlib.import_module("virtualflow.backends.tensorflow.public")
     globals().update({each: getattr(public, each) for each in __all__})
     return globals()[name]
 

@@ -5,9 +5,9 @@ from argparse import Namespace
 from collections.abc import Container
 from pathlib import Path
 
-from virtualflow.worker.probe import Observation
+from virtualflow.core.worker.probe import Observation
 from virtualflow_cli.check.trial import Trial, Trials
-from virtualflow_operator.local.folder import LocalError
+from virtualflow_cli.local.folder import LocalError
 
 UNSAFE = 1
 MAX_ALSO = 4
@@ -60,16 +60,20 @@ def _check(trials: Trials) -> int:
 def _takeovers(observations: list[Observation]) -> list[tuple[int, int]]:
     """Past the middle of the first `fit`, and of the last, which comes after all the code between them."""
     # A call's last observation is of its end, and the worker that leaves needs a tick to do so.
-    ticks = {seen.call: seen.tick - 1 for seen in observations if seen.trains and seen.tick > 2}
-    return [(call, max(1, ticks[call] * 2 // 3)) for call in sorted({min(ticks), max(ticks)})] if ticks else []
+    iterations = {seen.call: seen.iteration - 1 for seen in observations if seen.trains and seen.iteration > 2}
+    return (
+        [(call, max(1, iterations[call] * 2 // 3)) for call in sorted({min(iterations), max(iterations)})]
+        if iterations
+        else []
+    )
 
 
 def _differences(steady: Trial, other: Trial, ignored: Container[str] = ()) -> dict[str, Observation]:
     """Where each state first differs, the earliest first."""
-    expected = {(seen.call, seen.tick): seen.hashes for seen in steady.observations}
+    expected = {(seen.call, seen.iteration): seen.hashes for seen in steady.observations}
     found: dict[str, Observation] = {}
     for seen in other.observations:
-        hashes = expected.get((seen.call, seen.tick), seen.hashes)
+        hashes = expected.get((seen.call, seen.iteration), seen.hashes)
         for name in hashes | seen.hashes:
             if hashes.get(name) != seen.hashes.get(name) and name not in ignored:
                 found.setdefault(name, seen)
@@ -83,7 +87,7 @@ def _first(differences: dict[str, Observation]) -> str:
 
 
 def _shortfall(steady: Trial, elastic: Trial, takeovers: int) -> str | None:
-    positions = [{(seen.call, seen.tick) for seen in trial.observations} for trial in (steady, elastic)]
+    positions = [{(seen.call, seen.iteration) for seen in trial.observations} for trial in (steady, elastic)]
     if positions[0] != positions[1]:
         return "the script made other vf calls, or took another number of steps."
     return None if elastic.observations[-1].worker == takeovers else "no new worker took over."

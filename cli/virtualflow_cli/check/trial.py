@@ -11,10 +11,10 @@ from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
-from virtualflow.worker.probe import PROBE_VARIABLE, Observation, Probe
+from virtualflow.core.worker.probe import PROBE_VARIABLE, Observation, Probe
 from virtualflow_api.status import JobStatus, Phase
-from virtualflow_operator.local.folder import JobFolder, LocalError
-from virtualflow_operator.local.processes import WorkerProcess
+from virtualflow_cli.local.folder import JobFolder, LocalError
+from virtualflow_cli.local.processes import WorkerProcess
 
 MAX_COPIED_MEGABYTES = 500
 _SCRIPTS_NODES = re.compile(r"The script has virtual_nodes=(\d+), but the job has")
@@ -80,7 +80,9 @@ class Trials:
 
     def _observations(self) -> list[Observation]:
         lines = [line for path in self._directory.glob("*.jsonl") for line in path.read_bytes().split(b"\n")[:-1]]
-        return sorted(map(Observation.model_validate_json, lines), key=lambda seen: (seen.call, seen.tick, seen.worker))
+        return sorted(
+            map(Observation.model_validate_json, lines), key=lambda seen: (seen.call, seen.iteration, seen.worker)
+        )
 
 
 def _follow(runner: subprocess.Popen[bytes], folder: JobFolder) -> JobStatus:

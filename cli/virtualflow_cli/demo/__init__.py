@@ -12,9 +12,9 @@ from pathlib import Path
 
 from virtualflow_api.job import trainer_container
 from virtualflow_api.status import JobStatus, Phase
+from virtualflow_cli.local import controller
+from virtualflow_cli.local.folder import JobFolder, LocalError, revised
 from virtualflow_cli.run import INTERRUPTED, job_of_command
-from virtualflow_operator.local import controller
-from virtualflow_operator.local.folder import JobFolder, LocalError, revised
 
 VIRTUAL_NODES = 8
 AUDIT_STEPS = 20

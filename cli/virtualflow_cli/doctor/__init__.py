@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple
 from virtualflow_api import __version__
 from virtualflow_api.status import Phase
 from virtualflow_cli.formatting import notable_conditions, printable
+from virtualflow_cli.local import controller
+from virtualflow_cli.local.folder import JobFolder, LocalError, revised
 from virtualflow_cli.run import job_of_command
-from virtualflow_operator.local import controller
-from virtualflow_operator.local.folder import JobFolder, LocalError, revised
 
 VIRTUAL_NODES = 4
 PATIENCE_SECONDS = 600

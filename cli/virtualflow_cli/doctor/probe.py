@@ -9,12 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 import virtualflow as vf
-import virtualflow.public
-from virtualflow import numerics
-from virtualflow.compat import versions
-from virtualflow.engines.nccl import NcclEngine, keep_on_loopback
-from virtualflow.errors import EngineError
-from virtualflow.gpu import memory, usability
+import virtualflow.backends.tensorflow.public
+from virtualflow.backends.tensorflow import gpu_memory, gpu_usability, numerics
+from virtualflow.backends.tensorflow.internals import versions
+from virtualflow.core.comm.nccl import NcclEngine, keep_on_loopback
+from virtualflow.core.errors import EngineError
 
 Finding = tuple[str, str, str]
 
@@ -29,11 +28,11 @@ def frameworks() -> Finding:
 def devices() -> Finding:
     if tf.config.get_visible_devices("GPU"):
         return "ok", "devices", numerics.describe_devices()
-    if usability.seems_present():
+    if gpu_usability.seems_present():
         return (
             "FAILED",
             "devices",
-            f"a GPU is present or named in the environment, but TensorFlow cannot use it. {usability.obstacle()}",
+            f"a GPU is present or named in the environment, but TensorFlow cannot use it. {gpu_usability.obstacle()}",
         )
     return "ok", "devices", f"{numerics.cores()} CPU core(s); no GPU is visible"
 
@@ -57,7 +56,7 @@ def nccl() -> Finding:
     engine = NcclEngine(lambda seconds: None, lambda: os._exit(1))
     credentials = engine.credentials()
     if "obstacle" in credentials:
-        is_expected = memory.is_mig(tf.config.get_visible_devices("GPU")[0])
+        is_expected = gpu_memory.is_mig(tf.config.get_visible_devices("GPU")[0])
         return "skipped" if is_expected else "FAILED", "NCCL", f"this worker {credentials['obstacle']}"
     try:
         engine.form(1, 1, 0, engine.invite())
@@ -69,7 +68,7 @@ def nccl() -> Finding:
 
 
 def main() -> None:
-    memory.leave_room_for_nccl()
+    gpu_memory.leave_room_for_nccl()
     vf.init()
     count = len(tf.config.get_visible_devices("GPU"))
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))

@@ -13,7 +13,7 @@ import numpy as np
 from keras import layers
 
 import virtualflow as vf
-from virtualflow_operator.local.folder import JobFolder
+from virtualflow_cli.local.folder import JobFolder
 
 
 def wait_for_all_workers(batch: int, logs: object) -> None:

@@ -14,8 +14,8 @@ from kubernetes import client, config
 from kubernetes.stream.ws_client import WSClient
 from websocket import WebSocketException
 
+from virtualflow_cli.local.folder import LocalError
 from virtualflow_operator.kube.client import JOBS, PODS, Object, Rejected, Resource
-from virtualflow_operator.local.folder import LocalError
 
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 TIMEOUT = (10.0, 60.0)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from virtualflow_api.job import Job
+from virtualflow_cli.local.folder import explain
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_operator.kube.client import JOBS
-from virtualflow_operator.local.folder import explain
 
 log = logging.getLogger("virtualflow_client")
 

@@ -8,16 +8,16 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from virtualflow.checkpoint.store import damage_of
-from virtualflow.errors import FatalError
-from virtualflow.protocol.dissection import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
+from virtualflow.core.checkpoint.store import damage_of
+from virtualflow.core.errors import FatalError
+from virtualflow.core.protocol.dissection import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
 from virtualflow_api.job import trainer_container
 from virtualflow_cli.formatting import printable
+from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.local.launch import launch_settings, require_program
 from virtualflow_cli.replay import account
 from virtualflow_cli.run import job_of_command
 from virtualflow_cli.stored_run import StoredRun, find_run
-from virtualflow_operator.local.folder import LocalError
-from virtualflow_operator.local.launch import launch_settings, require_program
 
 UNEXPLAINED = 1
 

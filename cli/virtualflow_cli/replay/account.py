@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from virtualflow.protocol.dissection import Findings, Gradients, NodeGradients, RecordCheck
+from virtualflow.core.protocol.dissection import Findings, Gradients, NodeGradients, RecordCheck
 
 MAX_EXAMPLES = 16
 

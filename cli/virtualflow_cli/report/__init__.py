@@ -4,8 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from virtualflow_cli.job_source import STANDARD_INPUT, find_on_cluster, read_job
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.report.writing import write_report
-from virtualflow_operator.local.folder import JobFolder
 
 
 def main(arguments: Namespace) -> int:

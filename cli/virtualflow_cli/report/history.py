@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from virtualflow.checkpoint.folder import Folder
-from virtualflow.checkpoint.steps import StepFiles
-from virtualflow.plan.spikes import SpikeDetector
+from virtualflow.core.audit.spikes import SpikeDetector
+from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.checkpoint.steps import StepFiles
 from virtualflow_api.history import FORMAT, Entry, Mark, Sample, Shares, Spike, from_lines
 from virtualflow_api.job import Job
-from virtualflow_operator.local.folder import JobFolder, LocalError
+from virtualflow_cli.local.folder import JobFolder, LocalError
 
 
 class Series:

@@ -9,10 +9,10 @@ from pathlib import Path
 from virtualflow_api.history import Spike
 from virtualflow_api.job import Job
 from virtualflow_cli.formatting import DIGEST_MEANING, duration, latest_metrics, notable_conditions, printable, progress
+from virtualflow_cli.local.unattended import state_of
 from virtualflow_cli.report.charts import draw
 from virtualflow_cli.report.history import RunHistory
 from virtualflow_operator.control.storage import storage_under
-from virtualflow_operator.local.unattended import state_of
 
 MAX_ROWS = 1000
 HEAD = """<!DOCTYPE html>

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from virtualflow_api.job import Job
+from virtualflow_cli.local.folder import JobFolder, LocalError
 from virtualflow_cli.report.history import read_history
 from virtualflow_cli.report.page import render
-from virtualflow_operator.local.folder import JobFolder, LocalError
 
 
 def write_report(read_job: Callable[[], Job], folder: JobFolder | None, output: Path) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from virtualflow_cli.local.folder import LocalError
 from virtualflow_cli.simulate.csv_table import TableError, key_of
 from virtualflow_cli.simulate.simulator import NeverFits, replay
 from virtualflow_cli.simulate.speed_table import SpeedTable
 from virtualflow_cli.simulate.summary import summarize
 from virtualflow_cli.simulate.trace import MAX_SECONDS, read_trace
-from virtualflow_operator.local.folder import LocalError
 from virtualflow_operator.scheduling.claim import Supply
 from virtualflow_operator.scheduling.policies import POLICIES
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import aiohttp
 
-from virtualflow_api.messages import MAX_MESSAGE_BYTES, ORDERS_PATH, REPORT_PATH, Port
+from virtualflow_api.messages import DESIRED_STATE_PATH, MAX_MESSAGE_BYTES, REPORT_PATH, Port
 
 
 class BadAnswer(Exception):
@@ -26,7 +26,7 @@ class AgentClient(Protocol):
     async def get_report(self, after: int, wait: float) -> bytes:
         """The agent answers once its report's revision is above `after`, or when `wait` seconds have passed."""
 
-    async def put_orders(self, body: str) -> None: ...
+    async def put_desired_state(self, body: str) -> None: ...
 
     async def probe(self) -> None:
         """Returns if the worker's process runs, even while a call into C keeps its agent from answering."""
@@ -58,15 +58,15 @@ class HttpAgentClient:
                 raise OtherProtocol(1) from None
             raise
 
-    async def put_orders(self, body: str) -> None:
-        await self._request("PUT", self._url + ORDERS_PATH, body)
+    async def put_desired_state(self, body: str) -> None:
+        await self._request("PUT", self._url + DESIRED_STATE_PATH, body)
 
     async def probe(self) -> None:
         # ZeroMQ greets whoever connects, from a thread that needs no Python. The kernel alone would send nothing.
         if self._address.startswith("/"):
-            reader, writer = await asyncio.open_unix_connection(f"{self._address}/{Port.BOARD}")
+            reader, writer = await asyncio.open_unix_connection(f"{self._address}/{Port.PEER_RPC}")
         else:
-            reader, writer = await asyncio.open_connection(self._address, Port.BOARD)
+            reader, writer = await asyncio.open_connection(self._address, Port.PEER_RPC)
         try:
             if await reader.read(1) != b"\xff":
                 raise ConnectionError("no greeting")

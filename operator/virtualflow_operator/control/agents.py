@@ -47,16 +47,16 @@ class AgentLink:
         """Keeps `isolated` up to date from now on. The worker must have answered, so that its ports are open."""
         self._checking = self._checking or asyncio.create_task(self._check_isolation())
 
-    async def send(self, orders: str) -> bool:
+    async def send(self, desired: str) -> bool:
         """Takes `Orders` as JSON, and returns whether the agent has them."""
-        if self.delivered != orders:
+        if self.delivered != desired:
             try:
                 async with _patience(0):
-                    await self._client.put_orders(orders)
+                    await self._client.put_desired_state(desired)
             except (OSError, BadAnswer) as error:
                 log.debug("worker %d did not take its orders: %r", self._worker, error)
                 return False
-            self.delivered = orders
+            self.delivered = desired
         return True
 
     async def close(self) -> None:

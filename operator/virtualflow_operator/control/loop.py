@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from virtualflow_api.job import Job
-from virtualflow_api.messages import Orders
+from virtualflow_api.messages import DesiredState
 from virtualflow_api.status import MAX_OUTPUTS, JobStatus, LastOutput
 from virtualflow_operator.control.agent_client import AgentClient
 from virtualflow_operator.control.agents import AgentLink
@@ -50,7 +50,7 @@ class JobLoop:
         self._woken = asyncio.Event()
         self._links: dict[int, AgentLink] = {}
         self._refusal: Obstacle | None = None
-        self._orders = ""
+        self._desired = ""
         self._written = self._decided = 0.0
         self._turn: float | None = None
         self._nudge: asyncio.TimerHandle | None = None
@@ -193,27 +193,27 @@ class JobLoop:
         """Sends the stored membership to every agent that answers. Returns whether all of them have it."""
         status, ledger = decision.status, decision.status.ledger
         # A worker looks only for its own id in the rest, so a change of that need not go to all.
-        common = Orders(
+        common = DesiredState(
             membership=status.membership,
-            hearing=status.dispute and status.dispute.hearing,
+            tie_break=status.dispute and status.dispute.tie_break,
             vanished=decision.vanished,
             keeper=decision.keeper,
             keeps_results=job.spec.keep_results,
         )
         full = common.model_copy(update={"stand_in": ledger.stand_in, "dismissed": ledger.retired}).to_json()
         named = {ledger.stand_in, *ledger.retired}
-        if (plain := common.to_json()) != self._orders:
-            self._orders = plain  # One object, which each link then compares at no cost.
+        if (plain := common.to_json()) != self._desired:
+            self._desired = plain  # One object, which each link then compares at no cost.
         newcomers: list[tuple[AgentLink, str]] = []
         veterans: list[tuple[AgentLink, str]] = []
         for worker, link in self._links.items():
-            orders = full if worker in named else self._orders
-            if (report := link.contact.report) and not link.contact.silent_seconds and link.delivered != orders:
-                (veterans if report.formed else newcomers).append((link, orders))
+            desired = full if worker in named else self._desired
+            if (report := link.contact.report) and not link.contact.silent_seconds and link.delivered != desired:
+                (veterans if report.formed else newcomers).append((link, desired))
         # Newcomers first: should the operator stop here, no group has broken up to wait for someone who was not told.
         delivered = True
         for links in (newcomers, veterans):
-            delivered &= all(await asyncio.gather(*(link.send(orders) for link, orders in links)))
+            delivered &= all(await asyncio.gather(*(link.send(desired) for link, desired in links)))
         return delivered
 
 

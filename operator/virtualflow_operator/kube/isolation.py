@@ -49,7 +49,7 @@ def build_network_policy(job: Job, operator_namespace: str, open_declared_ports:
     }
     ingress: list[Object] = [
         {"from": [{"podSelector": own_pods}]},
-        {"from": [operator], "ports": [{"port": port, "protocol": "TCP"} for port in (Port.AGENT, Port.BOARD)]},
+        {"from": [operator], "ports": [{"port": port, "protocol": "TCP"} for port in (Port.AGENT, Port.PEER_RPC)]},
     ]
     if open_declared_ports and (declared := _declared_ports(job.spec.template["spec"])):
         ingress.append({"ports": declared})
@@ -68,4 +68,4 @@ def _declared_ports(pod_spec: Object) -> list[Object]:
         for port in container.get("ports") or []
     ]
     # An entry without a number would open every port.
-    return [port for port in ports if port["port"] not in (None, Port.AGENT, Port.BOARD, Port.ENGINE)]
+    return [port for port in ports if port["port"] not in (None, Port.AGENT, Port.PEER_RPC, Port.ENGINE)]

@@ -127,7 +127,7 @@ def _environment(given: list[Object], config: WorkerConfig, secret: str) -> list
 def _reserve_ports(trainer: Object) -> None:
     """On the node's own network only one worker can listen, so the scheduler has to know."""
     declared = {port.get("containerPort") for port in trainer.get("ports") or []}
-    for port in sorted({Port.AGENT, Port.BOARD, Port.ENGINE} - declared):
+    for port in sorted({Port.AGENT, Port.PEER_RPC, Port.ENGINE} - declared):
         _append(trainer, "ports", {"containerPort": port, "hostPort": port})
 
 

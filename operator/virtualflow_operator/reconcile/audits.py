@@ -5,7 +5,7 @@ No worker can go back in its script or its data, so all are replaced, and the ne
 
 from datetime import timedelta
 
-from virtualflow_api.audit import AuditResult, Dispute, Hearing, Position, Rollback
+from virtualflow_api.audit import AuditResult, Dispute, Position, Rollback, TieBreak
 from virtualflow_api.messages import Membership
 from virtualflow_api.status import MAX_WRONG_WORKERS, AuditLedger, Change, OpenDispute, WrongWorker
 from virtualflow_operator.reconcile import history, placement, staffing
@@ -27,7 +27,7 @@ def watch(round: Round) -> OpenDispute | None:
     if not (round.spec.audit or round.ledger.audit):
         return None
     ledger = round.ledger.audit = round.ledger.audit or AuditLedger()
-    holders = round.members + round.donors
+    holders = round.members + round.leavers
     for worker in holders:
         has_room = worker.node in ledger.first_positions or len(ledger.first_positions) < MAX_NODES
         if worker.node and has_room and (since := report_of(worker).since):
@@ -44,7 +44,9 @@ def _open(round: Round, reported: dict[int, Dispute]) -> OpenDispute:
     members = suspects if dispute.third is None else [*suspects, dispute.third]
     source = next((worker for worker in reversed(members) if worker in reported), min(reported))
     nodes = {worker.id: worker.node for worker in round.workers.values() if worker.id in suspects and worker.node}
-    opened = OpenDispute(dispute=dispute, hearing=Hearing(source=source, members=members), since=round.now, nodes=nodes)
+    opened = OpenDispute(
+        dispute=dispute, tie_break=TieBreak(source=source, members=members), since=round.now, nodes=nodes
+    )
     third = (
         "A third is started to decide." if dispute.third is None else f"{round.job.worker_name(dispute.third)} decides."
     )
@@ -58,15 +60,15 @@ def settle(round: Round, case: OpenDispute) -> Failure | None:
     dispute, suspects = case.dispute, round.among(suspect.worker for suspect in case.dispute.suspects)
     _forget_the_lost(round)
     third = _choose_third(round, case)
-    testimonies = {worker.id: said for worker in suspects if (said := report_of(worker).testimony)}
-    deciding = third and report_of(third).testimony
-    has_source = any(not round.vanished(worker) for worker in round.among([case.hearing.source]))
+    recomputations = {worker.id: said for worker in suspects if (said := report_of(worker).recomputation)}
+    deciding = third and report_of(third).recomputation
+    has_source = any(not round.vanished(worker) for worker in round.among([case.tie_break.source]))
     if deciding and deciding.kind != dispute.kind:
         return _stop(round, case, "NoThirdWorker", "The third worker's hardware or versions give other bits anyway.")
     if deciding:
-        is_heard = len(testimonies) == len(suspects) or not has_source
+        is_heard = len(recomputations) == len(suspects) or not has_source
         if is_heard or round.has_passed(case.since + timedelta(seconds=round.spec.step_deadline_seconds)):
-            return _conclude(round, case, culprits(dispute, testimonies, deciding))
+            return _conclude(round, case, culprits(dispute, recomputations, deciding))
     elif not has_source:
         _go_on_undecided(round, case, "A worker was lost before a third could decide.")
     elif cause := _lack_of_third(round, case, third):
@@ -74,7 +76,7 @@ def settle(round: Round, case: OpenDispute) -> Failure | None:
     elif not third and round.job.status.ledger.audit != round.ledger.audit:
         round.decision.wake_in(0)  # A pod is made from the stored status.
     elif not third:
-        staffing.add_one(round, placement.placement_of(round, (suspects or round.members + round.donors)[0]))
+        staffing.add_one(round, placement.placement_of(round, (suspects or round.members + round.leavers)[0]))
     return None
 
 
@@ -83,14 +85,14 @@ def _forget_the_lost(round: Round) -> None:
     membership, living = round.status.membership, ids(round.active)
     if any(peer.id not in living for peer in membership.peers):
         membership.members = [peer for peer in membership.members if peer.id in living]
-        membership.donors = [peer for peer in membership.donors if peer.id in living]
+        membership.leavers = [peer for peer in membership.leavers if peer.id in living]
         membership.number += 1
 
 
 def _choose_third(round: Round, case: OpenDispute) -> Worker | None:
     """Retires all other workers outside the group, since each would fetch the state."""
     members = round.among([] if case.dispute.third is None else [case.dispute.third])
-    groups = {worker.group for worker in round.among(case.hearing.members)}
+    groups = {worker.group for worker in round.among(case.tie_break.members)}
     newcomers = [w for w in round.newcomers if w.group in groups and not (report_of(w).formed or is_leaving(w))]
     chosen = (members or sorted(newcomers, key=staffing.promise))[:1]
     for worker in without(round.newcomers, chosen):

@@ -142,7 +142,7 @@ def _past_the_limit(round: Round, last: Failure) -> Failure | None:
 
 
 def _silence_limit(round: Round) -> int:
-    holders = round.members + round.donors
+    holders = round.members + round.leavers
     precious = len(holders) > 1 or round.spec.checkpoint is None
     all_silent = bool(holders) and all(worker.contact.silent_seconds for worker in holders)
     return round.spec.silence_seconds * (TOTAL_SILENCE_FACTOR if all_silent and precious else 1)

@@ -26,7 +26,7 @@ def _conclude_group(round: Round, change: Change) -> None:
     if len(members) < len(membership.members) or not all(w.id in formed or is_finished(w) for w in members):
         return
     round.ledger.change = None
-    _dismiss_donors(round)
+    _dismiss_leavers(round)
     if len(formed) < len(members):
         return  # The script's last call ended before this group could form.
 
@@ -74,11 +74,11 @@ def _record_group(round: Round, change: Change, formed: list[Formed]) -> None:
 
 def _conclude_drain(round: Round, change: Change) -> None:
     """With no members to hand over to, donors go once the state is on disk."""
-    status, donors = round.status, round.donors
-    saved = all(report_of(donor).saved == status.membership.number or is_finished(donor) for donor in donors)
+    status, leavers = round.status, round.leavers
+    saved = all(report_of(leaver).saved == status.membership.number or is_finished(leaver) for leaver in leavers)
     if saved or (round.size == 0 and round.spec.checkpoint is None):
-        _dismiss_donors(round)
-    if not status.membership.donors:
+        _dismiss_leavers(round)
+    if not status.membership.leavers:
         status.replicas, status.workers, status.examples_per_second = 0, [], None
         status.devices = status.engine = None
         if round.size == 0:
@@ -87,10 +87,10 @@ def _conclude_drain(round: Round, change: Change) -> None:
                 _record_resize(round, change.model_copy(update={"reason": "Suspended"}), status.step, 0)
 
 
-def _dismiss_donors(round: Round) -> None:
-    for donor in without(round.donors, round.standbys):
-        round.retire(donor)
-    round.status.membership.donors = []
+def _dismiss_leavers(round: Round) -> None:
+    for leaver in without(round.leavers, round.standbys):
+        round.retire(leaver)
+    round.status.membership.leavers = []
 
 
 def _record_resize(round: Round, change: Change, step: int, pause: float) -> None:

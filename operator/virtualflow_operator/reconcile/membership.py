@@ -25,9 +25,9 @@ def revise(round: Round) -> None:
 def _revise_group(round: Round) -> None:
     old, ledger = round.status.membership, round.ledger
     old.standbys = _peers(round.standbys)
-    members, donors = _present(round, round.members), _present(round, round.donors)
-    lost = len(members) < len(old.members) or len(donors) < len(old.donors)
-    stuck = not lost and _is_stuck(round, members, donors)
+    members, leavers = _present(round, round.members), _present(round, round.leavers)
+    lost = len(members) < len(old.members) or len(leavers) < len(old.leavers)
+    stuck = not lost and _is_stuck(round, members, leavers)
     preempted = [member for member in members if is_leaving(member)]
     forming = bool(ledger.change and old.members)
     if forming and not (lost or stuck or preempted):
@@ -38,7 +38,7 @@ def _revise_group(round: Round) -> None:
     slow = [member for member in staying if report_of(member).too_slow == old.number and member.id not in seated]
     slow = slow if len(slow) < len(staying) else []
     staying = without(staying, slow)
-    reserves = [] if staying else _reserves(round, donors if lost else [])
+    reserves = [] if staying else _reserves(round, leavers if lost else [])
     chosen = _choose(round, staying, reserves + without(_admit(round), reserves))
     group = sorted(chosen, key=lambda worker: worker.id)
     nccl_obstacle = nccl.obstacle(round, group)
@@ -51,7 +51,7 @@ def _revise_group(round: Round) -> None:
         number=old.number + 1,
         members=_peers(group),
         chief=next((worker.id for worker in also_in(staying + chosen, chosen)), None),
-        donors=_peers(without(donors + members, group)),
+        leavers=_peers(without(leavers + members, group)),
         standbys=_peers(without(round.standbys + slow, group)),
         interrupts=old.number if lost or stuck or forming else old.interrupts,
         nccl_obstacle=nccl_obstacle,
@@ -85,9 +85,9 @@ def _choose(round: Round, staying: list[Worker], ready: list[Worker]) -> list[Wo
     return chosen
 
 
-def _reserves(round: Round, donors: list[Worker]) -> list[Worker]:
+def _reserves(round: Round, leavers: list[Worker]) -> list[Worker]:
     """With no member left, a worker that was on its way out, or is slow, is better than waiting for a new one."""
-    workers = donors + without(round.standbys, round.donors)
+    workers = leavers + without(round.standbys, round.leavers)
     return [
         w for w in workers if w.contact.report and not (w.contact.silent_seconds or is_leaving(w) or is_finished(w))
     ]
@@ -95,20 +95,20 @@ def _reserves(round: Round, donors: list[Worker]) -> list[Worker]:
 
 def _present(round: Round, workers: list[Worker]) -> list[Worker]:
     """Drops vanished workers at once if others are waiting for them. The chief also vanishes when it is done."""
-    if any(not round.vanished(worker) and not is_finished(worker) for worker in round.members + round.donors):
+    if any(not round.vanished(worker) and not is_finished(worker) for worker in round.members + round.leavers):
         return [worker for worker in workers if not round.vanished(worker)]
     return workers
 
 
-def _is_stuck(round: Round, members: list[Worker], donors: list[Worker]) -> bool:
+def _is_stuck(round: Round, members: list[Worker], leavers: list[Worker]) -> bool:
     number = round.status.membership.number
-    reports = [report_of(worker) for worker in members + donors]
-    if any(report.formed and report.formed.number == number and report.ticks for report in reports):
+    reports = [report_of(worker) for worker in members + leavers]
+    if any(report.formed and report.formed.number == number and report.iterations for report in reports):
         round.ledger.regroups = 0
     if any(report.broken == number for report in reports) and number:
         return True
     # Donors with nobody to hand over to may still be in their old group's exchange, until that is interrupted.
-    exchanging = members or (donors and round.status.membership.interrupts < number - 1)
+    exchanging = members or (leavers and round.status.membership.interrupts < number - 1)
     # When everyone waits, nobody is working: a message was lost, or they cannot reach each other.
     silence, unfinished = round.spec.silence_seconds, [r for r in reports if r.state != State.FINISHED]
     return bool(exchanging and unfinished) and all(r.seen == number and r.waiting_seconds > silence for r in unfinished)

@@ -13,7 +13,7 @@ PROTOCOL_MISMATCH = "ProtocolMismatch"
 
 def leave_alone(round: Round) -> bool:
     """Returns whether a worker that may hold the state speaks another protocol. Nothing may be done to the job then."""
-    holders = [worker for worker in round.members + round.donors if not _is_lost(round, worker)]
+    holders = [worker for worker in round.members + round.leavers if not _is_lost(round, worker)]
     if foreign := next((worker for worker in holders if worker.contact.other_protocol is not None), None):
         message = (
             f"The workers speak protocol {foreign.contact.other_protocol}, and the operator {PROTOCOL}. They are left "

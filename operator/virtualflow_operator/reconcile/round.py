@@ -49,8 +49,8 @@ class Round:
         return self.among(self.status.membership.member_ids)
 
     @property
-    def donors(self) -> list[Worker]:
-        return self.among(self.status.membership.donor_ids)
+    def leavers(self) -> list[Worker]:
+        return self.among(self.status.membership.leaver_ids)
 
     @property
     def newcomers(self) -> list[Worker]:
@@ -65,7 +65,7 @@ class Round:
     @property
     def staff(self) -> list[Worker]:
         """The workers that count towards the job's size."""
-        return self.members + also_in(self.donors, self.standbys) + self.newcomers
+        return self.members + also_in(self.leavers, self.standbys) + self.newcomers
 
     def vanished(self, worker: Worker) -> bool:
         """Its process is gone, but its exit code has not arrived yet."""

@@ -90,11 +90,11 @@ def _end_delay(round: Round) -> None:
 def remove_retired(round: Round) -> None:
     for worker in round.workers.values():
         # A retired worker that takes orders exits by itself, once its checkpoint is written.
-        if round.is_retired(worker) and (worker.exit or not _takes_orders(round, worker)):
+        if round.is_retired(worker) and (worker.exit or not _takes_desired_state(round, worker)):
             round.decision.remove.append(worker.id)
 
 
-def _takes_orders(round: Round, worker: Worker) -> bool:
+def _takes_desired_state(round: Round, worker: Worker) -> bool:
     return worker.contact.report is not None and worker.contact.silent_seconds <= round.spec.silence_seconds
 
 

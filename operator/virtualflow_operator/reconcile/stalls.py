@@ -11,7 +11,7 @@ MAX_NAMED = 4
 
 def watch(round: Round) -> Failure | None:
     """Returns what fails the job. A job that waits for pods has `WorkersReady` to explain that, and no deadline."""
-    holders = [worker for worker in round.members + round.donors if not is_finished(worker)]
+    holders = [worker for worker in round.members + round.leavers if not is_finished(worker)]
     workers = holders or [w for w in round.newcomers if w.contact.report and not is_finished(w)]
     idle = min((_idle_seconds(round, worker) for worker in workers), default=0)
     deadline = round.spec.progress_deadline_seconds

@@ -67,7 +67,7 @@ MAX_MESSAGE = 2000
 
 def record_reports(round: Round) -> None:
     status = round.status
-    holders = [report for worker in round.members + round.donors if (report := worker.contact.report)]
+    holders = [report for worker in round.members + round.leavers if (report := worker.contact.report)]
     if trained := [report for report in holders if report.formed]:
         furthest = max(trained, key=lambda report: report.progress.step)
         record_progress(round, furthest.progress)
@@ -81,9 +81,9 @@ def record_reports(round: Round) -> None:
     for reason, notice in notices.items():
         if reason not in OPERATOR_CONDITIONS and (status.condition(reason) or len(status.conditions) < MAX_CONDITIONS):
             round.warn(reason, reason, notice.message)
-    if saved and len(holders) == len(round.members + round.donors) and CHECKPOINT_FAILED not in notices:
+    if saved and len(holders) == len(round.members + round.leavers) and CHECKPOINT_FAILED not in notices:
         round.clear_condition(CHECKPOINT_FAILED, "CheckpointWritten")
-    if holders and len(holders) == len(round.members + round.donors):
+    if holders and len(holders) == len(round.members + round.leavers):
         for reason in PASSING_NOTICES.keys() - notices:
             round.clear_condition(reason, PASSING_NOTICES[reason])
 
@@ -119,14 +119,14 @@ def record_grant(round: Round, grant: Grant | None) -> None:
 def describe(round: Round) -> None:
     status = round.status
     group = {member.name for member in status.workers}
-    standbys, donors = ids(round.standbys), set(status.membership.donor_ids)
+    standbys, leavers = ids(round.standbys), set(status.membership.leaver_ids)
     status.other_workers = [
         WorkerStatus(
             name=round.name(worker),
             group=worker.group or None,
             devices=report_of(worker).devices,
             speed=speed_of(worker),
-            state="Standby" if worker.id in standbys else _activity(round, worker, worker.id in donors),
+            state="Standby" if worker.id in standbys else _activity(round, worker, worker.id in leavers),
             pid=worker.pid,
         )
         for worker in round.workers.values()
@@ -161,8 +161,8 @@ def _phase(round: Round) -> Phase:
     return Phase.RESIZING if round.ledger.change or coming or not round.size else Phase.RUNNING
 
 
-def _activity(round: Round, worker: Worker, is_donor: bool) -> str:
-    if is_donor or round.is_retired(worker):
+def _activity(round: Round, worker: Worker, is_leaver: bool) -> str:
+    if is_leaver or round.is_retired(worker):
         return "Leaving"
     if worker.obstacle:
         return worker.obstacle.reason

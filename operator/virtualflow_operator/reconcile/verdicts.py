@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from virtualflow_api.audit import AuditResult, Dispute, Testimony
+from virtualflow_api.audit import AuditResult, Dispute, Recomputation
 
 
 class Culprit(NamedTuple):
@@ -13,23 +13,25 @@ class Culprit(NamedTuple):
     """It was wrong every time in the hearing. That does not prove that it was never wrong before an audit passed."""
 
 
-def culprits(dispute: Dispute, testimonies: Mapping[int, Testimony], third: Testimony) -> list[Culprit]:
+def culprits(dispute: Dispute, recomputations: Mapping[int, Recomputation], third: Recomputation) -> list[Culprit]:
     """None if nothing tells the suspects apart, and both if all three differ."""
     truth = dispute.majority or (third.virtual_node if dispute.about == "node" else None)
-    if dispute.about == "sample" and all(each.sample_data == third.sample_data for each in testimonies.values()):
+    if dispute.about == "sample" and all(each.sample_data == third.sample_data for each in recomputations.values()):
         truth = third.devices[0].checksums[0]
     found = []
     for suspect in dispute.suspects:
-        testimony = testimonies.get(suspect.worker)
-        gpus = _always_wrong(testimony, third) if testimony else []
-        lasts = bool(gpus) or (dispute.about == "state" and testimony is not None and testimony.state != third.state)
+        recomputation = recomputations.get(suspect.worker)
+        gpus = _always_wrong(recomputation, third) if recomputation else []
+        lasts = bool(gpus) or (
+            dispute.about == "state" and recomputation is not None and recomputation.state != third.state
+        )
         if suspect.checksum != truth if truth else lasts:
-            only = testimony.devices[0].gpu if testimony and len(testimony.devices) == 1 else None
+            only = recomputation.devices[0].gpu if recomputation and len(recomputation.devices) == 1 else None
             found.append(Culprit(suspect, gpus[0] if gpus else suspect.gpu or only, lasts))
     return found
 
 
-def _always_wrong(testimony: Testimony, third: Testimony) -> list[str | None]:
-    if testimony.sample_data != third.sample_data:
+def _always_wrong(recomputation: Recomputation, third: Recomputation) -> list[str | None]:
+    if recomputation.sample_data != third.sample_data:
         return []
-    return [device.gpu for device in testimony.devices if third.devices[0].checksums[0] not in device.checksums]
+    return [device.gpu for device in recomputation.devices if third.devices[0].checksums[0] not in device.checksums]

@@ -82,9 +82,9 @@ def test_keys_differ_by_job_and_operator():
 
 
 @pytest.mark.parametrize(
-    ("open_ports", "isolated"), [({Port.BOARD}, True), ({Port.BOARD, Port.ENGINE}, False), (set(), False)]
+    ("open_ports", "isolated"), [({Port.PEER_RPC}, True), ({Port.PEER_RPC, Port.ENGINE}, False), (set(), False)]
 )
-def test_a_worker_is_isolated_only_if_the_operator_reaches_its_board_and_not_its_engine(open_ports, isolated):
+def test_a_worker_is_isolated_only_if_the_operator_reaches_its_rpc_server_and_not_its_engine(open_ports, isolated):
     async def check():
         address, told = own_address(), asyncio.Event()
         servers = [await asyncio.start_server(lambda _, w: w.write(b"\xff"), address, port) for port in open_ports]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from testbed.kueue import FINALIZER, GATE, Kueue
 from tests.operator.reconcile.world import KILLED, LEFT, World
-from virtualflow.worker.process import exit_code_of
+from virtualflow.core.host.process import exit_code_of
 from virtualflow_api.job import QUEUE_LABEL
 from virtualflow_api.messages import Outcome, Verdict
 from virtualflow_operator.kube.kueue import blocks_its_seat

@@ -55,7 +55,7 @@ def check_step(world, before):
     old, new = before.membership, world.status.membership
     assert len(set(world.created)) == len(world.created)
     assert new.number > old.number or (new.number, new.members) == (old.number, old.members)
-    assert new.member_ids == sorted(set(new.member_ids)) and not {*new.member_ids} & {*new.donor_ids}
+    assert new.member_ids == sorted(set(new.member_ids)) and not {*new.member_ids} & {*new.leaver_ids}
     assert not {*new.member_ids} & {*new.standby_ids}
     assert new.chief in new.member_ids or not new.members
     assert not {*new.member_ids} & {*world.status.ledger.retired}
@@ -63,7 +63,7 @@ def check_step(world, before):
         assert len(new.members) <= world.job.spec.replicas
         # Otherwise some members could wait in the old group and some in the new.
         assert new.interrupts >= old.number or old.number in world.formed or not old.members
-        for id in {*new.member_ids} - {*old.member_ids, *old.donor_ids, *old.standby_ids}:
+        for id in {*new.member_ids} - {*old.member_ids, *old.leaver_ids, *old.standby_ids}:
             formed = world.pods[id].report.formed
             assert not formed or formed.number == new.number, "a dropped worker came back"
 

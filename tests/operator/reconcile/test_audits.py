@@ -39,8 +39,8 @@ def disputing(replicas=3, about="node", majority=None, fully_checked=False, worl
 
 def hear(world, id, samples=("fine",) * 4, virtual_node="right", state="fine", kind="k", devices=None):
     devices = devices or [DeviceSamples(gpu=f"GPU-{id}", checksums=list(samples))]
-    said = audit.Testimony(kind=kind, sample_data="d", devices=devices, virtual_node=virtual_node, state=state)
-    world.pods[id].report.testimony = said
+    said = audit.Recomputation(kind=kind, sample_data="d", devices=devices, virtual_node=virtual_node, state=state)
+    world.pods[id].report.recomputation = said
     return world
 
 
@@ -50,7 +50,7 @@ def back_to(world):
 
 def test_a_worker_that_is_always_wrong_is_named_and_a_trusting_job_goes_back_to_its_last_passed_audit():
     world = disputing()
-    assert world.status.dispute.hearing.members == [0, 1, 2] and world.created == [0, 1, 2]
+    assert world.status.dispute.tie_break.members == [0, 1, 2] and world.created == [0, 1, 2]
     hear(hear(hear(world, 0, ["bad"] * 4), 1), 2).run()
 
     [wrong] = world.status.wrong_workers

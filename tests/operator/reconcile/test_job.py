@@ -21,7 +21,7 @@ def test_a_leaver_is_removed_only_after_the_handover_and_its_own_exit():
     world = World(3).run()
     world.job.spec.replicas = 2
     world.run(5, train=False)
-    assert (world.status.membership.donor_ids, world.status.phase) == ([2], Phase.RESIZING)
+    assert (world.status.membership.leaver_ids, world.status.phase) == ([2], Phase.RESIZING)
     assert not world.pods[2].exit
 
     world.run()
@@ -157,7 +157,7 @@ def test_when_everyone_is_silent_the_operator_waits_longer():
 def test_workers_that_cannot_reach_each_other_are_regrouped_and_then_one_is_dropped():
     world = World(2).run()
     for pod in world.pods.values():
-        pod.report.waiting_seconds, pod.report.ticks = 20, 0
+        pod.report.waiting_seconds, pod.report.iterations = 20, 0
     world.run(10, train=False)
 
     assert world.status.last_failure.startswith("job-1 was dropped after 5 groups")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from virtualflow.worker.process import outcome_of
+from virtualflow.core.host.process import outcome_of
 from virtualflow_api.history import Spike
 from virtualflow_api.messages import MAX_METRICS, Outcome, Progress, Verdict
 from virtualflow_operator.reconcile.outcomes import read_outcome

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from virtualflow_api.job import Job
-from virtualflow_api.messages import PROTOCOL, Formed, Orders, Outcome, Progress, Report, State, Verdict
+from virtualflow_api.messages import PROTOCOL, DesiredState, Formed, Outcome, Progress, Report, State, Verdict
 from virtualflow_operator.reconcile.job import reconcile
 from virtualflow_operator.reconcile.view import Contact, Exit, NetworkTrust, Obstacle, View, Worker
 
@@ -28,7 +28,7 @@ class Pod:
     ready: bool = False
     isolated: bool | None = None
     obstacle: Obstacle | None = None
-    orders: Orders | None = None
+    desired: DesiredState | None = None
     exit: Exit | None = None
     # What the operator has seen, which lags.
     seen_exit: Exit | None = None
@@ -127,23 +127,25 @@ class World:
                 full = sum(p.running and p.group == pod.group for p in self.pods.values()) >= self.nodes[pod.group]
                 pod.obstacle = Obstacle("Unschedulable", "no node") if full else None
             pod.running = not (pod.obstacle or pod.gated)
-        elif pod.awake and pod.orders:
-            membership = pod.orders.membership
-            if id in pod.orders.dismissed:
+        elif pod.awake and pod.desired:
+            membership = pod.desired.membership
+            if id in pod.desired.dismissed:
                 pod.exit = LEFT
             elif pod.report.state == State.STARTING:
                 pod.report.state = State.READY
-            elif id in membership.standby_ids and id not in membership.donor_ids:
+            elif id in membership.standby_ids and id not in membership.leaver_ids:
                 pod.report.state = State.STANDBY if pod.slow else State.READY
-            elif id in membership.donor_ids and not membership.members and self.job.spec.checkpoint:
+            elif id in membership.leaver_ids and not membership.members and self.job.spec.checkpoint:
                 pod.report.saved = membership.number
                 self.saved_step = max(self.saved_step, pod.report.progress.step)
 
     def deliver(self, id):
         pod, ledger = self.pods[id], self.status.ledger
         if pod.awake and pod.report.protocol == PROTOCOL:
-            orders = Orders(membership=self.status.membership, stand_in=ledger.stand_in, dismissed=ledger.retired)
-            pod.orders, pod.report.seen = orders.model_copy(deep=True), orders.membership.number
+            desired = DesiredState(
+                membership=self.status.membership, stand_in=ledger.stand_in, dismissed=ledger.retired
+            )
+            pod.desired, pod.report.seen = desired.model_copy(deep=True), desired.membership.number
 
     def poll(self, id):
         pod = self.pods[id]
@@ -180,7 +182,7 @@ class World:
                 pod.report.state = State.JOINED
         for pod in members:
             pod.report.too_slow = membership.number if pod.slow else 0
-            pod.report.progress, pod.report.ticks = Progress(step=self.step), self.step - pod.report.formed.step
+            pod.report.progress, pod.report.iterations = Progress(step=self.step), self.step - pod.report.formed.step
 
     def run(self, seconds=12, train=True):
         """Lets everything happen, fairly."""

@@ -72,7 +72,7 @@ def test_capacities_floors_and_limits_hold_and_grants_come_to_rest(chance):
     for era in range(3):
         pool = {name: chance.randint(0, 10) for name in SPEEDS}
         before = {c.name: c.kept for c in claims}
-        grants = [carry_out(claims, mixing, NOW + 200 * (12 * era + tick), **pool) for tick in range(12)]
+        grants = [carry_out(claims, mixing, NOW + 200 * (12 * era + iteration), **pool) for iteration in range(12)]
         assert grants[7:] == grants[-1:] * 5
         used = sum((Counter({name: n * c.units for name, n in c.types.granted.items()}) for c in claims), Counter())
         for name, units in used.items():

@@ -82,7 +82,7 @@ def test_efficient_gives_no_worker_that_does_not_shorten_a_step(chance):
 @given(SEEDS)
 def test_grants_come_to_rest_while_nothing_happens(policy, chance):
     claims, capacity = any_pool(chance)
-    changes = [carry_out(policy, claims, capacity, NOW + 200 * tick) for tick in range(12)]
+    changes = [carry_out(policy, claims, capacity, NOW + 200 * iteration) for iteration in range(12)]
     assert changes[6:] == [0] * 6
 
 
@@ -91,10 +91,10 @@ def test_grants_come_to_rest_while_nothing_happens(policy, chance):
 def test_noise_in_the_timings_of_like_jobs_moves_no_grant(chance):
     claims = [claim(str(i), demand=8, steps_left=5000, arrival=NOW) for i in range(chance.randint(2, 6))]
     capacity, changes = chance.randint(1, 20), []
-    for tick in range(30):
+    for iteration in range(30):
         for c in claims:
             c.scaling = ScalingModel(8, [timing(1, chance.uniform(0.96, 1.04), 0, chance.uniform(0.96, 1.04))])
-        changes.append(carry_out("efficient", claims, capacity, NOW + 200 * tick))
+        changes.append(carry_out("efficient", claims, capacity, NOW + 200 * iteration))
     assert not any(changes[1:])
 
 

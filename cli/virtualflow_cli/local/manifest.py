@@ -1,0 +1,194 @@
+"""Reading a job's manifest as people save it, and refusing what the API server would refuse."""
+
+import difflib
+import json
+import sys
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from kubernetes.client.models import V1ObjectMeta, V1PodTemplateSpec
+from pydantic import BaseModel, ValidationError
+from yaml.reader import ReaderError
+
+from virtualflow_api.job import KIND, Job, JobSpec, trainer_container
+from virtualflow_cli.local.folder import LocalError, explain
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
+"""With aliases expanded."""
+MAX_DEPTH = 64
+
+
+def read_manifest(name: str) -> Job:
+    """Reads the one VirtualFlowJob in a YAML or JSON file, or on standard input if `name` is -."""
+    try:
+        return _to_job(_only_job(_parse(_read_bytes(name))))
+    except (LocalError, yaml.YAMLError) as error:
+        raise LocalError(f"{name}: {error}") from None
+    except RecursionError:
+        raise LocalError(f"{name}: it is nested more than {MAX_DEPTH} deep.") from None
+    except OSError as error:
+        raise LocalError(f"{name}: {error.strerror}") from None
+
+
+def _read_bytes(name: str) -> bytes:
+    with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise LocalError(f"a manifest may have {MAX_BYTES} bytes at most. Keep data out of it.")
+    return data
+
+
+def _parse(data: bytes) -> list[Any]:
+    """Both parsers take bytes, and work out the encoding as their format prescribes."""
+    try:
+        return [json.loads(data, object_pairs_hook=_without_repeats)]  # JSON may be indented with tabs; YAML may not.
+    except ValueError:
+        return _parse_yaml(data)
+
+
+def _parse_yaml(data: bytes) -> list[Any]:
+    try:
+        _check_size(data)
+        return list(yaml.load_all(data, _Loader))
+    except ReaderError as error:
+        if "not allowed" in error.reason:  # A control character, which the error names.
+            raise
+        line = data[: error.position].count(b"\n") + 1
+        raise LocalError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except ValueError as error:
+        raise LocalError(f"a value cannot be read: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise LocalError(f"{key} is given twice. Remove one.")
+        result[key] = value
+    return result
+
+
+def _check_size(data: bytes) -> None:
+    """Counts values from the parser's events, before any alias is expanded."""
+    total = 0
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(data, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            sizes[event.anchor] = MAX_VALUES  # An alias from inside would never end.
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            sizes[anchor] = total - start
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = size = 1 + len(event.value) // 100
+            total += size
+        if total > MAX_VALUES:
+            raise LocalError(f"with its aliases expanded it has more than {MAX_VALUES} values.")
+        if len(opened) > MAX_DEPTH:
+            raise RecursionError
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise LocalError(f"line {key.start_mark.line + 1}: {key.value} is given twice. Remove one.")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# As in Kubernetes, a date is text.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def _only_job(documents: list[Any]) -> dict[str, Any]:
+    objects = [document for document in documents if isinstance(document, dict)]
+    objects += [
+        item for o in objects if isinstance(o.get("items"), list) for item in o["items"] if isinstance(item, dict)
+    ]
+    jobs = [candidate for candidate in objects if candidate.get("kind") == KIND]
+    if len(jobs) != 1:
+        kinds = ", ".join(str(candidate.get("kind", "an object with no kind")) for candidate in objects[:10])
+        raise LocalError(f"it must hold one object of kind {KIND}, but holds: {kinds or 'nothing'}.")
+    return jobs[0]
+
+
+class _Manifest(BaseModel):
+    apiVersion: str
+    kind: str
+    metadata: V1ObjectMeta
+    spec: JobSpec
+    status: Any
+
+
+def _to_job(document: dict[str, Any]) -> Job:
+    spec, metadata = document.get("spec"), document.get("metadata")
+    problems = list(_misfits(document, _Manifest, ""))
+    if isinstance(spec, dict):
+        problems += _misfits(spec.get("template"), V1PodTemplateSpec, "spec.template.")
+    if problems:
+        raise LocalError("\n".join(problems[:10]))
+    # What a cluster has added to the object belongs to that run.
+    if isinstance(metadata, dict):
+        metadata = {key: metadata[key] for key in ("name", "namespace") if key in metadata}
+    document = {**document, "metadata": metadata, "status": {}}
+    try:
+        job = Job.model_validate_json(json.dumps(_without_nulls(document)), strict=True)
+    except ValidationError as error:
+        raise LocalError(explain(error)) from None
+    except TypeError as error:
+        raise LocalError(f"a value is not plain data: {error}") from None
+    _check_launch_fields(trainer_container(job.spec.template))
+    return job
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _misfits(value: Any, annotation: Any, path: str) -> Iterator[str]:
+    """Names the fields that a model does not have."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel) and isinstance(value, dict):
+        fields = {f.serialization_alias or f.alias or name: f for name, f in annotation.model_fields.items()}
+        for key, item in value.items():
+            if key in fields:
+                yield from _misfits(item, fields[key].annotation, f"{path}{key}.")
+            else:
+                close = difflib.get_close_matches(str(key), fields, 1)
+                yield f"unknown field {path}{key}. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
+    elif typing.get_origin(annotation) is list and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _misfits(item, typing.get_args(annotation)[0], f"{path[:-1]}[{index}].")
+    elif typing.get_origin(annotation) not in (dict, list):
+        for option in typing.get_args(annotation):
+            yield from _misfits(value, option, path)
+
+
+def _check_launch_fields(container: dict[str, Any]) -> None:
+    variables = container.get("env", [])
+    if not isinstance(variables, list) or not all(isinstance(v, dict) and "name" in v for v in variables):
+        raise LocalError("the trainer's env must be a list of objects, each with a name.")
+    texts = {name: container.get(name, []) for name in ("command", "args")}
+    texts["workingDir"] = [container.get("workingDir", "")]
+    for variable in variables:  # A name may be given twice.
+        texts.setdefault(f"env {variable['name']}", []).extend([variable["name"], variable.get("value", "")])
+    for name, words in texts.items():
+        if not isinstance(words, list):
+            raise LocalError(f"the trainer's {name} must be a list, such as [python, train.py].")
+        for word in words:
+            if not isinstance(word, str):
+                raise LocalError(f"the trainer's {name} has {word!r}, which is not text. Put it in quotes.")
+            if "\0" in word:
+                raise LocalError(f"the trainer's {name} has a NUL character, which no process can be given. Remove it.")

@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+
+import fsspec
+import pytest
+
+from tests.trainer.core.checkpoint.test_store import checkpoint, store
+from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.checkpoint.outages import may_pass
+
+WRITE = """
+import os, sys
+from virtualflow.core.checkpoint.folder import Folder
+with Folder(sys.argv[1]).create(sys.argv[2]) as file:
+    for megabytes in (53, 1, 57, 2):
+        file.write(bytes(megabytes << 20))
+    if sys.argv[3:]:
+        os._exit(9)
+"""
+
+
+def write(environment, *words):
+    return subprocess.run([sys.executable, "-c", WRITE, *words], env=os.environ | environment, timeout=200).returncode
+
+
+def test_a_store_that_wants_equal_parts_and_no_checksum_header_takes_a_large_file(picky_s3, s3_uri):
+    assert write(picky_s3.environment, s3_uri, "large") == 0
+    [parts] = picky_s3.parts.values()
+    *others, last = (size for _, size in sorted(parts.items()))
+    assert len(others) > 1 and len(set(others)) == 1 and last <= others[0]
+    assert fsspec.filesystem("s3").size(f"{s3_uri}/large") == 113 << 20
+
+
+def test_the_parts_of_a_killed_upload_go_with_the_next_checkpoint(s3_environment, s3_uri):
+    ours = store(s3_uri, worker=1)
+    name = "call-000000-tick-000000000010-worker-0.vfckpt"
+    assert write(s3_environment, f"{ours.folder.url}/checkpoints", name, "die") == 9
+    assert [file.name for file in ours.folder.unfinished()] == [name]
+    ours.write(checkpoint(20))
+    assert not list(ours.folder.unfinished())
+
+
+@pytest.mark.parametrize("kind", ["s3", "gcs", "azure"])
+def test_a_bucket_that_does_not_exist_is_no_outage(kind, request):
+    uri = request.getfixturevalue(f"{kind}_uri").replace("training", "no_such" if kind == "s3" else "absent")
+    with pytest.raises(Exception) as caught, Folder(uri).create("file") as file:
+        file.write(b"x")
+    assert not may_pass(caught.value), repr(caught.value)

@@ -1,1 +1,0 @@
-from tests.trainer.keras.lives import fresh_runtime  # noqa: F401

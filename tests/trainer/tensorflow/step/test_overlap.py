@@ -1,0 +1,147 @@
+"""Gradients that leave during the backward pass, and updates that start before all have arrived."""
+
+import itertools
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, optimizers
+
+import virtualflow as vf
+from tests.trainer.tensorflow.keras.lives import run_in
+from tests.trainer.tensorflow.keras.parity import assert_like_keras
+from virtualflow.backends.tensorflow.step import compiled, packing, substitutes
+from virtualflow.backends.tensorflow.step.executor import Executor
+from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.task import NO_OVERLAP, Interrupted, Total
+
+RANDOM = np.random.default_rng(0)
+TOKENS, LABELS = RANDOM.integers(0, 50, (40, 6)), RANDOM.integers(0, 3, 40)
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(packing, "_LEAST_BUCKET", 256)
+    monkeypatch.setattr(compiled, "LEAST_COMPILED_BUCKET", 1024)
+
+
+def deep(optimizer=None):
+    tokens = keras.Input((6,), dtype="int32")
+    hidden = layers.Embedding(50, 16)(tokens)
+    hidden = layers.LayerNormalization()(hidden + layers.MultiHeadAttention(2, 8)(hidden, hidden))
+    hidden = layers.GlobalAveragePooling1D()(hidden)
+    for _ in range(4):
+        hidden = layers.Dense(32, activation="tanh")(hidden)
+    model = keras.Model(tokens, layers.Dense(3, activation="softmax")(hidden))
+    model.compile(optimizer or optimizers.SGD(0.1), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def trained(optimizer=None, callbacks=()):
+    model = deep(optimizer and optimizer())
+    history = vf.fit(model, TOKENS, LABELS, batch_size=16, virtual_nodes=2, verbose=0, callbacks=list(callbacks))
+    return vf.digest(model), history.history
+
+
+class Offering(SoloGroup):
+    """Notes which vectors were offered together, and checks them against the final sums."""
+
+    offers = None
+
+    def sum(self, compute, words=(), overlap=NO_OVERLAP):
+        offered = []
+        [sums] = Executor(1).sums(compute, self.nodes, len(self.nodes), lambda _, vectors: offered.append(vectors))
+        assert {place: id(v) for each in offered for place, v in each.items()} == dict(enumerate(map(id, sums)))
+        if overlap.buckets:
+            Offering.offers = list(map(sorted, offered)), list(map(sorted, overlap.buckets))
+        return Total(sums, [list(words)])
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_each_bucket_is_handed_over_by_itself_and_no_bit_depends_on_who_listens(xla, monkeypatch):
+    init = vf.init
+    monkeypatch.setattr(vf, "init", lambda: init(xla=xla))
+    assert run_in(Offering, trained) == run_in(SoloGroup, trained)
+    offers, buckets = Offering.offers
+    assert len(buckets) >= 3 and sorted(offers[:-1]) == sorted(buckets)
+
+
+def test_a_node_that_is_cut_into_programs_matches_keras():
+    vf.init(xla=True)
+    model, _ = assert_like_keras(deep, TOKENS, LABELS, epochs=1)
+    [(nodes, _)] = model._virtualflow_traces.by_kind["train"][1]._phases
+    assert nodes.function.compiled
+    assert {len(variant._programs) for variant in nodes.function._variants.values()} == {len(nodes.buckets) + 1}
+
+
+class SlowWire(SoloGroup):
+    """Totals arrive one by one. Each sum fails once, after all its waves have arrived."""
+
+    model = None
+    changed_early = None
+
+    def sum(self, compute, words=(), overlap=NO_OVERLAP):
+        total = super().sum(compute, words)
+        if not overlap.meanwhile:
+            return total
+        before, arrived = SlowWire.model.layers[-1].kernel.numpy(), {}
+        for place in itertools.chain(*overlap.buckets):
+            arrived[place] = total.sums[place]
+            overlap.meanwhile(arrived)
+        if SlowWire.changed_early is None:
+            deadline = time.monotonic() + SlowWire.patience
+            while not (changed := np.any(SlowWire.model.layers[-1].kernel.numpy() != before)):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.01)
+            SlowWire.changed_early = changed
+        self._fails = not getattr(self, "_fails", False)
+        if self._fails:
+            raise Interrupted
+        return total
+
+    def run(self, task):
+        SlowWire.model, SlowWire.changed_early = task.model, None
+        task.prepare(lambda: None)
+        task.begin(self)
+        while not task.done:
+            before = vf.digest(task.model)
+            try:
+                task.advance(self)
+            except Interrupted:
+                assert vf.digest(task.model) == before
+        return task.finish(self)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "early"),
+    [
+        (lambda: optimizers.AdamW(use_ema=True), True),
+        (lambda: optimizers.Adam(global_clipnorm=0.1), False),
+        (lambda: optimizers.LossScaleOptimizer(optimizers.SGD(momentum=0.9)), False),
+    ],
+    ids=["AdamW", "a global norm", "a loss scale"],
+)
+def test_an_update_starts_early_if_it_may_and_an_interruption_undoes_it(optimizer, early):
+    SlowWire.patience = 20 if early else 1
+    assert run_in(SlowWire, lambda: trained(optimizer)) == run_in(SoloGroup, lambda: trained(optimizer))
+    assert SlowWire.changed_early == early
+
+
+@pytest.mark.parametrize("rows", [2, 5, 32])
+def test_transposing_a_large_kernel_first_changes_no_bit(rows):
+    kernel, x = tf.random.stateless_normal([1100, 1000], [0, 1]), tf.random.stateless_normal([rows, 1100], [0, 2])
+
+    def gradient():
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(tf.square(x @ kernel))
+        return tape.gradient(loss, x)
+
+    plain = tf.function(gradient, autograph=False).get_concrete_function()
+    with substitutes.substituted(compiled.PLAIN):
+        quick = tf.function(gradient, autograph=False).get_concrete_function()
+    assert ("_XlaMustCompile" in str(quick.graph.as_graph_def())) != substitutes.uses_onednn()
+    assert quick().numpy().tobytes() == plain().numpy().tobytes()

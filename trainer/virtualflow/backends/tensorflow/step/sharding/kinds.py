@@ -1,0 +1,137 @@
+"""How the value that a tensor has on one virtual node relates to its value on the whole batch."""
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow.internals.tf_graphs import evaluate, has_own_order
+
+
+class Replicated(IntEnum):
+    """Every node holds the whole value. An operation on several such values gives the highest of their kinds."""
+
+    FIXED = auto()
+    """It does not depend on the batch, as a weight does not. Each node computes a part of its gradient."""
+    FROM_SHAPES = auto()
+    """Like `FIXED`, but each node works it out from the shapes of its own data, as it does a sequence's length."""
+    WHOLE = auto()
+    """It is computed from what the nodes have exchanged. Each node holds all of its gradient."""
+
+
+class Opaque(Enum):
+    """No exchange can give the whole batch's value."""
+
+    COMPONENT = auto()
+    """One of the tensors that make up a node's rows of a ragged or sparse tensor."""
+    PER_NODE = auto()
+    """It was computed as if the node were the batch, on purpose."""
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Order:
+    """Which rows an axis holds, and how. Two tensors line up row by row only if their orders are equal."""
+
+    selection: int | None = None
+    """Identifies the mask that has picked some of the rows, so that a node may have any number."""
+    shuffle: str | None = None
+    """Names what has moved the rows, so that the nodes' pieces no longer follow one another in the whole value."""
+
+
+IN_ORDER = Order()
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """The node holds its own rows along `axis`. A list of tensors counts as if they were stacked."""
+
+    axis: int = 0
+    order: Order = IN_ORDER
+    width: int | None = field(default=None, compare=False)
+    """How many entries of that axis each row has, if that is known."""
+
+
+@dataclass(frozen=True)
+class RowIndexes:
+    """Indexes along the first axis, counted from the node's first row. Further columns index further axes."""
+
+    order: Order = IN_ORDER
+
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """A shape, or a number made of one. The entries marked in `of_rows` add up over the nodes, and the rest agree."""
+
+    of_rows: np.ndarray
+    order: Order = IN_ORDER
+
+
+@dataclass(frozen=True)
+class Summed:
+    """The whole value is the sum of the nodes' values."""
+
+
+@dataclass(frozen=True, eq=False)
+class Averaged:
+    """The whole value is the mean of the nodes' values, weighted by their rows."""
+
+    fraction: tuple[tf.Tensor, tf.Tensor] | None = None
+    """The sum and the count that it is the quotient of, if it was written as one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ratio:
+    """The whole value is the sum of each node's value times its `weight`, over the sum of `count`."""
+
+    count: tf.Tensor
+    weight: tf.Tensor
+    """The count, but possibly 1 where that is 0."""
+    numerator: tf.Tensor | None = None
+    """The value times the weight, if the trace holds that already."""
+
+
+Partial = Summed | Averaged | Ratio
+Kind = Replicated | Opaque | Sharded | RowIndexes | Sizes | Partial
+
+
+class CrossesRows(Exception):
+    """An operation cannot be shown to work on each node's inputs as they are."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise CrossesRows
+
+
+def static(tensor: tf.Tensor) -> np.ndarray:
+    """The value of a constant, or of integers that are computed from constants."""
+    if (value := tf.get_static_value(tensor)) is not None:
+        return np.asarray(value)
+    op = tensor.op
+    require(op.inputs and not has_own_order(op) and (tensor.dtype.is_integer or tensor.dtype.is_bool))
+    require(
+        op.type != "PlaceholderWithDefault" and not any(each.HasField("func") for each in op.node_def.attr.values())
+    )
+    return np.asarray(evaluate(op, list(map(static, op.inputs)))[tensor.value_index])
+
+
+def is_zero(tensor: tf.Tensor, kind: Kind) -> bool:
+    value = tf.get_static_value(tensor) if kind is Replicated.FIXED else None
+    return value is not None and not np.any(value)
+
+
+def rank(tensor: tf.Tensor) -> int:
+    require(tensor.shape.rank is not None)
+    return int(tensor.shape.rank)
+
+
+def axes(given: Any, rank: int) -> list[int]:
+    """Takes one axis or several, as numbers or as a constant tensor, and counts them from the front."""
+    return [int(axis) % max(rank, 1) for axis in np.ravel(static(given) if tf.is_tensor(given) else given)]
+
+
+def are_replicated(kinds: Any) -> bool:
+    return all(isinstance(kind, Replicated) for kind in kinds)

@@ -1,0 +1,400 @@
+"""Making a virtual node's trace compute its part of what the same code computes on the whole batch.
+
+The partitioner sees each operation as it is traced, and gives each output a `Kind`. If an operation cannot work on its
+inputs as they are, it is given others in their place: sums over the nodes, or all nodes' rows. That happens before a
+gradient tape records the operation, so the backward pass follows by itself, and needs no rules of its own.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow.internals.tf_graphs import (
+    copy_operation,
+    has_own_order,
+    operations_observed,
+    replace_input,
+)
+from virtualflow.backends.tensorflow.internals.tf_tapes import (
+    BackwardPass,
+    custom_gradients_observed,
+    is_watched,
+    tape_methods_wrapped,
+)
+from virtualflow.backends.tensorflow.step.graphs import ancestors, descendants, origin
+from virtualflow.backends.tensorflow.step.sharding.collectives import Collective, Collectives, scaled
+from virtualflow.backends.tensorflow.step.sharding.custom_gradients import can_be_split
+from virtualflow.backends.tensorflow.step.sharding.kinds import (
+    Averaged,
+    CrossesRows,
+    Kind,
+    Opaque,
+    Partial,
+    Ratio,
+    Replicated,
+    RowIndexes,
+    Sharded,
+    Sizes,
+    Summed,
+    are_replicated,
+    is_zero,
+    require,
+)
+from virtualflow.backends.tensorflow.step.sharding.linear_rules import adds_up, summands
+from virtualflow.backends.tensorflow.step.sharding.propagation import BRANCHES, CALLS, LOOPS, propagate
+
+FIXED, FROM_SHAPES, WHOLE = Replicated
+
+
+class Indivisible(Exception):
+    """Only one node that has all the rows can compute this step. The message names the operation to blame."""
+
+
+class Partitioner:
+    """With `divided` false the node is the whole batch. Every tensor then counts as a sum of one part."""
+
+    def __init__(self, place: tf.Tensor, key: tf.Tensor, leaves: Sequence[Any], divided: bool) -> None:
+        """All of the node's random draws must follow from `key`."""
+        self.collectives = Collectives(place)
+        self.divided = divided
+        self._graph, self._key = place.graph, key
+        self._kinds: dict[int, Kind] = {}
+        self._replaced: dict[tf.Operation, dict[int, tf.Tensor]] = {}
+        """The inputs that operations were traced with, where they now have others."""
+        self._obstacles: dict[tf.Operation, tf.Operation] = {}
+        """For an operation whose result is of no use, the one that is to blame."""
+        self._agreed: set[tf.Operation] = set()
+        self._current: tf.Operation | None = None
+        self._is_paused = self._is_per_node = False
+        self.mark(self.collectives.rows, Sizes(np.array(True)))
+        for leaf in leaves:
+            self.mark_rows(leaf)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Surrounds the trace."""
+        if not self.divided:
+            yield
+            return
+        with (
+            operations_observed(self._graph, self._follow),
+            tape_methods_wrapped(
+                self._graph, gradient=self._gradient, jacobian=self._unfollowed, batch_jacobian=self._unfollowed
+            ),
+            custom_gradients_observed(self._graph, lambda: partial(self._check_backward_pass, self._is_per_node)),
+        ):
+            yield
+
+    @contextmanager
+    def per_node(self, is_per_node: bool = True) -> Iterator[None]:
+        """What crosses rows in here sees only the node's own."""
+        before, self._is_per_node = self._is_per_node, is_per_node
+        try:
+            yield
+        finally:
+            self._is_per_node = before
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For code that sees to the split itself, and marks its results."""
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def kind(self, tensor: tf.Tensor) -> Kind:
+        if not self.divided:
+            return Summed()
+        kind = self._kinds.get(id(tensor), FIXED)
+        if kind is not Opaque.PER_NODE:
+            return kind
+        return Averaged() if tensor.shape.is_fully_defined() and tensor.dtype.is_floating else Opaque.UNKNOWN
+
+    def mark(self, tensor: tf.Tensor, kind: Kind) -> tf.Tensor:
+        if tf.is_symbolic_tensor(tensor):  # The graph keeps it alive, so no other tensor gets its id.
+            self._kinds[id(tensor)] = kind
+        return tensor
+
+    def mark_rows(self, value: Any) -> None:
+        """Declares that a dense, ragged or sparse tensor holds the node's rows along its first axis."""
+        for tensor in tf.nest.flatten(value, expand_composites=True):
+            self.mark(tensor, Sharded(width=1) if tensor is value else Opaque.COMPONENT)
+
+    def is_per_node(self, tensor: tf.Tensor) -> bool:
+        return self._kinds.get(id(tensor)) is Opaque.PER_NODE
+
+    def traced_inputs(self, op: tf.Operation) -> list[tf.Tensor]:
+        return [self._replaced.get(op, {}).get(index, tensor) for index, tensor in enumerate(op.inputs)]
+
+    def part(self, tensor: Any) -> Any:
+        """What this node contributes to a sum over the nodes that is to be the tensor's value on the whole batch."""
+        if isinstance(tensor, tf.IndexedSlices):
+            return scaled(tensor, self.part)
+        kind, nodes = self.kind(tensor), self.collectives
+        if adds_up(kind):
+            return tensor
+        with self.paused():
+            if isinstance(kind, Ratio):
+                part = tf.math.divide_no_nan(self.numerator(tensor), tf.cast(self.total(kind.count), tensor.dtype))
+            elif isinstance(kind, Averaged) or (kind in (FIXED, FROM_SHAPES) and tensor.dtype.is_floating):
+                part = nodes.by_share(tensor)
+            else:
+                part = nodes.as_part(tensor if kind in (FIXED, FROM_SHAPES) else self._whole(tensor))
+        return self.mark(part, Summed())
+
+    def numerator(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Of a `Ratio`."""
+        kind = self.kind(tensor)
+        assert isinstance(kind, Ratio)
+        with self.paused():
+            numerator = tensor * tf.cast(kind.weight, tensor.dtype) if kind.numerator is None else kind.numerator
+            return tf.cast(numerator, tensor.dtype)
+
+    def total(self, count: tf.Tensor) -> tf.Tensor:
+        """The sum over the nodes of something that has no gradient."""
+        with self.paused():
+            return self.mark(tf.cast(self.collectives.all_reduce(tf.cast(count, tf.float64)), count.dtype), WHOLE)
+
+    def finish(self, results: Sequence[tf.Tensor]) -> list[Collective]:
+        """Returns the exchanges that the trace needs, or raises `Indivisible`.
+
+        If the results need none, then assertions and printing get back the inputs that they were traced with.
+        """
+        if not self.divided:
+            return []
+        exchanges, needed = self.collectives.exchanges.values(), set(ancestors(results))
+        if any(exchange.result.op in needed for exchange in exchanges):
+            needed = set(ancestors([*results, *filter(has_own_order, self._graph.get_operations())]))
+        for marker, cause in self._obstacles.items():
+            if marker in needed:
+                raise Indivisible(origin(cause))
+        for op in (op for op in self._replaced if op not in needed):
+            for index, tensor in self._replaced[op].items():
+                replace_input(op, index, tensor)
+        return [exchange for exchange in exchanges if exchange.result.op in needed]
+
+    def finish_with_rows(self, results: Sequence[tf.Tensor]) -> None:
+        """Like `finish`, for a trace with no exchange, whose nodes' results are joined along the first axis."""
+        for exchange in self.finish(results):
+            raise Indivisible(origin(exchange.result.op))
+        for result in results if self.divided else ():
+            if self.kind(result) not in (Sharded(), Opaque.COMPONENT):
+                raise Indivisible(origin(result.op))
+
+    def _follow(self, op: tf.Operation) -> None:
+        given = [self._kinds.get(id(tensor), FIXED) for tensor in op.inputs]
+        if all(kind is FIXED for kind in given) or not op.outputs:
+            return
+        kinds: Sequence[Kind] = [Opaque.UNKNOWN] * len(op.outputs)
+        if not self._is_paused:
+            self._current = op
+            with self.paused():
+                kinds = self._adapt_per_node(op, given) if self._is_per_node else self._adapt(op)
+            self._current = None
+            if op.type in CALLS and op in self._replaced:  # A tape records a call's inputs as they were passed.
+                self._obstacles[op] = op
+        self._kinds.update(zip(map(id, op.outputs), kinds, strict=True))
+
+    def _adapt_per_node(self, op: tf.Operation, given: list[Kind]) -> Sequence[Kind]:
+        with suppress(CrossesRows):
+            return self._accept(op, given)
+        self._replace(op, self.collectives.broadcast, lambda _, kind: kind is WHOLE)
+        return [Opaque.PER_NODE] * len(op.outputs)
+
+    def _adapt(self, op: tf.Operation) -> Sequence[Kind]:
+        """Tries the cheapest changes of the operation's inputs first, and ends with the whole batch."""
+        for change in (None, self._add_parts, self._count_all_rows, self._combine_counts, self._combine_parts):
+            if change is None or change(op):
+                with suppress(CrossesRows):
+                    return self._accept(op, list(map(self.kind, op.inputs)))
+        self._replace(op, self._whole, lambda _, kind: not isinstance(kind, Replicated))
+        return self._accept(op, list(map(self.kind, op.inputs)))
+
+    def _accept(self, op: tf.Operation, given: list[Kind]) -> Sequence[Kind]:
+        kinds = propagate(op, given)
+        watched_whole = any(kind is WHOLE and is_watched(tensor) for tensor, kind in zip(op.inputs, given, strict=True))
+        if op.type == "IdentityN":
+            self._check_custom_gradient(op, watched_whole)
+        elif are_replicated(given):
+            if WHOLE in given:
+                self._replace(op, self._whole, lambda _, kind: kind is not WHOLE)
+        elif watched_whole:
+            # Making the parts whole too spares the backward pass an exchange.
+            require(self._is_per_node or not any(isinstance(kind, Partial) for kind in given))
+            self._replace(op, self.collectives.broadcast, lambda _, kind: kind is WHOLE)
+        if isinstance(ratio := kinds[0], Ratio) and op.type in ("RealDiv", "DivNoNan") and ratio.count is op.inputs[1]:
+            require(not is_watched(ratio.count))
+            # A node that has nothing to count must not put a NaN into the gradient.
+            weight = tf.where(tf.equal(ratio.count, 0), tf.ones_like(ratio.count), ratio.count)
+            self._set_input(op, 1, weight)
+            return [replace(ratio, weight=weight)]
+        return kinds
+
+    def _check_custom_gradient(self, op: tf.Operation, watched_whole: bool) -> None:
+        """`tf.custom_gradient` copies its arguments and results, and its gradient knows of no change between them."""
+        watched = [tensor for tensor in op.inputs if is_watched(tensor)]
+        changed = self._replaced.keys() & descendants(op.inputs) if watched else set()
+        is_mixed = watched_whole and any(self.kind(tensor) is not WHOLE for tensor in watched)
+        if is_mixed or (changed and not changed.isdisjoint(ancestors(op.inputs))):
+            self._obstacles[op] = op
+
+    def _check_backward_pass(self, is_per_node: bool, backward: BackwardPass) -> None:
+        if backward.operations and not (is_per_node or can_be_split(backward, self.kind)):
+            self._obstacles.update(dict.fromkeys(backward.operations, backward.operations[0]))
+
+    def _add_parts(self, op: tf.Operation) -> bool:
+        """A sum, a mean and a constant can be added on each node, once each is that node's part of a sum."""
+        terms = [(op.inputs[place], self.kind(op.inputs[place])) for place in summands(op)]
+        if not any(isinstance(kind, Partial) for _, kind in terms):
+            return False
+        for tensor, kind in terms:
+            is_known = isinstance(kind, Partial | Replicated) or adds_up(kind)
+            if not (is_known and tensor.shape.is_fully_defined()) or (kind is WHOLE and is_watched(tensor)):
+                return False
+        for place, (tensor, kind) in enumerate(terms):
+            if not is_zero(tensor, kind):
+                self._set_input(op, place, self.part(tensor))
+        return True
+
+    def _count_all_rows(self, op: tf.Operation) -> bool:
+        return self._replace(op, self.of_all_rows, lambda _, kind: isinstance(kind, Sizes))
+
+    def _combine_counts(self, op: tf.Operation) -> bool:
+        """What has no gradient, such as a mask's sum, can often be found without running the model."""
+        return self._replace(op, self._whole, lambda tensor, kind: isinstance(kind, Partial) and not is_watched(tensor))
+
+    def _combine_parts(self, op: tf.Operation) -> bool:
+        return self._replace(op, self._whole, lambda _, kind: isinstance(kind, Partial))
+
+    def _replace(
+        self, op: tf.Operation, convert: Callable[[tf.Tensor], tf.Tensor], chosen: Callable[[tf.Tensor, Kind], bool]
+    ) -> bool:
+        inputs = [(index, tensor) for index, tensor in enumerate(op.inputs) if chosen(tensor, self.kind(tensor))]
+        for index, tensor in inputs:
+            self._set_input(op, index, convert(tensor))
+        return bool(inputs)
+
+    def _set_input(self, op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+        if tensor is not op.inputs[index]:
+            self._replaced.setdefault(op, {}).setdefault(index, op.inputs[index])
+            replace_input(op, index, tensor)
+
+    def of_all_rows(self, sizes: tf.Tensor) -> tf.Tensor:
+        """What `Sizes` are on the whole batch. Call it while paused."""
+        kind, nodes = self.kind(sizes), self.collectives
+        assert isinstance(kind, Sizes)
+        if kind.order.selection is not None:
+            return self.mark(nodes.all_reduce(tf.where(kind.of_rows, sizes, nodes.on_first_node(sizes))), WHOLE)
+        wide = tf.cast(sizes, tf.float64) / nodes.rows * nodes.batch_rows
+        whole = tf.cast(wide if sizes.dtype.is_floating else tf.round(wide), sizes.dtype)
+        return self.mark(tf.where(kind.of_rows, whole, sizes), FROM_SHAPES)
+
+    def _whole(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The tensor's value on the whole batch, for an operation that every node runs alike."""
+        kind, nodes = self.kind(tensor), self.collectives
+        can_travel = tensor.dtype.is_numeric or tensor.dtype.is_bool
+        if kind is WHOLE:
+            return tensor
+        if isinstance(kind, Replicated):
+            self._draw_alike(tensor)
+            if tensor.dtype == tf.resource and self._current and self._current.type in LOOPS | BRANCHES:
+                return self._unavailable(tensor) if is_watched(tensor) else tensor
+            if kind is FIXED or not can_travel:
+                whole = nodes.as_whole(tensor)
+                return tensor if whole is tensor else self.mark(whole, WHOLE)
+            whole = nodes.of_first_node(tensor)
+        elif isinstance(kind, Sizes):
+            return self._whole(self.of_all_rows(tensor))
+        elif isinstance(kind, RowIndexes):
+            whole = copy_operation(tensor.op, list(map(self._whole, tensor.op.inputs)))[tensor.value_index]
+        elif isinstance(kind, Sharded) and can_travel and kind.order.shuffle is None:
+            whole = nodes.all_gather(tensor, kind.axis)
+        elif isinstance(kind, Ratio) and tensor.shape.is_fully_defined():
+            count = tf.cast(self.total(kind.count), tensor.dtype)
+            whole = tf.math.divide_no_nan(nodes.all_reduce(self.numerator(tensor)), count)
+        elif isinstance(kind, Partial) and tensor.shape.is_fully_defined():
+            whole = nodes.all_reduce(self.part(tensor))
+        else:
+            return self._unavailable(tensor)
+        return self.mark(whole, WHOLE)
+
+    def _unavailable(self, tensor: tf.Tensor) -> tf.Tensor:
+        """This is no failure yet, since the result may never be used."""
+        copy = tf.identity(tensor)
+        self._obstacles[copy.op] = self._current or tensor.op
+        return self.mark(copy, WHOLE)
+
+    def _draw_alike(self, tensor: tf.Tensor) -> None:
+        """Has every node make the first node's random draws, for those that lead to this tensor."""
+        waiting = [tensor]
+        while waiting:
+            source = waiting.pop()
+            if source.op not in self._agreed and self.kind(source) in (FIXED, FROM_SHAPES):
+                self._agreed.add(source.op)
+                waiting += source.op.inputs
+                self._replace(source.op, lambda _: self.collectives.first_place[:2], lambda each, _: each is self._key)
+
+    def _unfollowed(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with self.paused():
+            return method(*arguments, **options)
+
+    def _gradient(
+        self,
+        gradient: Callable[..., Any],
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *more: Any,
+        **named: Any,
+    ) -> Any:
+        """Stands for `GradientTape.gradient`, and gives the gradient of the target's value on the whole batch."""
+        if self._is_paused:
+            return gradient(target, sources, output_gradients, *more, **named)
+        with self.paused():
+            targets = list(map(tf.convert_to_tensor, tf.nest.flatten(target)))
+            of_sources = list(map(self.kind, tf.nest.flatten(sources)))
+            of_weights = self.kind(targets[0])
+            if (
+                len(targets) == 1
+                and isinstance(of_weights, Averaged | Ratio)
+                and output_gradients is None
+                and all(kind is FIXED for kind in of_sources)
+                and not self.collectives.have_gradients
+            ):  # The nodes' gradients combine as their targets do.
+                of_weights = replace(of_weights, numerator=None) if isinstance(of_weights, Ratio) else Averaged()
+            else:
+                given = [None] * len(targets) if output_gradients is None else tf.nest.flatten(output_gradients)
+                of_weights = Summed()
+                output_gradients = tf.nest.pack_sequence_as(target, list(map(self._upstream, targets, given)))
+            found = tf.nest.flatten(gradient(target, sources, output_gradients, *more, **named))
+            kinds = [of_weights if kind in (FIXED, FROM_SHAPES) else kind for kind in of_sources]
+            usable = [isinstance(kind, Replicated | Sharded) for kind in of_sources]
+            return tf.nest.pack_sequence_as(sources, list(map(self._marked_gradient, found, kinds, usable)))
+
+    def _upstream(self, target: tf.Tensor, given: Any) -> tf.Tensor | None:
+        """What a node's backward pass starts from."""
+        kind, upstream = self.kind(target), None if given is None else tf.convert_to_tensor(given)
+        if isinstance(kind, Opaque) or (upstream is not None and self.kind(upstream) not in (FIXED, kind)):
+            return self._unavailable(tf.ones_like(target))
+        if isinstance(kind, Sharded | Summed | Sizes) or kind is WHOLE:
+            return upstream
+        upstream = tf.ones_like(target) if upstream is None else upstream
+        if isinstance(kind, Ratio):
+            return upstream * tf.cast(tf.math.divide_no_nan(kind.weight, self.total(kind.count)), target.dtype)
+        return self.collectives.by_share(upstream)
+
+    def _marked_gradient(self, gradient: Any, kind: Kind, is_usable: bool) -> Any:
+        if gradient is None:
+            return None
+        if isinstance(gradient, tf.IndexedSlices) and isinstance(kind, Partial) and is_usable:
+            values = self.mark(tf.identity(gradient.values), kind)
+            return tf.IndexedSlices(
+                values, self.mark(tf.identity(gradient.indices), Opaque.COMPONENT), gradient.dense_shape
+            )
+        return self.mark(tf.identity(tf.convert_to_tensor(gradient)), kind if is_usable else Opaque.UNKNOWN)

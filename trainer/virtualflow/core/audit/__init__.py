@@ -1,0 +1,1 @@
+"""Checking results by computing them twice, and recording each step."""

@@ -1,0 +1,121 @@
+"""A group as a task sees it in an audited job, and in a hearing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from virtualflow.core import codec
+from virtualflow.core.audit.turns import Turn
+from virtualflow.core.backend import NodeRunner
+from virtualflow.core.codec import Tree
+from virtualflow.core.protocol.audit import Statement
+from virtualflow.core.protocol.peer_messages import Evidence
+from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Interrupted, Overlap, Summands, Total
+
+
+class NotFinite(Interrupted):
+    pass
+
+
+def _of_arrays(result: Tree) -> str:
+    """What else a gathered result holds is its worker's word, and may differ."""
+    return codec.checksum([leaf for _, leaf in codec.leaves(result) if isinstance(leaf, np.ndarray)])
+
+
+class Watched(GroupWrapper):
+    def __init__(self, group: Group, runner: NodeRunner, must_be_finite: bool) -> None:
+        super().__init__(group)
+        self.is_finite = True
+        self._runner, self._must_be_finite = runner, must_be_finite
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        total = self.inner.sum(compute, words, overlap)
+        self.is_finite &= self._runner.is_finite(total.sums)
+        if self._must_be_finite and not self.is_finite:
+            raise NotFinite
+        return total
+
+
+class Checked(GroupWrapper):
+    """Nothing overlaps its exchanges, so the weights stay as they are until the results have been compared."""
+
+    def __init__(
+        self,
+        group: Group,
+        turn: Turn,
+        runner: NodeRunner,
+        hear_words: Callable[[list[list[int]]], None],
+        compare: Callable[[Mapping[int, str], list[Tree]], list[Statement]],
+    ) -> None:
+        super().__init__(group)
+        self.turn = turn
+        self.statements: list[Statement] = []
+        self._runner, self._hear_words, self._compare = runner, hear_words, compare
+        self._results: list[Callable[[], Tree]] = []
+        self._checksums: dict[int, str] = {}
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        noting = partial(self._noted, compute, self._runner.to_tree)
+        total = self.inner.sum(noting, words)
+        self._hear_words(total.words)
+        self._check(noting, partial(self._runner.to_tree, total.sums))
+        return total
+
+    def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        noting = partial(self._noted, compute, lambda result: result)
+        results = self.inner.gather(noting)
+        self._check(noting, lambda: results)
+        return results
+
+    def _noted(self, compute: Callable[[int], Any], to_tree: Callable[[Any], Tree], node: int) -> Any:
+        result = compute(node)
+        if node in self.turn.own or node in self.turn.checked:
+            self._checksums[node] = _of_arrays(to_tree(result))
+        return result
+
+    def _check(self, noting: Callable[[int], Any], result: Callable[[], Tree]) -> None:
+        def check(node: int) -> None:
+            noting(node)
+
+        if self.turn.checked:
+            self._runner.map(check, self.turn.checked)
+        checksums, self._checksums = self._checksums, {}
+        self.statements = self._compare(checksums, [earlier() for earlier in self._results])
+        self._results.append(result)
+
+
+class TieBreakGroup:
+    """It runs the one virtual node in dispute, and takes its result for the sum. Nobody is chief."""
+
+    size = 1
+    rank = -1
+    chief_rank = 0
+
+    def __init__(self, evidence: Evidence, virtual_nodes: int, runner: NodeRunner) -> None:
+        self.checksum: str | None = None
+        """Of that node, in the exchange in dispute."""
+        self._node = evidence.virtual_node or 0
+        self.nodes = range(self._node, self._node + 1)
+        self._earlier, self._virtual_nodes, self._runner = list(evidence.exchanges), virtual_nodes, runner
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        if self._earlier:
+            return Total(self._runner.from_tree(self._earlier.pop(0)), [list(words)])
+        sums = compute(self._node)
+        self.checksum = self.checksum or _of_arrays(self._runner.to_tree(sums))
+        return Total(sums, [list(words)])
+
+    def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        if self._earlier:
+            return list(self._earlier.pop(0))
+        results = self._runner.map(compute, range(self._virtual_nodes))
+        self.checksum = self.checksum or _of_arrays(results[self._node])
+        return results

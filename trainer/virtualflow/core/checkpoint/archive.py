@@ -1,0 +1,38 @@
+"""Large values of finished calls, each stored once, so that checkpoints and memory need not hold them again and again.
+
+They cannot be dropped: a newcomer runs the script from the top, and code after a call may have used them.
+"""
+
+from virtualflow.core import codec
+from virtualflow.core.checkpoint import format
+from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.checkpoint.frozen import FrozenFiles
+from virtualflow.core.codec import Tree
+from virtualflow.core.errors import FatalError
+
+LARGE_BYTES = 1 << 16
+
+
+class Archive:
+    def __init__(self, job_folder: Folder) -> None:
+        self._folder = job_folder / "calls"
+        self._frozen = FrozenFiles(self._folder)
+
+    def put(self, call: int, field: str, value: Tree) -> str:
+        """Returns the file's name, which follows its contents, so that two writers cannot harm each other."""
+        name = f"call-{call:06d}-{field}-{codec.checksum(value)[:16]}.vfcall"
+        value = self._frozen.put(value)
+        with self._folder.create(name) as file:
+            format.write(file, value)
+        return name
+
+    def get(self, name: str) -> Tree:
+        try:
+            with self._folder.open(name) as file:
+                return self._frozen.get(format.read(file.read()))
+        except (FileNotFoundError, format.Corrupt) as error:
+            raise FatalError(
+                f"{self._folder.url}/{name} holds what a finished vf call left, and is missing or damaged: {error}. "
+                "Restore it. To move a job's checkpoints, take its `calls` folder along.",
+                reason="CheckpointUnusable",
+            ) from error

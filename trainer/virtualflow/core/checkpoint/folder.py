@@ -1,0 +1,143 @@
+"""A folder on a volume or at an fsspec URL, whose files appear whole or not at all."""
+
+import contextlib
+import io
+import os
+import posixpath
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from virtualflow.core.checkpoint.direct_io import DirectFile
+from virtualflow.core.checkpoint.object_stores import S3_SCHEMES, Unfinished, options_for, unfinished_uploads
+
+PARTIAL = ".partial"
+_UNFINISHED = re.compile(rf"\{PARTIAL}-[0-9a-f]{{8}}$")
+_STAMP_FIELDS = ("ETag", "generation", "etag", "mtime", "created")
+"""What changes with each write on S3, GCS, Azure, a volume, and in fsspec's memory."""
+
+
+class Folder:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        self.local = Path(self.url.removeprefix("file://")) if "://" not in url or url.startswith("file://") else None
+        if self.local:
+            self._system, self._path = fsspec.filesystem("file"), str(self.local.absolute())
+        else:
+            self._system, self._path = fsspec.core.url_to_fs(self.url, use_listings_cache=False, **options_for(url))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.url}/{name}")
+
+    def names(self) -> list[str]:
+        try:
+            if self.local:
+                return sorted(os.listdir(self._path))
+            return sorted(posixpath.basename(path.rstrip("/")) for path in self._system.ls(self._path, detail=False))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def files(self) -> list[str]:
+        """Every whole file below the folder, by its relative path."""
+        return sorted(self.stamps())
+
+    def stamps(self) -> dict[str, str]:
+        """Returns the same files, each with a text that changes when the file is written."""
+        found = self._system.find(self._path, detail=True).items()
+        stamps = {posixpath.relpath(path, self._path): _stamp(info) for path, info in found if not path.endswith("/")}
+        return {name: stamp for name, stamp in sorted(stamps.items()) if is_below(name) and not is_unfinished(name)}
+
+    def stamp(self, name: str) -> str | None:
+        try:
+            return _stamp(self._system.info(f"{self._path}/{name}"))
+        except FileNotFoundError:
+            return None
+
+    def unfinished(self) -> Iterator[Unfinished]:
+        """Anywhere below the folder."""
+        if self.url.startswith(S3_SCHEMES):
+            yield from unfinished_uploads(self._system, self._path)
+        for path in self.local.rglob(f"*{PARTIAL}-*") if self.local else ():
+            with contextlib.suppress(FileNotFoundError):
+                if is_unfinished(path.name):
+                    yield Unfinished(path.name, path.stat().st_mtime, path.unlink)
+
+    def open(self, name: str) -> io.BufferedIOBase:
+        file: io.BufferedIOBase = self._system.open(f"{self._path}/{name}", "rb")
+        return file
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._system.rm_file(f"{self._path}/{name}")
+
+    def rename(self, name: str, to: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._system.mv(f"{self._path}/{name}", f"{self._path}/{to}")
+
+    def create(self, name: str) -> contextlib.AbstractContextManager[io.BufferedIOBase]:
+        return _create_local(self.local / name) if self.local else self._create_remote(f"{self._path}/{name}")
+
+    @contextlib.contextmanager
+    def _create_remote(self, path: str) -> Iterator[io.BufferedIOBase]:
+        # Closing a file would commit it even after an error.
+        file = self._system.open(path, "wb", autocommit=False)
+        try:
+            yield file
+            file.close()
+            file.commit()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                file.discard()
+            with contextlib.suppress(AttributeError):
+                file.closed = True  # Or it is closed when it is collected, and Azure's then commits what it has.
+            raise
+
+
+def copy_file(source: Folder, target: Folder, name: str) -> bool:
+    """Returns False if the source has just gone, or is a link that leads to no file."""
+    try:
+        reader = source.open(name)
+    except (FileNotFoundError, IsADirectoryError):
+        return False
+    with reader, target.create(name) as writer:
+        shutil.copyfileobj(reader, writer, 1 << 22)
+    return True
+
+
+def is_unfinished(name: str) -> bool:
+    return bool(_UNFINISHED.search(name))
+
+
+def is_below(name: str) -> bool:
+    """A bucket may hold any name, also one that would lead out of a folder on a disk."""
+    return not {"", ".", ".."} & set(name.split("/"))
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    mark = next((info[field] for field in _STAMP_FIELDS if info.get(field)), "")
+    return f"{info['size']} {str(mark).strip(chr(34))}"
+
+
+@contextlib.contextmanager
+def _create_local(path: Path) -> Iterator[io.BufferedIOBase]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}{PARTIAL}-{uuid.uuid4().hex[:8]}")
+    try:
+        with io.FileIO(partial, "w") as raw:
+            yield (file := DirectFile(raw))
+            file.flush()
+            os.fsync(raw.fileno())
+        partial.rename(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

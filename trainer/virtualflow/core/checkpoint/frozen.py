@@ -1,0 +1,77 @@
+"""Frozen weights, each stored once beside the files that name it."""
+
+import contextlib
+import time
+
+import numpy as np
+
+from virtualflow.core import codec
+from virtualflow.core.checkpoint import format
+from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.codec import Frozen, Tree
+
+COPY_THEM = "Copy the folder frozen/ along with the checkpoints."
+TRUSTED_SECONDS = 3600
+"""A file that was found whole, and has not been written since, is read again after this long."""
+
+
+class Incomplete(format.Corrupt):
+    """The checkpoint itself is whole."""
+
+
+class FrozenFiles:
+    """A file's name follows its contents, so that two writers cannot harm each other."""
+
+    def __init__(self, parent: Folder) -> None:
+        self._folder = parent / "frozen"
+        self._trusted: dict[str, tuple[str | None, float]] = {}
+
+    def put(self, tree: Tree, checks_all: bool = False) -> Tree:
+        """Writes those that are missing or damaged, and returns the tree with their names alone."""
+        arrays = codec.frozen_in(tree)
+        stamps = self._folder.stamps() if arrays else {}
+        for name, array in arrays.items():
+            stamp, (known, until) = stamps.get(_file_name(name)), self._trusted.get(name, (None, 0))
+            if stamp and stamp == known and time.monotonic() < until and not checks_all:
+                continue
+            if not (stamp and self.is_whole(name)):
+                with self._folder.create(_file_name(name)) as file:
+                    format.write(file, np.asarray(array))
+                stamp = self._folder.stamp(_file_name(name))
+            self._trusted[name] = stamp, time.monotonic() + TRUSTED_SECONDS
+        return codec.by_name(tree, arrays)
+
+    def get(self, tree: Tree, spares_damaged: bool = False) -> Tree:
+        """Raises `Corrupt` if a file that the tree names is missing or damaged. One that is spared stays a name."""
+        arrays = codec.frozen_in(tree)
+        for name in arrays:
+            try:
+                arrays[name] = self._read(name)
+            except format.Corrupt as error:
+                if isinstance(error, Incomplete) or not spares_damaged:
+                    raise
+        return codec.filled_in(tree, arrays)
+
+    def is_whole(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError, format.Corrupt), self._folder.open(_file_name(name)) as file:
+            format.read_outline(file, checks_all=True)
+            return True
+        return False
+
+    def remove(self, name: str) -> None:
+        self._folder.remove(_file_name(name))
+
+    def _read(self, name: str) -> Frozen:
+        url = f"{self._folder.url}/{_file_name(name)}"
+        try:
+            with self._folder.open(_file_name(name)) as file:
+                array = format.read(file.read())
+        except FileNotFoundError:
+            raise Incomplete(f"its frozen weights in {url} are missing") from None
+        except format.Corrupt as error:
+            raise format.Corrupt(f"its frozen weights in {url} are damaged: {error}") from None
+        return Frozen(name, array.shape, lambda: array)
+
+
+def _file_name(name: str) -> str:
+    return f"{name}.vfarray"

@@ -1,0 +1,138 @@
+"""Keeping `vf.output_dir()` for the job. Chief-only code counts as done only once its files are stored."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from virtualflow.core.checkpoint.outages import may_pass
+from virtualflow.core.checkpoint.output import Uploads
+from virtualflow.core.checkpoint.output_copy import FileVersion, OutputCopy
+from virtualflow.core.checkpoint.rewinding import KEPT_BYTES, VOID_FOLDER, inherit, list_output, rewind
+from virtualflow.core.checkpoint.store import Store
+from virtualflow.core.codec import Tree
+from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.protocol.journal import Journal
+from virtualflow_api.messages import OUTPUT_NOT_STORED
+
+
+class JobOutput:
+    """On a volume all workers use the stored folder itself. Otherwise each has a copy, which they keep alike."""
+
+    def __init__(
+        self, store: Store | None, copy: OutputCopy, journal: Journal, reporter: Reporter, is_audited: bool
+    ) -> None:
+        self.copy = copy
+        self.failure = ""
+        """Why the last upload failed."""
+        self.is_cut_off = False
+        """That failure may pass."""
+        self.has_backlog = False
+        """Whether the chief holds files in memory, for which its disk had no room."""
+        self.write_backlog: Callable[[], None] = lambda: None
+        self._store = store
+        self._journal = journal
+        self._reporter = reporter
+        self._is_audited = is_audited
+        self._uploads = Uploads(store.folder, copy) if store and not store.folder.local else None
+        self._uploaded: dict[str, FileVersion] = {}
+        self._unstored: dict[str, FileVersion] = {}
+        self._error: Exception | None = None
+        self._is_rewound = self._is_open = False
+        self._stretches: set[int] = set()
+        """Those that this worker has run as chief."""
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._stretches - self._journal.performed)
+
+    def open(self) -> Path:
+        if not self._is_open:
+            self.rewind()
+            self._fetch()
+        self._is_open = True
+        return self.copy.path
+
+    def rewind(self) -> None:
+        """Comes before the script can write, and before the job goes on from a checkpoint."""
+        if self._store and not self._is_rewound and (lost := rewind(self._store)):
+            self._reporter.warn(
+                "OutputSetAside",
+                "These files of vf.output_dir() were overwritten after the step that the job has gone back to, and "
+                f"are missing until the script writes them again: {', '.join(lost[:8])}. They are in {VOID_FOLDER}/.",
+            )
+        self._is_rewound = True
+
+    def resume(self, checkpoint: Tree) -> None:
+        """Gets all files that were written before this checkpoint."""
+        self._fetch()
+        unstored = checkpoint.get("unstored_output", {})
+        for name, version in self.copy.newer_in({name: FileVersion(*each[0]) for name, each in unstored.items()}):
+            self.copy.take_whole(name, version.number, [unstored[name][1]])
+
+    def listed(self) -> Tree:
+        """Returns what a checkpoint of this moment needs for a rollback."""
+        if not self._is_audited:
+            return {}
+        return {"output": list_output(self.copy.path, self.copy.versions(look_again=True))}
+
+    def store_for_checkpoint(self) -> Tree:
+        """Uploads, and returns what the checkpoint must hold of files that failed. A resumed job would lack them."""
+        if self.upload() or not (unstored := self._unstored):
+            return {}
+        if sum(version.size for version in unstored.values()) > KEPT_BYTES:
+            raise OSError(f"it would lack files that are not stored. {self.failure.rstrip('.')}") from self._error
+        return {"unstored_output": {n: [list(v), self.copy.read(n, 0, v.size)] for n, v in unstored.items()}}
+
+    def note_backlog(self, has_backlog: bool) -> None:
+        if self.has_backlog and not (has_backlog or self._unstored):
+            self._reporter.withdraw(OUTPUT_NOT_STORED)
+        self.has_backlog = has_backlog
+
+    def end_script_section(self, script_section: int) -> None:
+        self.copy.set_author(True)
+        self.copy.touch()
+        self._stretches = self._stretches | {script_section}
+        self.upload()
+
+    def stop(self) -> None:
+        """After an audit has found results that differ, the files may be wrong."""
+        if self._uploads:
+            self._uploads.is_stopped = True
+
+    def finish(self) -> bool:
+        """Returns whether all files are stored. It checks them all, since a former chief may have uploaded late."""
+        self.write_backlog()
+        self._uploaded = {}
+        if self.has_backlog:
+            self.failure, self.is_cut_off = "The disk has no room for files that callbacks have written.", False
+        return not self.has_backlog and self.upload()
+
+    def upload(self) -> bool:
+        """From any thread. A failure costs a warning."""
+        stretches, is_on_volume = self._stretches, self.copy.is_shared
+        versions = {} if is_on_volume else self.copy.versions(look_again=True)
+        failures: dict[str, Exception] = {} if is_on_volume else {**self.copy.failures, **self.copy.missing}
+        if self._uploads and versions != self._uploaded:
+            try:
+                failures |= self._uploads.upload(versions)
+            except Exception as error:
+                failures |= {name: error for name, version in versions.items() if self._uploaded.get(name) != version}
+        self._unstored = {name: versions[name] for name in failures if name in versions and versions[name].is_file}
+        if failures:
+            name, self._error = next(iter(failures.items()))
+            self.is_cut_off = may_pass(self._error)
+            where = f"uploaded to {self._store.folder.url}/output" if self._store else "kept"
+            self.failure = f"In vf.output_dir(), {name} could not be {where}: {self._error}."
+            self._reporter.warn(OUTPUT_NOT_STORED, f"{self.failure} It is tried again with each checkpoint.")
+            return False
+        self._uploaded = versions
+        if not self.has_backlog:
+            self._reporter.withdraw(OUTPUT_NOT_STORED)
+        self._journal.note(performed=stretches)
+        return True
+
+    def _fetch(self) -> None:
+        if self._uploads:
+            self._uploads.download()
+        # A job that resumes an earlier one carries on from its files, and leaves the originals alone.
+        if self._store and (origin := self._store.origin()) and origin.url != self._store.folder.url:
+            inherit(origin, self.copy.path)

@@ -1,0 +1,103 @@
+"""`vf.output_dir()` in the job's storage.
+
+At a URL, `output.json` beside the folder says which version of a worker's copy each stored file is. It is only a hint:
+an entry counts while the store's own stamp on the file is the one that it has noted. This is output index format 1.
+"""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from virtualflow.core.checkpoint.folder import Folder, copy_file, is_below
+from virtualflow.core.checkpoint.output_copy import REMOVED, FileVersion, OutputCopy, pieces_of
+
+INDEX = "output.json"
+FORMAT = 1
+
+Index = dict[str, tuple[FileVersion, str | None]]
+"""With each file's stamp."""
+
+
+def unstored_output() -> Path:
+    path = Path("output").absolute()
+    if os.access(path if path.exists() else path.parent, os.W_OK):
+        path.mkdir(exist_ok=True)
+        return path
+    return private_output()
+
+
+def private_output() -> Path:
+    return Path(tempfile.mkdtemp(prefix="virtualflow-output-"))
+
+
+class Uploads:
+    """Keeps a worker's copy and the folder at a URL in step."""
+
+    def __init__(self, job_folder: Folder, copy: OutputCopy) -> None:
+        self.is_stopped = False
+        """Once set, nothing more is uploaded."""
+        self._job_folder, self._stored, self._copy = job_folder, job_folder / "output", copy
+
+    def download(self) -> None:
+        stamps, index = self._stored.stamps(), self._read_index()
+        known = {name: version for name, (version, stamp) in index.items() if stamp == stamps.get(name)}
+        for name, version in self._copy.newer_in(known):
+            if not self._copy.take(name, version, partial(self._pieces, name)):
+                del known[name]
+        own = self._copy.versions()
+        for name in sorted(stamps.keys() - known.keys()):
+            number = index[name][0].number if name in index else 0
+            if name not in own or own[name].number < number:
+                self._copy.take_whole(name, number, self._pieces(name, 0))
+
+    def upload(self, versions: dict[str, FileVersion]) -> dict[str, Exception]:
+        """Tries every file, and returns the errors of those that are not stored."""
+        stamps, index = self._stored.stamps(), self._read_index()
+        before, failures = dict(index), {}
+        # Removals come first, since a file may take a folder's place.
+        for name, version in sorted(versions.items(), key=lambda item: (item[1].checksum != REMOVED, item[0])):
+            stored, stamp = index.get(name, (None, None))
+            is_there = stored and stored.checksum == version.checksum and stamp == stamps.get(name)
+            if self.is_stopped or (stored and stored > version):
+                continue
+            try:
+                index[name] = version, stamp if is_there else self._put(name, version, name in stamps)
+            except Exception as error:
+                failures[name] = error
+        if index != before and not self.is_stopped:
+            with contextlib.suppress(Exception), self._job_folder.create(INDEX) as file:
+                file.write(json.dumps({"format": FORMAT, "files": index}).encode())
+        return failures
+
+    def _put(self, name: str, version: FileVersion, exists: bool) -> str | None:
+        if version.is_file:
+            copy_file(Folder(str(self._copy.path)), self._stored, name)
+            return self._stored.stamp(name)
+        if exists:
+            self._stored.remove(name)
+        return None
+
+    def _pieces(self, name: str, start: int) -> Iterator[bytes]:
+        with contextlib.suppress(FileNotFoundError), self._stored.open(name) as file:
+            file.seek(start)
+            yield from pieces_of(file)
+
+    def _read_index(self) -> Index:
+        with (
+            contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError),
+            self._job_folder.open(INDEX) as file,
+        ):
+            if (tree := json.loads(file.read()))["format"] == FORMAT:
+                files = {name: (FileVersion(*version), stamp) for name, (version, stamp) in tree["files"].items()}
+                return {name: entry for name, entry in files.items() if is_below(name)}
+        return {}
+
+
+def fetch_missing(source: Folder, target: Path) -> None:
+    for name in source.files():
+        if not (target / name).exists():
+            copy_file(source, Folder(str(target)), name)

@@ -1,0 +1,100 @@
+"""One member's part in adding up vectors along `plan.routes`, whatever moves them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow.step.sums import add, beside, joined, span
+from virtualflow.core.mapping.routes import Routes, Transfer
+from virtualflow.core.mapping.tally import Tally, pairing
+
+ALIGNMENT = 16
+"""TensorFlow cuts a tensor without copying it at multiples of this many elements."""
+
+
+class Slice(NamedTuple):
+    """A run of a vector's elements."""
+
+    vector: tf.Tensor
+    start: int
+    length: int
+
+
+class Itinerary:
+    """What the routes ask of one member."""
+
+    def __init__(self, routes: Routes, rank: int) -> None:
+        self.routes = routes
+        transfers = routes.transfers(rank)
+        self.rounds = max(transfer.round for transfer in transfers) + 1
+        self.receives = [transfer for transfer in transfers if transfer.receiver == rank]
+        self.block_sends: dict[range, list[Transfer]] = defaultdict(list)
+        self.piece_sends: dict[range, list[Transfer]] = defaultdict(list)
+        for transfer in (transfer for transfer in transfers if transfer.sender == rank):
+            is_piece = transfer.round > routes.scatter_round
+            (self.piece_sends[transfer.units] if is_piece else self.block_sends[transfer.block]).append(transfer)
+        self.merging = routes.partners[rank]
+        self.finishing = pairing(tuple(routes.tops), len(routes.nodes)).partners
+        self.pieces = [routes.units] if routes.direct else [piece.units for piece in routes.pieces]
+        self.owned = self.pieces if routes.direct else [piece.units for piece in routes.pieces if piece.owner == rank]
+
+
+class Flow:
+    """Of one vector. It has `send` move each stretch as soon as that is made, and is done when `total` is set."""
+
+    def __init__(self, itinerary: Itinerary, length: int, send: Callable[[Transfer, Slice], None]) -> None:
+        self.total: tf.Tensor | None = None
+        self.length = length
+        self.rounds = itinerary.rounds
+        self._itinerary = itinerary
+        self._send = send
+        self._unit = -(-length // (len(itinerary.routes.units) * ALIGNMENT)) * ALIGNMENT
+        self._merging = Tally[None, tf.Tensor](itinerary.merging, add, self._pass_block_on)
+        self._finishing = Tally[range, tf.Tensor](itinerary.finishing, add, self._pass_pieces_on)
+        self._pieces: dict[range, tf.Tensor] = {}
+        self._wanted = [units for units in itinerary.pieces if self.elements(units)]
+        self.receives = [transfer for transfer in itinerary.receives if self.elements(transfer.units)]
+
+    def elements(self, units: range) -> range:
+        """The last pieces of a short vector may have none, and do not travel."""
+        return range(self.length)[units.start * self._unit : units.stop * self._unit]
+
+    def put(self, block: range, vector: tf.Tensor) -> None:
+        """Takes the sum of one of this member's own blocks."""
+        self.dtype = vector.dtype
+        self._merging.put(block, {None: vector})
+
+    def receive(self, transfer: Transfer, vector: tf.Tensor) -> None:
+        scatter = self._itinerary.routes.scatter_round
+        if transfer.round < scatter:
+            self.put(transfer.block, vector)
+        elif transfer.round == scatter:
+            self._finishing.put(transfer.block, {transfer.units: vector})
+        else:
+            self._pass_pieces_on(transfer.block, {transfer.units: vector})
+
+    def close(self) -> tf.Tensor:
+        """Returns the total, and ends its reference cycles, so that its tensors need not wait for the collector."""
+        del self._merging, self._finishing
+        return self.total
+
+    def _pass_block_on(self, block: range, sums: dict[None, tf.Tensor]) -> None:
+        [vector] = sums.values()
+        for transfer in self._itinerary.block_sends.get(block, ()):
+            if elements := self.elements(transfer.units):
+                self._send(transfer, Slice(vector, elements.start, len(elements)))
+        if block in self._itinerary.routes.tops:
+            owned = {units: elements for units in self._itinerary.owned if (elements := self.elements(units))}
+            with beside(vector):
+                pieces = {units: span(vector, elements.start, len(elements)) for units, elements in owned.items()}
+            self._finishing.put(block, pieces)
+
+    def _pass_pieces_on(self, _: range, pieces: dict[range, tf.Tensor]) -> None:
+        for units, piece in pieces.items():
+            for transfer in self._itinerary.piece_sends.get(units, ()):
+                self._send(transfer, Slice(piece, 0, len(self.elements(units))))
+        self._pieces |= pieces
+        if len(self._pieces) == len(self._wanted):
+            self.total = joined([self._pieces.pop(units) for units in self._wanted])

@@ -1,0 +1,136 @@
+"""Buffers between all members of a group, over ZeroMQ. Those that go over TCP are encrypted."""
+
+import itertools
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import zmq
+
+from virtualflow.core.comm import encryption
+from virtualflow.core.comm.encryption import NONCE_BYTES, TAG_BYTES, Cipher
+from virtualflow.core.comm.sockets import MeshSockets
+from virtualflow.core.errors import EngineError
+
+HEADER = struct.Struct(f"<QQQ{NONCE_BYTES}s")  # membership number, transfers so far, sender's rank, nonce; then a label
+ABORT_POLL_MILLISECONDS = 10
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    worker: int
+    address: str
+    port: int
+    secret: bytes
+    """What that member's `Mesh.prepare` returned."""
+
+
+@dataclass(slots=True)
+class Payload:
+    """A buffer as it arrived. It is decrypted straight to where it is needed, which saves a copy."""
+
+    data: memoryview
+    cipher: Cipher | None
+    nonce: bytes
+    header: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.data) - (TAG_BYTES if self.cipher else 0)
+
+    def read_into(self, target: memoryview) -> None:
+        if len(target) != self.size:
+            raise EngineError("another member sent a vector of another length")
+        if self.cipher:
+            self.cipher.decrypt(self.nonce, self.header, self.data, target)
+        else:
+            np.asarray(target)[:] = self.data  # Unlike a memoryview, NumPy lets other threads run meanwhile.
+
+    def read(self) -> memoryview:
+        if not self.cipher:
+            return self.data
+        self.read_into(target := np.empty(max(0, self.size), np.uint8).data)
+        return target
+
+
+class Mesh:
+    def __init__(self, worker: int, port: int, sockets: MeshSockets) -> None:
+        self.port = port
+        self._worker = worker
+        self._sockets = sockets
+        self._inbox = sockets.bind(port)
+        self._outboxes: dict[int, zmq.Socket[bytes]] = {}
+        self._nonces = itertools.count()
+        self._aborted = -1
+
+    def prepare(self, size: int) -> bytes:
+        """Comes before each `form`. Returns a secret, which must reach the other members over a secure channel."""
+        secret = encryption.new_secret()
+        self._sockets.admit(encryption.ticket(secret, rank) for rank in range(size))
+        return secret
+
+    def form(self, number: int, members: Sequence[Endpoint]) -> None:
+        for outbox in self._outboxes.values():
+            outbox.close()
+        self._number, self._transfers, self.size = number, 0, len(members)
+        self.rank = me = [member.worker for member in members].index(self._worker)
+        self._arrived: dict[int, dict[tuple[int, bytes], Payload]] = defaultdict(dict)
+        self._outboxes = {
+            rank: self._sockets.connect(member.address, member.port, encryption.ticket(member.secret, me))
+            for rank, member in enumerate(members)
+            if rank != me
+        }
+        secrets, others = [member.secret for member in members], self._outboxes if self._sockets.uses_tcp else ()
+        self._ciphers_to = {rank: Cipher(secrets, me, rank) for rank in others}
+        self._ciphers_from = {rank: Cipher(secrets, rank, me) for rank in others}
+
+    def abort(self, number: int) -> None:
+        self._aborted = max(self._aborted, number)
+
+    def swap(self, buffer_for: Callable[[int], memoryview]) -> dict[int, memoryview]:
+        """Sends each other rank its buffer, and returns what each sent here."""
+        transfer = self.next_transfer()
+        for rank in self._outboxes:
+            self.send(rank, transfer, b"", buffer_for(rank))
+        received = self.received(transfer)
+        while any((rank, b"") not in received for rank in self._outboxes):
+            self.wait()
+            received = self.received(transfer)
+        return {rank: received.pop((rank, b"")).read() for rank in self._outboxes}
+
+    def next_transfer(self) -> int:
+        """All members number their transfers alike. Each may have any number of messages, told apart by labels."""
+        self._arrived.pop(self._transfers, None)
+        self._transfers += 1
+        return self._transfers
+
+    def send(self, rank: int, transfer: int, label: bytes, buffer: bytes | memoryview) -> None:
+        """Returns at once. The buffer holds bytes, and must stay as it is."""
+        nonce = next(self._nonces).to_bytes(NONCE_BYTES)
+        header = HEADER.pack(self._number, transfer, self.rank, nonce) + label
+        if self._sockets.uses_tcp:
+            buffer = self._ciphers_to[rank].encrypt(nonce, header, buffer)
+        self._outboxes[rank].send_multipart([header, buffer], copy=False)
+
+    def received(self, transfer: int) -> dict[tuple[int, bytes], Payload]:
+        """By sender and label: what has arrived so far, less what the caller has taken out.
+
+        A message that comes again has the header of the first, so it is either out of date or takes its own place.
+        """
+        while self._inbox.poll(0):
+            frames = self._inbox.recv_multipart(copy=False)
+            if len(frames) != 2 or len(header := frames[0].bytes) < HEADER.size:
+                continue
+            number, its_transfer, sender, nonce = HEADER.unpack_from(header)
+            if number == self._number and its_transfer >= self._transfers and sender in self._outboxes:
+                payload = Payload(frames[1].buffer, self._ciphers_from.get(sender), nonce, header)
+                self._arrived[its_transfer][sender, header[HEADER.size :]] = payload
+        return self._arrived[transfer]
+
+    def wait(self) -> None:
+        """For a message, but only briefly. ZeroMQ never says that a peer is dead: that takes the operator's word."""
+        if self._aborted >= self._number:
+            raise EngineError("the group was interrupted")
+        self._inbox.poll(ABORT_POLL_MILLISECONDS)

@@ -1,0 +1,145 @@
+"""The exchange through host memory. Each vector leaves as soon as it is made, and ZeroMQ's own thread moves it."""
+
+import struct
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow.step.host_memory import unfilled
+from virtualflow.backends.tensorflow.step.sums import span
+from virtualflow.core.comm.exchange import Exchange, MemberWords
+from virtualflow.core.comm.flow import Flow, Slice
+from virtualflow.core.comm.mesh import Mesh, Payload
+from virtualflow.core.comm.zeromq import ZeroMQEngine
+from virtualflow.core.mapping.routes import Transfer
+from virtualflow.core.task import Overlap
+
+PART_BYTES = 4 << 20
+"""A stretch travels in parts, so that a long transfer can be told from a stuck one."""
+PATIENCE_SECONDS = 0.003
+EARLY_SHARE = 0.25
+"""An early update costs a copy of the state, so it takes that long a wait with this much of the sums still to come."""
+
+_LABEL = struct.Struct("<5I")  # The vector, the round, the first node of the block, the first unit, the part.
+_WORDS = b"words"
+
+
+class MeshExchange(Exchange):
+    _engine: ZeroMQEngine
+    _summation: "_Summation | None" = None
+
+    def offer(self, overlap: Overlap, block: int, vectors: dict[int, tf.Tensor]) -> None:
+        summation = self._summation = self._summation or _Summation(self._engine.mesh, self._new_flow)
+        for index, vector in vectors.items():
+            summation.put(index, self._blocks[block], vector)
+        if not self._routed.routes.direct:  # Otherwise nobody waits for what this member has received.
+            summation.collect()
+
+    def _sum_dense(
+        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int], overlap: Overlap
+    ) -> tuple[list[tf.Tensor], MemberWords]:
+        summation, self._summation = self._summation or _Summation(self._engine.mesh, self._new_flow), None
+        for index, column in enumerate(columns):
+            for block, vector in zip(self._blocks, column, strict=True):
+                summation.put(index, block, vector)
+        summation.say(words)
+        try:
+            return self._await(summation, overlap)
+        finally:
+            for flow in summation.flows.values():
+                flow.close()
+
+    def _confirm(self) -> None:
+        """ZeroMQ delivers a message whole or not at all, so there is nothing to prove."""
+
+    def _await(self, summation: "_Summation", overlap: Overlap) -> tuple[list[tf.Tensor], MemberWords]:
+        flows, patience = summation.flows, time.monotonic() + PATIENCE_SECONDS
+        late, early = EARLY_SHARE * sum(flow.length for flow in flows.values()), False
+        while True:
+            if summation.collect():
+                self._on_transfer()
+            totals = {index: flow.total for index, flow in flows.items() if flow.total is not None}
+            if len(totals) == len(flows) and len(summation.words) == self._size:
+                return [totals[index] for index in range(len(flows))], [w for _, w in sorted(summation.words.items())]
+            if overlap.meanwhile and not early and time.monotonic() > patience:
+                early = sum(flow.length for flow in flows.values() if flow.total is None) > late
+            if overlap.meanwhile and early:
+                overlap.meanwhile(totals)
+            self._engine.mesh.wait()
+
+
+class _Summation:
+    """The transfers of one sum."""
+
+    def __init__(self, mesh: Mesh, new_flow: Callable[[int, Callable[[Transfer, Slice], None]], Flow]) -> None:
+        self.flows: dict[int, Flow] = {}
+        self.words: dict[int, list[int]] = {}
+        self._mesh = mesh
+        self._new_flow = new_flow
+        self._number = mesh.next_transfer()
+        self._put: set[tuple[int, range]] = set()
+        self._awaited: dict[tuple[int, bytes], tuple[_Arrival, int]] = {}
+
+    def put(self, index: int, block: range, vector: tf.Tensor) -> None:
+        """Does nothing the second time."""
+        if (index, block) in self._put:
+            return
+        self._put.add((index, block))
+        if index not in self.flows:
+            flow = self.flows[index] = self._new_flow(vector.shape[0], partial(_send, self._mesh, self._number, index))
+            for transfer in flow.receives:
+                arrival = _Arrival(partial(flow.receive, transfer), len(flow.elements(transfer.units)), vector.dtype)
+                for part in range(arrival.parts):
+                    self._awaited[transfer.sender, _label(index, transfer, part)] = arrival, part
+        self.flows[index].put(block, vector)
+
+    def say(self, words: Sequence[int]) -> None:
+        self.words[self._mesh.rank] = list(words)
+        for rank in range(self._mesh.size):
+            if rank != self._mesh.rank:
+                self._mesh.send(rank, self._number, _WORDS, struct.pack(f"<{len(words)}q", *words))
+
+    def collect(self) -> bool:
+        """Takes in what has arrived for the vectors that this member has begun. Tells whether there was any."""
+        inbox = self._mesh.received(self._number)
+        wanted = [key for key in inbox if key in self._awaited or key[1] == _WORDS]
+        for key in wanted:
+            if key[1] == _WORDS:
+                self.words[key[0]] = np.frombuffer(inbox.pop(key).read(), "<i8").tolist()
+            else:
+                arrival, part = self._awaited.pop(key)
+                arrival.take(part, inbox.pop(key))
+        return bool(wanted)
+
+
+class _Arrival:
+    """A stretch that is put together in a tensor. ZeroMQ's own buffers are not aligned as TensorFlow needs them."""
+
+    def __init__(self, deliver: Callable[[tf.Tensor], None], length: int, dtype: tf.DType) -> None:
+        self.parts = -(-length * dtype.size // PART_BYTES)
+        self._deliver, self._length, self._dtype = deliver, length, dtype
+        self._tensor: tf.Tensor | None = None
+
+    def take(self, part: int, payload: Payload) -> None:
+        if self._tensor is None:
+            self._tensor, self._bytes = unfilled((self._length,), self._dtype)
+        payload.read_into(self._bytes[part * PART_BYTES :][:PART_BYTES].data)
+        self.parts -= 1
+        if not self.parts:
+            self._deliver(self._tensor)
+
+
+def _label(index: int, transfer: Transfer, part: int) -> bytes:
+    return _LABEL.pack(index, transfer.round, transfer.block.start, transfer.units.start, part)
+
+
+def _send(mesh: Mesh, number: int, index: int, transfer: Transfer, piece: Slice) -> None:
+    vector, start, length = piece
+    if "GPU" in vector.backing_device:  # Only the stretch is copied to the host.
+        vector, start = span(vector, start, length), 0
+    data = np.asarray(vector)[start : start + length].view(np.uint8).data
+    for part, first in enumerate(range(0, len(data), PART_BYTES)):
+        mesh.send(transfer.receiver, number, _label(index, transfer, part), data[first : first + PART_BYTES])

@@ -1,0 +1,78 @@
+"""The few calls of CUDA's driver API that NCCL and the choice of an engine need."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from functools import cached_property
+
+import numpy as np
+
+from virtualflow.core.cuda import libraries
+
+_NOT_READY = 600
+_NON_BLOCKING = 1
+
+
+class DriverError(OSError):
+    pass
+
+
+def call(name: str, *arguments: object, allowed: int = 0) -> int:
+    library = libraries.load(libraries.DRIVER)
+    result: int = getattr(library, name)(*arguments)
+    if result not in (0, allowed):
+        text = c_char_p()
+        library.cuGetErrorString(result, byref(text))
+        raise DriverError(f"{name} failed with CUDA error {result}: {(text.value or b'').decode()}")
+    return result
+
+
+class Gpu:
+    """A visible GPU, with one stream of our own beside TensorFlow's. All but `uuid` must be used within `current`."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._device = c_int()
+        call("cuInit", 0)
+        call("cuDeviceGet", byref(self._device), ordinal)
+
+    @property
+    def uuid(self) -> str:
+        uuid = ctypes.create_string_buffer(16)
+        call("cuDeviceGetUuid", uuid, self._device)
+        return uuid.raw.hex()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes it this thread's device, which is how NCCL is told of it."""
+        before = c_void_p()
+        call("cuCtxGetCurrent", byref(before))
+        call("cuCtxSetCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxSetCurrent", before)
+
+    @cached_property
+    def stream(self) -> c_void_p:
+        stream = c_void_p()
+        call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+        return stream
+
+    def is_idle(self) -> bool:
+        return call("cuStreamQuery", self.stream, allowed=_NOT_READY) == 0
+
+    def upload(self, array: np.ndarray, address: int) -> None:
+        """What is queued on the stream afterwards sees it."""
+        call("cuMemcpyHtoDAsync_v2", c_void_p(address), array.ctypes, c_size_t(array.nbytes), self.stream)
+
+    def download(self, address: int, array: np.ndarray) -> None:
+        """Only while the stream is idle."""
+        call("cuMemcpyDtoH_v2", array.ctypes, c_void_p(address), c_size_t(array.nbytes))
+
+    @cached_property
+    def _context(self) -> c_void_p:
+        """The primary one, which TensorFlow uses too."""
+        context = c_void_p()
+        call("cuDevicePrimaryCtxRetain", byref(context), self._device)
+        return context

@@ -1,0 +1,258 @@
+"""A newcomer that catches up while its group trains on.
+
+It copies a snapshot of the state from a few members, and then runs the ticks since, with the group's recorded results
+in place of virtual nodes and exchanges. Equal bits make that exact. Whatever goes wrong, it only falls back to the copy
+for which the group pauses.
+"""
+
+import logging
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from virtualflow.core import codec
+from virtualflow.core.backend import Framework
+from virtualflow.core.codec import Tree
+from virtualflow.core.group.peers import Peers
+from virtualflow.core.host.call import Call
+from virtualflow.core.host.clock import Clock
+from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.protocol.peer_messages import (
+    CATCH_UP_ANSWER,
+    AskExchanges,
+    AskShare,
+    AskSnapshot,
+    CallState,
+    Exchanged,
+    Handshake,
+    NoCatchUpLog,
+    PostKey,
+    Question,
+)
+from virtualflow.core.protocol.state_copy import from_shares
+from virtualflow.core.task import NO_OVERLAP, Interrupted, Overlap, Summands, Total
+from virtualflow_api.messages import CATCHING_UP, Membership, Peer, State
+
+log = logging.getLogger(__name__)
+
+MAX_SOURCES = 4
+NOTICE_SECONDS = 0.05
+"""The members get this long to hear of the tick at which they should all take a snapshot."""
+LONG_SECONDS = 15
+"""After this, the job's status explains the wait."""
+PATIENCE_SECONDS = 10
+PATIENCE_STEPS = 3
+GAINLESS_ANSWERS = 20
+"""After so many answers in which the gap has not narrowed, it never will."""
+
+
+class _Named(BaseException):
+    """A membership names this worker, so it stops waiting for the next tick."""
+
+
+@dataclass
+class CatchUpClient:
+    framework: Framework
+    clock: Clock
+    machine: StateMachine
+    peers: Peers
+    reporter: Reporter
+
+    def __post_init__(self) -> None:
+        self._sources: list[Peer] = []
+        self._results: deque[Exchanged] = deque()
+        self._next = 0, 0
+        self._behind = 0
+        """Results that its last source had besides."""
+        self._patience: float = PATIENCE_SECONDS
+        self._began = math.inf
+        self.has_skipped_chief_code = False
+        """In the last tick that it ran, which the group's chief may not have lived to finish."""
+
+    def note_chief_code(self) -> None:
+        self.has_skipped_chief_code = True
+
+    def catch_up(self, call: Call) -> None:
+        """Returns when it is at most a tick behind the group, or has given up, or a pause would be as short."""
+        self._sources = []
+        life = self.machine.life
+        if life.reported != State.STARTING or call.trained_model is None or not life.newest.members:
+            return
+        if codec.size(call.save().to_tree()) < self.framework.follow_bytes:
+            return
+        try:
+            self._copy(call)
+            least, gainless = math.inf, 0
+            while self._sources and not call.task.done and gainless < GAINLESS_ANSWERS:
+                self._fetch()
+                least, gainless = min(least, gap := self._behind + len(self._results)), (gainless + 1) * (gap >= least)
+                is_close = not self._behind and self._results[-1].iteration == call.iteration
+                while self._results:
+                    self._iteration(call)
+                if is_close:
+                    return
+            if gainless == GAINLESS_ANSWERS:
+                raise Interrupted("it does not gain on the group")
+        except Interrupted as cause:
+            self._give_up(cause)
+
+    def keep_up(self, call: Call) -> None:
+        """Until a membership names this worker."""
+        try:
+            while self._sources and not call.task.done and not self.machine.life.has_news:
+                if not self._results:
+                    self._fetch(until_named=True)
+                self._iteration(call)
+        except _Named:
+            pass
+        except Interrupted as cause:
+            self._give_up(cause)
+
+    def arrive(self, call: Call, membership: Membership) -> bool:
+        """Runs the last ticks before the group stopped for it. Tells whether it then has a member's state."""
+        self._sources = [source for source in self._sources if source in membership.peers]
+        if not self._sources:
+            self.stop()
+            return False
+        try:
+            [handshake] = self.peers.fetch(self._sources[:1], PostKey("handshake", membership.number, call.index))
+            iteration = Handshake.model_validate(handshake).iteration if handshake else -1
+            del self._sources[1:]
+            while call.iteration < iteration:
+                self._iteration(call)
+            if call.iteration != iteration:
+                raise Interrupted("the group has gone back")
+            self.has_skipped_chief_code = False
+            log.info(f"caught up with the group at step {call.progress.step}, while it trained on")
+            return True
+        except Interrupted as cause:
+            self._give_up(cause)
+            return False
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        if self._began < math.inf:
+            self.reporter.withdraw(CATCHING_UP)
+        self._sources, self._began = [], math.inf
+        self._results.clear()
+
+    def _give_up(self, cause: Interrupted) -> None:
+        log.info(f"no longer following, and will get the state on joining: {str(cause) or 'the group has changed'}")
+        self.stop()
+
+    def _copy(self, call: Call) -> None:
+        survey, me = self.peers.survey(), self.machine.life.worker
+        if not (survey and survey.call and survey.call.index == call.index):
+            return
+        members = self.machine.life.newest.members
+        first = me * MAX_SOURCES % max(len(members), 1)  # So that several newcomers spread over the members.
+        self._sources = (members[first:] + members[:first])[:MAX_SOURCES]
+        if not self._sources:
+            return
+        log.info("copying the state and catching up, while the group trains on")
+        self._began = self.clock.now()
+        step = max((pace.step_seconds for pace in survey.paces), default=0)
+        self._patience = max(PATIENCE_SECONDS, PATIENCE_STEPS * step)
+        iteration = survey.call.iteration + 1 + (int(NOTICE_SECONDS / step) if step and len(self._sources) > 1 else 0)
+        asked = AskSnapshot(
+            catch_up_client=me, call=call.index, iteration=iteration, numerics=self.framework.numerics()
+        )
+        iterations = [answer.value for answer in self._ask(self._sources, asked)]
+        [(iteration, _)] = Counter(iterations).most_common(1)
+        self._sources = [source for source, its in zip(self._sources, iterations, strict=True) if its == iteration]
+        asked_share = AskShare(
+            catch_up_client=me, holders=[source.id for source in self._sources], has=list(call.frozen)
+        )
+        if (state := from_shares([answer.value for answer in self._ask(self._sources, asked_share)])) is None:
+            raise Interrupted("the members' states are laid out differently")
+        call.load(CallState.model_validate(state))
+        self._next = call.iteration, 0
+
+    def _iteration(self, call: Call) -> None:
+        if not self._results:
+            self._fetch()
+        group = _Replay(self._results[0].size, call.iteration, self._take, self.framework)
+        call.begin(group)
+        self.has_skipped_chief_code = False
+        try:
+            call.task.advance(group)
+        except Exception as error:
+            if call.task.stop_for(error):  # If the members' callbacks have raised it too, their record will say so.
+                raise Interrupted(f"a callback has raised {type(error).__name__}") from error
+            raise
+        call.iteration += 1
+        call.observe()
+
+    def _take(self) -> Exchanged:
+        if not self._results:
+            self._fetch()
+        return self._results.popleft()
+
+    def _fetch(self, until_named: bool = False) -> None:
+        self._sources.append(self._sources.pop(0))
+        asked = AskExchanges(catch_up_client=self.machine.life.worker, since=self._next)
+        [answer] = self._ask(self._sources[:1], asked, until_named)
+        self._results += answer.results
+        self._behind, self._next = answer.more, (answer.results[-1].iteration, answer.results[-1].index + 1)
+
+    def _ask(self, sources: Sequence[Peer], question: Question, until_named: bool = False) -> list[Tree]:
+        heard, has_begun = self.clock.now(), False
+
+        def hear() -> None:
+            nonlocal heard, has_begun
+            heard, has_begun = self.clock.now(), True
+            if heard - self._began > LONG_SECONDS:
+                me = self.machine.life.worker
+                self.reporter.warn(CATCHING_UP, f"Worker {me} is fetching the state, while the group trains on.")
+
+        def check() -> None:
+            life = self.machine.life
+            if until_named and life.has_news and not has_begun:
+                raise _Named
+            # A donor still answers for the ticks that it has run, but runs no more.
+            if life.must_stop or any(
+                s not in (life.newest.peers if life.has_news else life.newest.members) for s in sources
+            ):
+                raise Interrupted("a member that it followed has left")
+            if self.clock.now() - heard > self._patience:
+                raise Interrupted(f"the group has made no step for {self._patience:.0f} s")
+
+        answers = [CATCH_UP_ANSWER.validate_python(answer) for answer in self.peers.ask(sources, question, check, hear)]
+        if refusals := [answer for answer in answers if isinstance(answer, NoCatchUpLog)]:
+            raise Interrupted(refusals[0].cause)
+        return answers
+
+
+class _Replay:
+    """A group in which this worker has no virtual node and no say."""
+
+    rank = -1
+    chief_rank = 0
+    nodes = range(0)
+
+    def __init__(self, size: int, iteration: int, take: Callable[[], Exchanged], framework: Framework) -> None:
+        self.size = size
+        self._iteration, self._take, self._runner = iteration, take, framework.runner
+        self._count = 0
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        result = self._next()
+        if result.words is None or all(list(words) != said[: len(words)] for said in result.words):
+            raise Interrupted("it would have told the group something that no member did")
+        return Total(self._runner.from_tree(result.value), result.words)
+
+    def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        if (result := self._next()).words is not None:
+            raise Interrupted("it makes other exchanges than the group did")
+        return list(result.value)
+
+    def _next(self) -> Exchanged:
+        result, self._count = self._take(), self._count + 1
+        if (result.iteration, result.index) != (self._iteration, self._count - 1):
+            raise Interrupted("it makes other exchanges than the group did")
+        return result

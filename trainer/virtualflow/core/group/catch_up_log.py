@@ -1,0 +1,193 @@
+"""A member's side of a newcomer's catching up: a snapshot of the state, and the result of every exchange since."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from virtualflow.core import codec
+from virtualflow.core.backend import Framework
+from virtualflow.core.codec import Tree
+from virtualflow.core.host.call import Call
+from virtualflow.core.host.clock import Clock
+from virtualflow.core.protocol.message import Message
+from virtualflow.core.protocol.peer_messages import (
+    AskExchanges,
+    AskShare,
+    AskSnapshot,
+    CallState,
+    Exchanged,
+    Exchanges,
+    NoCatchUpLog,
+    Posted,
+)
+from virtualflow.core.protocol.state_copy import share_of
+from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Overlap, Summands, Total
+
+LEAST_ROOM_BYTES = 256 << 20
+ROOM_IN_STATES = 2
+"""The results that followers have yet to fetch may take this many times the state's size. Then they are dropped."""
+ANSWER_BYTES = 16 << 20
+FORGET_SECONDS = 120
+
+_DROPPED = NoCatchUpLog(cause="it has fallen too far behind, or the group has changed or ended its call")
+
+Place = tuple[int, int]
+"""A tick, and an exchange in it."""
+
+
+class CatchUpLog:
+    """The script's thread fills it, and the board's answers from it."""
+
+    def __init__(self, worker: int, framework: Framework, clock: Clock) -> None:
+        self.on_news: Callable[[], None] = lambda: None
+        self.was_followed = False
+        """In the last tick."""
+        self._worker = worker
+        self._framework = framework
+        self._clock = clock
+        self._lock = clock.condition()
+        self._call: int | None = None
+        """In which this worker is training, in a group that can be followed."""
+        self._waiting: dict[int, int] = {}
+        """Followers that want a snapshot, and from which tick on."""
+        self._copying: set[int] = set()
+        self._places: dict[int, Place] = {}
+        """Of the next exchange that each follower needs."""
+        self._heard: dict[int, float] = {}
+        self._snapshot: CallState | None = None
+        self._log: dict[Place, tuple[Exchanged, int]] = {}
+        self._room = 0
+
+    @contextlib.contextmanager
+    def recording(self, call: Call, group: Group, can_be_followed: bool) -> Iterator[Group]:
+        """Surrounds a tick. If that does not end, what it has recorded may not be the last word."""
+        self._call = call.index if can_be_followed else None
+        if self._waiting or self._places:
+            self._prepare(call)
+        self.was_followed = bool(self._places)
+        try:
+            yield _Recorded(group, call.iteration, self._note, self._framework) if self.was_followed else group
+        except BaseException:
+            self.drop()
+            raise
+
+    def drop(self, followers: Sequence[int] | None = None) -> None:
+        """By default all. They fall back to a copy for which the group pauses."""
+        with self._lock:
+            for catch_up_client in list(self._heard) if followers is None else followers:
+                for known in (self._waiting, self._places, self._heard):
+                    known.pop(catch_up_client, None)
+                self._copying.discard(catch_up_client)
+            self._call = None if followers is None else self._call
+            self._prune()
+        self.on_news()
+
+    def answer(self, question: AskSnapshot | AskShare | AskExchanges) -> Message | None:
+        catch_up_client = question.catch_up_client
+        with self._lock:
+            if isinstance(question, AskSnapshot):
+                return self._answer_snapshot(question)
+            if catch_up_client not in self._places:
+                return _DROPPED
+            self._heard[catch_up_client] = self._clock.now()
+            if isinstance(question, AskExchanges):
+                return self._answer_exchanges(question)
+            if catch_up_client not in self._copying or not self._snapshot:
+                return _DROPPED
+            state = codec.by_name(self._snapshot.to_tree(), question.has)
+            return Posted(value=share_of(state, question.holders.index(self._worker), len(question.holders)))
+
+    def _answer_snapshot(self, question: AskSnapshot) -> Message | None:
+        if question.numerics != self._framework.numerics():
+            return NoCatchUpLog(cause="it computes other bits than the group")
+        if question.call != self._call:
+            return NoCatchUpLog(cause="the group is not training in this call, or its workers' releases or bits differ")
+        if question.catch_up_client in self._copying and self._snapshot:
+            return Posted(value=self._snapshot.iteration)
+        self._waiting[question.catch_up_client], self._heard[question.catch_up_client] = (
+            question.iteration,
+            self._clock.now(),
+        )
+        return None
+
+    def _answer_exchanges(self, question: AskExchanges) -> Message | None:
+        if question.since < self._places[question.catch_up_client]:
+            return _DROPPED
+        self._places[question.catch_up_client] = question.since
+        self._copying.discard(question.catch_up_client)
+        self._prune()
+        ready, size = [entry for place, entry in self._log.items() if place >= question.since], 0
+        for count, (_, length) in enumerate(ready, 1):
+            if (size := size + length) >= ANSWER_BYTES or count == len(ready):
+                return Exchanges(results=[result for result, _ in ready[:count]], more=len(ready) - count)
+        return None
+
+    def _prepare(self, call: Call) -> None:
+        if self._call is None:
+            return self.drop()
+        now = self._clock.now()
+        if silent := [
+            catch_up_client for catch_up_client, heard in list(self._heard.items()) if now - heard > FORGET_SECONDS
+        ]:
+            self.drop(silent)
+        if not (
+            due := [
+                catch_up_client
+                for catch_up_client, iteration in list(self._waiting.items())
+                if iteration <= call.iteration
+            ]
+        ):
+            return
+        # One snapshot at a time: a second follower takes the first one's, while that is still being fetched.
+        snapshot = self._snapshot or call.save()
+        with self._lock:
+            if snapshot is not self._snapshot and snapshot.iteration != call.iteration:
+                return  # It has been let go of meanwhile, and so have the exchanges after it.
+            self._snapshot = snapshot
+            self._room = max(LEAST_ROOM_BYTES, ROOM_IN_STATES * codec.size(snapshot.to_tree()))
+            for catch_up_client in due:
+                del self._waiting[catch_up_client]
+                self._copying.add(catch_up_client)
+                self._places[catch_up_client] = snapshot.iteration, 0
+        self.on_news()
+
+    def _note(self, result: Exchanged) -> None:
+        with self._lock:
+            self._log[result.iteration, result.index] = result, codec.size(result.value)
+            is_full = sum(size for _, size in self._log.values()) > self._room
+            slowest = [
+                catch_up_client
+                for catch_up_client, place in self._places.items()
+                if place == min(self._places.values())
+            ]
+        self.drop(slowest if is_full else [])
+
+    def _prune(self) -> None:
+        first = min(self._places.values(), default=None)
+        self._log = {place: entry for place, entry in self._log.items() if first and place >= first}
+        self._snapshot = self._snapshot if self._copying else None
+
+
+class _Recorded(GroupWrapper):
+    """A group whose exchanges' results are also given to `note`."""
+
+    def __init__(self, group: Group, iteration: int, note: Callable[[Exchanged], None], framework: Framework) -> None:
+        super().__init__(group)
+        self._iteration, self._note, self._runner = iteration, note, framework.runner
+        self._count = 0
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        total = self.inner.sum(compute, words, overlap)
+        self._keep(self._runner.to_tree(total.sums), total.words)
+        return total
+
+    def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        results = self.inner.gather(compute)
+        self._keep(results, None)
+        return results
+
+    def _keep(self, value: Any, words: list[list[int]] | None) -> None:
+        self._note(Exchanged(iteration=self._iteration, index=self._count, size=self.size, value=value, words=words))
+        self._count += 1

@@ -1,0 +1,41 @@
+"""A worker by itself: plain `python train.py`, a group of one, or a `vf` call made inside a callback."""
+
+from collections.abc import Callable, Sequence
+
+from virtualflow.core.backend import NodeRunner
+from virtualflow.core.codec import Tree
+from virtualflow.core.host.clock import Clock
+from virtualflow.core.host.stopwatch import Stopwatch
+from virtualflow.core.task import NO_OVERLAP, Overlap, Summands, Task, Total
+
+
+class SoloGroup:
+    size = 1
+    rank = 0
+    chief_rank = 0
+    engine = None
+    superseded = False
+
+    def __init__(self, virtual_nodes: int, runner: NodeRunner, clock: Clock | None = None) -> None:
+        self.nodes = range(virtual_nodes)
+        self.stopwatch = Stopwatch(clock or Clock())
+        self._runner = runner
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        with self.stopwatch.timing("compute"):
+            [sums] = self._runner.sums(compute, self.nodes, len(self.nodes))
+            self._runner.finish()
+        return Total(sums, [list(words)])
+
+    def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        return self._runner.map(compute, self.nodes)
+
+    def run(self, task: Task) -> Tree:
+        task.prepare(lambda: None)
+        task.begin(self)
+        while not task.done:
+            task.advance(self)
+            task.multi_step()
+        return task.finish(self)

@@ -1,0 +1,51 @@
+"""Timing training steps, for whoever decides how many workers a job should have, and what each should do."""
+
+import contextlib
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from typing import Literal
+
+from virtualflow.core.host.clock import Clock
+from virtualflow.core.mapping.balancer import StepTimes
+from virtualflow_api.messages import Pace
+
+_STEPS = 15
+_LEAST_STEPS = 3
+
+
+class Stopwatch:
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.now
+        self._spent = {"compute": 0.0, "exchange": 0.0}
+        self._started = self._now()
+        self._steps: deque[StepTimes] = deque(maxlen=_STEPS)
+
+    @contextlib.contextmanager
+    def timing(self, part: Literal["compute", "exchange"]) -> Iterator[None]:
+        """What is timed within it does not count twice."""
+        started, before = self._now(), sum(self._spent.values())
+        yield
+        self._spent[part] += max(0.0, self._now() - started - (sum(self._spent.values()) - before))
+
+    def start_iteration(self) -> None:
+        self._spent, self._started = dict.fromkeys(self._spent, 0.0), self._now()
+
+    def keep_iteration(self, steps: int = 1) -> StepTimes:
+        seconds = self._spent["compute"], self._spent["exchange"], self._now() - self._started
+        self._steps.append(StepTimes(*(each / steps for each in seconds)))
+        return self._steps[-1]
+
+    def pace(self, number: int, virtual_nodes: int, threads: int) -> Pace | None:
+        """May be called from any thread."""
+        if len(steps := self._steps.copy()) < _LEAST_STEPS:
+            return None
+        compute, exchange, step = map(statistics.median, zip(*steps, strict=True))
+        return Pace(
+            number=number,
+            virtual_nodes=virtual_nodes,
+            compute_seconds=compute,
+            exchange_seconds=exchange,
+            step_seconds=step,
+            threads=threads,
+        )

@@ -1,0 +1,59 @@
+"""Adding up blocks that come in any order, a few vectors at a time, with the bits of a fixed order."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache, reduce
+from typing import Generic, NamedTuple, TypeVar
+
+from virtualflow.core.mapping.tree import fold
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+
+class Pairing(NamedTuple):
+    partners: Mapping[range, range]
+    """The block that each is added to."""
+    tops: list[range]
+    """Those that are left in the end."""
+
+
+@lru_cache(256)
+def pairing(leaves: tuple[range, ...], virtual_nodes: int, exact: bool = True) -> Pairing:
+    """As far as the tree allows, or if not `exact`, each leaf to the sum of all before it."""
+    partners: dict[range, range] = {}
+
+    def pair(left: range, right: range) -> range:
+        partners[left], partners[right] = right, left
+        return range(left.start, right.stop)
+
+    if not exact:
+        return Pairing(partners, [reduce(pair, leaves)])
+    return Pairing(partners, [top for top, _ in fold(zip(leaves, leaves, strict=True), virtual_nodes, pair)])
+
+
+class Tally(Generic[K, T]):
+    """Values under different keys never meet. `on_top` gets each key of each top block once, when it is whole."""
+
+    def __init__(
+        self, partners: Mapping[range, range], add: Callable[[T, T], T], on_top: Callable[[range, dict[K, T]], None]
+    ) -> None:
+        self._partners = partners
+        self._add = add
+        self._on_top = on_top
+        self._waiting: dict[range, dict[K, T]] = defaultdict(dict)
+        self._lock = threading.Lock()
+
+    def put(self, block: range, values: dict[K, T]) -> None:
+        """From any thread, which then does the additions that have become possible."""
+        while values and (partner := self._partners.get(block)):
+            with self._lock:
+                waiting = self._waiting[partner]
+                theirs = {key: waiting.pop(key) for key in values if key in waiting}
+                self._waiting[block] |= {key: value for key, value in values.items() if key not in theirs}
+            left, right = (values, theirs) if block.start < partner.start else (theirs, values)
+            values = {key: self._add(left.pop(key), right.pop(key)) for key in list(theirs)}
+            block = range(min(block.start, partner.start), max(block.stop, partner.stop))
+        if values:
+            self._on_top(block, values)

@@ -1,0 +1,21 @@
+"""The few integers that each member adds to every exchange."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from virtualflow.core.mapping.balancer import TimingSummary
+
+_TIMING_END = 1 + len(TimingSummary._fields)
+
+
+class ControlWords(NamedTuple):
+    has_newer_membership: bool
+    timing: TimingSummary
+    task: Sequence[int]
+
+    def pack(self) -> list[int]:
+        return [int(self.has_newer_membership), *self.timing, *self.task]
+
+    @classmethod
+    def unpack(cls, words: Sequence[int]) -> "ControlWords":
+        return cls(bool(words[0]), TimingSummary(*words[1:_TIMING_END]), words[_TIMING_END:])

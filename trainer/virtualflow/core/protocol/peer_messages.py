@@ -1,0 +1,214 @@
+"""The questions that workers ask each other's boards, the answers, and what they post there."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field, TypeAdapter
+
+from virtualflow.core.codec import Tree
+from virtualflow.core.protocol.audit import AuditTerms
+from virtualflow.core.protocol.journal import JournalSummary
+from virtualflow.core.protocol.message import Message
+
+
+class PostKey(NamedTuple):
+    topic: Literal["handshake", "state", "formed", "update", "evidence"]
+    """A `Hello`; the `CallState` for members that are behind; the engine's barrier; the chief's state after a tick;
+    `Evidence`."""
+    membership: int
+    call: int
+    iteration: int = 0
+
+
+class Section(NamedTuple):
+    """The code that runs in a tick after so many of its exchanges. Later sections are higher."""
+
+    call: int
+    iteration: int
+    exchanges: int
+
+
+class Handshake(Message):
+    """How far a worker is, posted whenever a group forms or begins a call."""
+
+    iteration: int
+    """-1 if it does not hold the job's state."""
+    checksum: str | None
+    """Of its state, where equal ticks do not prove equal states."""
+    fingerprint: dict[str, str]
+    numerics: dict[str, str]
+    summary: JournalSummary
+    port: int
+    """Of its engine."""
+    nccl: dict[str, str] | None = None
+    """What decides whether NCCL can work with it. None without a GPU."""
+    timing: list[int] | None = None
+    """Its last `TimingSummary` in an earlier group, for the same work."""
+    audit: AuditTerms | None = None
+
+
+class CallState(Message):
+    iteration: int
+    parts: dict[str, Tree]
+
+
+class Evidence(Message):
+    """All that a hearing starts from."""
+
+    state: CallState
+    exchanges: list[Tree]
+    """The results of the tick's exchanges before the one in dispute."""
+    virtual_node: int | None
+
+
+class AskOverview(Message):
+    """Answered at once, with an `Overview`."""
+
+    about: Literal["overview"] = "overview"
+
+
+class AskJournal(Message):
+    """Answered at once, with a `JournalPage`."""
+
+    about: Literal["journal"] = "journal"
+    since: int
+
+
+class AskPost(Message):
+    """Answered with a `PostAnswer`, when the post is there or never will be."""
+
+    about: Literal["post"] = "post"
+    key: PostKey
+    has: list[str] = Field(default_factory=list)
+    """The frozen arrays for which it needs only the name."""
+
+
+class AskSnapshot(Message):
+    """A newcomer starts to follow. Answered with the snapshot's tick, once the member has one."""
+
+    about: Literal["snapshot"] = "snapshot"
+    catch_up_client: int
+    call: int
+    iteration: int
+    """The earliest at which to take it."""
+    numerics: dict[str, str]
+
+
+class AskShare(Message):
+    """Answered with a member's share of its snapshot."""
+
+    about: Literal["share"] = "share"
+    catch_up_client: int
+    holders: list[int]
+    has: list[str]
+
+
+class AskExchanges(Message):
+    """Answered with `Exchanges`, once there is one. The member may then forget the earlier ones."""
+
+    about: Literal["exchanges"] = "exchanges"
+    catch_up_client: int
+    since: tuple[int, int]
+    """A tick, and an exchange in it."""
+
+
+class AskSection(Message):
+    """Answered with a `SectionOutcome`, when the member has passed the section or never will."""
+
+    about: Literal["section"] = "section"
+    membership: int
+    section: Section
+
+
+class SectionOutcome(Message):
+    performed: bool
+    """Whether it knows that a chief has run the section."""
+    has_backlog: bool = False
+    """Whether that chief holds files for which its disk had no room."""
+
+
+class AskFiles(Message):
+    """Answered at once, with a `FileList`."""
+
+    about: Literal["files"] = "files"
+    mark: str
+    """The name of a file that the asker has just put into its own folder, or nothing."""
+
+
+class FileList(Message):
+    files: Tree
+    """The fields of each `FileVersion`, by the file's name."""
+    is_shared: bool
+    """Whether it has found the asker's mark."""
+
+
+class AskPiece(Message):
+    """Answered at once, with a `Posted` that holds the bytes."""
+
+    about: Literal["piece"] = "piece"
+    name: Tree
+    """A file's name need not be valid Unicode."""
+    start: int
+    size: int
+
+
+class Exchanged(Message):
+    """What a `sum` returned, or without words, a `gather`."""
+
+    iteration: int
+    index: int
+    size: int
+    """Of the group."""
+    value: Tree
+    words: list[list[int]] | None
+
+
+class Exchanges(Message):
+    results: list[Exchanged]
+    more: int
+
+
+class NoCatchUpLog(Message):
+    cause: str
+
+
+class CallOverview(Message):
+    index: int
+    fingerprint: dict[str, str]
+    data_position: Tree
+    iteration: int
+
+
+class Overview(Message):
+    holds: bool
+    """Whether it holds the job's state."""
+    finished: int
+    """How many calls its journal has."""
+    summary: JournalSummary
+    pace: dict[str, float] | None
+    """A `Pace`, as the operator gets it."""
+    call: CallOverview | None
+
+
+class Posted(Message):
+    value: Tree
+    """None from a donor that is in an earlier call."""
+
+
+class CallIsFinished(Message):
+    finished: Literal[True]
+
+
+class ScriptHasEnded(Message):
+    ended: Literal[True]
+
+
+class GroupIsInterrupted(Message):
+    stale: Literal[True]
+
+
+Question = AskOverview | AskJournal | AskPost | AskSnapshot | AskShare | AskExchanges | AskSection | AskFiles | AskPiece
+PostAnswer = Posted | CallIsFinished | ScriptHasEnded | GroupIsInterrupted
+
+QUESTION: TypeAdapter[Question] = TypeAdapter(Annotated[Question, Field(discriminator="about")])
+POST_ANSWER: TypeAdapter[PostAnswer] = TypeAdapter(PostAnswer)
+CATCH_UP_ANSWER: TypeAdapter[Posted | Exchanges | NoCatchUpLog] = TypeAdapter(Posted | Exchanges | NoCatchUpLog)

@@ -1,0 +1,134 @@
+"""The state of one of the script's objects: its `state_dict`, or else the attributes that have changed."""
+
+import copy
+import math
+import weakref
+from collections.abc import Container
+from typing import Any, Self
+
+from virtualflow.backends.tensorflow.internals.attachments import attach, attached
+from virtualflow.backends.tensorflow.internals.keras_callbacks import restore_attribute
+from virtualflow.core import codec
+from virtualflow.core.codec import Tree
+from virtualflow.core.state.content_hash import content_hash
+from virtualflow.core.state.flat_values import (
+    CannotRestore,
+    Flattener,
+    Restorer,
+    attributes_of,
+    has_state_dict,
+    is_local,
+    is_only_local,
+)
+from virtualflow.core.state.outside_variables import outside_variables
+
+STATE_DICT = "state_dict()"
+"""In place of an attribute's name."""
+VARIABLE = "the variable "
+"""Begins the name of a value that is kept outside the object."""
+_KEPT_BYTES = 1 << 20
+
+
+class ObjectState:
+    """Unchanged attributes stay behind: they may be large, like validation data, or this worker's own, like a path."""
+
+    def __init__(self, owner: Any, trained: Container[int], most_bytes: float) -> None:
+        self.trained = trained
+        self._most_bytes = most_bytes
+        self._owner = weakref.ref(owner)
+        self._arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._pending: dict[str, Tree] = {}
+        """What was loaded before there was an object to put it in. A callback's first hooks may make that."""
+        self._baseline: dict[str, object] | None = None
+        self._tracked: Container[int] = ()
+        for _, flattener in self._flatten().values():
+            self._arrays.update({id(array): array for array in flattener.arrays})
+        first = {name: flat for name, (flat, _) in self._flatten().items() if name != STATE_DICT}
+        self._checksums = {name: codec.checksum(flat) for name, flat in first.items()}
+        self._first = copy.deepcopy({name: flat for name, flat in first.items() if codec.size(flat) <= _KEPT_BYTES})
+
+    @classmethod
+    def of(cls, owner: Any, trained: Container[int], most_bytes: float = math.inf) -> Self:
+        """`trained` has the ids of the variables that are in other parts of this call's state."""
+        if attached(owner, "state") is None:
+            attach(owner, "state", cls(owner, trained, most_bytes))
+        state: Self = attached(owner, "state")
+        state.trained = trained
+        return state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy of the owner is watched afresh.
+
+    def save(self) -> dict[str, Tree]:
+        return copy.deepcopy(self._changed()) | self._pending
+
+    def load(self, saved: dict[str, Tree]) -> None:
+        owner, restore = self._owner(), Restorer()
+        olds, self._pending = self._values(), {}
+        undone = {name: self._first[name] for name in self._changed() if name in self._first}
+        for name, flat in (undone | saved).items():
+            try:
+                if name == STATE_DICT:
+                    owner.load_state_dict(restore(flat))  # type: ignore[union-attr]
+                elif not self._assign(name, restore(flat, olds.get(name))):
+                    raise CannotRestore
+            except CannotRestore:
+                self._pending |= {name: flat} if name in saved else {}
+
+    def give_up_pending(self) -> list[str]:
+        names, self._pending = list(self._pending), {}
+        return names
+
+    def set_baseline(self, tracked: Container[int]) -> None:
+        """Called when it has set itself up, as it does on every worker. `tracked` has the ids of tracked objects."""
+        self._tracked = tracked
+        self._baseline = self._fixtures()
+
+    def stranded(self) -> list[str]:
+        """The names of what has changed since the baseline and cannot travel."""
+        return self._differing(self._fixtures())
+
+    def _differing(self, fixtures: dict[str, object]) -> list[str]:
+        if (baseline := self._baseline) is None:
+            return []
+        return [name for name, marks in fixtures.items() if marks and marks != baseline.get(name)]
+
+    def _values(self) -> dict[str, Any]:
+        owner: Any = self._owner()
+        return {STATE_DICT: owner.state_dict()} if has_state_dict(owner) else attributes_of(owner)
+
+    def _assign(self, name: str, value: Any) -> bool:
+        """Returns False if there is no such place."""
+        restore_attribute(self._owner(), name, value)
+        return True
+
+    def _flatten(self) -> dict[str, tuple[Tree, Flattener]]:
+        owner, values = self._owner(), self._values()
+        flatteners = {name: Flattener(self.trained, self._arrays, self._most_bytes) for name in values}
+        return {name: (flatteners[name](value, (id(owner),)), flatteners[name]) for name, value in values.items()}
+
+    def _changed(self) -> dict[str, Tree]:
+        flats = {name: flat for name, (flat, _) in self._flatten().items() if not is_local(flat)}
+        return {name: flat for name, flat in flats.items() if codec.checksum(flat) != self._checksums.get(name)}
+
+    def _fixtures(self) -> dict[str, object]:
+        # A value that holds only files and the like is the worker's own affair.
+        return {
+            name: flattener.fixtures
+            for name, (flat, flattener) in self._flatten().items()
+            if not is_only_local(flat) or flattener.met_opaque
+        }
+
+
+class DatasetState(ObjectState):
+    """A variable outside the dataset is only watched, since going back to an earlier pass must not rewind it."""
+
+    def _fixtures(self) -> dict[str, object]:
+        found = super()._fixtures()
+        if not has_state_dict(owner := self._owner()):
+            held = set(map(id, attributes_of(owner).values()))
+            for name, value in outside_variables(owner):
+                is_shared = id(value) in self._tracked or (id(value) in held and not isinstance(value, int | float))
+                if not is_shared:
+                    found[VARIABLE + name] = content_hash(value, _KEPT_BYTES, variables=False)
+        return found

@@ -1,0 +1,211 @@
+"""Forming a group: at the start of each call, and after each change of membership.
+
+Everyone posts a hello that says how far it is, and those that differ from the one that is furthest on copy its state.
+Then the engine is formed anew, behind a barrier.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from virtualflow.core import codec
+from virtualflow.core.audit.auditor import Auditor
+from virtualflow.core.backend import Framework
+from virtualflow.core.checkpoint.resumption import Resumption
+from virtualflow.core.codec import Tree
+from virtualflow.core.errors import EngineError
+from virtualflow.core.group.catch_up_client import CatchUpClient
+from virtualflow.core.group.catch_up_log import CatchUpLog
+from virtualflow.core.group.connected_group import ConnectedGroup
+from virtualflow.core.group.peers import Peers
+from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.host.call import Call
+from virtualflow.core.host.clock import Clock
+from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.mapping.balancer import TimingSummary, first_mapping
+from virtualflow.core.protocol import events
+from virtualflow.core.protocol.fingerprint import differing_numerics
+from virtualflow.core.protocol.journal import Journal
+from virtualflow.core.protocol.peer_messages import CallState, Handshake, PostKey
+from virtualflow.core.protocol.state_copy import plan_state_copy
+from virtualflow.core.task import Interrupted
+from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership
+
+log = logging.getLogger(__name__)
+
+FormedGroup = SoloGroup | ConnectedGroup
+
+
+@dataclass
+class Formation:
+    virtual_nodes: int
+    framework: Framework
+    clock: Clock
+    machine: StateMachine
+    peers: Peers
+    journal: Journal
+    resumption: Resumption
+    reporter: Reporter
+    catch_up_log: CatchUpLog
+    catch_up_client: CatchUpClient
+    auditor: Auditor
+
+    def __post_init__(self) -> None:
+        self.mixed = False
+        """The numerics of the last group's members differ, so their updates may too."""
+        self.timing: tuple[object, TimingSummary] | None = None
+        """How fast this worker was in its last group, and at what."""
+        self._me = self.machine.life.worker
+
+    def join(
+        self, call: Call, membership: Membership, group: FormedGroup | None
+    ) -> tuple[FormedGroup, CallState | None]:
+        """Returns once all members have the same state, with a copy of it if one was made on the way.
+
+        `group` is given at the start of a call, if the group of the last call goes on.
+        """
+        if self.catch_up_client.arrive(call, membership):
+            self.machine.handle(events.StateAcquired())
+        others = [peer for peer in (membership.members if group else membership.peers) if peer.id != self._me]
+        state = call.save() if others and self._must_compare(call) else None
+        handshakes = {self._me: self._greet(call, membership, state)}
+        answers = self.peers.fetch(others, PostKey("handshake", membership.number, call.index))
+        handshakes |= {
+            peer.id: Handshake.model_validate(handshake)
+            for peer, handshake in zip(others, answers, strict=True)
+            if handshake
+        }
+        for handshake in handshakes.values():
+            self.journal.merge_summary(handshake.summary)
+        state = self._copy_state(call, membership, handshakes, state)
+        self.catch_up_log.drop(membership.member_ids)
+        members = {member: handshakes[member] for member in membership.member_ids}
+        self._note_numerics([handshake.numerics for handshake in members.values()])
+        if not group:
+            self.auditor.enter(call, members)
+        return group or self._connect(call, membership, members), state
+
+    def donate(self, call: Call, membership: Membership) -> None:
+        state = call.save() if self._must_compare(call) else None
+        self._greet(call, membership, state)
+        if self.machine.life.holds_state:
+            self.peers.post(PostKey("state", membership.number, call.index), (state or call.save()).to_tree())
+
+    def align(self, call: Call, membership: Membership, group: ConnectedGroup) -> None:
+        """After a tick in a mixed group: if states differ, all take the chief's, so that they cannot drift apart.
+
+        They seldom do. All members get the same sums, and few updates round differently from one device to another.
+        """
+        checksum = None if call.task.done else call.task.checksum()
+        if checksum is not None and len(set(group.poll(checksum))) == 1:
+            return
+        key = PostKey("update", membership.number, call.index, call.iteration)
+        if group.rank == group.chief_rank:
+            self.peers.withdraw_posts()
+            self.peers.post(key, call.save().to_tree())
+        else:
+            [received] = self.peers.fetch([membership.members[group.chief_rank]], key, call.frozen)
+            call.load(CallState.model_validate(received))
+
+    def _must_compare(self, call: Call) -> bool:
+        """Equal ticks mean equal state, except after the script's own code or a mixed group."""
+        return self.machine.life.holds_state and (call.iteration == 0 or self.mixed)
+
+    def _greet(self, call: Call, membership: Membership, state: CallState | None) -> Handshake:
+        handshake = Handshake(
+            iteration=call.iteration if self.machine.life.holds_state else -1,
+            checksum=codec.checksum(state.to_tree()) if state else None,
+            fingerprint=call.fingerprint,
+            numerics=self.framework.numerics(),
+            summary=self.journal.summary(),
+            timing=list(self.timing[1]) if self.timing and self.timing[0] == call.fingerprint else None,
+            audit=self.auditor.terms,
+            **self.framework.connector.greeting(),
+        )
+        self.peers.withdraw_posts()
+        self.peers.post(PostKey("handshake", membership.number, call.index), handshake.to_tree())
+        return handshake
+
+    def _copy_state(
+        self, call: Call, membership: Membership, handshakes: dict[int, Handshake], state: CallState | None
+    ) -> CallState | None:
+        source, receivers = plan_state_copy(membership, handshakes)
+        call.must_match(handshakes[source].fingerprint)
+        key = PostKey("state", membership.number, call.index)
+        if self._me == source and not self.machine.life.holds_state:
+            self._originate(call)
+        if self._me == source and receivers:
+            state = state or call.save()
+            self.peers.post(key, state.to_tree())
+        if self._me in receivers:
+            # Received whole, then assigned: a transfer that breaks off leaves the old state as it was.
+            [received] = self.peers.fetch([peer for peer in membership.peers if peer.id == source], key, call.frozen)
+            self.catch_up_log.drop()
+            state = call.load(CallState.model_validate(received))
+        self.machine.handle(events.StateAcquired())
+        self.resumption.forget()
+        return state
+
+    def _originate(self, call: Call) -> None:
+        self.resumption.refresh()
+        if (saved := self.resumption.resume(call)) and saved.state.iteration >= call.iteration:
+            self.resumption.load(call, saved)
+        elif call.iteration and self.catch_up_client.has_skipped_chief_code:
+            log.info("leaving, so that a new worker runs the chief-only code that this one has passed")
+            self.machine.handle(events.StateUnusable())
+            self.machine.wait_until(lambda life: False)
+        elif saved:  # As a standby or a follower.
+            log.info(f"going on from this worker's own state at step {call.progress.step}, which is newer")
+        if self.journal.has_finished(call.index):
+            raise Interrupted
+
+    def _connect(self, call: Call, membership: Membership, handshakes: dict[int, Handshake]) -> FormedGroup:
+        self.framework.connector.release()
+        group: FormedGroup
+        if len(handshakes) > 1:
+            group = self._connect_to_others(call, membership, handshakes)
+        else:
+            group = SoloGroup(self.virtual_nodes, self.framework.runner, self.clock)
+            self.reporter.withdraw(NCCL_UNUSED)
+        self.reporter.withdraw(NOT_CONNECTED)
+        return group
+
+    def _connect_to_others(
+        self, call: Call, membership: Membership, handshakes: dict[int, Handshake]
+    ) -> ConnectedGroup:
+        rank = membership.member_ids.index(self._me)
+
+        def meet(value: Tree) -> list[Tree]:
+            key = PostKey("formed", membership.number, call.index)
+            self.peers.post(key, value)
+            others = self.peers.fetch([peer for peer in membership.members if peer.id != self._me], key)
+            return [*others[:rank], value, *others[rank:]]
+
+        timings = [TimingSummary(*handshake.timing) if handshake.timing else None for handshake in handshakes.values()]
+        try:
+            connection = self.framework.connector.connect(membership, rank, handshakes, meet)
+            group = ConnectedGroup(
+                membership,
+                first_mapping(timings, self.virtual_nodes, self.framework.runner.exact),
+                connection,
+                self.framework.runner,
+                self.clock,
+                self.machine,
+                self.reporter,
+            )
+            group.check()
+        except EngineError as error:
+            if not self.machine.life.is_interrupted(membership.number):
+                self.reporter.warn(NOT_CONNECTED, f"Worker {self._me} could not connect to its group: {error}")
+            raise Interrupted(str(error)) from None
+        return group
+
+    def _note_numerics(self, kinds: list[dict[str, str]]) -> None:
+        self.mixed = any(kind != kinds[0] for kind in kinds)
+        self.journal.note(numerics=kinds)
+        if names := differing_numerics(self.journal.numerics):
+            self.reporter.warn(
+                "NotReproducible",
+                f"Workers of this job have differed in: {', '.join(names)}. They keep equal weights, but with other "
+                "hardware, settings or releases the run may no longer be reproducible bit for bit.",
+            )

@@ -1,0 +1,65 @@
+"""A worker that would only slow its group: it follows the job from outside, and times itself until it could keep up."""
+
+from virtualflow.core.group.peers import Peers
+from virtualflow.core.host.call import Call
+from virtualflow.core.host.clock import Clock
+from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.mapping.balancer import STANDBY_LOSS
+from virtualflow.core.protocol import events
+from virtualflow.core.protocol.journal import Journal
+from virtualflow_api.messages import Pace, State
+
+TRIAL_NODES = 3
+TRIAL_SECONDS = 0.5
+"""Long enough to use up the burst that a CPU limit allows."""
+REST_SECONDS = 1.0
+MAX_REST_SECONDS = 60.0
+FORGIVEN_SECONDS = 600.0
+
+
+class Standby:
+    def __init__(self, clock: Clock, machine: StateMachine, peers: Peers, journal: Journal) -> None:
+        self.pace: Pace | None = None
+        """Of its last trial."""
+        self._clock = clock
+        self._machine = machine
+        self._peers = peers
+        self._journal = journal
+        self._returns: list[float] = []
+        self._not_before = 0.0
+
+    def step_out(self) -> None:
+        # Trials can flatter a worker. One that is sent out again and again stays out for longer each time.
+        now = self._clock.now()
+        self._returns = [moment for moment in self._returns if moment > now - FORGIVEN_SECONDS]
+        self._not_before = now + min(MAX_REST_SECONDS, REST_SECONDS * (4 ** len(self._returns) - 1))
+
+    def follow(self, call: Call) -> None:
+        """Returns when this worker is a standby no more, or the job has finished the call."""
+        while self._machine.life.is_standby:
+            survey = self._peers.survey()
+            if self._journal.has_finished(call.index):
+                return
+            if survey and call.trained_model is not None and self._clock.now() >= self._not_before:
+                self._try(call, survey.paces)
+            self._machine.wait_until(lambda life: not life.is_standby, REST_SECONDS)
+        self.pace = None
+        self._returns.append(self._clock.now())
+
+    def _try(self, call: Call, paces: list[Pace]) -> None:
+        machine, now = self._machine, self._clock.now
+        if not paces or len(paces) < len(machine.life.newest.members):
+            return
+        started, nodes = now(), 0
+        while machine.life.is_standby and (nodes < TRIAL_NODES or now() - started < TRIAL_SECONDS):
+            call.task.rehearse()
+            nodes += 1
+        if not machine.life.is_standby:
+            return
+        seconds = (now() - started) / nodes
+        self.pace = Pace(number=0, virtual_nodes=1, compute_seconds=seconds, exchange_seconds=0, step_seconds=seconds)
+        # Well inside the loss that sent it out, so that it does not come and go.
+        keeps_up = seconds <= max(pace.compute_seconds + STANDBY_LOSS / 4 * pace.step_seconds for pace in paces)
+        if keeps_up and machine.life.reported != State.READY:
+            call.task.prepare(lambda: self._peers.data_position(call.index))
+        machine.handle(events.TrialEnded(keeps_up))
