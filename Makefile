@@ -11,6 +11,7 @@ VERSION_TESTS := $(addprefix tests/trainer/tensorflow/,internals \
 	keras/test_stages.py::test_each_stage_computes_its_own_gradients_and_update \
 	$(addprefix step/test_xla.py::test_,a_cnn_with_max_pooling_is_compiled_and_matches_keras repeated_rows_give_what_merged_rows_give)) \
 	tests/jobs/test_released_formats.py
+CLUSTER_TESTS := tests/cluster
 
 .PHONY: install demo test test-slow test-long test-gpu test-versions test-oldest test-newest test-cluster simulate lint crds reference
 
@@ -56,7 +57,7 @@ test-oldest test-newest: test-%: .venv-%/.installed
 
 # Pods choose their own BLAS kernels, so the digests that they are compared with must too.
 test-cluster: $(INSTALLED)
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest -m cluster tests/cluster $(PYTEST_ARGS)
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest -m cluster $(CLUSTER_TESTS) $(PYTEST_ARGS)
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m testbed.simulation $(SIMULATE_ARGS)

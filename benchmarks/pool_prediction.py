@@ -16,7 +16,7 @@ from pathlib import Path
 
 from testbed.cluster.jobs import manifest
 from testbed.cluster.kubectl import Kubectl, Release, new_namespace
-from testbed.cluster.pools import Pool, Recomputer, advertised, gpus
+from testbed.cluster.pools import PodCensus, Pool, advertised, gpus
 from virtualflow_cli.simulate.simulator import replay
 from virtualflow_cli.simulate.trace import TraceJob
 from virtualflow_operator.scheduling.claim import Supply
@@ -64,9 +64,9 @@ def submit(pool: Pool, workload: Workload) -> None:
 def run(release: Release, workloads: list[Workload], **pool_spec: object) -> dict[str, Outcome]:
     outcomes, arrivals = {workload.name: Outcome() for workload in workloads}, {}
     with (
-        new_namespace(release) as kubectl,
+        new_namespace(release.kubectl) as kubectl,
         Pool(kubectl, capacity=GPUS, **pool_spec) as pool,
-        Recomputer(kubectl) as seen,
+        PodCensus(kubectl) as seen,
     ):
         start = time.monotonic() - workloads[0].arrival
         while not all(outcome.jct for outcome in outcomes.values()):

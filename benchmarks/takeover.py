@@ -35,7 +35,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     (release := Release(Kubectl(options.kubeconfig, "virtualflow-test"))).install()
-    with new_namespace(release) as kubectl:
+    with new_namespace(release.kubectl) as kubectl:
         job = Job.apply(kubectl, manifest("resized", pod={"schedulerName": "none"}))
         eventually(job.pods, "its first pod")
         link = shlex.split(options.link)

@@ -102,8 +102,8 @@ class Release:
 
 
 @contextlib.contextmanager
-def new_namespace(release):
-    kubectl = release.kubectl.within(f"vf-test-{secrets.token_hex(3)}")
+def new_namespace(cluster):
+    kubectl = cluster.within(f"vf-test-{secrets.token_hex(3)}")
     kubectl("create", "namespace", kubectl.namespace)
     try:
         kubectl("wait", "--for=create", "serviceaccount/default", "--timeout=120s")

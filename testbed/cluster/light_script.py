@@ -5,10 +5,11 @@ import time
 from testbed.cluster.paced_script import annotated
 from testbed.numpy_training import framework
 from testbed.numpy_training.script import Alone
-from testbed.numpy_training.tasks import Fit, LinearModel, flipped, sound
+from testbed.numpy_training.tasks import STEPS_PER_EPOCH, Fit, LinearModel, flipped, sound
 from virtualflow.core.worker.worker import ElasticWorker
 
 EPOCHS, VIRTUAL_NODES = 300, 8
+STEPS = EPOCHS * STEPS_PER_EPOCH
 
 
 def train(runner, work, device=sound):
@@ -28,6 +29,10 @@ if __name__ == "__main__":
     def device(gradient):
         return flipped(gradient) if annotated("faulty") else gradient
 
-    digest = train(worker, lambda: annotated("hurry") or time.sleep(0.05), device)
+    def work():
+        if not annotated("hurry"):
+            time.sleep(0.05 if worker.progress.step < 1000 else 0.5)
+
+    digest = train(worker, work, device)
     if worker.is_chief():
         (worker.open_output() / "digest.txt").write_text(digest)

@@ -1,4 +1,4 @@
-"""Pools for the cluster tests: GPUs that exist only as a count, and a witness of how many pods hold them."""
+"""Pools for the cluster tests: GPUs that exist only as a count, and a count of how many pods hold them."""
 
 import contextlib
 import json
@@ -57,7 +57,7 @@ class Pool:
         eventually(lambda: expected.items() <= status().items(), f"a pool with {expected}", status)
 
 
-class Recomputer:
+class PodCensus:
     """Follows every change of a namespace's pods. On leaving, `most` is how many ever were unfinished at once."""
 
     def __init__(self, kubectl):

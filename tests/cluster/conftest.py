@@ -16,19 +16,19 @@ def release():
 
 @pytest.fixture
 def kubectl(release):
-    with new_namespace(release) as kubectl:
+    with new_namespace(release.kubectl) as kubectl:
         yield kubectl
 
 
 @pytest.fixture(scope="module")
 def module_kubectl(release):
-    with new_namespace(release) as kubectl:
+    with new_namespace(release.kubectl) as kubectl:
         yield kubectl
 
 
 @pytest.fixture(scope="session")
 def undisturbed_digest(release):
-    with new_namespace(release) as kubectl:
+    with new_namespace(release.kubectl) as kubectl:
         job = Job.train(kubectl, "undisturbed")
         job.await_running_pods(1)
         status = job.finish()

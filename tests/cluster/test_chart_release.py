@@ -35,6 +35,18 @@ def test_workers_have_no_credentials_and_pass_the_restricted_level(kubectl):
     assert "volumes" not in pod["spec"]
 
 
+def test_a_chart_for_chosen_namespaces_serves_those_alone(release, kubectl):
+    try:
+        release.install(f"namespaces={{{release.kubectl.namespace}}}")
+        ignored = Job.apply(kubectl, manifest("ignored", suspend=True))
+        Job.apply(release.kubectl, manifest("served")).await_running_pods(1)
+        release.kubectl("delete", "vfj", "served")
+        assert ignored.status() == {}
+        assert not release.kubectl.get("clusterrolebinding", f"virtualflow-{release.kubectl.namespace}")
+    finally:
+        release.install()
+
+
 def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_first_chart_keeps_jobs(release, kubectl, tmp_path):
     """The old chart runs this release's image, whose flags must still serve it. Nobody upgrades the CRDs."""
     archive = subprocess.run(["git", "archive", "d17814e", "charts", "crds"], cwd=ROOT, capture_output=True, check=True)
@@ -44,7 +56,7 @@ def test_an_uninstall_keeps_the_key_and_an_upgrade_from_the_first_chart_keeps_jo
     helm = release.kubectl.helm
     apply_definitions = partial(release.kubectl, "apply", "--server-side", "--force-conflicts", "-f")
     try:
-        with new_namespace(release) as doomed:
+        with new_namespace(release.kubectl) as doomed:
             orphan = Job.apply(doomed, manifest("orphan"))
             orphan.await_running_pods(1)
             helm("uninstall", "virtualflow")

@@ -6,15 +6,16 @@ import subprocess
 
 import pytest
 
-from testbed.cluster.jobs import STEPS, Job, members
+from testbed.cluster.jobs import Job, members
 from testbed.cluster.kubectl import TRAINER_IMAGE, eventually, setting
+from testbed.cluster.light_script import STEPS
 
 pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture(scope="module")
 def job(module_kubectl, claim):
-    job = Job.train(module_kubectl, "spot", replicas=2, checkpoint={"claimName": claim})
+    job = Job.train(module_kubectl, "spot", light=True, replicas=2, checkpoint={"claimName": claim})
     job.await_group(2)
     return job
 
@@ -136,9 +137,9 @@ def test_suspend_frees_every_pod_and_resume_starts_at_the_same_step(job):
     assert [resize["step"] for resize in resizes if resize["reason"] == "Resumed"] == [suspended["step"]]
 
 
-def test_the_result_is_the_undisturbed_one_and_its_files_outlive_the_job(job, claim, undisturbed_digest):
+def test_the_result_is_the_undisturbed_one_and_its_files_outlive_the_job(job, claim, light_digest):
     status = job.finish()
-    assert (status["digest"], status["step"]) == (undisturbed_digest, STEPS)
+    assert (status["digest"], status["step"]) == (light_digest, STEPS)
 
     kubectl = job.kubectl
     kubectl("delete", "vfj", job.name)
@@ -151,5 +152,5 @@ def test_the_result_is_the_undisturbed_one_and_its_files_outlive_the_job(job, cl
     kubectl.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "reader"}, "spec": spec})
     eventually(lambda: kubectl.get("pod", "reader")["status"]["phase"] in ("Succeeded", "Failed"), "the reader")
     digest, *checkpoints = kubectl("logs", "reader").splitlines()
-    assert digest == undisturbed_digest
+    assert digest == light_digest
     assert len(checkpoints) >= 2

@@ -10,8 +10,9 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from testbed.cluster.jobs import STEPS, Job, condition, manifest
+from testbed.cluster.jobs import Job, condition, manifest
 from testbed.cluster.kubectl import eventually
+from testbed.cluster.light_script import STEPS
 from testbed.cluster.pools import GPU, TYPE_LABEL, Pool, advertise, advertised, gpus
 from testbed.local_job import CLI, virtualflow
 
@@ -34,7 +35,7 @@ def nodes(release):
 
 @pytest.fixture(scope="module")
 def job(module_kubectl, nodes):
-    return Job.train(module_kubectl, "mixed", replicas=2, workerGroups=GROUPS, scheduleTimeoutSeconds=3)
+    return Job.train(module_kubectl, "mixed", light=True, replicas=2, workerGroups=GROUPS, scheduleTimeoutSeconds=3)
 
 
 def places(job):
@@ -99,7 +100,7 @@ def test_the_operator_serves_metrics_only_to_their_readers_and_logs_json(release
     assert any(record["job"].endswith(job.name) and "Started" in record["message"] for record in records)
 
 
-def test_the_group_is_used_again_and_the_job_ends_undisturbed_under_watch(job, nodes, undisturbed_digest, tmp_path):
+def test_the_group_is_used_again_and_the_job_ends_undisturbed_under_watch(job, nodes, light_digest, tmp_path):
     kubectl = job.kubectl
     target = ["--kubeconfig", kubectl.kubeconfig, "--namespace", kubectl.namespace]
     feed = subprocess.Popen(["kubectl", *target, "get", "vfj", job.name, "-w", "-o", "json"], stdout=subprocess.PIPE)
@@ -113,10 +114,10 @@ def test_the_group_is_used_again_and_the_job_ends_undisturbed_under_watch(job, n
             assert watch.wait(60) == 0
         finally:
             feed.terminate()
-    assert status["digest"] == undisturbed_digest and status["failures"] == 0
+    assert status["digest"] == light_digest and status["failures"] == 0
     assert condition(status, "GroupPassedOver").get("status") != "True"
     shown = (tmp_path / "screen").read_text()
-    assert "group p100" in shown and " left" in shown and shown.endswith(f"digest: {undisturbed_digest}\n")
+    assert "group p100" in shown and " left" in shown and shown.endswith(f"digest: {light_digest}\n")
 
     report = virtualflow("report", "-", "-o", tmp_path / "job.html", input=kubectl("get", "vfj", job.name, "-o=json"))
     assert report.returncode == 0, report.stderr

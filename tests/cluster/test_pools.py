@@ -4,7 +4,7 @@ import pytest
 
 from testbed.cluster.jobs import Job, condition, manifest
 from testbed.cluster.kubectl import Refusal
-from testbed.cluster.pools import LABEL, Pool, Recomputer, advertised, gpus
+from testbed.cluster.pools import LABEL, PodCensus, Pool, advertised, gpus
 
 pytestmark = pytest.mark.cluster
 
@@ -39,7 +39,7 @@ def test_a_job_gives_way_to_an_important_one_and_comes_back_across_a_restart(
     claim,
     undisturbed_digest,
 ):
-    with Pool(module_kubectl, capacity=2, policy="fair") as pool, Recomputer(module_kubectl) as recomputer:
+    with Pool(module_kubectl, capacity=2, policy="fair") as pool, PodCensus(module_kubectl) as census:
         background = train(pool, "background", replicas=2, checkpoint={"claimName": claim})
         background.await_group(2)
         operator = release.leader()
@@ -62,7 +62,7 @@ def test_a_job_gives_way_to_an_important_one_and_comes_back_across_a_restart(
         status = background.finish()
     assert status["digest"] == undisturbed_digest and status["failures"] == 0
     assert [resize["to"] for resize in status["resizes"]][-4:] == [1, 0, 1, 2]
-    assert recomputer.most == 2 and len(recomputer.names) >= 5
+    assert census.most == 2 and len(census.names) >= 5
     # The script sleeps in a callback, which is time that no further worker would save.
     assert stopped["timings"][-1]["otherSeconds"] > 0.4
     assert module_kubectl.get("vfj", "background")["metadata"]["generation"] == 2

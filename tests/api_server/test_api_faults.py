@@ -1,41 +1,28 @@
-"""An operator that runs here and reaches the API server through a failing proxy, while the chart's serves elsewhere."""
+"""An operator that reaches the API server through a proxy that fails."""
 
+import contextlib
 import json
 import re
-import secrets
 import signal
-import subprocess
-import sys
 
 import pytest
 
-from testbed.cluster.jobs import Job, condition, manifest
+from testbed.cluster.jobs import condition
 from testbed.cluster.kubectl import eventually
-from tests.cluster.flaky_api import FlakyApi
+from tests.api_server.flaky_api import FlakyApi
+from tests.api_server.processes import Job, manifest, running_operator
 
 pytestmark = pytest.mark.cluster
 
 
 @pytest.fixture(scope="module")
-def narrowed(release):
-    release.install(f"namespaces={{{release.kubectl.namespace}}}")
-    yield release
-    release.install()
-
-
-@pytest.fixture(scope="module")
-def proxy(narrowed, module_kubectl, tmp_path_factory):
-    folder, proxy = tmp_path_factory.mktemp("operator"), FlakyApi(module_kubectl.kubeconfig)
-    (folder / "key").write_text(secrets.token_hex())
-    (folder / "kubeconfig").write_text(json.dumps(proxy.kubeconfig()))
-    flags = ["--key-file=key", "--kubeconfig=kubeconfig", f"--namespace={module_kubectl.namespace}"]
-    operator = subprocess.Popen([sys.executable, "-m", "virtualflow_operator", *flags], cwd=folder)
-    yield proxy
-    survived = operator.poll() is None
-    operator.kill()
-    operator.wait()
-    proxy.close()
-    assert survived
+def proxy(module_kubectl, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("operator")
+    with contextlib.closing(FlakyApi(module_kubectl.kubeconfig)) as proxy:
+        (folder / "kubeconfig").write_text(json.dumps(proxy.kubeconfig()))
+        with running_operator(folder, "kubeconfig", module_kubectl.namespace) as operator:
+            yield proxy
+            assert operator.poll() is None
 
 
 @pytest.fixture
@@ -45,31 +32,20 @@ def api(proxy):
     proxy.fault = lambda request: None
 
 
-def test_a_chart_for_chosen_namespaces_serves_those_alone(narrowed, kubectl):
-    ignored = Job.apply(kubectl, manifest("ignored", suspend=True))
-    served = Job.apply(narrowed.kubectl, manifest("served"))
-    served.await_running_pods(1)
-    narrowed.kubectl("delete", "vfj", "served")
-    assert ignored.status() == {}
-    assert not narrowed.kubectl.get("clusterrolebinding", f"virtualflow-{narrowed.kubectl.namespace}")
-
-
 @pytest.fixture
-def start(narrowed, kubectl, tmp_path, request):
-    """Starts a further replica for the test's own namespace, behind a proxy of its own."""
+def start(kubectl, tmp_path):
+    """Starts a replica for the test's own namespace, behind a proxy of its own."""
 
     def start(name, fault=lambda request: None):
-        request.addfinalizer((proxy := FlakyApi(kubectl.kubeconfig)).close)
+        proxy = stack.enter_context(contextlib.closing(FlakyApi(kubectl.kubeconfig)))
         proxy.fault = fault
-        (tmp_path / name).write_text(json.dumps(proxy.kubeconfig()))
-        flags = [f"--kubeconfig={name}", f"--namespace={kubectl.namespace}", f"--lease={kubectl.namespace}/lead"]
-        command = [sys.executable, "-m", "virtualflow_operator", "--key-file=key", f"--pod-name={name}", *flags]
-        process = subprocess.Popen(command, cwd=tmp_path)
-        request.addfinalizer(lambda: (process.kill(), process.wait()))
-        return process, proxy
+        (folder := tmp_path / name).mkdir()
+        (folder / "kubeconfig").write_text(json.dumps(proxy.kubeconfig()))
+        flags = [f"--pod-name={name}", f"--lease={kubectl.namespace}/lead"]
+        return stack.enter_context(running_operator(folder, "kubeconfig", kubectl.namespace, *flags)), proxy
 
-    (tmp_path / "key").write_text(secrets.token_hex())
-    return start
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 def holder(kubectl):
@@ -169,6 +145,7 @@ def test_a_job_that_keeps_failing_says_why_and_stalls_no_other(api, module_kubec
 
 def test_an_idle_job_costs_no_write_even_through_a_relisting(api, module_kubectl):
     job = Job.apply(module_kubectl, manifest("idle"))
+    job.await_running_pods(1)
     job.await_status(lambda status: [w["state"] for w in status["otherWorkers"]] == ["Starting"], "its worker")
     eventually(lambda: len(module_kubectl.items("pods")) == 1, "other jobs' pods to go")
     writes = api.writes

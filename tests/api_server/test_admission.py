@@ -1,11 +1,17 @@
 import pytest
 
-from testbed.cluster.jobs import Job, manifest
 from testbed.cluster.kubectl import Refusal
+from tests.api_server.processes import Job, manifest, running_operator
 
 pytestmark = pytest.mark.cluster
 
 TWO_CONTAINERS = {"containers": [{"name": "a", "image": "a"}, {"name": "b", "image": "b"}]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def operator(module_kubectl, tmp_path_factory):
+    with running_operator(tmp_path_factory.mktemp("operator"), module_kubectl.kubeconfig, module_kubectl.namespace):
+        yield
 
 
 @pytest.fixture(scope="module")
