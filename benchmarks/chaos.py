@@ -43,13 +43,13 @@ class Findings:
 def disturb(job: LocalJob, kind: str, spare: bool, chance: random.Random) -> bool:
     """Returns whether there was anything to hit."""
     if kind == "resize":
-        now = job.folder.read().spec.replicas
-        job.folder.patch(replicas=chance.choice([size for size in range(1, MOST_WORKERS + 1) if size != now]))
+        now = job.folder.store.read().spec.replicas
+        job.folder.store.patch(replicas=chance.choice([size for size in range(1, MOST_WORKERS + 1) if size != now]))
         return True
     if kind == "restart":
         job.kill_controller()
         time.sleep(chance.uniform(0, 1))
-        job.start(job.folder.read().spec.replicas)
+        job.start(job.folder.store.read().spec.replicas)
         return True
     members = list(job.pids.values())
     # A worker is watched for silence only once it has answered, so only members are frozen.
@@ -73,13 +73,13 @@ def run(job: LocalJob, events: int, seed: int, always_spare: bool = False) -> Fi
     job.start(2).wait_training(2)
 
     def settle() -> None:
-        for resize in job.wait_training(job.folder.read().spec.replicas, steps=12).resizes:
+        for resize in job.wait_training(job.folder.store.read().spec.replicas, steps=12).resizes:
             if resize.reason == "WorkerLost" and 0 < resize.to < resize.from_ and repr(resize) not in seen:
                 seen.add(repr(resize))
                 findings.pauses.append(resize.pause_seconds)
 
     def sample() -> None:
-        job.folder.patch(replicas=1)
+        job.folder.store.patch(replicas=1)
         settle()
         spared = psutil.Process(job.pids[job.chief])
         findings.samples.append((job.status.membership.number, spared.num_fds(), spared.memory_info().rss / 1e6))

@@ -20,7 +20,7 @@ def measure(workload: str) -> list[float]:
     with tempfile.TemporaryDirectory() as name, ours.running(workload, folder := Path(name)):
         job = ours.job
         job.wait_training(1)
-        job.folder.patch(replicas=2)
+        job.folder.store.patch(replicas=2)
         job.wait_training(2)
         job.wait(lambda status: status.checkpoint_step, "a checkpoint")
         await_step(folder, first := max(step_ends(folder)) + 1)

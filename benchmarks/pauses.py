@@ -79,7 +79,7 @@ def resizes(workload: str, engine: str, rounds: int) -> dict[str, list[float]]:
 
         def resize(kind: str, workers: int, without: list[int]) -> None:
             asked = max(step_ends(folder))
-            job.folder.patch(replicas=workers)
+            job.folder.store.patch(replicas=workers)
             step = job.wait_training(workers, without, steps=1).resizes[-1].step
             lost[kind].append(time_lost(folder, step))
             if kind == "grow":

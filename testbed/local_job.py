@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from virtualflow_cli.local.folder import JobFolder, LocalError
+from virtualflow_cli.errors import UserError
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.processes import WorkerProcess
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
@@ -85,7 +86,7 @@ class LocalJob:
 
     @property
     def status(self):
-        return self.folder.read().status
+        return self.folder.store.read().status
 
     @property
     def pids(self):
@@ -187,6 +188,6 @@ class LocalJob:
 
     def _generation(self):
         try:
-            return self.folder.read().metadata.generation
-        except LocalError:
+            return self.folder.store.read().metadata.generation
+        except UserError:
             return 0

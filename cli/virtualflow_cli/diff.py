@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from virtualflow.core.checkpoint.steps import Block, StepNote, differ, other_data, other_variables
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.fingerprint import differences
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import printable
-from virtualflow_cli.local.folder import LocalError
 from virtualflow_cli.stored_run import StoredRun, find_run
 
 MAX_NAMED = 6
@@ -20,7 +20,7 @@ def main(arguments: Namespace) -> int:
         has_records = all(run.steps.numbers() for run in runs)
         same, lines = _compare_records(*runs) if has_records else _compare_ends(*runs)
     except FatalError as error:
-        raise LocalError(str(error)) from None
+        raise UserError(str(error)) from None
     print(printable("\n".join(lines)))
     return int(not same)
 
@@ -116,7 +116,7 @@ def _compare_ends(*runs: StoredRun) -> tuple[bool, list[str]]:
     journals = [next((tree["journal"] for _, tree in run.checkpoints()), None) for run in runs]
     for run, journal in zip(runs, journals, strict=True):
         if not (journal and journal["records"]):
-            raise LocalError(f"The runs' records have no step in common, and {run.folder.url} has finished no call.")
+            raise UserError(f"The runs' records have no step in common, and {run.folder.url} has finished no call.")
     one, other = (journal["records"][-1] for journal in journals if journal)
     if all(one["progress"].get(name) == other["progress"].get(name) for name in ("digest", "step")):
         return True, [

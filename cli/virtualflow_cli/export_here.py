@@ -11,23 +11,23 @@ from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplet
 from virtualflow.core.checkpoint.store import AFTER_NAN, SUFFIX, VOID, checkpoint_names, newest_jobs_first, read_newest
 from virtualflow.core.checkpoint.weights import are_finite, last_trained
 from virtualflow.core.codec import Tree
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.errors import UserError
 
 log = logging.getLogger("virtualflow.export")  # Under the trainer's logger, whose handler writes to standard error.
 
 
 def export_here(arguments: Namespace) -> int:
     if not arguments.output.name.endswith(".weights.h5"):
-        raise LocalError(f"Keras needs a weights file's name to end in .weights.h5, but got {arguments.output}.")
+        raise UserError(f"Keras needs a weights file's name to end in .weights.h5, but got {arguments.output}.")
     try:
         checkpoint = _read(arguments.source)
         export_weights(last_trained(checkpoint), arguments.output)
     except Incomplete as error:
-        raise LocalError(f"{arguments.source} is not whole: {error}. {COPY_THEM}") from None
+        raise UserError(f"{arguments.source} is not whole: {error}. {COPY_THEM}") from None
     except format.Corrupt as error:
-        raise LocalError(f"{arguments.source} is damaged, or is no checkpoint: {error}") from None
+        raise UserError(f"{arguments.source} is damaged, or is no checkpoint: {error}") from None
     except (ValueError, ImportError) as error:
-        raise LocalError(str(error)) from None
+        raise UserError(str(error)) from None
     print(f"Wrote the weights at step {checkpoint['step']} to {arguments.output}")
     return 0
 
@@ -46,7 +46,7 @@ def _read(source: str) -> Tree:
     for folder in (top, top / "checkpoints", *(top / name / "checkpoints" for name in newest_jobs_first(top))):
         if checkpoint_names(folder):
             return _newest_usable(folder)
-    raise LocalError(
+    raise UserError(
         f"There is no checkpoint in {source}. Give a job's folder, or a {SUFFIX} file. A job writes its first at the "
         "end of a fit, when it is stopped, or after --checkpoint-every seconds."
     )
@@ -65,7 +65,7 @@ def _newest_usable(folder: Folder) -> Tree:
         if are_finite(checkpoint := read_newest(folder, log.warning, earlier[index:])):
             log.warning(f"{fact}, nor are the later weights. These are from the last checkpoint before that.")
             return checkpoint
-    raise LocalError(
+    raise UserError(
         f"{fact}, nor are the later weights, and there is no earlier checkpoint. To export them all the same, give "
         f"a {SUFFIX} file in {folder.url}."
     )

@@ -2,7 +2,7 @@
 
 from virtualflow_api.job import Job
 from virtualflow_api.status import Condition
-from virtualflow_cli.local.plain_text import one_line
+from virtualflow_cli.plain_text import one_line
 
 DIGEST_MEANING = "the model as the last vf.fit left it, whatever the script loaded or changed afterwards"
 

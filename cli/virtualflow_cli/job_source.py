@@ -13,7 +13,8 @@ from pydantic import ValidationError
 
 from virtualflow_api.job import KIND, Job
 from virtualflow_api.status import Phase
-from virtualflow_cli.local.folder import JobFolder, LocalError, explain
+from virtualflow_cli.errors import UserError, explain
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.unattended import read_as_it_is, state_of
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def find_on_cluster(source: str, arguments: Namespace) -> "JobReader | None":
     path, match = Path(source), _ON_A_CLUSTER.fullmatch(source)
     if not match or path.is_file() or any(path.glob("job.json")) or any(path.glob("**/*.vfckpt")):
         if arguments.namespace or arguments.context or arguments.kubeconfig:
-            raise LocalError(f"-n, --context and --kubeconfig are for a job on a cluster. Did you mean vfj/{source}?")
+            raise UserError(f"-n, --context and --kubeconfig are for a job on a cluster. Did you mean vfj/{source}?")
         return None
     # The Kubernetes client is slow to import.
     from virtualflow_cli.remote.connection import ApiServer
@@ -46,7 +47,7 @@ def read_job(source: str, arguments: Namespace) -> Job:
     if source != STANDARD_INPUT:
         return read_as_it_is(open_folder(source))
     if sys.stdin.isatty():
-        raise LocalError(f"Standard input is a terminal. {_CURE}")
+        raise UserError(f"Standard input is a terminal. {_CURE}")
     return _parse(sys.stdin.buffer.read(MAX_BYTES + 1))
 
 
@@ -63,7 +64,7 @@ def follow_job(source: str, arguments: Namespace) -> Iterator[Job]:
 
 def open_folder(source: str) -> JobFolder:
     if Path(source).is_file():
-        raise LocalError(f"{source} is a file. For a job's JSON, give - as the source, and add: < {source}")
+        raise UserError(f"{source} is a file. For a job's JSON, give - as the source, and add: < {source}")
     return JobFolder(Path(source))
 
 
@@ -90,12 +91,12 @@ def _follow_input() -> Iterator[Job]:
 
 def _parse(data: bytes) -> Job:
     if len(data) > MAX_BYTES:
-        raise LocalError(f"Standard input has more than {MAX_BYTES} bytes, which no job has. {_CURE}")
+        raise UserError(f"Standard input has more than {MAX_BYTES} bytes, which no job has. {_CURE}")
     try:
         found: Any = json.loads(data)
     except (ValueError, RecursionError) as error:
         problem = f"is not JSON ({error})" if data.strip() else "is empty"
-        raise LocalError(f"Standard input {problem}. {_CURE}") from None
+        raise UserError(f"Standard input {problem}. {_CURE}") from None
     items = found.get("items", [found]) if isinstance(found, dict) else []
     jobs = (
         [item for item in items if isinstance(item, dict) and item.get("kind") == KIND]
@@ -103,8 +104,8 @@ def _parse(data: bytes) -> Job:
         else []
     )
     if len(jobs) != 1:
-        raise LocalError(f"Standard input holds {len(jobs)} objects of kind {KIND}, and must hold one. {_CURE}")
+        raise UserError(f"Standard input holds {len(jobs)} objects of kind {KIND}, and must hold one. {_CURE}")
     try:
         return Job.model_validate(jobs[0])
     except ValidationError as error:
-        raise LocalError(f"The job on standard input cannot be read: {explain(error)}") from None
+        raise UserError(f"The job on standard input cannot be read: {explain(error)}") from None

@@ -16,7 +16,7 @@ def main(arguments: Namespace) -> int:
         print_lines(PodLogs(reader, arguments.worker).lines(arguments.follow))
         return 0
     folder = open_folder(arguments.job)
-    logs, job = LogFiles(folder, arguments.worker), folder.read()
+    logs, job = LogFiles(folder, arguments.worker), folder.store.read()
     for job in follow_folder(folder) if arguments.follow else ():
         print_lines(logs.new_lines(job, whole_only=True))
     print_lines(logs.new_lines(job, whole_only=False))

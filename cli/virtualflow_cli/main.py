@@ -156,14 +156,14 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if words is None else words))
-    from virtualflow_cli.local.folder import LocalError
+    from virtualflow_cli.errors import UserError
 
     try:
         return int(importlib.import_module(f"virtualflow_cli.{arguments.name}").main(arguments))
     except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (LocalError, OSError) as error:
+    except (UserError, OSError) as error:
         print(f"virtualflow: {error}", file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:

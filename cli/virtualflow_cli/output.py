@@ -2,19 +2,19 @@
 
 from argparse import Namespace
 
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import printable
 from virtualflow_cli.job_source import find_on_cluster
-from virtualflow_cli.local.folder import LocalError
 from virtualflow_cli.output_lines import Line, print_lines
 
 
 def main(arguments: Namespace) -> int:
     if blocked := [path for path in (arguments.output, *arguments.output.parents) if path.is_file()]:
-        raise LocalError(f"--output is {arguments.output}, but {blocked[0]} is a file. Give a folder.")
+        raise UserError(f"--output is {arguments.output}, but {blocked[0]} is a file. Give a folder.")
     try:
         return _copy(arguments)
     except OSError as error:
-        raise LocalError(f"Not all files were copied to {arguments.output}: {error}") from None
+        raise UserError(f"Not all files were copied to {arguments.output}: {error}") from None
 
 
 def _copy(arguments: Namespace) -> int:

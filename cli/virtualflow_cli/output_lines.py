@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from virtualflow_cli.local.echo import ESCAPE_SEQUENCE
-from virtualflow_cli.local.plain_text import one_line, with_margin
+from virtualflow_cli.plain_text import one_line, with_margin
 
 
 class Line(NamedTuple):

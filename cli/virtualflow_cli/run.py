@@ -2,18 +2,19 @@
 
 import contextlib
 import math
-import re
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from virtualflow_api.job import MAX_SECONDS, TRAINER, Job, JobSpec, Metadata
+from virtualflow_api.job import MAX_SECONDS, Job
 from virtualflow_api.messages import CHECKPOINT_FAILED
 from virtualflow_api.status import Phase
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import DIGEST_MEANING
 from virtualflow_cli.local import controller
-from virtualflow_cli.local.folder import JobFolder, LocalError, revised
-from virtualflow_cli.local.plain_text import one_line
+from virtualflow_cli.local.folder import JobFolder
+from virtualflow_cli.local.job_spec import job_of_command, revised
+from virtualflow_cli.plain_text import one_line
 
 INTERRUPTED = 130
 
@@ -53,25 +54,15 @@ def _what_is_kept(job: Job, folder: JobFolder) -> str:
     return f"stopped at step {step}, with no checkpoint of that step. Run the same command to resume from {earlier}."
 
 
-def job_of_command(command: list[str], directory: Path) -> Job:
-    """With one worker and one virtual node."""
-    # In a container's command, $$ stands for $.
-    container = {"name": TRAINER, "command": [word.replace("$", "$$") for word in command]}
-    name = re.sub("[^a-z0-9]+", "-", directory.name.lower())[:40].strip("-") or "job"
-    return Job(
-        metadata=Metadata(name=name), spec=JobSpec(virtual_nodes=1, template={"spec": {"containers": [container]}})
-    )
-
-
 def _job(arguments: Namespace, directory: Path) -> Job:
     if bool(arguments.file) == bool(arguments.command):
-        raise LocalError("Give either a manifest (-f job.yaml) or a command (-- python train.py).")
+        raise UserError("Give either a manifest (-f job.yaml) or a command (-- python train.py).")
     if arguments.file:
         from virtualflow_cli.local.manifest import read_manifest  # It imports the Kubernetes client, slowly.
 
         job = read_manifest(arguments.file)
     elif arguments.virtual_nodes is None:
-        raise LocalError("Give --virtual-nodes: how many slices each batch is cut into, and so the most workers.")
+        raise UserError("Give --virtual-nodes: how many slices each batch is cut into, and so the most workers.")
     else:
         job = job_of_command(arguments.command, directory)
 
@@ -85,7 +76,7 @@ def _job(arguments: Namespace, directory: Path) -> Job:
     storage = {"resume": arguments.resume} if arguments.resume else {}
     if (seconds := arguments.checkpoint_every) is not None:
         if not 0 < seconds <= MAX_SECONDS:
-            raise LocalError(f"--checkpoint-every is {seconds}. Give a number of seconds above 0.")
+            raise UserError(f"--checkpoint-every is {seconds}. Give a number of seconds above 0.")
         storage["every_seconds"] = math.ceil(seconds)
     if storage:
         checkpoint = job.spec.checkpoint.model_dump() if job.spec.checkpoint else {"uri": str(directory)}

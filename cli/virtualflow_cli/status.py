@@ -9,8 +9,8 @@ from virtualflow_api.job import Job
 from virtualflow_api.status import WorkerStatus
 from virtualflow_cli.formatting import DIGEST_MEANING, latest_metrics, notable_conditions, progress
 from virtualflow_cli.job_source import follow_job, read_job
-from virtualflow_cli.local.plain_text import one_line, with_margin
 from virtualflow_cli.local.unattended import state_of
+from virtualflow_cli.plain_text import one_line, with_margin
 
 CLEAR_SCREEN = "\x1b[H\x1b[J"
 

@@ -11,7 +11,8 @@ from virtualflow.core.checkpoint.steps import StepFiles
 from virtualflow.core.checkpoint.store import checkpoint_names, is_void, newest_jobs_first
 from virtualflow.core.codec import Tree
 from virtualflow_api.job import Job
-from virtualflow_cli.local.folder import JobFolder, LocalError
+from virtualflow_cli.errors import UserError
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_operator.control.storage import storage_under
 
 
@@ -36,8 +37,8 @@ class StoredRun:
 
 
 def find_run(source: str) -> StoredRun:
-    if "://" not in source and (local := JobFolder(Path(source))).job_path.exists():
-        job = local.read()
+    if "://" not in source and (local := JobFolder(Path(source))).store.path.exists():
+        job = local.store.read()
         uri = job.spec.checkpoint and job.spec.checkpoint.uri
         is_here = not uri or local.checkpoints.is_dir() or local.steps.is_dir() or uri == str(local.path)
         return StoredRun(Folder(str(local.path) if is_here or not uri else storage_under(uri, job).folder), local, job)
@@ -48,8 +49,8 @@ def find_run(source: str) -> StoredRun:
             if checkpoint_names(folder / "checkpoints") or StepFiles(folder).numbers():
                 return StoredRun(folder, None, None)
     except (ValueError, ImportError) as error:
-        raise LocalError(f"{source} cannot be read: {error}") from None
-    raise LocalError(
+        raise UserError(f"{source} cannot be read: {error}") from None
+    raise UserError(
         f"There are no checkpoints and no record of steps in {source}. Give the folder that `virtualflow run --dir` "
         "got, or for a job on a cluster its storage: <location>/<namespace>/<name>."
     )

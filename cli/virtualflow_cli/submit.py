@@ -6,7 +6,7 @@ from argparse import Namespace
 import yaml
 
 from virtualflow_api.status import Phase
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.output_lines import Line, print_lines
 from virtualflow_cli.remote.cluster import create
 from virtualflow_cli.remote.connection import ApiServer
@@ -48,7 +48,7 @@ def main(arguments: Namespace) -> int:
 
 def _submission(arguments: Namespace) -> Submission:
     if wrong := [text for text in arguments.env if "=" not in text[1:]]:
-        raise LocalError(f"--env is {wrong[0]}. Write NAME=VALUE.")
+        raise UserError(f"--env is {wrong[0]}. Write NAME=VALUE.")
     return Submission(
         name=arguments.job_name,
         image=arguments.image,

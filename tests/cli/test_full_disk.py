@@ -36,7 +36,7 @@ def fill(disk):
 
 def fill_while_idle(job, disk):
     """Under the folder's lock, since a status that is being replaced would free its space afterwards."""
-    with job.folder.editing():
+    with job.folder.locks.editing():
         fill(disk)
 
 
@@ -57,7 +57,7 @@ def test_status_and_scale_go_on_and_all_recovers_when_there_is_room(numpy_job, s
     job = numpy_job(on=small_disk, checkpoint=EVERY_SECOND).start()
     train(job, 2)
     fill_while_idle(job, small_disk)
-    frozen = job.folder.job_path.read_bytes()
+    frozen = job.folder.store.path.read_bytes()
     wait_for_failed_checkpoint(job)
     job.scale(2)
     job.wait_training(2, steps=0)
@@ -66,7 +66,7 @@ def test_status_and_scale_go_on_and_all_recovers_when_there_is_room(numpy_job, s
     shown = virtualflow("status", job.folder.path).stdout
     assert "Running, 2 of 2" in shown and f"step {step}" in shown
     assert "CheckpointFailed=True" in shown and "No space left" in shown
-    assert job.folder.job_path.read_bytes() == frozen, "the disk had room"
+    assert job.folder.store.path.read_bytes() == frozen, "the disk had room"
     assert said(job).count("DiskFull") == 1 and "CheckpointFailed" in said(job) and "Traceback" not in said(job)
 
     (small_disk / "filler").unlink()
@@ -74,7 +74,7 @@ def test_status_and_scale_go_on_and_all_recovers_when_there_is_room(numpy_job, s
     status = finish(job)
     assert (status.digest, status.last_failure) == (DIGEST, None)
     assert "bytes of output could not be written here" in job.log(0)
-    assert b'"Succeeded"' in job.folder.job_path.read_bytes() and not temporary_files(job)
+    assert b'"Succeeded"' in job.folder.store.path.read_bytes() and not temporary_files(job)
 
 
 def test_a_stop_says_that_there_is_no_checkpoint(numpy_job, small_disk):
@@ -131,14 +131,14 @@ def test_a_job_that_stores_elsewhere_replaces_a_worker_and_succeeds(numpy_job, t
         status = train(job.start(), 2)
         assert status.membership.members[0].address.startswith(str(disk)) == temporary_too
         fill_while_idle(job, disk)
-        frozen = job.folder.job_path.read_bytes()
+        frozen = job.folder.store.path.read_bytes()
         job.scale(2)
         job.wait_training(2, steps=0)
         job.kill(1)
         job.wait_training(2, without=[1], steps=0)
 
         assert finish(job).digest == DIGEST and "Traceback" not in said(job)
-        assert temporary_too or job.folder.job_path.read_bytes() == frozen, "the disk had room"
+        assert temporary_too or job.folder.store.path.read_bytes() == frozen, "the disk had room"
         assert virtualflow("status", job.folder.path).stdout.startswith("job: Succeeded")
 
 
@@ -162,7 +162,7 @@ def test_a_disk_that_is_full_from_the_start_is_refused(small_disk):
 def test_ctrl_c_checkpoints_even_if_no_status_can_be_stored(numpy_job, small_disk, tmp_path):
     job = numpy_job(on=small_disk, checkpoint={"uri": str(tmp_path / "store")}).start()
     train(job, 2)
-    with job.folder.editing():
+    with job.folder.locks.editing():
         (job.folder.path / "job.json.reserve").unlink()  # As good as none where the file system copies on write.
         fill(small_disk)
     job.tell("until", 4)

@@ -44,7 +44,7 @@ def test_never_starts_an_ended_job_afresh_and_keeps_its_files(numpy_job):
 
 def test_the_flag_sets_resume_and_a_job_with_no_checkpoint_has_nothing_to_export(tmp_path):
     ran = virtualflow("run", "--dir", tmp_path, "--virtual-nodes", 1, "--resume", "Never", "--", "true")
-    assert JobFolder(tmp_path).read().spec.checkpoint.resume == "Never", ran.stderr
+    assert JobFolder(tmp_path).store.read().spec.checkpoint.resume == "Never", ran.stderr
 
     exported = virtualflow("export", tmp_path, "-o", tmp_path / "model.weights.h5")
     assert exported.returncode == 2 and "There is no checkpoint in" in exported.stderr
@@ -65,7 +65,7 @@ def test_never_gives_the_next_job_a_later_folder_under_a_uri(numpy_job, tmp_path
 def test_never_passes_over_checkpoints_whose_job_file_is_gone(numpy_job):
     job = numpy_job(checkpoint=NEVER)
     finish(job.start())
-    job.folder.job_path.unlink()
+    job.folder.store.path.unlink()
 
     assert finish(job.start()).digest == DIGEST
     assert "resuming" not in job.log(0) and list(job.folder.earlier.glob("*/checkpoints/*.vfckpt"))
@@ -129,7 +129,7 @@ def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
         assert watch.stdout.readline() == "job: Running, 1 of 1 worker(s)\n"
         job.kill_controller()
         assert "job: Unattended, 1 of 1 worker(s)\n" in watch.stdout.read() and watch.wait() == 0
-    stored = job.folder.stored()
+    stored = job.folder.store.read_bytes()
 
     text, status = shown()
     assert text.startswith("job: Unattended, 1 of 1") and "1 worker(s) are still alive" in text and is_running(pid)
@@ -145,7 +145,7 @@ def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
     assert virtualflow("scale", job.folder.path, 2).returncode == 2
     assert virtualflow("report", job.folder.path, "-o", tmp_path / "job.html").returncode == 0
     assert "<h1>job: Stopped</h1>" in (tmp_path / "job.html").read_text()
-    assert job.folder.stored() == stored
+    assert job.folder.store.read_bytes() == stored
 
     assert finish(job.start()).digest == DIGEST
     assert "RunnerGone" not in shown()[0]

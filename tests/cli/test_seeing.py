@@ -81,7 +81,7 @@ def test_a_report_stands_alone_and_keeps_users_text_as_text(job, pipe, tmp_path)
 def test_a_report_of_100_000_steps_stays_small_and_survives_a_torn_line(job, tmp_path):
     folder = JobFolder(tmp_path)
     with folder.running():
-        folder.write(job.model_copy(deep=True))
+        folder.store.write(job.model_copy(deep=True))
     line = Sample(step=0, time=0, metrics={"loss": 0}).to_json().replace(":0,", ":%d,", 1).replace(":0.0}", ":%d}")
     (folder.history / "worker-0.jsonl").write_text("\n".join(line % (n, n % 7) for n in range(100_001)) + '\n{"ki')
     entries = [Shares(step=0, time=0, workers=[0], counts=[8]), Mark(kind="checkpoint", step=9, time=0)]

@@ -21,7 +21,7 @@ def test_newcomers_catch_up_or_fall_back_and_frozen_weights_are_stored_once(loca
     def hold_with_its_copy(worker, replicas):
         """Until `wait_fired`."""
         job.arm("copy", worker, "hold")
-        job.folder.patch(replicas=replicas)
+        job.folder.store.patch(replicas=replicas)
         wait_for((job.control / f"fired.copy.{worker}").exists, "the copy")
 
     hold_with_its_copy(1, replicas=2)
@@ -38,7 +38,7 @@ def test_newcomers_catch_up_or_fall_back_and_frozen_weights_are_stored_once(loca
     job.wait_training(3)
     assert "it has fallen too far behind" in job.log(2)
 
-    job.folder.patch(replicas=1)
+    job.folder.store.patch(replicas=1)
     job.wait_training(1)
     hold_with_its_copy(3, replicas=2)
     job.kill(only := job.chief)

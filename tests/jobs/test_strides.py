@@ -24,7 +24,7 @@ def test_a_job_that_takes_strides_can_be_stopped_and_grown(local_job, tmp_path):
     job.start(1)
     wait_for(lambda: len(job.notes("stride")) == 2, "a stride after the resume")
     assert "resuming from" in job.log(job.chief)
-    job.folder.patch(replicas=2)
+    job.folder.store.patch(replicas=2)
     job.wait_training(2)
     status = job.finish()
 

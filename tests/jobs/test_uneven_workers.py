@@ -62,7 +62,7 @@ def test_the_mapping_follows_speed_and_a_standby_comes_and_goes_without_changing
     assert watch.wait(60) == 0
     shown = (job.path / "watch").read_text()
     assert "virtual nodes 0-3" in shown and "Standby" in shown and " left" in shown and status.digest in shown
-    past = read_history(job.folder.read(), job.folder)
+    past = read_history(job.folder.store.read(), job.folder)
     assert past.metrics["loss"].by_step()[0].tolist() == list(range(1, status.step + 1))
     assert {(4, 4), (8,)} < {tuple(shares.counts) for shares in past.mappings}
     assert virtualflow("report", job.folder.path, "-o", job.path / "report.html").returncode == 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from virtualflow.core.worker.probe import Observation
 from virtualflow_cli.check.trial import Trial, Trials
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.errors import UserError
 
 UNSAFE = 1
 MAX_ALSO = 4
@@ -19,9 +19,9 @@ CURES = (
 
 def main(arguments: Namespace) -> int:
     if not arguments.command:
-        raise LocalError("Give the command that runs the script: virtualflow check -- python train.py")
+        raise UserError("Give the command that runs the script: virtualflow check -- python train.py")
     if min(arguments.epochs, arguments.steps) < 1:
-        raise LocalError("--epochs and --steps must be at least 1.")
+        raise UserError("--epochs and --steps must be at least 1.")
     with tempfile.TemporaryDirectory(prefix="virtualflow-check-") as directory:
         return _check(Trials(arguments, Path(directory)))
 
@@ -30,7 +30,7 @@ def _check(trials: Trials) -> int:
     print("Running the script briefly, undisturbed.", flush=True)
     steady = trials.run_undisturbed()
     if not (takeovers := _takeovers(steady.observations)):
-        raise LocalError("The script took no step in vf.fit or vf.train, so there is nothing to check.")
+        raise UserError("The script took no step in vf.fit or vf.train, so there is nothing to check.")
     calls = " and ".join(str(call + 1) for call, _ in takeovers)
     print(f"Running it again. In vf call {calls}, a new worker joins and takes over.", flush=True)
     elastic = trials.run(takeovers)

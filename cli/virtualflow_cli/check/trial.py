@@ -13,7 +13,8 @@ from pathlib import Path
 
 from virtualflow.core.worker.probe import PROBE_VARIABLE, Observation, Probe
 from virtualflow_api.status import JobStatus, Phase
-from virtualflow_cli.local.folder import JobFolder, LocalError
+from virtualflow_cli.errors import UserError
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.processes import WorkerProcess
 
 MAX_COPIED_MEGABYTES = 500
@@ -41,7 +42,7 @@ class Trials:
             self._virtual_nodes = int(said[1])
             trial = self.run([])
         if trial.failure:
-            raise LocalError(
+            raise UserError(
                 f"The script fails even undisturbed, so it cannot be checked: {trial.failure}\nIt was cut to "
                 f"{self._arguments.epochs} epochs of {self._arguments.steps} steps (--epochs, --steps)"
                 + ("." if self._arguments.in_place else ", and ran in a copy of this folder (--in-place).")
@@ -52,7 +53,7 @@ class Trials:
         """Each has the same paths, since a script may keep them in its state."""
         arguments, nodes = self._arguments, 2 if self._virtual_nodes is None else self._virtual_nodes
         if nodes < 2:
-            raise LocalError(f"With {nodes} virtual node no second worker can join. Use at least 2.")
+            raise UserError(f"With {nodes} virtual node no second worker can join. Use at least 2.")
         shutil.rmtree(self._directory, ignore_errors=True)
         self._directory.mkdir()
         probe = Probe(folder=self._directory, epochs=arguments.epochs, steps=arguments.steps, takeovers=takeovers)
@@ -90,8 +91,8 @@ def _follow(runner: subprocess.Popen[bytes], folder: JobFolder) -> JobStatus:
     status, stalled = JobStatus(), False
     while True:
         ended = runner.poll() is not None
-        with contextlib.suppress(LocalError):  # The job may not have been written yet.
-            status = folder.read().status
+        with contextlib.suppress(UserError):  # The job may not have been written yet.
+            status = folder.store.read().status
         if ended or _failure(status):
             return status
         if not stalled and (stall := status.condition("NoProgress")):
@@ -114,7 +115,7 @@ def _copy_working_folder(parent: Path) -> Path:
     def copy_file(source: str, target: str) -> None:
         nonlocal copied
         if (copied := copied + os.path.getsize(source)) > MAX_COPIED_MEGABYTES * 1e6:
-            raise LocalError(
+            raise UserError(
                 f"The script runs in a copy of this folder, which holds over {MAX_COPIED_MEGABYTES} MB. With "
                 "--in-place it runs here, and whatever it saves overwrites your files."
             )

@@ -12,9 +12,11 @@ from pathlib import Path
 
 from virtualflow_api.job import trainer_container
 from virtualflow_api.status import JobStatus, Phase
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.local import controller
-from virtualflow_cli.local.folder import JobFolder, LocalError, revised
-from virtualflow_cli.run import INTERRUPTED, job_of_command
+from virtualflow_cli.local.folder import JobFolder
+from virtualflow_cli.local.job_spec import job_of_command, revised
+from virtualflow_cli.run import INTERRUPTED
 
 VIRTUAL_NODES = 8
 AUDIT_STEPS = 20
@@ -80,8 +82,8 @@ def _disturb(folder: JobFolder, slow: Path) -> None:
     def train_a_little(workers: int) -> JobStatus:
         since = None
         while True:
-            with contextlib.suppress(LocalError):  # The job may not have been written yet.
-                status = folder.read().status
+            with contextlib.suppress(UserError):  # The job may not have been written yet.
+                status = folder.store.read().status
                 if status.replicas == workers:
                     since = status.step if since is None else since
                     if status.step > since:
@@ -89,13 +91,13 @@ def _disturb(folder: JobFolder, slow: Path) -> None:
             time.sleep(0.05)
 
     train_a_little(1)
-    folder.patch(replicas=3)
+    folder.store.patch(replicas=3)
     chief = next(worker for worker in train_a_little(3).workers if worker.chief)
     assert chief.pid
     print(f"Killing {chief.name}.", flush=True)
     os.kill(chief.pid, signal.SIGKILL)
     train_a_little(2)
     train_a_little(3)
-    folder.patch(replicas=2)
+    folder.store.patch(replicas=2)
     train_a_little(2)
     slow.unlink()

@@ -14,10 +14,11 @@ from typing import Any, Literal, NamedTuple
 
 from virtualflow_api import __version__
 from virtualflow_api.status import Phase
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import notable_conditions, printable
 from virtualflow_cli.local import controller
-from virtualflow_cli.local.folder import JobFolder, LocalError, revised
-from virtualflow_cli.run import job_of_command
+from virtualflow_cli.local.folder import JobFolder
+from virtualflow_cli.local.job_spec import job_of_command, revised
 
 VIRTUAL_NODES = 4
 PATIENCE_SECONDS = 600
@@ -36,9 +37,7 @@ class Crashed(Exception):
 
 def main(arguments: Namespace) -> int:
     if not importlib.util.find_spec("tensorflow"):
-        raise LocalError(
-            "The doctor checks the trainer, and this environment has no TensorFlow. Install `virtualflow`."
-        )
+        raise UserError("The doctor checks the trainer, and this environment has no TensorFlow. Install `virtualflow`.")
     print(f"virtualflow doctor: {__version__}, Python {platform.python_version()}, {platform.platform()}", flush=True)
     failed = []
     with tempfile.TemporaryDirectory(prefix="virtualflow-doctor-") as folder:

@@ -37,7 +37,7 @@ class LocalBackend:
         self._on_event = on_event
 
     async def read_job(self) -> Job | None:
-        return self._folder.read()
+        return self._folder.store.read()
 
     async def list_workers(self, job: Job) -> list[Worker]:
         return [process.observe() for process in self.processes.values()]
@@ -49,10 +49,10 @@ class LocalBackend:
         return Keeper()  # No worker asks for one, since a local job always has storage.
 
     async def write_status(self, job: Job, status: JobStatus) -> None:
-        with self._folder.editing():
-            if self._folder.read().metadata.resource_version != job.metadata.resource_version:
+        with self._folder.locks.editing():
+            if self._folder.store.read().metadata.resource_version != job.metadata.resource_version:
                 raise Conflict
-            self._folder.write(job.model_copy(update={"status": status}, deep=True))
+            self._folder.store.write(job.model_copy(update={"status": status}, deep=True))
 
     async def create_worker(self, job: Job, worker: int, placement: Placement) -> None:
         try:

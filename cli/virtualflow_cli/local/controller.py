@@ -13,11 +13,13 @@ from virtualflow_api.job import Job
 from virtualflow_api.messages import CHECKPOINT_MISMATCH
 from virtualflow_api.open_files import raise_open_file_limit
 from virtualflow_api.status import Phase
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.local.backend import EngineName, LocalBackend
 from virtualflow_cli.local.echo import ChiefEcho
-from virtualflow_cli.local.folder import JobFolder, LocalError, is_disk_full
-from virtualflow_cli.local.plain_text import with_margin
+from virtualflow_cli.local.folder import JobFolder
+from virtualflow_cli.local.job_store import is_disk_full
 from virtualflow_cli.local.submission import localize, never_resumes, submit
+from virtualflow_cli.plain_text import with_margin
 from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.control.loop import JobLoop
@@ -50,12 +52,12 @@ def _run_once(job: Job, folder: JobFolder, engine: EngineName, echo: bool) -> Jo
         except OSError as error:
             if not is_disk_full(error):
                 raise
-            raise LocalError(f"The disk of {folder.path} is full. Free some space, or use another --dir.") from None
+            raise UserError(f"The disk of {folder.path} is full. Free some space, or use another --dir.") from None
         if news:
             _tell(folder, news)
         raise_open_file_limit()  # Each worker takes a connection.
         asyncio.run(LocalController(folder, key, engine, echo).run())
-        return folder.read()
+        return folder.store.read()
 
 
 def _tell(folder: JobFolder, event: Event) -> None:
@@ -70,7 +72,7 @@ class LocalController:
     def __init__(self, folder: JobFolder, key: bytes, engine: EngineName, echo: bool) -> None:
         self._folder = folder
         self._echo = ChiefEcho(folder) if echo else None
-        self._backend = LocalBackend(folder, job_key(key, folder.read().metadata.uid), engine, self._tell)
+        self._backend = LocalBackend(folder, job_key(key, folder.store.read().metadata.uid), engine, self._tell)
         self._loop = JobLoop(self._backend, PollBudget(poll_seconds=0.4, progress_seconds=0.3), HttpAgentClient)
         self._stop_by = math.inf
         self._terminated = self._told_full = False
@@ -91,10 +93,10 @@ class LocalController:
 
     async def _watch(self) -> None:
         """Does what watches do on a cluster: wakes the loop when the spec or a worker changes."""
-        seen, stored, job = None, None, self._folder.read()
+        seen, stored, job = None, None, self._folder.store.read()
         while time.monotonic() < self._stop_by:
-            if stored != (stored := self._folder.stored()):
-                job = self._folder.read()
+            if stored != (stored := self._folder.store.read_bytes()):
+                job = self._folder.store.read()
             self._echo_chief(job)
             self._warn_of_full_disk()
             if job.status.finished or (job.spec.suspend and job.status.phase == Phase.SUSPENDED):
@@ -112,15 +114,15 @@ class LocalController:
             return
         self._stop_by = time.monotonic() + STOP_SECONDS
         try:
-            self._folder.patch(suspend=True)
-        except (OSError, LocalError):  # With no status to store, the loop cannot arrange anything.
+            self._folder.store.patch(suspend=True)
+        except (OSError, UserError):  # With no status to store, the loop cannot arrange anything.
             self._terminated = True
             for process in self._backend.processes.values():
                 process.terminate()
         self._tell(Event("Stopping", "Writing a checkpoint. Press Ctrl-C again to stop at once."))
 
     def _warn_of_full_disk(self) -> None:
-        if self._folder.was_full and not self._told_full:
+        if self._folder.store.was_full and not self._told_full:
             self._told_full = True
             message = f"The disk of {self._folder.path} is full. Logs and history stop until you free some space."
             self._tell(Event("DiskFull", message, warning=True))

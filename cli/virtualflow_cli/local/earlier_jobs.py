@@ -18,7 +18,7 @@ def set_aside(folder: JobFolder, old: Job | None) -> Path:
     aside.path.mkdir(parents=True)
     if old:
         try:
-            aside.write(old.model_copy(deep=True))
+            aside.store.write(old.model_copy(deep=True))
         except OSError:
             aside.path.rmdir()
             raise

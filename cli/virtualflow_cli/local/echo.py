@@ -6,8 +6,8 @@ import re
 import sys
 
 from virtualflow_cli.local.folder import JobFolder
-from virtualflow_cli.local.plain_text import MARGIN, one_line
 from virtualflow_cli.local.processes import log_path
+from virtualflow_cli.plain_text import MARGIN, one_line
 
 OUR_LINES = ("[virtualflow]", "digest:")
 ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.errors import UserError
 
 MAX_STRING_BYTES = (128 << 10) - 1
 """Of one argument, or one NAME=value: the kernel's MAX_ARG_STRLEN, less the NUL."""
@@ -21,15 +21,15 @@ _REFERENCE = re.compile(r"\$\$|\$\(([^)]+)\)")
 
 
 def launch_settings(container: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """On top of this process's environment. Raises `LocalError` if no process could be started with them."""
+    """On top of this process's environment. Raises `UserError` if no process could be started with them."""
     own: dict[str, str] = {}
     total = 0
     for variable in container.get("env") or []:
         name, what = variable["name"], f"env {variable['name'][:80]}"
         if "=" in name:
-            raise LocalError(f"The trainer's {what} has = in its name. Write it as {{name: NAME, value: VALUE}}.")
+            raise UserError(f"The trainer's {what} has = in its name. Write it as {{name: NAME, value: VALUE}}.")
         if "valueFrom" in variable and name not in os.environ:
-            raise LocalError(f"{name} takes its value from the cluster. Set it in the environment here.")
+            raise UserError(f"{name} takes its value from the cluster. Set it in the environment here.")
         own[name] = os.environ[name] if "valueFrom" in variable else _expand(variable.get("value") or "", own, what)
         total = _count(total, f"{name}={own[name]}", what)
     command = []
@@ -49,7 +49,7 @@ def launch_settings(container: dict[str, Any]) -> tuple[list[str], dict[str, str
 def require_program(program: str, directory: str | None, environment: Mapping[str, str]) -> None:
     path = os.path.join(directory or "", program) if os.sep in program else program
     if not shutil.which(path, path=environment["PATH"]):
-        raise LocalError(f"{program} is not a program that can be run. To run a script, write: python SCRIPT")
+        raise UserError(f"{program} is not a program that can be run. To run a script, write: python SCRIPT")
 
 
 def _expand(text: str, variables: Mapping[str, str], what: str) -> str:
@@ -73,16 +73,16 @@ def _count(total: int, text: str, what: str) -> int:
     try:
         data = os.fsencode(text)
     except UnicodeEncodeError as error:
-        raise LocalError(
+        raise UserError(
             f"The trainer's {what} has {text[error.start]!a}, which {error.encoding} cannot encode. Remove it."
         ) from None
     if b"\0" in data:
-        raise LocalError(f"The trainer's {what} has a NUL character, which no process can be given. Remove it.")
+        raise UserError(f"The trainer's {what} has a NUL character, which no process can be given. Remove it.")
     if len(data) > MAX_STRING_BYTES:
         raise _too_long(what)
     total += len(data) + _OVERHEAD_BYTES
     if total > MAX_TOTAL_BYTES - _OUR_BYTES:
-        raise LocalError(
+        raise UserError(
             f"With each $(NAME) expanded, the trainer's command and environment have more than "
             f"{MAX_TOTAL_BYTES - _OUR_BYTES} bytes together, the most that a worker can be given here. "
             "Pass large values in files."
@@ -90,8 +90,8 @@ def _count(total: int, text: str, what: str) -> int:
     return total
 
 
-def _too_long(what: str) -> LocalError:
-    return LocalError(
+def _too_long(what: str) -> UserError:
+    return UserError(
         f"With each $(NAME) expanded, the trainer's {what} has more than {MAX_STRING_BYTES} bytes, the most that "
         "Linux allows in one variable or argument. Pass large values in files."
     )

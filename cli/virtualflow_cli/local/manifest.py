@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from yaml.reader import ReaderError
 
 from virtualflow_api.job import KIND, Job, JobSpec, trainer_container
-from virtualflow_cli.local.folder import LocalError, explain
+from virtualflow_cli.errors import UserError, explain
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
@@ -26,19 +26,19 @@ def read_manifest(name: str) -> Job:
     """Reads the one VirtualFlowJob in a YAML or JSON file, or on standard input if `name` is -."""
     try:
         return _to_job(_only_job(_parse(_read_bytes(name))))
-    except (LocalError, yaml.YAMLError) as error:
-        raise LocalError(f"{name}: {error}") from None
+    except (UserError, yaml.YAMLError) as error:
+        raise UserError(f"{name}: {error}") from None
     except RecursionError:
-        raise LocalError(f"{name}: it is nested more than {MAX_DEPTH} deep.") from None
+        raise UserError(f"{name}: it is nested more than {MAX_DEPTH} deep.") from None
     except OSError as error:
-        raise LocalError(f"{name}: {error.strerror}") from None
+        raise UserError(f"{name}: {error.strerror}") from None
 
 
 def _read_bytes(name: str) -> bytes:
     with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
-        raise LocalError(f"a manifest may have {MAX_BYTES} bytes at most. Keep data out of it.")
+        raise UserError(f"a manifest may have {MAX_BYTES} bytes at most. Keep data out of it.")
     return data
 
 
@@ -58,16 +58,16 @@ def _parse_yaml(data: bytes) -> list[Any]:
         if "not allowed" in error.reason:  # A control character, which the error names.
             raise
         line = data[: error.position].count(b"\n") + 1
-        raise LocalError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+        raise UserError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
     except ValueError as error:
-        raise LocalError(f"a value cannot be read: {error}") from None
+        raise UserError(f"a value cannot be read: {error}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
         if key in result:
-            raise LocalError(f"{key} is given twice. Remove one.")
+            raise UserError(f"{key} is given twice. Remove one.")
         result[key] = value
     return result
 
@@ -91,7 +91,7 @@ def _check_size(data: bytes) -> None:
             sizes[event.anchor] = size = 1 + len(event.value) // 100
             total += size
         if total > MAX_VALUES:
-            raise LocalError(f"with its aliases expanded it has more than {MAX_VALUES} values.")
+            raise UserError(f"with its aliases expanded it has more than {MAX_VALUES} values.")
         if len(opened) > MAX_DEPTH:
             raise RecursionError
 
@@ -102,7 +102,7 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
-                    raise LocalError(f"line {key.start_mark.line + 1}: {key.value} is given twice. Remove one.")
+                    raise UserError(f"line {key.start_mark.line + 1}: {key.value} is given twice. Remove one.")
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -119,7 +119,7 @@ def _only_job(documents: list[Any]) -> dict[str, Any]:
     jobs = [candidate for candidate in objects if candidate.get("kind") == KIND]
     if len(jobs) != 1:
         kinds = ", ".join(str(candidate.get("kind", "an object with no kind")) for candidate in objects[:10])
-        raise LocalError(f"it must hold one object of kind {KIND}, but holds: {kinds or 'nothing'}.")
+        raise UserError(f"it must hold one object of kind {KIND}, but holds: {kinds or 'nothing'}.")
     return jobs[0]
 
 
@@ -137,7 +137,7 @@ def _to_job(document: dict[str, Any]) -> Job:
     if isinstance(spec, dict):
         problems += _misfits(spec.get("template"), V1PodTemplateSpec, "spec.template.")
     if problems:
-        raise LocalError("\n".join(problems[:10]))
+        raise UserError("\n".join(problems[:10]))
     # What a cluster has added to the object belongs to that run.
     if isinstance(metadata, dict):
         metadata = {key: metadata[key] for key in ("name", "namespace") if key in metadata}
@@ -145,9 +145,9 @@ def _to_job(document: dict[str, Any]) -> Job:
     try:
         job = Job.model_validate_json(json.dumps(_without_nulls(document)), strict=True)
     except ValidationError as error:
-        raise LocalError(explain(error)) from None
+        raise UserError(explain(error)) from None
     except TypeError as error:
-        raise LocalError(f"a value is not plain data: {error}") from None
+        raise UserError(f"a value is not plain data: {error}") from None
     _check_launch_fields(trainer_container(job.spec.template))
     return job
 
@@ -179,16 +179,16 @@ def _misfits(value: Any, annotation: Any, path: str) -> Iterator[str]:
 def _check_launch_fields(container: dict[str, Any]) -> None:
     variables = container.get("env", [])
     if not isinstance(variables, list) or not all(isinstance(v, dict) and "name" in v for v in variables):
-        raise LocalError("the trainer's env must be a list of objects, each with a name.")
+        raise UserError("the trainer's env must be a list of objects, each with a name.")
     texts = {name: container.get(name, []) for name in ("command", "args")}
     texts["workingDir"] = [container.get("workingDir", "")]
     for variable in variables:  # A name may be given twice.
         texts.setdefault(f"env {variable['name']}", []).extend([variable["name"], variable.get("value", "")])
     for name, words in texts.items():
         if not isinstance(words, list):
-            raise LocalError(f"the trainer's {name} must be a list, such as [python, train.py].")
+            raise UserError(f"the trainer's {name} must be a list, such as [python, train.py].")
         for word in words:
             if not isinstance(word, str):
-                raise LocalError(f"the trainer's {name} has {word!r}, which is not text. Put it in quotes.")
+                raise UserError(f"the trainer's {name} has {word!r}, which is not text. Put it in quotes.")
             if "\0" in word:
-                raise LocalError(f"the trainer's {name} has a NUL character, which no process can be given. Remove it.")
+                raise UserError(f"the trainer's {name} has a NUL character, which no process can be given. Remove it.")

@@ -15,7 +15,8 @@ import psutil
 from virtualflow_api.messages import MAX_OUTCOME_BYTES, Port
 from virtualflow_api.model import Model
 from virtualflow_cli.local import log_relay
-from virtualflow_cli.local.folder import JobFolder, write_whole
+from virtualflow_cli.local.atomic_write import write_whole
+from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.launch import launch_settings
 from virtualflow_operator.reconcile.view import Exit, Worker
 

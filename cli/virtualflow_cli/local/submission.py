@@ -7,8 +7,10 @@ from datetime import UTC, datetime, timedelta
 from virtualflow_api.job import CheckpointSpec, Job, trainer_container
 from virtualflow_api.messages import Membership
 from virtualflow_api.status import JobStatus, Ledger
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.local.earlier_jobs import set_aside
-from virtualflow_cli.local.folder import JobFolder, LocalError, revised
+from virtualflow_cli.local.folder import JobFolder
+from virtualflow_cli.local.job_spec import revised
 from virtualflow_cli.local.launch import launch_settings, require_program
 from virtualflow_cli.local.processes import WorkerProcess
 from virtualflow_operator.reconcile.decision import Event
@@ -22,15 +24,15 @@ def localize(job: Job, folder: JobFolder) -> None:
     _check_name("namespace", job.metadata.namespace)
     checkpoint = job.spec.checkpoint or CheckpointSpec(uri=str(folder.path))
     if "\0" in (checkpoint.uri or ""):
-        raise LocalError("checkpoint.uri has a NUL character, which no path can hold. Remove it.")
+        raise UserError("checkpoint.uri has a NUL character, which no path can hold. Remove it.")
     checkpoint = checkpoint.model_copy(update={"uri": checkpoint.uri or str(folder.path), "claim_name": None})
     job.spec = revised(job.spec, checkpoint=checkpoint.model_dump(), suspend=False)
 
     container = trainer_container(job.spec.template)
     if not container.get("command"):
-        raise LocalError("The trainer container has no command, and a local run uses no image. Add `command`.")
+        raise UserError("The trainer container has no command, and a local run uses no image. Add `command`.")
     if (directory := container.get("workingDir")) and not os.path.isdir(directory):
-        raise LocalError(f"workingDir {directory} does not exist on this machine. Create it, or remove the field.")
+        raise UserError(f"workingDir {directory} does not exist on this machine. Create it, or remove the field.")
     (program, *_), environment = launch_settings(container)
     require_program(program, directory, environment)
 
@@ -39,7 +41,7 @@ def _check_name(field: str, name: str) -> None:
     """Looser than a cluster's rule: it refuses only what would lead out of a path or a URL, or break a line."""
     astray = name and ({"", ".", ".."} & set(name.split("/")) or "::" in name)
     if astray or not name.isprintable() or len(name) > MAX_NAME:
-        raise LocalError(
+        raise UserError(
             f"metadata.{field} is {name[:80]!r}, which cannot name a folder for the job's files. "
             f"Use up to {MAX_NAME} letters, digits and hyphens."
         )
@@ -48,22 +50,22 @@ def _check_name(field: str, name: str) -> None:
 def submit(job: Job, folder: JobFolder) -> Event | None:
     """Returns what its owner should know about the job that was there before."""
     event = None
-    with folder.editing():
-        old = folder.read() if folder.job_path.exists() else None
+    with folder.locks.editing():
+        old = folder.store.read() if folder.store.path.exists() else None
         never = never_resumes(job)
         if old and not (never and _is_given_up(old, job)):
             _carry_on(job, old, folder)
-            folder.reserve_space(job)
+            folder.store.reserve_space(job)
             if never:
                 message = "The job here was interrupted, so it resumes despite resume: Never, unless its script or "
                 event = Event("Resuming", message + "data have changed. To start afresh anyway, use another --dir.")
         else:
-            folder.reserve_space(job)  # First, so that a full disk is met before anything is moved.
+            folder.store.reserve_space(job)  # First, so that a full disk is met before anything is moved.
             if never and (old or folder.has_checkpoint()):
                 _remove_workers(folder)
                 event = Event("StartingAfresh", f"The earlier job's files are now in {set_aside(folder, old)}.")
             _identify(job, old)
-        folder.write(job)
+        folder.store.write(job)
     return event
 
 
@@ -94,7 +96,7 @@ def _remove_workers(folder: JobFolder) -> None:
 def _carry_on(job: Job, old: Job, folder: JobFolder) -> None:
     for name, field in (("virtualNodes", "virtual_nodes"), ("globalBatchSize", "global_batch_size")):
         if (now := getattr(job.spec, field)) != (before := getattr(old.spec, field)):
-            raise LocalError(
+            raise UserError(
                 f"The job in {folder.path} has {name} {before or 'unset'}, which cannot change to {now or 'unset'}. "
                 "Use the same value, or another --dir."
             )

@@ -14,9 +14,9 @@ STOPPED = "Stopped"
 
 def read_as_it_is(folder: JobFolder) -> Job:
     """The stored job, with its status put right if nobody keeps it. Nothing is written."""
-    was_running, job = folder.is_running(), folder.read()
+    was_running, job = folder.locks.is_running(), folder.store.read()
     status = job.status
-    if was_running or status.finished or status.phase == Phase.SUSPENDED or folder.is_running():
+    if was_running or status.finished or status.phase == Phase.SUSPENDED or folder.locks.is_running():
         return job
     alive = {process.record.pid for process in WorkerProcess.adopt_all(folder) if not process.observe().exit}
     status.workers = [worker for worker in status.workers if worker.pid in alive]
@@ -35,7 +35,7 @@ def read_as_it_is(folder: JobFolder) -> Job:
         status="True",
         reason=UNATTENDED if alive else STOPPED,
         message=f"`virtualflow run` has ended before the job did, and the figures are the last that it saw. {cure}",
-        last_transition_time=datetime.fromtimestamp(int(folder.job_path.stat().st_mtime), UTC),
+        last_transition_time=datetime.fromtimestamp(int(folder.store.path.stat().st_mtime), UTC),
     )
     status.conditions = [*(c for c in status.conditions if c.type not in ("WorkersReady", RUNNER_GONE)), gone]
     return job

@@ -14,14 +14,14 @@ from kubernetes import client, config
 from kubernetes.stream.ws_client import WSClient
 from websocket import WebSocketException
 
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.errors import UserError
 from virtualflow_operator.kube.client import JOBS, PODS, Object, Rejected, Resource
 
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 TIMEOUT = (10.0, 60.0)
 
 
-class ClusterError(LocalError):
+class ClusterError(UserError):
     """A request that was refused, or a cluster that cannot be reached. Its message says why."""
 
     def __init__(self, message: str, code: int | None = None) -> None:

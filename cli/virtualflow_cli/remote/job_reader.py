@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pydantic import ValidationError
 
 from virtualflow_api.job import Job
-from virtualflow_cli.local.folder import explain
+from virtualflow_cli.errors import explain
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_operator.kube.client import JOBS
 

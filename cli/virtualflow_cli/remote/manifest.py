@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from virtualflow_api.job import GROUP, JOB_LABEL, KIND, MAX_LABEL, OBJECT_NAME, QUEUE_LABEL, TRAINER, VERSION, JobSpec
-from virtualflow_cli.local.folder import explain
+from virtualflow_cli.errors import explain
 from virtualflow_cli.remote import code_archive
 from virtualflow_cli.remote.connection import ClusterError
 from virtualflow_operator.kube.client import Object

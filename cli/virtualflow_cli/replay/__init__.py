@@ -12,11 +12,11 @@ from virtualflow.core.checkpoint.store import damage_of
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.dissection import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
 from virtualflow_api.job import trainer_container
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import printable
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.local.job_spec import job_of_command
 from virtualflow_cli.local.launch import launch_settings, require_program
 from virtualflow_cli.replay import account
-from virtualflow_cli.run import job_of_command
 from virtualflow_cli.stored_run import StoredRun, find_run
 
 UNEXPLAINED = 1
@@ -24,15 +24,15 @@ UNEXPLAINED = 1
 
 def main(arguments: Namespace) -> int:
     if arguments.step < 1:
-        raise LocalError(f"--step is {arguments.step}. Steps count from 1.")
+        raise UserError(f"--step is {arguments.step}. Steps count from 1.")
     run = find_run(arguments.source)
     if not (arguments.command or run.job):
-        raise LocalError(f"{arguments.source} does not say how to run the script. Add that: -- python train.py")
+        raise UserError(f"{arguments.source} does not say how to run the script. Add that: -- python train.py")
     with tempfile.TemporaryDirectory(prefix="virtualflow-replay-") as scratch:
         try:
             request = _request(run, arguments, Path(scratch))
         except FatalError as error:
-            raise LocalError(str(error)) from None
+            raise UserError(str(error)) from None
         findings = _replay(run, arguments.command, request)
     if arguments.json:
         print(json.dumps(account.as_json(request.step, findings), indent=2))
@@ -52,7 +52,7 @@ def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayReque
     ]
     # The step after the last is the one at which a job has crashed.
     if step > max(known) + 1:
-        raise LocalError(f"--step is {step}, but the job has taken {max(known)} step(s).")
+        raise UserError(f"--step is {step}, but the job has taken {max(known)} step(s).")
     if run.job:
         nodes, batch_size = run.job.spec.virtual_nodes, run.job.spec.global_batch_size
     else:
@@ -61,10 +61,10 @@ def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayReque
             r.get("fingerprint", {}) for r in records
         ]
         if not (nodes := next((int(each["virtual nodes"]) for each in prints if "virtual nodes" in each), 0)):
-            raise LocalError(f"Nothing in {run.folder.url} is whole enough to say how many virtual nodes the job had.")
+            raise UserError(f"Nothing in {run.folder.url} is whole enough to say how many virtual nodes the job had.")
         batch_size = last.notes[-1].global_batch_size if last and last.notes else None
     if arguments.save and arguments.save.is_file():
-        raise LocalError(f"--save is {arguments.save}, which is a file. Give a folder.")
+        raise UserError(f"--save is {arguments.save}, which is a file. Give a folder.")
     if arguments.save:
         arguments.save.mkdir(parents=True, exist_ok=True)
     name, start = _newest_whole(run, [(name, tree["step"]) for name, tree in checkpoints if tree["step"] < step])
@@ -101,13 +101,13 @@ def _replay(run: StoredRun, command: list[str], request: ReplayRequest) -> Findi
         return Findings.model_validate_json((request.scratch / FINDINGS).read_bytes())
     if code:
         unsaved = " Whatever it could save is in the folder of --save." if request.save_in else ""
-        raise LocalError(
+        raise UserError(
             f"The script failed before step {request.step}, or in its callbacks or input, with exit code {code}. "
             f"It must be the job's script, with the job's data and environment.{unsaved}"
         )
     if not (request.scratch / STEPS_TAKEN).exists():
-        raise LocalError("The command ended without calling vf.init().")
-    raise LocalError(
+        raise UserError("The command ended without calling vf.init().")
+    raise UserError(
         f"--step is {request.step}, but the script ends after {(request.scratch / STEPS_TAKEN).read_text()} step(s)."
     )
 

@@ -14,7 +14,8 @@ from virtualflow.core.checkpoint.folder import Folder
 from virtualflow.core.checkpoint.steps import StepFiles
 from virtualflow_api.history import FORMAT, Entry, Mark, Sample, Shares, Spike, from_lines
 from virtualflow_api.job import Job
-from virtualflow_cli.local.folder import JobFolder, LocalError
+from virtualflow_cli.errors import UserError
+from virtualflow_cli.local.folder import JobFolder
 
 
 class Series:
@@ -94,8 +95,8 @@ def _status(job: Job) -> list[Entry]:
     if not (packed := job.status.history):
         return []
     if packed.version > FORMAT:
-        raise LocalError("The job's history was written by a later release of VirtualFlow. Upgrade to draw it.")
+        raise UserError("The job's history was written by a later release of VirtualFlow. Upgrade to draw it.")
     try:
         return packed.unpack()
     except ValueError as error:
-        raise LocalError(f"status.history of the job is damaged ({error}). Fetch the job again.") from None
+        raise UserError(f"status.history of the job is damaged ({error}). Fetch the job again.") from None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.simulate.csv_table import TableError, key_of
 from virtualflow_cli.simulate.simulator import NeverFits, replay
 from virtualflow_cli.simulate.speed_table import SpeedTable
@@ -50,9 +50,9 @@ def _reading(name: object) -> Iterator[None]:
     try:
         yield
     except (TableError, NeverFits) as error:
-        raise LocalError(f"{name}: {error}") from None
+        raise UserError(f"{name}: {error}") from None
     except OSError as error:
-        raise LocalError(f"{name}: {error.strerror}") from None
+        raise UserError(f"{name}: {error.strerror}") from None
 
 
 def _types(gpus: str) -> dict[str, int]:
@@ -63,22 +63,22 @@ def _types(gpus: str) -> dict[str, int]:
         keys = set(map(key_of, types))
         if len(keys) == len(parts) and (len(keys) == 1 or all(keys)) and all(1 <= n < 2**31 for n in types.values()):
             return types
-    raise LocalError(f"--gpus is {gpus}. Give the size of the pool, 1 or more, or of each type once: v100=4,p100=8.")
+    raise UserError(f"--gpus is {gpus}. Give the size of the pool, 1 or more, or of each type once: v100=4,p100=8.")
 
 
 def _check(arguments: Namespace, types: dict[str, int]) -> None:
     if len(types) > 1 and not arguments.speeds:
-        raise LocalError("--gpus names several types. Give --speeds, a table with a column for each.")
+        raise UserError("--gpus names several types. Give --speeds, a table with a column for each.")
     if len(types) == 1 and (arguments.speeds or arguments.no_mixing):
-        raise LocalError("--speeds and --no-mixing need several types. Name them, as in --gpus v100=4,p100=8.")
+        raise UserError("--speeds and --no-mixing need several types. Name them, as in --gpus v100=4,p100=8.")
     if arguments.no_mixing and arguments.policy != "efficient":
-        raise LocalError(f"--no-mixing needs the policy efficient, because {arguments.policy} only counts GPUs.")
+        raise UserError(f"--no-mixing needs the policy efficient, because {arguments.policy} only counts GPUs.")
     if not 0 <= arguments.grow_seconds <= MAX_SECONDS:
-        raise LocalError(f"--grow-seconds is {arguments.grow_seconds}. Give a number of seconds, 0 or more.")
+        raise UserError(f"--grow-seconds is {arguments.grow_seconds}. Give a number of seconds, 0 or more.")
     if arguments.plot and arguments.plot.suffix.lower() not in PLOT_SUFFIXES:
-        raise LocalError(f"--plot is {arguments.plot}. End its name with one of {', '.join(PLOT_SUFFIXES)}.")
+        raise UserError(f"--plot is {arguments.plot}. End its name with one of {', '.join(PLOT_SUFFIXES)}.")
     if arguments.plot and not arguments.plot.parent.is_dir():
-        raise LocalError(f"--plot is {arguments.plot}, but there is no folder {arguments.plot.parent}.")
+        raise UserError(f"--plot is {arguments.plot}, but there is no folder {arguments.plot.parent}.")
 
 
 def _describe(figures: dict[str, Any]) -> Iterator[str]:

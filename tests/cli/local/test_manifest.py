@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from virtualflow_api.job import trainer_container
-from virtualflow_cli.local.folder import LocalError
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.local.launch import launch_settings
 from virtualflow_cli.local.manifest import read_manifest
 
@@ -105,7 +105,7 @@ def test_an_accented_letter_is_read_right_in_each_encoding(read, text, mark, enc
     ids=lambda value: value[:40] if len(value) < 90 else "",
 )
 def test_a_bad_manifest_is_refused_with_its_cause(read, content, message):
-    with pytest.raises(LocalError) as error:
+    with pytest.raises(UserError) as error:
         read(content)
 
     assert message in str(error.value)

@@ -1,0 +1,26 @@
+"""The error that the commands report to their user, and the wording of a failed validation."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from virtualflow_cli.plain_text import with_margin
+
+
+class UserError(Exception):
+    """A problem that the user can mend. The command prints the message, which says how, and exits with code 2."""
+
+    def __str__(self) -> str:
+        return with_margin(super().__str__())  # The message may quote a manifest or a path.
+
+
+def explain(error: ValidationError) -> str:
+    """Returns a line for each of the first ten problems, with the field and the value that it was given."""
+
+    def line(problem: Any) -> str:
+        if problem["type"] == "value_error":
+            return str(problem["ctx"]["error"])
+        given = "" if problem["type"] == "missing" else f" (got {repr(problem['input'])[:80]})"
+        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}{given}"
+
+    return "\n".join(map(line, error.errors()[:10]))
