@@ -44,7 +44,7 @@ def parse() -> argparse.Namespace:
 def note_copies(path: Path) -> None:
     """Writes there how many bytes of state this worker was last sent."""
     from virtualflow.core import codec
-    from virtualflow.core.host.call import Call
+    from virtualflow.core.call import Call
     from virtualflow.core.protocol.peer_messages import CallState
 
     def load(call: Call, state: CallState, load: Callable[..., CallState] = Call.load) -> CallState:

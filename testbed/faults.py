@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from virtualflow.backends.tensorflow import numerics, runtime
 from virtualflow.core import codec
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint import format
 from virtualflow.core.comm.flow import Flow
 from virtualflow.core.comm.zeromq import ZeroMQEngine
 from virtualflow.core.group.connected_group import ConnectedGroup
-from virtualflow.core.host.call import Call
 from virtualflow.core.task import Interrupted
 
 CONTROL = Path(os.environ.get("CONTROL", "."))

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 
-from virtualflow.core.checkpoint.steps import Block, StepNote, differ, other_data, other_variables
+from virtualflow.core.checkpoint.step_records import Block, StepNote, differ, other_data, other_variables
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.fingerprint import differences
 from virtualflow_cli.errors import UserError

@@ -6,11 +6,11 @@ from argparse import Namespace
 import virtualflow.backends.tensorflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
 from virtualflow.backends.tensorflow.keras.export import export_weights
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.folder import Folder
 from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
 from virtualflow.core.checkpoint.store import AFTER_NAN, SUFFIX, VOID, checkpoint_names, newest_jobs_first, read_newest
 from virtualflow.core.checkpoint.weights import are_finite, last_trained
 from virtualflow.core.codec import Tree
+from virtualflow.core.storage.folder import Folder
 from virtualflow_cli.errors import UserError
 
 log = logging.getLogger("virtualflow.export")  # Under the trainer's logger, whose handler writes to standard error.

@@ -30,7 +30,7 @@ def _copy(arguments: Namespace) -> int:
 
 
 def _copy_here(arguments: Namespace) -> int:
-    from virtualflow.core.checkpoint.folder import Folder, copy_file
+    from virtualflow.core.storage.folder import Folder, copy_file
     from virtualflow_cli.stored_run import find_run
 
     source, target = find_run(arguments.source).folder / "output", Folder(str(arguments.output.absolute()))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.folder import Folder
-from virtualflow.core.checkpoint.steps import StepFiles
+from virtualflow.core.checkpoint.step_records import StepFiles
 from virtualflow.core.checkpoint.store import checkpoint_names, is_void, newest_jobs_first
 from virtualflow.core.codec import Tree
+from virtualflow.core.storage.folder import Folder
 from virtualflow_api.job import Job
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.local.folder import JobFolder

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from virtualflow.core.audit.spikes import SpikeDetector
-from virtualflow.core.checkpoint.folder import Folder
-from virtualflow.core.checkpoint.steps import StepFiles
+from virtualflow.core.checkpoint.step_records import StepFiles
+from virtualflow.core.storage.folder import Folder
 from virtualflow_api.history import FORMAT, Entry, Mark, Sample, Shares, Spike, from_lines
 from virtualflow_api.job import Job
 from virtualflow_cli.errors import UserError

@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import NoReturn, cast
 
 from virtualflow.core.backend import NodeRunner
-from virtualflow.core.checkpoint.output import fetch_missing
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption
-from virtualflow.core.checkpoint.steps import Block, StepFiles, block_of, differ, other_data
+from virtualflow.core.checkpoint.step_records import Block, StepFiles, block_of, differ, other_data
 from virtualflow.core.checkpoint.store import Store, read_newest
 from virtualflow.core.checkpoint.trained_models import TrainedModels
 from virtualflow.core.codec import Tree
 from virtualflow.core.group.solo_group import SoloGroup
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
-from virtualflow.core.host.patience import StoragePatience
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.protocol import fingerprint
 from virtualflow.core.protocol.dissection import (
@@ -30,6 +28,8 @@ from virtualflow.core.protocol.dissection import (
     ReplayRequest,
 )
 from virtualflow.core.protocol.journal import Journal
+from virtualflow.core.storage.folder import fetch_missing
+from virtualflow.core.storage.retry import StorageRetry
 from virtualflow.core.task import Task, Training
 from virtualflow_api.messages import Storage, WorkerConfig
 
@@ -54,8 +54,8 @@ class Replayer:
         )
         self._clock, self._journal, self._store = Clock(), Journal(), Store(storage, 0)
         self.reporter = Reporter(0, self._clock)
-        patiently = StoragePatience(request.storage, self._clock, self.reporter)
-        self._resumption = Resumption(self._store, self._journal, self.reporter, patiently, compares=False)
+        retrying = StorageRetry(request.storage, self._clock, self.reporter)
+        self._resumption = Resumption(self._store, self._journal, self.reporter, retrying, compares=False)
         self._trained_models = TrainedModels(self._journal)
         self._script = fingerprint.of_script()
         self._record, self._block = StepFiles(self._store.folder), (-1, Block({}, []))

@@ -10,16 +10,16 @@ import pytest
 
 from virtualflow.core import codec
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.folder import Folder
-from virtualflow.core.checkpoint.job_output import JobOutput
-from virtualflow.core.checkpoint.output import private_output
-from virtualflow.core.checkpoint.output_copy import OutputCopy
 from virtualflow.core.checkpoint.store import Store, checkpoint_names, damage_of, read_newest
 from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.errors import FatalError
 from virtualflow.core.host.clock import Clock
+from virtualflow.core.host.output_folders import private_output
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.output.job_output import JobOutput
+from virtualflow.core.output.output_copy import OutputCopy
 from virtualflow.core.protocol.journal import Journal
+from virtualflow.core.storage.folder import Folder
 from virtualflow_api.messages import Storage
 
 

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Killed
 from virtualflow.backends.tensorflow import runtime
-from virtualflow.core.checkpoint.job_output import JobOutput
-from virtualflow.core.checkpoint.output_copy import OutputCopy
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption, make_checkpoint
 from virtualflow.core.checkpoint.store import Store
 from virtualflow.core.checkpoint.trained_models import TrainedModels
 from virtualflow.core.group.solo_group import SoloGroup
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.output.job_output import JobOutput
+from virtualflow.core.output.output_copy import OutputCopy
 from virtualflow.core.protocol.journal import Journal
 from virtualflow_api.messages import Storage
 

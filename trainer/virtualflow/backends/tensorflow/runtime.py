@@ -19,12 +19,12 @@ from virtualflow.backends.tensorflow.step import host_memory
 from virtualflow.backends.tensorflow.step.executor import Executor
 from virtualflow.core import codec
 from virtualflow.core.backend import Framework
-from virtualflow.core.checkpoint.output import unstored_output
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm.connector import Engines
 from virtualflow.core.data.file_caches import own_cache
 from virtualflow.core.errors import FatalError
 from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.host.output_folders import unstored_output
 from virtualflow.core.replay import Replayer
 from virtualflow.core.task import Task
 from virtualflow.core.worker.worker import ElasticWorker

@@ -8,10 +8,10 @@ from virtualflow.core import codec
 from virtualflow.core.audit.audited_groups import Checked, NotFinite, Watched
 from virtualflow.core.audit.turns import turn_of
 from virtualflow.core.backend import Framework
+from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.core.group.connected_group import ConnectedGroup
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.protocol.audit import AuditTerms, Statement, find_dispute
 from virtualflow.core.protocol.journal import Journal

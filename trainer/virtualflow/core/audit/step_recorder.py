@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import cast
 
 from virtualflow.core.audit.spikes import SpikeDetector
-from virtualflow.core.checkpoint.steps import NEWEST_BLOCKS, StepFiles, StepNote, block_of
+from virtualflow.core.call import Call
+from virtualflow.core.checkpoint.step_records import NEWEST_BLOCKS, StepFiles, StepNote, block_of
 from virtualflow.core.checkpoint.store import Store
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.task import StepFacts, Training
 from virtualflow_api.history import Spike

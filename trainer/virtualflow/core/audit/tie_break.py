@@ -9,9 +9,9 @@ from typing import NoReturn, cast
 from virtualflow.core.audit.audited_groups import TieBreakGroup
 from virtualflow.core.audit.auditor import Auditor, Disagreement
 from virtualflow.core.backend import NodeRunner
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.group.peers import ASK_AGAIN_SECONDS, Peers
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine

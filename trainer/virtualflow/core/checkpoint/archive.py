@@ -5,10 +5,10 @@ They cannot be dropped: a newcomer runs the script from the top, and code after 
 
 from virtualflow.core import codec
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.folder import Folder
 from virtualflow.core.checkpoint.frozen import FrozenFiles
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
+from virtualflow.core.storage.folder import Folder
 
 LARGE_BYTES = 1 << 16
 

@@ -22,8 +22,8 @@ FORMAT = 5
 MANIFEST = "manifest.json"
 
 
-class Corrupt(Exception):
-    pass
+class Corrupt(ValueError):
+    """A file is damaged, or is not in this format."""
 
 
 def write(file: io.BufferedIOBase, tree: Tree) -> None:

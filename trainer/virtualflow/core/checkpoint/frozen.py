@@ -7,8 +7,8 @@ import numpy as np
 
 from virtualflow.core import codec
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.folder import Folder
 from virtualflow.core.codec import Frozen, Tree
+from virtualflow.core.storage.folder import Folder
 
 COPY_THEM = "Copy the folder frozen/ along with the checkpoints."
 TRUSTED_SECONDS = 3600

@@ -6,14 +6,12 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from virtualflow.core import codec
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.archive import Archive
-from virtualflow.core.checkpoint.folder import Folder
-from virtualflow.core.checkpoint.job_output import JobOutput
+from virtualflow.core.checkpoint.output_hooks import OutputHooks
 from virtualflow.core.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
-from virtualflow.core.host.call import Call
-from virtualflow.core.host.patience import StoragePatience
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.protocol.fingerprint import (
     STARTING_WEIGHTS,
@@ -23,6 +21,8 @@ from virtualflow.core.protocol.fingerprint import (
 )
 from virtualflow.core.protocol.journal import CallRecord, Journal, JournalPage
 from virtualflow.core.protocol.peer_messages import CallState
+from virtualflow.core.storage.folder import Folder
+from virtualflow.core.storage.retry import StorageRetry
 from virtualflow.core.task import Training
 from virtualflow_api.messages import CHECKPOINT_MISMATCH
 
@@ -60,14 +60,14 @@ class Resumption:
         store: Store | None,
         journal: Journal,
         reporter: Reporter,
-        patiently: StoragePatience,
-        output: JobOutput | None = None,
+        retrying: StorageRetry,
+        output: OutputHooks | None = None,
         compares: bool = True,
     ) -> None:
         """Unless it `compares`, it takes every call for the one that the checkpoint has."""
         self._output = output
         self._compares = compares
-        self._patiently = patiently
+        self._retrying = retrying
         self._store = store
         self._journal = journal
         self._reporter = reporter
@@ -202,7 +202,7 @@ class Resumption:
         if field not in record.archived:
             return getattr(record, field)
         assert self._store
-        return self._patiently(partial(self._store.archive.get, record.archived[field]))
+        return self._retrying(partial(self._store.archive.get, record.archived[field]))
 
     def has_finished(self, call: int) -> bool:
         return self._checkpoint is not None and call < self._checkpoint["call"]
@@ -217,7 +217,7 @@ class Resumption:
         if self._origin.url == self._store.folder.url:
             return record
         archive = Archive(self._origin)
-        values = self._patiently(lambda: {field: archive.get(name) for field, name in record.archived.items()})
+        values = self._retrying(lambda: {field: archive.get(name) for field, name in record.archived.items()})
         return record.model_copy(update={**values, "archived": {}})
 
     def forget(self) -> None:

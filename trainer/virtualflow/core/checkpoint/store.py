@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable, Sequence
 
 from virtualflow.core import codec
-from virtualflow.core.checkpoint import format, outages, weights
+from virtualflow.core.checkpoint import format, weights
 from virtualflow.core.checkpoint.archive import Archive
-from virtualflow.core.checkpoint.folder import Folder
 from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
-from virtualflow.core.checkpoint.object_stores import Unfinished
 from virtualflow.core.checkpoint.thinning import thinned
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
+from virtualflow.core.storage import outages
+from virtualflow.core.storage.folder import Folder
+from virtualflow.core.storage.object_stores import Unfinished
 from virtualflow_api.audit import Rollback
 from virtualflow_api.messages import Storage
 

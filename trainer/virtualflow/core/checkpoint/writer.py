@@ -6,14 +6,13 @@ from functools import partial
 
 from virtualflow.core import codec
 from virtualflow.core.checkpoint.archive import LARGE_BYTES
-from virtualflow.core.checkpoint.job_output import JobOutput
-from virtualflow.core.checkpoint.outages import may_pass
-from virtualflow.core.checkpoint.rewinding import note_dispute
+from virtualflow.core.checkpoint.output_hooks import OutputHooks
 from virtualflow.core.checkpoint.store import Store, position_of
 from virtualflow.core.codec import Tree
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.protocol.journal import Archived, Journal
+from virtualflow.core.storage.outages import may_pass
 from virtualflow_api.audit import Rollback
 from virtualflow_api.messages import CHECKPOINT_FAILED
 
@@ -27,7 +26,7 @@ HUNG_FACTOR = 5
 class CheckpointWriter:
     """Writes one checkpoint at a time, and of those that wait only the newest. A failure costs a warning."""
 
-    def __init__(self, store: Store, clock: Clock, reporter: Reporter, journal: Journal, output: JobOutput) -> None:
+    def __init__(self, store: Store, clock: Clock, reporter: Reporter, journal: Journal, output: OutputHooks) -> None:
         self.failure = ""
         """Why the last write failed."""
         self.is_cut_off = False
@@ -70,7 +69,7 @@ class CheckpointWriter:
         def discard() -> None:
             try:
                 self._store.discard([rollback])
-                note_dispute(self._store)
+                self._output.note_dispute()
             except Exception as error:
                 log.warning(f"checkpoints that may hold wrong results are left for the next worker to remove: {error}")
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from virtualflow.core import codec
 from virtualflow.core.backend import Framework
+from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
 from virtualflow.core.group.peers import Peers
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine

@@ -6,8 +6,8 @@ from typing import Any
 
 from virtualflow.core import codec
 from virtualflow.core.backend import Framework
+from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.protocol.message import Message
 from virtualflow.core.protocol.peer_messages import (

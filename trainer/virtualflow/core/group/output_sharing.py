@@ -9,11 +9,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from virtualflow.core.checkpoint.folder import PARTIAL
-from virtualflow.core.checkpoint.output_copy import PIECE_BYTES, FileVersion, OutputCopy
 from virtualflow.core.codec import Tree
+from virtualflow.core.output.output_copy import PIECE_BYTES, FileVersion, OutputCopy
 from virtualflow.core.protocol.message import Message
 from virtualflow.core.protocol.peer_messages import AskFiles, AskPiece, FileList, Posted
+from virtualflow.core.storage.folder import PARTIAL
 
 TRIES = 3
 """A file that changes under each try is being written for later work, and comes with the word that this is done."""

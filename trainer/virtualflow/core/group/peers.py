@@ -7,12 +7,12 @@ from functools import partial
 from typing import NamedTuple, NoReturn
 
 from virtualflow.core import codec
+from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm.sockets import files_needed
 from virtualflow.core.errors import FatalError
 from virtualflow.core.group.catch_up_log import CatchUpLog
 from virtualflow.core.group.output_sharing import OutputSharing
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.host import Host
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine

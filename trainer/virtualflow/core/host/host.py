@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from virtualflow import keeper
-from virtualflow.core.checkpoint.output import private_output, unstored_output
 from virtualflow.core.comm.rpc_server import Allocator, Answerer, RpcServer
 from virtualflow.core.comm.sockets import MeshSockets, RpcSockets
 from virtualflow.core.host.agent import Agent, AgentBackend
 from virtualflow.core.host.clock import Clock
+from virtualflow.core.host.output_folders import private_output, unstored_output
 from virtualflow.core.host.process import Process
 from virtualflow.core.protocol import fingerprint
 from virtualflow_api.messages import Port, WorkerConfig

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from virtualflow.backends.tensorflow.internals import python
 from virtualflow.core.errors import FatalError, printable
+from virtualflow.core.host import interpreter
 from virtualflow.core.own_code import innermost_line
 from virtualflow_api.messages import MAX_ERROR, MAX_OUTCOME_BYTES, Outcome, Verdict
 
@@ -25,7 +25,7 @@ class Process:
         self._terminated = False
 
     def catch_exceptions(self) -> None:
-        python.on_uncaught_exception(lambda error: self.record(outcome_of(error)))
+        interpreter.on_uncaught_exception(lambda error: self.record(outcome_of(error)))
 
     def listen(self, on_sigterm: Callable[[], None], on_script_end: Callable[[object], None]) -> None:
         """`on_sigterm` runs on a thread of its own. `on_script_end` runs unless an exception ended the script."""
@@ -40,11 +40,11 @@ class Process:
                 traceback.print_exc()
                 self.exit(outcome_of(error))
 
-        python.on_script_end(on_exit)
+        interpreter.on_script_end(on_exit)
 
     def script_line(self) -> str | None:
         """Where the script is now. May be called from any thread."""
-        return innermost_line(python.main_stack())
+        return innermost_line(interpreter.main_stack())
 
     def record(self, outcome: Outcome) -> bool:
         """Writes the termination message, unless there is one already."""

@@ -11,12 +11,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from virtualflow.core.checkpoint.job_output import JobOutput
 from virtualflow.core.codec import Tree
 from virtualflow.core.group.peers import ASK_AGAIN_SECONDS, Peers
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.output.job_output import JobOutput
 from virtualflow.core.protocol.lifecycle import Stage
 from virtualflow.core.protocol.peer_messages import AskSection, Section, SectionOutcome
 from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Interrupted, Overlap, Summands, Total

@@ -8,12 +8,12 @@ from typing import TypeVar, cast
 from virtualflow.core.audit.auditor import Disagreement
 from virtualflow.core.audit.step_recorder import StepRecorder
 from virtualflow.core.audit.tie_break import Recomputer
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import make_checkpoint
 from virtualflow.core.checkpoint.writer import HUNG_SECONDS, CheckpointWriter
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.group.peers import Peers
 from virtualflow.core.group.solo_group import SoloGroup
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine

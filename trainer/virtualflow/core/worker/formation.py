@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from virtualflow.core import codec
 from virtualflow.core.audit.auditor import Auditor
 from virtualflow.core.backend import Framework
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import EngineError
@@ -18,7 +19,6 @@ from virtualflow.core.group.catch_up_log import CatchUpLog
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.group.peers import Peers
 from virtualflow.core.group.solo_group import SoloGroup
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine

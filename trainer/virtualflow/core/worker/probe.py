@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from virtualflow.core.host.call import Call
+from virtualflow.core.call import Call
 from virtualflow.core.host.state_machine import StateMachine
 
 PROBE_VARIABLE = "VIRTUALFLOW_CHECK"

@@ -1,7 +1,7 @@
 """A worker that would only slow its group: it follows the job from outside, and times itself until it could keep up."""
 
+from virtualflow.core.call import Call
 from virtualflow.core.group.peers import Peers
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.state_machine import StateMachine
 from virtualflow.core.mapping.balancer import STANDBY_LOSS

@@ -10,9 +10,7 @@ from virtualflow.core.audit.auditor import Auditor
 from virtualflow.core.audit.step_recorder import StepRecorder
 from virtualflow.core.audit.tie_break import Recomputer
 from virtualflow.core.backend import Framework
-from virtualflow.core.checkpoint.job_output import JobOutput
-from virtualflow.core.checkpoint.last_writes import LastWrites
-from virtualflow.core.checkpoint.output_copy import OutputCopy
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption
 from virtualflow.core.checkpoint.store import Store
 from virtualflow.core.checkpoint.trained_models import TrainedModels
@@ -23,22 +21,24 @@ from virtualflow.core.group.catch_up_client import CatchUpClient
 from virtualflow.core.group.catch_up_log import CatchUpLog
 from virtualflow.core.group.output_sharing import OutputSharing
 from virtualflow.core.group.peers import Peers, Survey
-from virtualflow.core.host.call import Call
 from virtualflow.core.host.host import Host
-from virtualflow.core.host.patience import StoragePatience
 from virtualflow.core.host.process import outcome_of
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.output.job_output import JobOutput
+from virtualflow.core.output.output_copy import OutputCopy
 from virtualflow.core.protocol import events
 from virtualflow.core.protocol.catching_up import Chase, group_should_wait
 from virtualflow.core.protocol.chief import ChiefDuty
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.protocol.lifecycle import Lifecycle, Stage
+from virtualflow.core.storage.retry import StorageRetry
 from virtualflow.core.task import Task
 from virtualflow.core.worker.chief_sections import ChiefSections
 from virtualflow.core.worker.elastic_loop import ElasticLoop
 from virtualflow.core.worker.formation import Formation
 from virtualflow.core.worker.history import HistoryFile
+from virtualflow.core.worker.last_writes import LastWrites
 from virtualflow.core.worker.probe import Probe
 from virtualflow.core.worker.standby import Standby
 from virtualflow_api.bounds import MAX_NAME
@@ -82,7 +82,7 @@ class ElasticWorker:
         self.probe = probe
         self.reporter = Reporter(config.id, host.clock)
         self.machine = StateMachine(Lifecycle(config.id, config.storage is not None), host.clock, self._carry_out)
-        self._patiently = StoragePatience(config.storage.folder if config.storage else "", host.clock, self.reporter)
+        self._retrying = StorageRetry(config.storage.folder if config.storage else "", host.clock, self.reporter)
         self._writer: CheckpointWriter | None = None
         self._journal = Journal()
         self._chief = ChiefDuty(self._journal)
@@ -118,7 +118,7 @@ class ElasticWorker:
         reporter.update(devices=framework.devices[:MAX_NAME])
         self._framework = framework
         auditor = Auditor(config, framework, journal, reporter)
-        store = self._patiently(partial(Store, config.storage, config.id, auditor.pins)) if config.storage else None
+        store = self._retrying(partial(Store, config.storage, config.id, auditor.pins)) if config.storage else None
         self._recorder = recorder = StepRecorder(config, store, framework.numerics, clock)
         copy = OutputCopy(
             partial(self._make_output_folder, store),
@@ -129,7 +129,7 @@ class ElasticWorker:
         sharing = OutputSharing(copy, may_be_shared=store is None)
         self._writer = writer = CheckpointWriter(store, clock, reporter, journal, output) if store else None
         self._last_writes = LastWrites(self.host, machine, journal, reporter, output, writer)
-        self._resumption = resumption = Resumption(store, journal, reporter, self._patiently, output)
+        self._resumption = resumption = Resumption(store, journal, reporter, self._retrying, output)
         self._catch_up_log = catch_up_log = CatchUpLog(config.id, framework, clock)
         self._peers = peers = Peers(
             self.host, machine, journal, reporter, catch_up_log, sharing, lambda: self._loop.pace(), framework.allocate
@@ -222,7 +222,7 @@ class ElasticWorker:
         return self._chief.is_chief(self._calls, self.machine.life)
 
     def open_output(self) -> Path:
-        return self._patiently(self.output.open)
+        return self._retrying(self.output.open)
 
     # What the agent calls.
 
@@ -285,7 +285,7 @@ class ElasticWorker:
         if self.machine.life.holds_state:
             return None
         if (survey := self._peers.survey()) is None:
-            self._patiently(self._resumption.refresh)
+            self._retrying(self._resumption.refresh)
         return survey
 
     def _chase_group(self) -> None:

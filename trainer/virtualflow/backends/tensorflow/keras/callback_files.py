@@ -25,9 +25,9 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.internals.keras_callbacks import csv_row, forget_csv_columns, saves_redirected
 from virtualflow.backends.tensorflow.internals.keras_saving import is_remote_path
-from virtualflow.core.checkpoint.folder import PARTIAL
-from virtualflow.core.checkpoint.outages import is_full
 from virtualflow.core.codec import Tree
+from virtualflow.core.storage.folder import PARTIAL
+from virtualflow.core.storage.outages import is_full
 from virtualflow_api.messages import OUTPUT_NOT_STORED
 
 MAX_BACKLOG_BYTES = 1 << 30

@@ -12,7 +12,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow import runtime
-from virtualflow.backends.tensorflow.internals import python, tuner
+from virtualflow.backends.tensorflow.internals import imports, tuner
 from virtualflow.core import codec
 from virtualflow.core.errors import FatalError
 
@@ -21,7 +21,7 @@ MARK = "written-by-a-virtualflow-job"
 
 def keep_apart() -> None:
     """Applies to every tuner that a job's worker makes, whether or not the script has imported KerasTuner yet."""
-    python.when_imported("keras_tuner", partial(tuner.relocate_projects, relocate=_relocate))
+    imports.when_imported("keras_tuner", partial(tuner.relocate_projects, relocate=_relocate))
 
 
 def _relocate(project: str, overwrite: bool) -> tuple[Path, Callable[[], None]] | None:

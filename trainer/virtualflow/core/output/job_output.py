@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from virtualflow.core.checkpoint.outages import may_pass
-from virtualflow.core.checkpoint.output import Uploads
-from virtualflow.core.checkpoint.output_copy import FileVersion, OutputCopy
-from virtualflow.core.checkpoint.rewinding import KEPT_BYTES, VOID_FOLDER, inherit, list_output, rewind
 from virtualflow.core.checkpoint.store import Store
 from virtualflow.core.codec import Tree
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.output.output_copy import FileVersion, OutputCopy
+from virtualflow.core.output.rewinding import KEPT_BYTES, VOID_FOLDER, inherit, list_output, note_dispute, rewind
+from virtualflow.core.output.uploads import Uploads
 from virtualflow.core.protocol.journal import Journal
+from virtualflow.core.storage.outages import may_pass
 from virtualflow_api.messages import OUTPUT_NOT_STORED
 
 
@@ -97,6 +97,10 @@ class JobOutput:
         """After an audit has found results that differ, the files may be wrong."""
         if self._uploads:
             self._uploads.is_stopped = True
+
+    def note_dispute(self) -> None:
+        if self._store:
+            note_dispute(self._store)
 
     def finish(self) -> bool:
         """Returns whether all files are stored. It checks them all, since a former chief may have uploaded late."""

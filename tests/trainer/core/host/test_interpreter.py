@@ -1,18 +1,15 @@
 """A test that ends an interpreter runs one of its own."""
 
-import importlib
 import subprocess
 import sys
 
 import pytest
 
-from virtualflow.backends.tensorflow.internals import python
-
 LISTEN = """
 import sys, threading
 from sys import exit as leave
 from concurrent.futures import ThreadPoolExecutor
-from virtualflow.backends.tensorflow.internals.python import on_script_end, on_uncaught_exception
+from virtualflow.core.host.interpreter import on_script_end, on_uncaught_exception
 """
 
 
@@ -76,16 +73,3 @@ on_script_end(lambda code: print("end", code))
 raise ValueError("boom")
 """)
     assert (done.stdout.splitlines(), done.returncode) == (["heard boom", "earlier hook boom", "end None"], 1)
-
-
-def test_a_listener_hears_of_a_module_once_it_has_run_whichever_comes_first(tmp_path, monkeypatch):
-    (tmp_path / "imported_late.py").write_text("VALUE = 3")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    heard = []
-    python.when_imported("imported_late", lambda module: heard.append(module.VALUE))
-    assert heard == []
-
-    importlib.import_module("imported_late")
-    python.when_imported("imported_late", lambda module: heard.append(-module.VALUE))
-    assert heard == [3, -3]

@@ -5,15 +5,15 @@ from hypothesis import strategies as st
 
 from testbed.numpy_training.script import files_in
 from tests.trainer.core.checkpoint.test_store import checkpoint, location, output_of, store  # noqa: F401
-from virtualflow.core.checkpoint.folder import Folder
-from virtualflow.core.checkpoint.output_copy import OutputCopy
-from virtualflow.core.checkpoint.rewinding import note_dispute
 from virtualflow.core.checkpoint.store import read_newest
 from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.group.output_sharing import OutputSharing
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.output.output_copy import OutputCopy
+from virtualflow.core.output.rewinding import note_dispute
 from virtualflow.core.protocol.journal import Journal
+from virtualflow.core.storage.folder import Folder
 from virtualflow_api.audit import Rollback
 
 # ruff: noqa: F811

@@ -10,7 +10,7 @@ from gcsfs.retry import HttpError, validate_response
 from google.auth import exceptions as google
 from s3fs.errors import translate_boto_error
 
-from virtualflow.core.checkpoint.outages import may_pass
+from virtualflow.core.storage.outages import may_pass
 
 
 def s3(status, code):

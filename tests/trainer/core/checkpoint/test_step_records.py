@@ -1,9 +1,9 @@
 import pytest
 
-from virtualflow.core.checkpoint import steps
-from virtualflow.core.checkpoint.folder import Folder
-from virtualflow.core.checkpoint.steps import StepFiles
+from virtualflow.core.checkpoint import step_records
+from virtualflow.core.checkpoint.step_records import StepFiles
 from virtualflow.core.errors import FatalError
+from virtualflow.core.storage.folder import Folder
 from virtualflow.core.task import StepFacts
 
 
@@ -27,7 +27,7 @@ def test_chiefs_accounts_are_joined_and_the_later_one_voids_what_follows_where_t
 
 def test_the_record_is_bounded_and_keeps_its_first_and_its_newest_blocks(files):
     for number in range(150):
-        files.write(number, 0, facts([number * steps.BLOCK_STEPS + 1]), [])
+        files.write(number, 0, facts([number * step_records.BLOCK_STEPS + 1]), [])
         files.prune()
     numbers = files.numbers()
     assert len(numbers) == 64 and numbers[0] == 0 and numbers[-32:] == list(range(118, 150))
@@ -35,7 +35,7 @@ def test_the_record_is_bounded_and_keeps_its_first_and_its_newest_blocks(files):
 
 def test_a_later_format_is_refused(files, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(steps, "FORMAT", 2)
+        later.setattr(step_records, "FORMAT", 2)
         files.write(0, 0, facts([1]), [])
     with pytest.raises(FatalError, match="later release"):
         files.read(0)

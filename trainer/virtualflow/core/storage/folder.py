@@ -13,8 +13,8 @@ from typing import Any
 
 import fsspec
 
-from virtualflow.core.checkpoint.direct_io import DirectFile
-from virtualflow.core.checkpoint.object_stores import S3_SCHEMES, Unfinished, options_for, unfinished_uploads
+from virtualflow.core.storage.direct_io import DirectFile
+from virtualflow.core.storage.object_stores import S3_SCHEMES, Unfinished, options_for, unfinished_uploads
 
 PARTIAL = ".partial"
 _UNFINISHED = re.compile(rf"\{PARTIAL}-[0-9a-f]{{8}}$")
@@ -107,6 +107,12 @@ def copy_file(source: Folder, target: Folder, name: str) -> bool:
     with reader, target.create(name) as writer:
         shutil.copyfileobj(reader, writer, 1 << 22)
     return True
+
+
+def fetch_missing(source: Folder, target: Path) -> None:
+    for name in source.files():
+        if not (target / name).exists():
+            copy_file(source, Folder(str(target)), name)
 
 
 def is_unfinished(name: str) -> bool:

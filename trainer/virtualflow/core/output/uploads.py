@@ -6,32 +6,17 @@ an entry counts while the store's own stamp on the file is the one that it has n
 
 import contextlib
 import json
-import os
-import tempfile
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
-from virtualflow.core.checkpoint.folder import Folder, copy_file, is_below
-from virtualflow.core.checkpoint.output_copy import REMOVED, FileVersion, OutputCopy, pieces_of
+from virtualflow.core.output.output_copy import REMOVED, FileVersion, OutputCopy, pieces_of
+from virtualflow.core.storage.folder import Folder, copy_file, is_below
 
 INDEX = "output.json"
 FORMAT = 1
 
 Index = dict[str, tuple[FileVersion, str | None]]
 """With each file's stamp."""
-
-
-def unstored_output() -> Path:
-    path = Path("output").absolute()
-    if os.access(path if path.exists() else path.parent, os.W_OK):
-        path.mkdir(exist_ok=True)
-        return path
-    return private_output()
-
-
-def private_output() -> Path:
-    return Path(tempfile.mkdtemp(prefix="virtualflow-output-"))
 
 
 class Uploads:
@@ -95,9 +80,3 @@ class Uploads:
                 files = {name: (FileVersion(*version), stamp) for name, (version, stamp) in tree["files"].items()}
                 return {name: entry for name, entry in files.items() if is_below(name)}
         return {}
-
-
-def fetch_missing(source: Folder, target: Path) -> None:
-    for name in source.files():
-        if not (target / name).exists():
-            copy_file(source, Folder(str(target)), name)

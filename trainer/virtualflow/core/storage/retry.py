@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from virtualflow.core.checkpoint import outages
 from virtualflow.core.errors import FatalError
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.storage import outages
 from virtualflow_api.messages import STORAGE_AWAY
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ MAX_DELAY_SECONDS = 10
 
 
 @dataclass
-class StoragePatience:
+class StorageRetry:
     url: str
     clock: Clock
     reporter: Reporter

@@ -12,9 +12,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.folder import Folder
 from virtualflow.core.checkpoint.thinning import thinned
 from virtualflow.core.errors import FatalError
+from virtualflow.core.storage.folder import Folder
 from virtualflow.core.task import MAX_WATCHED, StepFacts
 
 FORMAT = 1

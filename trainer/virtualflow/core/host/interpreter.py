@@ -3,13 +3,12 @@
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before ours, so as to run after it.
 import ctypes
 import gc
-import importlib.machinery
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType, TracebackType
-from typing import Any, NoReturn, cast
+from types import FrameType, TracebackType
+from typing import NoReturn
 
 
 def on_uncaught_exception(listener: Callable[[BaseException], object]) -> None:
@@ -57,29 +56,6 @@ def _make_exit_raise_an_instance() -> None:
     for names in gc.get_referrers(original):
         if isinstance(names, dict) and "__name__" in names:
             names.update({name: exit_script for name, value in list(names.items()) if value is original})
-
-
-def when_imported(name: str, listener: Callable[[ModuleType], None]) -> None:
-    """Calls `listener` with a top-level module once that has been imported from `sys.path`, or now if it has been."""
-
-    class ImportWatcher:
-        def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-            spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
-            if not (spec and spec.loader):
-                return None
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                listener(module)
-
-            spec.loader.exec_module = exec_module
-            return cast(importlib.machinery.ModuleSpec, spec)
-
-    if name in sys.modules:
-        listener(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, ImportWatcher())
 
 
 def main_stack() -> Iterator[tuple[FrameType, int]]:

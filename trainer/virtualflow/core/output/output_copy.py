@@ -18,7 +18,7 @@ from typing import IO, NamedTuple
 import xxhash
 
 from virtualflow.core import codec
-from virtualflow.core.checkpoint.folder import PARTIAL, is_unfinished
+from virtualflow.core.storage.folder import PARTIAL, is_unfinished
 
 PIECE_BYTES = 8 << 20
 SETTLED_NANOSECONDS = 30_000_000

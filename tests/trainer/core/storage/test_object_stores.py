@@ -6,12 +6,12 @@ import fsspec
 import pytest
 
 from tests.trainer.core.checkpoint.test_store import checkpoint, store
-from virtualflow.core.checkpoint.folder import Folder
-from virtualflow.core.checkpoint.outages import may_pass
+from virtualflow.core.storage.folder import Folder
+from virtualflow.core.storage.outages import may_pass
 
 WRITE = """
 import os, sys
-from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.storage.folder import Folder
 with Folder(sys.argv[1]).create(sys.argv[2]) as file:
     for megabytes in (53, 1, 57, 2):
         file.write(bytes(megabytes << 20))

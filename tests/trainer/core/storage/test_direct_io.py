@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.direct_io import BLOCK_BYTES, DirectFile
-from virtualflow.core.checkpoint.folder import Folder
+from virtualflow.core.storage.direct_io import BLOCK_BYTES, DirectFile
+from virtualflow.core.storage.folder import Folder
 
 DATA = np.random.default_rng(0).bytes(2 * BLOCK_BYTES + 5)
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import xxhash
 
-from virtualflow.core.checkpoint.folder import Folder, copy_file
-from virtualflow.core.checkpoint.output import INDEX, fetch_missing
-from virtualflow.core.checkpoint.output_copy import FileVersion, pieces_of
 from virtualflow.core.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.core.codec import Tree
+from virtualflow.core.output.output_copy import FileVersion, pieces_of
+from virtualflow.core.output.uploads import INDEX
+from virtualflow.core.storage.folder import Folder, copy_file, fetch_missing
 
 VOID_FOLDER = "void"
 DISPUTED = "disputed"

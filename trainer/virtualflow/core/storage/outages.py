@@ -3,11 +3,10 @@
 import errno
 from collections.abc import Iterator
 
-from virtualflow.core.checkpoint.format import Corrupt
 from virtualflow.core.errors import FatalError
 
 _LASTING = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
-_MISUSE = (ValueError, TypeError, ImportError, MemoryError, FatalError, Corrupt)
+_MISUSE = (ValueError, TypeError, ImportError, MemoryError)
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _LASTING_NUMBERS = (*_FULL, errno.EROFS, errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP, errno.EFBIG)
 _BAD_CREDENTIALS = {

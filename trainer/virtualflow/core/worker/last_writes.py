@@ -6,16 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.job_output import JobOutput
 from virtualflow.core.checkpoint.resumption import make_checkpoint
 from virtualflow.core.checkpoint.store import name_of
 from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.errors import printable
 from virtualflow.core.host.host import Host
-from virtualflow.core.host.patience import MAX_DELAY_SECONDS, OUTAGE_SECONDS
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.output.job_output import JobOutput
 from virtualflow.core.protocol.journal import Journal
+from virtualflow.core.storage.retry import MAX_DELAY_SECONDS, OUTAGE_SECONDS
 from virtualflow_api.messages import CHECKPOINT_FAILED, MAX_TEXT, OUTPUT_NOT_STORED, Outcome, Verdict
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""The folder `vf.output_dir()`, whose files outlast the worker that wrote them."""
