@@ -49,7 +49,8 @@ def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState
         "journal": journal.page().to_tree(),
     }
     if call and call.iteration:
-        checkpoint |= (state or call.save()).to_tree()
+        state = state or call.save()
+        checkpoint |= {"tick": state.iteration, "parts": state.parts}
         checkpoint |= {"step": call.progress.step, "fingerprint": call.fingerprint, "bookmark": call.data_position}
     return checkpoint
 
