@@ -69,7 +69,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 crds: $(INSTALLED)
-	$(BIN)/python -m virtualflow_operator.kube.crd crds charts/virtualflow/crds
+	$(BIN)/python -m virtualflow_operator.kube.crds.definitions crds charts/virtualflow/crds
 
 reference: $(INSTALLED)
 	$(BIN)/python docs/reference/api.py > docs/reference/api.md

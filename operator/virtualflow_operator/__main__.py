@@ -12,12 +12,13 @@ import uvloop
 from pythonjsonlogger.json import JsonFormatter
 
 from virtualflow_api.open_files import raise_open_file_limit
-from virtualflow_operator.kube import handlers, metrics_server
+from virtualflow_operator import handlers
 from virtualflow_operator.kube.client import load_configuration
-from virtualflow_operator.kube.leadership import Leadership
-from virtualflow_operator.kube.replica import Replica
+from virtualflow_operator.kube.lease import Leadership
+from virtualflow_operator.kube.metrics import server as metrics_server
 from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.kube.supervisor import current_job
+from virtualflow_operator.replica import Replica
 
 log = logging.getLogger("virtualflow_operator")
 

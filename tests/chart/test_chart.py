@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from virtualflow_api import __version__
-from virtualflow_operator.kube.isolation import OPERATOR_LABELS
+from virtualflow_operator.kube.jobs.isolation import OPERATOR_LABELS
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/virtualflow"

@@ -1,4 +1,3 @@
-import contextlib
 import time
 from datetime import UTC, datetime, timedelta, timezone
 
@@ -18,15 +17,15 @@ class DroppingKubelet:
 
     def __init__(self, hours):
         self.connection, self.connections = self, 0
-        self.lines = []
+        self.log = []
         for number, (seconds, offset) in enumerate(zip(SECONDS, hours, strict=True)):
             moment = (START + timedelta(seconds=seconds)).astimezone(timezone(timedelta(hours=offset)))
             stamp = moment.isoformat(timespec="microseconds")
-            self.lines.append((moment, f"{stamp[:26]}000{stamp[26:].replace('+00:00', 'Z')} line {number}\n".encode()))
+            self.log.append((moment, f"{stamp[:26]}000{stamp[26:].replace('+00:00', 'Z')} line {number}\n".encode()))
 
     def follow(self):
         followed = job()
-        while self.connections < len(self.lines):
+        while self.connections < len(self.log):
             time.sleep(0.01)
             yield followed
         followed.status.phase = Phase.SUCCEEDED
@@ -38,11 +37,10 @@ class DroppingKubelet:
     def request(self, method, path, **query):
         return {"items": [stored_pod(containerStatuses=[container(running={})])]}
 
-    @contextlib.contextmanager
-    def stream(self, method, path, **query):
+    def lines(self, path, **query):
         self.connections += 1
         since = datetime.fromisoformat(query.get("sinceTime", START.isoformat()))
-        yield [*(data for moment, data in self.lines[: self.connections] if moment >= since), b"rpc error: closed\n"]
+        return [*(data for moment, data in self.log[: self.connections] if moment >= since), b"rpc error: closed\n"]
 
 
 @pytest.mark.parametrize(

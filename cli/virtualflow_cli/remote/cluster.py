@@ -10,10 +10,8 @@ from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_cli.remote.job import RemoteJob
 from virtualflow_cli.remote.job_reader import JobReader
 from virtualflow_cli.remote.manifest import Submission
-from virtualflow_operator.kube.client import JOBS, SECRETS, Resource
+from virtualflow_operator.kube.client import JOBS, SECRETS, VOLUME_CLAIMS
 from virtualflow_operator.kube.ownership import owner_of
-
-CLAIMS = Resource("/api/v1", "persistentvolumeclaims")
 
 
 class Cluster:
@@ -101,7 +99,7 @@ def create(connection: ApiServer, submission: Submission, archive: bytes | None)
 
 def _require_claim(connection: ApiServer, name: str) -> None:
     try:
-        connection.request("GET", connection.path(CLAIMS, name))
+        connection.request("GET", connection.path(VOLUME_CLAIMS, name))
     except ClusterError as error:
         if error.code == 404:
             fact = f"There is no PersistentVolumeClaim {name} in the namespace {connection.namespace}."

@@ -1,24 +1,37 @@
-"""The API server and namespace that kubectl would use, with errors for a person."""
+"""The API server and namespace that kubectl would use, reached by blocking calls whose errors are for a person.
+
+The requests themselves go through the operator's client.
+"""
 
 import contextlib
+import io
 import json
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-import urllib3
 import yaml
-from kubernetes import client, config
+from kubernetes.config import ConfigException
 from kubernetes.stream.ws_client import WSClient
 from websocket import WebSocketException
 
 from virtualflow_cli.errors import UserError
-from virtualflow_operator.kube.client import JOBS, PODS, Object, Rejected, Resource
+from virtualflow_cli.remote import event_loop
+from virtualflow_operator.kube.client import (
+    JOBS,
+    PODS,
+    Client,
+    Object,
+    Rejected,
+    Resource,
+    Unavailable,
+    load_configuration,
+)
 
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-TIMEOUT = (10.0, 60.0)
 
 
 class ClusterError(UserError):
@@ -35,54 +48,44 @@ class ClusterError(UserError):
 
 
 class ApiServer:
+    """A connection to one namespace of a cluster. Each call raises `ClusterError` if it fails."""
+
     def __init__(self, namespace: str | None, context: str | None, kubeconfig: str | os.PathLike[str] | None) -> None:
-        self.configuration = client.Configuration()
-        self.configuration.retries = 0
-        self.configuration.connection_pool_maxsize = 64
-        own = _load(self.configuration, context, os.fspath(kubeconfig) if kubeconfig else None)
+        self.configuration, own = _load(context, os.fspath(kubeconfig) if kubeconfig else None)
+        self.configuration.no_proxy = None  # `WSClient` reads this, and the asynchronous configuration lacks it.
         self.namespace = namespace or own
-        self._api = client.ApiClient(self.configuration)
+        self._clients: dict[int, Client] = {}
+        """The client of each process, since a forked child cannot use its parent's connections."""
+        weakref.finalize(self, _close, self._clients)
 
     def path(self, kind: Resource, name: str = "") -> str:
         return kind.path(quote(self.namespace, safe=""), quote(name, safe=""))
 
     def request(self, method: str, path: str, body: object = None, **query: str) -> Object:
-        with self.stream(method, path, body, **query) as response:
-            data = response.data
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        with self._explaining(path):
+            data = event_loop.wait_for(self._client().request_bytes(method, path, body, content_type, **query))
         try:
             return dict(json.loads(data))
         except ValueError:
             raise ClusterError(f"{self.configuration.host} did not answer as an API server does.", 0) from None
 
-    @contextlib.contextmanager
-    def stream(self, method: str, path: str, body: object = None, **query: str) -> Iterator[Any]:
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Accept": "application/json, */*", "Content-Type": content_type}
-        try:
-            request = self._api.param_serialize(
-                method,
-                path,
-                query_params=list(query.items()),
-                header_params=headers,
-                body=body,
-                auth_settings=["BearerToken"],
-            )
-            response = self._api.call_api(*request, _request_timeout=TIMEOUT).response
-            with contextlib.closing(response):
-                if response.status >= 300:
-                    raise self._refusal(path, response.status, response.data)
-                yield response
-        except (urllib3.exceptions.HTTPError, client.ApiException) as error:
-            cause = getattr(error, "reason", None) or error
-            raise ClusterError(f"The cluster at {self.configuration.host} cannot be reached: {cause}") from None
+    def lines(self, path: str, **query: str) -> Iterator[bytes]:
+        """Yields the lines of a GET as they arrive, each with its line feed."""
+        rest = b""
+        with self._explaining(path):
+            for piece in event_loop.iterate(self._client().stream(path, **query)):
+                whole, end, rest = (rest + piece).rpartition(b"\n")
+                yield from io.BytesIO(whole + end)
+        if rest:
+            yield rest
 
     def execute(self, pod: str, container: str, command: list[str]) -> Iterator[tuple[bytes, bytes]]:
-        """Yields pieces of the command's output and of its errors."""
+        """Runs a command in a container, and yields pieces of its output and of its errors."""
         query = [("container", container), ("stdout", "true"), ("stderr", "true"), *(("command", w) for w in command)]
-        path = f"{self.path(PODS, pod)}/exec"
-        _, url, headers, *_ = self._api.param_serialize("GET", path, header_params={}, auth_settings=["BearerToken"])
-        url = f"ws{url.removeprefix('http')}?{urlencode(query)}"
-        headers = {name.lower(): value for name, value in headers.items()}
+        url = f"ws{self.configuration.host.removeprefix('http')}{self.path(PODS, pod)}/exec?{urlencode(query)}"
+        bearer = event_loop.wait_for(self.configuration.auth_settings()).get("BearerToken")
+        headers = {"authorization": bearer["value"]} if bearer else {}
         try:
             with contextlib.closing(WSClient(self.configuration, url, headers, capture_all=False, binary=True)) as line:
                 while any(pieces := (line.read_stdout(timeout=1), line.read_stderr(timeout=0))) or line.is_open():
@@ -93,8 +96,24 @@ class ApiServer:
                 f"A command in the pod {pod} was refused or cut off: {str(error)[:200]}.{cure}"
             ) from None
 
-    def _refusal(self, path: str, code: int, body: bytes) -> ClusterError:
-        refused = Rejected(code, body)
+    def _client(self) -> Client:
+        if os.getpid() not in self._clients:
+            self._clients.setdefault(os.getpid(), Client(self.configuration))
+        return self._clients[os.getpid()]
+
+    @contextlib.contextmanager
+    def _explaining(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except Rejected as error:
+            raise self._refusal(path, error) from None
+        except (Unavailable, OSError) as error:  # An OSError comes from a certificate that cannot be loaded.
+            if answer := getattr(error, "answer", None):
+                raise self._refusal(path, answer) from None
+            raise ClusterError(f"The cluster at {self.configuration.host} cannot be reached: {error}") from None
+
+    def _refusal(self, path: str, refused: Rejected) -> ClusterError:
+        code = refused.code
         if code == 404 and path.startswith(JOBS.root) and not refused.reason:
             return ClusterError("This cluster does not know VirtualFlowJobs. Install the chart first.", code)
         if code == 401:
@@ -102,16 +121,20 @@ class ApiServer:
         return ClusterError(f"{refused} (namespace {self.namespace})" if code == 404 else str(refused), code)
 
 
-def _load(configuration: Any, context: str | None, kubeconfig: str | None) -> str:
-    """Returns the context's namespace."""
+def _close(clients: dict[int, Client]) -> None:
+    if client := clients.get(os.getpid()):
+        event_loop.clean_up(client.aclose())
+
+
+def _load(context: str | None, kubeconfig: str | None) -> tuple[Any, str]:
+    """Returns the configuration of the context that kubectl would choose, and that context's namespace."""
     listed = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
     paths = [Path(path).expanduser() for path in ([kubeconfig] if kubeconfig else listed) if path]
     try:
         # Of several files, kubectl takes the first that names a current context, and the library the last.
         files = {path: found for path in paths if path.exists() and (found := yaml.safe_load(path.read_bytes()))}
         if not files and not (kubeconfig or context) and "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(client_configuration=configuration)
-            return POD_NAMESPACE.read_text().strip()
+            return load_configuration(None), POD_NAMESPACE.read_text().strip()
         if not files:
             raise ClusterError(f"There is no kubeconfig at {' or '.join(map(str, paths))}. Set KUBECONFIG.", 0)
         context = context or next(filter(None, (file.get("current-context") for file in files.values())), None)
@@ -120,7 +143,7 @@ def _load(configuration: Any, context: str | None, kubeconfig: str | None) -> st
             fact = f"has no context {context}" if context else "has no current context"
             names = ", ".join(entry["name"] for entry in contexts) or "none"
             raise ClusterError(f"The kubeconfig {fact}. Give --context. It has: {names}.", 0)
-        config.load_kube_config(os.pathsep.join(map(str, files)), context, configuration)
-        return str(chosen["context"].get("namespace") or "default")
-    except (config.ConfigException, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        configuration = load_configuration(os.pathsep.join(map(str, files)), context)
+        return configuration, str(chosen["context"].get("namespace") or "default")
+    except (ConfigException, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
         raise ClusterError(f"The kubeconfig at {' or '.join(map(str, paths))} cannot be used: {error}", 0) from None

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 
+import tenacity
 from pydantic import ValidationError
 
 from virtualflow_api.job import Job
@@ -38,19 +39,21 @@ class JobReader:
         return job
 
     def follow(self) -> Iterator[Job]:
-        """Until the job ends. It sits out an API server that is away for a while."""
-        lost: float | None = None
+        """Yields the job again and again until it ends. It sits out an API server that is away for a while."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda e: isinstance(e, ClusterError) and e.may_pass and bool(self.uid)),
+            wait=tenacity.wait_fixed(LOOK_SECONDS),
+            stop=tenacity.stop_after_delay(OUTAGE_SECONDS),
+            before_sleep=_warn_of_outage,
+            reraise=True,
+        )
         while True:
-            try:
-                job, lost = self.read(), None
-            except ClusterError as error:
-                if not (error.may_pass and self.uid) or (lost and time.monotonic() - lost > OUTAGE_SECONDS):
-                    raise
-                if lost is None:
-                    lost = time.monotonic()
-                    log.warning("%s. Trying again for %d s.", str(error).rstrip("."), OUTAGE_SECONDS)
-            else:
-                yield job
-                if job.status.finished:
-                    return
+            yield (job := retrying(self.read))
+            if job.status.finished:
+                return
             time.sleep(LOOK_SECONDS)
+
+
+def _warn_of_outage(state: tenacity.RetryCallState) -> None:
+    if state.attempt_number == 1 and state.outcome:
+        log.warning("%s. Trying again for %d s.", str(state.outcome.exception()).rstrip("."), OUTAGE_SECONDS)

@@ -89,16 +89,15 @@ class PodLogs:
         query = {"container": _trainer_name(pod), "timestamps": "true", "follow": str(follow).lower()}
         query |= {"sinceTime": f"{last:%Y-%m-%dT%H:%M:%SZ}"} if last else {}
         try:
-            with self._connection.stream("GET", f"{self._connection.path(PODS, name)}/log", **query) as response:
-                for data in response:
-                    word, _, text = data.partition(b" ")
-                    if (stamp := _in_utc(word)) is None or (last and stamp < last):
-                        continue
-                    if stamp == last and (repeats := repeats - 1) >= 0:
-                        continue
-                    before, count = self._seen.get(name, (None, 0))
-                    self._seen[name] = stamp, count + 1 if stamp == before else 1
-                    yield Line.printed_by(name, text)
+            for data in self._connection.lines(f"{self._connection.path(PODS, name)}/log", **query):
+                word, _, text = data.partition(b" ")
+                if (stamp := _in_utc(word)) is None or (last and stamp < last):
+                    continue
+                if stamp == last and (repeats := repeats - 1) >= 0:
+                    continue
+                before, count = self._seen.get(name, (None, 0))
+                self._seen[name] = stamp, count + 1 if stamp == before else 1
+                yield Line.printed_by(name, text)
         except ClusterError as error:
             if follow and error.code != 403:
                 return

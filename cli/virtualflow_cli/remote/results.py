@@ -20,11 +20,11 @@ from virtualflow_api.status import Phase
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.kube.client import PODS, Object
-from virtualflow_operator.kube.keeper import keeper_name
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL
-from virtualflow_operator.kube.pod_status import read_worker
-from virtualflow_operator.kube.side_pods import SCRATCH, build_side_pod
-from virtualflow_operator.kube.volumes import CLAIM_MOUNT, mount_claim
+from virtualflow_operator.kube.pods.keeper import keeper_name
+from virtualflow_operator.kube.pods.side_pods import SCRATCH, build_side_pod
+from virtualflow_operator.kube.pods.status import read_worker
+from virtualflow_operator.kube.pods.volumes import CLAIM_MOUNT, mount_claim
 
 SUFFIX = ".weights.h5"
 LIFE_SECONDS = 7200

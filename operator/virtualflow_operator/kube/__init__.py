@@ -1,1 +1,1 @@
-"""Jobs as pods."""
+"""Everything in the operator that knows Kubernetes, with a folder or a file for each kind of resource."""

@@ -1,15 +1,20 @@
-"""The API server, through the official asynchronous client. Objects are plain dicts."""
+"""Requests to the API server, through the official asynchronous client. The operator and the command both use it.
+
+Objects are plain dicts, because the typed API classes would drop a template's misspelt fields, and take longer to
+decode an object than to fetch it.
+"""
 
 import asyncio
 import contextlib
 import json
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import kubernetes
+import tenacity
 from aiohttp.http import HttpProcessingError
 from kubernetes.aio.client import ApiClient, Configuration
 
@@ -27,6 +32,8 @@ REQUEST_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=30)
 
 @dataclass(frozen=True)
 class Resource:
+    """A kind of object, by the parts of its URL."""
+
     root: str
     plural: str
 
@@ -40,6 +47,7 @@ POOLS = Resource(f"/apis/{GROUP}/{VERSION}", POOL_PLURAL)
 NODES = Resource("/api/v1", "nodes")
 PODS = Resource("/api/v1", "pods")
 SECRETS = Resource("/api/v1", "secrets")
+VOLUME_CLAIMS = Resource("/api/v1", "persistentvolumeclaims")
 EVENTS = Resource("/api/v1", "events")
 NETWORK_POLICIES = Resource("/apis/networking.k8s.io/v1", "networkpolicies")
 DISRUPTION_BUDGETS = Resource("/apis/policy/v1", "poddisruptionbudgets")
@@ -49,12 +57,8 @@ CLAIM_TEMPLATES = Resource("/apis/resource.k8s.io/v1", "resourceclaimtemplates")
 RESOURCE_SLICES = Resource("/apis/resource.k8s.io/v1", "resourceslices")
 
 
-class Unavailable(Exception):
-    """The API server is out of reach, overloaded or failing. A write may have taken effect all the same."""
-
-
 class Rejected(Exception):
-    """The API server answered with a client error."""
+    """The API server refused the request, and would refuse it again."""
 
     def __init__(self, code: int, body: bytes) -> None:
         try:
@@ -66,21 +70,30 @@ class Rejected(Exception):
         self.code = code
 
 
-def load_configuration(kubeconfig: str | None) -> Any:
-    """The named kubeconfig, or else the pod's service account. Never whatever context happens to be current."""
-    configuration = Configuration(connection_pool_maxsize=CONCURRENT_REQUESTS)
+class Unavailable(Exception):
+    """The API server is out of reach, overloaded or failing. A write may have taken effect all the same."""
+
+    def __init__(self, message: str = "", answer: Rejected | None = None) -> None:
+        super().__init__(message)
+        self.answer = answer
+        """What the server said, if it answered at all."""
+
+
+def load_configuration(kubeconfig: str | None, context: str | None = None) -> Any:
+    """Loads the named kubeconfig, or else the pod's service account. It never looks for a kubeconfig by itself."""
+    configuration = Configuration(connection_pool_maxsize=0)  # No limit, so that open streams hold up no request.
     # Otherwise aiohttp looks for a proxy and a .netrc before each request, on a thread.
     configuration.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies())}
     # The loaders of `kubernetes.aio` would not renew the token of a credential plugin when it expires.
     if kubeconfig:
-        kubernetes.config.load_kube_config(kubeconfig, client_configuration=configuration)
+        kubernetes.config.load_kube_config(kubeconfig, context, client_configuration=configuration)
     else:
         kubernetes.config.load_incluster_config(client_configuration=configuration)
     return configuration
 
 
 class Client:
-    """Each call raises `Rejected` or `Unavailable` if it fails."""
+    """A pool of connections to the API server. Each call raises `Rejected` or `Unavailable` if it fails."""
 
     def __init__(self, configuration: Any, fence: Callable[[], None] = lambda: None) -> None:
         """`fence` is called right before each request, and may raise `Unavailable`."""
@@ -98,19 +111,51 @@ class Client:
     async def request_bytes(
         self, method: str, path: str, body: object = None, content_type: str = "application/json", **query: str
     ) -> bytes:
+        """Returns the body of the answer. If the server throttles the request, it is sent again a few times."""
+
+        async def send() -> tuple[aiohttp.ClientResponse, bytes]:
+            async with self._slots, await self._send(method, path, query, body, content_type) as response:
+                return response, await response.read()
+
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_result(lambda answer: answer[0].status == 429),
+            wait=_retry_after,
+            stop=tenacity.stop_after_attempt(THROTTLED_TRIES),
+            retry_error_callback=_last_answer,
+        )
         with _unavailable_if_cut_off(f"{method} {path}"):
-            for _ in range(THROTTLED_TRIES):
-                async with self._slots, await self._send(method, path, query, body, content_type) as response:
-                    data = await response.read()
-                if response.status != 429:
-                    break
-                wait = response.headers.get("Retry-After", "")
-                await asyncio.sleep(min(int(wait) if wait.isdecimal() else 1, MAX_THROTTLED_SECONDS))
-            if response.status >= 300:
-                raise _failure(f"{method} {path}", response.status, data)
-            return data
+            response, data = await retrying.wraps(send)()
+        if response.status >= 300:
+            raise _failure(f"{method} {path}", response.status, data)
+        return data
+
+    async def stream(self, path: str, **query: str) -> AsyncGenerator[bytes, None]:
+        """Yields the body of a GET in pieces, as they arrive."""
+        with _unavailable_if_cut_off(f"GET {path}"):
+            async with await self._send("GET", path, query, None, "application/json") as response:
+                if response.status >= 300:
+                    raise _failure(f"GET {path}", response.status, await response.read())
+                async for piece in response.content.iter_any():
+                    yield piece
+
+    async def delete(self, path: str, options: Object) -> Object | None:
+        """Returns None if there is no such object, or if it does not meet the preconditions in `options`."""
+        try:
+            return await self.request("DELETE", path, options)
+        except Rejected as error:
+            if error.code not in (404, 409):
+                raise
+            return None
+
+    async def apply(self, kind: Resource, resource: Object) -> None:
+        """Creates or updates an object by server-side apply."""
+        path = kind.path(resource["metadata"]["namespace"], resource["metadata"]["name"])
+        await self.request(
+            "PATCH", path, resource, "application/apply-patch+yaml", fieldManager="virtualflow", force="true"
+        )
 
     async def find(self, path: str) -> Object | None:
+        """Returns None if there is no such object."""
         try:
             return await self.request("GET", path)
         except Rejected as error:
@@ -133,12 +178,11 @@ class Client:
     async def _send(
         self, method: str, path: str, query: dict[str, str], body: object, content_type: str
     ) -> aiohttp.ClientResponse:
-        # The typed API classes would drop a template's misspelt fields, and take longer to decode than to fetch.
         request = await self._client.param_serialize(
             method,
             path,
             query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
+            header_params={"Accept": "application/json, */*", "Content-Type": content_type},
             body=body,
             auth_settings=["BearerToken"],
         )
@@ -146,14 +190,25 @@ class Client:
         return (await self._client.call_api(*request, _request_timeout=REQUEST_TIMEOUT)).response
 
 
+def _last_answer(state: tenacity.RetryCallState) -> Any:
+    assert state.outcome
+    return state.outcome.result()
+
+
+def _retry_after(state: tenacity.RetryCallState) -> float:
+    seconds = _last_answer(state)[0].headers.get("Retry-After", "")
+    return min(int(seconds) if seconds.isdecimal() else 1, MAX_THROTTLED_SECONDS)
+
+
 @contextlib.contextmanager
 def _unavailable_if_cut_off(what: str) -> Iterator[None]:
     try:
         yield
-    except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:  # ValueError: half a JSON text.
+    except (aiohttp.ClientError, HttpProcessingError, OSError, ValueError) as error:
+        # A ValueError comes from JSON that was cut short.
         raise Unavailable(f"{what}: {str(error) or type(error).__name__}") from None
 
 
 def _failure(what: str, code: int, body: bytes) -> Exception:
-    rejected = Rejected(code, body)
-    return Unavailable(f"{what}: {code} {rejected}") if code in (401, 408, 429) or code >= 500 else rejected
+    rejected, may_pass = Rejected(code, body), code in (401, 408, 429) or code >= 500
+    return Unavailable(f"{what}: {code} {rejected}", rejected) if may_pass else rejected

@@ -19,14 +19,14 @@ from virtualflow_operator.control.backend import Conflict, PoolSeat
 from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.control.loop import JobLoop
 from virtualflow_operator.control.poll_budget import PollBudget
-from virtualflow_operator.kube import metrics
-from virtualflow_operator.kube.backend import KubeBackend
 from virtualflow_operator.kube.caches import Cache, Caches
 from virtualflow_operator.kube.client import JOBS, PODS, Object, Rejected, Unavailable
-from virtualflow_operator.kube.draining import DrainingNodes
-from virtualflow_operator.kube.job_cache import JobCache, version_of
+from virtualflow_operator.kube.jobs.backend import KubeBackend
+from virtualflow_operator.kube.jobs.cache import JobCache, version_of
+from virtualflow_operator.kube.metrics import series
+from virtualflow_operator.kube.nodes.draining import DrainingNodes
 from virtualflow_operator.kube.ownership import worker_of
-from virtualflow_operator.kube.pool_controller import PoolController
+from virtualflow_operator.kube.pools.controller import PoolController
 from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.reconcile.decision import Decision
 
@@ -62,13 +62,13 @@ class MonitoredLoop(JobLoop):
     async def _reconcile(self, job: Job) -> float:
         self.busy_since = time.monotonic()
         try:
-            with metrics.RECONCILE_SECONDS.time():
+            with series.RECONCILE_SECONDS.time():
                 delay = await super()._reconcile(job)
         except Conflict:
             raise
         except Exception as error:
             self._errors += 1
-            metrics.RECONCILE_ERRORS.inc()
+            series.RECONCILE_ERRORS.inc()
             if self._errors >= ERRORS_BEFORE_STALL:
                 await self._kube.report_stall("ReconcileError", f"The operator keeps failing on this job: {error}")
             raise
@@ -111,7 +111,7 @@ class Supervisor:
         self._tasks: list[asyncio.Task[None]] = []
         self._pools = PoolController(caches)
         self._budget = PollBudget()
-        self.collector = metrics.StateCollector(self._jobs, lambda: self._pools.known)
+        self.collector = series.StateCollector(self._jobs, lambda: self._pools.known)
 
     def start(self) -> None:
         if self._settings.disruption_budgets and None in self._scopes:

@@ -1,5 +1,5 @@
 from virtualflow_api.job import Job
-from virtualflow_operator.kube.pods import build_pod
+from virtualflow_operator.kube.pods.worker import build_pod
 
 UID = "0123abcd-0000-0000-0000-000000000000"
 

@@ -7,10 +7,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.operator.kube.builders import job_resource, stored_pod
-from virtualflow_operator.kube import caches, pod_status
+from virtualflow_operator.kube import caches
 from virtualflow_operator.kube import supervisor as module
 from virtualflow_operator.kube.caches import Caches
 from virtualflow_operator.kube.client import JOBS, PODS
+from virtualflow_operator.kube.pods import status as pod_status
 from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.kube.supervisor import Supervisor
 

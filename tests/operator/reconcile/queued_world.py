@@ -7,8 +7,8 @@ from tests.operator.reconcile.world import KILLED, LEFT, World
 from virtualflow.core.host.process import exit_code_of
 from virtualflow_api.job import QUEUE_LABEL
 from virtualflow_api.messages import Outcome, Verdict
-from virtualflow_operator.kube.kueue import blocks_its_seat
-from virtualflow_operator.kube.pods import build_pod
+from virtualflow_operator.kube.pods.kueue import blocks_its_seat
+from virtualflow_operator.kube.pods.worker import build_pod
 from virtualflow_operator.reconcile.view import Worker
 
 READY_SECONDS = 60

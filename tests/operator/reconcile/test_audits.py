@@ -6,8 +6,8 @@ from tests.operator.reconcile.world import KILLED, World
 from virtualflow_api import audit
 from virtualflow_api.audit import AuditResult, DeviceSamples, Dispute
 from virtualflow_api.status import Phase
-from virtualflow_operator.kube.metrics import StateCollector
-from virtualflow_operator.kube.pods import build_pod
+from virtualflow_operator.kube.metrics.series import StateCollector
+from virtualflow_operator.kube.pods.worker import build_pod
 from virtualflow_operator.reconcile.view import Obstacle
 
 JOINED, PASSED = [0, 0, 5], [0, 0, 90]

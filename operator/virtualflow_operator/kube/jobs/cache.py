@@ -12,11 +12,11 @@ from datetime import UTC, datetime
 
 from virtualflow_api.job import Job
 from virtualflow_api.pool import POOL_LABEL
+from virtualflow_operator.kube.claims import DeviceClaim, claims_of
 from virtualflow_operator.kube.client import Object
-from virtualflow_operator.kube.devices import DeviceClaim, claims_of
-from virtualflow_operator.kube.kueue import blocks_its_seat
-from virtualflow_operator.kube.pod_status import read_rejection, read_worker
-from virtualflow_operator.kube.resources import Amounts, pod_requests
+from virtualflow_operator.kube.pods.kueue import blocks_its_seat
+from virtualflow_operator.kube.pods.requests import Amounts, pod_requests
+from virtualflow_operator.kube.pods.status import read_rejection, read_worker
 from virtualflow_operator.reconcile.view import Obstacle, Worker
 
 STALLED = "Stalled"

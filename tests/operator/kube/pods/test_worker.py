@@ -5,7 +5,7 @@ import pytest
 from tests.operator.kube.builders import UID, job
 from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, WorkerConfig
 from virtualflow_operator.kube.ownership import worker_of
-from virtualflow_operator.kube.pods import build_pod
+from virtualflow_operator.kube.pods.worker import build_pod
 
 GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.operator.kube.builders import job
 from virtualflow_operator.control.backend import Refused
-from virtualflow_operator.kube.pods import build_pod
+from virtualflow_operator.kube.pods.worker import build_pod
 
 VOLUMES = [{"name": "nfs", "nfs": {"server": "s", "path": "/"}}, {"name": "scratch", "emptyDir": {}}]
 MOUNTS = [{"name": "nfs", "mountPath": "/mnt/"}, {"name": "scratch", "mountPath": "/mnt/scratch"}]

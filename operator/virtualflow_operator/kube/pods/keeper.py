@@ -6,11 +6,11 @@ from virtualflow_api.job import Job
 from virtualflow_api.messages import KEEPER_FOLDER
 from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, unique_name
-from virtualflow_operator.kube.pod_status import read_worker
-from virtualflow_operator.kube.pods import key_variable
-from virtualflow_operator.kube.refusals import MAX_MESSAGE
-from virtualflow_operator.kube.resources import amounts
-from virtualflow_operator.kube.side_pods import build_side_pod, mount_empty_folder
+from virtualflow_operator.kube.pods.refusals import MAX_MESSAGE
+from virtualflow_operator.kube.pods.requests import amounts
+from virtualflow_operator.kube.pods.side_pods import build_side_pod, mount_empty_folder
+from virtualflow_operator.kube.pods.status import read_worker
+from virtualflow_operator.kube.pods.worker import key_variable
 from virtualflow_operator.reconcile.view import Keeper, Obstacle
 
 REQUESTS = {"cpu": "100m", "memory": "128Mi"}

@@ -10,9 +10,9 @@ from tests.operator.reconcile.world import KILLED, Pod, World
 from virtualflow_api.messages import Report
 from virtualflow_api.pool import POOL_LABEL, Pool
 from virtualflow_api.status import Phase
-from virtualflow_operator.kube.job_cache import JobCache
-from virtualflow_operator.kube.pods import build_pod
-from virtualflow_operator.kube.pool_controller import PoolController
+from virtualflow_operator.kube.jobs.cache import JobCache
+from virtualflow_operator.kube.pods.worker import build_pod
+from virtualflow_operator.kube.pools.controller import PoolController
 from virtualflow_operator.scheduling.capacity import NodeUse
 
 GPU = "nvidia.com/gpu"

@@ -10,8 +10,8 @@ from aiohttp.test_utils import RawTestServer, unused_port
 
 from virtualflow_operator import __main__ as entry
 from virtualflow_operator.kube.client import load_configuration
-from virtualflow_operator.kube.replica import Replica
 from virtualflow_operator.kube.settings import OperatorSettings
+from virtualflow_operator.replica import Replica
 
 
 async def answer(request):

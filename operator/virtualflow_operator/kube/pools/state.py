@@ -16,9 +16,9 @@ from pydantic import ValidationError
 from virtualflow_api.job import Job
 from virtualflow_api.pool import Pool, PoolSpec, PoolStatus
 from virtualflow_api.status import Grant
-from virtualflow_operator.kube.devices import DeviceClaim, DeviceTracker, claims_of
-from virtualflow_operator.kube.job_cache import CachedPod, JobCache
-from virtualflow_operator.kube.resources import pod_requests
+from virtualflow_operator.kube.claims import DeviceClaim, DeviceTracker, claims_of
+from virtualflow_operator.kube.jobs.cache import CachedPod, JobCache
+from virtualflow_operator.kube.pods.requests import pod_requests
 from virtualflow_operator.reconcile.view import Share
 from virtualflow_operator.scheduling.capacity import Capacity, Damper, NodeUse
 from virtualflow_operator.scheduling.grants import Applicant, share_out, without_pool

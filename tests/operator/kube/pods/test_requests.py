@@ -1,6 +1,6 @@
 import pytest
 
-from virtualflow_operator.kube.resources import pod_requests
+from virtualflow_operator.kube.pods.requests import pod_requests
 
 
 def asking(limit=None, request=None, **fields):

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests.operator.kube.builders import container, stored_pod
-from virtualflow_operator.kube.pod_status import read_rejection, read_worker
+from virtualflow_operator.kube.pods.status import read_rejection, read_worker
 from virtualflow_operator.reconcile.view import Exit
 
 NOW = datetime(2026, 1, 1, 12, tzinfo=UTC)

@@ -3,11 +3,11 @@
 from datetime import datetime, timedelta
 
 from virtualflow_api.job import TRAINER
-from virtualflow_operator.kube import kueue
 from virtualflow_operator.kube.client import Object
-from virtualflow_operator.kube.draining import READINESS_GATE
+from virtualflow_operator.kube.nodes.draining import READINESS_GATE
 from virtualflow_operator.kube.ownership import GROUP_LABEL, TEMPLATE_ANNOTATION, TRAINER_ANNOTATION
-from virtualflow_operator.kube.refusals import MAX_MESSAGE
+from virtualflow_operator.kube.pods import kueue
+from virtualflow_operator.kube.pods.refusals import MAX_MESSAGE
 from virtualflow_operator.reconcile.view import Exit, Obstacle, Worker
 
 NODE_GAVE_UP = {"Evicted", "NodeLost", "NodeShutdown", "Preempting", "Shutdown", "Terminated"}

@@ -1,7 +1,7 @@
 import itertools
 
 from tests.operator.kube.builders import container, job_resource, stored_pod
-from virtualflow_operator.kube.job_cache import JobCache
+from virtualflow_operator.kube.jobs.cache import JobCache
 
 CREATED = stored_pod(version=9)
 RUNNING = stored_pod(version=10, podIP="1.2.3.4", containerStatuses=[container(running={})])

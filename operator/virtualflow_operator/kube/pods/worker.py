@@ -7,9 +7,8 @@ from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, Port, Worker
 from virtualflow_api.pool import POOL_LABEL
 from virtualflow_api.status import Gang
 from virtualflow_operator.control.storage import storage_under
-from virtualflow_operator.kube import kueue
 from virtualflow_operator.kube.client import Object
-from virtualflow_operator.kube.draining import READINESS_GATE
+from virtualflow_operator.kube.nodes.draining import READINESS_GATE
 from virtualflow_operator.kube.ownership import (
     GROUP_LABEL,
     TEMPLATE_ANNOTATION,
@@ -17,7 +16,8 @@ from virtualflow_operator.kube.ownership import (
     WORKER_LABEL,
     owned_metadata,
 )
-from virtualflow_operator.kube.volumes import CLAIM_MOUNT, mount_claim, require_lasting
+from virtualflow_operator.kube.pods import kueue
+from virtualflow_operator.kube.pods.volumes import CLAIM_MOUNT, mount_claim, require_lasting
 
 NVIDIA_GPUS = ("nvidia.com/gpu", "nvidia.com/mig-")
 GRACE_SECONDS = 300

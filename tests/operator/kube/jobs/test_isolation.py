@@ -2,8 +2,8 @@ import pytest
 
 from tests.operator.kube.builders import UID, job
 from virtualflow_operator.control.credentials import job_key
-from virtualflow_operator.kube.isolation import build_network_policy, network_trust, secret_name
-from virtualflow_operator.kube.pods import build_pod
+from virtualflow_operator.kube.jobs.isolation import build_network_policy, network_trust, secret_name
+from virtualflow_operator.kube.pods.worker import build_pod
 from virtualflow_operator.kube.settings import OperatorSettings
 
 

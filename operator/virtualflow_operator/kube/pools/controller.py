@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from virtualflow_api.pool import Pool, PoolStatus
 from virtualflow_operator.kube.caches import Cache, Caches
+from virtualflow_operator.kube.claims import DeviceTracker
 from virtualflow_operator.kube.client import POOLS, Object, Rejected, Unavailable
-from virtualflow_operator.kube.devices import DeviceTracker
-from virtualflow_operator.kube.job_cache import JobCache
-from virtualflow_operator.kube.nodes import NodeTracker
-from virtualflow_operator.kube.pool_state import Allocation, PoolState
+from virtualflow_operator.kube.jobs.cache import JobCache
+from virtualflow_operator.kube.nodes.usage import NodeTracker
+from virtualflow_operator.kube.pools.state import Allocation, PoolState
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import yaml
 from virtualflow_api.job import GROUP, KIND, PLURAL, TRAINER, VERSION, Job
 from virtualflow_api.model import Model
 from virtualflow_api.pool import POOL_KIND, POOL_PLURAL, Pool
-from virtualflow_operator.kube.validation_rules import GROUP_RULE, JOB_RULES, NAME_RULE, SPEC_RULES, Schema
+from virtualflow_operator.kube.crds.validation_rules import GROUP_RULE, JOB_RULES, NAME_RULE, SPEC_RULES, Schema
 
 MAX_CONTAINERS = 64  # The API server needs a bound to estimate the cost of a rule.
 OPEN_OBJECT: Schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}

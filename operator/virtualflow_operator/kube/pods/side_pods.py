@@ -3,8 +3,8 @@
 from virtualflow_api.job import Job, trainer_container
 from virtualflow_operator.kube.client import Object
 from virtualflow_operator.kube.ownership import TRAINER_ANNOTATION, owner_of
-from virtualflow_operator.kube.pods import outside_service_meshes
-from virtualflow_operator.kube.resources import amounts
+from virtualflow_operator.kube.pods.requests import amounts
+from virtualflow_operator.kube.pods.worker import outside_service_meshes
 
 SCRATCH = "/virtualflow-export"
 _FOR_TRAINING = (

@@ -9,7 +9,7 @@ from tests.operator.kube.builders import job
 from virtualflow_api.history import Mark
 from virtualflow_api.pool import Pool
 from virtualflow_api.status import JobStatus
-from virtualflow_operator.kube import metrics
+from virtualflow_operator.kube.metrics import series
 
 
 def registry():
@@ -18,8 +18,8 @@ def registry():
     training.status = JobStatus(phase="Running", replicas=3, step=7, total_steps=9, checkpoint_time=saved)
     done.metadata.name, done.status = "done", JobStatus(phase="Failed", step=1)
     pools = [{"metadata": {"name": "gpus"}, "status": {"capacity": 8, "used": 5}}, {"metadata": {"name": "new"}}]
-    return metrics.build_registry(
-        metrics.StateCollector(lambda: [training, done], lambda: map(Pool.model_validate, pools))
+    return series.build_registry(
+        series.StateCollector(lambda: [training, done], lambda: map(Pool.model_validate, pools))
     )
 
 
@@ -38,7 +38,7 @@ def test_pauses_and_failures_are_counted():
         return [registry().get_sample_value(f"virtualflow_{name}") for name in names]
 
     before = totals()
-    metrics.count([Mark(kind="resize", step=1, time=0, pause_seconds=0.5), Mark(kind="crash", step=1, time=0)])
+    series.count([Mark(kind="resize", step=1, time=0, pause_seconds=0.5), Mark(kind="crash", step=1, time=0)])
     assert totals() == [before[0] + 0.5, before[1] + 1]
 
 

@@ -12,7 +12,7 @@ from virtualflow_api.history import Entry
 from virtualflow_api.job import GROUP, KIND, VERSION, Job, trainer_container
 from virtualflow_api.status import Condition, JobStatus
 from virtualflow_operator.control.backend import Conflict, Refused
-from virtualflow_operator.kube import kueue, metrics
+from virtualflow_operator.kube.claims import claims_a_gpu
 from virtualflow_operator.kube.client import (
     DISRUPTION_BUDGETS,
     EVENTS,
@@ -26,15 +26,16 @@ from virtualflow_operator.kube.client import (
     Resource,
     Unavailable,
 )
-from virtualflow_operator.kube.devices import claims_a_gpu
-from virtualflow_operator.kube.draining import READINESS_GATE, DrainingNodes, build_budget
-from virtualflow_operator.kube.isolation import build_network_policy, build_secret, network_trust, secret_name
-from virtualflow_operator.kube.job_cache import STALLED, CachedPod, JobCache
-from virtualflow_operator.kube.keeper import start_keeper
+from virtualflow_operator.kube.jobs.cache import STALLED, CachedPod, JobCache
+from virtualflow_operator.kube.jobs.isolation import build_network_policy, build_secret, network_trust, secret_name
+from virtualflow_operator.kube.metrics import series
+from virtualflow_operator.kube.nodes.draining import READINESS_GATE, DrainingNodes, build_budget
 from virtualflow_operator.kube.ownership import worker_of
-from virtualflow_operator.kube.pods import build_pod
-from virtualflow_operator.kube.pool_state import Allocation
-from virtualflow_operator.kube.refusals import MAX_MESSAGE, malformed_template, over_quota, refusal
+from virtualflow_operator.kube.pods import kueue
+from virtualflow_operator.kube.pods.keeper import start_keeper
+from virtualflow_operator.kube.pods.refusals import MAX_MESSAGE, malformed_template, over_quota, refusal
+from virtualflow_operator.kube.pods.worker import build_pod
+from virtualflow_operator.kube.pools.state import Allocation
 from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.reconcile.decision import Event
 from virtualflow_operator.reconcile.view import Keeper, NetworkTrust, Obstacle, Placement, Worker
@@ -195,7 +196,7 @@ class KubeBackend:
         await self._post(event)
 
     def record(self, entries: list[Entry]) -> None:
-        metrics.count(entries)
+        series.count(entries)
 
     async def delete_job(self, job: Job) -> None:
         # The version guards against a time to live that was raised a moment ago.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from virtualflow_api.pool import POOL_LABEL, PoolSpec
 from virtualflow_operator.kube.caches import Cache, Caches
+from virtualflow_operator.kube.claims import DeviceClaim, DeviceTracker, claims_of
 from virtualflow_operator.kube.client import NODES, PODS, Object
-from virtualflow_operator.kube.devices import DeviceClaim, DeviceTracker, claims_of
 from virtualflow_operator.kube.ownership import worker_of
-from virtualflow_operator.kube.resources import Amounts, amounts, pod_requests
+from virtualflow_operator.kube.pods.requests import Amounts, amounts, pod_requests
 from virtualflow_operator.scheduling.capacity import NodeUse
 
 ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"

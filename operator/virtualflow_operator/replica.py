@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from virtualflow_operator.kube import metrics, metrics_server
+import tenacity
+
 from virtualflow_operator.kube.caches import Caches
 from virtualflow_operator.kube.client import JOBS, POOLS, RESOURCE_CLAIMS, Client, Rejected, Unavailable
-from virtualflow_operator.kube.leadership import Leadership
+from virtualflow_operator.kube.lease import Leadership
+from virtualflow_operator.kube.metrics import series
+from virtualflow_operator.kube.metrics import server as metrics_server
 from virtualflow_operator.kube.settings import OperatorSettings
 from virtualflow_operator.kube.supervisor import Supervisor
 
@@ -51,9 +54,9 @@ class Replica:
         self.caches = Caches(client, watch_all_pods)
         self._supervisor = Supervisor(self.caches, self.key, self.namespaces, self.settings, fence)
         stack.push_async_callback(self._supervisor.stop)
-        metrics.LEADER.set_function(lambda: not leadership or leadership.is_held)
+        series.LEADER.set_function(lambda: not leadership or leadership.is_held)
         if self.metrics_address:
-            registry = metrics.build_registry(self._supervisor.collector)
+            registry = series.build_registry(self._supervisor.collector)
             await stack.enter_async_context(
                 metrics_server.serving(self.metrics_address, registry, self.metrics_certificate, self._unfenced)
             )
@@ -97,13 +100,15 @@ class Replica:
             await asyncio.sleep(DISCOVERY_SECONDS)
         return f"the API server has begun or ceased to serve {', '.join(sorted(now ^ served))}"
 
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type((Rejected, Unavailable)),
+        wait=tenacity.wait_fixed(RETRY_SECONDS),
+    )
     async def _served_kinds(self) -> set[str]:
         kinds = [JOBS] if self.namespaces else [JOBS, POOLS, RESOURCE_CLAIMS]
-        while True:
-            try:
-                groups = {root: await self._unfenced.find(root) or {} for root in {kind.root for kind in kinds}}
-                names = {each["name"] for group in groups.values() for each in group.get("resources", [])}
-                return names & {kind.plural for kind in kinds}
-            except (Rejected, Unavailable) as error:
-                log.warning("cannot ask the API server which kinds it serves: %s", error)
-                await asyncio.sleep(RETRY_SECONDS)
+        try:
+            groups = [await self._unfenced.find(root) or {} for root in {kind.root for kind in kinds}]
+        except (Rejected, Unavailable) as error:
+            log.warning("cannot ask the API server which kinds it serves: %s", error)
+            raise
+        return {each["name"] for group in groups for each in group.get("resources", [])} & {k.plural for k in kinds}

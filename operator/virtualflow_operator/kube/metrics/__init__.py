@@ -1,0 +1,1 @@
+"""The operator's Prometheus metrics, and the server that offers them."""

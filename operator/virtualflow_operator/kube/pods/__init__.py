@@ -1,0 +1,1 @@
+"""The pods of a job: how they are built from its template, and what their status means."""

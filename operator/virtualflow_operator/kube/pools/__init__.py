@@ -1,0 +1,1 @@
+"""VirtualFlowPools in a cluster: what their jobs hold, and what each job is granted."""
