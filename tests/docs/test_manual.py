@@ -1,3 +1,5 @@
+"""Runs what the manual tells users to run, and checks that its pages hang together."""
+
 import os
 import re
 import shutil
@@ -12,7 +14,8 @@ from tests.harness.manual import ROOT, block
 from virtualflow_api.job import JobSpec
 from virtualflow_api.pool import Pool
 
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("tools/*/README.md")]
+TUTORIAL = "docs/getting-started/tutorial.md"
 
 
 def shell(commands, folder):
@@ -34,7 +37,6 @@ def test_the_readmes_demo_shows_equal_digests_and_leaves_nothing_behind():
 
 
 @pytest.mark.slow
-@pytest.mark.variant
 def test_the_demo_catches_a_worker_that_flips_bits(tmp_path):
     done = shell(block("docs/guides/audits-and-replays.md", "--flip-bits"), tmp_path)
     assert "elastic-0 computed wrongly at step 340" in done.stderr and "the same, bit for bit" in done.stdout
@@ -46,6 +48,26 @@ def test_the_readmes_script_runs_with_the_local_commands(tmp_path):
     assert "Succeeded" in done.stdout and "digest: " in done.stdout
     assert all((tmp_path / name).exists() for name in ("runs/first/output/model.keras", "model.weights.h5"))
     assert "Thinned" not in (tmp_path / "report.html").read_text()
+
+
+def ported_tutorial_script():
+    """Returns the tutorial's plain script with the changes of its second step."""
+    script = block(TUTORIAL, "model.compile(")
+    for hunk in block(TUTORIAL, "+import virtualflow").split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        before, after = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+        assert before in script
+        script = script.replace(before, after)
+    return script
+
+
+@pytest.mark.slow
+def test_the_tutorials_job_ends_with_the_scripts_digest_and_a_model_that_keras_loads(tmp_path):
+    (tmp_path / "train.py").write_text(ported_tutorial_script().replace("epochs=30", "epochs=1"))
+    (tmp_path / "load.py").write_text(block(TUTORIAL, "load_model"))
+    digest = shell("python train.py", tmp_path).stdout.rpartition("trained: ")[2]
+    assert shell(block(TUTORIAL, "virtualflow run"), tmp_path).stdout.endswith(f"digest: {digest}")
+    assert "Total params" in shell(block(TUTORIAL, "virtualflow report") + "python load.py", tmp_path).stdout
 
 
 @pytest.mark.parametrize("page", ["docs/guides/pools.md", "docs/guides/mixed-hardware.md"])
@@ -79,6 +101,18 @@ def test_every_link_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, path, anchor))
     assert not broken
+
+
+@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+def test_the_index_lists_every_page(index):
+    links = re.findall(r"\]\(([^)#]+\.md)\)", (ROOT / index).read_text())
+    assert set(ROOT.glob("docs/*/*.md")) <= {(ROOT / index).parent / link for link in links}
+
+
+def test_the_glossary_has_at_most_twenty_words():
+    rows = re.findall(r"^\| (?!Word \||--- )(.+?) \|", (ROOT / "docs/internals/glossary.md").read_text(), re.MULTILINE)
+    words = [word for row in rows for word in row.split(",")]
+    assert 0 < len(words) <= 20, words
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on PATH")
