@@ -11,7 +11,7 @@ from aiohttp import web
 from benchmarks.events import events
 from virtualflow_api import tls
 from virtualflow_api.job import JOB_LABEL, TRAINER
-from virtualflow_api.messages import DesiredState, Formed, Outcome, Pace, Port, Progress, Report, State, Verdict
+from virtualflow_api.messages import DesiredState, Formed, Outcome, Port, Progress, Report, State, StepTiming, Verdict
 from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, WORKER_LABEL
@@ -110,7 +110,7 @@ class Worker:
             report.iterations = step - formed.step
             report.progress = Progress(step=step, total_steps=10**6, metrics={"loss": 1 / step}, examples_per_second=9)
             seconds = {"compute_seconds": 0.8 * STEP_SECONDS, "exchange_seconds": 0.01, "step_seconds": STEP_SECONDS}
-            report.pace = Pace(number=formed.number, virtual_nodes=formed.virtual_nodes, **seconds)
+            report.step_timing = StepTiming(number=formed.number, virtual_nodes=formed.virtual_nodes, **seconds)
         return web.Response(text=report.to_json())
 
     def _obey(self, desired: DesiredState, members: set[int]) -> None:

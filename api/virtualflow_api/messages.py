@@ -30,7 +30,7 @@ MAX_MESSAGE_BYTES = 1 << 20
 MAX_OUTCOME_BYTES = 4096  # The kubelet reads no more of a termination message.
 MAX_ERROR = 200
 MAX_METRICS = 32
-MAX_NOTICES = 8
+MAX_WARNINGS = 8
 MAX_SPIKES = 8
 MAX_TEXT = 1000
 MAX_VIRTUAL_NODES = 4096
@@ -145,7 +145,7 @@ class Membership(Model):
 class DesiredState(Model):
     protocol: int = PROTOCOL
     membership: Membership
-    stand_in: int | None = None
+    acting_chief: int | None = None
     """The newcomer that runs whatever chief-only code a lost chief left undone."""
     dismissed: list[int] = Field(default_factory=list)
     """Workers that are no longer needed, even as donors, and should exit."""
@@ -170,7 +170,7 @@ class State(StrEnum):
     """Its script has ended. It keeps the final state until the job is complete."""
 
 
-class Notice(Model):
+class WorkerWarning(Model):
     """A warning for the job's owner. It becomes an event, and a condition for as long as it is reported."""
 
     reason: Annotated[str, Field(pattern="^[A-Za-z]{1,64}$")]
@@ -210,7 +210,7 @@ class Remap(Model):
     """The virtual nodes of each member."""
 
 
-class Pace(Model):
+class StepTiming(Model):
     """Where a worker's time goes in a training step: medians over its latest steps in one group."""
 
     number: Count
@@ -266,9 +266,9 @@ class Report(ReportHeader):
     activity: Annotated[str, Field(max_length=MAX_TEXT)] = ""
     """While it is idle: what it is doing, and at which line of the script."""
     progress: Progress = Field(default_factory=Progress)
-    pace: Pace | None = None
+    step_timing: StepTiming | None = None
     checkpoint_step: Count | None = None
-    notices: Annotated[list[Notice], Field(max_length=MAX_NOTICES)] = Field(default_factory=list)
+    warnings: Annotated[list[WorkerWarning], Field(max_length=MAX_WARNINGS)] = Field(default_factory=list)
     spikes: Annotated[list[Spike], Field(max_length=MAX_SPIKES)] = Field(default_factory=list)
     """The latest."""
     since: Position | None = None

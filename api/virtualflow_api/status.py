@@ -177,7 +177,7 @@ class Ledger(Model):
     """The format of this record."""
     next_worker: int = 0
     """The id of the next worker."""
-    stand_in: int | None = None
+    acting_chief: int | None = Field(default=None, alias="standIn")
     """The newcomer that runs chief-only code left undone."""
     change: Change | None = None
     """The change of membership under way."""
@@ -205,14 +205,14 @@ class Ledger(Model):
     """Set while a job that has started is back in a queue."""
     queued_seconds: int = 0
     """Its earlier time in queues since `startTime`."""
-    setbacks: int = 0
+    backoff_level: int = Field(default=0, alias="setbacks")
     """Workers in a row that failed. The delay before the next one grows with it."""
     not_before: datetime | None = None
     """No worker is started before this time."""
     regroups: int = 0
     """Groups formed in a row that did not take a step."""
     template: str = ""
-    """A hash of the template that `setbacks` speaks of."""
+    """A hash of the template that `backoff_level` speaks of."""
     unschedulable: dict[str, datetime] = Field(default_factory=dict)
     """Since when each worker group has been short of nodes."""
     audit: AuditLedger | None = None

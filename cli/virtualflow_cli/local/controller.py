@@ -132,6 +132,6 @@ class LocalController:
 
     def _echo_chief(self, job: Job) -> None:
         chief = job.status.membership.chief
-        shown = job.status.ledger.stand_in if chief is None else chief
+        shown = job.status.ledger.acting_chief if chief is None else chief
         if self._echo and shown is not None:
             self._echo.show(shown)

@@ -200,8 +200,8 @@ class JobLoop:
             keeper=decision.keeper,
             keeps_results=job.spec.keep_results,
         )
-        full = common.model_copy(update={"stand_in": ledger.stand_in, "dismissed": ledger.retired}).to_json()
-        named = {ledger.stand_in, *ledger.retired}
+        full = common.model_copy(update={"acting_chief": ledger.acting_chief, "dismissed": ledger.retired}).to_json()
+        named = {ledger.acting_chief, *ledger.retired}
         if (plain := common.to_json()) != self._desired:
             self._desired = plain  # One object, which each link then compares at no cost.
         newcomers: list[tuple[AgentLink, str]] = []

@@ -51,7 +51,7 @@ def _open(round: Round, reported: dict[int, Dispute]) -> OpenDispute:
         "A third is started to decide." if dispute.third is None else f"{round.job.worker_name(dispute.third)} decides."
     )
     round.warn(MISMATCH, "ResultsDiffer", f"{_facts(round, opened)} {third}")
-    round.ledger.stand_in = None
+    round.ledger.acting_chief = None
     return opened
 
 

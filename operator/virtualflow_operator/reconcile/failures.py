@@ -46,7 +46,7 @@ def account(round: Round) -> Failure | None:
     if ledger.furthest_step >= ledger.failure_step + PROGRESS_STEPS:
         round.status.failures, ledger.replacements_from, ledger.next_incident = 0, None, 0
         if len(round.members) >= round.size and not ledger.change:
-            ledger.setbacks = 0
+            ledger.backoff_level = 0
 
     silence = _silence_limit(round)
     crashes = []

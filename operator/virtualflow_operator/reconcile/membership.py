@@ -19,7 +19,7 @@ GATHER_SECONDS = 5
 
 def revise(round: Round) -> None:
     _revise_group(round)
-    _choose_stand_in(round)
+    _choose_acting_chief(round)
 
 
 def _revise_group(round: Round) -> None:
@@ -141,7 +141,7 @@ def _intent(round: Round, group: list[Worker]) -> str:
     return "Replaced" if round.status.replicas < len(group) <= before_troubles else "Scaled"
 
 
-def _choose_stand_in(round: Round) -> None:
+def _choose_acting_chief(round: Round) -> None:
     # A worker that has just vanished may have completed the job. Nobody may start writing over its files.
     reports = [report for worker in round.newcomers + round.members if (report := worker.contact.report)]
     # One that has been a member is past the code in question.
@@ -149,8 +149,8 @@ def _choose_stand_in(round: Round) -> None:
     round.decision.vanished = [worker.id for worker in round.active if round.vanished(worker)]
     if round.decision.vanished:
         candidates = []
-    if round.ledger.stand_in not in candidates:
-        round.ledger.stand_in = min(candidates, default=None)
+    if round.ledger.acting_chief not in candidates:
+        round.ledger.acting_chief = min(candidates, default=None)
 
 
 def _peers(workers: list[Worker]) -> list[Peer]:

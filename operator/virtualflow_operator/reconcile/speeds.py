@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from virtualflow_api.messages import Pace
+from virtualflow_api.messages import StepTiming
 from virtualflow_operator.reconcile import history
 from virtualflow_operator.reconcile.round import Round, report_of
 from virtualflow_operator.reconcile.view import Worker
@@ -18,19 +18,21 @@ def rounded(number: float) -> float:
 
 
 def speed_of(worker: Worker) -> float | None:
-    pace = report_of(worker).pace
-    return rounded(1 / pace.node_seconds) if pace else None
+    timing = report_of(worker).step_timing
+    return rounded(1 / timing.node_seconds) if timing else None
 
 
-def paces_of_group(round: Round) -> list[Pace]:
+def timings_of_group(round: Round) -> list[StepTiming]:
     """Of all members, or else none."""
     membership = round.status.membership
-    paces = [pace for m in round.members if (pace := report_of(m).pace) and pace.number == membership.number]
-    return paces if len(paces) == len(membership.members) else []
+    timings = [
+        timing for m in round.members if (timing := report_of(m).step_timing) and timing.number == membership.number
+    ]
+    return timings if len(timings) == len(membership.members) else []
 
 
-def exchange_seconds(paces: list[Pace]) -> float:
-    return min(pace.exchange_seconds for pace in paces) if len(paces) > 1 else 0
+def exchange_seconds(timings: list[StepTiming]) -> float:
+    return min(timing.exchange_seconds for timing in timings) if len(timings) > 1 else 0
 
 
 def record(round: Round) -> None:
@@ -43,10 +45,10 @@ def record(round: Round) -> None:
     _follow_mapping(round)
     for entry, member in zip(status.workers, members, strict=True):
         entry.speed = speed_of(member) or entry.speed
-    if paces := paces_of_group(round):
+    if timings := timings_of_group(round):
         steps = None if status.total_steps is None else max(0, status.total_steps - status.step)
-        status.seconds_left = steps and min(2**53, int(steps * max(pace.step_seconds for pace in paces)))
-    _explain(round, paces)
+        status.seconds_left = steps and min(2**53, int(steps * max(timing.step_seconds for timing in timings)))
+    _explain(round, timings)
 
 
 def _follow_mapping(round: Round) -> None:
@@ -61,7 +63,7 @@ def _follow_mapping(round: Round) -> None:
             history.note_mapping(round, remap.step)
 
 
-def _explain(round: Round, paces: list[Pace]) -> None:
+def _explain(round: Round, timings: list[StepTiming]) -> None:
     if names := [round.name(standby) for standby in round.standbys]:
         message = (
             f"On standby, because the others would wait for even one virtual node: {', '.join(names[:10])}. A standby "
@@ -70,21 +72,21 @@ def _explain(round: Round, paces: list[Pace]) -> None:
         round.warn(SLOW, "Standby", message)
         return
     old = round.status.condition(SLOW)
-    if not paces:
+    if not timings:
         if old and old.reason == "Standby":
             round.clear_condition(SLOW, "NoBottleneck")
         return
-    for reason, figure, (start, end), message in _causes(paces):
+    for reason, figure, (start, end), message in _causes(timings):
         if figure > (end if old and old.reason == reason else start):
             round.set_condition(SLOW, True, reason, message)
             return
     round.clear_condition(SLOW, "NoBottleneck")
 
 
-def _causes(paces: list[Pace]) -> Iterator[tuple[str, float, tuple[float, float], str]]:
-    times = [pace.node_seconds for pace in paces]
-    step = max(1e-6, *(pace.step_seconds for pace in paces))
-    rest = max(pace.step_seconds - pace.compute_seconds - pace.exchange_seconds for pace in paces)
+def _causes(timings: list[StepTiming]) -> Iterator[tuple[str, float, tuple[float, float], str]]:
+    times = [timing.node_seconds for timing in timings]
+    step = max(1e-6, *(timing.step_seconds for timing in timings))
+    rest = max(timing.step_seconds - timing.compute_seconds - timing.exchange_seconds for timing in timings)
     yield (
         "UnevenWorkers",
         max(times) / min(times),
@@ -93,7 +95,7 @@ def _causes(paces: list[Pace]) -> Iterator[tuple[str, float, tuple[float, float]
     )
     yield (
         "Exchange",
-        exchange_seconds(paces) / step,
+        exchange_seconds(timings) / step,
         PART_OF_A_STEP,
         "Exchanging gradients takes over 40% of a step. Fewer workers, or a faster network, may be faster.",
     )

@@ -17,8 +17,8 @@ MAX_CREATIONS = 32
 def hold_back(round: Round, at_least: float = 0, at_most: float = MAX_CRASH_DELAY_SECONDS) -> None:
     """Delays the next worker: not at all after the first setback, then by 1, 2, 4 ... seconds."""
     ledger = round.ledger
-    delay = min(at_most, 2 ** min(ledger.setbacks, 20) // 2)
-    ledger.setbacks += 1
+    delay = min(at_most, 2 ** min(ledger.backoff_level, 20) // 2)
+    ledger.backoff_level += 1
     ledger.not_before = round.now + timedelta(seconds=max(at_least, delay))
 
 
@@ -43,7 +43,7 @@ def retire_unwanted(round: Round) -> None:
 def fill(round: Round) -> None:
     ledger = round.ledger
     if ledger.template != round.spec.template_hash:
-        ledger.template, ledger.setbacks, ledger.not_before = round.spec.template_hash, 0, None
+        ledger.template, ledger.backoff_level, ledger.not_before = round.spec.template_hash, 0, None
         ledger.memory_kills = 0
         round.clear_condition("WorkerRefused", "TemplateChanged")
     else:

@@ -49,7 +49,7 @@ OPERATOR_CONDITIONS = (
 NO_ROOM = "NoRoom"
 NO_GRANT = "NoGrant"
 REFUSED_GRANTS = ("NeverFits", "NotAllowed", "NoResource", "NoPool")
-PASSING_NOTICES = {
+PASSING_WARNINGS = {
     IDLE_DEVICES: "DevicesInUse",
     GPU_UNUSED: "Resolved",
     NCCL_UNUSED: "Resolved",
@@ -77,15 +77,15 @@ def record_reports(round: Round) -> None:
     if saved and (status.checkpoint_step is None or not max(saved) <= status.checkpoint_step <= status.step):
         record_checkpoint(round, max(saved))
 
-    notices = {notice.reason: notice for worker in round.active for notice in report_of(worker).notices}
-    for reason, notice in notices.items():
+    warnings = {warning.reason: warning for worker in round.active for warning in report_of(worker).warnings}
+    for reason, warning in warnings.items():
         if reason not in OPERATOR_CONDITIONS and (status.condition(reason) or len(status.conditions) < MAX_CONDITIONS):
-            round.warn(reason, reason, notice.message)
-    if saved and len(holders) == len(round.members + round.leavers) and CHECKPOINT_FAILED not in notices:
+            round.warn(reason, reason, warning.message)
+    if saved and len(holders) == len(round.members + round.leavers) and CHECKPOINT_FAILED not in warnings:
         round.clear_condition(CHECKPOINT_FAILED, "CheckpointWritten")
     if holders and len(holders) == len(round.members + round.leavers):
-        for reason in PASSING_NOTICES.keys() - notices:
-            round.clear_condition(reason, PASSING_NOTICES[reason])
+        for reason in PASSING_WARNINGS.keys() - warnings:
+            round.clear_condition(reason, PASSING_WARNINGS[reason])
 
 
 def record_checkpoint(round: Round, step: int) -> None:

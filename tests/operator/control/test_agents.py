@@ -60,7 +60,7 @@ def test_another_protocol_is_told_from_silence_whatever_else_its_report_has(tmp_
         web.json_response({"id": 3, "progress": {"metrics": {"loss": float("nan")}}}),
         web.json_response({"id": 3, "progress": {"metrics": {str(n): 1 for n in range(1000)}}}),
         web.json_response({"id": 3, "progress": {"step": 10**30}}),
-        web.json_response({"id": 3, "notices": [{"reason": "two words", "message": ""}]}),
+        web.json_response({"id": 3, "warnings": [{"reason": "two words", "message": ""}]}),
         web.Response(status=307, headers={"Location": "/elsewhere"}),
     ],
 )

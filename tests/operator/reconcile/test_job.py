@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from tests.operator.reconcile.world import KILLED, World
-from virtualflow_api.messages import Notice, Outcome, Progress, State, Verdict
+from virtualflow_api.messages import Outcome, Progress, State, Verdict, WorkerWarning
 from virtualflow_api.status import Phase
 from virtualflow_operator.reconcile.view import Exit, Obstacle
 
@@ -215,7 +215,7 @@ def test_if_all_scripts_end_with_chief_code_undone_a_stand_in_is_started(replica
     world.run(8)
 
     assert sorted(world.pods) == remaining
-    assert world.status.ledger.stand_in == remaining[-1]
+    assert world.status.ledger.acting_chief == remaining[-1]
 
 
 def test_a_sole_worker_that_replayed_the_whole_script_without_completing_it_is_replaced():
@@ -257,7 +257,10 @@ def test_suspending_waits_for_the_checkpoint_and_stops_the_clock():
 
 def test_a_worker_cannot_forge_the_operators_conditions():
     world = World(1, checkpoint=None).run()
-    world.pods[0].report.notices = [Notice(reason="Complete", message="x"), Notice(reason="SlowInput", message="y")]
+    world.pods[0].report.warnings = [
+        WorkerWarning(reason="Complete", message="x"),
+        WorkerWarning(reason="SlowInput", message="y"),
+    ]
     world.run()
 
     assert world.status.condition("Complete") is None
@@ -268,7 +271,7 @@ def test_the_status_names_unequal_devices_and_a_warning_about_them_ends_with_its
     world = World(replicas=2)
     world.run()
     world.pods[0].report.devices = world.pods[1].report.devices = "1 x A100"
-    world.pods[0].report.notices = [Notice(reason="NcclUnused", message="Worker 2 has no GPU.")]
+    world.pods[0].report.warnings = [WorkerWarning(reason="NcclUnused", message="Worker 2 has no GPU.")]
     world.job.spec.replicas = 3
     world.reconcile()
     world.pods[2].report.devices = "CPU"
@@ -279,6 +282,6 @@ def test_the_status_names_unequal_devices_and_a_warning_about_them_ends_with_its
         "True",
     )
 
-    world.job.spec.replicas, world.pods[0].report.notices = 2, []
+    world.job.spec.replicas, world.pods[0].report.warnings = 2, []
     world.run()
     assert (world.status.devices, world.status.condition("NcclUnused").status) == ("1 x A100 each", "False")

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.operator.reconcile.world import KILLED, World
-from virtualflow_api.messages import Pace, Progress, Remap
+from virtualflow_api.messages import Progress, Remap, StepTiming
 
 
 def with_standby(replicas=3):
@@ -16,7 +16,7 @@ def test_a_slow_chief_stands_by_is_not_replaced_and_returns():
     assert (status.phase, status.replicas, status.membership.chief, len(world.created)) == ("Running", 2, 1, 3)
     assert [(worker.name, worker.state) for worker in status.other_workers] == [("job-0", "Standby")]
     assert status.condition("WorkersReady").message == "2 of 3 worker(s) in the group, and 1 on standby."
-    assert status.condition("Slow").reason == "Standby", "although the new group has yet to tell its pace"
+    assert status.condition("Slow").reason == "Standby", "although the new group has yet to tell its timing"
     world.pods[0].slow = False
     assert world.run().resizes() == [(3, 2, "Standby"), (2, 3, "Recovered")]
     assert world.status.condition("Slow").status == "False"
@@ -43,7 +43,7 @@ def test_a_leaver_stays_if_the_worker_that_was_to_stay_is_lost():
 def paced(world, *laps):
     for pod, (compute, exchange, step) in zip(world.pods.values(), laps, strict=True):
         times = {"compute_seconds": compute, "exchange_seconds": exchange, "step_seconds": step}
-        pod.report.pace = Pace(number=world.status.membership.number, virtual_nodes=4, **times)
+        pod.report.step_timing = StepTiming(number=world.status.membership.number, virtual_nodes=4, **times)
         pod.report.progress = Progress(step=100, total_steps=400)
     return world.run(2, train=False).status
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from tests.operator.reconcile.world import World
-from virtualflow_api.messages import Pace
+from virtualflow_api.messages import StepTiming
 from virtualflow_api.status import Grant
 from virtualflow_operator.reconcile.view import Share
 
@@ -15,11 +15,13 @@ def world():
     return world.run()
 
 
-def report(world, *paces, number=None, total_steps=100):
+def report(world, *timings, number=None, total_steps=100):
     """Each pace is a member's compute, exchange and step seconds. Returns the timings in the status."""
-    for id, seconds in zip(world.status.membership.member_ids, paces, strict=True):
+    for id, seconds in zip(world.status.membership.member_ids, timings, strict=True):
         named = dict(zip(("compute_seconds", "exchange_seconds", "step_seconds"), seconds, strict=True))
-        world.pods[id].report.pace = Pace(number=number or world.status.membership.number, virtual_nodes=4, **named)
+        world.pods[id].report.step_timing = StepTiming(
+            number=number or world.status.membership.number, virtual_nodes=4, **named
+        )
         world.pods[id].report.progress.total_steps = total_steps
         world.poll(id)
     world.reconcile()

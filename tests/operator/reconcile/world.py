@@ -143,7 +143,7 @@ class World:
         pod, ledger = self.pods[id], self.status.ledger
         if pod.awake and pod.report.protocol == PROTOCOL:
             desired = DesiredState(
-                membership=self.status.membership, stand_in=ledger.stand_in, dismissed=ledger.retired
+                membership=self.status.membership, acting_chief=ledger.acting_chief, dismissed=ledger.retired
             )
             pod.desired, pod.report.seen = desired.model_copy(deep=True), desired.membership.number
 

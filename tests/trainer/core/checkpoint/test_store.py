@@ -189,12 +189,12 @@ def test_a_full_disk_costs_a_warning_and_no_older_checkpoint(small_disk):
     assert writer.write_now(checkpoint(10)) and writer.write_now(checkpoint(20))
 
     assert not writer.write_now(checkpoint(30, size=1 << 20))
-    [notice] = reporter.report().notices
+    [notice] = reporter.report().warnings
     assert notice.reason == "CheckpointFailed" and "No space left" in notice.message
     assert len(list((small_disk / "1/checkpoints").iterdir())) == 2 and newest(ours) == 20
 
     assert writer.write_now(checkpoint(40))
-    assert (reporter.report().notices, reporter.report().checkpoint_step) == ([], 40)
+    assert (reporter.report().warnings, reporter.report().checkpoint_step) == ([], 40)
 
 
 def test_a_checkpoint_that_is_pruned_between_listing_and_reading_gives_way_to_a_newer_one(location, monkeypatch):

@@ -24,13 +24,13 @@ def life(members=(ME, OTHER), **rest):
     [
         pytest.param(1, ME, [], life([OTHER, ME]), True, id="we were chief"),
         pytest.param(1, OTHER, [], life([ME, OTHER]), False, id="we have become chief since"),
-        pytest.param(1, LOST, [], life(stand_in=ME), True, id="we stand in for a lost chief"),
-        pytest.param(1, LOST, [], life(stand_in=OTHER), False, id="another stands in"),
-        pytest.param(1, OTHER, [], life(stand_in=ME), False, id="the chief is a member"),
-        pytest.param(1, OTHER, [], life([ME], leavers=[OTHER], stand_in=ME), False, id="the chief is a donor"),
-        pytest.param(1, LOST, [1], life(stand_in=ME), False, id="it has been performed"),
-        pytest.param(1, None, [], life(stand_in=ME), True, id="the call is from a checkpoint"),
-        pytest.param(0, OTHER, [], life(stand_in=ME), True, id="the first goes to the stand-in"),
+        pytest.param(1, LOST, [], life(acting_chief=ME), True, id="we stand in for a lost chief"),
+        pytest.param(1, LOST, [], life(acting_chief=OTHER), False, id="another stands in"),
+        pytest.param(1, OTHER, [], life(acting_chief=ME), False, id="the chief is a member"),
+        pytest.param(1, OTHER, [], life([ME], leavers=[OTHER], acting_chief=ME), False, id="the chief is a donor"),
+        pytest.param(1, LOST, [1], life(acting_chief=ME), False, id="it has been performed"),
+        pytest.param(1, None, [], life(acting_chief=ME), True, id="the call is from a checkpoint"),
+        pytest.param(0, OTHER, [], life(acting_chief=ME), True, id="the first goes to the stand-in"),
         pytest.param(0, ME, [], Lifecycle(ME, has_storage=True), False, id="no orders yet"),
     ],
 )
@@ -46,7 +46,7 @@ def test_a_stretch_belongs_to_the_last_calls_chief_or_else_to_the_stand_in(scrip
 @pytest.mark.parametrize(("first", "then"), [(ME, OTHER), (OTHER, ME)])
 def test_the_answer_changes_only_with_the_stretch(first, then):
     duty, journal = after_one_call(LOST)
-    answer, later = duty.is_chief(1, life(stand_in=first)), life(stand_in=then)
+    answer, later = duty.is_chief(1, life(acting_chief=first)), life(acting_chief=then)
 
     assert duty.is_chief(1, later) == duty.ends_as_chief(1, later) == answer == (first == ME)
     journal.append(record(chief=LOST))
@@ -55,7 +55,7 @@ def test_the_answer_changes_only_with_the_stretch(first, then):
 
 
 @pytest.mark.parametrize(
-    ("chief", "notes", "stand_in", "completes"),
+    ("chief", "notes", "acting_chief", "completes"),
     [
         pytest.param(ME, {}, None, True, id="the chief"),
         pytest.param(ME, {"skipped": [1]}, None, True, id="others have skipped the last stretch"),
@@ -66,7 +66,7 @@ def test_the_answer_changes_only_with_the_stretch(first, then):
         pytest.param(OTHER, {"performed": [0, 1]}, None, False, id="a bystander"),
     ],
 )
-def test_the_job_completes_only_when_all_chief_only_code_has_run(chief, notes, stand_in, completes):
+def test_the_job_completes_only_when_all_chief_only_code_has_run(chief, notes, acting_chief, completes):
     duty, _ = after_one_call(chief, **notes)
 
-    assert duty.completes_job(1, life(stand_in=stand_in)) == completes
+    assert duty.completes_job(1, life(acting_chief=acting_chief)) == completes

@@ -167,7 +167,7 @@ def test_members_of_a_group_of_several_stop_only_when_the_exchange_says_so(
     ("sent", "accepted"),
     [
         (desired(6, [OTHER]), True),
-        (desired(5, [OTHER, ME], stand_in=THIRD), True),
+        (desired(5, [OTHER, ME], acting_chief=THIRD), True),
         (desired(5, [OTHER]), False),
         (desired(5, [ME, OTHER]), False),
         (desired(4, [OTHER], interrupts=3, dismissed=[ME]), False),

@@ -38,7 +38,7 @@ from virtualflow.core.protocol.peer_messages import (
     ScriptHasEnded,
 )
 from virtualflow.core.task import Interrupted
-from virtualflow_api.messages import NOT_CONNECTED, PEERS_UNREACHABLE, Outcome, Pace, Peer, Port, Verdict
+from virtualflow_api.messages import NOT_CONNECTED, PEERS_UNREACHABLE, Outcome, Peer, Port, StepTiming, Verdict
 
 ASK_AGAIN_SECONDS = 10
 """A connection that breaks loses its messages. The operator notices that in a group, but not outside one."""
@@ -50,7 +50,7 @@ OUTPUT = "output checksum"
 class Survey(NamedTuple):
     call: CallOverview | None
     """The call of the peer that is furthest on."""
-    paces: list[Pace]
+    paces: list[StepTiming]
 
 
 class Peers:
@@ -62,7 +62,7 @@ class Peers:
         reporter: Reporter,
         catch_up_log: CatchUpLog,
         output: OutputSharing,
-        pace: Callable[[], Pace | None],
+        pace: Callable[[], StepTiming | None],
         allocate: Callable[[int], memoryview],
     ) -> None:
         self.call: Call | None = None
@@ -183,7 +183,7 @@ class Peers:
         peer, best = max(zip(peers, overviews, strict=True), key=lambda pair: (pair[1].holds, pair[1].finished))
         if best.finished > (since := len(self._journal.records)):
             self._journal.merge_page(JournalPage.model_validate(ask([peer], AskJournal(since=since))[0]))
-        paces = [Pace.model_validate(overview.pace) for overview in overviews if overview.pace]
+        paces = [StepTiming.model_validate(overview.pace) for overview in overviews if overview.pace]
         return Survey(best.call, paces) if best.holds else None
 
     def ask(

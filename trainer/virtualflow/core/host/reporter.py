@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from virtualflow.core.errors import printable
 from virtualflow.core.host.clock import Clock
-from virtualflow_api.messages import MAX_NOTICES, MAX_TEXT, Notice, Report
+from virtualflow_api.messages import MAX_TEXT, MAX_WARNINGS, Report, WorkerWarning
 
 log = logging.getLogger(__name__)
 
@@ -52,15 +52,15 @@ class Reporter:
                 self._changed.notify_all()
 
     def warn(self, reason: str, message: str) -> None:
-        notice = Notice(reason=reason, message=printable(message)[:MAX_TEXT])
+        notice = WorkerWarning(reason=reason, message=printable(message)[:MAX_TEXT])
         with self._changed:
-            if notice not in self._report.notices:
+            if notice not in self._report.warnings:
                 log.warning(message)
-                self.update(notices=[*self._notices_but(reason), notice][-MAX_NOTICES:])
+                self.update(warnings=[*self._notices_but(reason), notice][-MAX_WARNINGS:])
 
     def withdraw(self, reason: str) -> None:
         with self._changed:
-            self.update(notices=self._notices_but(reason))
+            self.update(warnings=self._notices_but(reason))
 
     def report(self, after: int = 0, seconds: float = 0) -> Report:
         """Waits up to `seconds` for a revision above `after`."""
@@ -71,5 +71,5 @@ class Reporter:
             running: dict[str, float] = {timer: self._clock.now() - since} if timer else {}
             return self._report.model_copy(update={"iterations": self.iterations, "idle_seconds": idle, **running})
 
-    def _notices_but(self, reason: str) -> list[Notice]:
-        return [notice for notice in self._report.notices if notice.reason != reason]
+    def _notices_but(self, reason: str) -> list[WorkerWarning]:
+        return [notice for notice in self._report.warnings if notice.reason != reason]

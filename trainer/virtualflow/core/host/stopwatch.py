@@ -8,7 +8,7 @@ from typing import Literal
 
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.mapping.balancer import StepTimes
-from virtualflow_api.messages import Pace
+from virtualflow_api.messages import StepTiming
 
 _STEPS = 15
 _LEAST_STEPS = 3
@@ -36,12 +36,12 @@ class Stopwatch:
         self._steps.append(StepTimes(*(each / steps for each in seconds)))
         return self._steps[-1]
 
-    def pace(self, number: int, virtual_nodes: int, threads: int) -> Pace | None:
+    def pace(self, number: int, virtual_nodes: int, threads: int) -> StepTiming | None:
         """May be called from any thread."""
         if len(steps := self._steps.copy()) < _LEAST_STEPS:
             return None
         compute, exchange, step = map(statistics.median, zip(*steps, strict=True))
-        return Pace(
+        return StepTiming(
             number=number,
             virtual_nodes=virtual_nodes,
             compute_seconds=compute,

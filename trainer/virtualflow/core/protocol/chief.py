@@ -42,4 +42,4 @@ class ChiefDuty:
 
 
 def _stands_in(life: Lifecycle) -> bool:
-    return life.desired is not None and life.desired.stand_in == life.worker
+    return life.desired is not None and life.desired.acting_chief == life.worker

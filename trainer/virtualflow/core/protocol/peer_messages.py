@@ -185,7 +185,7 @@ class Overview(Message):
     """How many calls its journal has."""
     summary: JournalSummary
     pace: dict[str, float] | None
-    """A `Pace`, as the operator gets it."""
+    """A `StepTiming`, as the operator gets it."""
     call: CallOverview | None
 
 

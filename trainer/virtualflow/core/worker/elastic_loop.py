@@ -28,7 +28,7 @@ from virtualflow.core.worker.formation import Formation, FormedGroup
 from virtualflow.core.worker.history import HistoryFile
 from virtualflow.core.worker.probe import Probe
 from virtualflow.core.worker.standby import Standby
-from virtualflow_api.messages import IDLE_DEVICES, Formed, Pace, Remap
+from virtualflow_api.messages import IDLE_DEVICES, Formed, Remap, StepTiming
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class ElasticLoop:
         self.formation.catch_up_client.note_chief_code()
         return False
 
-    def pace(self) -> Pace | None:
+    def pace(self) -> StepTiming | None:
         """May be called from any thread."""
         threads = self._runner.count
         if (life := self.machine.life).in_group and (group := self._group):

@@ -7,7 +7,7 @@ from virtualflow.core.host.state_machine import StateMachine
 from virtualflow.core.mapping.balancer import STANDBY_LOSS
 from virtualflow.core.protocol import events
 from virtualflow.core.protocol.journal import Journal
-from virtualflow_api.messages import Pace, State
+from virtualflow_api.messages import State, StepTiming
 
 TRIAL_NODES = 3
 TRIAL_SECONDS = 0.5
@@ -19,7 +19,7 @@ FORGIVEN_SECONDS = 600.0
 
 class Standby:
     def __init__(self, clock: Clock, machine: StateMachine, peers: Peers, journal: Journal) -> None:
-        self.pace: Pace | None = None
+        self.pace: StepTiming | None = None
         """Of its last trial."""
         self._clock = clock
         self._machine = machine
@@ -46,7 +46,7 @@ class Standby:
         self.pace = None
         self._returns.append(self._clock.now())
 
-    def _try(self, call: Call, paces: list[Pace]) -> None:
+    def _try(self, call: Call, paces: list[StepTiming]) -> None:
         machine, now = self._machine, self._clock.now
         if not paces or len(paces) < len(machine.life.newest.members):
             return
@@ -57,7 +57,9 @@ class Standby:
         if not machine.life.is_standby:
             return
         seconds = (now() - started) / nodes
-        self.pace = Pace(number=0, virtual_nodes=1, compute_seconds=seconds, exchange_seconds=0, step_seconds=seconds)
+        self.pace = StepTiming(
+            number=0, virtual_nodes=1, compute_seconds=seconds, exchange_seconds=0, step_seconds=seconds
+        )
         # Well inside the loss that sent it out, so that it does not come and go.
         keeps_up = seconds <= max(pace.compute_seconds + STANDBY_LOSS / 4 * pace.step_seconds for pace in paces)
         if keeps_up and machine.life.reported != State.READY:

@@ -239,7 +239,11 @@ class ElasticWorker:
         if self._writer:
             self._writer.warn_if_hung()
         report = self.reporter.report(after, seconds)
-        report.seen, report.pace, report.progress = self.machine.life.newest.number, self._loop.pace(), self.progress
+        report.seen, report.step_timing, report.progress = (
+            self.machine.life.newest.number,
+            self._loop.pace(),
+            self.progress,
+        )
         report.spikes = self._recorder.spikes
         report.activity = self._activity() if report.idle_seconds else ""
         return report
