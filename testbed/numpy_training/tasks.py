@@ -2,13 +2,13 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
 from virtualflow.core.codec import Tree
 from virtualflow.core.mapping.mapping import node_examples
-from virtualflow.core.task import Group, StepFacts, Summands
+from virtualflow.core.task import Group, Summands, Task
 from virtualflow_api.messages import Progress
 
 EXAMPLES = 53
@@ -57,33 +57,19 @@ class LinearModel(Arrays):
         return hashlib.sha256(self.weights.tobytes() + self.momentum.tobytes()).hexdigest()
 
 
-class _Steps:
+class _Steps(Task):
     """What both tasks share. `work` is called once for each virtual node that is run, to take time."""
-
-    script_parts = ()
 
     def __init__(self, model: LinearModel, steps: int, virtual_nodes: int, work: Callable[[], None]) -> None:
         self._model, self._steps, self._virtual_nodes, self._work = model, steps, virtual_nodes, work
         self._position = np.zeros((), np.int64)
 
     def prepare(self, ahead: Callable[[], Tree]) -> None:
-        self.rehearse()
+        self.dry_run()
         ahead()
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         self._work()
-
-    def checksum(self) -> None:
-        return None
-
-    def begin(self, group: Group) -> None:
-        pass
-
-    def multi_step(self) -> int:
-        return 0
-
-    def stop_for(self, error: Exception) -> bool:
-        return False
 
     @property
     def done(self) -> bool:
@@ -96,10 +82,6 @@ class _Steps:
 
 class Fit(_Steps):
     """`device` gets each gradient, and returns it as the hardware would. `after_epoch` is like a callback."""
-
-    trains_next = True
-    needs_checkpoint = False
-    watched = ()
 
     def __init__(
         self,
@@ -134,23 +116,11 @@ class Fit(_Steps):
         gradient = self._device((x @ self._model.weights - Y[rows]) @ x / np.float32(BATCH))
         return [np.concatenate([gradient, np.bincount(rows, minlength=EXAMPLES)], dtype=np.float32)]
 
-    def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
-        return []  # Its rate is no part of its state.
-
     def state_checksum(self) -> str:
         return self._model.digest
 
-    def variable_checksums(self) -> dict[str, str]:
-        return {"model": self._model.digest}
-
-    def refuse_other_data(self, words: list[list[int]]) -> None:
-        pass
-
     def run_sample(self) -> tuple[str, list[Summands]]:
         return "", [self._compute(0, 0)]
-
-    def take_facts(self) -> list[StepFacts]:
-        return []
 
     @property
     def progress(self) -> Progress:
@@ -158,14 +128,10 @@ class Fit(_Steps):
             step=self.data_position, total_steps=self._steps, digest=self._model.digest if self.done else None
         )
 
-    def finish(self, group: Group) -> Tree:
-        return None
-
 
 class Score(_Steps):
     """The mean squared error. Like `vf.evaluate`, it changes no model."""
 
-    trained_model = None
     progress = Progress()
 
     def __init__(self, model: LinearModel, virtual_nodes: int, work: Callable[[], None]) -> None:

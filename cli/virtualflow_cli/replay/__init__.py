@@ -10,7 +10,7 @@ from pathlib import Path
 
 from virtualflow.core.checkpoint.store import damage_of
 from virtualflow.core.errors import FatalError
-from virtualflow.core.protocol.dissection import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
+from virtualflow.core.protocol.replay_messages import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
 from virtualflow_api.job import trainer_container
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import printable

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from virtualflow.core.protocol.dissection import Findings, Gradients, NodeGradients, RecordCheck
+from virtualflow.core.protocol.replay_messages import Findings, Gradients, NodeGradients, RecordCheck
 
 MAX_EXAMPLES = 16
 
 
 def as_json(step: int, findings: Findings) -> dict[str, Any]:
-    found = findings.dissection
+    found = findings.inspection
     check = findings.check
     return {
         "step": step,
@@ -38,7 +38,7 @@ def _figures(gradients: Gradients) -> dict[str, Any]:
 
 
 def describe(step: int, findings: Findings) -> Iterator[str]:
-    found, batch = findings.dissection, findings.dissection.batch
+    found, batch = findings.inspection, findings.inspection.batch
     place = f"vf call {found.call}, epoch {found.epoch}"
     yield f"Step {step} ({place}): loss {batch.loss:.4g}, gradient norm {batch.gradient_norm:.4g}"
     if batch.layer:

@@ -1,7 +1,6 @@
 """The `vf` call that a worker is in."""
 
 from collections.abc import Mapping
-from typing import cast
 
 from virtualflow.core import codec
 from virtualflow.core.codec import Frozen, Tree
@@ -9,7 +8,7 @@ from virtualflow.core.errors import FatalError, data_mismatch
 from virtualflow.core.protocol.fingerprint import differences, without_data
 from virtualflow.core.protocol.journal import CallRecord
 from virtualflow.core.protocol.peer_messages import CallState
-from virtualflow.core.task import Group, StepFacts, Task, Training
+from virtualflow.core.task import Group, StepRecord, Task
 from virtualflow_api.messages import Progress
 
 
@@ -51,9 +50,9 @@ class Call:
         """The arrays that this worker need not be sent."""
         return {name: each for part in self.task.parts.values() for name, each in getattr(part, "frozen", {}).items()}
 
-    def take_facts(self) -> list[StepFacts]:
+    def take_step_records(self) -> list[StepRecord]:
         """With steps that count over all calls."""
-        taken = cast(Training, self.task).take_facts() if self.trained_model is not None else []
+        taken = self.task.take_step_records() if self.trained_model is not None else []
         return [each._replace(step=self._past.step + each.step) for each in taken] if self._past.step else taken
 
     def begin(self, group: Group) -> None:

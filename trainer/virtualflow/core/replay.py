@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, cast
+from typing import NoReturn
 
 from virtualflow.core.backend import NodeRunner
 from virtualflow.core.call import Call
@@ -18,19 +18,19 @@ from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.protocol import fingerprint
-from virtualflow.core.protocol.dissection import (
+from virtualflow.core.protocol.journal import Journal
+from virtualflow.core.protocol.replay_messages import (
     FINDINGS,
     REPLAY_VARIABLE,
     STEPS_TAKEN,
-    Dissection,
     Findings,
     RecordCheck,
     ReplayRequest,
+    StepInspection,
 )
-from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.storage.folder import fetch_missing
 from virtualflow.core.storage.retry import StorageRetry
-from virtualflow.core.task import Task, Training
+from virtualflow.core.task import Task
 from virtualflow_api.messages import Storage, WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -122,22 +122,22 @@ class Replayer:
         return record.result
 
     def _iteration(self, call: Call, group: SoloGroup) -> None:
-        training, step = cast(Training, call.task), self.request.step
+        training, step = call.task, self.request.step
         is_next = call.trained_model is not None and training.trains_next and call.progress.step + 1 == step
-        found = training.dissect(group, self.request.save_in) if is_next else None
+        found = training.inspect_step(group, self.request.save_in) if is_next else None
         if not found:
             call.task.advance(group)
         call.observe()
         self._compare(call)
         if found and (call.progress.step == step or any(node.error for node in found["virtual_nodes"])):
-            self._end(Dissection(call=call.index + 1, **found))
+            self._end(StepInspection(call=call.index + 1, **found))
         if self._clock.now() - self._told > TELL_SECONDS:
             self._told = self._clock.now()
             log.info(f"at step {call.progress.step}, on the way to step {step}")
 
     def _compare(self, call: Call) -> None:
         found = self._found
-        for ours in call.take_facts():
+        for ours in call.take_step_records():
             if self._block[0] != (number := block_of(ours.step)):
                 self._block = number, self._record.read(number)
             if not (theirs := self._block[1].facts.get(ours.step)):
@@ -154,9 +154,9 @@ class Replayer:
             self._found.other_settings = fingerprint.differences(call.fingerprint, note.fingerprint)
             self._found.other_numerics = fingerprint.differences(self._numerics(), note.numerics)
 
-    def _end(self, dissection: Dissection) -> NoReturn:
+    def _end(self, inspection: StepInspection) -> NoReturn:
         """The rest of the script must not run, nor its `finally` blocks."""
-        findings = Findings(dissection=dissection, check=self._found)
+        findings = Findings(inspection=inspection, check=self._found)
         (self.request.scratch / FINDINGS).write_text(findings.model_dump_json(), encoding="utf-8")
         sys.stdout.flush()
         sys.stderr.flush()

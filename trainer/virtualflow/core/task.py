@@ -1,48 +1,57 @@
 """The seam between the elastic loop and what it runs.
 
-Each `vf` call is a `Task`. The loop knows no framework: it keeps every member's task in the same state, and calls
-`advance` until the task is done. One `advance` is a tick: a training step, a validation batch, or the like.
+Each `vf` call is a `Task`, which proceeds in iterations: a training step, a validation batch, or the like. The loop
+knows no framework. Between iterations it keeps every member's task in the same state, and within one the task adds up
+the results of all virtual nodes through a `Group`.
 """
 
+# ruff: noqa: B027 (The empty methods are defaults.)
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from virtualflow.core import codec
 from virtualflow.core.codec import Tree
+from virtualflow.core.errors import FatalError
 from virtualflow_api.messages import Progress
 
 MAX_WORD = 2**24 - 1
-"""Words travel as float32."""
+"""The largest integer that can be sent as a word, since words travel as float32."""
 
 MAX_WATCHED = 32
+"""A step's record has the checksums of this many variables at most."""
 
 Summands = list[Any]
-"""A virtual node's vectors, in the framework's own type."""
+"""What one virtual node contributes to a sum: a list of vectors, in the framework's own type."""
 
 Buckets = Sequence[Sequence[int]]
 """Places among a virtual node's vectors, in the groups and the order in which it makes them. The last are left out."""
 
 
 class Interrupted(BaseException):
-    """The group broke up. Not an `Exception`, so that users' handlers let it through to the loop."""
+    """The group broke up. This is not an `Exception`, so that users' handlers let it through to the loop."""
 
 
 class Part(Protocol):
     """A named piece of a task's state. One that saves `Frozen` arrays also has them in `frozen`, by name."""
 
     def save(self) -> Tree:
-        """Returns a copy that later ticks do not change. Other threads send it and write it to disk."""
+        """Returns a copy that later iterations do not change. Other threads send it and write it to disk."""
 
     def load(self, saved: Tree) -> None: ...
 
 
 @dataclass(frozen=True)
 class Total:
+    """The result of a `Group.sum`."""
+
     sums: Summands
-    """Added over all virtual nodes in the tree's order: the same bits on every member, whatever the mapping."""
+    """These are added over all virtual nodes in the tree's order, so their bits do not depend on the mapping."""
     words: list[list[int]]
-    """Each member's `words`, by rank."""
+    """The `words` that each member sent, in the order of the ranks."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Overlap:
     buckets: Buckets = ()
     """These vectors may leave while the virtual node still runs."""
     meanwhile: Callable[[Mapping[int, Any]], None] | None = None
-    """Gets the totals that have arrived, by their place, if the rest is long in coming. The sum may yet fail."""
+    """This is given the totals that have arrived, by their index, if the rest is late. The sum may yet fail."""
 
 
 NO_OVERLAP = Overlap()
@@ -89,7 +98,7 @@ class Group(Protocol):
 
 
 class GroupWrapper:
-    """A base for what passes a group's exchanges on, and looks at some."""
+    """A base class for groups that pass their exchanges on to another group, and look at the results."""
 
     def __init__(self, group: Group) -> None:
         self.size, self.rank, self.chief_rank = group.size, group.rank, group.chief_rank
@@ -100,86 +109,7 @@ class GroupWrapper:
         return self.inner.gather(compute)
 
 
-class Task(Protocol):
-    """One `vf` call. The loop calls `prepare`, then `begin`, then `advance` until `done`, then `finish`.
-
-    At any time between ticks, from before `begin` on, it may load another worker's state into `parts`. For a call
-    that the job has already finished, it calls nothing, but loads the final state into `parts` if that is still kept.
-    """
-
-    @property
-    def fingerprint(self) -> Mapping[str, str]:
-        """What must be equal on all workers, under names fit for an error: call, model, optimizer, data size."""
-
-    @property
-    def parts(self) -> Mapping[str, Part]:
-        """All the state that a tick reads or changes, including the position."""
-
-    @property
-    def script_parts(self) -> Collection[str]:
-        """The names of those parts that are the script's own objects, which no later call need bring up to date."""
-
-    @property
-    def trained_model(self) -> object | None:
-        """The model that the call changes, if any. Its final state is kept until a later call has changed it again."""
-
-    def prepare(self, ahead: Callable[[], Tree]) -> None:
-        """Traces, and runs a trial step that changes nothing, while the others train on.
-
-        `ahead()` returns a recent `bookmark` of the group, or None, so that slow input can be wound forward now. A
-        standby calls it again before it returns to the group.
-        """
-
-    def rehearse(self) -> None:
-        """Runs one virtual node to its end, changing nothing, so that a standby can time itself."""
-
-    def checksum(self) -> int | None:
-        """Tells whether members' states differ after a tick. With None, they copy the chief's without comparing.
-
-        It travels as two words, so it may have 47 bits.
-        """
-
-    def observe(self) -> dict[str, str | None]:
-        """For `virtualflow check`: a hash of each piece of state, by a name fit for a person."""
-
-    def begin(self, group: Group) -> None:
-        """Called once on each worker, when it has the group's state. It makes no exchange."""
-
-    def advance(self, group: Group) -> None:
-        """Runs one tick: at least one exchange, and no change to `parts` until the last has returned.
-
-        If `Interrupted` passes through, the tick is run again in another group, or skipped by loading newer state.
-        """
-
-    def multi_step(self) -> int:
-        """After an `advance` in a group of one, it may run more ticks at once, short of the last. Returns how many."""
-
-    @property
-    def done(self) -> bool:
-        """A function of `parts` alone."""
-
-    @property
-    def data_position(self) -> Tree:
-        """The position, as a small value. Read after each tick."""
-
-    @property
-    def progress(self) -> Progress:
-        """Read after each tick. Steps count from the start of this call, and only training steps count."""
-
-    def stop_for(self, error: Exception) -> bool:
-        """Takes an error from `advance` or `finish`, and returns whether one of the script's callbacks raised it.
-
-        If so, the task is `done`, and `finish` returns a result from which other workers can raise the same error.
-        """
-
-    def finish(self, group: Group) -> Tree:
-        """Returns the call's result, the same on every member. It may change `parts`, but makes no exchange.
-
-        `progress` is read once more afterwards, for its digest.
-        """
-
-
-class StepFacts(NamedTuple):
+class StepRecord(NamedTuple):
     """What a job records of each training step. The checksums are the same whatever the mapping."""
 
     step: int
@@ -190,44 +120,144 @@ class StepFacts(NamedTuple):
     result: int
     """A checksum of the summed gradients."""
     variables: Sequence[int]
-    """16 bits for each of the task's `watched` variables, before the step."""
+    """A checksum of 16 bits for each of the task's `watched` variables, taken before the step."""
 
 
-class Training(Task, Protocol):
-    """What a task with a `subject` has besides, for changed scripts, audits and replays."""
+class Task(ABC):
+    """One `vf` call. A back end must set `fingerprint` and `parts`, and define `done` and `progress`.
+
+    The loop calls `prepare` and then `begin`, has iterations run until the task is `done`, and calls `finish`. At any
+    time between iterations, from before `begin` on, it may load another worker's state into `parts`. For a call that
+    the job has already finished, it calls nothing, but loads the final state into `parts` if that is still kept.
+
+    The iterations are run by `advance`, or else by the body of the script's own loop: see `OpenCall`.
+    """
+
+    fingerprint: Mapping[str, str]
+    """What must be equal on all workers, under names that are fit for an error message."""
+    parts: Mapping[str, Part]
+    """All the state that an iteration reads or changes, including the position."""
+    script_parts: Collection[str] = ()
+    """The names of those parts that are the script's own objects, which no later call need bring up to date."""
+    trained_model: object | None = None
+    """The model that the call changes, if any. Its final state is kept until a later call has changed it again."""
+    needs_checkpoint = False
+    """This is read after each iteration, and says that the next may destroy what earlier checkpoints depend on."""
 
     @property
-    def trains_next(self) -> bool:
-        """Whether the next tick is a training step."""
+    @abstractmethod
+    def done(self) -> bool:
+        """Whether no iteration is left. It must follow from `parts` alone."""
 
     @property
-    def needs_checkpoint(self) -> bool:
-        """Read after each tick: whether the next may destroy something that earlier checkpoints depend on."""
+    @abstractmethod
+    def progress(self) -> Progress:
+        """How far the call is, which is read after each iteration. Only this call's training steps count."""
 
-    def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
-        """Follows a load of state that another version of the script saved, and that has overwritten its settings.
+    # Running the call.
 
-        Puts those that the script has changed back into effect, and returns their names.
+    def prepare(self, ahead: Callable[[], Tree]) -> None:
+        """Does slow work that changes no state, such as tracing, while the others train on.
+
+        `ahead()` returns a recent `data_position` of the group, or None, so that slow input can be wound forward now. A
+        standby calls this again before it returns to the group.
         """
 
     @property
-    def watched(self) -> Sequence[str]:
-        """The names of up to `MAX_WATCHED` variables."""
+    def data_position(self) -> Tree:
+        """Where the task is in its data, as a small value. It is read after each iteration."""
+        return None
 
-    def state_checksum(self) -> str:
-        """Of the weights and the optimizer's state."""
+    def begin(self, group: Group) -> None:
+        """Is called once on each worker, when that has the group's state. It must make no exchange."""
+
+    def advance(self, group: Group) -> None:
+        """Runs one iteration. It must make at least one exchange, and change no part until the last has returned.
+
+        If `Interrupted` passes through, the iteration is run again in another group, or skipped by loading newer state.
+        """
+        raise NotImplementedError(f"{type(self).__name__} can only be run by a loop of its caller's")
+
+    def multi_step(self) -> int:
+        """May run further iterations at once in a group of one, short of the last. Returns how many it has run."""
+        return 0
+
+    def stop_for(self, error: Exception) -> bool:
+        """Returns whether an error from an iteration or from `finish` is one that the script may catch and survive.
+
+        If so, the task must now be `done`, and `finish` must return a result from which other workers raise that error.
+        """
+        return False
+
+    def finish(self, group: Group) -> Tree:
+        """Returns the call's result, the same on every member. It may change `parts`, but must make no exchange.
+
+        `progress` is read once more afterwards, for its digest.
+        """
+        return None
+
+    # Workers that differ in speed or in numerics.
+
+    def dry_run(self) -> None:
+        """Runs one virtual node to its end, changing nothing, so that a standby can time itself."""
+
+    def checksum(self) -> int | None:
+        """Returns up to 47 bits by which members tell whether their states differ after an iteration.
+
+        With None, members of different numerics copy the chief's state after every iteration, without comparing.
+        """
+        return None
+
+    # Resuming after the script has changed.
+
+    @property
+    def settings(self) -> Mapping[str, str]:
+        """The `fingerprint` without those entries that change only how results are rounded."""
+        return self.fingerprint
+
+    def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
+        """Is called after loading state that another version of the script saved, which overwrote its settings.
+
+        It puts the settings that the script has changed back into effect, and returns their names.
+        """
+        return []
+
+    # Audits, step records, `virtualflow replay` and `virtualflow check`.
+
+    @property
+    def trains_next(self) -> bool:
+        """Whether the next iteration is a training step. Only a task with a `trained_model` is asked."""
+        return True
+
+    @property
+    def watched(self) -> Sequence[str]:
+        """The names of up to `MAX_WATCHED` variables, of which each `StepRecord` has checksums."""
+        return ()
+
+    def take_step_records(self) -> list[StepRecord]:
+        """Returns the records of the steps since it was last asked. Steps count from the start of this call."""
+        return []
 
     def variable_checksums(self) -> dict[str, str]:
-        """Of the same, by name."""
+        """Returns checksums of the weights and the optimizer's state, by name."""
+        names = (name for name in self.parts if name not in self.script_parts)
+        return {name: codec.checksum(self.parts[name].save()) for name in names}
+
+    def state_checksum(self) -> str:
+        """Returns one checksum of the weights and the optimizer's state."""
+        return codec.checksum(list(self.variable_checksums().values()))
 
     def refuse_other_data(self, words: list[list[int]]) -> None:
         """Raises an error if a step's words show that members' data differ, so that no audit blames their devices."""
 
     def run_sample(self) -> tuple[str, list[Summands]]:
         """Runs one virtual node on a sample of the data, changing nothing. Returns its checksum, and the results."""
+        return "", []
 
-    def take_facts(self) -> list[StepFacts]:
-        """Of the steps since it was last asked. They count from the start of this call."""
+    def observe(self) -> dict[str, str | None]:
+        """Returns a hash of each piece of state, under a name that `virtualflow check` can show to a person."""
+        return {name: codec.checksum(part.save()) for name, part in self.parts.items()}
 
-    def dissect(self, group: Group, save_in: Path | None) -> dict[str, Any]:
-        """In place of `advance`, for a group of one: the fields of a `Dissection` of the step, but for `call`."""
+    def inspect_step(self, group: Group, save_in: Path | None) -> dict[str, Any]:
+        """Runs a step in place of `advance`, in a group of one. Returns a `StepInspection`'s fields, but for `call`."""
+        raise FatalError("This kind of vf call cannot be replayed.")

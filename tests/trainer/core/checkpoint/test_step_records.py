@@ -4,11 +4,11 @@ from virtualflow.core.checkpoint import step_records
 from virtualflow.core.checkpoint.step_records import StepFiles
 from virtualflow.core.errors import FatalError
 from virtualflow.core.storage.folder import Folder
-from virtualflow.core.task import StepFacts
+from virtualflow.core.task import StepRecord
 
 
 def facts(numbers, result=7):
-    return [StepFacts(step, 0.5, 2.0, 3, result, [1, 2]) for step in numbers]
+    return [StepRecord(step, 0.5, 2.0, 3, result, [1, 2]) for step in numbers]
 
 
 @pytest.fixture

@@ -86,13 +86,13 @@ def test_a_steps_own_loss_and_gradient_norm_are_kerass(tasks, case, monkeypatch)
         if task.progress.step == 1:
             expected.extend(by_keras(model, x[rows], y[rows]) for rows in (slice(16, 32), slice(16, 22)))
             monkeypatch.setattr(FitTask, "advance", advance)
-            return found.append(task.dissect(SoloGroup(3, runtime.current().executor), None))
+            return found.append(task.inspect_step(SoloGroup(3, runtime.current().executor), None))
         return advance(task, group)
 
     monkeypatch.setattr(FitTask, "advance", dissecting_the_second)
     vf.fit(model, x, y, batch_size=16, shuffle=False, virtual_nodes=3, verbose=0)
 
-    facts, batch, node = tasks[0].take_facts()[1], found[0]["batch"], found[0]["virtual_nodes"][0]
+    facts, batch, node = tasks[0].take_step_records()[1], found[0]["batch"], found[0]["virtual_nodes"][0]
     assert (facts.step, [facts.loss, facts.gradient_norm]) == (2, pytest.approx(expected[0], tolerance))
     assert [batch.loss, batch.gradient_norm] == pytest.approx(expected[0], 1e-5)
     if "regularizer" not in case:  # There a node's tokens are weighed against the whole batch's.
@@ -120,7 +120,7 @@ def test_strides_record_what_single_steps_do_and_recording_changes_no_bit(tasks,
         return vf.digest(model)
 
     digests = {digest(keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: None)), digest()}
-    singly, striding = (task.take_facts() for task in tasks)
+    singly, striding = (task.take_step_records() for task in tasks)
     assert strides and len(singly) == 24 and singly == striding
     assert len({facts.data for facts in singly}) == len({facts.result for facts in singly}) == 24
     monkeypatch.undo()
@@ -140,7 +140,7 @@ def test_the_layer_where_the_backward_pass_first_meets_a_nan_is_named(tasks, mon
 
     def dissecting(task, group):
         monkeypatch.setattr(FitTask, "advance", advance)
-        found.append(task.dissect(group, tmp_path))
+        found.append(task.inspect_step(group, tmp_path))
 
     monkeypatch.setattr(FitTask, "advance", dissecting)
     vf.fit(model, tf.data.Dataset.from_tensor_slices((X, VALUES)).batch(2).take(1), virtual_nodes=3, verbose=0)
@@ -155,7 +155,7 @@ def test_the_node_whose_label_is_out_of_range_is_named_and_the_others_are_still_
 
     def dissecting(task, group):
         monkeypatch.setattr(FitTask, "advance", advance)
-        found.extend(task.dissect(group, None)["virtual_nodes"])
+        found.extend(task.inspect_step(group, None)["virtual_nodes"])
         advance(task, group)
 
     monkeypatch.setattr(FitTask, "advance", dissecting)

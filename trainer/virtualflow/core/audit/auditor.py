@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 from virtualflow.core import codec
 from virtualflow.core.audit.audited_groups import Checked, NotFinite, Watched
@@ -16,7 +16,7 @@ from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.protocol.audit import AuditTerms, Statement, find_dispute
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.protocol.peer_messages import Handshake
-from virtualflow.core.task import Group, Interrupted, Training
+from virtualflow.core.task import Group, Interrupted, Task
 from virtualflow_api.audit import Dispute
 from virtualflow_api.messages import NOT_AUDITED, WorkerConfig
 
@@ -84,7 +84,7 @@ class Auditor:
         """Has `advance` run the tick, and raises `Disagreement` if that must not count."""
         if not (self._own_steps and call.trained_model is not None):
             return advance(group)
-        trains = cast(Training, call.task).trains_next
+        trains = call.task.trains_next
         self._fully_checked &= not trains or (self._steps == 1 and self._kinds.count(self.kind) > 1)
         if not (self._steps and isinstance(group, ConnectedGroup)):
             return advance(group)
@@ -99,13 +99,13 @@ class Auditor:
         """Before a call ends or members leave, since a fault may have begun after the last audit."""
         if not (self._steps and call.trained_model is not None and isinstance(group, ConnectedGroup)):
             return
-        task, gpus = cast(Training, call.task), self._runner.gpus()
+        task, gpus = call.task, self._runner.gpus()
         samples = [self._runner.on_device(device, partial(self.sample, task)) for device in range(len(gpus))]
         results = [(checksum, gpu) for (_, checksum), gpu in zip(samples, gpus, strict=True)]
         said = {"state": task.state_checksum(), "sample_data": samples[0][0], "samples": results}
         self._pass(call, self._compare(group, call.progress.step, said, []), range(len(gpus)))
 
-    def sample(self, task: Training) -> tuple[str, str]:
+    def sample(self, task: Task) -> tuple[str, str]:
         """The checksums of the data and of the results."""
         data, results = task.run_sample()
         return data, codec.checksum(list(map(self._runner.to_tree, results)))
@@ -135,7 +135,7 @@ class Auditor:
             self._was_finite = is_finite
 
     def _checked(self, call: Call, group: ConnectedGroup, whole: bool) -> Checked:
-        step, task, gpus = call.progress.step + 1, cast(Training, call.task), self._runner.gpus()
+        step, task, gpus = call.progress.step + 1, call.task, self._runner.gpus()
         turn = turn_of(group.rank, self._kinds, group.balancer.mapping, step // self._steps, whole)
 
         def gpu(node: int) -> str | None:

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from typing import cast
 
 from virtualflow.core.audit.spikes import SpikeDetector
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.step_records import NEWEST_BLOCKS, StepFiles, StepNote, block_of
 from virtualflow.core.checkpoint.store import Store
 from virtualflow.core.host.clock import Clock
-from virtualflow.core.task import StepFacts, Training
+from virtualflow.core.task import StepRecord
 from virtualflow_api.history import Spike
 from virtualflow_api.messages import MAX_SPIKES, WorkerConfig
 
@@ -35,7 +34,7 @@ class StepRecorder:
         self._config, self._numerics, self._clock = config, numerics, clock
         self._files = StepFiles(store.folder) if store else None
         self._seconds = min(WRITE_SECONDS, store.storage.every_seconds if store else 0)
-        self._blocks: dict[int, tuple[list[StepFacts], list[StepNote]]] = {}
+        self._blocks: dict[int, tuple[list[StepRecord], list[StepNote]]] = {}
         self._unwritten: set[int] = set()
         self._call: int | None = None
         self._detector = SpikeDetector()
@@ -53,7 +52,7 @@ class StepRecorder:
 
     def after_iteration(self, call: Call, is_chief: bool) -> None:
         self._is_chief = is_chief
-        for facts in call.take_facts():
+        for facts in call.take_step_records():
             if spike := self._detector.see(facts.step, facts.loss, facts.gradient_norm):
                 self.spikes = [*self.spikes, spike][-MAX_SPIKES:]
             if self._files:
@@ -78,7 +77,7 @@ class StepRecorder:
             self._changed.wait_for(lambda: not (self._is_wanted or self._is_writing), FLUSH_SECONDS)
 
     def _add_note(self, call: Call, step: int, with_variables: bool = False, ends_call: bool = False) -> None:
-        task, number = cast(Training, call.task), block_of(step)
+        task, number = call.task, block_of(step)
         if number not in self._blocks:
             room = NEWEST_BLOCKS if self._is_chief else 1
             kept = sorted(self._unwritten & self._blocks.keys())[-room:]

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn, cast
+from typing import NoReturn
 
 from virtualflow.core.audit.audited_groups import TieBreakGroup
 from virtualflow.core.audit.auditor import Auditor, Disagreement
@@ -16,7 +16,7 @@ from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
 from virtualflow.core.protocol.peer_messages import AskPost, Evidence, Posted, PostKey
-from virtualflow.core.task import Interrupted, Training
+from virtualflow.core.task import Interrupted
 from virtualflow_api.audit import MAX_DEVICES, SAMPLES, DeviceSamples, Recomputation, Rollback
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Recomputer:
                 self.clock.sleep(1)
 
     def _recompute(self, call: Call, evidence: Evidence) -> Recomputation:
-        task, group = cast(Training, call.task), TieBreakGroup(evidence, self.virtual_nodes, self.runner)
+        task, group = call.task, TieBreakGroup(evidence, self.virtual_nodes, self.runner)
         call.load(evidence.state)
         call.begin(group)
         data, devices = "", []

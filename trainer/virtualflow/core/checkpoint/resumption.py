@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from virtualflow.core import codec
 from virtualflow.core.call import Call
@@ -17,13 +17,11 @@ from virtualflow.core.protocol.fingerprint import (
     STARTING_WEIGHTS,
     differences,
     start_from_other_weights,
-    without_rounding,
 )
 from virtualflow.core.protocol.journal import CallRecord, Journal, JournalPage
 from virtualflow.core.protocol.peer_messages import CallState
 from virtualflow.core.storage.folder import Folder
 from virtualflow.core.storage.retry import StorageRetry
-from virtualflow.core.task import Training
 from virtualflow_api.messages import CHECKPOINT_MISMATCH
 
 log = logging.getLogger(__name__)
@@ -134,7 +132,7 @@ class Resumption:
                 if record.parts is None:
                     return None
                 return SavedCall(CallState(iteration=0, parts=record.parts), None, record.fingerprint)
-            if different := differences(without_rounding(call.task.fingerprint), record.fingerprint):
+            if different := differences(call.task.settings, record.fingerprint):
                 raise FatalError(
                     f"vf call {call.index + 1} differs from the checkpoint's in: {different}. It cannot be run again, "
                     "because a later call has trained since. Undo that change, or use resume: Never to start afresh. "
@@ -152,8 +150,8 @@ class Resumption:
         if saved.other_fingerprint is None or call.trained_model is None:
             return
         changes = [
-            differences(without_rounding(call.task.fingerprint), saved.other_fingerprint),
-            *cast(Training, call.task).take_up(saved.other_fingerprint),
+            differences(call.task.settings, saved.other_fingerprint),
+            *call.task.take_up(saved.other_fingerprint),
         ]
         if call.task.done and any(changes):
             raise FatalError(

@@ -15,7 +15,7 @@ from virtualflow.core.checkpoint import format
 from virtualflow.core.checkpoint.thinning import thinned
 from virtualflow.core.errors import FatalError
 from virtualflow.core.storage.folder import Folder
-from virtualflow.core.task import MAX_WATCHED, StepFacts
+from virtualflow.core.task import MAX_WATCHED, StepRecord
 
 FORMAT = 1
 BLOCK_STEPS = 4096
@@ -41,7 +41,7 @@ class StepNote(BaseModel):
 
 
 class Block(NamedTuple):
-    facts: dict[int, StepFacts]
+    facts: dict[int, StepRecord]
     notes: list[StepNote]
 
     def note_at(self, step: int) -> StepNote | None:
@@ -52,7 +52,7 @@ class StepFiles:
     def __init__(self, job_folder: Folder) -> None:
         self._folder = job_folder / "steps"
 
-    def write(self, number: int, worker: int, facts: Sequence[StepFacts], notes: Sequence[StepNote]) -> None:
+    def write(self, number: int, worker: int, facts: Sequence[StepRecord], notes: Sequence[StepNote]) -> None:
         variables = np.zeros((len(facts), max((len(each.variables) for each in facts), default=0)), np.uint16)
         for row, each in zip(variables, facts, strict=True):
             row[: len(each.variables)] = each.variables[:MAX_WATCHED]
@@ -60,7 +60,7 @@ class StepFiles:
         with np.errstate(over="ignore"):
             columns = {
                 name: np.array([getattr(each, name) for each in facts], type)
-                for name, type in zip(StepFacts._fields, types, strict=False)
+                for name, type in zip(StepRecord._fields, types, strict=False)
             }
         tree = {"format": FORMAT, **columns, "variables": variables, "notes": [note.model_dump() for note in notes]}
         with self._folder.create(f"block-{number:09d}-worker-{worker}.vfsteps") as file:
@@ -102,9 +102,9 @@ class StepFiles:
                     tree = format.read(file.read())
                 if tree["format"] > FORMAT:
                     raise FatalError(f"{self._folder.url}/{name} was written by a later release. Upgrade VirtualFlow.")
-                rows = zip(*(tree[field].tolist() for field in StepFacts._fields), strict=True)
+                rows = zip(*(tree[field].tolist() for field in StepRecord._fields), strict=True)
                 yield Block(
-                    {row[0]: StepFacts(*row) for row in rows}, list(map(StepNote.model_validate, tree["notes"]))
+                    {row[0]: StepRecord(*row) for row in rows}, list(map(StepNote.model_validate, tree["notes"]))
                 )
 
     def _files(self) -> dict[int, list[tuple[int, str]]]:
@@ -118,14 +118,14 @@ def block_of(step: int) -> int:
     return (step - 1) // BLOCK_STEPS
 
 
-def other_data(one: StepFacts, other: StepFacts) -> bool:
+def other_data(one: StepRecord, other: StepRecord) -> bool:
     return bool(one.data and other.data and one.data != other.data)
 
 
-def other_variables(one: StepFacts, other: StepFacts) -> list[int]:
+def other_variables(one: StepRecord, other: StepRecord) -> list[int]:
     """Their places among the watched ones."""
     return [index for index, (a, b) in enumerate(zip(one.variables, other.variables, strict=False)) if a != b]
 
 
-def differ(one: StepFacts, other: StepFacts) -> bool:
+def differ(one: StepRecord, other: StepRecord) -> bool:
     return one.result != other.result or other_data(one, other) or bool(other_variables(one, other))

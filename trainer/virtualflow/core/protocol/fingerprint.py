@@ -12,7 +12,6 @@ from virtualflow.core.own_code import own_file
 MAX_SHOWN = 60
 STARTING_WEIGHTS = "weights before training"
 """Begins the name of an entry that `differences` leaves out, since a running job may overwrite the weights' file."""
-_OF_ROUNDING = "XLA for", "layers in each stage", "exact"
 
 
 def of_script() -> dict[str, str]:
@@ -54,11 +53,6 @@ def start_from_other_weights(ours: Mapping[str, str], theirs: Mapping[str, str])
 
 def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
     return [name for name in ours if ours[name] != theirs.get(name, ours[name])]
-
-
-def without_rounding(fingerprint: Mapping[str, str]) -> dict[str, str]:
-    """Leaves out the entries that say how a call is computed, and so change only its last bits."""
-    return {name: value for name, value in fingerprint.items() if not name.startswith(_OF_ROUNDING)}
 
 
 def without_data(fingerprint: Mapping[str, str]) -> dict[str, str]:

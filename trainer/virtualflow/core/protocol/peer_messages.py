@@ -47,7 +47,9 @@ class Handshake(Message):
 
 
 class CallState(Message):
-    iteration: int
+    """The state of a call between two iterations. Checkpoints hold these fields, under their aliases."""
+
+    iteration: int = Field(alias="tick")
     parts: dict[str, Tree]
 
 

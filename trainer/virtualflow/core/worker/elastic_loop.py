@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from virtualflow.core.audit.auditor import Disagreement
 from virtualflow.core.audit.step_recorder import StepRecorder
@@ -22,7 +22,7 @@ from virtualflow.core.protocol.events import WorkerEvent
 from virtualflow.core.protocol.journal import CallRecord, Journal
 from virtualflow.core.protocol.lifecycle import Stage
 from virtualflow.core.protocol.peer_messages import Section
-from virtualflow.core.task import Group, Interrupted, Training
+from virtualflow.core.task import Group, Interrupted
 from virtualflow.core.worker.chief_sections import ChiefSections
 from virtualflow.core.worker.formation import Formation, FormedGroup
 from virtualflow.core.worker.history import HistoryFile
@@ -238,7 +238,7 @@ class ElasticLoop:
         self.recorder.after_iteration(call, self.is_chief)
         if self.is_chief:
             self.history.note(progress)
-            is_needed = call.trained_model is not None and cast(Training, call.task).needs_checkpoint
+            is_needed = call.trained_model is not None and call.task.needs_checkpoint
             if self.writer and (is_needed or self.writer.due):
                 self.writer.submit(make_checkpoint(self.journal, call))
                 if is_needed:

@@ -52,7 +52,7 @@ class Standby:
             return
         started, nodes = now(), 0
         while machine.life.is_standby and (nodes < TRIAL_NODES or now() - started < TRIAL_SECONDS):
-            call.task.rehearse()
+            call.task.dry_run()
             nodes += 1
         if not machine.life.is_standby:
             return

@@ -30,13 +30,14 @@ from virtualflow.core import codec
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS
-from virtualflow.core.task import Group, Part
+from virtualflow.core.task import Group, Part, Task
 from virtualflow_api.messages import MAX_METRICS, MAX_VIRTUAL_NODES
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _THROUGHPUT_SECONDS = 5.0
+_OF_ROUNDING = "XLA for", "layers in each stage", "exact"
 _randomness: list[ScriptRandomness] = []
 """Of each call under way, the innermost last."""
 
@@ -110,10 +111,9 @@ class ThroughputMeter:
         return (examples - before) / (now - since) if examples > before and now > since else None
 
 
-class KerasTask:
+class KerasTask(Task):
     """A `Task` on a Keras model. Subclasses add `advance`, `done`, `progress`, `finish` and `missed_hooks`."""
 
-    trained_model: object | None = None
     script_parts: tuple[str, ...] = "callbacks", "tracked", "script_randomness"
 
     def __init__(
@@ -149,7 +149,7 @@ class KerasTask:
             "script_randomness": _randomness[-1],
             "call_randomness": CallRandomness(),
         }
-        self.fingerprint = {
+        self.fingerprint: dict[str, str] = {
             "call": name,
             "model": describe_model(model),
             "data size": ", ".join(f"{role}: {source.size}" for role, source in cursor.sources.items()),
@@ -181,6 +181,10 @@ class KerasTask:
         return loop
 
     @property
+    def settings(self) -> dict[str, str]:
+        return {name: value for name, value in self.fingerprint.items() if not name.startswith(_OF_ROUNDING)}
+
+    @property
     def data_position(self) -> Tree:
         return self.cursor.save("tick")
 
@@ -189,7 +193,7 @@ class KerasTask:
             loop.try_out(runtime.current().executor)
         self.cursor.catch_up(ahead)
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         self.loops[0].rehearse()
         runtime.current().executor.finish()
 
@@ -232,9 +236,6 @@ class KerasTask:
         for _, state in self._objects:
             state.give_up_pending()
 
-    def multi_step(self) -> int:
-        return 0
-
     def stop_for(self, error: Exception) -> bool:
         if error is self.callbacks.error:
             self.error = describe_error(error)
@@ -248,7 +249,7 @@ class KerasTask:
         result: Tree = {"data": None}
         try:
             with runtime.current().executor.through(len(stages_of(self.model))):
-                result = runtime.current().run(self, self.virtual_nodes)  # type: ignore[arg-type]
+                result = runtime.current().run(self, self.virtual_nodes)
         finally:
             self.cursor.close(result["data"])
             self.callbacks.close()

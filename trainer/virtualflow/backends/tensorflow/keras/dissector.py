@@ -15,7 +15,7 @@ from virtualflow.backends.tensorflow.step.batch import Batch, Layout
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.sums import Sums, merged
 from virtualflow.core.mapping.mapping import node_examples
-from virtualflow.core.protocol.dissection import Gradients, NodeGradients
+from virtualflow.core.protocol.replay_messages import Gradients, NodeGradients
 from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Overlap, Summands, Total
 
 WHOLE = -1

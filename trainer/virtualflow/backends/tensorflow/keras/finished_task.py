@@ -19,6 +19,7 @@ from virtualflow.backends.tensorflow.keras.state import Variables
 from virtualflow.backends.tensorflow.step.batch import Source
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree
+from virtualflow_api.messages import Progress
 
 
 def build_if_done_with(model: keras.Model, source: Source, training: bool) -> bool:
@@ -56,6 +57,9 @@ class _FoundByTracing:
 
 class FinishedTask(KerasTask):
     """It can only take the call's final state."""
+
+    done = True
+    progress = Progress()
 
     def __init__(
         self,

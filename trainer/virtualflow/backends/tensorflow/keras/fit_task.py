@@ -32,7 +32,7 @@ from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import codec
 from virtualflow.core.codec import Frozen, Tree
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
-from virtualflow.core.task import Group, StepFacts, Summands
+from virtualflow.core.task import Group, StepRecord, Summands
 from virtualflow_api.messages import CHECKPOINT_MISMATCH, Progress
 
 
@@ -104,7 +104,7 @@ class FitTask(KerasTask):
         self._begun = False
         self._logs: dict[str, Any] = {}
         self._digest: str | None = None
-        self._facts: list[StepFacts] = []
+        self._facts: list[StepRecord] = []
         """Of steps that an earlier trace has run, until they are taken."""
 
         changes = ModelChanges(model, callbacks.stateful, self._retrace)
@@ -313,11 +313,11 @@ class FitTask(KerasTask):
         sample = self._train.sample()
         return str(checksum(sample.node(0))), list(self._step.results(sample))
 
-    def take_facts(self) -> list[StepFacts]:
+    def take_step_records(self) -> list[StepRecord]:
         earlier, self._facts = self._facts, []
         return earlier + (self._train.facts.take() if self._train.facts else [])
 
-    def dissect(self, group: Group, save_in: Path | None) -> dict[str, Any]:
+    def inspect_step(self, group: Group, save_in: Path | None) -> dict[str, Any]:
         dissector, epoch = Dissector(self._step, self.virtual_nodes), self._epoch
 
         def see(batch: Batch) -> None:

@@ -13,7 +13,7 @@ from virtualflow.backends.tensorflow.step.batch import Batch, Leaves
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.sums import Sums, constant, joined
 from virtualflow.core.mapping.mapping import node_examples
-from virtualflow.core.task import MAX_WORD, NO_OVERLAP, Group, GroupWrapper, Overlap, StepFacts, Summands, Total
+from virtualflow.core.task import MAX_WORD, NO_OVERLAP, Group, GroupWrapper, Overlap, StepRecord, Summands, Total
 
 DATA_SAMPLE = 1 << 14
 """Of a longer array, about so many values from all its rows go into the checksum."""
@@ -79,7 +79,7 @@ class FactFinder:
     def __init__(self, step: CompiledStep, virtual_nodes: int) -> None:
         self.step_statistics = step.step_statistics
         self._step, self._virtual_nodes = step, virtual_nodes
-        self._facts: list[StepFacts] = []
+        self._facts: list[StepRecord] = []
 
     def try_out(self) -> None:
         """So that TensorFlow optimises these graphs now."""
@@ -87,7 +87,7 @@ class FactFinder:
         for phase, measure in zip(self._step.phases, self.step_statistics.of_sums, strict=True):
             measure(*phase.packing.zeros())
 
-    def take(self) -> list[StepFacts]:
+    def take(self) -> list[StepRecord]:
         taken, self._facts = self._facts, []
         return taken
 
@@ -121,4 +121,4 @@ class FactFinder:
 
     def _keep(self, first: int, rows: np.ndarray, data: list[int]) -> None:
         for index, (loss, norm, result, variables) in enumerate(self.step_statistics.read(rows)):
-            self._facts.append(StepFacts(first + index, loss, norm, data[index], result, variables))
+            self._facts.append(StepRecord(first + index, loss, norm, data[index], result, variables))

@@ -42,7 +42,7 @@ class NodeGradients(Gradients):
     error: str | None = None
 
 
-class Dissection(_Figures):
+class StepInspection(_Figures):
     call: int
     epoch: int
     batch: Gradients
@@ -62,5 +62,5 @@ class RecordCheck(BaseModel):
 
 
 class Findings(_Figures):
-    dissection: Dissection
+    inspection: StepInspection
     check: RecordCheck
