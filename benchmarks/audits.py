@@ -1,8 +1,9 @@
-"""What audits cost at the default rate, and what the record of steps costs.
+"""Measures what audits cost at the default rate, and what the record of steps costs.
 
     python -m benchmarks.audits
 
-A turn is too short to hold an audit at that rate. So one contender has an audit in each turn, and another none.
+A contender's turn is too short to hold an audit at that rate. So one contender has an audit in each turn, and another
+has none.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python -m benchmarks.chaos --events 200 --engine tensorflow
 
 In the first half any worker may be hit, or all at once. In the second half the oldest is spared, so that one process
-lives through many re-forms and shows whether they leak.
+lives through many changes of the group and shows whether they leak.
 """
 
 import argparse
@@ -31,9 +31,11 @@ SAMPLE_EVENTS = 15
 
 @dataclass
 class Findings:
+    """Collects what one chaos run did and observed."""
+
     events: Counter[str] = field(default_factory=Counter)
     samples: list[tuple[int, int, float]] = field(default_factory=list)
-    """Of the spared worker, once it is alone again: groups formed so far, descriptors, and resident MB."""
+    """Whenever the spared worker is alone again, this gets its groups so far, open descriptors and resident MB."""
     pauses: list[float] = field(default_factory=list)
     digest: str | None = None
     steps: int = 0
@@ -41,7 +43,7 @@ class Findings:
 
 
 def disturb(job: LocalJob, kind: str, spare: bool, chance: random.Random) -> bool:
-    """Returns whether there was anything to hit."""
+    """Applies one disturbance of this kind, and returns whether there was a worker to apply it to."""
     if kind == "resize":
         now = job.folder.store.read().spec.replicas
         job.folder.store.patch(replicas=chance.choice([size for size in range(1, MOST_WORKERS + 1) if size != now]))
@@ -67,7 +69,7 @@ def disturb(job: LocalJob, kind: str, spare: bool, chance: random.Random) -> boo
 
 
 def run(job: LocalJob, events: int, seed: int, always_spare: bool = False) -> Findings:
-    """Raises TimeoutError if the job ever stops making progress."""
+    """Runs a job under random disturbances. It raises TimeoutError if the job ever stops making progress."""
     chance, findings, seen = random.Random(seed), Findings(), set()
     first_spared = 0 if always_spare else events // 2
     job.start(2).wait_training(2)

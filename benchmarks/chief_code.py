@@ -1,4 +1,4 @@
-"""What it costs two workers to ask for the chief after every step, against a callback that does nothing.
+"""Measures what it costs two workers to call `vf.is_chief()` after every step, against a callback that does nothing.
 
 python -m benchmarks.chief_code
 """

@@ -1,4 +1,4 @@
-"""The Fashion-MNIST example on a cluster: once undisturbed, and once resized. Times each `kubectl scale` down.
+"""Runs the Fashion-MNIST example on a cluster, undisturbed and then resized, and times each `kubectl scale` down.
 
     python -m benchmarks.cluster KUBECONFIG
 

@@ -1,4 +1,4 @@
-"""One process of a contender that uses TensorFlow. `benchmarks.race` starts it."""
+"""Runs one process of a contender that uses TensorFlow. `benchmarks.race` starts it."""
 
 import argparse
 import json
@@ -16,20 +16,20 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("workload", choices=SHAPES)
-    parser.add_argument("--cores", type=int, default=0, help="for each process; by default all")
-    parser.add_argument("--virtual-nodes", type=int, help="without it, stock TensorFlow")
-    parser.add_argument("--ports", type=int, nargs="+", help="of the workers of a MultiWorkerMirroredStrategy")
+    parser.add_argument("--cores", type=int, default=0, help="cores for each process (default: all)")
+    parser.add_argument("--virtual-nodes", type=int, help="train with vf.fit (default: stock TensorFlow)")
+    parser.add_argument("--ports", type=int, nargs="+", help="the workers' ports under MultiWorkerMirroredStrategy")
     parser.add_argument("--accumulate", type=int, default=1)
     parser.add_argument("--buckets", action="store_true", help="all-reduce each bucket as it is made, as DDP does")
-    parser.add_argument("--steps", type=int, help="in a turn, if fewer than the workload's")
+    parser.add_argument("--steps", type=int, help="steps in a turn, if fewer than the workload's")
     parser.add_argument("--xla", action="store_true")
     parser.add_argument("--steps-per-execution", type=int, default=1)
     parser.add_argument("--compiled", action="store_true", help="vf.init(xla=True)")
     parser.add_argument("--inexact", action="store_true")
     parser.add_argument("--cpu-devices", type=int)
     parser.add_argument("--one-gpu", action="store_true")
-    parser.add_argument("--cgroups", type=Path, nargs="+", default=[], help="that hold the last processes back")
-    parser.add_argument("--unheld", type=int, default=0, help="how many processes come before those")
+    parser.add_argument("--cgroups", type=Path, nargs="+", default=[], help="cgroups that slow the last processes")
+    parser.add_argument("--unheld", type=int, default=0, help="how many processes run outside those cgroups")
     parser.add_argument("--even", action="store_true", help="keep the even mapping")
     parser.add_argument("--no-record", action="store_true", help="keep no record of steps")
     parser.add_argument("--stages", type=int)
@@ -42,7 +42,7 @@ def parse() -> argparse.Namespace:
 
 
 def note_copies(path: Path) -> None:
-    """Writes there how many bytes of state this worker was last sent."""
+    """Makes this worker write the size in bytes of each state that it is sent to `path`."""
     from virtualflow.core import codec
     from virtualflow.core.call import Call
     from virtualflow.core.protocol.peer_messages import CallState
@@ -58,7 +58,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
     import keras
     import tensorflow as tf
 
-    import virtualflow as vf  # Also for stock Keras, which would not find a GPU with TensorFlow 2.21.0.
+    import virtualflow as vf  # Stock Keras needs this too, to find a GPU with TensorFlow 2.21.0.
     from benchmarks import mirrored, workloads
     from virtualflow.backends.tensorflow import runtime
 
@@ -93,7 +93,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
     saved = options.folder / "stock.weights.h5"
 
     def begin_turn(epoch: int, logs: object) -> None:
-        if options.cgroups and slot >= options.unheld:  # Only now, so that it starts quickly.
+        if options.cgroups and slot >= options.unheld:  # The limit applies only now, so that start-up is quick.
             (options.cgroups[slot - options.unheld] / "cgroup.procs").write_text(str(os.getpid()))
         turns.begin()
 
@@ -112,7 +112,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
             (options.folder / "stop").write_text(f"{int(model.optimizer.iterations)} {time.perf_counter() - started}")
             os._exit(0)
 
-    # Timed by the epoch, because a callback on each step would slow stock Keras.
+    # Turns are timed by the epoch, because a callback on each step would slow stock Keras.
     hooks = {"on_epoch_begin": begin_turn, "on_epoch_end": end_turn}
     if options.each_step:
         hooks["on_train_batch_end"] = lambda batch, logs: options.each_step == "is_chief" and vf.is_chief()
@@ -134,7 +134,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
 if __name__ == "__main__":
     arguments = parse()
     sys.modules["matplotlib"] = None  # Keras imports it if it can, which would make a restart look slower.
-    # Before TensorFlow is imported, since it sizes its thread pools by the cores that it finds.
+    # This comes before TensorFlow is imported, since that sizes its thread pools by the cores that it finds.
     own_slot = take_slot(arguments.folder, arguments.cores, arguments.unheld if arguments.cgroups else None)
     if arguments.one_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]

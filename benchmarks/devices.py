@@ -1,4 +1,4 @@
-"""Checks equal bits and speed on this machine's GPUs: one, all in one worker, and one worker each over NCCL.
+"""Checks equal bits and speed on one GPU, on all GPUs in one worker, and on a worker for each GPU over NCCL.
 
     python -m benchmarks.devices
 

@@ -1,4 +1,4 @@
-"""What encrypting the mesh costs: processor seconds for a GB between two members on loopback, both ends together.
+"""Measures the processor time that both ends spend on sending a GB over loopback, with and without encryption.
 
 python -m benchmarks.encryption
 """
@@ -23,7 +23,7 @@ def pair(encrypted: bool) -> list[Mesh]:
     members = [Endpoint(worker, HOST, mesh.port, mesh.prepare(2)) for worker, mesh in enumerate(meshes)]
     for mesh in meshes:
         mesh.form(1, members)
-        if not encrypted:  # The same sockets, used as those of a local job are.
+        if not encrypted:  # The same sockets are then used as a local job uses its own.
             mesh._sockets.uses_tcp, mesh._ciphers_from = False, {}
     return meshes
 

@@ -1,4 +1,4 @@
-"""A benchmark's own view of a namespace's jobs or pods, apart from the operator that it measures."""
+"""Watches a namespace's jobs or pods for a benchmark, independently of the operator that is being measured."""
 
 import asyncio
 import json
@@ -21,11 +21,13 @@ async def events(kubeconfig: str, namespace: str, plural: str) -> AsyncIterator[
             call = CoreV1Api(client).list_namespaced_pod, namespace
         version = "0"
         while True:  # The server ends a watch that falls behind.
-            # As text, because the client's typed models take longer to decode than the operator to act.
+            # Events are read as text, since the client's models take longer to decode than the operator to act.
             async with Watch("str") as watch:
                 async for line in watch.stream(*call, resource_version=version, _request_timeout=86400.0):
                     event = json.loads(line)
-                    if "type" not in event or event["type"] == "ERROR":  # Its cache is starting, or has moved on.
+                    if (
+                        "type" not in event or event["type"] == "ERROR"
+                    ):  # The server's cache is starting, or has moved on.
                         version = "0"
                         await asyncio.sleep(1)
                         break

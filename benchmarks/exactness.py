@@ -1,4 +1,4 @@
-"""What `exact=True` costs against `exact=False`. `benchmarks.scaling` calculates the bytes for large jobs.
+"""Measures what `exact=True` costs against `exact=False`. `benchmarks.scaling` calculates the bytes for large jobs.
 
     python -m benchmarks.exactness
 

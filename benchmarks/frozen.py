@@ -1,4 +1,4 @@
-"""The bytes that a job sends, copies and checkpoints, with all its weights trained, with LoRA, and with only its head.
+"""Counts the bytes that a job sends, copies and checkpoints when it trains all weights, LoRA adapters or only a head.
 
 python -m benchmarks.frozen
 """

@@ -1,8 +1,9 @@
-"""What a training step asks of the GPU, counted on the stand-in for NVIDIA's driver. It says nothing of time.
+"""Counts what a training step asks of the GPU, on the stand-in for NVIDIA's driver. It says nothing about time.
 
     python -m benchmarks.gpu_counts [--workloads NAME...] [--only LABEL...]
 
-The interpreter must have TensorFlow's CUDA build. Each figure is a long run's count less a short one's, for a step.
+The interpreter must have TensorFlow's CUDA build. A step's counts come from the difference between a long run and a
+short one.
 """
 
 import argparse
@@ -29,9 +30,11 @@ WORKLOADS = ["mlp-3m", "cnn", "transformer", "embedding-sgd"]
 
 @dataclass(frozen=True)
 class Setup:
+    """Describes one way to train a workload, which is one row of the table."""
+
     gpus: int = 1
     virtual_nodes: int = 0
-    """Without any, stock Keras."""
+    """With 0, stock Keras trains the model."""
     workers: int = 1
     xla: bool | None = None
 
@@ -52,7 +55,7 @@ SETUPS = {
 
 
 def read_counts(path: Path) -> Counter[str]:
-    """Of one process, over all its GPUs."""
+    """Returns how often one process made each call, summed over all its GPUs."""
     counts: Counter[str] = Counter()
     for name, _, count in map(str.split, path.read_text().splitlines()):
         counts[name] += int(count)
@@ -74,7 +77,7 @@ def summary(counts: dict[str, float]) -> dict[str, float]:
 
 
 def observe(workload: str, label: str, order: bool = False) -> dict[str, Any]:
-    """The `counts` for a step of the first process, and if asked for, the `order` of a step's calls."""
+    """Returns the first process's `counts` for one step and, if asked, the `order` of that step's calls."""
     setup = SETUPS[label]
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.gpu_counts", "--train", folder, workload, label]
@@ -95,7 +98,10 @@ def count(workload: str, label: str) -> dict[str, float]:
 
 
 def last_step(path: Path) -> list[tuple[str, int]]:
-    """Runs of launches, and the bytes of each transfer, between two of the small transfers that end an exchange."""
+    """Returns the last step's calls in order, as runs of launches and as transfers with their bytes.
+
+    A step is what lies between two of the small transfers that end an exchange.
+    """
     calls: list[tuple[str, int]] = []
     for name, amount in map(str.split, path.read_text().splitlines()):
         if name == "nccl_transfers":
@@ -111,7 +117,7 @@ def last_step(path: Path) -> list[tuple[str, int]]:
 def train(folder: Path, workload: str, setup: Setup) -> None:
     import tensorflow as tf
 
-    import virtualflow as vf  # Also for stock Keras, which would not find the GPU with TensorFlow 2.21.0.
+    import virtualflow as vf  # Stock Keras needs this too, to find the GPU with TensorFlow 2.21.0.
     from benchmarks import workloads
     from virtualflow.backends.tensorflow.keras.fit_task import FitTask
 

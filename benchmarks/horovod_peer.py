@@ -1,4 +1,4 @@
-"""One process of Elastic Horovod on Gloo. It needs an environment with a TensorFlow that Horovod supports."""
+"""Runs one process of Elastic Horovod on Gloo. It needs an environment with a TensorFlow that Horovod supports."""
 
 import argparse
 from pathlib import Path
@@ -7,7 +7,7 @@ from benchmarks.turns import Turns, log_step, take_slot
 
 
 def launcher(python: str, *options: str) -> list[str]:
-    """The command that starts this program on the hosts that `options` name."""
+    """Returns the command that starts this program on the hosts that `options` name."""
     return [python, "-m", "horovod.runner.launch", "--gloo", "--network-interface=lo", *options, python, "-m", __name__]
 
 
@@ -47,7 +47,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
         while True:
             step(*shares[int(model.optimizer.iterations) % len(shares)])
             log_step(options.folder, int(model.optimizer.iterations))
-            state.commit()  # After every step, so that a kill loses no more steps than ours does.
+            state.commit()  # It commits after every step, so that a kill loses no more steps than with ours.
 
     run(hvd.elastic.TensorFlowKerasState(model, model.optimizer))
 

@@ -1,4 +1,4 @@
-"""Examples a second on a pipeline of JPEG files that is bound by its input, and how soon a late newcomer reads on."""
+"""Measures the examples a second of a JPEG input pipeline, and how soon a late newcomer finds its place in it."""
 
 import argparse
 import sys
@@ -74,7 +74,7 @@ def contend(options: argparse.Namespace) -> None:
 
 
 def seconds_to_go_on(name: str, images: Path, epochs: list[int]) -> list[float]:
-    """From loading the position in the middle of each of these epochs to having the batch there."""
+    """Returns, for each epoch, the time from loading a data position in its middle until the batch is there."""
     import virtualflow as vf
     from virtualflow.backends.tensorflow.data.cursor import DataCursor
     from virtualflow.backends.tensorflow.data.sources import Data
@@ -143,7 +143,7 @@ def main(rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("folder", type=Path, nargs="?", help="only for the contenders that this starts, as is the rest")
+    parser.add_argument("folder", type=Path, nargs="?", help="this and the other arguments are for internal use")
     parser.add_argument("pipeline", choices=PIPELINES, nargs="?")
     parser.add_argument("--images", type=Path)
     parser.add_argument("--cores", type=int)

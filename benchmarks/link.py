@@ -1,4 +1,4 @@
-"""A slow link in place of loopback, in a network namespace of this process's own. It needs root and iproute2.
+"""Turns loopback into a slow link, in a network namespace of this process's own. It needs root and iproute2.
 
 `tc tbf` limits the rate. Both directions share its queue, so it gets twice a direction's rate. For a delay, packets go
 through a TUN device, and this module hands each back later, since not every kernel has `netem`.
@@ -27,6 +27,8 @@ def _run(*commands: str) -> None:
 
 
 class Link:
+    """Controls the rate and the delay of loopback, inside this process's network namespace."""
+
     def __init__(self) -> None:
         """Starts this program again, inside a new namespace, unless that has been done."""
         if not os.environ.get(_INSIDE):
@@ -35,7 +37,7 @@ class Link:
         _run("ip link set lo up")
 
     def shape(self, bytes_per_second: float | None, delay_seconds: float = 0) -> None:
-        """The rate and the delay of each direction. Open connections take them on."""
+        """Sets the rate and the delay of each direction, also for connections that are already open."""
         if delay_seconds and not hasattr(self, "_tunnel"):
             self._open_tunnel()
         if bool(delay_seconds) != bool(self._delay):

@@ -1,4 +1,4 @@
-"""A custom loop under MultiWorkerMirroredStrategy, whose `model.fit` does not work in Keras 3.
+"""Trains with a custom loop under MultiWorkerMirroredStrategy, whose `model.fit` does not work in Keras 3.
 
 With --xla the optimizer's update is compiled. The strategy does not allow that for variables in its scope, so then
 they stay outside it, and it only adds up the gradients. With --buckets it only connects the workers.
@@ -50,7 +50,7 @@ def train(options: Namespace, slot: int) -> None:
 
 
 def in_buckets(gradients: list[Any], workers: int) -> list[tf.Tensor]:
-    """No all-reduce waits for another, so each runs while the backward pass goes on."""
+    """Returns the gradients summed over all workers. No bucket waits for another, so each overlaps the backward pass."""
 
     def collective(operation: Any, tensor: tf.Tensor, **options: str) -> tf.Tensor:
         keys = {"group_size": workers, "group_key": 1000, "instance_key": next(_instances), "ordering_token": []}
@@ -81,13 +81,13 @@ def in_buckets(gradients: list[Any], workers: int) -> list[tf.Tensor]:
 
 
 def shares(work: workloads.Workload, rank: int, workers: int) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """One worker's part of each batch."""
+    """Returns one worker's part of each batch."""
     pieces = [tf.split(array, len(array) // work.batch_size * workers)[rank::workers] for array in (work.x, work.y)]
     return list(zip(*pieces, strict=True))
 
 
 def accumulated(work: workloads.Workload, count: int, x: tf.Tensor, y: tf.Tensor) -> list[Any]:
-    """The gradients of a worker's part of a batch, added up over `count` slices."""
+    """Computes the gradients of a worker's part of a batch, added up over `count` slices."""
 
     def gradients_of(x: tf.Tensor, y: tf.Tensor) -> list[Any]:
         with tf.GradientTape() as tape:

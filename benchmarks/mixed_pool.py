@@ -1,4 +1,4 @@
-"""Mean JCT under `efficient` on 4 V100, 8 P100 and 16 K80, with and without mixing types in a job.
+"""Simulates the mean job completion time on 4 V100, 8 P100 and 16 K80, with and without mixing types in a job.
 
     python -m benchmarks.mixed_pool SPEEDS.csv [--wide]
 

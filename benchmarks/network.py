@@ -1,4 +1,4 @@
-"""Two workers on a slow link, against their peers. It needs root, iproute2 and an idle machine with two cores.
+"""Times two workers on a slow link against other frameworks. It needs root, iproute2 and two idle cores.
 
     python -m benchmarks.network [--workloads NAME...] [--torch-python PATH] [--horovod-python PATH]
 
@@ -31,7 +31,7 @@ def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
     nodes, size = options.virtual_nodes, 4 * workloads.MODELS[workload]().count_params()
     mapping = Mapping.even(nodes, options.workers)
     traffic = Traffic.of(mapping)
-    sent = size * traffic.mean * options.workers / 2  # All share one queue, which has the rate of two directions.
+    sent = size * traffic.mean * options.workers / 2  # All workers share one queue of twice the rate.
     ours = Contender("ours", ["--cores", 1, "--virtual-nodes", nodes, "--even"], options.workers, "tensorflow")
     peers = two_worker_peers(nodes, options) if options.workers == 2 and not options.alone else []
     contenders, links = [ours, *peers], {name: LINKS[name] for name in ("loopback", *options.links)}

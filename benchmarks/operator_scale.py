@@ -42,7 +42,7 @@ OURS = "this tree"
 WORKERS = 4
 SUBMITTERS = 4
 RESIZES_PER_SECOND = 4
-IDLE_SECONDS = 65  # Longer than the time between the operator's resyncs.
+IDLE_SECONDS = 65  # This is longer than the time between the operator's resyncs.
 PATIENCE_SECONDS = 900
 WRITES = re.compile(
     r'^apiserver_request_total\{.*resource="(?:pods|secrets|events|networkpolicies|poddisruptionbudgets|virtualflow\w+)".*'
@@ -60,7 +60,7 @@ async def until(check: Callable[[], object], what: str) -> None:
 
 
 def read_job(job: Object) -> tuple[bool, int]:
-    """Whether it runs at the size that it asks for, and how often it lost a worker or had to regroup."""
+    """Returns whether the job runs at the size that it asks for, and how often it lost a worker or regrouped."""
     status = job.get("status", {})
     answered = status.get("observedGeneration") == job["metadata"]["generation"] and not status["otherWorkers"]
     settled = answered and status["phase"] == "Running" and status["replicas"] == job["spec"]["replicas"]
@@ -68,7 +68,10 @@ def read_job(job: Object) -> tuple[bool, int]:
 
 
 class Bench:
-    """`trees` has the source of each operator, by its name. Ours starts the jobs."""
+    """Runs operators in turn on the same jobs, and measures them.
+
+    `trees` maps each operator's name to its source. This tree's operator starts the jobs.
+    """
 
     def __init__(
         self, kubectl: Kubectl, command: list[str], trees: dict[str, Path], arguments: argparse.Namespace, key: bytes
@@ -100,7 +103,7 @@ class Bench:
         return await self._take_turns(figures, "job-0", WORKERS, self._idle_and_resize)
 
     async def measure_one(self, workers: int) -> dict[str, Figures]:
-        """One large job, which loses a worker and gets it back five times while it trains."""
+        """Measures one large job, which loses a worker and gets it back five times while it trains."""
         name, self._count = f"large-{workers}", 1
         spec = {"replicas": workers, "virtualNodes": workers, "silenceSeconds": 15, "checkpoint": {"claimName": "none"}}
         self._restart(OURS)
@@ -108,7 +111,7 @@ class Bench:
             job = manifest(name, gpus(1), {"schedulerName": "none"}, **spec)
             await self._client.request("POST", JOBS.path(self._kubectl.namespace), job)
             await self._settle()
-        await asyncio.sleep(workers / 40)  # For its pods to be marked ready.
+        await asyncio.sleep(workers / 40)  # This gives its pods time to be marked ready.
         figures = {"start: s": spent["seconds"], "start: CPU s": spent["cpu"], "start: peak MB": self._peak_megabytes()}
         results = await self._take_turns(figures, name, workers, lambda: self._shrink_and_grow(name, workers))
         await self._client.request("DELETE", JOBS.path(self._kubectl.namespace, name), {"propagationPolicy": "Orphan"})
@@ -124,7 +127,7 @@ class Bench:
     async def _take_turns(
         self, start: Figures, job: str, workers: int, work: Callable[[], Awaitable[Figures]]
     ) -> dict[str, Figures]:
-        """Each turn begins with a restart. Returns each operator's medians over its turns."""
+        """Restarts and measures each operator in turn, and returns each one's medians over its turns."""
         turns = defaultdict(list)
         for name in list(self._trees) * self._rounds:
             self._restart(name)
@@ -142,7 +145,7 @@ class Bench:
         return results | {OURS: start | results[OURS]}
 
     async def _until_writes_stop(self) -> None:
-        """Progress is stored at a limited rate, so it goes on after training has stopped."""
+        """Waits for status writes to end. They have a limited rate, so they go on after training has stopped."""
         spent = {"writes": 1}
         while spent["writes"]:
             async with self._spending() as spent:
@@ -224,7 +227,7 @@ class Bench:
         return delays
 
     async def _scale(self, name: str, replicas: int, full: int = WORKERS) -> float:
-        """Seconds from sending the change until the new pod is seen, or a worker has the smaller membership."""
+        """Scales a job, and returns the seconds until the new pod is seen or a worker has the smaller membership."""
         started, path = time.monotonic(), f"{JOBS.path(self._kubectl.namespace, name)}/scale"
         acted = self._stand_ins.expect(name, None if replicas == full else replicas)
         await self._client.request("PATCH", path, {"spec": {"replicas": replicas}}, "application/merge-patch+json")
@@ -293,7 +296,7 @@ def main() -> None:
         key = Path(stack.enter_context(tempfile.TemporaryDirectory()), "key")
         key.write_text(secrets.token_hex())
         trees = {OURS: ROOT} | ({arguments.against: unpack(arguments.against, key.parent)} if arguments.against else {})
-        for tree in trees.values():  # As in the image, so that no restart is spent on compiling.
+        for tree in trees.values():  # The source is compiled ahead, as in the image, so restarts skip that.
             for folder in ("api", "operator"):
                 compileall.compile_dir(tree / folder, quiet=1)
         capacity = WORKERS * max(arguments.jobs)

@@ -1,4 +1,4 @@
-"""Training time lost to resizes, kills and checkpoints. Run it on an idle machine with at least two cores.
+"""Measures the training time lost to resizes, kills and checkpoints. It needs an idle machine with two cores or more.
 
     python -m benchmarks.pauses [--only resizes checkpoints] [--workloads NAME...] [--horovod-python PATH]
 
@@ -45,14 +45,14 @@ def time_lost(folder: Path, step: int, settling: int = SETTLING_STEPS) -> float:
 
 
 def time_lost_before(folder: Path, asked: int, joined: int) -> float:
-    """While a newcomer starts and catches up, which takes the member's processor time and the machine's memory."""
+    """Returns the time that a member lost while a newcomer, which shares its machine, started and caught up."""
     ends = step_ends(folder)
     usual = statistics.median(ends[step + 1] - ends[step] for step in range(asked - USUAL_STEPS, asked))
     return ends[joined] - ends[asked] - (joined - asked) * usual
 
 
 def stock_restarts(workload: str, rounds: int) -> tuple[list[float], list[float]]:
-    """What one Keras process loses by saving, exiting and starting again, and the part of it that is `save_weights`."""
+    """Returns the time that a Keras process loses by saving and restarting, and how much of it is `save_weights`."""
     lost, saving, step = [], [], 0
     stock = Contender("stock", ["--cores", 1, "--log-steps"])
     with tempfile.TemporaryDirectory() as name:
@@ -71,7 +71,7 @@ def stock_restarts(workload: str, rounds: int) -> tuple[list[float], list[float]
 
 
 def resizes(workload: str, engine: str, rounds: int) -> dict[str, list[float]]:
-    """Between one worker and two, with a core each."""
+    """Measures a grow, a shrink and a kill between one worker and two, with a core for each."""
     lost = defaultdict(list)
     ours = Contender("job", ["--cores", 1, "--virtual-nodes", 8, "--log-steps"], engine=engine)
     with tempfile.TemporaryDirectory() as name, ours.running(workload, folder := Path(name)):
@@ -98,7 +98,7 @@ def resizes(workload: str, engine: str, rounds: int) -> dict[str, list[float]]:
 
 
 def horovod_resizes(workload: str, python: str, rounds: int) -> dict[str, list[float]]:
-    """The same events. Horovod does not use a host again after a crash, so each round starts it afresh."""
+    """Measures the same events under Elastic Horovod, afresh in each round, since it never reuses a crashed host."""
     lost = defaultdict(list)
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as name:
@@ -132,7 +132,7 @@ def _horovod_round(workload: str, python: str, folder: Path) -> Iterator[tuple[s
 
 
 def checkpoints(workload: str, virtual_nodes: int, rounds: int) -> list[float]:
-    """Of one worker on two cores. With one virtual node a core is spare, as on a GPU's host."""
+    """Measures the checkpoints of one worker on two cores. One virtual node leaves a core spare, as on a GPU's host."""
     flags = ["--cores", 2, "--virtual-nodes", virtual_nodes, "--log-steps"]
     ours = Contender("job", flags, engine="zeromq", spec={"checkpoint": {"claimName": "local", "everySeconds": 12}})
     lost, step = [], None

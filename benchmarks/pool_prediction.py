@@ -29,6 +29,8 @@ PATIENCE_SECONDS = 600
 
 @dataclass(frozen=True)
 class Workload:
+    """Describes one of the jobs that compete for the pool."""
+
     name: str
     arrival: float
     priority: int
@@ -41,7 +43,7 @@ WORKLOADS = [Workload("background", 0, 1, 3, 350), Workload("important", 30, 10,
 
 @dataclass
 class Outcome:
-    """Times are seconds since the job's arrival."""
+    """Records how a job fared. Its times are seconds since the job's arrival."""
 
     started: float | None = None
     jct: float | None = None

@@ -1,4 +1,4 @@
-"""Contenders that are started once and then train in turn, so that a machine's drift touches them all alike."""
+"""Times contenders that are started once and then train in turn, so that a machine's drift affects them all alike."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ HOPELESS = 1.5
 
 
 def spread(values: Sequence[float], scale: float = 1) -> str:
-    """The median, then the least and the most."""
+    """Formats the median of the values, followed by the least and the most."""
     middle, low, high = (scale * value for value in (statistics.median(values), min(values), max(values)))
     digits = 0 if abs(middle) >= 30 else 1 if abs(middle) >= 3 else 2
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
@@ -30,18 +30,20 @@ def spread(values: Sequence[float], scale: float = 1) -> str:
 
 @dataclass
 class Contender:
+    """Runs one way of training a workload, in processes that train only during their turn."""
+
     kind: str
     """Contenders of one kind are settings of the same thing, of which the best counts."""
     flags: Sequence[object] = ()
     processes: int = 1
     engine: str | None = None
-    """Run it as a job on this engine."""
+    """If this is set, the contender runs as a job on this engine."""
     program: Sequence[str] = (sys.executable, "-m", "benchmarks.contender")
     launches: bool = False
-    """The program starts all the processes itself."""
+    """This is true if the program starts all the processes itself."""
     spec: dict[str, object] = field(default_factory=dict)
     results: list[dict[str, float]] = field(default_factory=list)
-    """Of each round, from the process that was slowest in it."""
+    """This holds each round's result, from the process that was slowest in that round."""
 
     def values(self, name: str = "step_seconds") -> list[float]:
         return [result[name] for result in self.results]
@@ -63,7 +65,7 @@ class Contender:
                 self.job = LocalJob(folder, command[1], command[2:], nodes, self.engine, env, **self.spec)
                 stack.callback(self.job.destroy)
                 self.started = [self.job.start(self.processes).controller]
-                stack.callback(_signal, self.started, signal.SIGCONT)  # Or its log relays would stay, stopped.
+                stack.callback(_signal, self.started, signal.SIGCONT)  # Stopped children would otherwise never end.
             else:
                 log = stack.enter_context((folder / "output.log").open("ab"))
                 options = {"env": os.environ | env, "stdout": log, "stderr": log}
@@ -98,7 +100,7 @@ class Contender:
 
 
 def _signal(processes: Sequence[subprocess.Popen[bytes]], number: int) -> None:
-    """Also signals all that they have started."""
+    """Sends a signal to the processes and to all their descendants."""
     for parent in (psutil.Process(process.pid) for process in processes if process.poll() is None):
         for member in [*parent.children(recursive=True), parent]:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""The VirtualFlow paper's first experiment, on Fashion-MNIST: one set of hyperparameters on 1, 2, 4 and 8 workers.
+"""Repeats the VirtualFlow paper's first experiment on Fashion-MNIST: the same hyperparameters on 1 to 8 workers.
 
     python -m benchmarks.reproducibility
 
@@ -54,6 +54,8 @@ def train(how: str) -> None:
     model = build_model()
 
     class AwaitWorkers(keras.callbacks.Callback):
+        """Slows a prediction down, and ends it once the benchmark says that all workers have joined."""
+
         def on_predict_batch_end(self, batch, logs=None):
             time.sleep(0.2)
             model.stop_predicting = not (control / "slow").exists()

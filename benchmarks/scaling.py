@@ -1,4 +1,4 @@
-"""A model of a step on many workers, from the bytes and rounds of the exchange, beside a ring all-reduce.
+"""Calculates the step time on many workers from the exchange's bytes and rounds, beside that of a ring all-reduce.
 
     python -m benchmarks.scaling [--weights N] [--node-ms T] [--gbit RATE] [--latency-us T]
 
@@ -19,9 +19,11 @@ SIZES = [(256, workers) for workers in (8, 12, 24, 48, 64, 100, 192, 256)] + [(3
 
 @dataclass(frozen=True)
 class Traffic:
+    """Describes what workers send in one exchange, in multiples of the gradient's size."""
+
     mean: float
     busiest: float
-    """What one worker sends or receives, whichever is more."""
+    """This is the most that any one worker sends or receives."""
     rounds: int
 
     @classmethod
@@ -38,7 +40,10 @@ class Traffic:
 
 
 def step_seconds(work: float, nodes: int, wire: float, delay: float) -> float:
-    """`work` is a step with no wire. Sending starts with the last node's first wave. Its last is never hidden."""
+    """Returns the time of a step that would take `work` seconds with no communication.
+
+    Sending starts with the last virtual node's first gradient bucket. Its last bucket never overlaps computing.
+    """
     hidden = work / nodes * BACKWARD_SHARE * (1 - 1 / BUCKETS)
     return work + max(wire - hidden, wire / BUCKETS) + delay
 

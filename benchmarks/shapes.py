@@ -1,4 +1,4 @@
-"""Each workload's data, apart from its model, so that peers without TensorFlow can use it."""
+"""Describes each workload's data apart from its model, so that contenders without TensorFlow can use it."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,12 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Shape:
+    """Describes a workload's examples and batches, and makes random data for it."""
+
     example: tuple[int, ...]
     batch_size: int
     steps: int
-    """In one turn, which should last a second or two."""
+    """This many steps make one turn, which should last a second or two."""
     tokens: int | None = None
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:

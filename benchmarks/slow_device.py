@@ -1,4 +1,4 @@
-"""A training script with no GPU: each virtual node sleeps, one at a time, as if it ran on the device."""
+"""Trains as if on a slow GPU: each virtual node sleeps, one at a time, in place of computing."""
 
 import argparse
 import threading
@@ -24,8 +24,10 @@ def occupy(x):
 
 
 class Slow(keras.layers.Layer):
+    """Passes its input on after occupying the pretended device for a while."""
+
     def call(self, x):
-        # Rows that came out of a Python function would count as mixed, so they only wait for it.
+        # A Python function's output would count as mixing the rows, so the input only waits for the function.
         with tf.control_dependencies([tf.numpy_function(occupy, [x], x.dtype, stateful=False)]):
             return tf.identity(x)
 

@@ -1,4 +1,4 @@
-"""Step time, memory and trace time against stock TensorFlow. Run it on an idle machine with at least two cores.
+"""Measures step time, memory and trace time against stock TensorFlow. It needs an idle machine with two cores or more.
 
     python -m benchmarks.speed [--only TABLE...] [--workloads NAME...] [--torch-python PATH] [--horovod-python PATH]
 
@@ -18,7 +18,10 @@ HEAVY = ["cnn", "transformer", "mlp-5m", "mlp-50m", "embedding", "embedding-sgd"
 
 
 def show(title: str, workload: str, contenders: Sequence[Contender], rounds: int) -> None:
-    """The best of the first kind is the baseline. The first contender is shown even if it is not that."""
+    """Runs a race and prints its results.
+
+    The best contender of the first kind is the baseline. The first contender is shown even if it is not the best.
+    """
     baseline, *others = race(workload, contenders, rounds).values()
     others += [contenders[0]] * (baseline is not contenders[0])
     cells = [f"{baseline.kind}{' with XLA' * ('--xla' in baseline.flags)} {spread(baseline.values(), 1000)}"]
@@ -46,7 +49,7 @@ def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> No
 
 
 def two_worker_peers(virtual_nodes: int, options: argparse.Namespace) -> list[Contender]:
-    """Each in every setting that may be its best."""
+    """Returns the other frameworks as contenders, each in every setting that may be its best."""
     accumulate = ["--accumulate", virtual_nodes // 2]
     contenders = [
         Contender(kind, ["--cores", 1, *accumulate, *flags, *xla, "--ports", free_port(), free_port()], processes=2)
@@ -91,7 +94,7 @@ def memory(rounds: int) -> None:
 
 
 def batch_norm(rounds: int) -> None:
-    """With 8 rows a node, batch normalization takes the whole batch unless it is told not to."""
+    """Compares batch normalization over the whole batch, which is the default at 8 rows a node, with one node's."""
     ways = {"within a node": ["--virtual-nodes", 32, "--per-node"], "whole batch": ["--virtual-nodes", 32]}
     contenders = [Contender(kind, ["--cores", 2, *flags]) for kind, flags in (ways | {"model.fit": []}).items()]
     show("batch norm, cnn, V = 32", "cnn", contenders, rounds)

@@ -1,4 +1,4 @@
-"""Step time of a model cut into two stages, with and without pipelining, on two logical CPU devices and two cores.
+"""Times a model that is cut into two stages, with and without pipelining, on two logical CPU devices and two cores.
 
     python -m benchmarks.stages
 

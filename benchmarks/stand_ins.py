@@ -1,4 +1,4 @@
-"""Stand-ins for the kubelet and the trainer: each pod gets a loopback address, and an agent that answers there."""
+"""Plays the kubelet and the trainer for the operator: each pod gets a loopback address, and an agent answers there."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ STEP_SECONDS = 0.1
 
 
 class StandIns:
+    """Watches a namespace, and starts a pretended worker for each new pod."""
+
     def __init__(self, client: Client, kubeconfig: str, namespace: str, key: bytes) -> None:
         self.context_of = cache(lambda job_uid: tls.server_context(job_key(key, job_uid)))
         self.client, self.namespace = client, namespace
@@ -31,11 +33,14 @@ class StandIns:
         self._tasks.add(asyncio.create_task(self._follow(kubeconfig)))
 
     def train(self, training: bool) -> None:
-        """While they train, every report shows progress."""
+        """Starts or stops the pretended training. While it runs, every report shows progress."""
         self._trained, self._training_since = self._seconds(), time.monotonic() if training else None
 
     def expect(self, job: str, members: int | None) -> asyncio.Future[float]:
-        """When a worker of the job is next sent a membership of that size, or else when the job gets a pod."""
+        """Returns a future for the time when a worker of the job is next sent a membership of that size.
+
+        If `members` is None, it is the time when the job next gets a pod.
+        """
         return self._expected.setdefault((job, members), asyncio.get_running_loop().create_future())
 
     def notice(self, job: str, members: int | None) -> None:
@@ -67,7 +72,7 @@ class StandIns:
 
 
 class Worker:
-    """It is ready at once, joins any group that names it, and exits when it is dismissed."""
+    """Pretends to be a worker that is ready at once, joins any group that names it, and exits when dismissed."""
 
     def __init__(self, world: StandIns, metadata: Object, address: str) -> None:
         self.job = metadata["labels"][JOB_LABEL]
@@ -129,6 +134,6 @@ class Worker:
 
 @lru_cache(maxsize=8)
 def _parse(text: bytes) -> tuple[DesiredState, set[int]]:
-    """Once for all workers, which in a real job each have a processor for it."""
+    """Parses a desired state once for all workers. In a real job, each would have its own processor for that."""
     desired = DesiredState.model_validate_json(text)
     return desired, set(desired.membership.member_ids)

@@ -1,4 +1,4 @@
-"""From the loss of the leading operator's node until a resize is acted on.
+"""Measures the time from the loss of the leading operator's node until a resize is acted on.
 
     python -m benchmarks.takeover KUBECONFIG 'LINK COMMAND'
 
@@ -24,7 +24,7 @@ def lose_the_leader(release: Release, job: Job, link: list[str], replicas: int) 
         return time.monotonic() - started
     finally:
         subprocess.run([*link, node, "up"], check=True)
-        time.sleep(20)  # For the old leader to be a candidate again.
+        time.sleep(20)  # This gives the old leader time to become a candidate again.
         release.await_ready()
 
 

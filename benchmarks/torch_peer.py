@@ -1,4 +1,4 @@
-"""One process of torch's DistributedDataParallel on Gloo, with models of the same shapes as the workloads'."""
+"""Runs one process of torch's DistributedDataParallel on Gloo, with models of the same shapes as the workloads'."""
 
 import argparse
 import contextlib
@@ -12,6 +12,8 @@ from benchmarks.turns import Turns, take_slot
 
 
 class Apply(nn.Module):
+    """Wraps a function as a module."""
+
     def __init__(self, function: object) -> None:
         super().__init__()
         self.forward = function

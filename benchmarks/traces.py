@@ -19,7 +19,7 @@ DEMANDS = (1, 1, 2, 2, 4, 4, 8)
 
 
 def generate(jobs: int, gpus: int, load: float, seed: int, spread: float = 1.0) -> list[TraceJob]:
-    """`spread` is the standard deviation of the logarithm of a job's length."""
+    """Generates jobs. `spread` is the standard deviation of the logarithm of a job's length."""
     chance = random.Random(seed)
     demands = [demand for demand in DEMANDS if demand <= gpus]
     mean_work = MEDIAN_SECONDS * math.exp(spread**2 / 2) * sum(demands) / len(demands)

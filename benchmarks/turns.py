@@ -1,4 +1,4 @@
-"""A contender's side of a race: it takes its cores, then trains only when the race says that it is its turn."""
+"""Implements a contender's side of a race: the process takes its cores, and then trains only when it is its turn."""
 
 import fcntl
 import itertools
@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def take_slot(folder: Path, cores_each: int, shared_from: int | None = None) -> int:
-    """Returns the first slot that no living process holds. With `cores_each`, pins this process to that slot's."""
+    """Returns the first slot that no living process holds. With `cores_each`, it pins this process to its cores."""
     for slot in itertools.count():
         try:
             fcntl.flock(os.open(folder / f"slot.{slot}", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,20 +48,26 @@ def peak_megabytes() -> float:
 
 
 class Turns:
-    """Make it just before training starts. Call `begin` and `end` around each turn's steps."""
+    """Times a process's turns, and makes it wait between them.
+
+    Create it just before training starts. Call `begin` and `end` around each turn's steps.
+    """
 
     def __init__(self, folder: Path, slot: int, steps: int) -> None:
         self.result: dict[str, object] = {}
         self._folder, self._slot, self._steps = folder, slot, steps
         self._idle_megabytes = peak_megabytes()
         self._turn = 0
-        # A pipe, because contenders that polled for their turn would take time from the one that has it.
+        # It waits on a pipe, because contenders that polled would take time from the one whose turn it is.
         os.mkfifo(bell := folder / f"bell.{slot}.{os.getpid()}")
         self._bell = os.open(bell, os.O_RDWR)
         self._started = time.perf_counter()
 
     def begin(self) -> None:
-        """Reports the last turn only now, so that whatever follows a turn does not run during another's."""
+        """Reports the previous turn, and waits for the next.
+
+        The report comes only now, so that whatever follows a turn does not run during another contender's.
+        """
         self.result.setdefault("start_seconds", time.perf_counter() - self._started)
         self.result["megabytes"] = peak_megabytes() - self._idle_megabytes
         draft = self._folder / f"draft.{self._slot}"

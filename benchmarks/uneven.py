@@ -1,4 +1,4 @@
-"""One worker on a full core, and two that share another and are held to 0.4 of it each. And the mapping's own cost.
+"""Times one worker on a full core with two that get 0.4 of a core each. It also times the search for a mapping.
 
     python -m benchmarks.uneven [--only workers mapping]
 
@@ -44,7 +44,7 @@ def cgroup(name: str) -> Iterator[Path]:
 def workers(workload: str, rounds: int, engine: str) -> bool:
     shared = ["--cores", 1, "--virtual-nodes", VIRTUAL_NODES, "--digest"]
     with contextlib.ExitStack() as stack:
-        # One for each process, since even one that waits for its turn would use up some of another's share.
+        # Each process gets its own cgroup, since even a waiting one would use up some of another's share.
         held = [stack.enter_context(cgroup(str(index))) for index in range(5)]
         contenders = [
             Contender("fast alone", shared, 1, engine),

@@ -1,4 +1,4 @@
-"""The models of the speed benchmarks, with random data. All classify into ten classes."""
+"""Defines the models of the speed benchmarks, with random data. All classify into ten classes."""
 
 import threading
 import time
@@ -67,7 +67,7 @@ def embedding() -> keras.Model:
 
 
 class Device(layers.Layer):
-    """Stands for a GPU: it takes 10 ms forwards and 20 ms backwards, for one virtual node at a time."""
+    """Stands in for a GPU. It takes 10 ms forwards and 20 ms backwards, for one virtual node at a time."""
 
     def build(self, shape: object) -> None:
         self.sleep = partial(_sleep, threading.Lock())
@@ -112,6 +112,8 @@ MODELS: dict[str, Callable[[], keras.Model]] = {
 
 @dataclass
 class Workload:
+    """Holds a compiled model with its data."""
+
     model: keras.Model
     x: np.ndarray
     y: np.ndarray

@@ -14,5 +14,5 @@ spec:
         - name: trainer
           image: localhost/virtualflow-trainer:dev
           command: [python, /app/train.py]
-          # With the CUDA image:
+          # To train on a GPU, use the CUDA image and add this:
           # resources: {limits: {nvidia.com/gpu: 1}}

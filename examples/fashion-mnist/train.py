@@ -1,6 +1,6 @@
-"""A small CNN on Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, 2017; MIT licence).
+"""Trains a small CNN on Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, 2017; MIT licence).
 
-Run it as a job with job.yaml, or alone with `python train.py`: the weights are the same.
+Run it as a job with job.yaml, or alone with `python train.py`. Both give the same weights.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from keras import layers
 
 import virtualflow as vf
 
-DEBIAN_DATA = Path("/usr/share/datasets/fashion-mnist")  # From the package dataset-fashion-mnist.
+DEBIAN_DATA = Path("/usr/share/datasets/fashion-mnist")  # Debian's package dataset-fashion-mnist puts it here.
 BATCH_SIZE = 256
 VIRTUAL_NODES = 8
 

@@ -14,8 +14,8 @@ import virtualflow as vf
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--examples", type=int, default=5000)
-parser.add_argument("--epochs", type=int, default=3, help="of each phase")
-parser.add_argument("--size", type=int, default=64, help="of the images that the network sees")
+parser.add_argument("--epochs", type=int, default=3, help="epochs in each phase")
+parser.add_argument("--size", type=int, default=64, help="width and height of the images that the network sees")
 args = parser.parse_args()
 
 vf.init(seed=0)

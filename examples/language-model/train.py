@@ -1,4 +1,4 @@
-"""A masked Transformer language model over bytes, trained on sentences of different lengths.
+"""Trains a masked Transformer language model over bytes, on sentences of different lengths.
 
 The default text is the Python language reference, which ships with Python (Python Software Foundation, PSF licence).
 The loss counts only the hidden bytes, of which each virtual node has a different number.
@@ -32,6 +32,8 @@ def hide_some(tokens, seed):
 
 
 class TokensAndPositions(layers.Layer):
+    """Embeds each byte, and adds an embedding of its position."""
+
     def __init__(self):
         super().__init__()
         self.tokens, self.positions = layers.Embedding(HIDDEN + 1, WIDTH), layers.Embedding(LENGTH, WIDTH)
@@ -56,7 +58,7 @@ def build_model(blocks):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--text", type=Path, help="a UTF-8 file to learn from")
-parser.add_argument("--sentences", type=int, help="use only this many")
+parser.add_argument("--sentences", type=int, help="use only this many sentences")
 parser.add_argument("--blocks", type=int, default=2)
 parser.add_argument("--epochs", type=int, default=30)
 args = parser.parse_args()

@@ -1,4 +1,5 @@
-# kubectl create configmap lora --from-file=examples/lora/train.py
+# The job mounts its script from a ConfigMap, so create that first:
+#   kubectl create configmap lora --from-file=examples/lora/train.py
 apiVersion: virtualflow.dev/v1alpha1
 kind: VirtualFlowJob
 metadata:
@@ -7,12 +8,13 @@ spec:
   replicas: 1
   virtualNodes: 4
   globalBatchSize: 16
+  # To keep checkpoints and output files, name a ReadWriteMany claim:
   # checkpoint: {claimName: training}
   template:
     spec:
       containers:
         - name: trainer
-          image: localhost/virtualflow-fine-tuning:dev # The trainer image plus requirements/examples.txt.
+          image: localhost/virtualflow-fine-tuning:dev # Build this from the trainer image and requirements/examples.txt.
           command: [python, /script/train.py]
           volumeMounts:
             - {name: script, mountPath: /script}

@@ -1,4 +1,4 @@
-# Two jobs for the pool in pool.yaml. They need a ReadWriteMany claim named `training`.
+# These two jobs share the pool in pool.yaml. They need a ReadWriteMany claim named `training`.
 apiVersion: virtualflow.dev/v1alpha1
 kind: VirtualFlowJob
 metadata: {name: background}

@@ -1,4 +1,4 @@
-"""A CNN on the UCI handwritten digits, of which three images were scaled wrongly when they were stored."""
+"""Trains a CNN on the UCI handwritten digits, of which three images were scaled wrongly when they were stored."""
 
 from importlib.resources import files
 

@@ -1,4 +1,5 @@
-# kubectl create configmap tfrecords --from-file=examples/tfrecords/train.py
+# The job mounts its script from a ConfigMap, so create that first:
+#   kubectl create configmap tfrecords --from-file=examples/tfrecords/train.py
 apiVersion: virtualflow.dev/v1alpha1
 kind: VirtualFlowJob
 metadata:
@@ -7,6 +8,7 @@ spec:
   replicas: 2
   virtualNodes: 8
   globalBatchSize: 256
+  # To keep checkpoints and output files, name a ReadWriteMany claim:
   # checkpoint: {claimName: training}
   template:
     spec:

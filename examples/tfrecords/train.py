@@ -1,4 +1,4 @@
-"""An image CNN from TFRecords. Each worker reads, decodes and augments only its own examples.
+"""Trains an image CNN from TFRecords. Each worker reads, decodes and augments only its own examples.
 
 Without --records it first writes Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, 2017; MIT licence) as
 TFRecords in a temporary folder.

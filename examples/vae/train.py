@@ -1,4 +1,4 @@
-"""A variational autoencoder with its own train_step.
+"""Trains a variational autoencoder that has its own train_step.
 
 The data is Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research, 2017; MIT licence).
 """
@@ -15,6 +15,8 @@ PIXELS, LATENT = 28 * 28, 8
 
 
 class Autoencoder(keras.Model):
+    """Encodes an image as a distribution, and decodes a sample from it."""
+
     def __init__(self):
         super().__init__()
         self.encoder = keras.Sequential([keras.Input([PIXELS]), layers.Dense(256, "relu"), layers.Dense(2 * LATENT)])
