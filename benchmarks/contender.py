@@ -72,8 +72,8 @@ def train(options: argparse.Namespace, slot: int) -> None:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)
     if options.virtual_nodes:
-        from virtualflow.backends.tensorflow.keras import fit_task
-        from virtualflow.backends.tensorflow.keras.fit_task import FitTask
+        from virtualflow.backends.tensorflow.keras.tasks import fit_task
+        from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
         from virtualflow.backends.tensorflow.step.executor import Executor
         from virtualflow.core.mapping.balancer import Balancer
 

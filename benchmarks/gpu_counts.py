@@ -119,7 +119,7 @@ def train(folder: Path, workload: str, setup: Setup) -> None:
 
     import virtualflow as vf  # Stock Keras needs this too, to find the GPU with TensorFlow 2.21.0.
     from benchmarks import workloads
-    from virtualflow.backends.tensorflow.keras.fit_task import FitTask
+    from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
 
     if setup.virtual_nodes:
         FitTask.prepare = with_the_others(FitTask.prepare, folder, take_slot(folder, 0))

@@ -49,7 +49,7 @@ def contend(options: argparse.Namespace) -> None:
     import tensorflow as tf
 
     import virtualflow as vf
-    from virtualflow.backends.tensorflow.keras.fit_task import FitTask
+    from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
 
     if options.virtual_nodes:
         FitTask.prepare = with_the_others(FitTask.prepare, options.folder, slot)

@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 
 import virtualflow.backends.tensorflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
-from virtualflow.backends.tensorflow.keras.export import export_weights
+from virtualflow.backends.tensorflow.keras.state.export import export_weights
 from virtualflow.core.checkpoint import format
 from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
 from virtualflow.core.checkpoint.store import AFTER_NAN, SUFFIX, VOID, checkpoint_names, newest_jobs_first, read_newest

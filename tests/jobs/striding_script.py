@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 import virtualflow as vf
-from virtualflow.backends.tensorflow.keras import step_loop
+from virtualflow.backends.tensorflow.keras.tasks import step_loop
 from virtualflow.backends.tensorflow.step.multi_step import MultiStep
 
 sys.path.insert(0, str(Path(__file__).parents[2]))

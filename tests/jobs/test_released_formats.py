@@ -19,7 +19,7 @@ NORMS_OF_THOSE_RELEASES = """
 import sys
 
 if sys.orig_argv[1].endswith("train.py"):
-    from virtualflow.backends.tensorflow.keras import known_layers
+    from virtualflow.backends.tensorflow.keras.tracing import known_layers
 
     known_layers.FEW_ROWS = 1
 """

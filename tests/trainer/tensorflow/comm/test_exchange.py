@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from testbed.ports import free_port
 from virtualflow.backends.tensorflow.step.executor import Executor
-from virtualflow.backends.tensorflow.step.gradient_hooks import current_listener
+from virtualflow.backends.tensorflow.step.functions.gradient_hooks import current_listener
 from virtualflow.backends.tensorflow.step.sums import HOST as HOST_DEVICE
 from virtualflow.backends.tensorflow.step.sums import RepeatedRows, Rows
 from virtualflow.core.comm import exchange, mesh_exchange, nccl_exchange

@@ -1,8 +1,8 @@
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals import tf_random
-from virtualflow.backends.tensorflow.step.graphs import hidden_randomness
-from virtualflow.backends.tensorflow.step.stateless_draws import STATELESS
+from virtualflow.backends.tensorflow.step.functions.graphs import hidden_randomness
+from virtualflow.backends.tensorflow.step.node.stateless_draws import STATELESS
 
 
 def test_every_random_function_is_offered_with_its_own_seed_and_has_a_stateless_form():

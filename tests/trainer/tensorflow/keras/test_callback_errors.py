@@ -8,7 +8,7 @@ import pytest
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Relay, through_codec
 from tests.trainer.tensorflow.keras.parity import VALUES, X, assert_same_weights, regressor, twins
-from virtualflow.backends.tensorflow.keras.callback_errors import describe_error, rebuild_error
+from virtualflow.core.state.callback_errors import describe_error, rebuild_error
 
 FIT = {"batch_size": 16, "epochs": 2, "verbose": 0, "validation_data": (X[:8], VALUES[:8])}
 

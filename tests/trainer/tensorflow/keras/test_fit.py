@@ -15,7 +15,7 @@ from tests.trainer.tensorflow.keras.parity import (
     noisy_classifier,
     twins,
 )
-from virtualflow.backends.tensorflow.keras.export import export_weights
+from virtualflow.backends.tensorflow.keras.state.export import export_weights
 from virtualflow.core.group.solo_group import SoloGroup
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from virtualflow.backends.tensorflow.keras.export import Weights, export_weights
+from virtualflow.backends.tensorflow.keras.state.export import Weights, export_weights
 from virtualflow.core import codec
 
 

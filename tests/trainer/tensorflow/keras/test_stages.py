@@ -10,9 +10,9 @@ from keras import layers
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Relay
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_same_weights, classifier, tagger, twins
-from virtualflow.backends.tensorflow.keras import fit_task
-from virtualflow.backends.tensorflow.keras.compilation import compiled_step
-from virtualflow.backends.tensorflow.keras.partitioning import partition
+from virtualflow.backends.tensorflow.keras.tasks import fit_task
+from virtualflow.backends.tensorflow.keras.tracing.compilation import compiled_step
+from virtualflow.backends.tensorflow.keras.tracing.partitioning import partition
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.core.errors import FatalError
 

@@ -9,9 +9,9 @@ from keras import layers
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, VALUES, X, classifier, regressor, tagger
 from virtualflow.backends.tensorflow import runtime
-from virtualflow.backends.tensorflow.keras import step_loop
-from virtualflow.backends.tensorflow.keras.fit_task import FitTask
-from virtualflow.backends.tensorflow.keras.step_facts import FactFinder, _fetched_together
+from virtualflow.backends.tensorflow.keras.tasks import step_loop
+from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
+from virtualflow.backends.tensorflow.keras.tasks.statistics import FactFinder, _fetched_together
 from virtualflow.core.group.solo_group import SoloGroup
 
 

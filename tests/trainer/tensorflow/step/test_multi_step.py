@@ -8,7 +8,7 @@ from keras import layers
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
-from virtualflow.backends.tensorflow.keras import step_loop
+from virtualflow.backends.tensorflow.keras.tasks import step_loop
 from virtualflow.backends.tensorflow.step.multi_step import MultiStep
 
 RANDOM = np.random.default_rng(0)

@@ -12,8 +12,9 @@ from keras import layers, optimizers
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import run_in
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
-from virtualflow.backends.tensorflow.step import compiled, packing, substitutes
+from virtualflow.backends.tensorflow.step import compiled, packing
 from virtualflow.backends.tensorflow.step.executor import Executor
+from virtualflow.backends.tensorflow.step.functions import substitutes
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.task import NO_OVERLAP, Interrupted, Total
 

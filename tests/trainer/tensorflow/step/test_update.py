@@ -7,15 +7,14 @@ from keras import layers, optimizers
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Relay, run_in
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, tagger
-from virtualflow.backends.tensorflow.keras.state import Variables
-from virtualflow.backends.tensorflow.step import update
+from virtualflow.backends.tensorflow.keras.variables import Variables
 from virtualflow.backends.tensorflow.step.sums import Rows
 from virtualflow.core.group.solo_group import SoloGroup
 
 
 @pytest.fixture(autouse=True)
 def small_variables_count_as_large(monkeypatch):
-    monkeypatch.setattr(update, "LARGE", 20)
+    monkeypatch.setattr(gradients, "LARGE", 20)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +61,7 @@ def test_rows_give_what_a_dense_gradient_gives_in_a_custom_step(optimizer, monke
         return model.get_weights()[0]
 
     sparse = train()
-    monkeypatch.setattr(update, "LARGE", 10**9)
+    monkeypatch.setattr(gradients, "LARGE", 10**9)
     np.testing.assert_allclose(sparse, train(), atol=1e-6)
 
 

@@ -18,11 +18,10 @@ from tests.trainer.tensorflow.keras.parity import (
     tagger,
 )
 from virtualflow.backends.tensorflow import numerics, runtime
-from virtualflow.backends.tensorflow.keras.fit_task import FitTask
-from virtualflow.backends.tensorflow.keras.state import Variables
-from virtualflow.backends.tensorflow.step import update
-from virtualflow.backends.tensorflow.step.substitutes import substituted
-from virtualflow.backends.tensorflow.step.xla import Compiler
+from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
+from virtualflow.backends.tensorflow.keras.variables import Variables
+from virtualflow.backends.tensorflow.step.functions.substitutes import substituted
+from virtualflow.backends.tensorflow.step.functions.xla import Compiler
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.fingerprint import differences
 
@@ -83,14 +82,14 @@ def test_a_label_that_is_no_class_gives_a_loss_of_nan():
 
 @pytest.mark.parametrize("large", [20, 10**6], ids=["rows", "dense"])
 def test_an_embedding_with_repeated_tokens_matches_keras_under_sgd(monkeypatch, large):
-    monkeypatch.setattr(update, "LARGE", large)
+    monkeypatch.setattr(gradients, "LARGE", large)
     model, _ = assert_like_keras(lambda: tagger(regularizer="l2"), TOKENS % 5, TOKENS[:, ::-1], **FIT)
     assert all(compiled(model))
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_repeated_rows_give_what_merged_rows_give(monkeypatch, optimizer):
-    monkeypatch.setattr(update, "LARGE", 20)
+    monkeypatch.setattr(gradients, "LARGE", 20)
 
     def train(xla):
         vf.init(xla=xla)

@@ -7,13 +7,13 @@ versions.check_versions()
 
 from virtualflow.backends.tensorflow.data.examples import Examples
 from virtualflow.backends.tensorflow.data.tfrecords import TFRecords
-from virtualflow.backends.tensorflow.keras import searches
-from virtualflow.backends.tensorflow.keras.custom_steps import apply_gradients
+from virtualflow.backends.tensorflow.keras.callbacks import searches
 from virtualflow.backends.tensorflow.keras.fit import fit
 from virtualflow.backends.tensorflow.keras.inference import evaluate, predict
-from virtualflow.backends.tensorflow.keras.script_state import track
-from virtualflow.backends.tensorflow.keras.state import digest
+from virtualflow.backends.tensorflow.keras.state.script_state import track
+from virtualflow.backends.tensorflow.keras.tracing.custom_steps import apply_gradients
 from virtualflow.backends.tensorflow.keras.train import train
+from virtualflow.backends.tensorflow.keras.variables import digest
 from virtualflow.backends.tensorflow.runtime import init, is_chief, output_dir, scratch_dir, worker_id
 
 searches.keep_apart()

@@ -16,7 +16,7 @@ from virtualflow.backends.tensorflow.data.tf_obstacles import calls_python
 from virtualflow.backends.tensorflow.internals import tf_data
 from virtualflow.backends.tensorflow.internals.tf_context import function_config
 from virtualflow.backends.tensorflow.step.batch import Batch, Leaves, checksum, cut, rows_of
-from virtualflow.backends.tensorflow.step.function import Function, trace_own
+from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.backends.tensorflow.step.sums import HOST
 from virtualflow.core.mapping.mapping import node_examples

@@ -13,8 +13,8 @@ from virtualflow.backends.tensorflow.data.checksums import checksum_of_leaves, s
 from virtualflow.backends.tensorflow.data.indexed import Indexes, Table, evenly_spaced
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
 from virtualflow.backends.tensorflow.step.batch import Layout, Leaves, leaves_of, spec_of, standard
-from virtualflow.backends.tensorflow.step.graphs import refuse_hidden_state
-from virtualflow.backends.tensorflow.step.seeded_scope import SeededScope
+from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
+from virtualflow.backends.tensorflow.step.node.seeded_scope import SeededScope
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.errors import FatalError
 

@@ -15,9 +15,14 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow.internals import tf_data
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds, is_seed, stored_value, stores_seed
 from virtualflow.backends.tensorflow.internals.tf_graphs import call_with_captures, is_none_spec
-from virtualflow.backends.tensorflow.step.function import inlining
-from virtualflow.backends.tensorflow.step.graphs import hidden_randomness, operation_types, outline, writes_variables
-from virtualflow.backends.tensorflow.step.seeded_scope import SeededScope
+from virtualflow.backends.tensorflow.step.functions.function import inlining
+from virtualflow.backends.tensorflow.step.functions.graphs import (
+    hidden_randomness,
+    operation_types,
+    outline,
+    writes_variables,
+)
+from virtualflow.backends.tensorflow.step.node.seeded_scope import SeededScope
 from virtualflow.backends.tensorflow.step.streams import globals_kept
 from virtualflow.core.errors import FatalError
 

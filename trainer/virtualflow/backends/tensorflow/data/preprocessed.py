@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.batch import Batch, Layout, Leaves, Source, is_composite, leaves_of, spec_of
-from virtualflow.backends.tensorflow.step.function import trace
-from virtualflow.backends.tensorflow.step.graphs import refuse_hidden_state
-from virtualflow.backends.tensorflow.step.seeded_scope import SeededScope
+from virtualflow.backends.tensorflow.step.functions.function import trace
+from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
+from virtualflow.backends.tensorflow.step.node.seeded_scope import SeededScope
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.backends.tensorflow.step.sums import HOST
 

@@ -28,8 +28,8 @@ from virtualflow.backends.tensorflow.step.batch import (
     rows_of,
     spec_of,
 )
-from virtualflow.backends.tensorflow.step.effects import unique
-from virtualflow.backends.tensorflow.step.graphs import writes_variables
+from virtualflow.backends.tensorflow.step.functions.graphs import writes_variables
+from virtualflow.backends.tensorflow.step.node.effects import unique
 from virtualflow.backends.tensorflow.step.streams import Stream, globals_kept, globals_state
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals import tf_data
 from virtualflow.backends.tensorflow.internals.tf_shuffles import seeds_of
-from virtualflow.backends.tensorflow.step.graphs import hidden_randomness, operation_types, writes_variables
+from virtualflow.backends.tensorflow.step.functions.graphs import hidden_randomness, operation_types, writes_variables
 from virtualflow.core.state.content_hash import content_hash
 from virtualflow.core.state.generators import Generators
 from virtualflow.core.state.outside_variables import outside_variables

@@ -12,25 +12,31 @@ from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.internals.attachments import attach, attached
 from virtualflow.backends.tensorflow.internals.keras_models import concat_predictions, evaluation_result
-from virtualflow.backends.tensorflow.keras.base_task import KerasTask, agreed, positive, reportable, with_own_randomness
-from virtualflow.backends.tensorflow.keras.callbacks import Callbacks
-from virtualflow.backends.tensorflow.keras.compilation import (
+from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
+from virtualflow.backends.tensorflow.keras.tasks.base_task import (
+    KerasTask,
+    agreed,
+    positive,
+    reportable,
+    with_own_randomness,
+)
+from virtualflow.backends.tensorflow.keras.tasks.finished_task import FinishedTask, build_if_done_with
+from virtualflow.backends.tensorflow.keras.tasks.step_loop import Step, StepLoop
+from virtualflow.backends.tensorflow.keras.tracing.compilation import (
     cached_trace,
     compiled_step,
     compiler_for,
     warn_of_undivided,
 )
-from virtualflow.backends.tensorflow.keras.finished_task import FinishedTask, build_if_done_with
-from virtualflow.backends.tensorflow.keras.known_layers import known_layers, normalizes_within_nodes
-from virtualflow.backends.tensorflow.keras.out_of_memory import node_sample
-from virtualflow.backends.tensorflow.keras.stage_placement import stages_of
-from virtualflow.backends.tensorflow.keras.step_loop import Step, StepLoop
+from virtualflow.backends.tensorflow.keras.tracing.known_layers import known_layers, normalizes_within_nodes
+from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import node_sample
+from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
 from virtualflow.backends.tensorflow.step.batch import Batch, Source, is_composite
 from virtualflow.backends.tensorflow.step.compiled import Logs, Proceed, node_inputs
 from virtualflow.backends.tensorflow.step.executor import Executor
-from virtualflow.backends.tensorflow.step.graphs import refuse_hidden_state
-from virtualflow.backends.tensorflow.step.node_function import NodeFunction
-from virtualflow.backends.tensorflow.step.node_scope import PLACE, NodeScope
+from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
+from virtualflow.backends.tensorflow.step.functions.node_function import NodeFunction
+from virtualflow.backends.tensorflow.step.node.node_scope import PLACE, NodeScope
 from virtualflow.backends.tensorflow.step.sharding.partitioner import Indivisible
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree

@@ -15,13 +15,15 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.batch import Batch, Layout, joined
-from virtualflow.backends.tensorflow.step.effects import Effects, metric_variables, unique
 from virtualflow.backends.tensorflow.step.executor import Executor
-from virtualflow.backends.tensorflow.step.function import Function, trace
-from virtualflow.backends.tensorflow.step.graphs import operation_types, refuse_hidden_state
+from virtualflow.backends.tensorflow.step.functions.function import Function, trace
+from virtualflow.backends.tensorflow.step.functions.graphs import operation_types, refuse_hidden_state
+from virtualflow.backends.tensorflow.step.functions.node_function import NodeFunction
+from virtualflow.backends.tensorflow.step.functions.substitutes import substituted
+from virtualflow.backends.tensorflow.step.functions.xla import PLAIN, Compiler, call_plainly
 from virtualflow.backends.tensorflow.step.multi_step import NOTICEABLE, MultiStep
-from virtualflow.backends.tensorflow.step.node_function import NodeFunction
-from virtualflow.backends.tensorflow.step.node_scope import PLACE, NodeScope, Update
+from virtualflow.backends.tensorflow.step.node.effects import Effects, metric_variables, unique
+from virtualflow.backends.tensorflow.step.node.node_scope import PLACE, NodeScope, Update
 from virtualflow.backends.tensorflow.step.packing import Packing
 from virtualflow.backends.tensorflow.step.sharding.collectives import Collective
 from virtualflow.backends.tensorflow.step.sharding.rounds import Rounds
@@ -29,11 +31,9 @@ from virtualflow.backends.tensorflow.step.stages import UNCUT, Stages
 from virtualflow.backends.tensorflow.step.step_statistics import PhaseSums, StepStatistics, watchable
 from virtualflow.backends.tensorflow.step.streamed_update import StreamedUpdate
 from virtualflow.backends.tensorflow.step.streams import Stream
-from virtualflow.backends.tensorflow.step.substitutes import substituted
 from virtualflow.backends.tensorflow.step.sums import Sums
-from virtualflow.backends.tensorflow.step.update import Scattered, apply_update, dense_rows, summands
-from virtualflow.backends.tensorflow.step.update_function import CompiledUpdate
-from virtualflow.backends.tensorflow.step.xla import PLAIN, Compiler, call_plainly
+from virtualflow.backends.tensorflow.step.update.compiled_update import CompiledUpdate
+from virtualflow.backends.tensorflow.step.update.gradients import Scattered, apply_update, dense_rows, summands
 from virtualflow.core.errors import FatalError
 from virtualflow.core.mapping.mapping import node_examples
 from virtualflow.core.task import Buckets, Group, Overlap, Total

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.gradient_hooks import listening
+from virtualflow.backends.tensorflow.step.functions.gradient_hooks import listening
 from virtualflow.backends.tensorflow.step.host_memory import as_tensor
 from virtualflow.backends.tensorflow.step.mirrors import DeviceMirror, brought_to, current_mirror, use_mirror
 from virtualflow.backends.tensorflow.step.sums import RepeatedRows, Rows, Sums, add, constant

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals.tf_context import function_config
-from virtualflow.backends.tensorflow.step.function import Function, trace_own
+from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
 from virtualflow.backends.tensorflow.step.step_statistics import StepStatistics
 from virtualflow.core.mapping.tree import fold
 

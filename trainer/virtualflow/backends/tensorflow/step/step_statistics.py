@@ -13,13 +13,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.effects import Effects
-from virtualflow.backends.tensorflow.step.function import Function, trace, trace_own
-from virtualflow.backends.tensorflow.step.node_scope import Update
+from virtualflow.backends.tensorflow.step.functions.function import Function, trace, trace_own
+from virtualflow.backends.tensorflow.step.node.effects import Effects
+from virtualflow.backends.tensorflow.step.node.node_scope import Update
 from virtualflow.backends.tensorflow.step.packing import Packing
 from virtualflow.backends.tensorflow.step.stages import Stages
 from virtualflow.backends.tensorflow.step.sums import Sums
-from virtualflow.backends.tensorflow.step.update import LARGE, summed_gradients
+from virtualflow.backends.tensorflow.step.update.gradients import LARGE, summed_gradients
 from virtualflow.core.task import MAX_WATCHED
 
 SAMPLE = 1024

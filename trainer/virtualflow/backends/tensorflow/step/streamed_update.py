@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.function import Function, trace, trace_own
+from virtualflow.backends.tensorflow.step.functions.function import Function, trace, trace_own
 from virtualflow.backends.tensorflow.step.sums import Rows, Sums
 from virtualflow.core.task import Buckets
 

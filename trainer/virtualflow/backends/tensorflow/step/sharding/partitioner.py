@@ -26,7 +26,7 @@ from virtualflow.backends.tensorflow.internals.tf_tapes import (
     is_watched,
     tape_methods_wrapped,
 )
-from virtualflow.backends.tensorflow.step.graphs import ancestors, descendants, origin
+from virtualflow.backends.tensorflow.step.functions.graphs import ancestors, descendants, origin
 from virtualflow.backends.tensorflow.step.sharding.collectives import Collective, Collectives, scaled
 from virtualflow.backends.tensorflow.step.sharding.custom_gradients import can_be_split
 from virtualflow.backends.tensorflow.step.sharding.kinds import (

@@ -14,14 +14,14 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals.tf_graphs import copy_operation, has_own_order
-from virtualflow.backends.tensorflow.step.function import Function, trace_own
-from virtualflow.backends.tensorflow.step.graphs import ancestors
-from virtualflow.backends.tensorflow.step.node_function import Finish, NodeFunction, whole
+from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
+from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
+from virtualflow.backends.tensorflow.step.functions.node_function import Finish, NodeFunction, whole
+from virtualflow.backends.tensorflow.step.functions.xla import Compiler
 from virtualflow.backends.tensorflow.step.packing import Packing
 from virtualflow.backends.tensorflow.step.sharding.collectives import Collective
 from virtualflow.backends.tensorflow.step.stages import Stages
 from virtualflow.backends.tensorflow.step.sums import Sums
-from virtualflow.backends.tensorflow.step.xla import Compiler
 from virtualflow.core.task import Group
 
 MOST_REPEATS = 2

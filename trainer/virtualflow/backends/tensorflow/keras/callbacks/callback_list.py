@@ -1,0 +1,199 @@
+"""A call's callbacks. They run on every worker, and their state is part of the training state."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow import runtime
+from virtualflow.backends.tensorflow.internals.keras_callbacks import set_batch_count
+from virtualflow.backends.tensorflow.internals.tuner import trial_file
+from virtualflow.backends.tensorflow.keras.callbacks.display import Lines, display
+from virtualflow.backends.tensorflow.keras.callbacks.saved_files import LoggedRows, SavedModels, files
+from virtualflow.backends.tensorflow.keras.variables import optimizers_of
+from virtualflow.core.codec import Tree
+from virtualflow.core.errors import FatalError
+from virtualflow.core.state.carried_state import CarriedState
+from virtualflow.core.task import Group
+
+_CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor
+_SPANS = {f"on_{span}_{edge}": (span, edge) for span in ("train", "epoch", "test") for edge in ("begin", "end")}
+
+
+class _OnChief:
+    """Runs a callback that only reports, on whichever worker is the chief."""
+
+    def __init__(self, callback: keras.callbacks.Callback, model: keras.Model, batches: dict[str, int]) -> None:
+        self._callback = callback
+        self._model = model
+        self._batches = batches
+        self._active = False
+        self._open: dict[str, tuple[Any, ...]] = {}
+
+    def follow(self, chief: bool) -> None:
+        if chief and not self._active:
+            self._callback.set_model(self._model)
+            for span, arguments in self._open.items():
+                getattr(self._callback, f"on_{span}_begin")(*arguments)
+        elif self._active and not chief:
+            for span in reversed(self._open):
+                if span != "epoch":
+                    getattr(self._callback, f"on_{span}_end")({})
+        self._active = chief
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        span, edge = _SPANS.get(hook, ("", ""))
+        writes_batch = hook.endswith("batch_end") and getattr(self._callback, "update_freq", "epoch") != "epoch"
+        if edge == "end" or writes_batch:
+            self.follow(runtime.is_chief())
+        if edge == "begin":
+            self._open[span] = arguments
+        # A worker that skipped a tick by loading state has missed the hooks in it.
+        elif edge == "end" and self._open.pop(span, None) is None and self._active:
+            getattr(self._callback, f"on_{span}_begin")(*arguments)
+        if self._active:
+            for role, count in self._batches.items():
+                set_batch_count(self._callback, role, count)
+            getattr(self._callback, hook)(*arguments)
+            if writes_batch:
+                tf.summary.flush()  # The others take this point for written.
+
+
+def trained_variables(model: keras.Model) -> set[int]:
+    slots = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
+    return {*map(id, (*model.variables, *slots, *(v for metric in model.metrics for v in metric.variables)))}
+
+
+def _watches_steps(callback: keras.callbacks.Callback) -> bool:
+    hooks = (f"on_{span}_{edge}" for span in ("batch", "train_batch") for edge in ("begin", "end"))
+    return type(callback) not in (keras.callbacks.ProgbarLogger, Lines) and any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for hook in hooks
+    )
+
+
+def _warn_unless_backed_up() -> None:
+    """A job's checkpoints do the work of `BackupAndRestore`, and restore far more than it would."""
+    job = runtime.current()
+    if not (job.worker and job.worker.config.storage):
+        job.warn(
+            "NoBackup",
+            "BackupAndRestore does nothing in vf.fit, and this run keeps no checkpoints. Start it with "
+            "`virtualflow run`, or give its job a spec.checkpoint.",
+        )
+
+
+class Callbacks:
+    def __init__(self, given: Any, model: keras.Model, verbose: int | str, history: bool, **params: Any) -> None:
+        given = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
+        given = [callback for callback in keras.tree.flatten(given) if callback is not None]
+        if history:
+            histories = [callback for callback in given if isinstance(callback, keras.callbacks.History)]
+            self.history = model.history = histories[-1] if histories else keras.callbacks.History()
+            given += [] if histories else [self.history]
+        if not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given):
+            given += display(verbose)
+        self._batches = {"train": 0, "test": 0}
+        self.after_hook: Callable[[], None] = lambda: None
+        self.error: Exception | None = None
+        """What one of them has raised on this worker. Our own refusals do not count."""
+        self.trained = trained_variables(model)
+        self.states: list[tuple[str, CarriedState]] = []
+        """With the name of each callback's class."""
+        self.stateful: list[keras.callbacks.Callback] = []
+        self._on_chief: list[_OnChief] = []
+        self._writers: list[SavedModels | LoggedRows] = []
+        self._trial_files: list[Path] = list(filter(None, map(trial_file, given))) if runtime.is_in_job() else []
+        """Each worker has these on a disk of its own, where a newcomer needs them too."""
+        self.watch_steps = any(map(_watches_steps, given))
+        """Whether any must see the model before or after each training step."""
+        self._all = [self._adopt(callback, model, {"verbose": verbose, **params}) for callback in given]
+
+    def _adopt(self, callback: keras.callbacks.Callback, model: keras.Model, params: dict[str, Any]) -> Any:
+        """Returns what to call for a hook."""
+        if any(kind.__name__ == "OrbaxCheckpoint" for kind in type(callback).__mro__):
+            raise FatalError("OrbaxCheckpoint would fight the job's own checkpoints. Use spec.checkpoint instead.")
+        if isinstance(callback, keras.callbacks.BackupAndRestore):
+            _warn_unless_backed_up()
+            return lambda hook, *arguments: None
+        callback.set_params(params)
+        if isinstance(callback, _CHIEF_ONLY):
+            self._on_chief.append(_OnChief(callback, model, self._batches))
+            return self._on_chief[-1].call
+        callback.set_model(model)
+        if not isinstance(callback, keras.callbacks.ProgbarLogger) and type(callback).__module__ != display.__module__:
+            self.states.append((type(callback).__name__, CarriedState.of(callback, self.trained)))
+            self.stateful.append(callback)
+        for kind, writer in ((keras.callbacks.ModelCheckpoint, SavedModels), (keras.callbacks.CSVLogger, LoggedRows)):
+            if isinstance(callback, kind):
+                self._writers.append(writer(callback, model))
+                return self._writers[-1].call
+        return lambda hook, *arguments: getattr(callback, hook)(*arguments)
+
+    def follow(self, group: Group) -> None:
+        """Called at the start of each tick, since the chief can change."""
+        chief = group.rank == group.chief_rank
+        for callback in self._on_chief:
+            callback.follow(chief)
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        try:
+            for call in self._all:
+                call(hook, *arguments)
+        except Exception as error:
+            self.error = None if isinstance(error, FatalError) else error
+            raise
+        finally:
+            self.after_hook()
+        if hook in ("on_train_batch_begin", "on_test_batch_begin"):
+            self._batches[hook.split("_")[1]] += 1
+
+    def close(self) -> None:
+        """Lets go of what refers to the call, and so to copies of its state."""
+        self.error, self.after_hook = None, lambda: None
+
+    def pass_steps(self, count: int, last: int, logs: dict[str, Any]) -> None:
+        """In place of the hooks of training steps that nobody watches. A display hears of the last."""
+        self._batches["train"] += count
+        self.call("on_train_batch_end", last, logs)
+
+    @property
+    def overwrite_models(self) -> bool:
+        """Whether any saves the model over an earlier call's file."""
+        return any(isinstance(writer, SavedModels) and writer.overwrites for writer in self._writers)
+
+    def start_files(self) -> None:
+        for writer in self._writers:
+            if isinstance(writer, LoggedRows):
+                writer.start()
+
+    def place_files(self) -> dict[str, str]:
+        """Makes sure that this worker can open each callback's latest file, and returns their names."""
+        keys = [writer.key for writer in self._writers]
+        files().place(keys)
+        return files().names(keys)
+
+    def stand_in_files(self, names: dict[str, str]) -> None:
+        for writer in self._writers:
+            if writer.key in names:
+                files().stand_in(writer.key, names[writer.key], writer.contents)
+
+    def save(self) -> Tree:
+        states = [{"class": name, "attributes": state.save()} for name, state in self.states]
+        trial_files = [path.read_bytes() if path.exists() else None for path in self._trial_files]
+        return {"states": states, "batches": dict(self._batches), "trial_files": trial_files}
+
+    def load(self, saved: Tree) -> None:
+        self._batches.update(saved["batches"])
+        for path, data in zip(self._trial_files, saved.get("trial_files", []), strict=False):
+            if data is not None:
+                path.write_bytes(data)
+        # By class and not by place, since a script may give only its chief some callback.
+        waiting = list(saved["states"])
+        for name, state in self.states:
+            for index, entry in enumerate(waiting):
+                if entry["class"] == name:
+                    state.load(waiting.pop(index)["attributes"])
+                    break

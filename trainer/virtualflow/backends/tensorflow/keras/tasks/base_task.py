@@ -1,0 +1,259 @@
+"""What `fit`, `evaluate` and `predict` have in common as tasks of the elastic loop."""
+
+import functools
+import math
+import random
+import time
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+import keras
+
+from virtualflow.backends.tensorflow import numerics, runtime
+from virtualflow.backends.tensorflow.data.cursor import DataCursor
+from virtualflow.backends.tensorflow.internals.keras_models import all_layers
+from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
+from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
+from virtualflow.backends.tensorflow.keras.state.export import Weights
+from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_model
+from virtualflow.backends.tensorflow.keras.state.observation import observe
+from virtualflow.backends.tensorflow.keras.state.script_state import CallRandomness, ScriptRandomness, Tracked
+from virtualflow.backends.tensorflow.keras.tasks.step_loop import StepLoop
+from virtualflow.backends.tensorflow.keras.tracing.compilation import refuse_unsplittable
+from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
+from virtualflow.backends.tensorflow.keras.variables import Checksum, Variables
+from virtualflow.backends.tensorflow.step.node.effects import metric_variables
+from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.core import codec
+from virtualflow.core.codec import Tree
+from virtualflow.core.errors import FatalError
+from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS
+from virtualflow.core.state.callback_errors import describe_error, rebuild_error
+from virtualflow.core.task import Group, Part, Task
+from virtualflow_api.messages import MAX_METRICS, MAX_VIRTUAL_NODES
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_THROUGHPUT_SECONDS = 5.0
+_OF_ROUNDING = "XLA for", "layers in each stage", "exact"
+_randomness: list[ScriptRandomness] = []
+"""Of each call under way, the innermost last."""
+
+
+def positive(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise FatalError(f"{name} is {value!r}. Pass a whole number of at least 1.")
+    return int(value)
+
+
+def agreed(name: str, given: Any, field: str, of_job: int | None) -> int | None:
+    """A setting that the script, the job or both may give."""
+    value = positive(name, given)
+    if name == "virtual_nodes" and value and value > MAX_VIRTUAL_NODES:
+        raise FatalError(f"virtual_nodes is {value}, and the most is {MAX_VIRTUAL_NODES}. Use fewer.")
+    if value and of_job and value != of_job:
+        raise FatalError(
+            f"The script has {name}={value}, but the job has {field}: {of_job}. Remove one, or match them."
+        )
+    return value or of_job
+
+
+def reportable(logs: Mapping[str, Any]) -> dict[str, float]:
+    """The logs that fit into a job's status: finite numbers, the loss first."""
+    finite = [(name[:64], value) for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)]
+    return dict(sorted(finite, key=lambda item: item[0] != "loss")[:MAX_METRICS])
+
+
+def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Callable[Concatenate[keras.Model, P], T]:
+    """Seeds `random` and `numpy.random` for a call, and restores them after it.
+
+    A worker that joins later skips finished calls, and the script must draw the same numbers there as on the others.
+    """
+
+    @functools.wraps(call)
+    def wrapper(model: keras.Model, *arguments: P.args, **options: P.kwargs) -> T:
+        job = runtime.current()
+        refuse_unsplittable(model, call.__name__)
+        unbuilt = not all(layer.built for layer in all_layers(model))
+        python, script = random.getstate(), ScriptRandomness()
+        _randomness.append(script)
+        try:
+            Stream((job.seed, job.calls)).seed_globals()
+            global_seeds()
+            if unbuilt:
+                random.setstate(python)  # Layers draw their initializers' seeds from it as they are built.
+            result = call(model, *arguments, **options)
+        finally:
+            _randomness.remove(script)
+            script.hand_back()
+        if unbuilt:
+            random.random()  # So that the next model gets other seeds.
+        return result
+
+    return wrapper
+
+
+class ThroughputMeter:
+    """Examples a second, over the last few seconds."""
+
+    def __init__(self) -> None:
+        self._marks: list[tuple[float, int]] = []
+
+    def at(self, examples: int) -> float | None:
+        now = time.monotonic()
+        if not self._marks or now - self._marks[-1][0] > _THROUGHPUT_SECONDS:
+            self._marks = [*self._marks[-1:], (now, examples)]
+        since, before = self._marks[0]
+        return (examples - before) / (now - since) if examples > before and now > since else None
+
+
+class KerasTask(Task):
+    """A `Task` on a Keras model. Subclasses add `advance`, `done`, `progress`, `finish` and `missed_hooks`."""
+
+    script_parts: tuple[str, ...] = "callbacks", "tracked", "script_randomness"
+
+    def __init__(
+        self,
+        name: str,
+        model: keras.Model,
+        cursor: DataCursor,
+        callbacks: Callbacks,
+        stream: Stream,
+        virtual_nodes: int,
+    ) -> None:
+        self.model = model
+        self.cursor = cursor
+        self.callbacks = callbacks
+        self.virtual_nodes = virtual_nodes
+        self.loops: list[StepLoop] = []
+        self.throughput = ThroughputMeter()
+        self.error: Tree = None
+        """The description of a callback's error that has ended the call. Subclasses save it with their position."""
+        self._checksum: Checksum | None = None
+        self._data_seen: dict[str, str | None] = {}
+        self._tracked = Tracked(callbacks.trained)
+        self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
+        for label, state in callbacks.states + self._tracked.states:
+            state.name = label
+        self.weights = Weights(model)
+        self.parts: dict[str, Part] = {
+            "model": self.weights,
+            "metrics": Variables("metrics", metric_variables(model)),
+            "data": cursor,
+            "callbacks": callbacks,
+            "tracked": self._tracked,
+            "script_randomness": _randomness[-1],
+            "call_randomness": CallRandomness(),
+        }
+        self.fingerprint: dict[str, str] = {
+            "call": name,
+            "model": describe_model(model),
+            "data size": ", ".join(f"{role}: {source.size}" for role, source in cursor.sources.items()),
+            "batch size": ", ".join(str(source.batch_size) for source in cursor.sources.values()),
+            "virtual nodes": str(virtual_nodes),
+            "layers in each stage": str(stages_of(model).sizes),
+            "seed": str(stream.path[0]),
+            "exact": str(runtime.current().exact),
+        }
+        for role, source in cursor.sources.items():
+            self.fingerprint |= {f"{role} data's {part}": value for part, value in source.checksums.items()}
+        if (job := runtime.current()).worker and not (job.busy or job.has_trained):
+            # The script may have loaded them from a file. Random ones may differ with the numerics.
+            checksums = Variables("weights", model.weights).checksums()
+            self.fingerprint[f"{STARTING_WEIGHTS}, under {numerics.key()}"] = codec.checksum(checksums)[:16]
+
+    def set_variables(self, **by_part: list[Any]) -> None:
+        for name, variables in by_part.items():
+            cast(Variables, self.parts[name]).variables = variables
+        self._checksum = None
+
+    def add(self, loop: StepLoop) -> StepLoop:
+        self.loops.append(loop)
+        self.parts[f"{loop.role}_steps"] = loop
+        if runtime.current().probe:
+            loop.on_batch = lambda batch: self._data_seen.update({f"the {loop.role} data": str(batch.checksum())})
+        # Only workers with equal numerics share this name, and those must not differ in what they compile.
+        self.fingerprint[f"XLA for {loop.role} under {numerics.key()}, by phase"] = str(loop.step.compiled)
+        return loop
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return {name: value for name, value in self.fingerprint.items() if not name.startswith(_OF_ROUNDING)}
+
+    @property
+    def data_position(self) -> Tree:
+        return self.cursor.save("tick")
+
+    def prepare(self, ahead: Callable[[], Tree]) -> None:
+        for loop in self.loops:
+            loop.try_out(runtime.current().executor)
+        self.cursor.catch_up(ahead)
+
+    def dry_run(self) -> None:
+        self.loops[0].rehearse()
+        runtime.current().executor.finish()
+
+    def checksum(self) -> int | None:
+        logs = [reportable(loop.logs) for loop in self.loops]
+        variables = (v for part in self.parts.values() if isinstance(part, Variables) for v in part.variables)
+        self._checksum = self._checksum or Checksum(variables)
+        return self._checksum() ^ zlib.crc32(repr(logs).encode())
+
+    def begin(self, group: Group) -> None:
+        """Lets a newcomer's callbacks set themselves up, then undoes what that did to the training state."""
+        self.callbacks.follow(group)
+        if hooks := self.missed_hooks():
+            saved = {name: part.save() for name, part in self.parts.items()}
+            for hook in hooks:
+                self.callbacks.call(*hook)
+            for name, part in self.parts.items():
+                part.load(saved[name])
+            for _, state in self._objects:
+                state.require_all_placed()
+            self.note_set_up()
+
+    def observe(self) -> dict[str, str | None]:
+        data, self._data_seen = self._data_seen, {}
+        return data | observe(self.model, self.callbacks.stateful)
+
+    def note_set_up(self) -> None:
+        """What callbacks have made by now, they make on every worker."""
+        for _, state in self._objects:
+            state.set_baseline(self._tracked.ids)
+
+    def check_state_can_travel(self) -> None:
+        for _, state in self._objects:
+            state.warn_if_stranded()
+
+    def enter(self, group: Group) -> None:
+        """Starts each tick. Subclasses run the call's first hooks here, if the state says that they have not run."""
+        self.cursor.arrive()
+        self.callbacks.follow(group)
+        for _, state in self._objects:
+            state.give_up_pending()
+
+    def stop_for(self, error: Exception) -> bool:
+        if error is self.callbacks.error:
+            self.error = describe_error(error)
+        return error is self.callbacks.error
+
+    def missed_hooks(self) -> list[tuple[Any, ...]]:
+        """The callback hooks, with arguments, that began the fit, epoch or test which a newcomer enters midway."""
+        raise NotImplementedError
+
+    def run(self) -> Tree:
+        result: Tree = {"data": None}
+        try:
+            with runtime.current().executor.through(len(stages_of(self.model))):
+                result = runtime.current().run(self, self.virtual_nodes)
+        finally:
+            self.cursor.close(result["data"])
+            self.callbacks.close()
+        self.callbacks.stand_in_files(result.get("files", {}))
+        if result.get("error"):
+            raise rebuild_error(result["error"])
+        return result

@@ -1,0 +1,81 @@
+"""Moving a model's variables to the devices of their stages."""
+
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow import runtime
+from virtualflow.backends.tensorflow.internals.attachments import attach, attached, detach
+from virtualflow.backends.tensorflow.internals.keras_models import all_layers, forget_traced_steps
+from virtualflow.backends.tensorflow.internals.keras_optimizers import slot_owners
+from virtualflow.backends.tensorflow.internals.keras_variables import replace_storage
+from virtualflow.backends.tensorflow.keras.tracing.partitioning import has_graph, partition
+from virtualflow.backends.tensorflow.keras.variables import optimizers_of
+from virtualflow.backends.tensorflow.step.batch import Source
+from virtualflow.backends.tensorflow.step.stages import UNCUT, Stages
+from virtualflow.core.errors import FatalError
+
+
+def stages_of(model: keras.Model) -> Stages:
+    """As the model's last `vf.fit` left it."""
+    stages: Stages = attached(model, "stages", UNCUT)
+    return stages
+
+
+def place_stages(model: keras.Model, cuts: Any, source: Source) -> None:
+    """`cuts` is `vf.fit`'s `stages`. With None, a model that an earlier call cut returns to the first device."""
+    if cuts is None and not stages_of(model):
+        return
+    devices, stages = runtime.current().devices, UNCUT
+    if cuts is not None:
+        if not has_graph(model):
+            raise FatalError(
+                f"stages needs a Sequential or Functional model, and {type(model).__name__} is neither, so its layers "
+                "have no known order. Build it as keras.Model(inputs, outputs)."
+            )
+        _build(model, source)
+        if len(layers := partition(model, cuts)) > 1:
+            stages = Stages(layers, devices)
+    attach(model, "stages", stages)
+    homes = stages.devices or devices
+    if sum(_move(variable, homes[stage]) for variable, stage in _variables(model, stages)):
+        _forget_traces()
+
+
+def _build(model: keras.Model, source: Source) -> None:
+    if not all(layer.built for layer in all_layers(model)):
+        with tf.device("/device:CPU:0"):  # The whole of it may fit no other.
+            leaves = [leaf if tf.is_tensor(leaf) else tf.constant(leaf) for leaf in source.sample(1)]
+            model(keras.utils.unpack_x_y_sample_weight(source.layout.nest(leaves))[0])
+
+
+def _variables(model: keras.Model, stages: Stages) -> Iterator[tuple[keras.Variable, int]]:
+    """An optimizer that is built later makes its state beside each weight by itself."""
+    yield from ((weight, stages.home(weight)) for weight in model.weights)
+    for optimizer in optimizers_of(model):
+        for slot, weight in slot_owners(optimizer):
+            yield slot, 0 if weight is None else stages.home(weight)
+
+
+def _move(variable: keras.Variable, device: str) -> bool:
+    old = variable.value
+    if old.device.endswith(device) or not old.dtype.is_floating:
+        return False
+    with tf.device(old.device):
+        value = old.read_value()
+    with tf.device(device):
+        replace_storage(variable, value)
+    # Emptied, which frees the memory, and makes a function that was traced with it fail instead of reading old weights.
+    tf.raw_ops.AssignVariableOp(resource=old.handle, value=tf.zeros([0], old.dtype))
+    return True
+
+
+def _forget_traces() -> None:
+    """Of every model, because any may share a layer with this one."""
+    for thing in gc.get_objects():
+        if issubclass(type(thing), keras.Model):
+            forget_traced_steps(thing)
+            detach(thing, "traces")

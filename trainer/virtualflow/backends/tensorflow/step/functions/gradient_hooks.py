@@ -1,0 +1,96 @@
+"""Handing a virtual node's gradients over while its backward pass still runs.
+
+They come in waves of a few vectors each. The node stays one function, with a call into Python after each wave.
+Only under XLA is it cut into `segments`.
+"""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow.internals.tf_graphs import has_own_order, inlined, run_after
+from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
+from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
+from virtualflow.core.task import Buckets
+
+Listener = Callable[[dict[int, tf.Tensor]], None]
+"""Takes vectors by their place among the node's results. It may be called from another thread, and again."""
+
+_lane = threading.local()
+_tickets = itertools.count()
+_listeners: dict[int, Listener] = {}
+
+
+@contextlib.contextmanager
+def listening(listener: Listener | None) -> Iterator[None]:
+    """For the virtual nodes that this thread runs."""
+    _lane.listener = listener
+    try:
+        yield
+    finally:
+        _lane.listener = None
+
+
+def current_listener() -> Listener | None:
+    return getattr(_lane, "listener", None)
+
+
+class HookedFunction:
+    """The same graph runs whether or not anyone listens, so listening cannot change a bit."""
+
+    def __init__(
+        self, traced: Any, original: Any, specs: Sequence[Any], buckets: Buckets, folds_shapes: bool = False
+    ) -> None:
+        """`original` computes the same as `traced`, and is run only to explain an error."""
+
+        def tapped(ticket: tf.Tensor, *inputs: Any) -> Any:
+            results = inlined(traced, tf.nest.flatten(inputs, expand_composites=True))
+            taps = [tf.cond(ticket > 0, partial(_tap, ticket, bucket, results), lambda: ticket) for bucket in buckets]
+            _hold_back([[results[place] for place in bucket] for bucket in buckets] + [results], taps)
+            return results
+
+        specs = [tf.TensorSpec([], tf.int32), *specs]  # A GPU keeps this type in the host's memory.
+        self._function = Function(trace_own(tapped, specs), pure=False, folds_shapes=folds_shapes)
+        self._original = Function(original, pure=True, folds_shapes=folds_shapes)
+
+    def __call__(self, *arguments: Any) -> list[tf.Tensor]:
+        ticket = 0
+        if listener := current_listener():
+            _listeners[ticket := next(_tickets) % 2**30 + 1] = listener
+        try:
+            return self._function(np.array(ticket, np.int32), *arguments)
+        except tf.errors.OpError as error:
+            failure = error
+        finally:
+            _listeners.pop(ticket, None)
+        self._original(*arguments)  # Only its operations know the lines of the user's code.
+        raise failure
+
+
+def _hold_back(buckets: list[list[tf.Tensor]], taps: list[tf.Tensor]) -> None:
+    """Has the backward pass go on only after each tap. Left alone, TensorFlow may put off a gradient until the end."""
+    made = set(ancestors(buckets[0]))
+    stretches = []
+    for bucket in buckets[1:]:
+        stretches.append(ancestors(bucket, made))
+        made.update(stretches[-1])
+    if any(has_own_order(operation) for stretch in stretches for operation in stretch):
+        return  # TensorFlow runs those before any tap.
+    for tap, stretch in zip(taps, map(set, stretches), strict=True):
+        for operation in (operation for operation in stretch if operation.name.startswith("gradient_tape/")):
+            if any(source.dtype.is_floating and source.op not in stretch for source in operation.inputs):
+                run_after(operation, tap.op)
+
+
+def _tap(ticket: tf.Tensor, bucket: Sequence[int], results: Sequence[tf.Tensor]) -> tf.Tensor:
+    def hand_over(ticket: tf.Tensor, *vectors: tf.Tensor) -> None:
+        _listeners[int(ticket)](dict(zip(bucket, vectors, strict=True)))
+
+    tf.py_function(hand_over, [ticket, *(results[index] for index in bucket)], [])
+    return ticket

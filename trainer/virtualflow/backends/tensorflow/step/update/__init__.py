@@ -1,0 +1,1 @@
+"""Applying the summed gradients to the variables."""
