@@ -1,10 +1,14 @@
 """The error that the commands report to their user, and the wording of a failed validation."""
 
-from typing import Any
-
-from pydantic import ValidationError
+from typing import TYPE_CHECKING, Any
 
 from virtualflow_cli.plain_text import with_margin
+
+if TYPE_CHECKING:  # `virtualflow --help` imports this module, and need not wait for pydantic.
+    from pydantic import ValidationError
+
+INTERRUPTED = 130
+"""A command exits with this code after Ctrl-C."""
 
 
 class UserError(Exception):
@@ -14,7 +18,7 @@ class UserError(Exception):
         return with_margin(super().__str__())  # The message may quote a manifest or a path.
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """Returns a line for each of the first ten problems, with the field and the value that it was given."""
 
     def line(problem: Any) -> str:

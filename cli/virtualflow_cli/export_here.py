@@ -1,7 +1,7 @@
 """Exporting a checkpoint that this machine can read."""
 
 import logging
-from argparse import Namespace
+from pathlib import Path
 
 import virtualflow.backends.tensorflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
 from virtualflow.backends.tensorflow.keras.state.export import export_weights
@@ -16,20 +16,20 @@ from virtualflow_cli.errors import UserError
 log = logging.getLogger("virtualflow.export")  # Under the trainer's logger, whose handler writes to standard error.
 
 
-def export_here(arguments: Namespace) -> int:
-    if not arguments.output.name.endswith(".weights.h5"):
-        raise UserError(f"Keras needs a weights file's name to end in .weights.h5, but got {arguments.output}.")
+def export_here(source: str, output: Path) -> str:
+    """Writes the weights of the checkpoint or job that `source` names, and returns a line that says so."""
+    if not output.name.endswith(".weights.h5"):
+        raise UserError(f"Keras needs a weights file's name to end in .weights.h5, but got {output}.")
     try:
-        checkpoint = _read(arguments.source)
-        export_weights(last_trained(checkpoint), arguments.output)
+        checkpoint = _read(source)
+        export_weights(last_trained(checkpoint), output)
     except Incomplete as error:
-        raise UserError(f"{arguments.source} is not whole: {error}. {COPY_THEM}") from None
+        raise UserError(f"{source} is not whole: {error}. {COPY_THEM}") from None
     except format.Corrupt as error:
-        raise UserError(f"{arguments.source} is damaged, or is no checkpoint: {error}") from None
+        raise UserError(f"{source} is damaged, or is no checkpoint: {error}") from None
     except (ValueError, ImportError) as error:
         raise UserError(str(error)) from None
-    print(f"Wrote the weights at step {checkpoint['step']} to {arguments.output}")
-    return 0
+    return f"Wrote the weights at step {checkpoint['step']} to {output}"
 
 
 def _read(source: str) -> Tree:

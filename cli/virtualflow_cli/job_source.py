@@ -4,7 +4,6 @@ import json
 import re
 import sys
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from virtualflow_api.status import Phase
 from virtualflow_cli.errors import UserError, explain
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.unattended import read_as_it_is, state_of
+from virtualflow_cli.options import ClusterFlags
 
 if TYPE_CHECKING:
     from virtualflow_cli.remote.job_reader import JobReader
@@ -27,22 +27,22 @@ LOOK_SECONDS = 0.5
 _CURE = "Pipe in: kubectl get vfj NAME -o json"
 
 
-def find_on_cluster(source: str, arguments: Namespace) -> "JobReader | None":
+def find_on_cluster(source: str, cluster: ClusterFlags) -> "JobReader | None":
     """None for what is no `vfj/NAME`, or names a local job or checkpoint at that very path."""
     path, match = Path(source), _ON_A_CLUSTER.fullmatch(source)
     if not match or path.is_file() or any(path.glob("job.json")) or any(path.glob("**/*.vfckpt")):
-        if arguments.namespace or arguments.context or arguments.kubeconfig:
+        if any(cluster):
             raise UserError(f"-n, --context and --kubeconfig are for a job on a cluster. Did you mean vfj/{source}?")
         return None
     # The Kubernetes client is slow to import.
     from virtualflow_cli.remote.connection import ApiServer
     from virtualflow_cli.remote.job_reader import JobReader
 
-    return JobReader(ApiServer(arguments.namespace, arguments.context, arguments.kubeconfig), match[1])
+    return JobReader(ApiServer(*cluster), match[1])
 
 
-def read_job(source: str, arguments: Namespace) -> Job:
-    if reader := find_on_cluster(source, arguments):
+def read_job(source: str, cluster: ClusterFlags) -> Job:
+    if reader := find_on_cluster(source, cluster):
         return reader.read()
     if source != STANDARD_INPUT:
         return read_as_it_is(open_folder(source))
@@ -51,9 +51,9 @@ def read_job(source: str, arguments: Namespace) -> Job:
     return _parse(sys.stdin.buffer.read(MAX_BYTES + 1))
 
 
-def follow_job(source: str, arguments: Namespace) -> Iterator[Job]:
+def follow_job(source: str, cluster: ClusterFlags) -> Iterator[Job]:
     """Yields the job again and again, until it stops or the input ends."""
-    if reader := find_on_cluster(source, arguments):
+    if reader := find_on_cluster(source, cluster):
         yield from reader.follow()
         return
     for job in _follow_input() if source == STANDARD_INPUT else follow_folder(open_folder(source)):

@@ -28,6 +28,14 @@ class Line(NamedTuple):
         return with_margin(f"[virtualflow] {'warning: ' * self.warning}{self.text}")
 
 
+def say(text: str) -> None:
+    print_lines([Line(None, text)])
+
+
+def warn(text: str) -> None:
+    print_lines([Line(None, text, warning=True)])
+
+
 def print_lines(lines: Iterable[Line]) -> None:
     for line in lines:
         stream = sys.stderr if line.worker is None else sys.stdout

@@ -1,14 +1,15 @@
-"""Prints docs/reference/api.md, from the models, the public functions, the command's parser and the metrics."""
+"""Prints docs/reference/api.md, from the models, the public functions, the commands' flags and the metrics."""
 
-import argparse
 import inspect
 import json
 from collections.abc import Iterator
 from typing import Any
 
+import click
+
 import virtualflow as vf
 import virtualflow_client
-from virtualflow_cli.main import build_parser
+from virtualflow_cli.main import virtualflow
 from virtualflow_operator.kube.crds import definitions
 from virtualflow_operator.kube.metrics import series
 
@@ -62,17 +63,20 @@ def client() -> Iterator[str]:
 
 
 def commands() -> Iterator[str]:
-    [choice] = [action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction)]
-    for name, parser in choice.choices.items():
-        yield f"### virtualflow {name}\n\n{parser.description}"
-        if rows := [argument(action) for action in parser._actions[1:]]:
-            yield table(("Argument", "Meaning"), iter(rows))
+    context = click.Context(virtualflow)
+    for name in virtualflow.list_commands(context):
+        command = virtualflow.get_command(context, name)
+        yield f"### virtualflow {name}\n\n{command.help}"
+        if command.params:
+            yield table(("Argument", "Meaning"), map(argument, command.params))
 
 
-def argument(action: argparse.Action) -> tuple[str, ...]:
-    value = "" if action.nargs == 0 else action.metavar or ",".join(action.choices or [action.dest.upper()])
-    words = f"{', '.join(action.option_strings)} {value}".strip()
-    return f"`{words}`", f"{action.help}{' (required)' * bool(action.required and action.option_strings)}"
+def argument(parameter: click.Option | click.Argument) -> tuple[str, ...]:
+    if isinstance(parameter, click.Argument):
+        return f"`{parameter.human_readable_name}`", parameter.help
+    value = "" if parameter.is_flag else parameter.metavar or ",".join(parameter.type.choices)
+    words = f"{', '.join(parameter.opts)} {value}".strip()
+    return f"`{words}`", f"{parameter.help}{' (required)' * parameter.required}"
 
 
 def metric_rows() -> Rows:

@@ -53,7 +53,9 @@ def test_a_command_gets_its_words_as_typed_and_leaves_no_child(tmp_path):
 
 
 def test_the_controller_does_not_import_tensorflow():
-    code = "import sys, virtualflow_cli.run, virtualflow_cli.status; print('tensorflow' in sys.modules)"
+    code = (
+        "import sys, virtualflow_cli.commands.run, virtualflow_cli.commands.status; print('tensorflow' in sys.modules)"
+    )
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 

@@ -112,5 +112,5 @@ def test_bad_input_is_named_and_costs_no_file(pipe, capsys, tmp_path, monkeypatc
 
 def test_status_imports_nothing_heavy():
     heavy = "{'numpy', 'aiohttp', 'matplotlib', 'kubernetes', 'tensorflow'}"
-    code = f"import sys, virtualflow_cli.main, virtualflow_cli.status; print({heavy} & set(sys.modules))"
+    code = f"import sys, virtualflow_cli.main, virtualflow_cli.commands.status; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,11 +1,13 @@
-"""`virtualflow diff`."""
+"""Find the first step at which two runs part, and what differed. Exits 0 if nothing did."""
 
-from argparse import Namespace
 from collections.abc import Iterator, Mapping
+
+import click
 
 from virtualflow.core.checkpoint.step_records import Block, StepNote, differ, other_data, other_variables
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.fingerprint import differences
+from virtualflow_cli import options
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import printable
 from virtualflow_cli.stored_run import StoredRun, find_run
@@ -14,8 +16,11 @@ MAX_NAMED = 6
 SIDES = "in A", "in B"
 
 
-def main(arguments: Namespace) -> int:
-    runs = find_run(arguments.a), find_run(arguments.b)
+@click.command(help=__doc__)
+@click.argument("a", help=options.STORED_RUN)
+@click.argument("b", help="the other run, given in the same way")
+def command(a: str, b: str) -> int:
+    runs = find_run(a), find_run(b)
     try:
         has_records = all(run.steps.numbers() for run in runs)
         same, lines = _compare_records(*runs) if has_records else _compare_ends(*runs)

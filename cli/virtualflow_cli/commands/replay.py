@@ -1,49 +1,56 @@
-"""`virtualflow replay`."""
+"""Run one step of a job again, and show what each virtual node did."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from argparse import Namespace
 from pathlib import Path
+
+import click
 
 from virtualflow.core.checkpoint.store import damage_of
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.replay_messages import FINDINGS, REPLAY_VARIABLE, STEPS_TAKEN, Findings, ReplayRequest
 from virtualflow_api.job import trainer_container
+from virtualflow_cli import options, replay_findings
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import printable
 from virtualflow_cli.local.job_spec import job_of_command
 from virtualflow_cli.local.launch import launch_settings, require_program
-from virtualflow_cli.replay import account
 from virtualflow_cli.stored_run import StoredRun, find_run
 
 UNEXPLAINED = 1
 
 
-def main(arguments: Namespace) -> int:
-    if arguments.step < 1:
-        raise UserError(f"--step is {arguments.step}. Steps count from 1.")
-    run = find_run(arguments.source)
-    if not (arguments.command or run.job):
-        raise UserError(f"{arguments.source} does not say how to run the script. Add that: -- python train.py")
+@click.command(help=__doc__)
+@click.argument("source", help=options.STORED_RUN)
+@click.option("--step", required=True, type=int, metavar="N", help="the step, counted from 1 over all fit calls")
+@click.option("--json", "as_json", is_flag=True, help="print the findings as JSON")
+@click.option("--save", type=Path, metavar="DIR", help="a folder for the step's batch, and the weights before it")
+@options.script("the command that runs the script (default: the one of the job in DIR)")
+def command(source: str, step: int, as_json: bool, save: Path | None, script: tuple[str, ...]) -> int:
+    if step < 1:
+        raise UserError(f"--step is {step}. Steps count from 1.")
+    run = find_run(source)
+    if not (script or run.job):
+        raise UserError(f"{source} does not say how to run the script. Add that: -- python train.py")
     with tempfile.TemporaryDirectory(prefix="virtualflow-replay-") as scratch:
         try:
-            request = _request(run, arguments, Path(scratch))
+            request = _request(run, step, save, Path(scratch))
         except FatalError as error:
             raise UserError(str(error)) from None
-        findings = _replay(run, arguments.command, request)
-    if arguments.json:
-        print(json.dumps(account.as_json(request.step, findings), indent=2))
-    lines = account.verdict(findings.check) if arguments.json else account.describe(request.step, findings)
-    saved = [f"Saved batch.npz and before.weights.h5 in {arguments.save}."] if arguments.save else []
-    print(printable("\n".join([*lines, *saved])), file=sys.stderr if arguments.json else sys.stdout)
+        findings = _replay(run, script, request)
+    if as_json:
+        print(json.dumps(replay_findings.as_json(request.step, findings), indent=2))
+    lines = replay_findings.verdict(findings.check) if as_json else replay_findings.describe(request.step, findings)
+    saved = [f"Saved batch.npz and before.weights.h5 in {save}."] if save else []
+    print(printable("\n".join([*lines, *saved])), file=sys.stderr if as_json else sys.stdout)
     return UNEXPLAINED if findings.check.first_other_step and not findings.check.other_numerics else 0
 
 
-def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayRequest:
-    checkpoints, numbers, step = list(run.checkpoints()), run.steps.numbers(), arguments.step
+def _request(run: StoredRun, step: int, save: Path | None, scratch: Path) -> ReplayRequest:
+    checkpoints, numbers = list(run.checkpoints()), run.steps.numbers()
     last = run.steps.read(numbers[-1]) if numbers else None
     known = [
         run.job.status.step if run.job else 0,
@@ -63,10 +70,10 @@ def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayReque
         if not (nodes := next((int(each["virtual nodes"]) for each in prints if "virtual nodes" in each), 0)):
             raise UserError(f"Nothing in {run.folder.url} is whole enough to say how many virtual nodes the job had.")
         batch_size = last.notes[-1].global_batch_size if last and last.notes else None
-    if arguments.save and arguments.save.is_file():
-        raise UserError(f"--save is {arguments.save}, which is a file. Give a folder.")
-    if arguments.save:
-        arguments.save.mkdir(parents=True, exist_ok=True)
+    if save and save.is_file():
+        raise UserError(f"--save is {save}, which is a file. Give a folder.")
+    if save:
+        save.mkdir(parents=True, exist_ok=True)
     name, start = _newest_whole(run, [(name, tree["step"]) for name, tree in checkpoints if tree["step"] < step])
     print(f"Replaying from {f'the checkpoint at step {start}' if name else 'the start'}.", file=sys.stderr, flush=True)
     return ReplayRequest(
@@ -76,7 +83,7 @@ def _request(run: StoredRun, arguments: Namespace, scratch: Path) -> ReplayReque
         virtual_nodes=nodes,
         global_batch_size=batch_size,
         scratch=scratch,
-        save_in=arguments.save and arguments.save.absolute(),
+        save_in=save.absolute() if save else None,
     )
 
 
@@ -88,11 +95,11 @@ def _newest_whole(run: StoredRun, checkpoints: list[tuple[str, int]]) -> tuple[s
     return None, 0
 
 
-def _replay(run: StoredRun, command: list[str], request: ReplayRequest) -> Findings:
+def _replay(run: StoredRun, script: tuple[str, ...], request: ReplayRequest) -> Findings:
     container = trainer_container(run.job.spec.template) if run.job else {}
-    directory = None if command else container.get("workingDir") or _started_in(run)
-    if command:
-        container = {"env": container.get("env")} | trainer_container(job_of_command(command, Path()).spec.template)
+    directory = None if script else container.get("workingDir") or _started_in(run)
+    if script:
+        container = {"env": container.get("env")} | trainer_container(job_of_command(script, Path()).spec.template)
     words, environment = launch_settings(container)
     require_program(words[0], directory, environment)
     environment[REPLAY_VARIABLE] = request.model_dump_json()

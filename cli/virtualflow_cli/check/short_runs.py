@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,46 +23,51 @@ _NO_WARNINGS = ("Complete", "Failed", "WorkersReady", "WorkerRefused", "Slow", "
 
 
 @dataclass(frozen=True)
-class Trial:
+class ShortRun:
     observations: list[Observation]
     failure: str | None
     warnings: list[str]
 
 
-class Trials:
-    def __init__(self, arguments: Namespace, directory: Path) -> None:
-        self._arguments = arguments
-        self._directory = directory / "trial"
-        self._virtual_nodes = arguments.virtual_nodes
-        """None until the script has said."""
+@dataclass
+class ScriptRunner:
+    """Runs a script as a local job, with each call cut to `epochs` and `steps`. Each run replaces `directory`."""
 
-    def run_undisturbed(self) -> Trial:
-        trial = self.run([])
-        if self._virtual_nodes is None and (said := _SCRIPTS_NODES.search(trial.failure or "")):
-            self._virtual_nodes = int(said[1])
-            trial = self.run([])
-        if trial.failure:
+    command: Sequence[str]
+    directory: Path
+    virtual_nodes: int | None
+    """If the user gave no number, this is None until the script has named its own."""
+    epochs: int
+    steps: int
+    in_place: bool
+
+    def run_undisturbed(self) -> ShortRun:
+        run = self.run([])
+        if self.virtual_nodes is None and (said := _SCRIPTS_NODES.search(run.failure or "")):
+            self.virtual_nodes = int(said[1])
+            run = self.run([])
+        if run.failure:
             raise UserError(
-                f"The script fails even undisturbed, so it cannot be checked: {trial.failure}\nIt was cut to "
-                f"{self._arguments.epochs} epochs of {self._arguments.steps} steps (--epochs, --steps)"
-                + ("." if self._arguments.in_place else ", and ran in a copy of this folder (--in-place).")
+                f"The script fails even undisturbed, so it cannot be checked: {run.failure}\nIt was cut to "
+                f"{self.epochs} epochs of {self.steps} steps (--epochs, --steps)"
+                + ("." if self.in_place else ", and ran in a copy of this folder (--in-place).")
             )
-        return trial
+        return run
 
-    def run(self, takeovers: list[tuple[int, int]]) -> Trial:
+    def run(self, takeovers: list[tuple[int, int]]) -> ShortRun:
         """Each has the same paths, since a script may keep them in its state."""
-        arguments, nodes = self._arguments, 2 if self._virtual_nodes is None else self._virtual_nodes
+        nodes = 2 if self.virtual_nodes is None else self.virtual_nodes
         if nodes < 2:
             raise UserError(f"With {nodes} virtual node no second worker can join. Use at least 2.")
-        shutil.rmtree(self._directory, ignore_errors=True)
-        self._directory.mkdir()
-        probe = Probe(folder=self._directory, epochs=arguments.epochs, steps=arguments.steps, takeovers=takeovers)
-        folder, log = JobFolder(self._directory / "run"), self._directory / "runner.log"
+        shutil.rmtree(self.directory, ignore_errors=True)
+        self.directory.mkdir()
+        probe = Probe(folder=self.directory, epochs=self.epochs, steps=self.steps, takeovers=takeovers)
+        folder, log = JobFolder(self.directory / "run"), self.directory / "runner.log"
         flags = ["--dir", folder.path, "--replicas", 2 if takeovers else 1, "--virtual-nodes", nodes]
         with log.open("wb") as errors:
             runner = subprocess.Popen(
-                [sys.executable, "-m", "virtualflow_cli", "run", *map(str, flags), "--", *arguments.command],
-                cwd=None if arguments.in_place else _copy_working_folder(self._directory / "files"),
+                [sys.executable, "-m", "virtualflow_cli", "run", *map(str, flags), "--", *self.command],
+                cwd=None if self.in_place else _copy_working_folder(self.directory / "files"),
                 env=os.environ | {PROBE_VARIABLE: probe.model_dump_json()},
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
@@ -77,10 +82,10 @@ class Trials:
                 process.remove()
         failure = None if status.phase == Phase.SUCCEEDED else _failure(status) or log.read_text(errors="replace")
         warnings = [c.message for c in status.conditions if c.status == "True" and c.type not in _NO_WARNINGS]
-        return Trial(self._observations(), failure, warnings)
+        return ShortRun(self._observations(), failure, warnings)
 
     def _observations(self) -> list[Observation]:
-        lines = [line for path in self._directory.glob("*.jsonl") for line in path.read_bytes().split(b"\n")[:-1]]
+        lines = [line for path in self.directory.glob("*.jsonl") for line in path.read_bytes().split(b"\n")[:-1]]
         return sorted(
             map(Observation.model_validate_json, lines), key=lambda seen: (seen.call, seen.iteration, seen.worker)
         )

@@ -1,12 +1,14 @@
-"""`virtualflow status`."""
+"""Show what a job is doing, or how it ended."""
 
 import json
 import sys
-from argparse import Namespace
 from collections.abc import Iterator
+
+import click
 
 from virtualflow_api.job import Job
 from virtualflow_api.status import WorkerStatus
+from virtualflow_cli import options
 from virtualflow_cli.formatting import DIGEST_MEANING, latest_metrics, notable_conditions, progress
 from virtualflow_cli.job_source import follow_job, read_job
 from virtualflow_cli.local.unattended import state_of
@@ -15,12 +17,17 @@ from virtualflow_cli.plain_text import one_line, with_margin
 CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
-def main(arguments: Namespace) -> int:
+@click.command(help=__doc__)
+@click.argument("source", help=options.SOURCE)
+@click.option("-w", "--watch", is_flag=True, help="show each change, until the job stops")
+@click.option("--json", "as_json", is_flag=True, help="print the whole object, as kubectl would")
+@options.cluster
+def command(source: str, watch: bool, as_json: bool, cluster: options.ClusterFlags) -> int:
     shown = None
-    for job in follow_job(arguments.dir, arguments) if arguments.watch else [read_job(arguments.dir, arguments)]:
-        text = json.dumps(job.to_dict(), indent=2) if arguments.json else "\n".join(_describe(job))
+    for job in follow_job(source, cluster) if watch else [read_job(source, cluster)]:
+        text = json.dumps(job.to_dict(), indent=2) if as_json else "\n".join(_describe(job))
         if text != shown:
-            redrawn = arguments.watch and not arguments.json
+            redrawn = watch and not as_json
             print((CLEAR_SCREEN if sys.stdout.isatty() else "\n" * bool(shown)) * redrawn + text, flush=True)
         shown = text
     return 0

@@ -1,27 +1,34 @@
-"""`virtualflow logs`."""
+"""Print what a job's workers have printed, those that crashed too."""
 
-from argparse import Namespace
 from collections.abc import Iterator
 
+import click
+
 from virtualflow_api.job import Job
+from virtualflow_cli import options
 from virtualflow_cli.job_source import find_on_cluster, follow_folder, open_folder
 from virtualflow_cli.local.folder import JobFolder
-from virtualflow_cli.output_lines import Line, print_lines
+from virtualflow_cli.output_lines import Line, print_lines, say
 
 
-def main(arguments: Namespace) -> int:
-    if reader := find_on_cluster(arguments.job, arguments):
+@click.command(help=__doc__)
+@click.argument("source", metavar="JOB", help=options.JOB)
+@click.option("-f", "--follow", is_flag=True, help="go on until the job stops")
+@click.option("--worker", type=int, metavar="N", help="print only the output of the worker with this number")
+@options.cluster
+def command(source: str, follow: bool, worker: int | None, cluster: options.ClusterFlags) -> int:
+    if reader := find_on_cluster(source, cluster):
         from virtualflow_cli.remote.pod_logs import PodLogs
 
-        print_lines(PodLogs(reader, arguments.worker).lines(arguments.follow))
+        print_lines(PodLogs(reader, worker).lines(follow))
         return 0
-    folder = open_folder(arguments.job)
-    logs, job = LogFiles(folder, arguments.worker), folder.store.read()
-    for job in follow_folder(folder) if arguments.follow else ():
+    folder = open_folder(source)
+    logs, job = LogFiles(folder, worker), folder.store.read()
+    for job in follow_folder(folder) if follow else ():
         print_lines(logs.new_lines(job, whole_only=True))
     print_lines(logs.new_lines(job, whole_only=False))
     if not logs.positions:
-        print_lines([Line(None, f"There is no such log in {folder.logs}.")])
+        say(f"There is no such log in {folder.logs}.")
     return 0
 
 

@@ -1,0 +1,78 @@
+"""Run a folder of code as a job on a cluster."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from virtualflow_api.status import Phase
+from virtualflow_cli import options
+from virtualflow_cli.errors import INTERRUPTED, UserError
+from virtualflow_cli.output_lines import print_lines, say, warn
+from virtualflow_cli.remote.cluster import create
+from virtualflow_cli.remote.connection import ApiServer
+from virtualflow_cli.remote.manifest import Submission
+from virtualflow_cli.remote.pod_logs import PodLogs
+
+
+@click.command(help=__doc__)
+@click.option("--name", required=True, metavar="NAME", help="the job's name")
+@click.option("--image", required=True, metavar="IMAGE", help="the trainer image, or one made from it")
+@click.option("--replicas", default=1, metavar="N", help="workers to start with (default 1)")
+@click.option("--virtual-nodes", type=int, required=True, metavar="V", help="slices of each batch")
+@click.option("--gpus", default=0, metavar="N", help="GPUs for each worker (default 0)")
+@click.option("--cpus", type=float, metavar="N", help="cores for each worker, such as 4 or 0.5")
+@click.option("--memory", metavar="SIZE", help="memory for each worker, such as 16Gi")
+@click.option("--code", type=Path, metavar="DIR", help="the folder that becomes the command's working directory")
+@click.option("--checkpoint", metavar="PLACE", help="a PersistentVolumeClaim's name, or a bucket's URL")
+@click.option("--checkpoint-every", type=int, metavar="SECONDS", help="the time between checkpoints (default 300)")
+@options.resume
+@options.batch_size
+@options.audit_every
+@click.option("--env", multiple=True, metavar="NAME=VALUE", help="an environment variable; repeatable")
+@click.option("--env-from", multiple=True, metavar="SECRET", help="a Secret whose keys become variables; repeatable")
+@click.option("--queue", metavar="QUEUE", help="the LocalQueue in which Kueue admits the workers")
+@click.option("--restricted", is_flag=True, help="meet that Pod Security level (default: if the namespace enforces it)")
+@click.option("--follow", is_flag=True, help="print the job's output, and exit 0 if it succeeds")
+@click.option("--dry-run", is_flag=True, help="print the manifest, and create nothing")
+@options.cluster
+@options.script("the command that each worker runs")
+def command(
+    code: Path | None,
+    env: tuple[str, ...],
+    follow: bool,
+    dry_run: bool,
+    cluster: options.ClusterFlags,
+    script: tuple[str, ...],
+    **fields: Any,
+) -> int:
+    if wrong := [text for text in env if "=" not in text[1:]]:
+        raise UserError(f"--env is {wrong[0]}. Write NAME=VALUE.")
+    submission = Submission(command=script, env=dict(text.split("=", 1) for text in env), **fields)
+    archive = submission.pack(code)
+    if dry_run:
+        yaml.safe_dump_all(submission.objects(cluster.namespace, archive), sys.stdout, sort_keys=False)
+        return 0
+
+    connection = ApiServer(*cluster)
+    reader, job = create(connection, submission, archive), f"vfj/{submission.name}"
+    sent = f", with {len(archive) / 1000:.1f} kB of code" if archive else ""
+    print(f"{job} created in the namespace {connection.namespace}{sent}", flush=True)
+    if not submission.checkpoint:
+        warn(
+            "Without --checkpoint, losing every worker loses the progress, and the results go when the job is deleted."
+        )
+    if not follow:
+        return 0
+    try:
+        print_lines(PodLogs(reader).lines(follow=True))
+    except KeyboardInterrupt:
+        say(f"The job goes on. To end it: kubectl delete {job} -n {connection.namespace}")
+        return INTERRUPTED
+    assert reader.last
+    status = reader.last.status
+    if status.phase == Phase.SUCCEEDED and status.digest:
+        print(f"digest: {status.digest}")
+    return int(status.phase != Phase.SUCCEEDED)
