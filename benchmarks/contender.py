@@ -72,14 +72,14 @@ def train(options: argparse.Namespace, slot: int) -> None:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * options.cpu_devices)
     if options.virtual_nodes:
-        from virtualflow.backends.tensorflow.keras.tasks import fit_task
+        from virtualflow.backends.tensorflow.keras.tasks import training_task
         from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
         from virtualflow.backends.tensorflow.step.executor import Executor
         from virtualflow.core.mapping.balancer import Balancer
 
         note_copies(options.folder / "copied")
         if options.no_record:
-            fit_task.FactFinder = lambda step, virtual_nodes: None
+            training_task.Recording = lambda step, virtual_nodes: None
         if options.even:
             Balancer.review = lambda self: False
         if options.one_in_flight:

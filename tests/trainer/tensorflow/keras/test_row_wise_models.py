@@ -26,7 +26,7 @@ def assert_row_wise(model, x, y, weights=None, kind="train"):
     """Traces the step for two nodes of 16 rows, and does not run it."""
     source = Data(x, y, weights).for_model(model).open(32, None, False, Stream((0,)), 2)
     step = compiled_step(model, kind, source, 2)
-    rounds = [each for nodes, _ in step._phases if nodes.rounds for each in nodes.rounds.rounds]
+    rounds = [each for phase in step.phases if phase.nodes.rounds for each in phase.nodes.rounds.rounds]
     exchanged = [tensor for each in rounds for tensor in (*each.added, *(j.result for j in each.joined))]
     assert step.divided and not exchanged, [tensor.op.inputs[0].name for tensor in exchanged]
 

@@ -10,7 +10,7 @@ from keras import layers
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Relay
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_same_weights, classifier, tagger, twins
-from virtualflow.backends.tensorflow.keras.tasks import fit_task
+from virtualflow.backends.tensorflow.keras.tasks import training_task
 from virtualflow.backends.tensorflow.keras.tracing.compilation import compiled_step
 from virtualflow.backends.tensorflow.keras.tracing.partitioning import partition
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep
@@ -65,12 +65,13 @@ def test_a_cut_model_with_skip_connections_trains_and_infers_as_the_uncut_one(de
 def test_each_stage_computes_its_own_gradients_and_update(devices, monkeypatch):
     devices(3)
     steps = []
-    monkeypatch.setattr(fit_task, "compiled_step", lambda *a: steps.append(compiled_step(*a)) or steps[-1])
+    monkeypatch.setattr(training_task, "compiled_step", lambda *a: steps.append(compiled_step(*a)) or steps[-1])
     given = []
-    monkeypatch.setattr(CompiledStep, "try_out", lambda *_: None)
+    monkeypatch.setattr(CompiledStep, "warm_up", lambda *_: None)
     model = skipping()
     vf.fit(model, X, CLASSES, stages=["b", "c"], **FIT)
-    [(nodes, apply)] = steps[0]._phases
+    [phase] = steps[0].phases
+    nodes, apply = phase.nodes, phase.apply
 
     products = [op for op in nodes.function.traced.graph.get_operations() if op.type == "MatMul"]
     assert sum(op.name.startswith("gradient_tape") for op in products) == 7

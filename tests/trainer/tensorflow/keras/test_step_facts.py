@@ -11,7 +11,7 @@ from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, VALUES, X, cl
 from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.keras.tasks import step_loop
 from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
-from virtualflow.backends.tensorflow.keras.tasks.statistics import FactFinder, _fetched_together
+from virtualflow.backends.tensorflow.step.recording import Recording, _fetched_together
 from virtualflow.core.group.solo_group import SoloGroup
 
 
@@ -21,7 +21,7 @@ def tasks(monkeypatch):
     made, prepare = [], FitTask.prepare
 
     def recording(task, ahead):
-        task.loops[0].facts = FactFinder(task.loops[0].step, task.virtual_nodes)
+        task.loops[0].recording = Recording(task.loops[0].step, task.virtual_nodes)
         made.append(task)
         prepare(task, ahead)
 
@@ -102,8 +102,8 @@ def test_a_steps_own_loss_and_gradient_norm_are_kerass(tasks, case, monkeypatch)
 def test_strides_record_what_single_steps_do_and_recording_changes_no_bit(tasks, monkeypatch):
     monkeypatch.setattr(step_loop, "QUICK_SECONDS", 60)
     monkeypatch.setattr(step_loop, "QUICK_STEPS_FIRST", 2)
-    strides, note = [], FactFinder.note_multi_step
-    monkeypatch.setattr(FactFinder, "note_multi_step", lambda *arguments: strides.append(note(*arguments)))
+    strides, note = [], Recording.note_multi_step
+    monkeypatch.setattr(Recording, "note_multi_step", lambda *arguments: strides.append(note(*arguments)))
 
     def digest(*callbacks):
         vf.init()

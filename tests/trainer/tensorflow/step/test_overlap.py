@@ -12,9 +12,10 @@ from keras import layers, optimizers
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import run_in
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
-from virtualflow.backends.tensorflow.step import compiled, packing
+from virtualflow.backends.tensorflow.step import packing, tracer
 from virtualflow.backends.tensorflow.step.executor import Executor
 from virtualflow.backends.tensorflow.step.functions import substitutes
+from virtualflow.backends.tensorflow.step.functions.xla import PLAIN
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.task import NO_OVERLAP, Interrupted, Total
 
@@ -25,7 +26,7 @@ TOKENS, LABELS = RANDOM.integers(0, 50, (40, 6)), RANDOM.integers(0, 3, 40)
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     monkeypatch.setattr(packing, "_LEAST_BUCKET", 256)
-    monkeypatch.setattr(compiled, "LEAST_COMPILED_BUCKET", 1024)
+    monkeypatch.setattr(tracer, "LEAST_COMPILED_BUCKET", 1024)
 
 
 def deep(optimizer=None):
@@ -72,7 +73,7 @@ def test_each_bucket_is_handed_over_by_itself_and_no_bit_depends_on_who_listens(
 def test_a_node_that_is_cut_into_programs_matches_keras():
     vf.init(xla=True)
     model, _ = assert_like_keras(deep, TOKENS, LABELS, epochs=1)
-    [(nodes, _)] = model._virtualflow_traces.by_kind["train"][1]._phases
+    [nodes] = (phase.nodes for phase in model._virtualflow_traces.by_kind["train"][1].phases)
     assert nodes.function.compiled
     assert {len(variant._programs) for variant in nodes.function._variants.values()} == {len(nodes.buckets) + 1}
 
@@ -142,7 +143,7 @@ def test_transposing_a_large_kernel_first_changes_no_bit(rows):
         return tape.gradient(loss, x)
 
     plain = tf.function(gradient, autograph=False).get_concrete_function()
-    with substitutes.substituted(compiled.PLAIN):
+    with substitutes.substituted(PLAIN):
         quick = tf.function(gradient, autograph=False).get_concrete_function()
     assert ("_XlaMustCompile" in str(quick.graph.as_graph_def())) != substitutes.uses_onednn()
     assert quick().numpy().tobytes() == plain().numpy().tobytes()

@@ -9,6 +9,7 @@ from tests.trainer.tensorflow.keras.lives import Relay, run_in
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, tagger
 from virtualflow.backends.tensorflow.keras.variables import Variables
 from virtualflow.backends.tensorflow.step.sums import Rows
+from virtualflow.backends.tensorflow.step.update import gradients
 from virtualflow.core.group.solo_group import SoloGroup
 
 
@@ -28,7 +29,7 @@ def small_variables_count_as_large(monkeypatch):
 )
 def test_compiled_updates_match_keras(optimizer):
     model, _ = assert_like_keras(lambda: classifier(optimizer=optimizer()), X, CLASSES)
-    [(_, apply)] = model._virtualflow_traces.by_kind["train"][1]._phases
+    [apply] = (phase.apply for phase in model._virtualflow_traces.by_kind["train"][1].phases)
     assert "_XlaMustCompile" in str(apply.traced.graph.as_graph_def())
 
 

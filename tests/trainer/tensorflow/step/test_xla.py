@@ -22,6 +22,7 @@ from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
 from virtualflow.backends.tensorflow.keras.variables import Variables
 from virtualflow.backends.tensorflow.step.functions.substitutes import substituted
 from virtualflow.backends.tensorflow.step.functions.xla import Compiler
+from virtualflow.backends.tensorflow.step.update import gradients
 from virtualflow.core.errors import FatalError
 from virtualflow.core.protocol.fingerprint import differences
 
@@ -40,7 +41,7 @@ def step_of(model):
 
 def compiled(model):
     """The passes, and then the update."""
-    return [*step_of(model).compiled, step_of(model)._phases[0][1].compiled]
+    return [*step_of(model).compiled, step_of(model).phases[0].apply.compiled]
 
 
 def test_a_cnn_with_max_pooling_is_compiled_and_matches_keras():
@@ -154,7 +155,7 @@ def test_batches_of_other_lengths_than_the_first_are_not_compiled_each():
     data = tf.data.Dataset.from_generator(lambda: batches, output_signature=(spec, spec))
     data = data.apply(tf.data.experimental.assert_cardinality(4))
     model, _ = assert_like_keras(tagger, data, virtual_nodes=2, batch_size=None)
-    assert step_of(model)._phases[0][0].function._variants.keys() == {(True, 8, (5,)), (False, 8)}
+    assert step_of(model).phases[0].nodes.function._variants.keys() == {(True, 8, (5,)), (False, 8)}
 
 
 def test_several_devices_and_a_replaced_worker_keep_the_compiled_bits(devices):

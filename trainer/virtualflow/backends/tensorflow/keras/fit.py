@@ -13,11 +13,13 @@ from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.internals.attachments import attach
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_values
-from virtualflow.backends.tensorflow.keras.tasks.base_task import agreed, positive, with_own_randomness
+from virtualflow.backends.tensorflow.keras.tasks.base_task import with_own_randomness
 from virtualflow.backends.tensorflow.keras.tasks.finished_task import FinishedTask, build_if_done_with
-from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask, Schedule, plain
+from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask, plain
+from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import place_stages
 from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.core.arguments import agreed, positive
 from virtualflow.core.errors import FatalError
 
 

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from virtualflow.backends.tensorflow import runtime
-from virtualflow.backends.tensorflow.internals.keras_callbacks import set_batch_count
 from virtualflow.backends.tensorflow.internals.tuner import trial_file
+from virtualflow.backends.tensorflow.keras.callbacks.chief_only import CHIEF_ONLY, OnChief
 from virtualflow.backends.tensorflow.keras.callbacks.display import Lines, display
 from virtualflow.backends.tensorflow.keras.callbacks.saved_files import LoggedRows, SavedModels, files
 from virtualflow.backends.tensorflow.keras.variables import optimizers_of
@@ -17,48 +16,6 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.carried_state import CarriedState
 from virtualflow.core.task import Group
-
-_CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor
-_SPANS = {f"on_{span}_{edge}": (span, edge) for span in ("train", "epoch", "test") for edge in ("begin", "end")}
-
-
-class _OnChief:
-    """Runs a callback that only reports, on whichever worker is the chief."""
-
-    def __init__(self, callback: keras.callbacks.Callback, model: keras.Model, batches: dict[str, int]) -> None:
-        self._callback = callback
-        self._model = model
-        self._batches = batches
-        self._active = False
-        self._open: dict[str, tuple[Any, ...]] = {}
-
-    def follow(self, chief: bool) -> None:
-        if chief and not self._active:
-            self._callback.set_model(self._model)
-            for span, arguments in self._open.items():
-                getattr(self._callback, f"on_{span}_begin")(*arguments)
-        elif self._active and not chief:
-            for span in reversed(self._open):
-                if span != "epoch":
-                    getattr(self._callback, f"on_{span}_end")({})
-        self._active = chief
-
-    def call(self, hook: str, *arguments: Any) -> None:
-        span, edge = _SPANS.get(hook, ("", ""))
-        writes_batch = hook.endswith("batch_end") and getattr(self._callback, "update_freq", "epoch") != "epoch"
-        if edge == "end" or writes_batch:
-            self.follow(runtime.is_chief())
-        if edge == "begin":
-            self._open[span] = arguments
-        # A worker that skipped a tick by loading state has missed the hooks in it.
-        elif edge == "end" and self._open.pop(span, None) is None and self._active:
-            getattr(self._callback, f"on_{span}_begin")(*arguments)
-        if self._active:
-            for role, count in self._batches.items():
-                set_batch_count(self._callback, role, count)
-            getattr(self._callback, hook)(*arguments)
-            if writes_batch:
-                tf.summary.flush()  # The others take this point for written.
 
 
 def trained_variables(model: keras.Model) -> set[int]:
@@ -103,7 +60,7 @@ class Callbacks:
         self.states: list[tuple[str, CarriedState]] = []
         """With the name of each callback's class."""
         self.stateful: list[keras.callbacks.Callback] = []
-        self._on_chief: list[_OnChief] = []
+        self._on_chief: list[OnChief] = []
         self._writers: list[SavedModels | LoggedRows] = []
         self._trial_files: list[Path] = list(filter(None, map(trial_file, given))) if runtime.is_in_job() else []
         """Each worker has these on a disk of its own, where a newcomer needs them too."""
@@ -119,8 +76,8 @@ class Callbacks:
             _warn_unless_backed_up()
             return lambda hook, *arguments: None
         callback.set_params(params)
-        if isinstance(callback, _CHIEF_ONLY):
-            self._on_chief.append(_OnChief(callback, model, self._batches))
+        if isinstance(callback, CHIEF_ONLY):
+            self._on_chief.append(OnChief(callback, model, self._batches))
             return self._on_chief[-1].call
         callback.set_model(model)
         if not isinstance(callback, keras.callbacks.ProgbarLogger) and type(callback).__module__ != display.__module__:

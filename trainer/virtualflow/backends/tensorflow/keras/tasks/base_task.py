@@ -1,11 +1,9 @@
 """What `fit`, `evaluate` and `predict` have in common as tasks of the elastic loop."""
 
 import functools
-import math
 import random
-import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import keras
@@ -23,49 +21,23 @@ from virtualflow.backends.tensorflow.keras.tasks.step_loop import StepLoop
 from virtualflow.backends.tensorflow.keras.tracing.compilation import refuse_unsplittable
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
 from virtualflow.backends.tensorflow.keras.variables import Checksum, Variables
+from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.node.effects import metric_variables
+from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import codec
 from virtualflow.core.codec import Tree
-from virtualflow.core.errors import FatalError
+from virtualflow.core.progress import ThroughputMeter, reportable
 from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS
 from virtualflow.core.state.callback_errors import describe_error, rebuild_error
 from virtualflow.core.task import Group, Part, Task
-from virtualflow_api.messages import MAX_METRICS, MAX_VIRTUAL_NODES
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_THROUGHPUT_SECONDS = 5.0
 _OF_ROUNDING = "XLA for", "layers in each stage", "exact"
 _randomness: list[ScriptRandomness] = []
 """Of each call under way, the innermost last."""
-
-
-def positive(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise FatalError(f"{name} is {value!r}. Pass a whole number of at least 1.")
-    return int(value)
-
-
-def agreed(name: str, given: Any, field: str, of_job: int | None) -> int | None:
-    """A setting that the script, the job or both may give."""
-    value = positive(name, given)
-    if name == "virtual_nodes" and value and value > MAX_VIRTUAL_NODES:
-        raise FatalError(f"virtual_nodes is {value}, and the most is {MAX_VIRTUAL_NODES}. Use fewer.")
-    if value and of_job and value != of_job:
-        raise FatalError(
-            f"The script has {name}={value}, but the job has {field}: {of_job}. Remove one, or match them."
-        )
-    return value or of_job
-
-
-def reportable(logs: Mapping[str, Any]) -> dict[str, float]:
-    """The logs that fit into a job's status: finite numbers, the loss first."""
-    finite = [(name[:64], value) for name, value in logs.items() if isinstance(value, float) and math.isfinite(value)]
-    return dict(sorted(finite, key=lambda item: item[0] != "loss")[:MAX_METRICS])
 
 
 def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Callable[Concatenate[keras.Model, P], T]:
@@ -97,18 +69,14 @@ def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Calla
     return wrapper
 
 
-class ThroughputMeter:
-    """Examples a second, over the last few seconds."""
+class _DataObserver(StepObserver):
+    """Notes the checksum of a loop's latest batch, for `virtualflow check`."""
 
-    def __init__(self) -> None:
-        self._marks: list[tuple[float, int]] = []
+    def __init__(self, seen: dict[str, str | None], name: str) -> None:
+        self._seen, self._name = seen, name
 
-    def at(self, examples: int) -> float | None:
-        now = time.monotonic()
-        if not self._marks or now - self._marks[-1][0] > _THROUGHPUT_SECONDS:
-            self._marks = [*self._marks[-1:], (now, examples)]
-        since, before = self._marks[0]
-        return (examples - before) / (now - since) if examples > before and now > since else None
+    def on_batch(self, batch: Batch) -> None:
+        self._seen[self._name] = str(batch.checksum())
 
 
 class KerasTask(Task):
@@ -175,7 +143,7 @@ class KerasTask(Task):
         self.loops.append(loop)
         self.parts[f"{loop.role}_steps"] = loop
         if runtime.current().probe:
-            loop.on_batch = lambda batch: self._data_seen.update({f"the {loop.role} data": str(batch.checksum())})
+            loop.observer = _DataObserver(self._data_seen, f"the {loop.role} data")
         # Only workers with equal numerics share this name, and those must not differ in what they compile.
         self.fingerprint[f"XLA for {loop.role} under {numerics.key()}, by phase"] = str(loop.step.compiled)
         return loop
@@ -190,11 +158,11 @@ class KerasTask(Task):
 
     def prepare(self, ahead: Callable[[], Tree]) -> None:
         for loop in self.loops:
-            loop.try_out(runtime.current().executor)
+            loop.warm_up(runtime.current().executor)
         self.cursor.catch_up(ahead)
 
     def dry_run(self) -> None:
-        self.loops[0].rehearse()
+        self.loops[0].dry_run()
         runtime.current().executor.finish()
 
     def checksum(self) -> int | None:
@@ -217,7 +185,8 @@ class KerasTask(Task):
             self.note_set_up()
 
     def observe(self) -> dict[str, str | None]:
-        data, self._data_seen = self._data_seen, {}
+        data = dict(self._data_seen)
+        self._data_seen.clear()
         return data | observe(self.model, self.callbacks.stateful)
 
     def note_set_up(self) -> None:

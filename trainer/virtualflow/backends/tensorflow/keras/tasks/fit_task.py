@@ -1,9 +1,6 @@
 """Keras's loop over epochs, as a task of the elastic loop."""
 
-import contextlib
-from collections.abc import Callable, Collection, Container, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,68 +11,26 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals.keras_optimizers import optimized_variables
-from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks, trained_variables
-from virtualflow.backends.tensorflow.keras.callbacks.saved_files import files
-from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_loss, describe_optimizers
-from virtualflow.backends.tensorflow.keras.state.learning_rates import LearningRates
-from virtualflow.backends.tensorflow.keras.state.model_changes import ModelChanges
-from virtualflow.backends.tensorflow.keras.tasks.base_task import KerasTask, reportable
-from virtualflow.backends.tensorflow.keras.tasks.inspection import Dissector, EachNodeTried, NodesFailed
-from virtualflow.backends.tensorflow.keras.tasks.statistics import FactFinder
-from virtualflow.backends.tensorflow.keras.tasks.step_loop import StepLoop
-from virtualflow.backends.tensorflow.keras.tracing.compilation import compiled_step, forget_traces
-from virtualflow.backends.tensorflow.keras.variables import Variables, digest, optimizers_of, trained_state
-from virtualflow.backends.tensorflow.step.batch import Batch, checksum
-from virtualflow.backends.tensorflow.step.compiled import CompiledStep
-from virtualflow.backends.tensorflow.step.node.effects import metric_variables, unique
+from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
+from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
+from virtualflow.backends.tensorflow.keras.tasks.training_task import TrainingTask
+from virtualflow.backends.tensorflow.keras.variables import digest
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import codec
-from virtualflow.core.codec import Frozen, Tree
+from virtualflow.core.codec import Tree
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
-from virtualflow.core.task import Group, StepRecord, Summands
+from virtualflow.core.progress import reportable
+from virtualflow.core.task import Group
 from virtualflow_api.messages import CHECKPOINT_MISMATCH, Progress
 
 
-@dataclass(frozen=True)
-class Schedule:
-    epochs: range
-    steps_per_epoch: int | None
-    validation_steps: int | None
-    validation_freq: int | Container[int]
+class FitTask(TrainingTask):
+    """One `vf.fit`. An epoch passes through the periods "new", "train", "validate" and "vote".
 
-    @property
-    def fingerprint(self) -> dict[str, str]:
-        every = self.validation_freq
-        listed = sorted(map(int, every)) if isinstance(every, Collection) else "custom"
-        return {
-            "epochs": f"{self.epochs.start} to {self.epochs.stop}",
-            "steps_per_epoch": str(self.steps_per_epoch),
-            "validation_steps": str(self.validation_steps),
-            "validation_freq": str(every if isinstance(every, int) else listed),
-        }
-
-    def validates(self, epoch: int) -> bool:
-        every = self.validation_freq
-        return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
-
-
-def _traced_steps(
-    model: keras.Model, cursor: DataCursor, virtual_nodes: int, class_weight: Mapping[int, float] | None
-) -> dict[str, CompiledStep]:
-    return {
-        role: compiled_step(model, role, source, virtual_nodes, class_weight if role == "train" else None)
-        for role, source in cursor.sources.items()
-    }
-
-
-class FitTask(KerasTask):
-    """One `vf.fit`. An epoch has the periods new, train, validate and vote. In the last, all agree whether to go on.
-
-    The script may have loaded this call's first weights from a file that this call will overwrite. Then the period
-    start comes first, a tick in which nothing happens, so that the job can store these weights while it still has both.
+    In the vote, the members agree whether to go on. If the script may have loaded the first weights from a file that
+    this call will overwrite, the period "start" comes first. That is an iteration in which nothing happens, so that the
+    job can store those weights while it still has the file too.
     """
-
-    script_parts = *KerasTask.script_parts, "learning_rates", "model_changes"
 
     def __init__(
         self,
@@ -87,64 +42,16 @@ class FitTask(KerasTask):
         schedule: Schedule,
         class_weight: Mapping[int, float] | None,
     ) -> None:
-        self._trace = partial(_traced_steps, model, cursor, virtual_nodes, class_weight)
-        steps = self._trace()
-        super().__init__("fit", model, cursor, callbacks, stream, virtual_nodes)
-        self.trained_model = model
+        super().__init__(model, cursor, callbacks, stream, virtual_nodes, schedule, class_weight)
         self._schedule = schedule
-        limits = {"train": schedule.steps_per_epoch, "test": schedule.validation_steps}
-        for role, step in steps.items():
-            self.add(StepLoop(role, model, step, cursor, callbacks, stream, virtual_nodes, limits[role]))
-        self._train = self.loops[0]
         self._epoch = schedule.epochs.start
         job = runtime.current()
         first_period = "start" if callbacks.overwrite_models and job.worker and not job.busy else "new"
         self._period = first_period if schedule.epochs else "done"
-        self.needs_checkpoint = False
         self._begun = False
         self._logs: dict[str, Any] = {}
         self._digest: str | None = None
-        self._facts: list[StepRecord] = []
-        """Of steps that an earlier trace has run, until they are taken."""
-
-        changes = ModelChanges(model, callbacks.stateful, self._retrace)
-        callbacks.after_hook = changes.follow
-        self.parts = {"model_changes": changes, **self.parts}
-        self.parts["optimizer"] = Variables("optimizer", [])
-        self.parts["other_variables"] = Variables("variables outside the model", [])
-        self._use(steps)
-        self._first_optimizers = self._optimizers
-        self.parts["learning_rates"] = self._rates = LearningRates(self._optimizers)
-        if job.worker and not job.busy:
-            self.weights.note_frozen()
-            self._train.facts = FactFinder(self._step, virtual_nodes)
-        self.parts["files"] = files()
         self.parts["position"] = self
-        self.fingerprint |= {"optimizer": describe_optimizers(self._optimizers), "loss": describe_loss(model)}
-
-    def _use(self, steps: Mapping[str, CompiledStep]) -> None:
-        """Makes the state hold the variables of these steps."""
-        model, self._step = self.model, steps["train"]
-        self._optimizers = self._step.optimizers
-        optimizers = unique([*self._optimizers, *optimizers_of(model)])
-        slots = [variable for optimizer in optimizers for variable in optimizer.variables]
-        metrics = metric_variables(model)
-        taken = {id(variable.value) for variable in (*model.variables, *slots, *metrics)}
-        others = unique(v for step in steps.values() for v in step.variables if id(v) not in taken)
-        self.set_variables(metrics=metrics, optimizer=slots, other_variables=others)
-
-    def _retrace(self) -> None:
-        """Follows a callback that has compiled the model again."""
-        forget_traces(self.model)
-        self._use(steps := self._trace())
-        describe_optimizers(self._optimizers)  # A later call's fingerprint has them as they are now.
-        self.callbacks.trained |= trained_variables(self.model)
-        if self._train.facts:
-            self._facts += self._train.facts.take()
-            self._train.facts = FactFinder(self._step, self.virtual_nodes)
-        for loop in self.loops:
-            loop.replace_step(steps[loop.role])
-            loop.try_out(runtime.current().executor)
 
     def save(self) -> Tree:
         position = {"epoch": self._epoch, "stage": self._period, "begun": self._begun}
@@ -168,14 +75,7 @@ class FitTask(KerasTask):
                 f"{self._schedule.epochs.stop}. Ask for more epochs, or use resume: Never to start afresh.",
                 CHECKPOINT_MISMATCH,
             )
-        has_changed = self._rates.apply_changes(self.fingerprint["optimizer"], saved_fingerprint.get("optimizer", ""))
-        if has_changed and self._optimizers != self._first_optimizers:
-            raise FatalError(
-                "The script has another learning rate than the checkpoint, but a callback has since replaced that "
-                "optimizer. Undo the change, or use resume: Never to start afresh.",
-                CHECKPOINT_MISMATCH,
-            )
-        return ["learning rate"] * has_changed
+        return super().take_up(saved_fingerprint)
 
     @property
     def done(self) -> bool:
@@ -194,16 +94,6 @@ class FitTask(KerasTask):
             digest=self._digest,
             non_finite_step=self._train.non_finite_step,
         )
-
-    def prepare(self, ahead: Callable[[], Tree]) -> None:
-        if ahead() is not None:  # A group is training, and should not have to wait for this worker's first update.
-            written = Variables("step", self._step.variables)
-            before = written.save()
-            self._step.try_update()
-            if self._train.facts:
-                self._train.facts.try_out()
-            written.load(before)
-        super().prepare(ahead)
 
     def checksum(self) -> int | None:
         return None if self._period == "vote" else super().checksum()  # An epoch's callbacks may keep anything.
@@ -289,46 +179,8 @@ class FitTask(KerasTask):
     def trains_next(self) -> bool:
         return self._period in ("new", "train")
 
-    @property
-    def watched(self) -> list[str]:
-        return [variable.path for variable in self._step.step_statistics.watched]
-
-    def state_checksum(self) -> str:
-        """Frozen weights are read too, since memory can change without a write."""
-        return codec.checksum(Variables("state", trained_state(self.model)).checksums())
-
-    def variable_checksums(self) -> dict[str, str]:
-        checksums: dict[str, str] = {}
-        for variable in trained_state(self.model):
-            name, value = variable.path, self.weights.value(variable)
-            while name in checksums:
-                name += " (another)"
-            checksums[name] = value.name if isinstance(value, Frozen) else codec.checksum(value)
-        return checksums
-
-    def refuse_other_data(self, words: list[list[int]]) -> None:
-        self._train.refuse_other_data(words)
-
-    def run_sample(self) -> tuple[str, list[Summands]]:
-        sample = self._train.sample()
-        return str(checksum(sample.node(0))), list(self._step.results(sample))
-
-    def take_step_records(self) -> list[StepRecord]:
-        earlier, self._facts = self._facts, []
-        return earlier + (self._train.facts.take() if self._train.facts else [])
-
     def inspect_step(self, group: Group, save_in: Path | None) -> dict[str, Any]:
-        dissector, epoch = Dissector(self._step, self.virtual_nodes), self._epoch
-
-        def see(batch: Batch) -> None:
-            dissector.batch = batch
-            if save_in:
-                dissector.save(save_in, self.cursor.sources["train"].layout, self.weights)
-
-        self._train.on_batch, self._step.on_node, self._step.on_sums = see, dissector.hear_node, dissector.hear_sums
-        with contextlib.suppress(NodesFailed):
-            self.advance(EachNodeTried(group, dissector.errors))
-        return dissector.findings() | {"epoch": epoch + 1}
+        return {"epoch": self._epoch + 1} | super().inspect_step(group, save_in)
 
     def finish(self, group: Group) -> Tree:
         if self.error:
@@ -352,7 +204,7 @@ class FitTask(KerasTask):
 
 
 def plain(logs: Any) -> Any:
-    """Callbacks may add tensors, or anything else, to the logs."""
+    """Returns logs as values that can be saved. Callbacks may have added tensors to them, or anything else."""
     if isinstance(logs, dict):
         return {name: plain(value) for name, value in logs.items()}
     if isinstance(logs, list | tuple):

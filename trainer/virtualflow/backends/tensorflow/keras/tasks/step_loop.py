@@ -1,6 +1,5 @@
 """The loop over batches, with their callbacks: an epoch of training, an evaluation or a prediction."""
 
-import math
 import sys
 import time
 import warnings
@@ -14,7 +13,6 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals import keras_models
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
-from virtualflow.backends.tensorflow.keras.tasks.statistics import FactFinder
 from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import (
     ROUNDS,
     UNDIVIDED,
@@ -25,15 +23,18 @@ from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import (
 from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep, Logs, Proceed
 from virtualflow.backends.tensorflow.step.executor import Executor
+from virtualflow.backends.tensorflow.step.observer import StepObserver
+from virtualflow.backends.tensorflow.step.recording import Recording
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError, data_mismatch
+from virtualflow.core.progress import has_non_finite_loss
 from virtualflow.core.task import MAX_WORD, Group
 
 QUICK_SECONDS = 0.003
 QUICK_STEPS_FIRST = 200
 """A stride takes a moment to trace, so a call must first have made this many quick steps."""
-MOST_STRIDING_NODES = 32
+MOST_MULTI_STEP_NODES = 32
 MULTI_STEP_SECONDS = 0.05
 
 
@@ -60,19 +61,16 @@ class Step(Protocol):
     def check_settings(self) -> Callable[[bool], None]:
         """Called before each epoch's first step, with whether it has yet to run at all."""
 
-    def try_out(self, batch: Batch, executor: Executor) -> None:
+    def warm_up(self, sample: Batch, executor: Executor) -> None:
         """Rehearses on each device, so that TensorFlow optimises the graphs now."""
 
-    def rehearse(self, batch: Batch) -> None:
+    def dry_run(self, sample: Batch) -> None:
         """Runs the batch as one virtual node, and discards the result."""
 
-    def run(self, group: Group, batch: Batch, stream: Stream, words: Sequence[int], proceed: Proceed) -> Logs | None:
+    def run(
+        self, group: Group, batch: Batch, stream: Stream, words: Sequence[int], proceed: Proceed, observer: StepObserver
+    ) -> Logs | None:
         """Returns None, having changed nothing, if `proceed` declines when it sees all members' `words`."""
-
-
-def _has_non_finite_loss(logs: Logs) -> bool:
-    """A custom step names its losses as it likes."""
-    return any("loss" in name and isinstance(value, float) and not math.isfinite(value) for name, value in logs.items())
 
 
 class StepLoop:
@@ -109,8 +107,9 @@ class StepLoop:
         self.examples = 0
         self.non_finite_step: int | None = None
         self.logs: dict[str, Any] = {}
-        self.on_batch: Callable[[Batch], object] = lambda batch: None
-        self.facts: FactFinder | None = None
+        self.observer = StepObserver()
+        self.recording: Recording | None = None
+        """This is set in a job's training loop, which records each step."""
         self._announced = False
         self._traced_at = 0
         """How many steps had been run when `step` was traced."""
@@ -147,13 +146,13 @@ class StepLoop:
     def replace_step(self, step: Step) -> None:
         self.step, self._traced_at, self._quick_steps = step, self.steps, 0
 
-    def try_out(self, executor: Executor) -> None:
+    def warm_up(self, executor: Executor) -> None:
         if self.step.obstacle:
             warnings.warn(f"The {self.role} step runs without XLA: {self.step.obstacle}", stacklevel=1)
         try:
-            self.step.try_out(self.sample(), executor)
+            self.step.warm_up(self.sample(), executor)
         except tf.errors.ResourceExhaustedError as error:
-            raise out_of_memory(error, self._source, self._virtual_nodes, self.step.rehearse) from error
+            raise out_of_memory(error, self._source, self._virtual_nodes, self.step.dry_run) from error
         except tf.errors.UnimplementedError as error:
             if "determinis" not in error.message.lower():
                 raise
@@ -162,8 +161,8 @@ class StepLoop:
                 f"equal bits with vf.init(exact=False). TensorFlow said: {error.message[-500:]}"
             ) from error
 
-    def rehearse(self) -> None:
-        self.step.rehearse(self.sample())
+    def dry_run(self) -> None:
+        self.step.dry_run(self.sample())
 
     def sample(self) -> Batch:
         return node_sample(self._source, self._virtual_nodes)
@@ -176,7 +175,7 @@ class StepLoop:
         if self.index == 0 or self.steps == self._traced_at:
             self.step.check_settings(self.steps == self._traced_at)
         batch = self._cursor.read(self.role, group.nodes)
-        self.on_batch(batch)
+        self.observer.on_batch(batch)
         votes: list[int] = []
 
         def proceed(words: list[list[int]]) -> bool:
@@ -188,11 +187,14 @@ class StepLoop:
         started = time.perf_counter()
         run = partial(self.step.run, stream=self._stream.at(self.steps), words=words, proceed=proceed)
         try:
-            logs = self.facts.run(self.steps + 1, group, batch, run) if self.facts else run(group, batch)
+            if self.recording:
+                logs = self.recording.run(self.steps + 1, run, group, batch, self.observer)
+            else:
+                logs = run(group, batch, observer=self.observer)
         except tf.errors.ResourceExhaustedError as error:
             if self.step.rounds or (self._virtual_nodes > 1 and not self.step.divided):  # More nodes would not help.
                 raise explained(error, ROUNDS if self.step.rounds else UNDIVIDED) from error
-            raise out_of_memory(error, self._source, self._virtual_nodes, self.step.rehearse) from error
+            raise out_of_memory(error, self._source, self._virtual_nodes, self.step.dry_run) from error
         ran_out = self._cursor.consume(self.role)
         if logs is None:
             if not all(votes):
@@ -213,19 +215,19 @@ class StepLoop:
         """Runs many quick steps in one call, if nobody would notice, and returns how many. None ends an epoch."""
         if self._callbacks.watch_steps or self._announced or self.stop_flag or not self.index:
             return 0
-        if self._quick_steps < QUICK_STEPS_FIRST or self._virtual_nodes > MOST_STRIDING_NODES:
+        if self._quick_steps < QUICK_STEPS_FIRST or self._virtual_nodes > MOST_MULTI_STEP_NODES:
             return 0
         most = min(self._steps_per_execution, (self._limit or sys.maxsize) - 1 - self.index)
         if not (leaves := self._cursor.peek(self.role, most)):
             return 0
         count, started = len(leaves[0]), time.perf_counter()
         streams = [self._stream.at(self.steps + ahead) for ahead in range(count)]
-        if not (results := step.run_many(leaves, streams, gauged=bool(self.facts))):
+        if not (results := step.run_many(leaves, streams, with_statistics=bool(self.recording))):
             self._quick_steps = -sys.maxsize
             return 0
         logs, rows = results
-        if self.facts:
-            self.facts.note_multi_step(self.steps + 1, leaves, rows)
+        if self.recording:
+            self.recording.note_multi_step(self.steps + 1, leaves, rows)
         self._steps_per_execution = max(2, int(count * MULTI_STEP_SECONDS / (time.perf_counter() - started)))
         for values in zip(*logs.values(), strict=True) if logs else [()] * count:
             self._count_step(dict(zip(logs, values, strict=True)), self._source.batch_size)
@@ -234,7 +236,7 @@ class StepLoop:
         return count
 
     def _count_step(self, logs: Logs, rows: int) -> None:
-        if _has_non_finite_loss(logs) and not _has_non_finite_loss(self.logs):
+        if has_non_finite_loss(logs) and not has_non_finite_loss(self.logs):
             self.non_finite_step = self.steps + 1
         self._announced, self.logs = False, logs
         self.index += 1

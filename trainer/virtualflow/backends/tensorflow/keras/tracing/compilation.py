@@ -18,9 +18,10 @@ from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import node_sam
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
 from virtualflow.backends.tensorflow.keras.tracing.traced_settings import TracedSettings
 from virtualflow.backends.tensorflow.step.batch import Source
-from virtualflow.backends.tensorflow.step.compiled import CompiledStep, StepFunction
+from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.functions.xla import PLAIN, Compiler
 from virtualflow.backends.tensorflow.step.sharding.partitioner import Indivisible
+from virtualflow.backends.tensorflow.step.tracer import StepFunction, StepTracer
 from virtualflow.core.errors import FatalError
 
 T = TypeVar("T")
@@ -108,7 +109,9 @@ def compiled_step(
         function: StepFunction = partial(overridden_step, objective) if is_custom else objective
 
         def compile(compiler: Compiler, divided: bool) -> CompiledStep:
-            return CompiledStep(model, function, layout, virtual_nodes, sample, compiler, stages_of(model), divided)
+            stages = stages_of(model)
+            tracer = StepTracer(model, function, layout, sample, compiler, stages, divided and virtual_nodes > 1)
+            return CompiledStep(model, tracer.trace(), virtual_nodes, compiler, stages)
 
         if not is_custom and objective.training and model.optimizer is None:
             raise FatalError("The model has no optimizer. Pass one to model.compile().")

@@ -29,15 +29,15 @@ def out_of_memory(
     error: tf.errors.ResourceExhaustedError,
     source: Source,
     virtual_nodes: int,
-    rehearse: Callable[[Batch], None] = lambda batch: None,
+    dry_run: Callable[[Batch], None] = lambda batch: None,
 ) -> FatalError:
-    """Doubles the virtual nodes until one of them can be rehearsed."""
+    """Returns an error that says how many virtual nodes would fit. It doubles them until a dry run succeeds."""
     size, enough = source.batch_size, virtual_nodes
     cure = "Even one example does not. Cut the model over several devices with vf.fit(stages=...), or use a larger one."
     while enough < size:
         enough = min(size, 2 * enough)
         try:
-            rehearse(node_sample(source, enough))
+            dry_run(node_sample(source, enough))
         except tf.errors.ResourceExhaustedError:
             continue
         cure = f"Try {enough} virtual nodes in place of {virtual_nodes}; the global batch stays {size}."

@@ -101,9 +101,9 @@ def _max_pool_gradient(
     return tf.add_n(parts)[tuple(inside)]
 
 
-def _spaced(tensor: tf.Tensor, axis: int, multi_step: int) -> tf.Tensor:
+def _spaced(tensor: tf.Tensor, axis: int, stride: int) -> tf.Tensor:
     """Puts `stride - 1` zeros after each element along an axis."""
-    gaps = [[0, (multi_step - 1) * (index == axis + 1)] for index in range(5)]
+    gaps = [[0, (stride - 1) * (index == axis + 1)] for index in range(5)]
     shape = [-1, *tensor.shape[1:]]
-    shape[axis] *= multi_step
+    shape[axis] *= stride
     return tf.reshape(tf.pad(tf.expand_dims(tensor, axis + 1), gaps), shape)

@@ -1,0 +1,64 @@
+"""The checksum of a step's batch, for its record, though no worker may have read the whole batch.
+
+Each virtual node's rows have a checksum, and these add up to the batch's. Members send their share in a control word.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import xxhash
+
+from virtualflow.core.task import MAX_WORD, NO_OVERLAP, Group, GroupWrapper, Overlap, Summands, Total
+
+DATA_SAMPLE = 1 << 14
+"""About this many values of a longer array, from all its rows, go into the checksum."""
+
+
+def node_checksum(arrays: Iterable[np.ndarray], node: int) -> int:
+    """Returns the checksum of one virtual node's rows."""
+    value = node
+    for array in arrays:
+        flat = array.ravel()
+        if flat.size > DATA_SAMPLE:
+            flat = flat[:: flat.size // DATA_SAMPLE | 1]
+        value = xxhash.xxh3_64_intdigest(
+            repr(flat.tolist()).encode() if flat.dtype.hasobject else flat.tobytes(), value
+        )
+    return value
+
+
+def batch_checksum(shares: Iterable[int]) -> int:
+    """Adds up the checksums of nodes, or members' sums of them. The result is never 0, which means unknown."""
+    return sum(shares) & MAX_WORD or 1
+
+
+class ChecksummingGroup(GroupWrapper):
+    """A group for one step, in which each member adds the checksum of the rows that it has read to its exchanges."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.checksum = 0
+        """The whole batch's checksum, once an exchange has returned."""
+        self._of_nodes: dict[int, int] = {}
+        self._lock = threading.Lock()
+
+    def note_rows(self, node: int, arrays: Iterable[np.ndarray]) -> None:
+        """Takes a node's rows, at the latest while it runs. Rows of other members' nodes, or repeats, are not read."""
+        if node in self.nodes and node not in self._of_nodes:
+            self._of_nodes[node] = node_checksum(arrays, node)
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        said = [*words, 0] if self.nodes else list(words)
+
+        def compute_and_note(node: int) -> Summands:
+            result = compute(node)
+            with self._lock:
+                said[-1] = sum(list(self._of_nodes.values())) & MAX_WORD
+            return result
+
+        total = self.inner.sum(compute_and_note, said, overlap)
+        self.checksum = batch_checksum(member[-1] for member in total.words)
+        return Total(total.sums, [member[: len(words)] for member in total.words])

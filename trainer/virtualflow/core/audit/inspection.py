@@ -1,0 +1,125 @@
+"""Inspecting one training step for `virtualflow replay`: each virtual node's loss, gradients and errors."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from virtualflow.core.mapping.mapping import node_examples
+from virtualflow.core.protocol.replay_messages import Gradients, NodeGradients
+from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Overlap, Summands, Total
+
+WHOLE_BATCH = -1
+"""This takes the place of a node's index, for the sums of all nodes."""
+MAX_ERROR = 300
+
+
+class _NodesFailed(Exception):
+    """Ends a step in which some virtual nodes have raised errors, once those are noted."""
+
+
+class _EachNodeTried(GroupWrapper):
+    """A group that, when a sum fails, runs each node again to find all those that raise an error."""
+
+    def __init__(self, group: Group, errors: dict[int, str]) -> None:
+        super().__init__(group)
+        self._errors = errors
+
+    def sum(
+        self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
+    ) -> Total:
+        try:
+            return self.inner.sum(compute, words, overlap)
+        except Exception:
+            for node in self.nodes:
+                try:
+                    compute(node)
+                except Exception as error:
+                    lines = str(getattr(error, "message", error)).split("[[")[0].strip().splitlines()
+                    self._errors[node] = f"{type(error).__name__}: {lines[-1].strip()[:MAX_ERROR] if lines else ''}"
+            if self._errors:
+                raise _NodesFailed from None
+            raise
+
+
+class Inspector:
+    """Collects what a back end notes about one step, which `run` takes, and sums it up in `findings`."""
+
+    def __init__(self, virtual_nodes: int) -> None:
+        self._virtual_nodes = virtual_nodes
+        self._batch_rows = 0
+        self._examples: np.ndarray | None = None
+        self._errors: dict[int, str] = {}
+        self._losses: dict[int, float] = defaultdict(float)
+        self._squares: dict[int, dict[int, dict[str, float]]] = defaultdict(dict)
+        """The squared gradient norms, by node, by phase, and by layer in the order of the backward pass."""
+
+    def run(self, step: Callable[[Group], object], group: Group) -> None:
+        """Runs the step. Errors of virtual nodes end it, and become findings."""
+        with contextlib.suppress(_NodesFailed):
+            step(_EachNodeTried(group, self._errors))
+
+    def note_batch(self, rows: int, examples: np.ndarray | None) -> None:
+        """Takes the batch's count of rows, and their indexes in the data if they have any. Call this first."""
+        self._batch_rows, self._examples = rows, examples
+
+    def rows(self, node: int) -> range:
+        """Returns the rows of the batch that a virtual node has."""
+        return node_examples(self._batch_rows, self._virtual_nodes, node)
+
+    @property
+    def nodes_with_rows(self) -> list[int]:
+        return [node for node in range(self._virtual_nodes) if self.rows(node)]
+
+    def share(self, node: int) -> float:
+        """Returns the fraction of the batch that a virtual node has."""
+        return 1 if node == WHOLE_BATCH else len(self.rows(node)) / self._batch_rows
+
+    def note_gradients(
+        self, node: int, phase: int, loss: float, gradients: Iterable[tuple[str, np.ndarray]], scale: float = 1
+    ) -> None:
+        """Takes what a node, or the `WHOLE_BATCH`, has computed for the step's exchange with the index `phase`.
+
+        Each gradient comes with its layer's name, in the order of the backward pass. Divided by `scale`, it must be
+        what the node's rows would give as a batch of their own.
+        """
+        squares: dict[str, float] = defaultdict(float)
+        for layer, gradient in gradients:
+            norm = float(np.linalg.norm(gradient.astype(np.float64))) / scale
+            squares[layer] += norm * norm
+        self._losses[node], self._squares[node][phase] = loss, squares
+
+    def save_batch(self, folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+        """Writes the batch's arrays to `batch.npz`, with each row's virtual node and its index in the data."""
+        nodes = np.array([node for node in range(self._virtual_nodes) for _ in self.rows(node)])
+        contents: dict[str, Any] = {**arrays, "virtual_node": nodes}
+        if self._examples is not None:
+            contents["examples"] = self._examples
+        np.savez(folder / "batch.npz", **contents)
+
+    def findings(self) -> dict[str, Any]:
+        """Returns the fields `batch` and `virtual_nodes` of a `StepInspection`."""
+
+        def of_node(node: int) -> NodeGradients:
+            rows = self.rows(node)
+            examples = None if self._examples is None else self._examples[rows.start : rows.stop].tolist()
+            return NodeGradients(
+                **dict(self._gradients(node)), rows=len(rows), examples=examples, error=self._errors.get(node)
+            )
+
+        return {"batch": self._gradients(WHOLE_BATCH), "virtual_nodes": list(map(of_node, range(self._virtual_nodes)))}
+
+    def _gradients(self, node: int) -> Gradients:
+        if node in self._errors or (node == WHOLE_BATCH and self._errors):
+            return Gradients(loss=math.nan, gradient_norm=math.nan, layer=None, layer_norm=math.nan)
+        squares: dict[str, float] = defaultdict(float)
+        for layer, value in (item for phase in self._squares[node].values() for item in phase.items()):
+            squares[layer] += value
+        broken = (layer for layer, value in squares.items() if not math.isfinite(value))
+        worst = next(broken, None) or max(squares, key=squares.__getitem__, default=None)
+        norm, own = math.sqrt(sum(squares.values())), math.sqrt(squares[worst]) if worst else 0
+        return Gradients(loss=self._losses[node], gradient_norm=norm, layer=worst, layer_norm=own)
