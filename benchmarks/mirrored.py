@@ -50,7 +50,7 @@ def train(options: Namespace, slot: int) -> None:
 
 
 def in_buckets(gradients: list[Any], workers: int) -> list[tf.Tensor]:
-    """Returns the gradients summed over all workers. No bucket waits for another, so each overlaps the backward pass."""
+    """Sums the gradients over all workers. No bucket waits for another, so each overlaps the backward pass."""
 
     def collective(operation: Any, tensor: tf.Tensor, **options: str) -> tf.Tensor:
         keys = {"group_size": workers, "group_key": 1000, "instance_key": next(_instances), "ordering_token": []}
