@@ -10,6 +10,7 @@ from testbed.numpy_training.framework import SerialRunner
 from testbed.numpy_training.tasks import STEPS_PER_EPOCH, Device, Fit, LinearModel, Score, sound
 from virtualflow.core.codec import Tree
 from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.open_call import OpenCall
 from virtualflow.core.task import Task
 
 EPOCHS = 6, 2
@@ -22,6 +23,8 @@ class Runner(Protocol):
 
     def run(self, task: Task) -> Tree: ...
 
+    def open(self, task: Task) -> OpenCall: ...
+
     def is_chief(self) -> bool: ...
 
 
@@ -32,9 +35,21 @@ def train(
     save: Callable[[str, Tree], None],
     device: Device = sound,
     output: Callable[[], Path] | None = None,
+    owns_loop: bool = False,
 ) -> None:
-    """`save` hears of the code between calls. With `output`, that and each epoch also write files, as scripts do."""
+    """`save` hears of the code between calls. With `output`, that and each epoch also write files, as scripts do.
+
+    If the script `owns_loop`, it drives each call itself, so no iteration can be broken off.
+    """
     model = LinearModel()
+
+    def run(task: Task) -> Tree:
+        if not owns_loop:
+            return runner.run(task)
+        with runner.open(task) as call:
+            for group in call:
+                task.advance(group)
+        return call.result
 
     def write(name: str, text: str) -> None:
         (path := output() / name).parent.mkdir(exist_ok=True)
@@ -62,17 +77,20 @@ def train(
         work()
 
     save_as_chief("initial")
-    runner.run(Fit(model, EPOCHS[0], 0.1, virtual_nodes, work, device, partial(after_epoch, 0)))
+    run(Fit(model, EPOCHS[0], 0.1, virtual_nodes, work, device, partial(after_epoch, 0)))
     save_as_chief("first fit")
-    error = runner.run(Score(model, virtual_nodes, work))
+    error = run(Score(model, virtual_nodes, work))
     model.weights *= 0.9  # The script's own change, which a newcomer has to arrive at too.
-    runner.run(Fit(model, EPOCHS[1], 0.05 / (1 + error), virtual_nodes, work, device, partial(after_epoch, EPOCHS[0])))
+    run(Fit(model, EPOCHS[1], 0.05 / (1 + error), virtual_nodes, work, device, partial(after_epoch, EPOCHS[0])))
     save_as_chief("final")
 
 
 class Alone:
+    """Runs a script outside a job."""
+
     def __init__(self, virtual_nodes: int) -> None:
-        self.run = SoloGroup(virtual_nodes, SerialRunner()).run
+        group = SoloGroup(virtual_nodes, SerialRunner())
+        self.run, self.open = group.run, group.open
 
     def is_chief(self) -> bool:
         return True

@@ -112,8 +112,8 @@ class Fit(_Steps):
 
     def _compute(self, step: int, node: int) -> Summands:
         self._work()
-        rows, x = _inputs(step, node, self._virtual_nodes)
-        gradient = self._device((x @ self._model.weights - Y[rows]) @ x / np.float32(BATCH))
+        rows, x = node_inputs(step, node, self._virtual_nodes)
+        gradient = self._device(residual_gradient(self._model, rows, x))
         return [np.concatenate([gradient, np.bincount(rows, minlength=EXAMPLES)], dtype=np.float32)]
 
     def state_checksum(self) -> str:
@@ -155,8 +155,12 @@ class Score(_Steps):
         return float(self._error) / EXAMPLES
 
 
+def residual_gradient(model: LinearModel, rows: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return (x @ model.weights - Y[rows]) @ x / np.float32(BATCH)
+
+
 @functools.cache
-def _inputs(step: int, node: int, virtual_nodes: int) -> tuple[np.ndarray, np.ndarray]:
+def node_inputs(step: int, node: int, virtual_nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """A virtual node's rows, and their features after dropout: a function of the position alone."""
     epoch, batch = divmod(step, STEPS_PER_EPOCH)
     rows = np.random.default_rng(epoch).permutation(EXAMPLES)[batch * BATCH : (batch + 1) * BATCH]

@@ -139,6 +139,7 @@ class History:
             save,
             lambda gradient: self._wrong.device(host, worker.machine.life, gradient),
             worker.open_output,
+            owns_loop=not job.spec.audit and self._seed % 2 == 1,
         )
 
     async def _play(self) -> None:

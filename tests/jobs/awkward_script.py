@@ -13,7 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from testbed.numpy_training import framework
 from testbed.numpy_training.tasks import Fit, LinearModel
-from virtualflow.core.group import peers
+from virtualflow.core.group import peer_poll
 from virtualflow.core.worker.worker import ElasticWorker
 from virtualflow_api.messages import Port
 
@@ -56,7 +56,7 @@ def fit(epochs=1):
 
 
 if HOW == "cut off" and me == 1:
-    peers.ASK_AGAIN_SECONDS = 0.4
+    peer_poll.ASK_AGAIN_SECONDS = 0.4
     connect = worker.host.sockets.connect
     worker.host.sockets.connect = lambda kind, address, *rest: connect(kind, f"{address}/nowhere", *rest)
 fsspec.register_implementation("remote", Remote)

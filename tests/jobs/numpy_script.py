@@ -23,9 +23,9 @@ if (CONTROL / "hung-seconds").exists():
     writer.HUNG_SECONDS = int((CONTROL / "hung-seconds").read_text())
 
 from testbed.numpy_training import framework, script  # noqa: E402
-from virtualflow.core.worker.worker import ElasticWorker  # noqa: E402
 
-worker = ElasticWorker.from_environment()
+# The framework has imported it from wherever its own release keeps it.
+worker = framework.ElasticWorker.from_environment()
 
 
 def note(kind, value):
@@ -40,7 +40,9 @@ def may_go_on(life):
 
 def speak_another_protocol_if_told(setting):
     if (CONTROL / setting).exists():
-        worker.accept = lambda desired: note("foreign-orders", desired.membership.number)
+        from virtualflow.core.worker.operator_link import OperatorLink
+
+        OperatorLink.accept = lambda link, desired: note("foreign-orders", desired.membership.number)
         worker.reporter.update(protocol=int((CONTROL / setting).read_text()))
 
 

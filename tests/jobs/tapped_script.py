@@ -8,6 +8,7 @@ import numpy as np
 
 from testbed.numpy_training import framework, script
 from virtualflow.core.comm.encryption import TAG_BYTES, Cipher
+from virtualflow.core.worker.operator_link import OperatorLink
 from virtualflow.core.worker.worker import ElasticWorker
 
 CONTROL = Path(os.environ["CONTROL"])
@@ -16,7 +17,7 @@ if os.environ["IN_THE_CLEAR"]:
     Cipher.decrypt = lambda self, nonce, header, data, target: np.copyto(np.asarray(target), data[:-TAG_BYTES])
 
 worker = ElasticWorker.from_environment()
-accept = worker.accept
+accept = OperatorLink.accept
 
 
 def note(kind, text):
@@ -34,6 +35,6 @@ def device(gradient):
     return gradient
 
 
-worker.accept = lambda desired: (note("orders", desired.membership.number), accept(desired))
+OperatorLink.accept = lambda link, desired: (note("orders", desired.membership.number), accept(link, desired))
 framework.start(worker)
 script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: None, device)

@@ -22,6 +22,8 @@ class Call:
         """The first call that changed the same model, or None if this one changes none."""
         self.fingerprint = {**script, **task.fingerprint}
         self.iteration = 0
+        self.can_rewind = True
+        """Whether an iteration can be broken off and run again. The body of a script's own loop cannot."""
         self._begun = False
         self.finished_here = False
         self.data_position: Tree = None

@@ -17,6 +17,7 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.open_call import Iterations, OpenCall, run_to_end
 from virtualflow.core.protocol import fingerprint
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.protocol.replay_messages import (
@@ -93,6 +94,12 @@ class Replayer:
         return path
 
     def run(self, task: Task) -> Tree:
+        return run_to_end(task, self._iterations(task))
+
+    def open(self, task: Task) -> OpenCall:
+        return OpenCall(self._iterations(task))
+
+    def _iterations(self, task: Task) -> Iterations[Tree]:
         index, journal, script = self._calls, self._journal, self._script | fingerprint.of_modules()
         call = Call(index, task, self._trained_models.of(task.trained_model, index), script, journal.progress)
         self._calls += 1
@@ -109,7 +116,7 @@ class Replayer:
         call.begin(group)
         try:
             while not task.done:
-                self._iteration(call, group)
+                yield from self._iteration(call, group)
             return self._finish(call, group)
         except Exception as error:
             if task.stop_for(error):
@@ -121,12 +128,12 @@ class Replayer:
         (self.request.scratch / STEPS_TAKEN).write_text(str(call.progress.step))
         return record.result
 
-    def _iteration(self, call: Call, group: SoloGroup) -> None:
-        training, step = call.task, self.request.step
-        is_next = call.trained_model is not None and training.trains_next and call.progress.step + 1 == step
-        found = training.inspect_step(group, self.request.save_in) if is_next else None
+    def _iteration(self, call: Call, group: SoloGroup) -> Iterations[None]:
+        task, step = call.task, self.request.step
+        is_next = call.trained_model is not None and task.trains_next and call.progress.step + 1 == step
+        found = task.inspect_step(group, self.request.save_in) if is_next else None
         if not found:
-            call.task.advance(group)
+            yield group
         call.observe()
         self._compare(call)
         if found and (call.progress.step == step or any(node.error for node in found["virtual_nodes"])):

@@ -329,7 +329,7 @@ def test_an_exiting_worker_ignores_everything():
 @pytest.mark.parametrize(
     ("rows", "event", "message"),
     [
-        ([], IterationEnded(), "Ticked cannot happen in stage SCRIPT"),
+        ([], IterationEnded(), "IterationEnded cannot happen in stage SCRIPT"),
         (READY, GroupFormed(), "GroupFormed cannot happen in stage WAITING"),
         (MEMBER, CallPrepared(), "CallPrepared cannot happen in stage TRAINING"),
         (MEMBER, ScriptEnded(), "ScriptEnded cannot happen in stage TRAINING"),

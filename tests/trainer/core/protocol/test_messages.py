@@ -15,13 +15,14 @@ from virtualflow.core.protocol.peer_messages import (
     POST_ANSWER,
     QUESTION,
     AskJournal,
-    AskOverview,
     AskPost,
+    AskState,
+    AskStatus,
     CallIsFinished,
     CallState,
     GroupIsInterrupted,
     Handshake,
-    Overview,
+    PeerStatus,
     Posted,
     PostKey,
     ScriptHasEnded,
@@ -37,25 +38,32 @@ HANDSHAKE |= {"summary": SUMMARY, "nccl": None, "timing": None, "audit": None}
 RECORD = {"fingerprint": FINGERPRINT, "result": (0.5, b"x"), "progress": {"step": 6, "metrics": {}}, "subject": 0}
 RECORD |= {"parts": {"model": [1.0]}, "chief": 2, "script_parts": {"seeds": 1}, "archived": {}}
 PAGE = {**SUMMARY, "since": 1, "records": [RECORD, RECORD | {"subject": None, "parts": None, "chief": None}]}
-OVERVIEW = {"holds": False, "finished": 0, "summary": SUMMARY, "pace": None, "call": None}
-PACE = {"number": 2, "virtualNodes": 4, "computeSeconds": 0.2, "exchangeSeconds": 0.1, "stepSeconds": 0.4, "threads": 1}
+STATUS = {"holds": False, "finished": 0, "summary": SUMMARY, "timing": None, "call": None}
+TIMING = {
+    "number": 2,
+    "virtualNodes": 4,
+    "computeSeconds": 0.2,
+    "exchangeSeconds": 0.1,
+    "stepSeconds": 0.4,
+    "threads": 1,
+}
 CALL = {"index": 1, "fingerprint": FINGERPRINT, "data_position": (2, 5), "iteration": 4}
 
 QUESTIONS = [
-    (AskOverview(), {"about": "overview"}),
+    (AskStatus(), {"about": "status"}),
     (AskJournal(since=2), {"about": "journal", "since": 2}),
     *(
-        (AskPost(key=PostKey(topic, membership=4, call=1)), {"about": "post", "key": [topic, 4, 1, 0], "has": []})
+        (AskPost(key=PostKey(topic, membership=4, call=1)), {"about": "post", "key": [topic, 4, 1, 0]})
         for topic in ("handshake", "state", "formed")
     ),
     (
-        AskPost(key=PostKey("update", membership=4, call=1, iteration=9), has=["frozen"]),
-        {"about": "post", "key": ["update", 4, 1, 9], "has": ["frozen"]},
+        AskState(key=PostKey("update", membership=4, call=1, iteration=9), holders=[2], has=["frozen"]),
+        {"about": "state", "key": ["update", 4, 1, 9], "holders": [2], "has": ["frozen"]},
     ),
 ]
 ANSWERS = [
-    (Overview.model_validate, Overview, OVERVIEW),
-    (Overview.model_validate, Overview, OVERVIEW | {"holds": True, "pace": PACE, "call": CALL}),
+    (PeerStatus.model_validate, PeerStatus, STATUS),
+    (PeerStatus.model_validate, PeerStatus, STATUS | {"holds": True, "timing": TIMING, "call": CALL}),
     (JournalPage.model_validate, JournalPage, PAGE),
     (JournalPage.model_validate, JournalPage, PAGE | {"records": []}),
     (Handshake.model_validate, Handshake, HANDSHAKE),
@@ -98,7 +106,7 @@ def test_unknown_fields_are_ignored_inside_a_message_too():
 
 
 def test_a_message_without_an_envelope_is_from_the_release_that_sent_none():
-    assert Envelope.model_validate({"about": "overview"}) == Envelope(protocol=1, release="0.2.0")
+    assert Envelope.model_validate({"about": "status"}) == Envelope(protocol=1, release="0.2.0")
 
 
 def test_a_state_has_the_checksum_that_it_had_and_its_arrays_are_not_copied():
@@ -130,7 +138,7 @@ def test_control_words_keep_their_positions():
         (POST_ANSWER.validate_python, {"finished": False}, "CallIsFinished.finished"),
         (Envelope.model_validate, {"protocol": "next"}, "protocol"),
         (Handshake.model_validate, HANDSHAKE | {"iteration": None}, "iteration"),
-        (Overview.model_validate, OVERVIEW | {"summary": {}}, "summary.performed"),
+        (PeerStatus.model_validate, STATUS | {"summary": {}}, "summary.performed"),
         (JournalPage.model_validate, PAGE | {"records": [{}]}, "records.0.fingerprint"),
         (CallState.model_validate, {"iteration": 3, "parts": None}, "parts"),
     ],

@@ -13,6 +13,7 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.open_call import Iterations
 from virtualflow.core.protocol.audit import AuditTerms, Statement, find_dispute
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.protocol.peer_messages import Handshake
@@ -21,6 +22,8 @@ from virtualflow_api.audit import Dispute
 from virtualflow_api.messages import NOT_AUDITED, WorkerConfig
 
 MOST_JOINS_KEPT = 4
+
+Advance = Callable[[Group], Iterations[None]]
 
 
 class Disagreement(Interrupted):
@@ -80,16 +83,16 @@ class Auditor:
         cause = cause if len(terms) > 1 else "it is alone. Give the job at least 2 replicas"
         self._reporter.warn(NOT_AUDITED, f"Nobody checks worker {self._me}, because {cause}.")
 
-    def iteration(self, call: Call, group: Group, advance: Callable[[Group], None]) -> None:
+    def iteration(self, call: Call, group: Group, advance: Advance) -> Iterations[None]:
         """Has `advance` run the tick, and raises `Disagreement` if that must not count."""
         if not (self._own_steps and call.trained_model is not None):
-            return advance(group)
+            return (yield from advance(group))
         trains = call.task.trains_next
         self._fully_checked &= not trains or (self._steps == 1 and self._kinds.count(self.kind) > 1)
         if not (self._steps and isinstance(group, ConnectedGroup)):
-            return advance(group)
+            return (yield from advance(group))
         try:
-            return self._step(call, group, advance) if trains else advance(group)
+            yield from self._step(call, group, advance) if trains else advance(group)
         except FatalError as error:
             if error.reason == WEIGHTS_MISMATCH:
                 self.close(call, group)
@@ -110,12 +113,12 @@ class Auditor:
         data, results = task.run_sample()
         return data, codec.checksum(list(map(self._runner.to_tree, results)))
 
-    def _step(self, call: Call, group: ConnectedGroup, advance: Callable[[Group], None]) -> None:
+    def _step(self, call: Call, group: ConnectedGroup, advance: Advance) -> Iterations[None]:
         is_whole = self._steps == 1
 
-        def run(checks: bool, whole: bool, must_be_finite: bool) -> bool:
+        def run(checks: bool, whole: bool, must_be_finite: bool) -> Iterations[bool]:
             checked = self._checked(call, group, whole) if checks else None
-            advance(seen := Watched(checked or group, self._runner, must_be_finite))
+            yield from advance(seen := Watched(checked or group, self._runner, must_be_finite))
             if checked:
                 devices = {self._runner.device_of(node, group.nodes) for node in checked.turn.own}
                 self._pass(call, checked.statements, devices)
@@ -123,10 +126,11 @@ class Auditor:
 
         is_due = self._is_due or (call.progress.step + 1) % self._steps == 0
         try:
-            self._was_finite = run(is_due, is_whole, self._was_finite and not is_whole)
+            self._was_finite = yield from run(is_due, is_whole, self._was_finite and not is_whole)
         except NotFinite:
             # After this step, all results might be NaN alike.
-            if is_finite := run(checks=True, whole=True, must_be_finite=False):
+            is_finite = yield from run(checks=True, whole=True, must_be_finite=False)
+            if is_finite:
                 self._reporter.warn(
                     "ResultNotRepeated",
                     f"Step {call.progress.step + 1} was not finite, but was when it was run again. So a worker has "

@@ -11,11 +11,13 @@ from virtualflow.core.audit.auditor import Auditor, Disagreement
 from virtualflow.core.backend import NodeRunner
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.writer import CheckpointWriter
-from virtualflow.core.group.peers import ASK_AGAIN_SECONDS, Peers
+from virtualflow.core.group.peer_client import ASK_AGAIN_SECONDS, Wait
+from virtualflow.core.group.posts import Posts
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
-from virtualflow.core.protocol.peer_messages import AskPost, Evidence, Posted, PostKey
+from virtualflow.core.open_call import Iterations
+from virtualflow.core.protocol.peer_messages import CallState, Evidence, PostKey
 from virtualflow.core.task import Interrupted
 from virtualflow_api.audit import MAX_DEVICES, SAMPLES, DeviceSamples, Recomputation, Rollback
 
@@ -32,7 +34,7 @@ class Recomputer:
     auditor: Auditor
     clock: Clock
     machine: StateMachine
-    peers: Peers
+    posts: Posts
     reporter: Reporter
     writer: CheckpointWriter | None
 
@@ -40,50 +42,40 @@ class Recomputer:
         dispute = found.dispute
         one, other = (suspect.worker for suspect in dispute.suspects)
         log.warning(f"stopping, because workers {one} and {other} have got different bits at step {dispute.step}")
-        evidence = Evidence(state=call.save(), exchanges=found.exchanges, virtual_node=dispute.virtual_node)
-        self.peers.post(PostKey("evidence", 0, call.index), evidence.to_tree())
+        self.posts.publish_state(PostKey("state", 0, call.index), call.save())
+        evidence = Evidence(exchanges=found.exchanges, virtual_node=dispute.virtual_node)
+        self.posts.publish(PostKey("evidence", 0, call.index), evidence.to_tree())
         if self.writer:
             # Now, so that no later job resumes from them, whatever becomes of this one.
             first_worker = max(self.machine.life.membership.member_ids) + 1
             self.writer.retract(Rollback(position=dispute.passed, first_worker=first_worker))
         self.reporter.update(dispute=dispute)
 
-    def attend(self, call: Call) -> NoReturn:
+    def attend(self, call: Call) -> Iterations[NoReturn]:
         """The process ends when the worker is dismissed."""
         self.reporter.start_timer(None)
         self.machine.wait_until(lambda life: life.testifies)
-        recomputation = self._recompute(call, self._fetch_evidence(call))
+        recomputation = yield from self._recompute(call, *self._fetch_evidence(call))
         if self.writer:
             self.writer.flush(DISCARD_SECONDS)
         self.reporter.update(recomputation=recomputation)
         while True:
             self.machine.wait_until(lambda life: False)
 
-    def _fetch_evidence(self, call: Call) -> Evidence:
-        life, question = self.machine.life, AskPost(key=PostKey("evidence", 0, call.index), has=list(call.frozen))
+    def _fetch_evidence(self, call: Call) -> tuple[CallState, Evidence]:
+        life, wait = self.machine.life, Wait(ASK_AGAIN_SECONDS)
         sources = [peer for peer in life.newest.peers if life.tie_break and peer.id == life.tie_break.source]
-        heard = 0.0
-
-        def hear() -> None:
-            nonlocal heard
-            heard = self.clock.now()
-
-        def check() -> None:
-            if self.clock.now() - heard > ASK_AGAIN_SECONDS:
-                raise Interrupted
-
         self.machine.wait_until(lambda life: sources)  # Without one, it has been dismissed.
         while True:
-            hear()
             with contextlib.suppress(Interrupted):
-                [answer] = self.peers.ask(sources, question, check, hear)
-                if "value" in answer:
-                    return Evidence.model_validate(Posted.model_validate(answer).value)
-                self.clock.sleep(1)
+                [evidence] = self.posts.fetch(sources, PostKey("evidence", 0, call.index), wait)
+                state = self.posts.fetch_state(call, sources, PostKey("state", 0, call.index), wait)
+                return state, Evidence.model_validate(evidence)
+            self.clock.sleep(1)
 
-    def _recompute(self, call: Call, evidence: Evidence) -> Recomputation:
+    def _recompute(self, call: Call, state: CallState, evidence: Evidence) -> Iterations[Recomputation]:
         task, group = call.task, TieBreakGroup(evidence, self.virtual_nodes, self.runner)
-        call.load(evidence.state)
+        call.load(state)
         call.begin(group)
         data, devices = "", []
         for device, gpu in enumerate(self.runner.gpus()[:MAX_DEVICES]):
@@ -93,6 +85,6 @@ class Recomputer:
         step = task.progress.step
         for _ in range(ITERATIONS_TO_A_STEP):
             if not task.done and task.progress.step == step:
-                task.advance(group)
-        kind, state = self.auditor.kind, task.state_checksum()
-        return Recomputation(kind=kind, sample_data=data, devices=devices, virtual_node=group.checksum, state=state)
+                yield group
+        kind, checksum = self.auditor.kind, task.state_checksum()
+        return Recomputation(kind=kind, sample_data=data, devices=devices, virtual_node=group.checksum, state=checksum)

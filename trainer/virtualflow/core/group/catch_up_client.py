@@ -15,41 +15,39 @@ from virtualflow.core import codec
 from virtualflow.core.backend import Framework
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
-from virtualflow.core.group.peers import Peers
+from virtualflow.core.group.peer_client import PeerClient, Wait
+from virtualflow.core.group.peer_poll import PeerPoll
+from virtualflow.core.group.posts import Posts
+from virtualflow.core.group.unbroken_group import UnbrokenGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.open_call import Iterations
 from virtualflow.core.protocol.peer_messages import (
     CATCH_UP_ANSWER,
     AskExchanges,
-    AskShare,
     AskSnapshot,
-    CallState,
     Exchanged,
     Handshake,
     NoCatchUpLog,
     PostKey,
     Question,
 )
-from virtualflow.core.protocol.state_copy import from_shares
-from virtualflow.core.task import NO_OVERLAP, Interrupted, Overlap, Summands, Total
+from virtualflow.core.task import NO_OVERLAP, Group, Interrupted, Overlap, Summands, Total
 from virtualflow_api.messages import CATCHING_UP, Membership, Peer, State
 
 log = logging.getLogger(__name__)
 
 MAX_SOURCES = 4
-NOTICE_SECONDS = 0.05
+LEAD_SECONDS = 0.05
 """The members get this long to hear of the tick at which they should all take a snapshot."""
 LONG_SECONDS = 15
 """After this, the job's status explains the wait."""
-PATIENCE_SECONDS = 10
-PATIENCE_STEPS = 3
+TIMEOUT_SECONDS = 10
+TIMEOUT_STEPS = 3
 GAINLESS_ANSWERS = 20
 """After so many answers in which the gap has not narrowed, it never will."""
-
-
-class _Named(BaseException):
-    """A membership names this worker, so it stops waiting for the next tick."""
+_NAMED = "a membership names this worker"
 
 
 @dataclass
@@ -57,8 +55,11 @@ class CatchUpClient:
     framework: Framework
     clock: Clock
     machine: StateMachine
-    peers: Peers
+    peers: PeerClient
+    poll: PeerPoll
+    posts: Posts
     reporter: Reporter
+    solo_group: Callable[[], Group]
 
     def __post_init__(self) -> None:
         self._sources: list[Peer] = []
@@ -66,7 +67,7 @@ class CatchUpClient:
         self._next = 0, 0
         self._behind = 0
         """Results that its last source had besides."""
-        self._patience: float = PATIENCE_SECONDS
+        self._timeout: float = TIMEOUT_SECONDS
         self._began = math.inf
         self.has_skipped_chief_code = False
         """In the last tick that it ran, which the group's chief may not have lived to finish."""
@@ -74,7 +75,7 @@ class CatchUpClient:
     def note_chief_code(self) -> None:
         self.has_skipped_chief_code = True
 
-    def catch_up(self, call: Call) -> None:
+    def catch_up(self, call: Call) -> Iterations[None]:
         """Returns when it is at most a tick behind the group, or has given up, or a pause would be as short."""
         self._sources = []
         life = self.machine.life
@@ -90,7 +91,7 @@ class CatchUpClient:
                 least, gainless = min(least, gap := self._behind + len(self._results)), (gainless + 1) * (gap >= least)
                 is_close = not self._behind and self._results[-1].iteration == call.iteration
                 while self._results:
-                    self._iteration(call)
+                    yield from self._iteration(call)
                 if is_close:
                     return
             if gainless == GAINLESS_ANSWERS:
@@ -98,30 +99,29 @@ class CatchUpClient:
         except Interrupted as cause:
             self._give_up(cause)
 
-    def keep_up(self, call: Call) -> None:
+    def keep_up(self, call: Call) -> Iterations[None]:
         """Until a membership names this worker."""
         try:
             while self._sources and not call.task.done and not self.machine.life.has_news:
                 if not self._results:
                     self._fetch(until_named=True)
-                self._iteration(call)
-        except _Named:
-            pass
+                yield from self._iteration(call)
         except Interrupted as cause:
-            self._give_up(cause)
+            if str(cause) != _NAMED:
+                self._give_up(cause)
 
-    def arrive(self, call: Call, membership: Membership) -> bool:
+    def arrive(self, call: Call, membership: Membership) -> Iterations[bool]:
         """Runs the last ticks before the group stopped for it. Tells whether it then has a member's state."""
         self._sources = [source for source in self._sources if source in membership.peers]
         if not self._sources:
             self.stop()
             return False
         try:
-            [handshake] = self.peers.fetch(self._sources[:1], PostKey("handshake", membership.number, call.index))
+            [handshake] = self.posts.fetch(self._sources[:1], PostKey("handshake", membership.number, call.index))
             iteration = Handshake.model_validate(handshake).iteration if handshake else -1
             del self._sources[1:]
             while call.iteration < iteration:
-                self._iteration(call)
+                yield from self._iteration(call)
             if call.iteration != iteration:
                 raise Interrupted("the group has gone back")
             self.has_skipped_chief_code = False
@@ -144,8 +144,8 @@ class CatchUpClient:
         self.stop()
 
     def _copy(self, call: Call) -> None:
-        survey, me = self.peers.survey(), self.machine.life.worker
-        if not (survey and survey.call and survey.call.index == call.index):
+        status, me = self.poll.poll(), self.machine.life.worker
+        if not (status and status.call and status.call.index == call.index):
             return
         members = self.machine.life.newest.members
         first = me * MAX_SOURCES % max(len(members), 1)  # So that several newcomers spread over the members.
@@ -154,37 +154,34 @@ class CatchUpClient:
             return
         log.info("copying the state and catching up, while the group trains on")
         self._began = self.clock.now()
-        step = max((pace.step_seconds for pace in survey.paces), default=0)
-        self._patience = max(PATIENCE_SECONDS, PATIENCE_STEPS * step)
-        iteration = survey.call.iteration + 1 + (int(NOTICE_SECONDS / step) if step and len(self._sources) > 1 else 0)
-        asked = AskSnapshot(
-            catch_up_client=me, call=call.index, iteration=iteration, numerics=self.framework.numerics()
-        )
+        step = max((timing.step_seconds for timing in status.timings), default=0)
+        self._timeout = max(TIMEOUT_SECONDS, TIMEOUT_STEPS * step)
+        iteration = status.call.iteration + 1 + (int(LEAD_SECONDS / step) if step and len(self._sources) > 1 else 0)
+        asked = AskSnapshot(newcomer=me, call=call.index, iteration=iteration, numerics=self.framework.numerics())
         iterations = [answer.value for answer in self._ask(self._sources, asked)]
         [(iteration, _)] = Counter(iterations).most_common(1)
         self._sources = [source for source, its in zip(self._sources, iterations, strict=True) if its == iteration]
-        asked_share = AskShare(
-            catch_up_client=me, holders=[source.id for source in self._sources], has=list(call.frozen)
-        )
-        if (state := from_shares([answer.value for answer in self._ask(self._sources, asked_share)])) is None:
-            raise Interrupted("the members' states are laid out differently")
-        call.load(CallState.model_validate(state))
+        key = PostKey("snapshot", 0, call.index, iteration)
+        call.load(self.posts.fetch_state(call, self._sources, key, self._wait_for(self._sources)))
         self._next = call.iteration, 0
 
-    def _iteration(self, call: Call) -> None:
+    def _iteration(self, call: Call) -> Iterations[None]:
         if not self._results:
             self._fetch()
         group = _Replay(self._results[0].size, call.iteration, self._take, self.framework)
+        unbroken = None if call.can_rewind else UnbrokenGroup(group, lambda cause: self.solo_group())
         call.begin(group)
         self.has_skipped_chief_code = False
         try:
-            call.task.advance(group)
+            yield unbroken or group
         except Exception as error:
             if call.task.stop_for(error):  # If the members' callbacks have raised it too, their record will say so.
                 raise Interrupted(f"a callback has raised {type(error).__name__}") from error
             raise
         call.iteration += 1
         call.observe()
+        if unbroken and unbroken.cause is not None:
+            raise Interrupted(unbroken.cause)
 
     def _take(self) -> Exchanged:
         if not self._results:
@@ -193,34 +190,35 @@ class CatchUpClient:
 
     def _fetch(self, until_named: bool = False) -> None:
         self._sources.append(self._sources.pop(0))
-        asked = AskExchanges(catch_up_client=self.machine.life.worker, since=self._next)
+        asked = AskExchanges(newcomer=self.machine.life.worker, since=self._next)
         [answer] = self._ask(self._sources[:1], asked, until_named)
         self._results += answer.results
         self._behind, self._next = answer.more, (answer.results[-1].iteration, answer.results[-1].index + 1)
 
-    def _ask(self, sources: Sequence[Peer], question: Question, until_named: bool = False) -> list[Tree]:
-        heard, has_begun = self.clock.now(), False
+    def _wait_for(self, sources: Sequence[Peer], until_named: bool = False) -> Wait:
+        has_begun = False
 
-        def hear() -> None:
-            nonlocal heard, has_begun
-            heard, has_begun = self.clock.now(), True
-            if heard - self._began > LONG_SECONDS:
+        def on_data() -> None:
+            nonlocal has_begun
+            has_begun = True
+            if self.clock.now() - self._began > LONG_SECONDS:
                 me = self.machine.life.worker
                 self.reporter.warn(CATCHING_UP, f"Worker {me} is fetching the state, while the group trains on.")
 
-        def check() -> None:
+        def cause_to_stop() -> str | None:
             life = self.machine.life
             if until_named and life.has_news and not has_begun:
-                raise _Named
-            # A donor still answers for the ticks that it has run, but runs no more.
-            if life.must_stop or any(
-                s not in (life.newest.peers if life.has_news else life.newest.members) for s in sources
-            ):
-                raise Interrupted("a member that it followed has left")
-            if self.clock.now() - heard > self._patience:
-                raise Interrupted(f"the group has made no step for {self._patience:.0f} s")
+                return _NAMED
+            # A leaving worker still answers for the iterations that it has run, but runs no more.
+            present = life.newest.peers if life.has_news else life.newest.members
+            has_left = any(source not in present for source in sources)
+            return "a member that it followed has left" if life.must_stop or has_left else None
 
-        answers = [CATCH_UP_ANSWER.validate_python(answer) for answer in self.peers.ask(sources, question, check, hear)]
+        return Wait(self._timeout, cause_to_stop, on_data)
+
+    def _ask(self, sources: Sequence[Peer], question: Question, until_named: bool = False) -> list[Tree]:
+        received = self.peers.ask(sources, question, self._wait_for(sources, until_named))
+        answers = [CATCH_UP_ANSWER.validate_python(answer) for answer in received]
         if refusals := [answer for answer in answers if isinstance(answer, NoCatchUpLog)]:
             raise Interrupted(refusals[0].cause)
         return answers

@@ -8,19 +8,19 @@ from virtualflow.core import codec
 from virtualflow.core.backend import Framework
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
+from virtualflow.core.group.posts import Posts
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.protocol.message import Message
 from virtualflow.core.protocol.peer_messages import (
     AskExchanges,
-    AskShare,
     AskSnapshot,
     CallState,
     Exchanged,
     Exchanges,
     NoCatchUpLog,
     Posted,
+    PostKey,
 )
-from virtualflow.core.protocol.state_copy import share_of
 from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Overlap, Summands, Total
 
 LEAST_ROOM_BYTES = 256 << 20
@@ -38,11 +38,10 @@ Place = tuple[int, int]
 class CatchUpLog:
     """The script's thread fills it, and the board's answers from it."""
 
-    def __init__(self, worker: int, framework: Framework, clock: Clock) -> None:
-        self.on_news: Callable[[], None] = lambda: None
-        self.was_followed = False
+    def __init__(self, framework: Framework, clock: Clock, posts: Posts) -> None:
+        self.is_in_use = False
         """In the last tick."""
-        self._worker = worker
+        self._posts = posts
         self._framework = framework
         self._clock = clock
         self._lock = clock.condition()
@@ -57,66 +56,56 @@ class CatchUpLog:
         self._snapshot: CallState | None = None
         self._log: dict[Place, tuple[Exchanged, int]] = {}
         self._room = 0
+        posts.server.route(AskSnapshot, self._answer_snapshot)
+        posts.server.route(AskExchanges, self._answer_exchanges)
 
     @contextlib.contextmanager
-    def recording(self, call: Call, group: Group, can_be_followed: bool) -> Iterator[Group]:
+    def recording(self, call: Call, group: Group, can_be_replayed: bool) -> Iterator[Group]:
         """Surrounds a tick. If that does not end, what it has recorded may not be the last word."""
-        self._call = call.index if can_be_followed else None
+        self._call = call.index if can_be_replayed else None
         if self._waiting or self._places:
             self._prepare(call)
-        self.was_followed = bool(self._places)
+        self.is_in_use = bool(self._places)
         try:
-            yield _Recorded(group, call.iteration, self._note, self._framework) if self.was_followed else group
+            yield _Recorded(group, call.iteration, self._note, self._framework) if self.is_in_use else group
         except BaseException:
             self.drop()
             raise
 
-    def drop(self, followers: Sequence[int] | None = None) -> None:
+    def drop(self, newcomers: Sequence[int] | None = None) -> None:
         """By default all. They fall back to a copy for which the group pauses."""
         with self._lock:
-            for catch_up_client in list(self._heard) if followers is None else followers:
+            for newcomer in list(self._heard) if newcomers is None else newcomers:
                 for known in (self._waiting, self._places, self._heard):
-                    known.pop(catch_up_client, None)
-                self._copying.discard(catch_up_client)
-            self._call = None if followers is None else self._call
+                    known.pop(newcomer, None)
+                self._copying.discard(newcomer)
+            self._call = None if newcomers is None else self._call
             self._prune()
-        self.on_news()
-
-    def answer(self, question: AskSnapshot | AskShare | AskExchanges) -> Message | None:
-        catch_up_client = question.catch_up_client
-        with self._lock:
-            if isinstance(question, AskSnapshot):
-                return self._answer_snapshot(question)
-            if catch_up_client not in self._places:
-                return _DROPPED
-            self._heard[catch_up_client] = self._clock.now()
-            if isinstance(question, AskExchanges):
-                return self._answer_exchanges(question)
-            if catch_up_client not in self._copying or not self._snapshot:
-                return _DROPPED
-            state = codec.by_name(self._snapshot.to_tree(), question.has)
-            return Posted(value=share_of(state, question.holders.index(self._worker), len(question.holders)))
+        self._posts.server.refresh()
 
     def _answer_snapshot(self, question: AskSnapshot) -> Message | None:
+        newcomer = question.newcomer
         if question.numerics != self._framework.numerics():
             return NoCatchUpLog(cause="it computes other bits than the group")
-        if question.call != self._call:
-            return NoCatchUpLog(cause="the group is not training in this call, or its workers' releases or bits differ")
-        if question.catch_up_client in self._copying and self._snapshot:
-            return Posted(value=self._snapshot.iteration)
-        self._waiting[question.catch_up_client], self._heard[question.catch_up_client] = (
-            question.iteration,
-            self._clock.now(),
-        )
-        return None
+        with self._lock:
+            if question.call != self._call:
+                cause = "the group is not training in this call, or its workers' releases or bits differ"
+                return NoCatchUpLog(cause=cause)
+            self._heard[newcomer] = self._clock.now()
+            if newcomer in self._copying and self._snapshot:
+                return Posted(value=self._snapshot.iteration)
+            self._waiting[newcomer] = question.iteration
+            return None
 
     def _answer_exchanges(self, question: AskExchanges) -> Message | None:
-        if question.since < self._places[question.catch_up_client]:
-            return _DROPPED
-        self._places[question.catch_up_client] = question.since
-        self._copying.discard(question.catch_up_client)
-        self._prune()
-        ready, size = [entry for place, entry in self._log.items() if place >= question.since], 0
+        newcomer = question.newcomer
+        with self._lock:
+            if newcomer not in self._places or question.since < self._places[newcomer]:
+                return _DROPPED
+            self._places[newcomer], self._heard[newcomer] = question.since, self._clock.now()
+            self._copying.discard(newcomer)
+            self._prune()
+            ready, size = [entry for place, entry in self._log.items() if place >= question.since], 0
         for count, (_, length) in enumerate(ready, 1):
             if (size := size + length) >= ANSWER_BYTES or count == len(ready):
                 return Exchanges(results=[result for result, _ in ready[:count]], more=len(ready) - count)
@@ -126,17 +115,10 @@ class CatchUpLog:
         if self._call is None:
             return self.drop()
         now = self._clock.now()
-        if silent := [
-            catch_up_client for catch_up_client, heard in list(self._heard.items()) if now - heard > FORGET_SECONDS
-        ]:
+        if silent := [newcomer for newcomer, heard in list(self._heard.items()) if now - heard > FORGET_SECONDS]:
             self.drop(silent)
-        if not (
-            due := [
-                catch_up_client
-                for catch_up_client, iteration in list(self._waiting.items())
-                if iteration <= call.iteration
-            ]
-        ):
+        due = [newcomer for newcomer, iteration in list(self._waiting.items()) if iteration <= call.iteration]
+        if not due:
             return
         # One snapshot at a time: a second follower takes the first one's, while that is still being fetched.
         snapshot = self._snapshot or call.save()
@@ -144,28 +126,27 @@ class CatchUpLog:
             if snapshot is not self._snapshot and snapshot.iteration != call.iteration:
                 return  # It has been let go of meanwhile, and so have the exchanges after it.
             self._snapshot = snapshot
+            self._posts.publish_state(PostKey("snapshot", 0, call.index, snapshot.iteration), snapshot)
             self._room = max(LEAST_ROOM_BYTES, ROOM_IN_STATES * codec.size(snapshot.to_tree()))
-            for catch_up_client in due:
-                del self._waiting[catch_up_client]
-                self._copying.add(catch_up_client)
-                self._places[catch_up_client] = snapshot.iteration, 0
-        self.on_news()
+            for newcomer in due:
+                del self._waiting[newcomer]
+                self._copying.add(newcomer)
+                self._places[newcomer] = snapshot.iteration, 0
+        self._posts.server.refresh()
 
     def _note(self, result: Exchanged) -> None:
         with self._lock:
             self._log[result.iteration, result.index] = result, codec.size(result.value)
             is_full = sum(size for _, size in self._log.values()) > self._room
-            slowest = [
-                catch_up_client
-                for catch_up_client, place in self._places.items()
-                if place == min(self._places.values())
-            ]
+            slowest = [newcomer for newcomer, place in self._places.items() if place == min(self._places.values())]
         self.drop(slowest if is_full else [])
 
     def _prune(self) -> None:
         first = min(self._places.values(), default=None)
         self._log = {place: entry for place, entry in self._log.items() if first and place >= first}
-        self._snapshot = self._snapshot if self._copying else None
+        if self._snapshot and not self._copying:
+            self._snapshot = None
+            self._posts.withdraw("snapshot")
 
 
 class _Recorded(GroupWrapper):

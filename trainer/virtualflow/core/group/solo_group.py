@@ -6,10 +6,13 @@ from virtualflow.core.backend import NodeRunner
 from virtualflow.core.codec import Tree
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.stopwatch import Stopwatch
+from virtualflow.core.open_call import Iterations, OpenCall, run_to_end
 from virtualflow.core.task import NO_OVERLAP, Overlap, Summands, Task, Total
 
 
 class SoloGroup:
+    """A group whose only member runs all virtual nodes, so that its exchanges cannot break."""
+
     size = 1
     rank = 0
     chief_rank = 0
@@ -33,9 +36,17 @@ class SoloGroup:
         return self._runner.map(compute, self.nodes)
 
     def run(self, task: Task) -> Tree:
+        """Runs a task to its end, with no job around it, and returns its result."""
+        return run_to_end(task, self._iterations(task))
+
+    def open(self, task: Task) -> OpenCall:
+        """Opens a call with no job around it, whose iterations the caller runs."""
+        return OpenCall(self._iterations(task))
+
+    def _iterations(self, task: Task) -> Iterations[Tree]:
         task.prepare(lambda: None)
         task.begin(self)
         while not task.done:
-            task.advance(self)
+            yield self
             task.multi_step()
         return task.finish(self)

@@ -1,4 +1,4 @@
-"""The questions that workers ask each other's boards, the answers, and what they post there."""
+"""The questions that workers ask each other, the answers, and the values that they publish."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -9,12 +9,20 @@ from virtualflow.core.protocol.audit import AuditTerms
 from virtualflow.core.protocol.journal import JournalSummary
 from virtualflow.core.protocol.message import Message
 
+OUTPUT_CHECKSUM = "output checksum"
+"""The field in which every answer carries the checksum of its sender's output files."""
+
+Topic = Literal["handshake", "formed", "evidence", "state", "update", "snapshot"]
+"""What a post holds: a `Handshake`, a value for the engine's barrier, `Evidence`, or a `CallState`. That is the state
+for members that are behind or for a tie-break, the chief's after an iteration, or the start of a catch-up log."""
+
 
 class PostKey(NamedTuple):
-    topic: Literal["handshake", "state", "formed", "update", "evidence"]
-    """A `Hello`; the `CallState` for members that are behind; the engine's barrier; the chief's state after a tick;
-    `Evidence`."""
+    """The name under which a worker publishes a value."""
+
+    topic: Topic
     membership: int
+    """The number of the group that needs it. With 0 it belongs to no group, and nobody waits for it to appear."""
     call: int
     iteration: int = 0
 
@@ -47,25 +55,24 @@ class Handshake(Message):
 
 
 class CallState(Message):
-    """The state of a call between two iterations. Checkpoints hold these fields, under their aliases."""
+    """The state of a call between two iterations."""
 
-    iteration: int = Field(alias="tick")
+    iteration: int
     parts: dict[str, Tree]
 
 
 class Evidence(Message):
-    """All that a hearing starts from."""
+    """What a tie-break starts from, besides the state."""
 
-    state: CallState
     exchanges: list[Tree]
-    """The results of the tick's exchanges before the one in dispute."""
+    """The results of the iteration's exchanges before the one in dispute."""
     virtual_node: int | None
 
 
-class AskOverview(Message):
-    """Answered at once, with an `Overview`."""
+class AskStatus(Message):
+    """This is answered at once, with a `PeerStatus`."""
 
-    about: Literal["overview"] = "overview"
+    about: Literal["status"] = "status"
 
 
 class AskJournal(Message):
@@ -80,35 +87,46 @@ class AskPost(Message):
 
     about: Literal["post"] = "post"
     key: PostKey
-    has: list[str] = Field(default_factory=list)
-    """The frozen arrays for which it needs only the name."""
+
+
+class AskState(Message):
+    """This is answered as an `AskPost` is, but the value is the worker's share of a published `CallState`."""
+
+    about: Literal["state"] = "state"
+    key: PostKey
+    holders: list[int]
+    """The workers among which the state is shared out."""
+    has: list[str]
+    """The frozen arrays of which the asker needs only the name."""
+
+
+class AskRedo(Message):
+    """Asks whether a member, too, has to redo the exchange that ends this section.
+
+    The answer is a `Posted` with its `Handshake`, or with None once it is certain that it does not.
+    """
+
+    about: Literal["redo"] = "redo"
+    membership: int
+    section: Section
 
 
 class AskSnapshot(Message):
     """A newcomer starts to follow. Answered with the snapshot's tick, once the member has one."""
 
     about: Literal["snapshot"] = "snapshot"
-    catch_up_client: int
+    newcomer: int
     call: int
     iteration: int
     """The earliest at which to take it."""
     numerics: dict[str, str]
 
 
-class AskShare(Message):
-    """Answered with a member's share of its snapshot."""
-
-    about: Literal["share"] = "share"
-    catch_up_client: int
-    holders: list[int]
-    has: list[str]
-
-
 class AskExchanges(Message):
     """Answered with `Exchanges`, once there is one. The member may then forget the earlier ones."""
 
     about: Literal["exchanges"] = "exchanges"
-    catch_up_client: int
+    newcomer: int
     since: tuple[int, int]
     """A tick, and an exchange in it."""
 
@@ -173,22 +191,22 @@ class NoCatchUpLog(Message):
     cause: str
 
 
-class CallOverview(Message):
+class CallStatus(Message):
     index: int
     fingerprint: dict[str, str]
     data_position: Tree
     iteration: int
 
 
-class Overview(Message):
+class PeerStatus(Message):
     holds: bool
     """Whether it holds the job's state."""
     finished: int
     """How many calls its journal has."""
     summary: JournalSummary
-    pace: dict[str, float] | None
+    timing: dict[str, float] | None
     """A `StepTiming`, as the operator gets it."""
-    call: CallOverview | None
+    call: CallStatus | None
 
 
 class Posted(Message):
@@ -208,7 +226,18 @@ class GroupIsInterrupted(Message):
     stale: Literal[True]
 
 
-Question = AskOverview | AskJournal | AskPost | AskSnapshot | AskShare | AskExchanges | AskSection | AskFiles | AskPiece
+Question = (
+    AskStatus
+    | AskJournal
+    | AskPost
+    | AskSnapshot
+    | AskState
+    | AskRedo
+    | AskExchanges
+    | AskSection
+    | AskFiles
+    | AskPiece
+)
 PostAnswer = Posted | CallIsFinished | ScriptHasEnded | GroupIsInterrupted
 
 QUESTION: TypeAdapter[Question] = TypeAdapter(Annotated[Question, Field(discriminator="about")])

@@ -11,8 +11,10 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
+from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
-from virtualflow.core.group.peers import ASK_AGAIN_SECONDS, Peers
+from virtualflow.core.group.peer_client import ASK_AGAIN_SECONDS, PeerClient, Wait
+from virtualflow.core.group.peer_server import PeerServer
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
@@ -32,7 +34,13 @@ ABANDONED_SECONDS = 60
 
 class ChiefSections:
     def __init__(
-        self, clock: Clock, machine: StateMachine, peers: Peers, output: JobOutput, reporter: Reporter
+        self,
+        clock: Clock,
+        machine: StateMachine,
+        server: PeerServer,
+        peers: PeerClient,
+        output: JobOutput,
+        reporter: Reporter,
     ) -> None:
         self._clock, self._machine, self._peers, self._output, self._reporter = clock, machine, peers, output, reporter
         self._open: Section | None = None
@@ -44,11 +52,16 @@ class ChiefSections:
         """Whether the open section counts as run by a chief, once it is closed."""
         self._passed = self._performed = Section(-1, 0, 0)
         self._is_awaited = False
-        peers.answer_section = self._answer
+        self._membership = machine.life.membership
+        """The membership of the group in which the open section began."""
+        self._sure_to_finish: tuple[int, int] | None = None
+        """The call and the iteration that this worker runs to its end even if its group breaks, if any."""
+        self._server = server
+        server.route(AskSection, self._answer)
 
     def enter(self, group: Group) -> None:
         """Comes before each tick, since the chief may have changed."""
-        self._is_groups_chief = group.rank == group.chief_rank
+        self._is_groups_chief, self._membership = group.rank == group.chief_rank, self._machine.life.membership
         self._output.copy.set_author(self._is_groups_chief)
 
     def leave(self) -> None:
@@ -69,12 +82,13 @@ class ChiefSections:
         self._passed = max(self._passed, section)
         if self._is_awaited:
             self._is_awaited = False
-            self._peers.refresh()
+            self._server.refresh()
 
-    def around(self, call: int, iteration: int, group: Group) -> Group:
+    def around(self, call: Call, group: Group) -> Group:
         """Opens a tick's first section, and returns a group whose exchanges each close one and open the next."""
-        self.open(Section(call, iteration, 0))
-        return _Sectioned(group, self, Section(call, iteration, 0)) if group.size > 1 else group
+        self._sure_to_finish = None if call.can_rewind else (call.index, call.iteration)
+        self.open(first := Section(call.index, call.iteration, 0))
+        return _Sectioned(group, self, first) if group.size > 1 else group
 
     def is_chief(self) -> bool:
         if self._open is None or threading.get_ident() != self._thread:
@@ -92,18 +106,18 @@ class ChiefSections:
 
     def _await_others(self, section: Section) -> bool:
         """Returns whether one of the members that are ahead in line has run the section."""
-        life = self._machine.life
-        line = sorted(life.membership.members, key=lambda peer: peer.id != life.membership.chief)
-        place = [peer.id for peer in line].index(life.worker)
-        parent, question = line[(place - 1) // FAN_OUT], AskSection(membership=life.membership.number, section=section)
+        membership = self._membership
+        line = sorted(membership.members, key=lambda peer: peer.id != membership.chief)
+        place = [peer.id for peer in line].index(self._machine.life.worker)
+        parent, question = line[(place - 1) // FAN_OUT], AskSection(membership=membership.number, section=section)
         return any(self._has_performed(peer, question) for peer in (parent, *(p for p in line[:place] if p != parent)))
 
     def _has_performed(self, peer: Peer, question: AskSection) -> bool:
-        heard = asked = self._clock.now()
+        heard = self._clock.now()
 
         def hear() -> None:
-            nonlocal heard, asked
-            heard = asked = self._clock.now()
+            nonlocal heard
+            heard = self._clock.now()
             self._reporter.restart_wait()
 
         def is_lost() -> bool:
@@ -112,14 +126,10 @@ class ChiefSections:
             is_gone = peer not in life.newest.peers and not (life.desired and peer.id in life.desired.vanished)
             return is_gone or (life.abandoned and self._clock.now() - heard > ABANDONED_SECONDS)
 
-        def check() -> None:
-            if is_lost() or self._clock.now() - asked > ASK_AGAIN_SECONDS:
-                raise Interrupted
-
+        wait = Wait(ASK_AGAIN_SECONDS, unless=is_lost, on_data=hear)
         while not is_lost():
-            asked = self._clock.now()
             with contextlib.suppress(Interrupted):
-                outcome = SectionOutcome.model_validate(self._peers.ask([peer], question, check, hear)[0])
+                outcome = SectionOutcome.model_validate(self._peers.ask([peer], question, wait)[0])
                 if outcome.performed:
                     self._output.has_backlog = outcome.has_backlog
                 return outcome.performed
@@ -129,7 +139,8 @@ class ChiefSections:
         self._is_awaited, life, passed = True, self._machine.life, self._passed
         if self._performed >= question.section:
             return SectionOutcome(performed=True, has_backlog=self._output.has_backlog)
-        will_not = passed >= question.section or life.spent >= question.membership or life.stage == Stage.DISPUTING
+        has_left = life.spent >= question.membership and question.section[:2] != self._sure_to_finish
+        will_not = passed >= question.section or has_left or life.stage == Stage.DISPUTING
         return SectionOutcome(performed=False) if will_not else None
 
 

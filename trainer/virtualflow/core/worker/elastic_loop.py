@@ -1,8 +1,8 @@
 """The elastic loop: runs one `vf` call to its end, by doing the work of whichever stage the worker is in."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from virtualflow.core.audit.auditor import Disagreement
@@ -12,11 +12,13 @@ from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import make_checkpoint
 from virtualflow.core.checkpoint.writer import HUNG_SECONDS, CheckpointWriter
 from virtualflow.core.group.connected_group import ConnectedGroup
-from virtualflow.core.group.peers import Peers
+from virtualflow.core.group.posts import Posts
 from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.group.unbroken_group import UnbrokenGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
+from virtualflow.core.open_call import Iterations
 from virtualflow.core.protocol import events
 from virtualflow.core.protocol.events import WorkerEvent
 from virtualflow.core.protocol.journal import CallRecord, Journal
@@ -27,6 +29,7 @@ from virtualflow.core.worker.chief_sections import ChiefSections
 from virtualflow.core.worker.formation import Formation, FormedGroup
 from virtualflow.core.worker.history import HistoryFile
 from virtualflow.core.worker.probe import Probe
+from virtualflow.core.worker.redo import Redo
 from virtualflow.core.worker.standby import Standby
 from virtualflow_api.messages import IDLE_DEVICES, Formed, Remap, StepTiming
 
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SAVE_AGAIN_SECONDS = 5
+_OUTSIDE_THE_LOOP = Stage.SCRIPT, Stage.ENDING, Stage.FINISHED, Stage.FAILED, Stage.EXITING
 
 
 @dataclass
@@ -43,7 +47,7 @@ class ElasticLoop:
     machine: StateMachine
     formation: Formation
     standby: Standby
-    peers: Peers
+    posts: Posts
     journal: Journal
     reporter: Reporter
     writer: CheckpointWriter | None
@@ -52,6 +56,7 @@ class ElasticLoop:
     recomputer: Recomputer
     recorder: StepRecorder
     sections: ChiefSections
+    redo: Redo
 
     def __post_init__(self) -> None:
         self._runner = self.formation.framework.runner
@@ -60,25 +65,16 @@ class ElasticLoop:
         """From when a pause is counted. None until this worker has been in a group."""
         self.stopped: tuple[Call, CallRecord] | None = None
         """A call that a callback's error has ended. It counts as finished only once the script has caught that."""
-        self._work: dict[Stage, Callable[[Call], WorkerEvent]] = {
-            Stage.WAITING: self._wait,
-            Stage.FORMING: self._form,
-            Stage.TRAINING: self._train,
-            Stage.HANDING_OVER: self._donate,
-            Stage.SAVING: self._save,
-            Stage.STANDBY: self._stand_by,
-            Stage.DISPUTING: self._dispute,
-        }
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call) -> Iterations[None]:
         """Returns when the call's record is in the journal, or the worker is exiting."""
         if self._last_progress is not None:
             self._last_progress = self.clock.now()
         if not self.probe:
-            self._failing_with(self.formation.catch_up_client.catch_up, call)
+            yield from self._failing_with(self.formation.catch_up_client.catch_up(call))
         self.machine.handle(events.CallPrepared(bool(self._group and self._group.superseded)))
         try:
-            self._work_through(call)
+            yield from self._work_through(call)
         finally:
             self.formation.catch_up_client.stop()
             self.formation.catch_up_log.drop()
@@ -92,19 +88,37 @@ class ElasticLoop:
         self._keep(call, record)
         self.machine.handle(events.ErrorCaught())
 
-    def _work_through(self, call: Call) -> None:
-        while work := self._work.get(self.machine.life.stage):
+    def _work_through(self, call: Call) -> Iterations[None]:
+        while (stage := self.machine.life.stage) not in _OUTSIDE_THE_LOOP:
             if not self.machine.life.in_group:
                 self._group = None
                 self.sections.leave()
             try:
-                event = self._failing_with(work, call)
+                event = yield from self._failing_with(self._work(stage, call))
             except Disagreement as found:
                 self.recomputer.report(call, found)
                 event = events.ResultsDiffered()
             except Interrupted as cause:
                 event = events.CallEnded() if self.journal.has_finished(call.index) else events.GroupBroke(str(cause))
-            self.machine.handle(event)
+            if event:
+                self.machine.handle(event)
+
+    def _work(self, stage: Stage, call: Call) -> Iterations[WorkerEvent | None]:
+        match stage:
+            case Stage.TRAINING:
+                return (yield from self._train(call))
+            case Stage.WAITING:
+                return (yield from self._wait(call))
+            case Stage.FORMING:
+                return (yield from self._form(call))
+            case Stage.HANDING_OVER:
+                return self._hand_over(call)
+            case Stage.SAVING:
+                return self._save(call)
+            case Stage.STANDBY:
+                return self._stand_by(call)
+            case _:
+                return (yield from self._dispute(call))
 
     @property
     def is_chief(self) -> bool:
@@ -117,33 +131,33 @@ class ElasticLoop:
         self.formation.catch_up_client.note_chief_code()
         return False
 
-    def pace(self) -> StepTiming | None:
+    def step_timing(self) -> StepTiming | None:
         """May be called from any thread."""
         threads = self._runner.count
         if (life := self.machine.life).in_group and (group := self._group):
             return group.stopwatch.pace(life.membership.number, len(group.nodes), threads)
-        return (trial := self.standby.pace) and trial.model_copy(update={"threads": threads})
+        return (timing := self.standby.timing) and timing.model_copy(update={"threads": threads})
 
-    def _failing_with(self, work: Callable[[Call], T], call: Call) -> T:
+    def _failing_with(self, work: Iterations[T]) -> Iterations[T]:
         try:
-            return work(call)
+            return (yield from work)
         except Interrupted:
             raise
         except BaseException as error:
             self.machine.handle(events.CallFailed(error))
             raise
 
-    def _wait(self, call: Call) -> WorkerEvent:
+    def _wait(self, call: Call) -> Iterations[WorkerEvent]:
         self.reporter.start_timer("waiting_seconds")
-        self.formation.catch_up_client.keep_up(call)
+        yield from self.formation.catch_up_client.keep_up(call)
         self.machine.wait_until(lambda life: life.has_news)
         self.reporter.start_timer(None)
         return events.Idle()
 
-    def _form(self, call: Call) -> WorkerEvent:
+    def _form(self, call: Call) -> Iterations[WorkerEvent]:
         self.reporter.start_timer(None)
         is_new = self._group is None
-        self._group, state = self.formation.join(call, self.machine.life.membership, self._group)
+        self._group, state = yield from self.formation.join(call, self.machine.life.membership, self._group)
         call.observe()
         if not is_new:
             return events.GroupFormed()
@@ -151,13 +165,13 @@ class ElasticLoop:
             self.writer.submit(make_checkpoint(self.journal, call, state))
         return events.GroupFormed(self._describe_new_group(call, self._group))
 
-    def _train(self, call: Call) -> WorkerEvent:
+    def _train(self, call: Call) -> Iterations[WorkerEvent | None]:
         group = self._group
         assert group
         self.sections.enter(group)
         call.begin(group)
         try:
-            return self._advance(call, group)
+            return (yield from self._advance(call, group))
         except Exception as error:
             if call.task.stop_for(error):
                 self.reporter.iterations += 1
@@ -165,10 +179,12 @@ class ElasticLoop:
                 self.stopped = call, self._finish(call, group)
             raise
 
-    def _advance(self, call: Call, group: FormedGroup) -> WorkerEvent:
+    def _advance(self, call: Call, group: FormedGroup) -> Iterations[WorkerEvent | None]:
         if not call.task.done:
             self.recorder.before_iteration(call)
-            self._iteration(call, group)
+            group = yield from self._iteration(call, group)
+            if not self.machine.life.in_group:
+                return None  # It has finished the iteration alone, and is in its next stage already.
             if self.probe:
                 self.probe.after_iteration(call, group.size, self.machine)
         if call.task.done or group.superseded:
@@ -181,9 +197,9 @@ class ElasticLoop:
         self._keep(call, record)
         return events.CallEnded()
 
-    def _donate(self, call: Call) -> WorkerEvent:
+    def _hand_over(self, call: Call) -> WorkerEvent:
         self.reporter.start_timer(None)
-        self.formation.donate(call, self.machine.life.membership)
+        self.formation.hand_over(call, self.machine.life.membership)
         return events.Idle()
 
     def _save(self, call: Call) -> WorkerEvent:
@@ -200,36 +216,33 @@ class ElasticLoop:
         self.standby.follow(call)
         return events.CallEnded() if self.journal.has_finished(call.index) else events.Idle()
 
-    def _dispute(self, call: Call) -> WorkerEvent:
+    def _dispute(self, call: Call) -> Iterations[WorkerEvent]:
         self.formation.catch_up_log.drop()
-        self.recomputer.attend(call)
+        return (yield from self.recomputer.attend(call))
 
-    def _iteration(self, call: Call, group: FormedGroup) -> None:
+    def _iteration(self, call: Call, group: FormedGroup) -> Iterations[FormedGroup]:
+        """Has the caller run one iteration. Returns the last group that this worker was a member of in it."""
         self.reporter.start_timer("busy_seconds")
-        steps = call.progress.step
+        steps, first_group = call.progress.step, group
         group.stopwatch.start_iteration()
-        catch_up_log = self.formation.catch_up_log
-
-        def advance(audited: Group) -> None:
-            with catch_up_log.recording(call, audited, not self.formation.mixed) as recorded:
-                call.task.advance(self.sections.around(call.index, call.iteration, recorded))
-            self.sections.close()
-
-        self.formation.auditor.iteration(call, group, advance)
-        iterations = 1
-        if isinstance(group, SoloGroup) and not (self.probe or catch_up_log.was_followed):
+        yield from self.formation.auditor.iteration(call, group, partial(self._hand_to_caller, call))
+        assert self._group
+        group, iterations = self._group, 1
+        if isinstance(group, SoloGroup) and not (self.probe or self.formation.catch_up_log.is_in_use):
             with group.stopwatch.timing("compute"):
                 iterations += call.task.multi_step()
         call.iteration += iterations
         self.reporter.iterations += iterations
         self.reporter.note_progress()
-        self.peers.release_state()
-        if self.formation.mixed and isinstance(group, ConnectedGroup):
+        self.posts.withdraw("state")  # After an exchange, every member has its copy.
+        in_group = self.machine.life.in_group
+        if in_group and self.formation.mixed and isinstance(group, ConnectedGroup):
             self.formation.align(call, self.machine.life.membership, group)
         call.observe()
         progress = call.progress
-        times = group.stopwatch.keep_iteration(iterations) if progress.step > steps else None
-        if isinstance(group, ConnectedGroup):
+        is_timed = in_group and group is first_group and progress.step > steps
+        times = group.stopwatch.keep_iteration(iterations) if is_timed else None
+        if in_group and isinstance(group, ConnectedGroup):
             if times:
                 group.balancer.note(times, call.fingerprint)
                 self.formation.timing = group.balancer.latest or self.formation.timing
@@ -239,10 +252,32 @@ class ElasticLoop:
         if self.is_chief:
             self.history.note(progress)
             is_needed = call.trained_model is not None and call.task.needs_checkpoint
-            if self.writer and (is_needed or self.writer.due):
+            if self.writer and (is_needed or group is not first_group or self.writer.due):
                 self.writer.submit(make_checkpoint(self.journal, call))
                 if is_needed:
                     self.writer.flush(HUNG_SECONDS)
+        return group
+
+    def _hand_to_caller(self, call: Call, group: Group) -> Iterations[None]:
+        if not call.can_rewind:
+            self.redo.begin_iteration(call)
+            group = UnbrokenGroup(group, partial(self._replace_group, call), self.redo.note_result)
+        with self.formation.catch_up_log.recording(call, group, not self.formation.mixed) as recorded:
+            yield self.sections.around(call, recorded)
+        self.sections.close()
+
+    def _replace_group(self, call: Call, cause: str) -> Group:
+        """Returns the group in which to redo a broken exchange, in the middle of an iteration."""
+        self.formation.catch_up_log.drop()
+        if group := self.redo.regroup(call, cause):
+            self._group = group
+            self.machine.handle(events.GroupFormed(self._describe_new_group(call, group)))
+            self.sections.enter(group)
+        else:
+            log.info(f"finishing step {call.progress.step + 1} alone, since the next group cannot form within it")
+            self.formation.has_gone_alone = True
+        self.reporter.start_timer("busy_seconds")
+        return group or self.formation.solo_group()
 
     def _finish(self, call: Call, group: FormedGroup) -> CallRecord:
         self.reporter.start_timer(None)

@@ -5,6 +5,7 @@ Then the engine is formed anew, behind a barrier.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from virtualflow.core import codec
@@ -17,12 +18,13 @@ from virtualflow.core.errors import EngineError
 from virtualflow.core.group.catch_up_client import CatchUpClient
 from virtualflow.core.group.catch_up_log import CatchUpLog
 from virtualflow.core.group.connected_group import ConnectedGroup
-from virtualflow.core.group.peers import Peers
+from virtualflow.core.group.posts import Posts
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
 from virtualflow.core.mapping.balancer import TimingSummary, first_mapping
+from virtualflow.core.open_call import Iterations
 from virtualflow.core.protocol import events
 from virtualflow.core.protocol.fingerprint import differing_numerics
 from virtualflow.core.protocol.journal import Journal
@@ -42,34 +44,37 @@ class Formation:
     framework: Framework
     clock: Clock
     machine: StateMachine
-    peers: Peers
+    posts: Posts
     journal: Journal
     resumption: Resumption
     reporter: Reporter
     catch_up_log: CatchUpLog
     catch_up_client: CatchUpClient
     auditor: Auditor
+    solo_group: Callable[[], SoloGroup]
 
     def __post_init__(self) -> None:
         self.mixed = False
         """The numerics of the last group's members differ, so their updates may too."""
+        self.has_gone_alone = False
+        """Whether this worker has finished an iteration alone since then, and so without the others' words."""
         self.timing: tuple[object, TimingSummary] | None = None
         """How fast this worker was in its last group, and at what."""
         self._me = self.machine.life.worker
 
     def join(
         self, call: Call, membership: Membership, group: FormedGroup | None
-    ) -> tuple[FormedGroup, CallState | None]:
+    ) -> Iterations[tuple[FormedGroup, CallState | None]]:
         """Returns once all members have the same state, with a copy of it if one was made on the way.
 
         `group` is given at the start of a call, if the group of the last call goes on.
         """
-        if self.catch_up_client.arrive(call, membership):
+        if (yield from self.catch_up_client.arrive(call, membership)):
             self.machine.handle(events.StateAcquired())
         others = [peer for peer in (membership.members if group else membership.peers) if peer.id != self._me]
         state = call.save() if others and self._must_compare(call) else None
-        handshakes = {self._me: self._greet(call, membership, state)}
-        answers = self.peers.fetch(others, PostKey("handshake", membership.number, call.index))
+        handshakes = {self._me: self._publish_handshake(call, membership, state)}
+        answers = self.posts.fetch(others, PostKey("handshake", membership.number, call.index))
         handshakes |= {
             peer.id: Handshake.model_validate(handshake)
             for peer, handshake in zip(others, answers, strict=True)
@@ -83,13 +88,15 @@ class Formation:
         self._note_numerics([handshake.numerics for handshake in members.values()])
         if not group:
             self.auditor.enter(call, members)
-        return group or self._connect(call, membership, members), state
+        group = group or self.connect(call, membership, members)
+        self.has_gone_alone = False
+        return group, state
 
-    def donate(self, call: Call, membership: Membership) -> None:
+    def hand_over(self, call: Call, membership: Membership) -> None:
         state = call.save() if self._must_compare(call) else None
-        self._greet(call, membership, state)
+        self._publish_handshake(call, membership, state)
         if self.machine.life.holds_state:
-            self.peers.post(PostKey("state", membership.number, call.index), (state or call.save()).to_tree())
+            self.posts.publish_state(PostKey("state", membership.number, call.index), state or call.save())
 
     def align(self, call: Call, membership: Membership, group: ConnectedGroup) -> None:
         """After a tick in a mixed group: if states differ, all take the chief's, so that they cannot drift apart.
@@ -101,18 +108,18 @@ class Formation:
             return
         key = PostKey("update", membership.number, call.index, call.iteration)
         if group.rank == group.chief_rank:
-            self.peers.withdraw_posts()
-            self.peers.post(key, call.save().to_tree())
+            self.posts.withdraw_all()
+            self.posts.publish_state(key, call.save())
         else:
-            [received] = self.peers.fetch([membership.members[group.chief_rank]], key, call.frozen)
-            call.load(CallState.model_validate(received))
+            call.load(self.posts.fetch_state(call, [membership.members[group.chief_rank]], key))
 
     def _must_compare(self, call: Call) -> bool:
         """Equal ticks mean equal state, except after the script's own code or a mixed group."""
-        return self.machine.life.holds_state and (call.iteration == 0 or self.mixed)
+        return self.machine.life.holds_state and (call.iteration == 0 or self.mixed or self.has_gone_alone)
 
-    def _greet(self, call: Call, membership: Membership, state: CallState | None) -> Handshake:
-        handshake = Handshake(
+    def handshake(self, call: Call, state: CallState | None) -> Handshake:
+        """Describes this worker to the others. If `state` is given, they compare theirs with it."""
+        return Handshake(
             iteration=call.iteration if self.machine.life.holds_state else -1,
             checksum=codec.checksum(state.to_tree()) if state else None,
             fingerprint=call.fingerprint,
@@ -122,8 +129,11 @@ class Formation:
             audit=self.auditor.terms,
             **self.framework.connector.greeting(),
         )
-        self.peers.withdraw_posts()
-        self.peers.post(PostKey("handshake", membership.number, call.index), handshake.to_tree())
+
+    def _publish_handshake(self, call: Call, membership: Membership, state: CallState | None) -> Handshake:
+        handshake = self.handshake(call, state)
+        self.posts.withdraw_all()
+        self.posts.publish(PostKey("handshake", membership.number, call.index), handshake.to_tree())
         return handshake
 
     def _copy_state(
@@ -136,12 +146,11 @@ class Formation:
             self._originate(call)
         if self._me == source and receivers:
             state = state or call.save()
-            self.peers.post(key, state.to_tree())
+            self.posts.publish_state(key, state)
         if self._me in receivers:
-            # Received whole, then assigned: a transfer that breaks off leaves the old state as it was.
-            [received] = self.peers.fetch([peer for peer in membership.peers if peer.id == source], key, call.frozen)
+            received = self.posts.fetch_state(call, [peer for peer in membership.peers if peer.id == source], key)
             self.catch_up_log.drop()
-            state = call.load(CallState.model_validate(received))
+            state = call.load(received)
         self.machine.handle(events.StateAcquired())
         self.resumption.forget()
         return state
@@ -159,13 +168,13 @@ class Formation:
         if self.journal.has_finished(call.index):
             raise Interrupted
 
-    def _connect(self, call: Call, membership: Membership, handshakes: dict[int, Handshake]) -> FormedGroup:
+    def connect(self, call: Call, membership: Membership, handshakes: dict[int, Handshake]) -> FormedGroup:
         self.framework.connector.release()
         group: FormedGroup
         if len(handshakes) > 1:
             group = self._connect_to_others(call, membership, handshakes)
         else:
-            group = SoloGroup(self.virtual_nodes, self.framework.runner, self.clock)
+            group = self.solo_group()
             self.reporter.withdraw(NCCL_UNUSED)
         self.reporter.withdraw(NOT_CONNECTED)
         return group
@@ -177,8 +186,8 @@ class Formation:
 
         def meet(value: Tree) -> list[Tree]:
             key = PostKey("formed", membership.number, call.index)
-            self.peers.post(key, value)
-            others = self.peers.fetch([peer for peer in membership.members if peer.id != self._me], key)
+            self.posts.publish(key, value)
+            others = self.posts.fetch([peer for peer in membership.members if peer.id != self._me], key)
             return [*others[:rank], value, *others[rank:]]
 
         timings = [TimingSummary(*handshake.timing) if handshake.timing else None for handshake in handshakes.values()]
