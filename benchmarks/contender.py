@@ -60,7 +60,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
 
     import virtualflow as vf  # Stock Keras needs this too, to find a GPU with TensorFlow 2.21.0.
     from benchmarks import mirrored, workloads
-    from virtualflow.backends.tensorflow import runtime
+    from virtualflow.core import runtime
 
     if options.ports:
         cluster = {"worker": [f"127.0.0.1:{port}" for port in options.ports]}
@@ -74,7 +74,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
     if options.virtual_nodes:
         from virtualflow.backends.tensorflow.keras.tasks import training_task
         from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
-        from virtualflow.backends.tensorflow.step.executor import Executor
+        from virtualflow.core.executor import Executor
         from virtualflow.core.mapping.balancer import Balancer
 
         note_copies(options.folder / "copied")

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import numerics, runtime
-from virtualflow.core import codec
+from virtualflow.core import codec, processor, runtime
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint import format
 from virtualflow.core.comm.flow import Flow
-from virtualflow.core.comm.zeromq import ZeroMQEngine
+from virtualflow.core.comm.mesh import Mesh
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.task import Interrupted
 
@@ -77,7 +76,7 @@ def _after(owner, name, point, when=lambda result: True):
 
 
 def pretend_to_have_one_core():
-    numerics.cores = lambda: 1
+    processor.cores = lambda: 1
 
 
 def delayed(inputs):
@@ -115,7 +114,7 @@ def pretend_to_have_two_gpus():
 
 def install():
     _after(Flow, "receive", "exchange")  # With one piece received, and more to send or to come.
-    _after(ZeroMQEngine, "form", "barrier")
+    _after(Mesh, "form", "barrier")
     _after(ConnectedGroup, "sum", "summed", when=lambda total: total.sums[0].shape[0] > 1000)  # Gradients, not a vote.
     _after(Call, "load", "copy")
     load, write = Call.load, format.write

@@ -3,7 +3,7 @@
 import time
 
 from testbed.cluster.paced_script import annotated
-from testbed.numpy_training import framework
+from testbed.numpy_training import backend
 from testbed.numpy_training.script import Alone
 from testbed.numpy_training.tasks import STEPS_PER_EPOCH, Fit, LinearModel, flipped, sound
 from virtualflow.core.worker.worker import ElasticWorker
@@ -24,7 +24,7 @@ def undisturbed_digest():
 if __name__ == "__main__":
     while annotated("hold"):
         time.sleep(0.1)
-    framework.start(worker := ElasticWorker.from_environment())
+    backend.start(worker := ElasticWorker.from_environment())
 
     def device(gradient):
         return flipped(gradient) if annotated("faulty") else gradient

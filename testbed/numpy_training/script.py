@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from testbed.numpy_training.framework import SerialRunner
+from testbed.numpy_training.backend import numpy_backend
 from testbed.numpy_training.tasks import STEPS_PER_EPOCH, Device, Fit, LinearModel, Score, sound
 from virtualflow.core.codec import Tree
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.open_call import OpenCall
 from virtualflow.core.task import Task
@@ -89,7 +90,7 @@ class Alone:
     """Runs a script outside a job."""
 
     def __init__(self, virtual_nodes: int) -> None:
-        group = SoloGroup(virtual_nodes, SerialRunner())
+        group = SoloGroup(virtual_nodes, Executor(numpy_backend()))
         self.run, self.open = group.run, group.open
 
     def is_chief(self) -> bool:

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from greenlet import getcurrent
 
-from testbed.numpy_training import framework, script
+from testbed.numpy_training import backend, script
 from testbed.simulation.cluster import NODE_TIMEOUT_SECONDS, Cluster
 from testbed.simulation.disk import Disk
 from testbed.simulation.faults import Faults
@@ -131,7 +131,7 @@ class History:
 
         worker.machine.listeners.append(on_change)
         host.clock.sleep(world.chance.uniform(0.1, 2))  # Imports.
-        framework.start(worker, follows=world.chance.random() < 0.7)
+        backend.start(worker, catches_up=world.chance.random() < 0.7)
         script.train(
             worker,
             nodes,

@@ -55,7 +55,7 @@ class SimulatedHost:
         self.rpc_server = SimulatedRpcServer(self, answer)
         return self.rpc_server
 
-    def mesh_sockets(self) -> "SimulatedSockets":
+    def mesh_sockets(self, listen: str) -> "SimulatedSockets":
         return self.sockets
 
     def make_output_folder(self, has_storage: bool) -> Path:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import virtualflow as vf
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 from virtualflow_api.job import Job
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -29,7 +29,7 @@ def run_example(monkeypatch, tmp_path):
         spec = Job.model_validate(yaml.safe_load((EXAMPLES / name / "job.yaml").read_text())).spec
 
         def init_as_a_job(seed):
-            runtime.init(seed)
+            vf.init(seed)
             runtime.current().virtual_nodes = spec.virtual_nodes
             runtime.current().global_batch_size = spec.global_batch_size
 

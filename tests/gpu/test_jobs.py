@@ -97,9 +97,10 @@ def test_a_checkpoint_of_the_last_release_resumes_on_a_gpu(gpu_job):
 def test_an_audit_can_run_on_each_of_a_workers_gpus_and_knows_it_by_its_uuid(stand_in):
     """The stand-in's results are whatever its memory holds, so no audit's verdict can be tested on it."""
     code = (
-        "import tensorflow as tf, virtualflow as vf; from virtualflow import runtime; vf.init()\n"
-        "lanes = runtime.current().lanes\n"
-        "for index, gpu in enumerate(lanes.gpus()): print(gpu, lanes.on_device(index, lambda: tf.zeros([9]).device))"
+        "import tensorflow as tf, virtualflow as vf; from virtualflow.core import runtime; vf.init()\n"
+        "executor = runtime.current().executor\n"
+        "for index, gpu in enumerate(executor.gpus()):\n"
+        "    print(gpu, executor.on_device(index, lambda: tf.zeros([9]).device))"
     )
     done = stand_in.python(2, "-c", code)
     found = re.findall(r"^(GPU-[0-9a-f-]{36}) .*GPU:(\d)$", done.stdout, re.MULTILINE)

@@ -13,8 +13,11 @@ import pytest
 import tensorflow as tf
 
 from testbed.local_job import wait_for
-from virtualflow.backends.tensorflow.gpu_memory import leave_room_for_nccl
-from virtualflow.core.comm import nccl
+from virtualflow.backends.tensorflow.devices import TensorFlowDevices
+from virtualflow.backends.tensorflow.memory_pools import leave_room_for_nccl
+from virtualflow.backends.tensorflow.tensors import TensorFlowTensors
+from virtualflow.core.backend import Backend
+from virtualflow.core.comm import nccl_engine
 from virtualflow.core.comm.nccl_exchange import NcclExchange
 from virtualflow.core.errors import EngineError
 from virtualflow.core.mapping.mapping import Mapping
@@ -26,7 +29,8 @@ BITS = np.resize(np.array([1, 0x7FC00001, -(2**31), -1, 0x7F800000], np.int32), 
 
 def observe(rank):
     leave_room_for_nccl()
-    engine, seen = nccl.NcclEngine(lambda seconds: None, lambda: os._exit(1)), {}
+    backend = Backend(TensorFlowTensors(), TensorFlowDevices(), dict)
+    engine, seen = nccl_engine.NcclEngine(backend, lambda seconds: None, lambda: os._exit(1)), {}
 
     def meet(name, value=b""):
         Path(f"{name}.new.{rank}").write_bytes(value)
@@ -36,7 +40,7 @@ def observe(rank):
 
     def form(number):
         engine.form(number, 3, rank, meet(f"group{number}", engine.invite()))
-        return NcclExchange(engine, Mapping([1, 1, 1]), rank, lambda: None)
+        return NcclExchange(engine, backend, Mapping([1, 1, 1]), rank, lambda: None)
 
     def error_of(work):
         try:
@@ -64,9 +68,9 @@ def observe(rank):
 
     invitation = meet("group3", engine.invite())
     if rank == 0:
-        nccl.CONNECT_SECONDS, limit = 0.5, nccl.CONNECT_SECONDS
+        nccl_engine.CONNECT_SECONDS, limit = 0.5, nccl_engine.CONNECT_SECONDS
         seen["limit"] = error_of(lambda: engine.form(3, 3, rank, invitation))
-        nccl.CONNECT_SECONDS = limit
+        nccl_engine.CONNECT_SECONDS = limit
 
     exchange = form(4)
     engine.abort(3)

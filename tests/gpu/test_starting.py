@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 DESCRIBE = """
 import json, keras, tensorflow as tf, virtualflow as vf
-from virtualflow import numerics
+from virtualflow.backends.tensorflow import numerics
 from virtualflow.core.protocol.fingerprint import differing_numerics
 vf.init()
 before = numerics.describe()

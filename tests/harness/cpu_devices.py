@@ -7,12 +7,12 @@ import pytest
 import tensorflow as tf
 
 import virtualflow as vf
-from virtualflow.backends.tensorflow import numerics
+from virtualflow.backends.tensorflow import devices as tensorflow_devices
 
 [_cpu] = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(_cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
-_all_devices = numerics.devices
-numerics.devices = lambda: _all_devices()[:1]
+_all_devices = tensorflow_devices.names
+tensorflow_devices.names = lambda: _all_devices()[:1]
 vf.init()
 
 
@@ -21,7 +21,7 @@ def devices(monkeypatch):
     """Only a test that asks for them gets the further devices."""
 
     def use(count):
-        monkeypatch.setattr(numerics, "devices", lambda: _all_devices()[:count])
+        monkeypatch.setattr(tensorflow_devices, "names", lambda: _all_devices()[:count])
         vf.init()
 
     return use

@@ -11,7 +11,7 @@ import fsspec
 import zmq
 from fsspec.implementations.local import LocalFileSystem
 
-from testbed.numpy_training import framework
+from testbed.numpy_training import backend
 from testbed.numpy_training.tasks import Fit, LinearModel
 from virtualflow.core.group import peer_poll
 from virtualflow.core.worker.worker import ElasticWorker
@@ -60,7 +60,7 @@ if HOW == "cut off" and me == 1:
     connect = worker.host.sockets.connect
     worker.host.sockets.connect = lambda kind, address, *rest: connect(kind, f"{address}/nowhere", *rest)
 fsspec.register_implementation("remote", Remote)
-framework.start(worker)
+backend.start(worker)
 
 if HOW == "garbled":
     line = worker.host.sockets.connect(zmq.DEALER, worker.config.listen, Port.PEER_RPC)

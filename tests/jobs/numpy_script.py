@@ -22,10 +22,10 @@ if (CONTROL / "hung-seconds").exists():
 
     writer.HUNG_SECONDS = int((CONTROL / "hung-seconds").read_text())
 
-from testbed.numpy_training import framework, script  # noqa: E402
+from testbed.numpy_training import backend, script  # noqa: E402
 
-# The framework has imported it from wherever its own release keeps it.
-worker = framework.ElasticWorker.from_environment()
+# The back end has imported it from wherever its own release keeps it.
+worker = backend.ElasticWorker.from_environment()
 
 
 def note(kind, value):
@@ -55,6 +55,6 @@ def work():
 
 note("pid", os.getpid())
 speak_another_protocol_if_told("operator-protocol")
-framework.start(worker)
+backend.start(worker)
 files = {"output": worker.open_output} if (CONTROL / "writes").exists() else {}
 script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: note("saved", {name: saved}), **files)

@@ -9,7 +9,7 @@ import os
 import signal
 from pathlib import Path
 
-from testbed.numpy_training import framework, own_loop
+from testbed.numpy_training import backend, own_loop
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.task import Interrupted
 from virtualflow.core.worker.worker import ElasticWorker
@@ -58,5 +58,5 @@ def sum_or_miss(*arguments):
 
 
 whole_sum, ConnectedGroup.sum = ConnectedGroup.sum, sum_or_miss
-framework.start(worker)
+backend.start(worker)
 own_loop.train(worker, worker.config.virtual_nodes, work, log)

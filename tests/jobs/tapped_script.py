@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from testbed.numpy_training import framework, script
+from testbed.numpy_training import script
 from virtualflow.core.comm.encryption import TAG_BYTES, Cipher
 from virtualflow.core.worker.operator_link import OperatorLink
 from virtualflow.core.worker.worker import ElasticWorker
@@ -36,5 +36,5 @@ def device(gradient):
 
 
 OperatorLink.accept = lambda link, desired: (note("orders", desired.membership.number), accept(link, desired))
-framework.start(worker)
+backend.start(worker)
 script.train(worker, worker.config.virtual_nodes, work, lambda name, saved: None, device)

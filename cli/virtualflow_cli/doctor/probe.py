@@ -10,9 +10,11 @@ import tensorflow as tf
 
 import virtualflow as vf
 import virtualflow.backends.tensorflow.public
-from virtualflow.backends.tensorflow import gpu_memory, gpu_usability, numerics
+from virtualflow.backends.tensorflow import gpu_usability, memory_pools, numerics
+from virtualflow.backends.tensorflow.devices import names as device_names
 from virtualflow.backends.tensorflow.internals import versions
-from virtualflow.core.comm.nccl import NcclEngine, keep_on_loopback
+from virtualflow.core import processor, runtime
+from virtualflow.core.comm.nccl_engine import NcclEngine, keep_on_loopback
 from virtualflow.core.errors import EngineError
 
 Finding = tuple[str, str, str]
@@ -27,14 +29,14 @@ def frameworks() -> Finding:
 
 def devices() -> Finding:
     if tf.config.get_visible_devices("GPU"):
-        return "ok", "devices", numerics.describe_devices()
+        return "ok", "devices", runtime.current().executor.backend.devices.description
     if gpu_usability.seems_present():
         return (
             "FAILED",
             "devices",
             f"a GPU is present or named in the environment, but TensorFlow cannot use it. {gpu_usability.obstacle()}",
         )
-    return "ok", "devices", f"{numerics.cores()} CPU core(s); no GPU is visible"
+    return "ok", "devices", f"{processor.cores()} CPU core(s); no GPU is visible"
 
 
 def arithmetic(device: str) -> Finding:
@@ -53,10 +55,10 @@ def arithmetic(device: str) -> Finding:
 
 def nccl() -> Finding:
     keep_on_loopback()
-    engine = NcclEngine(lambda seconds: None, lambda: os._exit(1))
+    engine = NcclEngine(runtime.current().executor.backend, lambda seconds: None, lambda: os._exit(1))
     credentials = engine.credentials()
     if "obstacle" in credentials:
-        is_expected = gpu_memory.is_mig(tf.config.get_visible_devices("GPU")[0])
+        is_expected = "MIG" in credentials["obstacle"]
         return "skipped" if is_expected else "FAILED", "NCCL", f"this worker {credentials['obstacle']}"
     try:
         engine.form(1, 1, 0, engine.invite())
@@ -68,7 +70,7 @@ def nccl() -> Finding:
 
 
 def main() -> None:
-    gpu_memory.leave_room_for_nccl()
+    memory_pools.leave_room_for_nccl()
     vf.init()
     count = len(tf.config.get_visible_devices("GPU"))
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
@@ -77,7 +79,7 @@ def main() -> None:
     seen = {
         "settings": {name: value for name, value in settings.items() if value},
         "gpus": listed.split(",")[:count],
-        "findings": [frameworks(), devices(), *map(arithmetic, numerics.devices()), *([nccl()] if count else [])],
+        "findings": [frameworks(), devices(), *map(arithmetic, device_names()), *([nccl()] if count else [])],
     }
     Path(sys.argv[1]).write_text(json.dumps(seen))
 

@@ -1,121 +1,119 @@
-"""What a worker needs from a framework, besides its tasks: running virtual nodes, and moving their sums."""
+"""What a framework supplies to the core, besides a `Task` for each call: tensor operations and devices.
 
-from collections.abc import Callable, Mapping, Sequence
+The core does the rest with these: it runs virtual nodes side by side, adds their results in a fixed order, and moves
+the sums between workers. `testbed/numpy_training/backend.py` is the smallest example.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from virtualflow.core.codec import Tree
-from virtualflow.core.mapping import mapping
-from virtualflow.core.protocol.peer_messages import Handshake
-from virtualflow.core.task import Overlap, Summands
-from virtualflow_api.messages import Membership
+import numpy as np
 
-T = TypeVar("T")
+from virtualflow.core.task import Summands
 
-Barrier = Callable[[Tree], list[Tree]]
-"""Posts a value, waits for every member to post one, and returns them by rank."""
-
-Offer = Callable[[int, dict[int, Any]], None]
-"""Takes the index of one of a worker's blocks, and some of its vectors by their place. It raises nothing."""
+Tensor = Any
+"""A tensor of the framework's own type. The core reads only its `shape`, and never changes it in place."""
 
 
-class NodeRunner(Protocol):
-    count: int
-    """How many virtual nodes it runs side by side."""
-    exact: bool
-    """If false, sums may be added in any order."""
+class Tensors(Protocol):
+    """The operations on tensors that the core needs. Any thread may call them.
 
-    def map(self, compute: Callable[[int], T], nodes: range) -> list[T]: ...
+    An operand may lie in host memory or on any of the worker's devices. No operation but `to_host` and `is_finite`
+    should make the host wait for a device.
+    """
 
-    def sums(
-        self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int, offer: Offer | None = None
-    ) -> list[Summands]:
-        """The sum of each block of the tree that `nodes` hold whole. Any thread may `offer` parts of them sooner."""
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        """Returns the sum, computed on a device even if both lie in host memory, since a GPU rounds in its own way."""
 
-    def finish(self) -> None:
-        """Returns when the devices have done what they were given."""
+    def merge_rows(self, indexes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each distinct index once, with the sum of its rows of `values`. Equal inputs must give equal bits."""
 
-    def to_tree(self, sums: Summands) -> Tree:
-        """In the host's memory, for a newcomer that follows the group."""
+    def join(self, pieces: Sequence[Tensor]) -> Tensor:
+        """Concatenates one or more tensors along the first axis."""
 
-    def from_tree(self, tree: Tree) -> Summands: ...
+    def split(self, vector: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        """Cuts a vector into consecutive pieces of these lengths."""
 
-    def gpus(self) -> Sequence[str | None]:
-        """The UUID of each device that runs virtual nodes by itself, or None for one that is no GPU."""
+    def cut(self, tensor: Tensor, start: int, count: int) -> Tensor:
+        """Returns `tensor[start : start + count]`, without a copy if possible."""
 
-    def device_of(self, node: int, nodes: range) -> int:
-        """Which of those runs this one of the nodes."""
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """Returns the same elements in another shape."""
 
-    def on_device(self, device: int, work: Callable[[], T]) -> T: ...
+    def is_finite(self, vector: Tensor) -> bool:
+        """Returns false if an element is infinite or not a number."""
 
-    def is_finite(self, sums: Summands) -> bool:
-        """At little cost, so it may look only at the part that holds the loss."""
+    def dtype(self, tensor: Tensor) -> np.dtype[Any]:
+        """Returns the type of the elements, as NumPy names it."""
 
-    def idleness(self, nodes: range) -> str | None:
-        """A warning, if these nodes leave devices idle."""
+    def to_host(self, tensor: Tensor) -> np.ndarray:
+        """Returns the elements as an array, which shares the tensor's memory if that is the host's."""
 
+    def from_host(self, array: np.ndarray) -> Tensor:
+        """Returns a tensor with the array's elements. It may stay in host memory."""
 
-class Reducer(Protocol):
-    """The exchange for one mapping. All members make the same calls. Each may raise `EngineError`."""
-
-    block_count: int
-    """How many partial sums this worker brings."""
-
-    def check(self) -> None:
-        """Proves that the members reach each other."""
-
-    def offer(self, overlap: Overlap, block: int, vectors: dict[int, Any]) -> None:
-        """Sets some vectors of the next `sum` on their way, if it can. Members need not offer the same."""
-
-    def sum(
-        self, partials: Sequence[Summands], words: Sequence[int], overlap: Overlap
-    ) -> tuple[Summands, list[list[int]]]:
-        """Returns the totals in the tree's order, and every member's words."""
-
-    def share(self, data: bytearray, longest: int) -> list[bytes]:
-        """Returns every member's bytes, perhaps padded."""
+    def empty_on_host(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Tensor, np.ndarray]:
+        """Returns an unfilled tensor in host memory, and its bytes as a flat, writable array that keeps it alive."""
 
 
-class Connection(Protocol):
-    """This worker's end of a formed group."""
+class Cuda(Protocol):
+    """What NCCL and audits need to know of a worker whose devices are NVIDIA GPUs. NCCL uses the first of them."""
+
+    def ordinal(self, device: int) -> int:
+        """Returns the number by which CUDA's driver knows this device."""
+
+    def empty(self, length: int, dtype: np.dtype[Any]) -> Tensor:
+        """Returns an unfilled vector on the first GPU."""
+
+    def pin(self, tensor: Tensor) -> tuple[int, Tensor]:
+        """Returns the address of the elements on the first GPU, and the tensor that holds them, which may be a copy.
+
+        The elements must be complete by then, because NCCL reads them on a stream of its own.
+        """
+
+
+class Devices(Protocol):
+    """The devices on which a worker runs virtual nodes, numbered from 0. The weights live on the first."""
 
     @property
-    def name(self) -> str:
-        """Of the engine, for the job's status."""
+    def count(self) -> int:
+        """The number of devices."""
 
-    def reducer(self, mapping: mapping.Mapping, on_transfer: Callable[[], None]) -> Reducer: ...
+    @property
+    def threads(self) -> int:
+        """How many virtual nodes run side by side if there is only one device, as on the cores of a CPU."""
 
-    def zero(self) -> Summands:
-        """The least that can be summed, for an exchange of words alone."""
+    @property
+    def description(self) -> str:
+        """The devices as the job's status shows them, such as "CPU" or "2 x NVIDIA H100"."""
 
+    @property
+    def cuda(self) -> Cuda | None:
+        """Access to the devices as GPUs, or None if they are not."""
 
-class Connector(Protocol):
-    def greeting(self) -> dict[str, Tree]:
-        """The fields of this worker's hello that tell of its engines."""
+    def using(self, device: int) -> AbstractContextManager[object]:
+        """Makes this thread compute on a device, with the weights as they now are. Such contexts may be nested."""
 
-    def connect(
-        self, membership: Membership, rank: int, handshakes: Mapping[int, Handshake], meet: Barrier
-    ) -> Connection:
-        """Called by all members of a group of several. It may raise `EngineError`."""
+    def bring_home(self, summands: Summands) -> Summands:
+        """Copies tensors and `Rows` from the device that this thread is using to the first."""
 
-    def release(self) -> None:
-        """Frees what the last group held."""
-
-    def abort(self, number: int) -> None:
-        """From any thread: fails the present and future transfers of groups up to this number."""
+    def synchronize(self) -> None:
+        """Returns when the devices have done all that they were given."""
 
 
 @dataclass(frozen=True)
-class Framework:
-    runner: NodeRunner
-    connector: Connector
-    devices: str
-    """For the job's status."""
+class Backend:
+    """A framework as the core sees it. The framework's `init` makes one, and passes it to `runtime.start`."""
+
+    tensors: Tensors
+    devices: Devices
     numerics: Callable[[], dict[str, str]]
-    """Workers for which this is equal compute the same bits."""
-    follow_bytes: int = 32 << 20
-    """A newcomer copies a state of this size while the group trains on. For a smaller one, the group pauses."""
-    allocate: Callable[[int], memoryview] = lambda size: memoryview(bytearray(size))
-    """Gives so many bytes of host memory, into which a peer's answer is received."""
+    """Returns the versions and settings that decide the bits. Workers for which they are equal compute alike."""
     likeness: Callable[[], str] = lambda: ""
-    """What else must be equal besides `numerics`, for workers to get the same bits from the same files."""
+    """Returns what must be equal besides the numerics, for two workers to get the same bits from the same files."""
+    exact: bool = True
+    """Whether sums keep the tree's order. Otherwise they are added in whichever order is quickest."""
+    catch_up_bytes: int = 32 << 20
+    """A newcomer copies a state of at least this size while the group trains on. For less, the group pauses."""

@@ -3,17 +3,16 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from virtualflow.core.backend import NodeRunner
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption
 from virtualflow.core.checkpoint.step_records import Block, StepFiles, block_of, differ, other_data
 from virtualflow.core.checkpoint.store import Store, read_newest
 from virtualflow.core.checkpoint.trained_models import TrainedModels
 from virtualflow.core.codec import Tree
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
@@ -69,8 +68,8 @@ class Replayer:
         text = os.environ.pop(REPLAY_VARIABLE, "")
         return cls(ReplayRequest.model_validate_json(text)) if text else None
 
-    def start(self, runner: NodeRunner, numerics: Callable[[], dict[str, str]]) -> None:
-        self._runner, self._numerics = runner, numerics
+    def start(self, executor: Executor) -> None:
+        self._executor, self._numerics = executor, executor.backend.numerics
         (self.request.scratch / STEPS_TAKEN).write_text("0")
         if self.request.checkpoint:
             checkpoint = read_newest(self._store.folder / "checkpoints", log.warning, [self.request.checkpoint])
@@ -110,7 +109,7 @@ class Replayer:
         task.prepare(lambda: saved and saved.data_position)
         if saved:
             call.load(saved.state)
-        group = SoloGroup(self.config.virtual_nodes, self._runner)
+        group = SoloGroup(self.config.virtual_nodes, self._executor)
         group.chief_rank = 1
         call.observe()
         call.begin(group)

@@ -30,7 +30,7 @@ def be_the_worker(folder):
     host = Host(config, "key")
     rpc_server = host.open_rpc_server(lambda question: 0, lambda size: memoryview(bytearray(size)))
     mesh, peers = (
-        Mesh(0, Port.ENGINE, host.mesh_sockets()),
+        Mesh(0, Port.ENGINE, host.mesh_sockets(config.listen)),
         [Peer(id=peer, address=f"{folder}/{peer}") for peer in PEERS],
     )
     for number in GROUPS:

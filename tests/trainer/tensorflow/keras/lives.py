@@ -4,8 +4,7 @@ import keras
 import pytest
 
 import virtualflow as vf
-from virtualflow.backends.tensorflow import runtime
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.task import Interrupted
 

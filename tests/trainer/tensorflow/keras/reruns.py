@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Killed
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption, make_checkpoint
 from virtualflow.core.checkpoint.store import Store

@@ -19,7 +19,7 @@ from tests.trainer.tensorflow.keras.parity import (
     noisy_classifier,
     regressor,
 )
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.task import Total

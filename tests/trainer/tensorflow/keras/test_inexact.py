@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, tagger
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 
 
 def is_xla(model):

@@ -18,7 +18,7 @@ import pytest
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Relay, through_codec
 from tests.trainer.tensorflow.keras.parity import VALUES, X, regressor
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.carried_state import CarriedState
 from virtualflow.core.state.content_hash import content_hash

@@ -5,7 +5,7 @@ from keras import layers, ops
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.parity import VALUES, X, regressor
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError
 
 

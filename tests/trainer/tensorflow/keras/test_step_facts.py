@@ -8,10 +8,10 @@ from keras import layers
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, VALUES, X, classifier, regressor, tagger
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.keras.tasks import step_loop
 from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
 from virtualflow.backends.tensorflow.step.recording import Recording, _fetched_together
+from virtualflow.core import runtime
 from virtualflow.core.group.solo_group import SoloGroup
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import callbacks, layers, ops
 
 import virtualflow as vf
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 
 vf.init(seed=3)
 CONTROL = Path(os.environ.get("CONTROL", "."))

@@ -13,9 +13,10 @@ import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import run_in
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
 from virtualflow.backends.tensorflow.step import packing, tracer
-from virtualflow.backends.tensorflow.step.executor import Executor
 from virtualflow.backends.tensorflow.step.functions import substitutes
 from virtualflow.backends.tensorflow.step.functions.xla import PLAIN
+from virtualflow.core import runtime
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.task import NO_OVERLAP, Interrupted, Total
 
@@ -47,6 +48,12 @@ def trained(optimizer=None, callbacks=()):
     return vf.digest(model), history.history
 
 
+def one_thread():
+    executor = Executor(runtime.current().executor.backend)
+    executor.count = 1
+    return executor
+
+
 class Offering(SoloGroup):
     """Notes which vectors were offered together, and checks them against the final sums."""
 
@@ -54,7 +61,7 @@ class Offering(SoloGroup):
 
     def sum(self, compute, words=(), overlap=NO_OVERLAP):
         offered = []
-        [sums] = Executor(1).sums(compute, self.nodes, len(self.nodes), lambda _, vectors: offered.append(vectors))
+        [sums] = one_thread().sums(compute, self.nodes, len(self.nodes), lambda _, vectors: offered.append(vectors))
         assert {place: id(v) for each in offered for place, v in each.items()} == dict(enumerate(map(id, sums)))
         if overlap.buckets:
             Offering.offers = list(map(sorted, offered)), list(map(sorted, overlap.buckets))

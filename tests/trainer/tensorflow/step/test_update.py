@@ -8,9 +8,9 @@ import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Relay, run_in
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, tagger
 from virtualflow.backends.tensorflow.keras.variables import Variables
-from virtualflow.backends.tensorflow.step.sums import Rows
 from virtualflow.backends.tensorflow.step.update import gradients
 from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.summands import Rows
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from tests.trainer.tensorflow.keras.parity import (
     noisy_classifier,
     tagger,
 )
-from virtualflow.backends.tensorflow import numerics, runtime
+from virtualflow.backends.tensorflow import determinism, numerics
 from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
 from virtualflow.backends.tensorflow.keras.variables import Variables
 from virtualflow.backends.tensorflow.step.functions.substitutes import substituted
@@ -160,7 +160,7 @@ def test_batches_of_other_lengths_than_the_first_are_not_compiled_each():
 
 def test_several_devices_and_a_replaced_worker_keep_the_compiled_bits(devices):
     def script():
-        runtime.current().xla = True
+        determinism.xla_choice = True
         model = noisy_classifier()
         vf.fit(model, X, CLASSES, batch_size=15, virtual_nodes=5, epochs=2, verbose=0)
         assert compiled(model) == [True, True]

@@ -14,6 +14,7 @@ from virtualflow.backends.tensorflow.keras.state.script_state import track
 from virtualflow.backends.tensorflow.keras.tracing.custom_steps import apply_gradients
 from virtualflow.backends.tensorflow.keras.train import train
 from virtualflow.backends.tensorflow.keras.variables import digest
-from virtualflow.backends.tensorflow.runtime import init, is_chief, output_dir, scratch_dir, worker_id
+from virtualflow.backends.tensorflow.startup import init
+from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
 
 searches.keep_apart()

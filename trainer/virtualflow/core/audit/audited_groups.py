@@ -8,8 +8,8 @@ import numpy as np
 
 from virtualflow.core import codec
 from virtualflow.core.audit.turns import Turn
-from virtualflow.core.backend import NodeRunner
 from virtualflow.core.codec import Tree
+from virtualflow.core.executor import Executor
 from virtualflow.core.protocol.audit import Statement
 from virtualflow.core.protocol.peer_messages import Evidence
 from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Interrupted, Overlap, Summands, Total
@@ -25,16 +25,16 @@ def _of_arrays(result: Tree) -> str:
 
 
 class Watched(GroupWrapper):
-    def __init__(self, group: Group, runner: NodeRunner, must_be_finite: bool) -> None:
+    def __init__(self, group: Group, executor: Executor, must_be_finite: bool) -> None:
         super().__init__(group)
         self.is_finite = True
-        self._runner, self._must_be_finite = runner, must_be_finite
+        self._executor, self._must_be_finite = executor, must_be_finite
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         total = self.inner.sum(compute, words, overlap)
-        self.is_finite &= self._runner.is_finite(total.sums)
+        self.is_finite &= self._executor.is_finite(total.sums)
         if self._must_be_finite and not self.is_finite:
             raise NotFinite
         return total
@@ -47,24 +47,24 @@ class Checked(GroupWrapper):
         self,
         group: Group,
         turn: Turn,
-        runner: NodeRunner,
+        executor: Executor,
         hear_words: Callable[[list[list[int]]], None],
         compare: Callable[[Mapping[int, str], list[Tree]], list[Statement]],
     ) -> None:
         super().__init__(group)
         self.turn = turn
         self.statements: list[Statement] = []
-        self._runner, self._hear_words, self._compare = runner, hear_words, compare
+        self._executor, self._hear_words, self._compare = executor, hear_words, compare
         self._results: list[Callable[[], Tree]] = []
         self._checksums: dict[int, str] = {}
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
-        noting = partial(self._noted, compute, self._runner.to_tree)
+        noting = partial(self._noted, compute, self._executor.to_tree)
         total = self.inner.sum(noting, words)
         self._hear_words(total.words)
-        self._check(noting, partial(self._runner.to_tree, total.sums))
+        self._check(noting, partial(self._executor.to_tree, total.sums))
         return total
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
@@ -84,7 +84,7 @@ class Checked(GroupWrapper):
             noting(node)
 
         if self.turn.checked:
-            self._runner.map(check, self.turn.checked)
+            self._executor.map(check, self.turn.checked)
         checksums, self._checksums = self._checksums, {}
         self.statements = self._compare(checksums, [earlier() for earlier in self._results])
         self._results.append(result)
@@ -97,25 +97,25 @@ class TieBreakGroup:
     rank = -1
     chief_rank = 0
 
-    def __init__(self, evidence: Evidence, virtual_nodes: int, runner: NodeRunner) -> None:
+    def __init__(self, evidence: Evidence, virtual_nodes: int, executor: Executor) -> None:
         self.checksum: str | None = None
         """Of that node, in the exchange in dispute."""
         self._node = evidence.virtual_node or 0
         self.nodes = range(self._node, self._node + 1)
-        self._earlier, self._virtual_nodes, self._runner = list(evidence.exchanges), virtual_nodes, runner
+        self._earlier, self._virtual_nodes, self._executor = list(evidence.exchanges), virtual_nodes, executor
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         if self._earlier:
-            return Total(self._runner.from_tree(self._earlier.pop(0)), [list(words)])
+            return Total(self._executor.from_tree(self._earlier.pop(0)), [list(words)])
         sums = compute(self._node)
-        self.checksum = self.checksum or _of_arrays(self._runner.to_tree(sums))
+        self.checksum = self.checksum or _of_arrays(self._executor.to_tree(sums))
         return Total(sums, [list(words)])
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
         if self._earlier:
             return list(self._earlier.pop(0))
-        results = self._runner.map(compute, range(self._virtual_nodes))
+        results = self._executor.map(compute, range(self._virtual_nodes))
         self.checksum = self.checksum or _of_arrays(results[self._node])
         return results

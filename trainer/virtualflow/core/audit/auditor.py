@@ -7,10 +7,10 @@ from typing import Any
 from virtualflow.core import codec
 from virtualflow.core.audit.audited_groups import Checked, NotFinite, Watched
 from virtualflow.core.audit.turns import turn_of
-from virtualflow.core.backend import Framework
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.open_call import Iterations
@@ -37,9 +37,9 @@ class Disagreement(Interrupted):
 class Auditor:
     """All members must call it alike. It does nothing in a job without audits."""
 
-    def __init__(self, config: WorkerConfig, framework: Framework, journal: Journal, reporter: Reporter) -> None:
+    def __init__(self, config: WorkerConfig, executor: Executor, journal: Journal, reporter: Reporter) -> None:
         self._me, self._own_steps = config.id, config.audit_steps
-        self._framework, self._runner = framework, framework.runner
+        self._executor = executor
         self._journal, self._reporter = journal, reporter
         self._steps = 0
         """The present group's interval, or 0 if it does not audit."""
@@ -60,7 +60,7 @@ class Auditor:
 
     @cached_property
     def kind(self) -> str:
-        return codec.checksum([self._framework.numerics(), self._framework.likeness()])
+        return codec.checksum([self._executor.backend.numerics(), self._executor.backend.likeness()])
 
     def pins(self) -> list[list[int]]:
         """The positions that the job may have to go back to. May be called from any thread."""
@@ -102,8 +102,8 @@ class Auditor:
         """Before a call ends or members leave, since a fault may have begun after the last audit."""
         if not (self._steps and call.trained_model is not None and isinstance(group, ConnectedGroup)):
             return
-        task, gpus = call.task, self._runner.gpus()
-        samples = [self._runner.on_device(device, partial(self.sample, task)) for device in range(len(gpus))]
+        task, gpus = call.task, self._executor.gpus()
+        samples = [self._executor.on_device(device, partial(self.sample, task)) for device in range(len(gpus))]
         results = [(checksum, gpu) for (_, checksum), gpu in zip(samples, gpus, strict=True)]
         said = {"state": task.state_checksum(), "sample_data": samples[0][0], "samples": results}
         self._pass(call, self._compare(group, call.progress.step, said, []), range(len(gpus)))
@@ -111,16 +111,16 @@ class Auditor:
     def sample(self, task: Task) -> tuple[str, str]:
         """The checksums of the data and of the results."""
         data, results = task.run_sample()
-        return data, codec.checksum(list(map(self._runner.to_tree, results)))
+        return data, codec.checksum(list(map(self._executor.to_tree, results)))
 
     def _step(self, call: Call, group: ConnectedGroup, advance: Advance) -> Iterations[None]:
         is_whole = self._steps == 1
 
         def run(checks: bool, whole: bool, must_be_finite: bool) -> Iterations[bool]:
             checked = self._checked(call, group, whole) if checks else None
-            yield from advance(seen := Watched(checked or group, self._runner, must_be_finite))
+            yield from advance(seen := Watched(checked or group, self._executor, must_be_finite))
             if checked:
-                devices = {self._runner.device_of(node, group.nodes) for node in checked.turn.own}
+                devices = {self._executor.device_of(node, group.nodes) for node in checked.turn.own}
                 self._pass(call, checked.statements, devices)
             return seen.is_finite
 
@@ -139,21 +139,21 @@ class Auditor:
             self._was_finite = is_finite
 
     def _checked(self, call: Call, group: ConnectedGroup, whole: bool) -> Checked:
-        step, task, gpus = call.progress.step + 1, call.task, self._runner.gpus()
+        step, task, gpus = call.progress.step + 1, call.task, self._executor.gpus()
         turn = turn_of(group.rank, self._kinds, group.balancer.mapping, step // self._steps, whole)
 
         def gpu(node: int) -> str | None:
-            return gpus[self._runner.device_of(node, group.nodes if node in group.nodes else turn.checked)]
+            return gpus[self._executor.device_of(node, group.nodes if node in group.nodes else turn.checked)]
 
         def compare(checksums: Mapping[int, str], earlier: list[Tree]) -> list[Statement]:
             nodes = {node: (checksum, gpu(node)) for node, checksum in checksums.items()}
             return self._compare(group, step, {"state": task.state_checksum(), "nodes": nodes}, earlier)
 
-        return Checked(group, turn, self._runner, task.refuse_other_data, compare)
+        return Checked(group, turn, self._executor, task.refuse_other_data, compare)
 
     def _compare(self, group: ConnectedGroup, step: int, said: dict[str, Any], earlier: list[Tree]) -> list[Statement]:
         assert self._since
-        used = {self._runner.device_of(node, group.nodes) for node in group.nodes}
+        used = {self._executor.device_of(node, group.nodes) for node in group.nodes}
         ours = Statement(
             worker=self._me,
             kind=self.kind,

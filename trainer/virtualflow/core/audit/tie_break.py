@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from virtualflow.core.audit.audited_groups import TieBreakGroup
 from virtualflow.core.audit.auditor import Auditor, Disagreement
-from virtualflow.core.backend import NodeRunner
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.writer import CheckpointWriter
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.peer_client import ASK_AGAIN_SECONDS, Wait
 from virtualflow.core.group.posts import Posts
 from virtualflow.core.host.clock import Clock
@@ -30,7 +30,7 @@ ITERATIONS_TO_A_STEP = 3
 @dataclass
 class Recomputer:
     virtual_nodes: int
-    runner: NodeRunner
+    executor: Executor
     auditor: Auditor
     clock: Clock
     machine: StateMachine
@@ -74,12 +74,12 @@ class Recomputer:
             self.clock.sleep(1)
 
     def _recompute(self, call: Call, state: CallState, evidence: Evidence) -> Iterations[Recomputation]:
-        task, group = call.task, TieBreakGroup(evidence, self.virtual_nodes, self.runner)
+        task, group = call.task, TieBreakGroup(evidence, self.virtual_nodes, self.executor)
         call.load(state)
         call.begin(group)
         data, devices = "", []
-        for device, gpu in enumerate(self.runner.gpus()[:MAX_DEVICES]):
-            samples = [self.runner.on_device(device, partial(self.auditor.sample, task)) for _ in range(SAMPLES)]
+        for device, gpu in enumerate(self.executor.gpus()[:MAX_DEVICES]):
+            samples = [self.executor.on_device(device, partial(self.auditor.sample, task)) for _ in range(SAMPLES)]
             data = samples[0][0]
             devices.append(DeviceSamples(gpu=gpu, checksums=[checksum for _, checksum in samples]))
         step = task.progress.step

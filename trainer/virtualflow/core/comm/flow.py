@@ -1,29 +1,27 @@
-"""One member's part in adding up vectors along `plan.routes`, whatever moves them."""
+"""One member's part in adding up vectors along `mapping.routes`, whatever moves them."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-import tensorflow as tf
-
-from virtualflow.backends.tensorflow.step.sums import add, beside, joined, span
+from virtualflow.core.backend import Tensor, Tensors
 from virtualflow.core.mapping.routes import Routes, Transfer
 from virtualflow.core.mapping.tally import Tally, pairing
 
 ALIGNMENT = 16
-"""TensorFlow cuts a tensor without copying it at multiples of this many elements."""
+"""Vectors are cut at multiples of this many elements, where a framework can do so without copying them."""
 
 
 class Slice(NamedTuple):
     """A run of a vector's elements."""
 
-    vector: tf.Tensor
+    vector: Tensor
     start: int
     length: int
 
 
 class Itinerary:
-    """What the routes ask of one member."""
+    """The sends, receives and additions that the routes ask of one member, for any vector."""
 
     def __init__(self, routes: Routes, rank: int) -> None:
         self.routes = routes
@@ -42,31 +40,39 @@ class Itinerary:
 
 
 class Flow:
-    """Of one vector. It has `send` move each stretch as soon as that is made, and is done when `total` is set."""
+    """One vector's way through one member.
 
-    def __init__(self, itinerary: Itinerary, length: int, send: Callable[[Transfer, Slice], None]) -> None:
-        self.total: tf.Tensor | None = None
+    The member calls `put` with its own blocks' sums and `receive` with what arrives, in any order. The flow calls
+    `send` for each slice as soon as that is made, and is done when `total` is set.
+    """
+
+    def __init__(
+        self, tensors: Tensors, itinerary: Itinerary, length: int, send: Callable[[Transfer, Slice], None]
+    ) -> None:
+        self._tensors = tensors
+        self.total: Tensor | None = None
         self.length = length
         self.rounds = itinerary.rounds
         self._itinerary = itinerary
         self._send = send
         self._unit = -(-length // (len(itinerary.routes.units) * ALIGNMENT)) * ALIGNMENT
-        self._merging = Tally[None, tf.Tensor](itinerary.merging, add, self._pass_block_on)
-        self._finishing = Tally[range, tf.Tensor](itinerary.finishing, add, self._pass_pieces_on)
-        self._pieces: dict[range, tf.Tensor] = {}
+        self._merging = Tally[None, Tensor](itinerary.merging, tensors.add, self._pass_block_on)
+        self._finishing = Tally[range, Tensor](itinerary.finishing, tensors.add, self._pass_pieces_on)
+        self._pieces: dict[range, Tensor] = {}
         self._wanted = [units for units in itinerary.pieces if self.elements(units)]
         self.receives = [transfer for transfer in itinerary.receives if self.elements(transfer.units)]
 
     def elements(self, units: range) -> range:
-        """The last pieces of a short vector may have none, and do not travel."""
+        """Returns the elements in these units. The last pieces of a short vector have none, and do not travel."""
         return range(self.length)[units.start * self._unit : units.stop * self._unit]
 
-    def put(self, block: range, vector: tf.Tensor) -> None:
+    def put(self, block: range, vector: Tensor) -> None:
         """Takes the sum of one of this member's own blocks."""
-        self.dtype = vector.dtype
+        self.dtype = self._tensors.dtype(vector)
         self._merging.put(block, {None: vector})
 
-    def receive(self, transfer: Transfer, vector: tf.Tensor) -> None:
+    def receive(self, transfer: Transfer, vector: Tensor) -> None:
+        """Takes what has arrived by one of the transfers in `receives`."""
         scatter = self._itinerary.routes.scatter_round
         if transfer.round < scatter:
             self.put(transfer.block, vector)
@@ -75,26 +81,25 @@ class Flow:
         else:
             self._pass_pieces_on(transfer.block, {transfer.units: vector})
 
-    def close(self) -> tf.Tensor:
+    def close(self) -> Tensor:
         """Returns the total, and ends its reference cycles, so that its tensors need not wait for the collector."""
         del self._merging, self._finishing
         return self.total
 
-    def _pass_block_on(self, block: range, sums: dict[None, tf.Tensor]) -> None:
+    def _pass_block_on(self, block: range, sums: dict[None, Tensor]) -> None:
         [vector] = sums.values()
         for transfer in self._itinerary.block_sends.get(block, ()):
             if elements := self.elements(transfer.units):
                 self._send(transfer, Slice(vector, elements.start, len(elements)))
         if block in self._itinerary.routes.tops:
             owned = {units: elements for units in self._itinerary.owned if (elements := self.elements(units))}
-            with beside(vector):
-                pieces = {units: span(vector, elements.start, len(elements)) for units, elements in owned.items()}
+            pieces = {units: self._tensors.cut(vector, part.start, len(part)) for units, part in owned.items()}
             self._finishing.put(block, pieces)
 
-    def _pass_pieces_on(self, _: range, pieces: dict[range, tf.Tensor]) -> None:
+    def _pass_pieces_on(self, _: range, pieces: dict[range, Tensor]) -> None:
         for units, piece in pieces.items():
             for transfer in self._itinerary.piece_sends.get(units, ()):
                 self._send(transfer, Slice(piece, 0, len(self.elements(units))))
         self._pieces |= pieces
         if len(self._pieces) == len(self._wanted):
-            self.total = joined([self._pieces.pop(units) for units in self._wanted])
+            self.total = self._tensors.join([self._pieces.pop(units) for units in self._wanted])

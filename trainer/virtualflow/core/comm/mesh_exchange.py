@@ -4,44 +4,75 @@ import struct
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.host_memory import unfilled
-from virtualflow.backends.tensorflow.step.sums import span
+from virtualflow.core.backend import Backend, Tensor, Tensors
 from virtualflow.core.comm.exchange import Exchange, MemberWords
 from virtualflow.core.comm.flow import Flow, Slice
 from virtualflow.core.comm.mesh import Mesh, Payload
-from virtualflow.core.comm.zeromq import ZeroMQEngine
+from virtualflow.core.errors import EngineError
+from virtualflow.core.mapping.mapping import Mapping
 from virtualflow.core.mapping.routes import Transfer
-from virtualflow.core.task import Overlap
+from virtualflow.core.task import NO_OVERLAP, Overlap
 
 PART_BYTES = 4 << 20
-"""A stretch travels in parts, so that a long transfer can be told from a stuck one."""
+"""A slice travels in parts, so that a long transfer can be told from a stuck one."""
+CHUNK_ELEMENTS = 1 << 20
+"""For the same reason, a long vector is gathered in chunks of this many elements."""
 PATIENCE_SECONDS = 0.003
 EARLY_SHARE = 0.25
 """An early update costs a copy of the state, so it takes that long a wait with this much of the sums still to come."""
 
-_LABEL = struct.Struct("<5I")  # The vector, the round, the first node of the block, the first unit, the part.
+_LABEL = struct.Struct("<5I")  # It holds the vector, the round, the block's first node, the first unit and the part.
+_NUMBER = struct.Struct("<q")
 _WORDS = b"words"
 
 
 class MeshExchange(Exchange):
-    _engine: ZeroMQEngine
-    _summation: "_Summation | None" = None
+    """Moves tensors over a `Mesh` that has been formed."""
 
-    def offer(self, overlap: Overlap, block: int, vectors: dict[int, tf.Tensor]) -> None:
-        summation = self._summation = self._summation or _Summation(self._engine.mesh, self._new_flow)
+    def __init__(
+        self, mesh: Mesh, backend: Backend, mapping: Mapping, rank: int, on_transfer: Callable[[], None]
+    ) -> None:
+        super().__init__(backend, mapping, rank, on_transfer)
+        self._mesh = mesh
+        self._backend = backend
+        self._summation: _Summation | None = None
+
+    def offer(self, overlap: Overlap, block: int, vectors: dict[int, Tensor]) -> None:
+        summation = self._summation = self._summation or _Summation(self._mesh, self._backend, self._new_flow)
         for index, vector in vectors.items():
             summation.put(index, self._blocks[block], vector)
         if not self._routed.routes.direct:  # Otherwise nobody waits for what this member has received.
             summation.collect()
 
+    def share_words(self, words: Sequence[int]) -> MemberWords:
+        return self._sum_dense([], words, NO_OVERLAP)[1]
+
+    def _gives_known_answers(self) -> bool:
+        rank, size = self._rank, self._size
+        received = self._mesh.swap(lambda other: memoryview(_NUMBER.pack(rank * size + other)))
+        return all(data == _NUMBER.pack(other * size + rank) for other, data in received.items())
+
+    def _gather(self, vector: Tensor, length: int) -> list[Tensor]:
+        own = self._tensors.to_host(vector)
+        gathered = {
+            rank: self._tensors.empty_on_host((length,), own.dtype) for rank in range(self._size) if rank != self._rank
+        }
+        for start, count in self._chunks(length, CHUNK_ELEMENTS):
+            chunk = own[start : start + count].view(np.uint8).data  # No padding travels.
+            for rank, data in self._mesh.swap(lambda _, chunk=chunk: chunk).items():  # type: ignore[misc]
+                if len(data) > count * own.itemsize:
+                    raise EngineError("another member sent a vector of another length")
+                gathered[rank][1][start * own.itemsize :][: len(data)] = data
+        return [gathered[rank][0] if rank in gathered else vector for rank in range(self._size)]
+
     def _sum_dense(
-        self, columns: Sequence[Sequence[tf.Tensor]], words: Sequence[int], overlap: Overlap
-    ) -> tuple[list[tf.Tensor], MemberWords]:
-        summation, self._summation = self._summation or _Summation(self._engine.mesh, self._new_flow), None
+        self, columns: Sequence[Sequence[Tensor]], words: Sequence[int], overlap: Overlap
+    ) -> tuple[list[Tensor], MemberWords]:
+        summation, self._summation = self._summation or _Summation(self._mesh, self._backend, self._new_flow), None
         for index, column in enumerate(columns):
             for block, vector in zip(self._blocks, column, strict=True):
                 summation.put(index, block, vector)
@@ -55,7 +86,7 @@ class MeshExchange(Exchange):
     def _confirm(self) -> None:
         """ZeroMQ delivers a message whole or not at all, so there is nothing to prove."""
 
-    def _await(self, summation: "_Summation", overlap: Overlap) -> tuple[list[tf.Tensor], MemberWords]:
+    def _await(self, summation: "_Summation", overlap: Overlap) -> tuple[list[Tensor], MemberWords]:
         flows, patience = summation.flows, time.monotonic() + PATIENCE_SECONDS
         late, early = EARLY_SHARE * sum(flow.length for flow in flows.values()), False
         while True:
@@ -68,42 +99,49 @@ class MeshExchange(Exchange):
                 early = sum(flow.length for flow in flows.values() if flow.total is None) > late
             if overlap.meanwhile and early:
                 overlap.meanwhile(totals)
-            self._engine.mesh.wait()
+            self._mesh.wait()
 
 
 class _Summation:
     """The transfers of one sum."""
 
-    def __init__(self, mesh: Mesh, new_flow: Callable[[int, Callable[[Transfer, Slice], None]], Flow]) -> None:
+    def __init__(
+        self, mesh: Mesh, backend: Backend, new_flow: Callable[[int, Callable[[Transfer, Slice], None]], Flow]
+    ) -> None:
         self.flows: dict[int, Flow] = {}
         self.words: dict[int, list[int]] = {}
         self._mesh = mesh
+        self._backend, self._tensors = backend, backend.tensors
         self._new_flow = new_flow
         self._number = mesh.next_transfer()
         self._put: set[tuple[int, range]] = set()
         self._awaited: dict[tuple[int, bytes], tuple[_Arrival, int]] = {}
 
-    def put(self, index: int, block: range, vector: tf.Tensor) -> None:
-        """Does nothing the second time."""
+    def put(self, index: int, block: range, vector: Tensor) -> None:
+        """Takes one vector of one of this member's blocks, unless it has been offered already."""
         if (index, block) in self._put:
             return
         self._put.add((index, block))
         if index not in self.flows:
-            flow = self.flows[index] = self._new_flow(vector.shape[0], partial(_send, self._mesh, self._number, index))
+            send = partial(_send, self._mesh, self._backend, self._number, index)
+            flow = self.flows[index] = self._new_flow(vector.shape[0], send)
+            dtype = self._tensors.dtype(vector)
             for transfer in flow.receives:
-                arrival = _Arrival(partial(flow.receive, transfer), len(flow.elements(transfer.units)), vector.dtype)
+                length = len(flow.elements(transfer.units))
+                arrival = _Arrival(self._tensors, partial(flow.receive, transfer), length, dtype)
                 for part in range(arrival.parts):
                     self._awaited[transfer.sender, _label(index, transfer, part)] = arrival, part
         self.flows[index].put(block, vector)
 
     def say(self, words: Sequence[int]) -> None:
+        """Sends this member's words to all others."""
         self.words[self._mesh.rank] = list(words)
         for rank in range(self._mesh.size):
             if rank != self._mesh.rank:
                 self._mesh.send(rank, self._number, _WORDS, struct.pack(f"<{len(words)}q", *words))
 
     def collect(self) -> bool:
-        """Takes in what has arrived for the vectors that this member has begun. Tells whether there was any."""
+        """Takes in what has arrived for the vectors that this member has begun. Returns whether there was any."""
         inbox = self._mesh.received(self._number)
         wanted = [key for key in inbox if key in self._awaited or key[1] == _WORDS]
         for key in wanted:
@@ -116,16 +154,16 @@ class _Summation:
 
 
 class _Arrival:
-    """A stretch that is put together in a tensor. ZeroMQ's own buffers are not aligned as TensorFlow needs them."""
+    """A slice that is put together in a tensor. ZeroMQ's own buffers are not aligned as a framework needs them."""
 
-    def __init__(self, deliver: Callable[[tf.Tensor], None], length: int, dtype: tf.DType) -> None:
-        self.parts = -(-length * dtype.size // PART_BYTES)
-        self._deliver, self._length, self._dtype = deliver, length, dtype
-        self._tensor: tf.Tensor | None = None
+    def __init__(self, tensors: Tensors, deliver: Callable[[Tensor], None], length: int, dtype: np.dtype[Any]) -> None:
+        self.parts = -(-length * dtype.itemsize // PART_BYTES)
+        self._tensors, self._deliver, self._length, self._dtype = tensors, deliver, length, dtype
+        self._tensor: Tensor | None = None
 
     def take(self, part: int, payload: Payload) -> None:
         if self._tensor is None:
-            self._tensor, self._bytes = unfilled((self._length,), self._dtype)
+            self._tensor, self._bytes = self._tensors.empty_on_host((self._length,), self._dtype)
         payload.read_into(self._bytes[part * PART_BYTES :][:PART_BYTES].data)
         self.parts -= 1
         if not self.parts:
@@ -136,10 +174,10 @@ def _label(index: int, transfer: Transfer, part: int) -> bytes:
     return _LABEL.pack(index, transfer.round, transfer.block.start, transfer.units.start, part)
 
 
-def _send(mesh: Mesh, number: int, index: int, transfer: Transfer, piece: Slice) -> None:
+def _send(mesh: Mesh, backend: Backend, number: int, index: int, transfer: Transfer, piece: Slice) -> None:
     vector, start, length = piece
-    if "GPU" in vector.backing_device:  # Only the stretch is copied to the host.
-        vector, start = span(vector, start, length), 0
-    data = np.asarray(vector)[start : start + length].view(np.uint8).data
+    if backend.devices.cuda:  # Only the slice is copied to the host.
+        vector, start = backend.tensors.cut(vector, start, length), 0
+    data = backend.tensors.to_host(vector)[start : start + length].view(np.uint8).data
     for part, first in enumerate(range(0, len(data), PART_BYTES)):
         mesh.send(transfer.receiver, number, _label(index, transfer, part), data[first : first + PART_BYTES])

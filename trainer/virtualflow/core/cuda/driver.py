@@ -42,6 +42,13 @@ class Gpu:
         call("cuDeviceGetUuid", uuid, self._device)
         return uuid.raw.hex()
 
+    @property
+    def is_mig(self) -> bool:
+        """Whether this is a MIG slice of a GPU. NCCL does not work between such slices."""
+        name = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), self._device)
+        return b"MIG" in name.value
+
     @contextmanager
     def current(self) -> Iterator[None]:
         """Makes it this thread's device, which is how NCCL is told of it."""

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from virtualflow.core import codec
-from virtualflow.core.backend import Framework
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.peer_client import PeerClient, Wait
 from virtualflow.core.group.peer_poll import PeerPoll
 from virtualflow.core.group.posts import Posts
@@ -52,7 +52,7 @@ _NAMED = "a membership names this worker"
 
 @dataclass
 class CatchUpClient:
-    framework: Framework
+    executor: Executor
     clock: Clock
     machine: StateMachine
     peers: PeerClient
@@ -81,7 +81,7 @@ class CatchUpClient:
         life = self.machine.life
         if life.reported != State.STARTING or call.trained_model is None or not life.newest.members:
             return
-        if codec.size(call.save().to_tree()) < self.framework.follow_bytes:
+        if codec.size(call.save().to_tree()) < self.executor.backend.catch_up_bytes:
             return
         try:
             self._copy(call)
@@ -157,7 +157,9 @@ class CatchUpClient:
         step = max((timing.step_seconds for timing in status.timings), default=0)
         self._timeout = max(TIMEOUT_SECONDS, TIMEOUT_STEPS * step)
         iteration = status.call.iteration + 1 + (int(LEAD_SECONDS / step) if step and len(self._sources) > 1 else 0)
-        asked = AskSnapshot(newcomer=me, call=call.index, iteration=iteration, numerics=self.framework.numerics())
+        asked = AskSnapshot(
+            newcomer=me, call=call.index, iteration=iteration, numerics=self.executor.backend.numerics()
+        )
         iterations = [answer.value for answer in self._ask(self._sources, asked)]
         [(iteration, _)] = Counter(iterations).most_common(1)
         self._sources = [source for source, its in zip(self._sources, iterations, strict=True) if its == iteration]
@@ -168,7 +170,7 @@ class CatchUpClient:
     def _iteration(self, call: Call) -> Iterations[None]:
         if not self._results:
             self._fetch()
-        group = _Replay(self._results[0].size, call.iteration, self._take, self.framework)
+        group = _Replay(self._results[0].size, call.iteration, self._take, self.executor)
         unbroken = None if call.can_rewind else UnbrokenGroup(group, lambda cause: self.solo_group())
         call.begin(group)
         self.has_skipped_chief_code = False
@@ -231,9 +233,9 @@ class _Replay:
     chief_rank = 0
     nodes = range(0)
 
-    def __init__(self, size: int, iteration: int, take: Callable[[], Exchanged], framework: Framework) -> None:
+    def __init__(self, size: int, iteration: int, take: Callable[[], Exchanged], executor: Executor) -> None:
         self.size = size
-        self._iteration, self._take, self._runner = iteration, take, framework.runner
+        self._iteration, self._take, self._executor = iteration, take, executor
         self._count = 0
 
     def sum(
@@ -242,7 +244,7 @@ class _Replay:
         result = self._next()
         if result.words is None or all(list(words) != said[: len(words)] for said in result.words):
             raise Interrupted("it would have told the group something that no member did")
-        return Total(self._runner.from_tree(result.value), result.words)
+        return Total(self._executor.from_tree(result.value), result.words)
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
         if (result := self._next()).words is not None:

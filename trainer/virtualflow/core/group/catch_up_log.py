@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from virtualflow.core import codec
-from virtualflow.core.backend import Framework
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.posts import Posts
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.protocol.message import Message
@@ -38,11 +38,11 @@ Place = tuple[int, int]
 class CatchUpLog:
     """The script's thread fills it, and the board's answers from it."""
 
-    def __init__(self, framework: Framework, clock: Clock, posts: Posts) -> None:
+    def __init__(self, executor: Executor, clock: Clock, posts: Posts) -> None:
         self.is_in_use = False
         """In the last tick."""
         self._posts = posts
-        self._framework = framework
+        self._executor = executor
         self._clock = clock
         self._lock = clock.condition()
         self._call: int | None = None
@@ -67,7 +67,7 @@ class CatchUpLog:
             self._prepare(call)
         self.is_in_use = bool(self._places)
         try:
-            yield _Recorded(group, call.iteration, self._note, self._framework) if self.is_in_use else group
+            yield _Recorded(group, call.iteration, self._note, self._executor) if self.is_in_use else group
         except BaseException:
             self.drop()
             raise
@@ -85,7 +85,7 @@ class CatchUpLog:
 
     def _answer_snapshot(self, question: AskSnapshot) -> Message | None:
         newcomer = question.newcomer
-        if question.numerics != self._framework.numerics():
+        if question.numerics != self._executor.backend.numerics():
             return NoCatchUpLog(cause="it computes other bits than the group")
         with self._lock:
             if question.call != self._call:
@@ -152,16 +152,16 @@ class CatchUpLog:
 class _Recorded(GroupWrapper):
     """A group whose exchanges' results are also given to `note`."""
 
-    def __init__(self, group: Group, iteration: int, note: Callable[[Exchanged], None], framework: Framework) -> None:
+    def __init__(self, group: Group, iteration: int, note: Callable[[Exchanged], None], executor: Executor) -> None:
         super().__init__(group)
-        self._iteration, self._note, self._runner = iteration, note, framework.runner
+        self._iteration, self._note, self._executor = iteration, note, executor
         self._count = 0
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         total = self.inner.sum(compute, words, overlap)
-        self._keep(self._runner.to_tree(total.sums), total.words)
+        self._keep(self._executor.to_tree(total.sums), total.words)
         return total
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:

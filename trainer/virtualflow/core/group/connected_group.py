@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from virtualflow.core import codec
-from virtualflow.core.backend import Connection, NodeRunner
 from virtualflow.core.codec import Tree
+from virtualflow.core.comm.connector import Connection
 from virtualflow.core.errors import EngineError
+from virtualflow.core.executor import Executor
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
@@ -26,7 +27,7 @@ class ConnectedGroup:
         membership: Membership,
         mapping: Mapping,
         connection: Connection,
-        runner: NodeRunner,
+        executor: Executor,
         clock: Clock,
         machine: StateMachine,
         reporter: Reporter,
@@ -34,14 +35,14 @@ class ConnectedGroup:
         self.size = len(membership.members)
         self.rank = membership.member_ids.index(machine.life.worker)
         self.chief_rank = membership.member_ids.index(membership.chief or 0)
-        self.engine = connection.name
+        self.engine = connection.engine
         self.superseded = False
         """Every member has been sent a newer membership. All of them learn this in the same exchange."""
-        self.balancer = Balancer(mapping, self.rank, runner.count, runner.exact)
+        self.balancer = Balancer(mapping, self.rank, executor.count, executor.exact)
         self._number = membership.number
         self._virtual_nodes = mapping.virtual_nodes
         self._connection = connection
-        self._runner = runner
+        self._executor = executor
         self._clock = clock
         self._machine = machine
         self._reporter = reporter
@@ -50,7 +51,7 @@ class ConnectedGroup:
 
     def check(self) -> None:
         self._reporter.start_timer("waiting_seconds")
-        self._reducer.check()
+        self._exchange.check()
         self._reporter.start_timer("busy_seconds")
 
     def rebalance(self) -> bool:
@@ -69,40 +70,40 @@ class ConnectedGroup:
                 try:
                     if not failures:
                         with self._exchanging():
-                            self._reducer.offer(overlap, block, vectors)
+                            self._exchange.offer(overlap, block, vectors)
                 except BaseException as failure:  # It cannot pass through the framework's graph.
                     failures.append(failure)
 
         with self.stopwatch.timing("compute"):
-            partials = self._runner.sums(compute, self.nodes, self._virtual_nodes, offer if overlap.buckets else None)
-            self._runner.finish()
+            partials = self._executor.sums(compute, self.nodes, self._virtual_nodes, offer if overlap.buckets else None)
+            self._executor.finish()
         if failures:
             raise failures.pop()
         with self._exchanging():
-            return self._sum_with_control_words(partials, words, overlap)
+            sums, packed = self._exchange.sum(partials, self._control_words(words), overlap)
+        return Total(sums, self._hear(packed))
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
-        return [result for member in self.share(self._runner.map(compute, self.nodes)) for result in member]
+        return [result for member in self.share(self._executor.map(compute, self.nodes)) for result in member]
 
     def share(self, value: Tree) -> list[Tree]:
         """Returns each member's value."""
         data = codec.to_bytes(value)
         longest = max(self.poll(len(data)))
         with self._exchanging():
-            shared = self._reducer.share(data, longest)
+            shared = self._exchange.share(data, longest)
         return [codec.from_bytes(bytearray(member)) for member in shared]
 
     def poll(self, number: int) -> list[int]:
         """Returns each member's number, which may have 47 bits."""
-        nothing = [self._connection.zero()] * self._reducer.block_count
         with self._exchanging():
-            total = self._sum_with_control_words(nothing, divmod(number, MAX_WORD), NO_OVERLAP)
-        return [high * MAX_WORD + low for high, low in total.words]
+            packed = self._exchange.share_words(self._control_words(divmod(number, MAX_WORD)))
+        return [high * MAX_WORD + low for high, low in self._hear(packed)]
 
     def _adopt_mapping(self) -> None:
         self.stopwatch = Stopwatch(self._clock)
         self.nodes = self.balancer.mapping.nodes(self.rank)
-        self._reducer = self._connection.reducer(self.balancer.mapping, self._reporter.restart_wait)
+        self._exchange = self._connection.exchange(self.balancer.mapping, self.rank, self._reporter.restart_wait)
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
@@ -114,11 +115,13 @@ class ConnectedGroup:
             raise Interrupted(str(error)) from None
         self._reporter.start_timer("busy_seconds")
 
-    def _sum_with_control_words(self, partials: Sequence[Summands], words: Sequence[int], overlap: Overlap) -> Total:
-        ours = ControlWords(self._machine.life.newest.number > self._number, self.balancer.posted, words)
-        sums, packed = self._reducer.sum(partials, ours.pack(), overlap)
+    def _control_words(self, words: Sequence[int]) -> list[int]:
+        return ControlWords(self._machine.life.newest.number > self._number, self.balancer.posted, words).pack()
+
+    def _hear(self, packed: list[list[int]]) -> list[list[int]]:
+        """Acts on all members' control words, and returns the words of their tasks."""
         members = [ControlWords.unpack(member) for member in packed]
         # It takes everyone's word, so that no member stops to wait for orders that a stopped operator never sent.
         self.superseded = all(member.has_newer_membership for member in members)
         self.balancer.hear([member.timing for member in members])
-        return Total(sums, [list(member.task) for member in members])
+        return [list(member.task) for member in members]

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from virtualflow.core.backend import NodeRunner
 from virtualflow.core.codec import Tree
+from virtualflow.core.executor import Executor
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.stopwatch import Stopwatch
 from virtualflow.core.open_call import Iterations, OpenCall, run_to_end
@@ -19,21 +19,21 @@ class SoloGroup:
     engine = None
     superseded = False
 
-    def __init__(self, virtual_nodes: int, runner: NodeRunner, clock: Clock | None = None) -> None:
+    def __init__(self, virtual_nodes: int, executor: Executor, clock: Clock | None = None) -> None:
         self.nodes = range(virtual_nodes)
         self.stopwatch = Stopwatch(clock or Clock())
-        self._runner = runner
+        self._executor = executor
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         with self.stopwatch.timing("compute"):
-            [sums] = self._runner.sums(compute, self.nodes, len(self.nodes))
-            self._runner.finish()
+            [sums] = self._executor.sums(compute, self.nodes, len(self.nodes))
+            self._executor.finish()
         return Total(sums, [list(words)])
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
-        return self._runner.map(compute, self.nodes)
+        return self._executor.map(compute, self.nodes)
 
     def run(self, task: Task) -> Tree:
         """Runs a task to its end, with no job around it, and returns its result."""

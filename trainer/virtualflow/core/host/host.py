@@ -37,8 +37,8 @@ class Host:
     def open_rpc_server(self, answer: Answerer, allocate: Allocator) -> RpcServer:
         return RpcServer(self.sockets, answer, allocate)
 
-    def mesh_sockets(self) -> MeshSockets:
-        return MeshSockets(self._listen)
+    def mesh_sockets(self, listen: str) -> MeshSockets:
+        return MeshSockets(listen)
 
     def make_output_folder(self, has_storage: bool) -> Path:
         """For a worker whose `vf.output_dir()` is not on the job's volume."""

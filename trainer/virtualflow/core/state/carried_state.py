@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.flat_values import has_state_dict, is_only_local

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from virtualflow.core.backend import Framework
+from virtualflow.core.comm.connector import Connector
 from virtualflow.core.group.catch_up_log import CatchUpLog
 from virtualflow.core.group.posts import Posts
 from virtualflow.core.host.clock import Clock
@@ -26,7 +26,7 @@ class Effects:
     clock: Clock
     machine: StateMachine
     reporter: Reporter
-    framework: Framework
+    connector: Connector
     posts: Posts
     catch_up_log: CatchUpLog
     standby: Standby
@@ -46,7 +46,7 @@ class Effects:
                 self.reporter.update(leaving=True)
                 self.clock.start_thread("handover", self._time_handover)
             case events.AbortExchanges(number):
-                self.framework.connector.abort(number)
+                self.connector.abort(number)
             case events.DropState():
                 self.posts.withdraw_all()
                 self.catch_up_log.drop()

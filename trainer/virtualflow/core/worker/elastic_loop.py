@@ -59,7 +59,7 @@ class ElasticLoop:
     redo: Redo
 
     def __post_init__(self) -> None:
-        self._runner = self.formation.framework.runner
+        self._executor = self.formation.executor
         self._group: FormedGroup | None = None
         self._last_progress: float | None = None
         """From when a pause is counted. None until this worker has been in a group."""
@@ -133,7 +133,7 @@ class ElasticLoop:
 
     def step_timing(self) -> StepTiming | None:
         """May be called from any thread."""
-        threads = self._runner.count
+        threads = self._executor.count
         if (life := self.machine.life).in_group and (group := self._group):
             return group.stopwatch.pace(life.membership.number, len(group.nodes), threads)
         return (timing := self.standby.timing) and timing.model_copy(update={"threads": threads})
@@ -317,7 +317,7 @@ class ElasticLoop:
         )
 
     def _tell_share(self, group: FormedGroup, step: int) -> None:
-        if idleness := self._runner.idleness(group.nodes):
+        if idleness := self._executor.idleness(group.nodes):
             self.reporter.warn(IDLE_DEVICES, idleness)
         else:
             self.reporter.withdraw(IDLE_DEVICES)

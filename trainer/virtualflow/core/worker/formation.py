@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 from virtualflow.core import codec
 from virtualflow.core.audit.auditor import Auditor
-from virtualflow.core.backend import Framework
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption
 from virtualflow.core.codec import Tree
+from virtualflow.core.comm.connector import Connector
 from virtualflow.core.errors import EngineError
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.catch_up_client import CatchUpClient
 from virtualflow.core.group.catch_up_log import CatchUpLog
 from virtualflow.core.group.connected_group import ConnectedGroup
@@ -41,7 +42,8 @@ FormedGroup = SoloGroup | ConnectedGroup
 @dataclass
 class Formation:
     virtual_nodes: int
-    framework: Framework
+    executor: Executor
+    connector: Connector
     clock: Clock
     machine: StateMachine
     posts: Posts
@@ -123,11 +125,11 @@ class Formation:
             iteration=call.iteration if self.machine.life.holds_state else -1,
             checksum=codec.checksum(state.to_tree()) if state else None,
             fingerprint=call.fingerprint,
-            numerics=self.framework.numerics(),
+            numerics=self.executor.backend.numerics(),
             summary=self.journal.summary(),
             timing=list(self.timing[1]) if self.timing and self.timing[0] == call.fingerprint else None,
             audit=self.auditor.terms,
-            **self.framework.connector.greeting(),
+            **self.connector.greeting(),
         )
 
     def _publish_handshake(self, call: Call, membership: Membership, state: CallState | None) -> Handshake:
@@ -169,7 +171,7 @@ class Formation:
             raise Interrupted
 
     def connect(self, call: Call, membership: Membership, handshakes: dict[int, Handshake]) -> FormedGroup:
-        self.framework.connector.release()
+        self.connector.release()
         group: FormedGroup
         if len(handshakes) > 1:
             group = self._connect_to_others(call, membership, handshakes)
@@ -192,12 +194,12 @@ class Formation:
 
         timings = [TimingSummary(*handshake.timing) if handshake.timing else None for handshake in handshakes.values()]
         try:
-            connection = self.framework.connector.connect(membership, rank, handshakes, meet)
+            connection = self.connector.connect(membership, rank, handshakes, meet)
             group = ConnectedGroup(
                 membership,
-                first_mapping(timings, self.virtual_nodes, self.framework.runner.exact),
+                first_mapping(timings, self.virtual_nodes, self.executor.exact),
                 connection,
-                self.framework.runner,
+                self.executor,
                 self.clock,
                 self.machine,
                 self.reporter,

@@ -7,13 +7,14 @@ from pathlib import Path
 from virtualflow.core.audit.auditor import Auditor
 from virtualflow.core.audit.step_recorder import StepRecorder
 from virtualflow.core.audit.tie_break import Recomputer
-from virtualflow.core.backend import Framework
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption
 from virtualflow.core.checkpoint.store import Store
 from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.codec import Tree
+from virtualflow.core.comm.connector import Connector
 from virtualflow.core.errors import FatalError
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.catch_up_client import CatchUpClient
 from virtualflow.core.group.catch_up_log import CatchUpLog
 from virtualflow.core.group.output_sharing import OutputSharing
@@ -59,7 +60,7 @@ from virtualflow_api.messages import (
 class ElasticWorker:
     """One worker, from `vf.init()` to its exit.
 
-    Once it is made, errors reach the job's status. A back end then configures its framework, calls `start`, and makes
+    Once it is made, errors reach the job's status. A back end then configures its executor, calls `start`, and makes
     each of the script's calls through `run` or `open`.
     """
 
@@ -90,15 +91,16 @@ class ElasticWorker:
             )
         return cls(config, host, Probe.from_environment())
 
-    def start(self, framework: Framework) -> None:
+    def start(self, executor: Executor) -> None:
         """Puts the worker together, and opens it to the operator and to other workers."""
         config, host, machine, journal, reporter = self.config, self.host, self.machine, self._journal, self.reporter
         clock = host.clock
-        reporter.update(devices=framework.devices[:MAX_NAME])
+        reporter.update(devices=executor.backend.devices.description[:MAX_NAME])
+        connector = Connector(config, executor.backend, host.mesh_sockets, reporter, host.process.exit)
 
-        auditor = Auditor(config, framework, journal, reporter)
+        auditor = Auditor(config, executor, journal, reporter)
         store = self._retrying(partial(Store, config.storage, config.id, auditor.pins)) if config.storage else None
-        recorder = StepRecorder(config, store, framework.numerics, clock)
+        recorder = StepRecorder(config, store, executor.backend.numerics, clock)
         copy = OutputCopy(
             partial(self._make_output_folder, store),
             lambda: machine.life.newest.number,
@@ -110,17 +112,18 @@ class ElasticWorker:
         resumption = Resumption(store, journal, reporter, self._retrying, output)
 
         sharing = OutputSharing(copy, may_be_shared=store is None)
-        server = PeerServer(host, machine, sharing, framework.allocate)
+        server = PeerServer(host, machine, sharing, executor.allocate)
         peers = PeerClient(host, server.rpc, machine, reporter, sharing)
         posts = Posts(server, peers, machine, journal, reporter, self._current_call)
         poll = PeerPoll(server, peers, machine, journal, reporter, self._current_call, lambda: loop.step_timing())
 
-        solo_group = partial(SoloGroup, config.virtual_nodes, framework.runner, clock)
-        catch_up_log = CatchUpLog(framework, clock, posts)
+        solo_group = partial(SoloGroup, config.virtual_nodes, executor, clock)
+        catch_up_log = CatchUpLog(executor, clock, posts)
         standby = Standby(clock, machine, poll, journal)
         formation = Formation(
             virtual_nodes=config.virtual_nodes,
-            framework=framework,
+            executor=executor,
+            connector=connector,
             clock=clock,
             machine=machine,
             posts=posts,
@@ -128,7 +131,7 @@ class ElasticWorker:
             resumption=resumption,
             reporter=reporter,
             catch_up_log=catch_up_log,
-            catch_up_client=CatchUpClient(framework, clock, machine, peers, poll, posts, reporter, solo_group),
+            catch_up_client=CatchUpClient(executor, clock, machine, peers, poll, posts, reporter, solo_group),
             auditor=auditor,
             solo_group=solo_group,
         )
@@ -143,16 +146,14 @@ class ElasticWorker:
             writer=writer,
             history=HistoryFile(config.history, config.id),
             probe=self.probe,
-            recomputer=Recomputer(
-                config.virtual_nodes, framework.runner, auditor, clock, machine, posts, reporter, writer
-            ),
+            recomputer=Recomputer(config.virtual_nodes, executor, auditor, clock, machine, posts, reporter, writer),
             recorder=recorder,
             sections=ChiefSections(clock, machine, server, peers, output, reporter),
             redo=Redo(machine, server, posts, formation),
         )
 
         leave_job = partial(leave, host, writer, recorder)
-        self._effects: Effects = Effects(clock, machine, reporter, framework, posts, catch_up_log, standby, leave_job)
+        self._effects: Effects = Effects(clock, machine, reporter, connector, posts, catch_up_log, standby, leave_job)
         self._calls: ScriptCalls = ScriptCalls(
             host=host,
             machine=machine,

@@ -8,10 +8,10 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Mapping
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.indexed import Indexed
 from virtualflow.backends.tensorflow.step.batch import Batch, Leaves, Moment, Source
 from virtualflow.backends.tensorflow.step.streams import globals_kept
+from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 
 _NO_NODES = range(0)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import numerics
 from virtualflow.backends.tensorflow.data.deferred_maps import Split
 from virtualflow.backends.tensorflow.data.map_functions import MapFunction, dense_specs
 from virtualflow.backends.tensorflow.data.tf_obstacles import calls_python
@@ -19,6 +18,7 @@ from virtualflow.backends.tensorflow.step.batch import Batch, Leaves, checksum, 
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.backends.tensorflow.step.sums import HOST
+from virtualflow.core import processor
 from virtualflow.core.mapping.mapping import node_examples
 
 
@@ -71,7 +71,7 @@ class Decoder:
         )
         # Python code that the script did not ask to run in parallel may not be fit for it.
         is_serial = calls_python([each.traced for each in split.maps if tf_data.kind_of(each.stage) == "Map"])
-        self._threads = 1 if is_serial else numerics.cores()
+        self._threads = 1 if is_serial else processor.cores()
         self._pool = ThreadPoolExecutor(self._threads, "virtualflow-decode")
         self._running: list[Future[Leaves]] = []
         with tf.device(HOST):

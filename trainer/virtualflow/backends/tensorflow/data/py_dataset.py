@@ -9,13 +9,12 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.readers import Reader
 from virtualflow.backends.tensorflow.internals.attachments import attach, attached
 from virtualflow.backends.tensorflow.internals.tf_random import random_operations_offered
 from virtualflow.backends.tensorflow.step.batch import Leaves, checksum
 from virtualflow.backends.tensorflow.step.streams import Stream
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.state.generators import Generators
 from virtualflow.core.state.object_state import DatasetState

@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.arrays import Arrays, are_arrays
 from virtualflow.backends.tensorflow.data.checksums import checksum_of_array, checksum_of_files
 from virtualflow.backends.tensorflow.data.cursor import pass_skipped
@@ -23,7 +22,7 @@ from virtualflow.backends.tensorflow.data.tf_dataset import DatasetReader
 from virtualflow.backends.tensorflow.internals import tf_data
 from virtualflow.backends.tensorflow.step.batch import Source
 from virtualflow.backends.tensorflow.step.streams import Stream
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
 from virtualflow.core.errors import FatalError
 
 

@@ -16,7 +16,7 @@ import fsspec
 import google_crc32c
 import numpy as np
 
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError
 
 # A record is its length, the length's checksum, the data, and the data's checksum.

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.internals.attachments import attach
@@ -19,6 +18,7 @@ from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask, plain
 from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import place_stages
 from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.core import runtime
 from virtualflow.core.arguments import agreed, positive
 from virtualflow.core.errors import FatalError
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.internals.attachments import attach, attached
@@ -20,6 +19,7 @@ from virtualflow.backends.tensorflow.keras.tracing.compilation import (
 from virtualflow.backends.tensorflow.keras.tracing.prediction import Forward, Predictions
 from virtualflow.backends.tensorflow.step.batch import Source
 from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.core import runtime
 from virtualflow.core.arguments import agreed, positive
 from virtualflow.core.errors import FatalError
 

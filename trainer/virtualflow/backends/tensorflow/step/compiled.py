@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.batch import Batch
-from virtualflow.backends.tensorflow.step.executor import Executor
 from virtualflow.backends.tensorflow.step.functions.graphs import operation_types
 from virtualflow.backends.tensorflow.step.functions.xla import Compiler
 from virtualflow.backends.tensorflow.step.multi_step import NOTICEABLE, MultiStep
@@ -22,6 +21,7 @@ from virtualflow.backends.tensorflow.step.step_statistics import StepStatistics
 from virtualflow.backends.tensorflow.step.streamed_update import StreamedUpdate
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core.executor import Executor
 from virtualflow.core.mapping.mapping import node_examples
 from virtualflow.core.task import Group, Overlap
 

@@ -10,7 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.stages import Stages
-from virtualflow.backends.tensorflow.step.sums import Rows, Sums
+from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core.summands import Rows
 from virtualflow.core.task import Buckets
 
 _OWN_VECTOR = 1 << 18

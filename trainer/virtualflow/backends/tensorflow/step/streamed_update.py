@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace, trace_own
-from virtualflow.backends.tensorflow.step.sums import Rows, Sums
+from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core.summands import Rows
 from virtualflow.core.task import Buckets
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.internals.tuner import trial_file
 from virtualflow.backends.tensorflow.keras.callbacks.chief_only import CHIEF_ONLY, OnChief
 from virtualflow.backends.tensorflow.keras.callbacks.display import Lines, display
 from virtualflow.backends.tensorflow.keras.callbacks.saved_files import LoggedRows, SavedModels, files
 from virtualflow.backends.tensorflow.keras.variables import optimizers_of
+from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.carried_state import CarriedState

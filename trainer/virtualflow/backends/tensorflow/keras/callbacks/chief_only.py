@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.internals.keras_callbacks import set_batch_count
+from virtualflow.core import runtime
 
 CHIEF_ONLY = keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor
 _SPANS = {f"on_{span}_{edge}": (span, edge) for span in ("train", "epoch", "test") for edge in ("begin", "end")}

@@ -22,9 +22,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.internals.keras_callbacks import csv_row, forget_csv_columns, saves_redirected
 from virtualflow.backends.tensorflow.internals.keras_saving import is_remote_path
+from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.storage.folder import PARTIAL
 from virtualflow.core.storage.outages import is_full

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.internals import imports, tuner
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
 from virtualflow.core.errors import FatalError
 
 MARK = "written-by-a-virtualflow-job"

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
 from virtualflow.backends.tensorflow.step.streams import GLOBAL_GENERATORS
+from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.carried_state import CarriedState

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import keras
 
-from virtualflow.backends.tensorflow import numerics, runtime
+from virtualflow.backends.tensorflow import numerics
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
@@ -25,7 +25,7 @@ from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.node.effects import metric_variables
 from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.streams import Stream
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.progress import ThroughputMeter, reportable
 from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS

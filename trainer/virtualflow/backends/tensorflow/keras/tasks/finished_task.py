@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals import keras_losses, keras_models
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
@@ -18,6 +17,7 @@ from virtualflow.backends.tensorflow.keras.tracing.objective import overrides
 from virtualflow.backends.tensorflow.keras.variables import Variables
 from virtualflow.backends.tensorflow.step.batch import Source
 from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow_api.messages import Progress
 

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals.keras_optimizers import optimized_variables
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
@@ -16,7 +15,7 @@ from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
 from virtualflow.backends.tensorflow.keras.tasks.training_task import TrainingTask
 from virtualflow.backends.tensorflow.keras.variables import digest
 from virtualflow.backends.tensorflow.step.streams import Stream
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.core.progress import reportable

@@ -22,12 +22,12 @@ from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import (
 )
 from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep, Logs, Proceed
-from virtualflow.backends.tensorflow.step.executor import Executor
 from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.recording import Recording
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError, data_mismatch
+from virtualflow.core.executor import Executor
 from virtualflow.core.progress import has_non_finite_loss
 from virtualflow.core.task import MAX_WORD, Group
 

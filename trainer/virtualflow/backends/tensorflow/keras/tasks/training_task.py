@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow import runtime
 from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks, trained_variables
 from virtualflow.backends.tensorflow.keras.callbacks.saved_files import files
@@ -25,7 +24,7 @@ from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.node.effects import metric_variables, unique
 from virtualflow.backends.tensorflow.step.recording import Recording
 from virtualflow.backends.tensorflow.step.streams import Stream
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
 from virtualflow.core.audit.inspection import Inspector
 from virtualflow.core.codec import Frozen, Tree
 from virtualflow.core.errors import FatalError

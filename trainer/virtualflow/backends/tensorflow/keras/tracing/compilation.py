@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.backends.tensorflow import determinism
 from virtualflow.backends.tensorflow.internals.attachments import attached, attached_or_set, detach
 from virtualflow.backends.tensorflow.internals.keras_metrics import loss_tracker
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers, made_under_strategy
@@ -22,6 +22,7 @@ from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.functions.xla import PLAIN, Compiler
 from virtualflow.backends.tensorflow.step.sharding.partitioner import Indivisible
 from virtualflow.backends.tensorflow.step.tracer import StepFunction, StepTracer
+from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError
 
 T = TypeVar("T")
@@ -83,7 +84,7 @@ def compiler_for(model: keras.Model) -> Compiler:
     job = runtime.current()
     # Under determinism Keras turns `jit_compile` off, whatever the script asked for.
     default = job.executor.has_gpus if job.exact else bool(model.jit_compile)
-    xla = default if job.xla is None else job.xla
+    xla = default if determinism.xla_choice is None else determinism.xla_choice
     return Compiler(xla and all(layer.supports_jit for layer in all_layers(model)), job.executor.has_gpus, job.exact)
 
 

@@ -17,7 +17,6 @@ from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import node_sam
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
 from virtualflow.backends.tensorflow.step.batch import Batch, Source, is_composite
 from virtualflow.backends.tensorflow.step.compiled import Logs, Proceed
-from virtualflow.backends.tensorflow.step.executor import Executor
 from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
 from virtualflow.backends.tensorflow.step.functions.node_function import NodeFunction
 from virtualflow.backends.tensorflow.step.node.node_scope import PLACE, NodeScope
@@ -27,6 +26,7 @@ from virtualflow.backends.tensorflow.step.sharding.partitioner import Indivisibl
 from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
+from virtualflow.core.executor import Executor
 from virtualflow.core.task import Group
 
 

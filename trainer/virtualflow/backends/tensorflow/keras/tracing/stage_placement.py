@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import runtime
+from virtualflow.backends.tensorflow.devices import names as device_names
 from virtualflow.backends.tensorflow.internals.attachments import attach, attached, detach
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers, forget_traced_steps
 from virtualflow.backends.tensorflow.internals.keras_optimizers import slot_owners
@@ -29,7 +29,7 @@ def place_stages(model: keras.Model, cuts: Any, source: Source) -> None:
     """`cuts` is `vf.fit`'s `stages`. With None, a model that an earlier call cut returns to the first device."""
     if cuts is None and not stages_of(model):
         return
-    devices, stages = runtime.current().devices, UNCUT
+    devices, stages = device_names(), UNCUT
     if cuts is not None:
         if not has_graph(model):
             raise FatalError(

@@ -4,10 +4,8 @@ They come in waves of a few vectors each. The node stays one function, with a ca
 Only under XLA is it cut into `segments`.
 """
 
-import contextlib
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,28 +15,11 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow.internals.tf_graphs import has_own_order, inlined, run_after
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
 from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
+from virtualflow.core.executor import Listener, current_listener
 from virtualflow.core.task import Buckets
 
-Listener = Callable[[dict[int, tf.Tensor]], None]
-"""Takes vectors by their place among the node's results. It may be called from another thread, and again."""
-
-_lane = threading.local()
 _tickets = itertools.count()
 _listeners: dict[int, Listener] = {}
-
-
-@contextlib.contextmanager
-def listening(listener: Listener | None) -> Iterator[None]:
-    """For the virtual nodes that this thread runs."""
-    _lane.listener = listener
-    try:
-        yield
-    finally:
-        _lane.listener = None
-
-
-def current_listener() -> Listener | None:
-    return getattr(_lane, "listener", None)
 
 
 class HookedFunction:

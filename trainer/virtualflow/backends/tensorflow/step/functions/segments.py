@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals.tf_graphs import copy_operation, evaluate
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
-from virtualflow.backends.tensorflow.step.functions.gradient_hooks import current_listener
 from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
 from virtualflow.backends.tensorflow.step.functions.xla import call_compiled
+from virtualflow.core.executor import current_listener
 from virtualflow.core.task import Buckets
 
 _SHAPES: dict[str, Callable[[list[int]], Any]] = {"Shape": list, "ShapeN": list, "Size": math.prod, "Rank": len}

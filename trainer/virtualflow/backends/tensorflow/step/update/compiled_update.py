@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace, trace_own
 from virtualflow.backends.tensorflow.step.functions.xla import REFUSALS, Compiler, call_compiled, call_plainly
-from virtualflow.backends.tensorflow.step.sums import RepeatedRows, Rows, Sums
+from virtualflow.backends.tensorflow.step.sums import Sums
 from virtualflow.backends.tensorflow.step.update import row_updates
+from virtualflow.core.summands import RepeatedRows, Rows
 
 
 class CompiledUpdate:

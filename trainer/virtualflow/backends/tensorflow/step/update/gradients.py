@@ -17,8 +17,9 @@ from virtualflow.backends.tensorflow.internals.keras_optimizers import (
 )
 from virtualflow.backends.tensorflow.step.functions.xla import call_compiled
 from virtualflow.backends.tensorflow.step.node.node_scope import Update
-from virtualflow.backends.tensorflow.step.sums import RepeatedRows, Rows, merged
+from virtualflow.backends.tensorflow.step.sums import merged
 from virtualflow.backends.tensorflow.step.update.row_updates import subtracting_totals_once
+from virtualflow.core.summands import RepeatedRows, Rows
 
 LARGE = 1 << 20
 """From this many elements on, a variable's gradient stays sparse if it is, and its update is worth compiling."""

@@ -14,7 +14,7 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow.internals.keras_optimizers import assign_sub_wrapped
 from virtualflow.backends.tensorflow.internals.tf_ops import optimization_barrier
 from virtualflow.backends.tensorflow.step.functions.xla import call_compiled
-from virtualflow.backends.tensorflow.step.sums import RepeatedRows
+from virtualflow.core.summands import RepeatedRows
 
 
 def padded_to_a_power_of_two(rows: RepeatedRows) -> RepeatedRows:

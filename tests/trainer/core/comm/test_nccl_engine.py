@@ -1,6 +1,6 @@
 import pytest
 
-from virtualflow.core.comm.nccl import obstacle
+from virtualflow.core.comm.nccl_engine import obstacle
 
 
 def credentials(uuid, version="2.23.4"):

@@ -6,12 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from virtualflow.backends.tensorflow.gpu_memory import is_mig
-from virtualflow.backends.tensorflow.step.sums import address_of, constant, span
+from virtualflow.core.backend import Backend, Tensor
 from virtualflow.core.comm.flow import ALIGNMENT, Slice
 from virtualflow.core.cuda import nccl
 from virtualflow.core.cuda.driver import Gpu
@@ -27,13 +26,13 @@ Credentials = dict[str, str]
 
 
 def keep_on_loopback() -> None:
-    """Left to itself, NCCL listens on the machine's first network interface, and admits anybody."""
+    """Keeps a local job off the network. Left to itself, NCCL listens on the first interface, and admits anybody."""
     os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
     os.environ.pop("NCCL_COMM_ID", None)
 
 
 def obstacle(members: Mapping[int, Credentials | None]) -> str | None:
-    """Why these workers cannot use NCCL, if so. All of them come to the same answer."""
+    """Returns why these workers cannot use NCCL, or None if they can. All of them come to the same answer."""
     holders: dict[str, int] = {}
     for worker, own in members.items():
         if own is None:
@@ -47,24 +46,26 @@ def obstacle(members: Mapping[int, Credentials | None]) -> str | None:
 
 
 class NcclEngine:
-    """On the worker's first GPU. No result may be trusted until a later `confirm` has returned."""
+    """Moves tensors between the first GPUs of a group's members, one transfer at a time.
 
-    name = "nccl"
-    device = "/device:GPU:0"
+    All members make the same calls in the same order. No result may be trusted until a later `confirm` has returned.
+    """
 
-    def __init__(self, on_connecting: Callable[[float], None], on_hang: Callable[[], None]) -> None:
+    def __init__(self, backend: Backend, on_connecting: Callable[[float], None], on_hang: Callable[[], None]) -> None:
         """`on_connecting` is told again and again for how many seconds NCCL has been connecting to its peers."""
-        self._physical = tf.config.get_visible_devices("GPU")[0]
-        self._gpu = Gpu(int(self._physical.name.rpartition(":")[2]))
+        assert backend.devices.cuda, "NCCL needs a GPU"
+        self._tensors, self._devices, self._cuda = backend.tensors, backend.devices, backend.devices.cuda
+        self._gpu = Gpu(self._cuda.ordinal(0))
         self._on_connecting = on_connecting
         self._on_hang = on_hang
         self._communicator: nccl.Communicator | None = None
         self._aborted = -1
-        self._held: dict[int, tuple[int, tf.Tensor, tf.Tensor]] = {}
+        self._held: dict[int, tuple[int, Tensor, Tensor]] = {}
         self._arriving: list[Slice] = []
 
     def credentials(self) -> Credentials:
-        if is_mig(self._physical):
+        """Returns what `obstacle` needs to know of this worker."""
+        if self._gpu.is_mig:
             return {"obstacle": "has a MIG slice"}
         try:
             return {"uuid": self._gpu.uuid, "version": nccl.version()}
@@ -72,7 +73,7 @@ class NcclEngine:
             return {"obstacle": f"cannot load it: {error}"}
 
     def invite(self) -> bytes:
-        """Called by one member. All pass the result to `form`."""
+        """Returns what the members meet by. One of them calls this, and all pass the result to `form`."""
         try:
             with self._gpu.current():
                 return nccl.unique_id()
@@ -80,12 +81,10 @@ class NcclEngine:
             raise EngineError(str(error)) from None
 
     def form(self, number: int, size: int, rank: int, invitation: bytes) -> None:
-        """Returns when all members have called it."""
+        """Starts the communicator of the group with this number, and returns when all members have done so."""
         self.release()
         self._number, self._size, self._confirmations = number, size, 0
-        with tf.device(self.device):
-            self._words = tf.raw_ops.Empty(shape=[(size + 1) * MAX_WORDS], dtype=tf.int64)
-        self._words_address = address_of(self._words)
+        self._words_address, self._words = self._cuda.pin(self._cuda.empty((size + 1) * MAX_WORDS, np.dtype(np.int64)))
         self._communicator = nccl.Communicator(self._gpu, size, self._watch)
         with self._transferring() as communicator:
             communicator.start(invitation, rank)
@@ -102,61 +101,63 @@ class NcclEngine:
         self._held, self._arriving = {}, []
 
     def abort(self, number: int) -> None:
+        """Fails the present and future transfers of groups up to this number. Any thread may call it."""
         self._aborted = max(self._aborted, number)
 
-    def all_to_all(self, rows: tf.Tensor) -> list[tf.Tensor]:
-        ranks, width = range(self._size), rows.shape[1]
-        sends = [(rank, Slice(rows, rank * width, width)) for rank in ranks]
-        self.start(sends, [(rank, width, rows.dtype) for rank in ranks])
-        return self.wait()
-
-    def all_gather(self, vector: tf.Tensor) -> list[tf.Tensor]:
-        width = vector.shape[0]
+    def all_gather(self, vector: Tensor) -> list[Tensor]:
+        """Returns each member's vector, in the order of the ranks. All have the same length."""
+        width, dtype = vector.shape[0], self._tensors.dtype(vector)
         with self._transferring() as communicator:
-            result = self._room(self._size * width, vector.dtype)
-            communicator.all_gather(self._hold(vector), self._hold(result), width * vector.dtype.size)
+            result = self._cuda.empty(self._size * width, dtype)
+            communicator.all_gather(self._hold(vector), self._hold(result), width * dtype.itemsize)
         self._arriving = [Slice(result, rank * width, width) for rank in range(self._size)]
         return self.wait()
 
-    def start_all_reduce(self, vector: tf.Tensor) -> tf.Tensor:
-        """The result must not be used before `wait`."""
+    def padded(self, vector: Tensor, length: int) -> Tensor:
+        """Returns the vector, followed by whatever the GPU's memory held, up to this length."""
+        spare = length - vector.shape[0]
+        return self._tensors.join([vector, self._cuda.empty(spare, self._tensors.dtype(vector))]) if spare else vector
+
+    def start_all_reduce(self, vector: Tensor) -> Tensor:
+        """Starts NCCL's own sum, whose order is not fixed. The result must not be used before `wait`."""
+        length, dtype = vector.shape[0], self._tensors.dtype(vector)
         with self._transferring() as communicator:
-            total = self._room(vector.shape[0], vector.dtype)
-            communicator.all_reduce(self._hold(vector), self._hold(total), vector.shape[0], vector.dtype.name)
+            total = self._cuda.empty(length, dtype)
+            communicator.all_reduce(self._hold(vector), self._hold(total), length, dtype.name)
         return total
 
-    def start(self, sends: Sequence[tuple[int, Slice]], receives: Sequence[tuple[int, int, tf.DType]]) -> None:
-        """Each begins with the other rank. A receive then has its length and type."""
-        lengths: Counter[tf.DType] = Counter()
+    def start(self, sends: Sequence[tuple[int, Slice]], receives: Sequence[tuple[int, int, np.dtype[Any]]]) -> None:
+        """Starts a transfer. A send is a rank and a slice, and a receive is a rank, a length and a type."""
+        lengths: Counter[np.dtype[Any]] = Counter()
         starts = []
         for _, length, dtype in receives:
             starts.append(lengths[dtype])
             lengths[dtype] += length + -length % ALIGNMENT
         with self._transferring() as communicator:
-            rooms = {dtype: self._room(length, dtype) for dtype, length in lengths.items()}
+            rooms = {dtype: self._cuda.empty(length, dtype) for dtype, length in lengths.items()}
             arriving = [(rank, Slice(rooms[t], at, n)) for (rank, n, t), at in zip(receives, starts, strict=True)]
             communicator.swap(*([self._message(*each) for each in side] for side in (sends, arriving)))
         self._arriving = [piece for _, piece in arriving]
 
-    def wait(self) -> list[tf.Tensor]:
-        """For the transfer under way, if any. Returns what it has received."""
+    def wait(self) -> list[Tensor]:
+        """Waits for the transfer under way, if there is one, and returns what it has received."""
         if self._held:
             with self._transferring() as communicator:
                 communicator.wait()
         arrived, self._arriving, self._held = self._arriving, [], {}
-        with tf.device(self.device):
-            return [span(*piece) for piece in arrived]
+        with self._devices.using(0):
+            return [self._tensors.cut(*piece) for piece in arrived]
 
     def confirm(self, words: Sequence[int] = ()) -> list[list[int]]:
         """Returns every member's words, and proves that all earlier transfers were whole.
 
         A rank that aborts passes on whatever its buffers held, and its peers' transfers then end with no error. But it
-        never gets as far as this call. Here each member sends a seal, a number that is used once, which no buffer can
+        never gets as far as this call. Here each member sends a nonce, a number that is used once, which no buffer can
         hold by chance.
         """
         self._confirmations += 1
         nonce = self._number << 32 | self._confirmations % 2**32
-        # Each word has a seal of its own, because NCCL may move the parts of a vector by different routes.
+        # Each word has a nonce of its own, because NCCL may move the parts of a vector by different routes.
         ours = np.array([[nonce, word] for word in (0, *words)], np.int64)
         if ours.size > MAX_WORDS:
             raise ValueError(f"An exchange carries at most {MAX_WORDS // 2 - 1} words, not {len(words)}.")
@@ -173,24 +174,18 @@ class NcclEngine:
         return everyones
 
     def _message(self, rank: int, piece: Slice) -> nccl.Message:
-        size = piece.vector.dtype.size
+        size = self._tensors.dtype(piece.vector).itemsize
         return rank, self._hold(piece.vector) + piece.start * size, piece.length * size
 
-    def _hold(self, tensor: tf.Tensor) -> int:
-        """Its address on the GPU, where it stays until the transfer has ended."""
+    def _hold(self, tensor: Tensor) -> int:
+        """Returns a tensor's address on the GPU, where it stays until the transfer has ended."""
         if id(tensor) not in self._held:
-            with tf.device(self.device):
-                here = tensor if tensor.backing_device.endswith(self.device) else tf.identity(tensor)
-            self._held[id(tensor)] = address_of(here), tensor, here
+            self._held[id(tensor)] = *self._cuda.pin(tensor), tensor
         return self._held[id(tensor)][0]
-
-    def _room(self, length: int, dtype: tf.DType) -> tf.Tensor:
-        with tf.device(self.device):
-            return tf.raw_ops.Empty(shape=constant(length, dtype=tf.int32), dtype=dtype)
 
     @contextmanager
     def _transferring(self) -> Iterator[nccl.Communicator]:
-        """Whatever goes wrong, the transfer has stopped before its tensors can be freed."""
+        """Surrounds calls of NCCL. Whatever goes wrong, the transfer has stopped before its tensors can be freed."""
         if self._communicator is None:
             raise EngineError("the group was interrupted")
         self._since = time.monotonic()

@@ -1,61 +1,55 @@
-"""What `vf.init()` sets up, and the one door through which every `vf` call is run."""
+"""The process's one worker, and the door through which every `vf` call is run.
+
+A back end's `init` calls `find_worker`, configures its framework, and then calls `start`.
+"""
 
 import atexit
 import logging
 import os
 import shutil
 import tempfile
-from functools import partial
 from pathlib import Path
 
-import keras
-import tensorflow as tf
-
-from virtualflow.backends.tensorflow import gpu_memory, gpu_usability, numerics
-from virtualflow.backends.tensorflow.internals.keras_models import report_weight_reads
-from virtualflow.backends.tensorflow.internals.tf_data import rename_cache_files
-from virtualflow.backends.tensorflow.internals.tf_shuffles import expose_shuffle_seeds
-from virtualflow.backends.tensorflow.step import host_memory
-from virtualflow.backends.tensorflow.step.executor import Executor
 from virtualflow.core import codec
-from virtualflow.core.backend import Framework
+from virtualflow.core.backend import Backend
 from virtualflow.core.codec import Tree
-from virtualflow.core.comm.connector import Engines
+from virtualflow.core.comm.heap import keep_freed_buffers
 from virtualflow.core.data.file_caches import own_cache
 from virtualflow.core.errors import FatalError
+from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.output_folders import unstored_output
 from virtualflow.core.replay import Replayer
 from virtualflow.core.task import Task
 from virtualflow.core.worker.worker import ElasticWorker
-from virtualflow_api.messages import GPU_UNUSED, IDLE_DEVICES
+from virtualflow_api.messages import IDLE_DEVICES
 
 log = logging.getLogger(__name__)
 
 
 class Runtime:
-    def __init__(self, seed: int, exact: bool, xla: bool | None, worker: ElasticWorker | Replayer | None) -> None:
+    """What `vf.init()` has set up. Outside a job there is no worker, and each call runs in this process alone."""
+
+    def __init__(self, backend: Backend, seed: int, worker: ElasticWorker | Replayer | None) -> None:
         self.seed = seed
-        self.exact = exact
-        self.xla = xla
+        self.exact = backend.exact
         self.worker = worker
-        self.devices = numerics.devices()
-        self.executor = Executor(1 if "GPU" in self.devices[0] else numerics.cores(), self.devices, exact)
+        self.executor = Executor(backend)
         self.virtual_nodes = worker.config.virtual_nodes if worker else None
-        """The job's, or None outside a job."""
+        """The job's number of virtual nodes, or None outside a job."""
         self.global_batch_size = worker.config.global_batch_size if worker else None
-        """The job's, if it sets one."""
+        """The job's batch size, or None if it sets none."""
         self.probe = worker.probe if worker else None
-        """Set under `virtualflow check`."""
+        """What limits and observes the calls under `virtualflow check`. Otherwise it is None."""
         self.calls = 0
         """The index of the next `vf` call. Calls made inside another do not count."""
         self.busy = False
-        """True during a `vf` call. A call made then, from a callback, runs on this worker alone."""
+        """Whether a `vf` call is running. A call made then, from a callback, runs on this worker alone."""
         self.has_trained = False
         self.output: Path | None = None
         self.scratch: Path | None = None
         self._weight_reads: set[bool] = set()
-        """For each way in which weights have been read since the last call ended: whether it was eager."""
+        """Holds, for each way in which weights have been read since the last call ended, whether it was in a trace."""
         self._traces_weights = False
         """Whether the script has traced a function that reads weights. That can run at any time, and unseen."""
 
@@ -78,19 +72,26 @@ class Runtime:
         self.calls += 1
         return result
 
-    def note_weight_read(self) -> None:
-        self._weight_reads.add(tf.executing_eagerly())
+    def note_weight_read(self, is_traced: bool) -> None:
+        """Notes that the script has read weights, which it may use to choose the data of its next call."""
+        self._weight_reads.add(is_traced)
 
     def checks_data(self) -> bool:
-        """Whether the next call's fingerprint is to cover its data's values. Ask before its step is traced."""
+        """Returns whether the next call's fingerprint covers its data's values. Ask before its step is traced."""
         if self.busy or not self.worker:
             return False
-        self._traces_weights |= False in self._weight_reads
+        self._traces_weights |= True in self._weight_reads
         return self.worker.checks_data(self._traces_weights or bool(self._weight_reads))
 
     def may_write(self, path: str) -> bool:
-        """A replay must not put earlier versions in the place of the job's files."""
+        """Returns false if this is a replay, and the path could be one of the job's files, which must stay."""
         return not isinstance(self.worker, Replayer) or Path(path).is_relative_to(self.worker.request.scratch)
+
+    def cache_path(self, path: str) -> str:
+        """Returns where this worker keeps a data cache that the script has named, so that no two workers share one."""
+        if isinstance(self.worker, Replayer):
+            return str(self.worker.request.scratch / f"cache-{codec.checksum(path)}")
+        return own_cache(path, self.worker.config.id) if self.worker else path
 
     def warn(self, reason: str, message: str) -> None:
         """Tells the job's owner, in the log and in the status. `reason` is one word in CamelCase."""
@@ -104,29 +105,21 @@ _runtime: Runtime | None = None
 
 
 def current() -> Runtime:
+    """Returns the runtime, or raises an error if the script has not called `vf.init()`."""
     if _runtime is None:
         raise FatalError("Call vf.init() at the top of the script, before TensorFlow is first used.")
     return _runtime
 
 
 def is_in_job() -> bool:
-    """False before `vf.init`, too."""
+    """Returns whether this process is a job's worker. Before `vf.init()`, it is not."""
     return _runtime is not None and _runtime.worker is not None
 
 
-def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
-    """Seeds Python, NumPy, TensorFlow and Keras, and joins the job that started this process, if any.
-
-    Call it before TensorFlow is first used. With `exact=False`, gradients are added in one buffer and by a stock
-    all-reduce, and kernels that are not deterministic are allowed: the batch, the order of the data and
-    elasticity stay, but runs no longer end with the same bits. `xla` says whether to compile steps wherever XLA can.
-    By default that is done on GPUs, and with `exact=False` as `compile(jit_compile=...)` says.
-    """
-    global _runtime
-    if _runtime and _runtime.worker:
+def find_worker(exact: bool) -> ElasticWorker | Replayer | None:
+    """Returns the worker that this process was started as, if any. From here on, errors reach the job's status."""
+    if is_in_job():
         raise FatalError("vf.init() was called twice. In a job, call it once, at the top of the script.")
-    if xla not in (None, True, False):
-        raise FatalError(f"xla is {xla!r}. Pass True or False, or leave it out.")
     worker = ElasticWorker.from_environment() or Replayer.from_environment()
     if worker and worker.config.audit_steps and not exact:
         raise FatalError(
@@ -134,27 +127,18 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
         )
     if worker and worker.probe:
         worker.probe.wait_for_turn(worker.config.id)
-    unused = gpu_usability.check(given=bool(worker and worker.config.given_gpu))
-    if worker and worker.config.engine == "tensorflow" and worker.config.virtual_nodes > 1:
-        gpu_memory.leave_room_for_nccl()
-    numerics.configure(exact, xla)
-    keras.utils.set_random_seed(seed)
-    expose_shuffle_seeds()
-    _runtime = Runtime(seed, exact, xla, worker)
-    report_weight_reads(_runtime.note_weight_read)
-    if unused:
-        _runtime.warn(GPU_UNUSED, unused)
-    executor = _runtime.executor
-    if isinstance(worker, Replayer):
-        rename_cache_files(lambda name: str(worker.request.scratch / f"cache-{codec.checksum(name)}"))
-        worker.start(executor, numerics.describe)
-    elif worker:
-        rename_cache_files(lambda name: own_cache(name, worker.config.id))
-        engines, devices = Engines(worker, executor), numerics.describe_devices()
-        likeness = partial(numerics.likeness, worker.config.id)
-        worker.start(
-            Framework(executor, engines, devices, numerics.describe, allocate=host_memory.buffer, likeness=likeness)
-        )
+    return worker
+
+
+def start(backend: Backend, seed: int, worker: ElasticWorker | Replayer | None) -> Runtime:
+    """Makes a configured back end the process's own, and starts the worker that `find_worker` has returned."""
+    global _runtime
+    _runtime = Runtime(backend, seed, worker)
+    if isinstance(worker, ElasticWorker):
+        keep_freed_buffers()
+    if worker:
+        worker.start(_runtime.executor)
+    return _runtime
 
 
 def is_chief() -> bool:
@@ -190,11 +174,11 @@ def scratch_dir() -> Path:
 
 
 def _remove_scratch(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # And not a forked child.
+    if os.getpid() == owner:  # A forked child must leave it alone.
         shutil.rmtree(path, ignore_errors=True)
 
 
 def _scratch_parent(runtime: Runtime) -> str | None:
-    """A local worker's folder of sockets is removed even if the worker is killed. So is all of a pod."""
+    """Returns a local worker's folder of sockets, which is removed even if the worker is killed, as all of a pod is."""
     listen = runtime.worker.config.listen if runtime.worker else ""
     return listen if listen.startswith("/") else None

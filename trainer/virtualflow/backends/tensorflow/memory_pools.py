@@ -1,0 +1,27 @@
+"""Settings for TensorFlow's pools of memory. Each must be made before its first operation."""
+
+import os
+
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow.devices import ordinal_of
+from virtualflow.core.cuda.driver import Gpu
+
+RESERVE_VARIABLE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
+RESERVE_MEGABYTES = 2560
+"""TensorFlow leaves up to 1.8 GB for kernels and libraries. NCCL allocates beside them, whenever a group forms."""
+
+
+def leave_room_for_nccl() -> None:
+    """Keeps part of each GPU's memory out of the pool. Memory growth would not do, since the pool may fill up first."""
+    gpus = tf.config.get_visible_devices("GPU")
+    if gpus and not Gpu(ordinal_of(gpus[0])).is_mig:
+        os.environ.setdefault(RESERVE_VARIABLE, str(RESERVE_MEGABYTES))
+
+
+def pool_host_memory() -> None:
+    """Has a worker without GPUs keep freed tensors. malloc returns large ones, whose pages must then be faulted in."""
+    if not tf.config.get_visible_devices("GPU"):
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        # The pool grows on demand, by default only up to 64 GB.
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 30))
