@@ -7,10 +7,10 @@ import tensorflow as tf
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.parity import CLASSES, WEIGHTS, X
-from virtualflow.backends.tensorflow.data import checksums
 from virtualflow.backends.tensorflow.data.sources import Data
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import runtime
+from virtualflow.core.data import checksums
+from virtualflow.core.streams import Stream
 
 
 @pytest.fixture(autouse=True)

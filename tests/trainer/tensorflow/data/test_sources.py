@@ -9,8 +9,8 @@ import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import Relay
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, VALUES, X, assert_like_keras, classifier
 from virtualflow.backends.tensorflow.data.sources import Data
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.errors import FatalError
+from virtualflow.core.streams import Stream
 
 NUMBERS = np.arange(35)
 
@@ -80,7 +80,7 @@ def test_a_worker_reads_only_its_own_examples_and_joins_late_without_replay():
     items = Counting()
     source = Data(items).open(16, None, False, Stream((0,)), 4)
     items.read.clear()
-    batch = source.read(turn=7, index=1, nodes=range(2, 3))
+    batch = source.read(pass_index=7, index=1, nodes=range(2, 3))
     assert not source.ends_after(1)
     assert np.array_equal(batch.node(2)[1], CLASSES[24:28])
     assert items.read == [24, 25, 26, 27, 34]  # The last is prefetched from the next batch.
@@ -112,7 +112,7 @@ def test_a_transform_draws_anew_for_each_example_and_epoch():
         return drawn, tf.random.stateless_normal([1], seed), tf.random.normal([1]), twin(x, training=True)
 
     source = Data(vf.Examples(np.zeros((8, 1)), transform)).open(8, None, False, Stream((0,)), 2)
-    draws = np.array([source.read(turn, 0, range(2)).node(node) for turn in (0, 1, 0) for node in (0, 1)])
+    draws = np.array([source.read(each, 0, range(2)).node(node) for each in (0, 1, 0) for node in (0, 1)])
     assert len(np.unique(draws[:4])) == 48
     assert np.array_equal(draws[:, 0], draws[:, 3])
     assert np.array_equal(draws[:2], draws[4:])

@@ -11,11 +11,10 @@ from keras import layers
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.lives import through_codec
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
-from virtualflow.backends.tensorflow.data.sources import Data
+from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
 from virtualflow.backends.tensorflow.data.tf_dataset import DatasetReader
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.errors import FatalError
+from virtualflow.core.streams import Stream
 
 AUTO = tf.data.AUTOTUNE
 NODES = range(3)
@@ -103,7 +102,7 @@ def as_bytes(leaves):
 def opened(build, *arguments):
     vf.init()
     keras.random.normal([])  # Makes the global generator, which a map cannot.
-    return DataCursor({"train": Data(build(*arguments)).open(None, 3, True, Stream((0,)), len(NODES))})
+    return cursor_over({"train": Data(build(*arguments)).open(None, 3, True, Stream((0,)), len(NODES))})
 
 
 def take(cursor):

@@ -1,13 +1,13 @@
 import keras
 
-from virtualflow.backends.tensorflow.internals.attachments import (
+from virtualflow.backends.tensorflow.internals.keras_saving import weights_file_groups
+from virtualflow.core.internals.attributes import (
     attach,
     attached,
     attached_or_set,
     detach,
     is_attachment,
 )
-from virtualflow.backends.tensorflow.internals.keras_saving import weights_file_groups
 
 
 def test_a_value_stays_until_it_is_detached(model):

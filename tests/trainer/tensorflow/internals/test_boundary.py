@@ -1,4 +1,4 @@
-"""Reads the source, to hold private names and patches inside `compat`, and its lists of them complete."""
+"""Reads the source, to hold private names and patches inside the `internals` packages, and their lists complete."""
 
 import ast
 import re
@@ -10,10 +10,12 @@ from tests.harness.manual import ROOT
 from tests.harness.source import modules
 from virtualflow.backends.tensorflow.internals import versions
 
-COMPAT = ROOT / "trainer/virtualflow/backends/tensorflow/internals"
+CORE_INTERNALS = ROOT / "trainer/virtualflow/core/internals"
+INTERNALS = ROOT / "trainer/virtualflow/backends/tensorflow/internals"
 INTERPRETER = ROOT / "trainer/virtualflow/core/host/interpreter.py"
 PRIVATE_MODULE = re.compile(
-    r"(keras\.(src|_(?!_version__)\w+)|tensorflow\.(python|compiler|core|_(?!_version__)\w+)|virtualflow\.compat\.patching)\b"
+    r"(keras\.(src|_(?!_version__)\w+)|tensorflow\.(python|compiler|core|_(?!_version__)\w+)|"
+    r"virtualflow\.[\w.]+\.internals\.patching)\b"
 )
 PRIVATE_NAME = re.compile(r"_[a-zA-Z]\w*")
 NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_make", "_fields"}
@@ -112,8 +114,12 @@ def patches(tree, own_attributes=frozenset()):
     return {ast.unparse(node) for node in ast.walk(tree) if is_patch(node)}
 
 
-def test_no_private_name_and_no_patch_is_outside_compat():
-    trees = {path: tree for path, tree in modules().items() if path.parent != COMPAT and path != INTERPRETER}
+def test_no_private_name_and_no_patch_is_outside_internals():
+    trees = {
+        path: tree
+        for path, tree in modules().items()
+        if not {path, path.parent} & {INTERNALS, CORE_INTERNALS, INTERPRETER}
+    }
     names, attributes = defaultdict(set), defaultdict(set)
     for path, tree in trees.items():
         names[path.parent] |= defined(tree)
@@ -154,13 +160,13 @@ def test_the_scan_sees(code):
     assert private_names(ast.parse(code)) | patches(ast.parse(code))
 
 
-def test_the_version_check_lists_exactly_the_private_names_that_compat_uses():
+def test_the_version_check_lists_exactly_the_private_names_that_internals_use():
     tables = versions.PRIVATE_NAMES | versions.PRIVATE_INSTANCE_ATTRIBUTES
     listed = {f"{owner}.{name}" for owner, names in tables.items() for name in names.split()}
     listed_attributes = {name for full in listed if PRIVATE_NAME.fullmatch(name := full.rpartition(".")[2])}
     used = set()
     for path, tree in modules().items():
-        if path.parent == COMPAT and path.name.startswith(("keras_", "tf_")):
+        if path.parent == INTERNALS and path.name.startswith(("keras_", "tf_")):
             texts = (node.value for node in ast.walk(tree) if isinstance(getattr(node, "value", None), str))
             used |= private_names(tree) | set(filter(PRIVATE_NAME.fullmatch, texts)) - FUNCTION_ATTRIBUTES
     in_modules = {name for name in used if name.startswith(("keras.", "tensorflow."))} - tables.keys()

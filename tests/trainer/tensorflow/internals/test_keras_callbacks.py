@@ -2,6 +2,7 @@ import keras
 import pytest
 
 from virtualflow.backends.tensorflow.internals import keras_callbacks
+from virtualflow.core.internals.attributes import restore_attribute
 
 
 def test_keras_sets_the_attributes_that_each_worker_keeps_for_itself(model):
@@ -19,7 +20,7 @@ def test_a_callback_goes_on_from_restored_attributes(model):
     stopping.set_model(model)
     model.stop_training = False
     for name, value in {"best": 0.1, "wait": 2}.items():
-        keras_callbacks.restore_attribute(stopping, name, value)
+        restore_attribute(stopping, name, value)
     stopping.on_epoch_end(5, {"loss": 1.0})
     assert model.stop_training
 

@@ -5,7 +5,7 @@ import numpy as np
 from keras import layers
 
 import virtualflow as vf
-from virtualflow.backends.tensorflow.internals.attachments import attached
+from virtualflow.core.internals.attributes import attached
 
 _random = np.random.default_rng(0)
 X = _random.normal(size=(35, 5)).astype("float32")

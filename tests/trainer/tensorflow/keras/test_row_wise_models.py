@@ -10,9 +10,9 @@ import virtualflow as vf
 from benchmarks import workloads
 from tests.trainer.tensorflow.keras.parity import TOKENS, VALUES, X
 from virtualflow.backends.tensorflow.data.sources import Data
-from virtualflow.backends.tensorflow.keras.inference import Forward
 from virtualflow.backends.tensorflow.keras.tracing.compilation import compiled_step
-from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.backends.tensorflow.keras.tracing.prediction import Forward
+from virtualflow.core.streams import Stream
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

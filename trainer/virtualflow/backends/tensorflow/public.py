@@ -5,6 +5,7 @@ from virtualflow.backends.tensorflow.internals import versions
 
 versions.check_versions()
 
+from virtualflow.backends.tensorflow import savers
 from virtualflow.backends.tensorflow.data.examples import Examples
 from virtualflow.backends.tensorflow.data.tfrecords import TFRecords
 from virtualflow.backends.tensorflow.keras.callbacks import searches
@@ -17,4 +18,5 @@ from virtualflow.backends.tensorflow.keras.variables import digest
 from virtualflow.backends.tensorflow.startup import init
 from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
 
+savers.register()
 searches.keep_apart()

@@ -1,4 +1,4 @@
-"""`dataset.cache("file")` on workers that share a disk. TensorFlow lets only one process write such a cache."""
+"""Names a dataset's cache files on a disk that workers share, where only one process may write each cache."""
 
 import contextlib
 import fcntl
@@ -13,9 +13,9 @@ _WRITTEN = r"(_\d+)?\.(lockfile|index|data-\d+-of-\d+)(\.tempstate\d+)?"
 
 @functools.cache
 def own_cache(name: str, worker: int) -> str:
-    """The given name if that cache is complete or nobody else is writing it, and otherwise one beside it.
+    """Returns the given name if that cache is complete or nobody else is writing it, and otherwise one beside it.
 
-    A name is held by a lock that ends with the process. So what a killed worker left is cleared by the next.
+    A name is held by a lock that ends with the process, so what a killed worker left is cleared by the next.
     """
     if "://" in name:
         return f"{name}.worker-{worker}"

@@ -1,8 +1,8 @@
 """The state of a callback or a tracked object. A worker that cannot be given all of it refuses to train."""
 
+from collections.abc import Callable
 from typing import Any
 
-from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.flat_values import has_state_dict, is_only_local
@@ -11,7 +11,8 @@ from virtualflow.core.state.outside_variables import outside_variables, places_o
 
 REASON = "StateCannotTravel"
 STRANDED = "stranded()"
-"""In place of an attribute's name: the marks of each value that training has changed, and that cannot travel."""
+"""The key, among the attributes, of the prerequisites of each value that training has changed and that cannot be saved.
+"""
 _CURE = (
     "Keep such state as plain values, arrays or data frames, or give its owner state_dict() and load_state_dict(), "
     "or make it in __init__ and change it in place."
@@ -19,24 +20,27 @@ _CURE = (
 
 
 class CarriedState(ObjectState):
-    """Beside the owner's attributes, it carries the globals, closures' variables and class attributes that it uses."""
+    """The owner's attributes, together with the globals, enclosing variables and class attributes that it uses."""
 
     name = ""
-    """What messages call the owner."""
+    """The name by which messages refer to the owner."""
     _stranded: frozenset[str] = frozenset()
     _warned: frozenset[str] = frozenset()
 
     def save(self) -> dict[str, Tree]:
-        fixtures = self._note_stranded()
-        marks = {name: fixtures[name] for name in sorted(self._stranded) if fixtures.get(name)}
-        return super().save() | ({STRANDED: marks} if marks else {})
+        prerequisites = self._note_stranded()
+        stranded = {name: prerequisites[name] for name in sorted(self._stranded) if prerequisites.get(name)}
+        return super().save() | ({STRANDED: stranded} if stranded else {})
 
     def load(self, saved: dict[str, Tree]) -> None:
-        """Raises `FatalError`, and changes nothing, if this worker lacks a value that could not be saved."""
+        """Loads the state.
+
+        Raises `FatalError`, and changes nothing, if this worker lacks a value that was not saved.
+        """
         saved = dict(saved)
         if (theirs := saved.pop(STRANDED, {})) and not has_state_dict(self._owner()):
-            ours = self._fixtures()
-            self._refuse([name for name, marks in theirs.items() if marks != ours.get(name)])
+            ours = self._prerequisites()
+            self._refuse([name for name, needed in theirs.items() if needed != ours.get(name)])
         super().load(saved)
 
     def require_all_placed(self) -> None:
@@ -45,20 +49,21 @@ class CarriedState(ObjectState):
         self.give_up_pending()
         self._refuse(unplaced)
 
-    def warn_if_stranded(self) -> None:
+    def warn_if_stranded(self, warn: Callable[[str, str], None]) -> None:
+        """Calls `warn(reason, message)` if training has changed a further value that cannot be saved."""
         self._note_stranded()
         if names := sorted(self._stranded - self._warned):
             self._warned = self._stranded
-            runtime.current().warn(
+            warn(
                 REASON,
                 f"Training has changed {self._describe(names)}, which cannot be saved. These workers train on "
                 f"correctly, but none can join or resume the job. {_CURE}",
             )
 
     def _note_stranded(self) -> dict[str, object]:
-        fixtures = self._fixtures()
-        self._stranded |= set(self._differing(fixtures))
-        return fixtures
+        prerequisites = self._prerequisites()
+        self._stranded |= set(self._differing(prerequisites))
+        return prerequisites
 
     def _refuse(self, names: list[str]) -> None:
         if names:

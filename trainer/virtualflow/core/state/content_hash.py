@@ -1,4 +1,4 @@
-"""A hash of what any object holds, to see whether it has changed. It goes by pickle's view, and never unpickles."""
+"""Hashes the contents of any object, to see whether it has changed. It walks as pickle does, and never unpickles."""
 
 import hashlib
 import io
@@ -6,9 +6,9 @@ import pickle
 import types
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
+
+from virtualflow.core.state.savers import saver_of
 
 
 class _Enough(Exception):
@@ -36,21 +36,13 @@ class _Hasher(pickle.Pickler):
         self._skipped = skipped
 
     def persistent_id(self, value: Any) -> Any:
-        """Stands in for what pickle would refuse, or would write differently in another process."""
+        """Returns a substitute for a value that pickle would refuse, or would write differently in another process."""
         match value:
             case _ if value is self._skipped:
                 return "skipped"
             case np.ndarray() if value.dtype.kind in "biufc":
                 self._sink.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
                 return f"{value.dtype}{value.shape}"
-            case keras.Variable() | tf.Variable():
-                return [np.asarray(value.numpy())] if self._variables else "variable"
-            case tf.Tensor():
-                return [np.asarray(value.numpy())]
-            case keras.Layer() | keras.Optimizer() | keras.Metric():
-                return [type(value).__name__, *value.variables]
-            case keras.random.SeedGenerator():
-                return [value.state]
             case set() | frozenset():
                 return sorted(map(repr, value))
             case type() | types.FunctionType() | types.MethodType():
@@ -61,13 +53,18 @@ class _Hasher(pickle.Pickler):
                 return value.__name__
             case io.TextIOWrapper() | io.BufferedWriter():
                 return "file"
-        return None
+        saver = saver_of(value)
+        return saver.hashed(value, self._variables) if saver else None
 
 
 def content_hash(
     value: object, limit: float = float("inf"), variables: bool = True, skipped: object = ...
 ) -> str | None:
-    """Of its first `limit` bytes, with or without the values of variables. None if it is a handle, such as a lock."""
+    """Returns a hash of the value's first `limit` bytes, or None if it is a handle, such as a lock.
+
+    `variables` says whether the values of a framework's variables count. The object `skipped` is left out wherever it
+    occurs.
+    """
     for has_cycles in (False, True):
         hasher = _Hasher(sink := _Sink(limit), variables, skipped)
         hasher.fast = not has_cycles  # Otherwise the bytes also depend on which equal strings are the same object.

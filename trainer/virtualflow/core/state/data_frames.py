@@ -1,4 +1,7 @@
-"""pandas's data frames and series as plain values and arrays, and back. This is part of the checkpoint format."""
+"""Turns pandas's data frames and series into plain values and arrays, and back.
+
+This is part of the checkpoint format.
+"""
 
 import sys
 from typing import Any
@@ -7,16 +10,16 @@ import numpy as np
 
 
 class UnknownColumn(Exception):
-    """Its values would not come back as they are."""
+    """A column holds values that would not be restored as they are."""
 
 
 def is_frame(value: object) -> bool:
-    pandas = sys.modules.get("pandas")  # It is no requirement of ours, and a script that has a frame has loaded it.
+    pandas = sys.modules.get("pandas")  # We do not require pandas, and a script that has a frame has loaded it.
     return pandas is not None and type(value) in (pandas.DataFrame, pandas.Series)
 
 
 def take_apart(frame: Any) -> dict[str, Any]:
-    """Arrays are not copied. Raises `UnknownColumn`."""
+    """Returns the index and the columns without copying their arrays, or raises `UnknownColumn`."""
     if frame.ndim == 1:
         return {"index": _index(frame.index), "name": frame.name, "values": _column(frame)}
     columns = [_column(column) for _, column in frame.items()]
@@ -24,7 +27,7 @@ def take_apart(frame: Any) -> dict[str, Any]:
 
 
 def put_together(parts: dict[str, Any], old: Any) -> Any:
-    """Changes `old` in place if it is of the same kind."""
+    """Returns the frame or series that was taken apart. It changes `old` in place if that is of the same kind."""
     pandas = sys.modules["pandas"]
     if "values" in parts:
         frame = _series(parts["values"]).rename(parts["name"])
@@ -62,7 +65,7 @@ def _column(series: Any) -> dict[str, Any]:
         array = series.to_numpy()
         return {"dtype": str(dtype), "array": array.view(np.int64) if dtype.kind in "mM" else array}
     items = series.tolist()
-    if not isinstance(dtype, np.dtype):  # Such a type has one missing value, and makes it of None.
+    if not isinstance(dtype, np.dtype):  # Such a type has one missing value, into which it turns None.
         items = [None if is_missing else item for item, is_missing in zip(items, series.isna(), strict=True)]
     if any(kind.__module__.startswith("pandas") for kind in set(map(type, items))):
         raise UnknownColumn

@@ -1,7 +1,8 @@
-"""The script's objects as trees, and back. This is part of the checkpoint format.
+"""Turns the script's objects into trees that the codec can store, and back. This is part of the checkpoint format.
 
-Plain values stand for themselves, and anything else becomes a pair of a kind and its contents. Restoring runs no code
-of a class and imports nothing. It makes objects only of the script's own classes, and of a few of Python's.
+Plain values stand for themselves, and anything else becomes a pair of a kind and its contents. The result is called a
+flat value. Restoring runs no code of a class and imports nothing. It makes objects only of the script's own classes, of
+a few of Python's, and of those that have a `Saver`.
 """
 
 import argparse
@@ -21,26 +22,34 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from virtualflow.backends.tensorflow.internals.attachments import is_attachment
-from virtualflow.backends.tensorflow.internals.keras_callbacks import PER_WORKER_ATTRIBUTES, restore_attribute
 from virtualflow.core.codec import Tree
+from virtualflow.core.internals.attributes import is_attachment, restore_attribute
 from virtualflow.core.own_code import is_own_function, own_file
-from virtualflow.core.state import data_frames
+from virtualflow.core.state import data_frames, savers
 from virtualflow.core.state.content_hash import content_hash
+from virtualflow.core.state.savers import CannotRestore
 
 LOCAL = ("local", None)
-"""Stands for what belongs to one process, as a file or a function does."""
+"""The flat value of something that belongs to one process and is not saved, such as a file or a function."""
 
 _MAX_DEPTH = 32
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float, str)}
 _MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict}
-_HANDLES = {"tensorflow", "threading", "_thread", "logging", "_io", "builtins", "functools", "virtualflow"}
-_HANDLES |= {"tqdm", "rich", "matplotlib", "tensorboard", "tensorboardX", "wandb", "mlflow"}  # They only report.
+_IN_PLACE = {"array", "generator", "random state", "random", "state dict", "object", "instance", "data frame"}
+_IN_PLACE |= {"list", "set", "deque", "bounded deque", "dict", "defaultdict", "Counter", "OrderedDict"}
+_HANDLES = {"threading", "_thread", "logging", "_io", "builtins", "functools", "virtualflow"}
+_HANDLES |= {
+    "tqdm",
+    "rich",
+    "matplotlib",
+    "tensorboard",
+    "tensorboardX",
+    "wandb",
+    "mlflow",
+}  # These only report progress.
 _VALUES: dict[str, tuple[type, Callable[[Any], Tree], Callable[[Any], Any]]] = {
     "path": (pathlib.PurePath, str, pathlib.Path),
     "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
@@ -53,29 +62,27 @@ _VALUES: dict[str, tuple[type, Callable[[Any], Tree], Callable[[Any], Any]]] = {
 }
 
 
-class CannotRestore(Exception):
-    """The value can only go into an object that exists already, and there is none."""
-
-
 def has_state_dict(value: object) -> bool:
     kind = type(value)
     return callable(getattr(kind, "state_dict", None)) and callable(getattr(kind, "load_state_dict", None))
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
+    """Returns an object's attributes and slots, without our attachments and those that each worker sets for itself."""
     slots = [n for kind in type(owner).__mro__ for n, d in vars(kind).items() if inspect.ismemberdescriptor(d)]
     found = {name: getattr(owner, name) for name in slots if not name.startswith("__") and hasattr(owner, name)}
-    hidden = PER_WORKER_ATTRIBUTES if isinstance(owner, keras.callbacks.Callback) else ()
+    hidden = savers.per_worker_attributes(owner)
     found |= getattr(owner, "__dict__", {})
     return {name: value for name, value in found.items() if name not in hidden and not is_attachment(name)}
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether its objects hold nothing but their attributes."""
+    """Returns whether the class's objects hold nothing but their attributes."""
     return kind.__new__ is object.__new__ and (bool(kind.__dictoffset__) or hasattr(kind, "__slots__"))
 
 
 def is_own_class(kind: type) -> bool:
+    """Returns whether the script's author wrote the class, and not an installed library."""
     return kind.__module__ == "__main__" or bool(own_file(kind.__module__))
 
 
@@ -87,28 +94,30 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _variables_of(value: object) -> list[Any] | None:
-    if isinstance(value, keras.Layer | keras.Optimizer | keras.Metric | tf.Module):
-        return list(value.variables)
-    return [value.state] if isinstance(value, tf.random.Generator) else None
+def _is_handle(kind: type) -> bool:
+    package = kind.__module__.split(".")[0]
+    return package in _HANDLES or savers.is_framework_package(package)
 
 
 @dataclass
 class Flattener:
-    """Arrays are not copied."""
+    """Turns a value into a flat value when called, and notes what it meets on the way. It does not copy arrays."""
 
     trained: Container[int]
     """The ids of the variables that are in other parts of the training state."""
     lasting: Container[int] = ()
     """The ids of arrays that the script may hold too, so that they are restored in place."""
     most_bytes: float = math.inf
-    """A larger array stays behind, and only a sample tells whether it has changed."""
+    """An array larger than this is not saved, and only a sample tells whether it has changed."""
     arrays: list[np.ndarray] = field(default_factory=list)
-    """All that were met."""
+    """All the arrays that it has met."""
     met_opaque: bool = False
-    """Whether something held state that cannot be taken out of it."""
-    fixtures: list[str] = field(default_factory=list)
-    """A mark for each thing met that a newcomer must make for itself. It changes with whatever of it cannot travel."""
+    """Whether it has met an object that holds state which cannot be taken out of it."""
+    prerequisites: list[str] = field(default_factory=list)
+    """A description of each object met that a newcomer must make for itself.
+
+    The description changes when any state of the object changes that cannot be saved.
+    """
 
     def __call__(self, value: Any, above: tuple[int, ...] = ()) -> Tree:
         if isinstance(value, enum.Enum):
@@ -130,12 +139,6 @@ class Flattener:
                 return self._opaque(np.asarray(value.flat[:: max(1, value.size // 1021)]))
             self.arrays.append(value)
             return "array in place" if id(value) in self.lasting else "array", np.asarray(value)
-        if isinstance(value, keras.Variable | tf.Variable):
-            return self._local(value) if id(value) in self.trained else ("variable", np.asarray(value.numpy()))
-        if isinstance(value, tf.Tensor):
-            return "tensor", np.asarray(value.numpy())
-        if isinstance(value, keras.random.SeedGenerator):
-            return "seeds", np.asarray(value.state.numpy())
         if isinstance(value, np.random.Generator):
             return "generator", value.bit_generator.state
         if isinstance(value, np.random.RandomState):
@@ -149,7 +152,7 @@ class Flattener:
             pairs = [[self(key, above), self(item, above)] for key, item in value.items()]
             if isinstance(value, defaultdict):
                 factory = next((name for name, known in _FACTORIES.items() if known is value.default_factory), None)
-                self.fixtures += [] if factory else ["defaultdict"]
+                self.prerequisites += [] if factory else ["defaultdict"]
                 return "defaultdict", [factory, pairs]
             return next((name for name, kind in _MAPPINGS.items() if type(value) is kind), "dict"), pairs
         for kind, collection in _COLLECTIONS.items():
@@ -165,27 +168,31 @@ class Flattener:
     def _object(self, value: Any, above: tuple[int, ...]) -> Tree:
         kind = type(value)
         if has_state_dict(value):
-            self.fixtures.append(kind.__name__)
+            self.prerequisites.append(kind.__name__)
             return "state dict", self(value.state_dict(), above)
-        if (variables := _variables_of(value)) is not None:
-            if all(id(variable) in self.trained for variable in variables):
-                return self._local(value)
-            self.fixtures.append(f"{kind.__name__} of {len(variables)} variables")
-            return "variables", [None if id(v) in self.trained else np.asarray(v.numpy()) for v in variables]
-        if isinstance(value, keras.utils.PyDataset | io.IOBase):
+        if saver := savers.saver_of(value):
+            return self._of_a_framework(value, saver)
+        if isinstance(value, io.IOBase):
             return self._local(value)
         if _may_make(kind):
             return "instance", [_name_of(kind), self._attributes(value, above)]
-        if isinstance(value, keras.callbacks.Callback):
-            self.fixtures.append(kind.__name__)
+        if savers.is_callback(value):
+            self.prerequisites.append(kind.__name__)
             return "object", self._attributes(value, above)
         if data_frames.is_frame(value):
             return self._frame(value, above)
         if isinstance(value, Iterator) or (isinstance(value, types.FunctionType) and is_own_function(value)):
             return self._opaque(value)
-        if kind.__module__.split(".")[0] in _HANDLES or isinstance(value, type) or not content_hash(value, 1 << 20):
+        if _is_handle(kind) or isinstance(value, type) or not content_hash(value, 1 << 20):
             return self._local(value)
         return self._of_a_library(value, above)
+
+    def _of_a_framework(self, value: Any, saver: savers.Saver) -> Tree:
+        if (contents := saver.save(value, self.trained)) is None:
+            return self._local(value)
+        if prerequisite := saver.prerequisite(value):
+            self.prerequisites.append(prerequisite)
+        return saver.kind, contents
 
     def _frame(self, value: Any, above: tuple[int, ...]) -> Tree:
         if np.sum(value.memory_usage()) > self.most_bytes:
@@ -196,29 +203,31 @@ class Flattener:
             return self._opaque(value)
 
     def _of_a_library(self, value: Any, above: tuple[int, ...]) -> Tree:
-        """Its attributes travel, if they are all that it holds and none is another such object."""
+        """Saves a library object's attributes, if they are all that it holds and none is another such object."""
         inner = _Shallow(self.trained, self.lasting, self.most_bytes)
         attributes = inner._attributes(value, above)
         if not _is_plain(type(value)) or inner.is_deeper:
             return self._opaque(value)
         self.arrays += inner.arrays
-        self.fixtures += [type(value).__name__, *inner.fixtures]
+        self.prerequisites += [type(value).__name__, *inner.prerequisites]
         return "object", attributes
 
     def _attributes(self, owner: Any, above: tuple[int, ...]) -> dict[str, Tree]:
         return {name: self(value, above) for name, value in attributes_of(owner).items()}
 
     def _local(self, value: Any) -> Tree:
-        self.fixtures.append(type(value).__name__)
+        self.prerequisites.append(type(value).__name__)
         return LOCAL
 
     def _opaque(self, value: Any) -> Tree:
         self.met_opaque = True
-        self.fixtures.append(f"{type(value).__name__} {content_hash(value) or uuid.uuid4()}")
+        self.prerequisites.append(f"{type(value).__name__} {content_hash(value) or uuid.uuid4()}")
         return LOCAL
 
 
 class _Shallow(Flattener):
+    """Flattens the attributes of a library object, and only notes it if one of them is another such object."""
+
     is_deeper = False
 
     def _of_a_library(self, value: Any, above: tuple[int, ...]) -> Tree:
@@ -231,15 +240,27 @@ def is_local(flat: Tree) -> bool:
 
 
 def is_only_local(flat: Tree) -> bool:
-    """Whether it is local, or a collection of nothing else."""
+    """Returns whether a flat value is `LOCAL`, or a collection of nothing else."""
     if isinstance(flat, tuple) and flat[0] in (*_COLLECTIONS, "dict") and flat[1]:
         return all(is_only_local(item[1] if flat[0] == "dict" else item) for item in flat[1])
     return is_local(flat)
 
 
+def restores_in_place(value: object) -> bool:
+    """Returns whether restoring would change this very object, and not put a new one in its place."""
+    flat = Flattener(trained=())(value)
+    if not isinstance(flat, tuple):
+        return False
+    saver = savers.saver_named(flat[0])
+    return saver.restores_in_place if saver else flat[0] in _IN_PLACE
+
+
 @dataclass
 class Restorer:
-    """Changes `old` in place where it can, since the script may hold it too."""
+    """Turns a flat value back into an object when called, or raises `CannotRestore`.
+
+    It changes `old` in place where it can, because the script may hold other references to it.
+    """
 
     _classes: dict[str, type] = field(default_factory=dict)
 
@@ -254,13 +275,7 @@ class Restorer:
                 old[...] = contents
             case "array" | "array in place":
                 return contents.copy()
-            case "variable" if hasattr(old, "assign"):
-                old.assign(contents)
-            case "variable":
-                return tf.Variable(contents)
-            case "tensor":
-                return tf.constant(contents)
-            case "seeds" | "generator" | "random state" | "random":
+            case "generator" | "random state" | "random":
                 return _restore_generator(kind, contents, old)
             case "data frame" if "pandas" in sys.modules:
                 return data_frames.put_together(self(contents), old)
@@ -284,6 +299,8 @@ class Restorer:
                     own = self._find(contents[0], _may_make)
                     return self._assign(own.__new__(own), contents[1], old)
                 self._assign(old, contents[1], old)
+            case _ if saver := savers.saver_named(kind):
+                return saver.restore(contents, old)
             case _:
                 self._into_existing(kind, contents, old)
         return old
@@ -291,10 +308,6 @@ class Restorer:
     def _into_existing(self, kind: str, contents: Tree, old: Any) -> None:
         if kind == "state dict" and has_state_dict(old):
             old.load_state_dict(self(contents))
-        elif kind == "variables" and len(variables := _variables_of(old) or []) == len(contents):
-            for variable, value in zip(variables, contents, strict=True):
-                if value is not None:
-                    variable.assign(value)
         elif kind == "object" and old is not None:
             self._assign(old, contents, old)
         elif kind != "local" or old is None:
@@ -331,7 +344,10 @@ class Restorer:
         return old
 
     def _find(self, name: str, is_allowed: Callable[[Any], bool]) -> Any:
-        """Among all classes that exist, since one may have been defined in a function. The latest of a name counts."""
+        """Finds a class by its name among all that exist, because it may have been defined in a function.
+
+        If several have the name, the latest counts.
+        """
         if not self._classes:
             seen, waiting = {object}, [object]
             for kind in waiting:
@@ -352,10 +368,7 @@ def _is_frozen(value: object) -> bool:
 
 
 def _restore_generator(kind: str, state: Tree, old: Any) -> Any:
-    if kind == "seeds":
-        old = old or keras.random.SeedGenerator(0)
-        old.state.assign(state)
-    elif kind == "generator":
+    if kind == "generator":
         kinds = np.random.BitGenerator.__subclasses__()
         old = old or np.random.Generator(next(k for k in kinds if k.__name__ == state["bit_generator"])())
         old.bit_generator.state = state

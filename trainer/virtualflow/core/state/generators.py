@@ -1,4 +1,4 @@
-"""The random generators and iterators that some code can reach, which make its results depend on its past."""
+"""Finds the random generators and iterators that some code can reach. They make its results depend on its past."""
 
 import functools
 import inspect
@@ -7,23 +7,24 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from virtualflow.backends.tensorflow.internals.keras_variables import is_seed
 from virtualflow.core.codec import Tree
 from virtualflow.core.own_code import is_own_function
 from virtualflow.core.state.flat_values import Flattener, Restorer, attributes_of, is_own_class
 from virtualflow.core.state.outside_variables import variables_used_by
+from virtualflow.core.state.savers import saver_of
 
 _MOST_OBJECTS = 50_000
-_LEAVES = str, bytes, int, float, np.ndarray, np.generic, tf.Tensor, tf.Graph
+_LEAVES = str, bytes, int, float, np.ndarray, np.generic
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 
 
 def reachable(root: object) -> list[Any]:
-    """Through attributes, collections, closures and the globals of the script's own functions, in a fixed order."""
+    """Returns the objects that `root` can reach, in a fixed order.
+
+    It follows attributes, collections, closures, and the globals of the script's own functions.
+    """
     found, seen = [root], {id(root)}
     for holder in found:
         for value in _held_by(holder):
@@ -34,9 +35,9 @@ def reachable(root: object) -> list[Any]:
 
 
 def _held_by(holder: Any) -> list[Any]:
-    if isinstance(holder, keras.Layer):
-        return [variable for variable in holder.variables if is_seed(variable)]
-    if isinstance(holder, keras.Variable | io.IOBase):
+    if (saver := saver_of(holder)) and (parts := saver.searched(holder)) is not None:
+        return parts
+    if isinstance(holder, io.IOBase):
         return []
     if inspect.isfunction(holder):
         is_own = is_own_function(holder)
@@ -54,7 +55,7 @@ def _held_by(holder: Any) -> list[Any]:
 
 
 class Generators:
-    """All that `root` can reach."""
+    """The random generators that `root` can reach, whose states can be saved and loaded together."""
 
     def __init__(self, root: object) -> None:
         self.objects = reachable(root)
@@ -63,12 +64,13 @@ class Generators:
         self.own: list[Any] = [
             each for each in found if each not in shared and not isinstance(each, random.SystemRandom)
         ]
-        self.own += [each for each in self.objects if isinstance(each, keras.Variable) and is_seed(each)]
+        """The generators other than the global ones of `random` and `numpy.random`."""
+        self.own += [each for each in self.objects if (saver := saver_of(each)) and saver.is_generator(each)]
         self.holds_file = any(
             isinstance(each, io.IOBase) and not each.closed and each.readable() for each in self.objects
         )
         self.holds_shared = any(each in shared for each in found)
-        """Whether it holds the functions of `random` or `numpy.random` themselves, and not their module."""
+        """Whether it holds functions of `random` or `numpy.random` directly, and not through their module."""
         self.holds_iterator = any(
             isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in self.objects
         )

@@ -1,4 +1,4 @@
-"""The state of one of the script's objects: its `state_dict`, or else the attributes that have changed."""
+"""The state of one of the script's objects, which is its `state_dict()` or else the attributes that have changed."""
 
 import copy
 import math
@@ -6,13 +6,11 @@ import weakref
 from collections.abc import Container
 from typing import Any, Self
 
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached
-from virtualflow.backends.tensorflow.internals.keras_callbacks import restore_attribute
 from virtualflow.core import codec
 from virtualflow.core.codec import Tree
+from virtualflow.core.internals.attributes import attach, attached, restore_attribute
 from virtualflow.core.state.content_hash import content_hash
 from virtualflow.core.state.flat_values import (
-    CannotRestore,
     Flattener,
     Restorer,
     attributes_of,
@@ -21,16 +19,20 @@ from virtualflow.core.state.flat_values import (
     is_only_local,
 )
 from virtualflow.core.state.outside_variables import outside_variables
+from virtualflow.core.state.savers import CannotRestore
 
 STATE_DICT = "state_dict()"
-"""In place of an attribute's name."""
+"""The key under which a state dict is saved, where an attribute's name would be."""
 VARIABLE = "the variable "
-"""Begins the name of a value that is kept outside the object."""
+"""The prefix of the key of a value that is kept outside the object, such as a global."""
 _KEPT_BYTES = 1 << 20
 
 
 class ObjectState:
-    """Unchanged attributes stay behind: they may be large, like validation data, or this worker's own, like a path."""
+    """Watches one object, and saves and loads what has changed in it since it was first seen.
+
+    Unchanged attributes are not saved. They may be large, like validation data, or this worker's own, like a path.
+    """
 
     def __init__(self, owner: Any, trained: Container[int], most_bytes: float) -> None:
         self.trained = trained
@@ -38,7 +40,10 @@ class ObjectState:
         self._owner = weakref.ref(owner)
         self._arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._pending: dict[str, Tree] = {}
-        """What was loaded before there was an object to put it in. A callback's first hooks may make that."""
+        """The values that were loaded before there was an object to put them in.
+
+        A callback's first hooks may make it.
+        """
         self._baseline: dict[str, object] | None = None
         self._tracked: Container[int] = ()
         for _, flattener in self._flatten().values():
@@ -49,7 +54,10 @@ class ObjectState:
 
     @classmethod
     def of(cls, owner: Any, trained: Container[int], most_bytes: float = math.inf) -> Self:
-        """`trained` has the ids of the variables that are in other parts of this call's state."""
+        """Returns the owner's state, and begins to watch the owner if this is the first call for it.
+
+        `trained` has the ids of the variables that other parts of this call's state hold.
+        """
         if attached(owner, "state") is None:
             attach(owner, "state", cls(owner, trained, most_bytes))
         state: Self = attached(owner, "state")
@@ -76,29 +84,33 @@ class ObjectState:
                 self._pending |= {name: flat} if name in saved else {}
 
     def give_up_pending(self) -> list[str]:
+        """Drops the loaded values that found no object to go into, and returns their names."""
         names, self._pending = list(self._pending), {}
         return names
 
     def set_baseline(self, tracked: Container[int]) -> None:
-        """Called when it has set itself up, as it does on every worker. `tracked` has the ids of tracked objects."""
+        """Notes the objects that the owner has made in setting itself up, as it does on every worker.
+
+        `tracked` has the ids of the objects that are saved elsewhere.
+        """
         self._tracked = tracked
-        self._baseline = self._fixtures()
+        self._baseline = self._prerequisites()
 
     def stranded(self) -> list[str]:
-        """The names of what has changed since the baseline and cannot travel."""
-        return self._differing(self._fixtures())
+        """Returns the names of the values that have changed since the baseline and cannot be saved."""
+        return self._differing(self._prerequisites())
 
-    def _differing(self, fixtures: dict[str, object]) -> list[str]:
+    def _differing(self, prerequisites: dict[str, object]) -> list[str]:
         if (baseline := self._baseline) is None:
             return []
-        return [name for name, marks in fixtures.items() if marks and marks != baseline.get(name)]
+        return [name for name, needed in prerequisites.items() if needed and needed != baseline.get(name)]
 
     def _values(self) -> dict[str, Any]:
         owner: Any = self._owner()
         return {STATE_DICT: owner.state_dict()} if has_state_dict(owner) else attributes_of(owner)
 
     def _assign(self, name: str, value: Any) -> bool:
-        """Returns False if there is no such place."""
+        """Stores a restored value, or returns False if there is no place of that name."""
         restore_attribute(self._owner(), name, value)
         return True
 
@@ -111,20 +123,23 @@ class ObjectState:
         flats = {name: flat for name, (flat, _) in self._flatten().items() if not is_local(flat)}
         return {name: flat for name, flat in flats.items() if codec.checksum(flat) != self._checksums.get(name)}
 
-    def _fixtures(self) -> dict[str, object]:
-        # A value that holds only files and the like is the worker's own affair.
+    def _prerequisites(self) -> dict[str, object]:
+        # A value that holds only files and the like concerns no other worker.
         return {
-            name: flattener.fixtures
+            name: flattener.prerequisites
             for name, (flat, flattener) in self._flatten().items()
             if not is_only_local(flat) or flattener.met_opaque
         }
 
 
 class DatasetState(ObjectState):
-    """A variable outside the dataset is only watched, since going back to an earlier pass must not rewind it."""
+    """The state of a dataset object.
 
-    def _fixtures(self) -> dict[str, object]:
-        found = super()._fixtures()
+    A variable outside the dataset is watched but not saved, because going back to an earlier pass must not rewind it.
+    """
+
+    def _prerequisites(self) -> dict[str, object]:
+        found = super()._prerequisites()
         if not has_state_dict(owner := self._owner()):
             held = set(map(id, attributes_of(owner).values()))
             for name, value in outside_variables(owner):

@@ -1,4 +1,4 @@
-"""Where an object's code can keep state, other than in the object's attributes."""
+"""Finds the places other than an object's attributes in which its code can keep state."""
 
 import dis
 import enum
@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-import keras
-
 from virtualflow.core.own_code import is_own_function, own_file
 from virtualflow.core.state.flat_values import attributes_of, has_state_dict, is_own_class
+from virtualflow.core.state.savers import is_callback, saver_of
 
 UNSET = object()
 
@@ -23,14 +22,17 @@ class Place:
 
     name: str
     value: Any
-    """`UNSET` if nothing has been assigned to it yet."""
+    """Its value, or `UNSET` if nothing has been assigned to it yet."""
     key: object
-    """The same for all code that shares the variable."""
+    """An identity that is the same for all code that shares the variable."""
     assign: Callable[[Any], None]
 
 
 def places_of(owner: object) -> dict[str, Place]:
-    """Follows the script's own functions, classes and modules, from the owner's methods and attributes."""
+    """Returns the places that the owner's code uses, by name.
+
+    It starts from the owner's methods and attributes, and follows the script's own functions, classes and modules.
+    """
     waiting: list[Any] = [owner]
     seen, keys = {id(owner): owner}, set()
     places: dict[str, Place] = {}
@@ -49,13 +51,19 @@ def places_of(owner: object) -> dict[str, Place]:
 
 
 def outside_variables(owner: object) -> Iterator[tuple[str, Any]]:
-    """The name and value of each of its places that has a value."""
+    """Yields the name and value of each of the owner's places that has a value."""
     return ((name, place.value) for name, place in places_of(owner).items() if place.value is not UNSET)
 
 
 def _is_data(value: object) -> bool:
     is_code = callable(value) or inspect.ismodule(value) or hasattr(type(value), "__get__")
-    return not (is_code or isinstance(value, keras.callbacks.Callback))
+    return not (is_code or is_callback(value))
+
+
+def _is_closed(value: object) -> bool:
+    """Returns whether the value's saver keeps searches out of its attributes, as that of a model does."""
+    saver = saver_of(value)
+    return saver is not None and saver.searched(value) is not None
 
 
 def _reached_from(holder: Any) -> Iterator[Any]:
@@ -74,11 +82,12 @@ def _reached_from(holder: Any) -> Iterator[Any]:
         yield holder.__func__
     elif issubclass(kind, functools.partial):
         yield holder.func
-    elif issubclass(kind, keras.callbacks.Callback) or (is_own_class(kind) and not issubclass(kind, keras.Layer)):
+    elif is_callback(holder) or (is_own_class(kind) and not _is_closed(holder)):
         yield from (kind, *attributes_of(holder).values())
 
 
 def variables_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yields the name and value of each global and enclosing variable that this one function uses."""
     return ((place.name, place.value) for place in _places_used_by(function) if place.value is not UNSET)
 
 
@@ -110,7 +119,7 @@ def _enclosed(name: str, cell: CellType) -> Place:
 
 @functools.cache
 def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
-    """The globals that it reads, those that it writes, and all its names, with those of the functions in it."""
+    """Returns the globals that the code reads, those that it writes, and all its names. Nested functions count."""
     instructions = list(dis.get_instructions(code))
     read, written = ({i.argval for i in instructions if i.opname == f"{way}_GLOBAL"} for way in ("LOAD", "STORE"))
     names = read, written, set(code.co_names)

@@ -1,4 +1,4 @@
-"""Arrays, memory maps, tensors and data frames, nested in tuples, lists and dicts."""
+"""Reads arrays, memory maps, tensors and data frames, which may be nested in tuples, lists and dicts."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.data.checksums import checksum_of_array
-from virtualflow.backends.tensorflow.data.indexed import Indexes
-from virtualflow.backends.tensorflow.step.batch import Layout, Leaves, gather, leaves_of, rows_of, spec_of, standard
-from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.backends.tensorflow.step.batch import Layout, leaves_of, spec_of, standard
+from virtualflow.core.data.checksums import checksum_of_array
+from virtualflow.core.data.leaves import Leaves, gather, rows_of
+from virtualflow.core.data.table import Indexes, Table
+from virtualflow.core.streams import Stream
 
 
 def are_arrays(nested: Any) -> bool:
@@ -26,7 +27,9 @@ def _readable(leaf: Any) -> Any:
     return leaf.numpy() if isinstance(leaf, tf.Tensor | tf.Variable) else leaf
 
 
-class Arrays:
+class Arrays(Table):
+    """A table of arrays that have one row for each example. `rows` limits it to a part of them."""
+
     def __init__(self, nested: Any, rows: range | None = None) -> None:
         self._leaves = [_readable(leaf) for leaf in leaves_of(nested)]
         self._rows = range(rows_of(self._leaves)) if rows is None else rows
@@ -41,4 +44,4 @@ class Arrays:
         return [standard(gather(leaf, indexes + self._rows.start)) for leaf in self._leaves]
 
     def checksums(self) -> list[str]:
-        return [checksum_of_array(leaf, self._rows) for leaf in self._leaves]
+        return [checksum_of_array(leaf, self._rows, standard) for leaf in self._leaves]

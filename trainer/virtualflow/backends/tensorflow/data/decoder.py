@@ -1,4 +1,4 @@
-"""Applying a pipeline's deferred maps to the rows that a worker needs, on all of its cores."""
+"""Applies a pipeline's deferred maps to the rows that a worker needs, on all of its cores."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,16 +14,20 @@ from virtualflow.backends.tensorflow.data.map_functions import MapFunction, dens
 from virtualflow.backends.tensorflow.data.tf_obstacles import calls_python
 from virtualflow.backends.tensorflow.internals import tf_data
 from virtualflow.backends.tensorflow.internals.tf_context import function_config
-from virtualflow.backends.tensorflow.step.batch import Batch, Leaves, checksum, cut, rows_of
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.backends.tensorflow.step.sums import HOST
 from virtualflow.core import processor
+from virtualflow.core.data.leaves import Leaves, checksum, cut, rows_of
+from virtualflow.core.data.source import Batch
 from virtualflow.core.mapping.mapping import node_examples
+from virtualflow.core.streams import Stream
 
 
 def _as_in_tf_data() -> bytes:
-    """`tf.data` runs its functions without these rewrites. One would turn `x / 255` into a product, with other bits."""
+    """Returns settings without the graph rewrites that `tf.data` leaves out too.
+
+    One of them would turn `x / 255` into a product, which has other bits.
+    """
     config = tf.compat.v1.ConfigProto.FromString(function_config())
     rewrites = config.graph_options.rewrite_options
     rewrites.constant_folding = rewrites.layout_optimizer = rewrites.OFF
@@ -31,7 +35,7 @@ def _as_in_tf_data() -> bytes:
 
 
 def _chained(maps: Sequence[MapFunction], seeds: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """`seeds` has a key, and then the states of each map's generators."""
+    """Applies the maps one after the other. `seeds` has a key, and then the states of each map's generators."""
     start = 1
     for function in maps:
         own = tf.gather(seeds, [0, *range(start, start := start + len(function.generators))])
@@ -40,7 +44,10 @@ def _chained(maps: Sequence[MapFunction], seeds: tf.Tensor, tensors: Sequence[tf
 
 
 def _without_folders(array: np.ndarray) -> np.ndarray:
-    """Workers may keep the same files in different places. Of longer strings this leaves the end, which is quick."""
+    """Strips the folders from paths, because workers may keep the same files in different places.
+
+    Of a long string it keeps only the end, to be quick.
+    """
     if array.dtype != object:
         return array
     return np.array([text[-256:].rpartition(b"/")[2] for text in array.flat], object)
@@ -55,7 +62,10 @@ def _seeds_spec(maps: Sequence[MapFunction], *rows: None) -> tf.TensorSpec:
 
 
 class Decoder:
-    """A fetched batch is the skeleton's tensors, and then the states that Keras's generators had before it."""
+    """Finishes the batches that were fetched from the base pipeline.
+
+    A fetched batch is that pipeline's tensors, followed by the states that Keras's generators had before the batch.
+    """
 
     def __init__(self, split: Split, ordered: Callable[[Leaves], Leaves], stream: Stream, virtual_nodes: int) -> None:
         """`ordered` takes the tensors of one of the pipeline's batches, and gives its leaves."""
@@ -86,14 +96,15 @@ class Decoder:
             generator.assign(state)
         return states
 
-    def start(self, fetched: Leaves, turn: int, index: int, nodes: range) -> Callable[[], Batch]:
+    def start(self, fetched: Leaves, pass_index: int, index: int, nodes: range) -> Callable[[], Batch]:
+        """Begins to decode these nodes' rows, and returns a function that gives the batch."""
         *tensors, _ = fetched
-        if not nodes:  # It is only being passed.
+        if not nodes:  # The batch is being replayed, and nobody needs its rows.
             return lambda: Batch(0, lambda node: [], lambda: 0)
         if not self._by_rows:
-            whole = self.whole(fetched, turn, index)
+            whole = self.whole(fetched, pass_index, index)
             return lambda: Batch.whole(whole(), self._virtual_nodes)
-        rows, seeds = rows_of(tensors), self._seeds(fetched, turn, index)
+        rows, seeds = rows_of(tensors), self._seeds(fetched, pass_index, index)
         parts = math.ceil(self._threads / len(nodes))
         spans = {node: node_examples(rows, self._virtual_nodes, node) for node in nodes}
         started = {node: self._start_rows(tensors, seeds, span, parts) for node, span in spans.items() if span}
@@ -112,17 +123,18 @@ class Decoder:
 
         return lambda: Batch(rows, of_node, lambda: checksum([*map(_without_folders, tensors), *of_common()]))
 
-    def whole(self, fetched: Leaves, turn: int, index: int) -> Callable[[], Leaves]:
+    def whole(self, fetched: Leaves, pass_index: int, index: int) -> Callable[[], Leaves]:
+        """Begins to decode all rows, and returns a function that waits for them."""
         *tensors, states = fetched
-        seeds = self._seeds(fetched, turn, index) if self._of_rows else None
+        seeds = self._seeds(fetched, pass_index, index) if self._of_rows else None
         rows = self._start_rows(tensors, seeds, range(len(seeds)), self._threads) if seeds is not None else None
-        own = np.array([self._stream.at(turn, index, "batch").key(), *states[len(self._row_draws) :]], np.int64)
+        own = np.array([self._stream.at(pass_index, index, "batch").key(), *states[len(self._row_draws) :]], np.int64)
 
         def finish() -> Leaves:
             batch = rows() if rows else tensors
             return self._ordered(self._call(self._of_batch, own, *batch) if self._of_batch else batch)
 
-        return self._submit(finish).result  # After its rows, so it waits only for work that has begun.
+        return self._submit(finish).result  # It is queued after its rows, so it waits only for work that has begun.
 
     def settle(self) -> None:
         wait(self._running)
@@ -130,10 +142,12 @@ class Decoder:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _seeds(self, fetched: Leaves, turn: int, index: int) -> np.ndarray:
-        """For each row."""
+    def _seeds(self, fetched: Leaves, pass_index: int, index: int) -> np.ndarray:
+        """Returns a key and the generators' states for each row."""
         rows, states = rows_of(fetched[:-1]), fetched[-1][: len(self._row_draws)]
-        keys = np.random.RandomState(self._stream.at(turn, index).key()).randint(0, 2**31 - 1, (rows, 1, 2), np.int64)
+        keys = np.random.RandomState(self._stream.at(pass_index, index).key()).randint(
+            0, 2**31 - 1, (rows, 1, 2), np.int64
+        )
         return np.concatenate([keys, states + np.arange(rows)[:, None, None] * self._row_draws], 1)
 
     def _start_rows(self, tensors: Leaves, seeds: np.ndarray, rows: range, parts: int) -> Callable[[], Leaves]:
@@ -171,7 +185,7 @@ class Decoder:
             batch = tf.map_fn(of_row, tensors, fn_output_signature=decoded, parallel_iterations=1)
             return _chained(split.batch_maps, tensors[0][0], batch) if self._by_rows else list(batch)
 
-        specs = [tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in dense_specs(split.skeleton) or []]
+        specs = [tf.TensorSpec([None, *spec.shape[1:]], spec.dtype) for spec in dense_specs(split.base) or []]
         traced = trace_own(of_rows, [_seeds_spec(split.row_maps, None), *specs])
         return Function(traced, pure=True, config=_as_in_tf_data())
 

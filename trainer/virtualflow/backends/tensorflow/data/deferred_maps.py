@@ -1,7 +1,7 @@
-"""Taking the maps out of the end of a `tf.data` pipeline, so that a worker applies them to its own rows alone.
+"""Takes the maps out of the end of a `tf.data` pipeline, so that a worker applies them to its own rows alone.
 
-A map gives one element for each, so it can be moved behind a shuffle, a repeat or a batch. What is left, the skeleton,
-gives batches of undecoded rows, and every worker reads all of those.
+A map gives one element for each that it takes, so it can be deferred until after a shuffle, a repeat or a batch. What
+is left is the base pipeline. It gives batches of undecoded rows, and every worker reads all of those.
 """
 
 from collections.abc import Callable, Collection
@@ -28,13 +28,19 @@ _REORDERING = {"Shuffle", "Take", "Skip"}
 
 @dataclass
 class Split:
+    """A pipeline as its base and its deferred maps, of which some apply to single rows and some to batches."""
+
     head: tf.data.Dataset
     """The start of the script's pipeline, which stays as it is."""
-    skeleton: tf.data.Dataset
+    base: tf.data.Dataset
+    """The head, followed by the rest of the pipeline without the deferred maps."""
     row_maps: list[MapFunction]
     batch_maps: list[MapFunction]
     full_batch: int | None = None
-    """If the skeleton keeps short batches that the pipeline drops: the rows of the others."""
+    """The batch size, if the base pipeline keeps short batches that the script's pipeline drops.
+
+    Otherwise it is None.
+    """
 
     @property
     def maps(self) -> list[MapFunction]:
@@ -42,7 +48,7 @@ class Split:
 
 
 def split(dataset: tf.data.Dataset, staying: Collection[tf.data.Dataset] = ()) -> Split:
-    """The maps in `staying` are not moved, nor is any before them."""
+    """Defers the maps for which that pays. Those in `staying` are not moved, nor is any before them."""
     tail = _movable_tail(dataset, staying)
     batch_at = next((place for place, (stage, _) in enumerate(tail) if tf_data.kind_of(stage) in _BATCHES), 0)
     by_rows = all(function.is_elementwise for _, function in tail[batch_at:] if function)
@@ -60,21 +66,21 @@ def split(dataset: tf.data.Dataset, staying: Collection[tf.data.Dataset] = ()) -
         if function:
             (result.row_maps if place < batch_at else result.batch_maps).append(function)
             # TensorFlow would fuse a shuffle with a repeat that now follows it, and count its passes otherwise.
-            result.skeleton = result.skeleton.take(2**62)
+            result.base = result.base.take(2**62)
         elif kind in _BATCHES:
             size, drops = tf_data.batching(stage)
-            # Rows that are dropped have drawn too.
+            # The rows of a dropped batch still move Keras's generators on, so they must be counted.
             result.full_batch = size if drops and any(each.generators for each in result.row_maps) else None
-            result.skeleton = _stackable(result.skeleton).batch(size, drops and not result.full_batch)
+            result.base = _stackable(result.base).batch(size, drops and not result.full_batch)
         else:
-            result.skeleton = _REAPPLIED[kind](stage, result.skeleton)
+            result.base = _REAPPLIED[kind](stage, result.base)
     return result
 
 
 def _movable_tail(
     dataset: tf.data.Dataset, staying: Collection[tf.data.Dataset]
 ) -> list[tuple[tf.data.Dataset, MapFunction | None]]:
-    """In the order of the pipeline."""
+    """Returns the last stages among which maps can be moved, in the pipeline's order, each with its map function."""
     tail: list[tuple[tf.data.Dataset, MapFunction | None]] = []
     used = [id(v) for stage in tf_data.stages_in(dataset) for f in tf_data.functions_of(stage) for v in f.variables]
     stage, passed = dataset, set[str]()
@@ -99,7 +105,7 @@ def _movable_tail(
 
 
 def _stackable(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Rows may differ in shape until they are decoded, so those that might are serialized."""
+    """Serializes the tensors whose shapes may differ from row to row, so that undecoded rows can be batched."""
 
     def leaf(tensor: tf.Tensor | None) -> tf.Tensor | None:
         return tensor if tensor is None or tensor.shape.is_fully_defined() else tf.io.serialize_tensor(tensor)

@@ -9,18 +9,17 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.data.arrays import Arrays, are_arrays
-from virtualflow.backends.tensorflow.data.checksums import checksum_of_leaves, size_of
-from virtualflow.backends.tensorflow.data.indexed import Indexes, Table, evenly_spaced
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
-from virtualflow.backends.tensorflow.step.batch import Layout, Leaves, leaves_of, spec_of, standard
+from virtualflow.backends.tensorflow.step.batch import Layout, leaves_of, spec_of, standard
 from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
 from virtualflow.backends.tensorflow.step.node.seeded_scope import SeededScope
-from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.core.data.checksums import checksums_of_sample
+from virtualflow.core.data.leaves import Leaves
+from virtualflow.core.data.table import Indexes, Table
 from virtualflow.core.errors import FatalError
+from virtualflow.core.streams import Stream
 
 _IN_FLIGHT = 16
-_CHECKED_ITEMS = 256
-_CHECKED_BYTES = 1 << 24
 
 
 def is_sequence(data: Any) -> bool:
@@ -28,7 +27,7 @@ def is_sequence(data: Any) -> bool:
 
 
 def _as_arrays(example: Any) -> Any:
-    """Tuples and dicts nest an example's parts. A list of numbers is one array."""
+    """Converts an example's parts to arrays. Tuples and dicts nest the parts, and a list of numbers is one array."""
     if isinstance(example, dict):
         return {key: _as_arrays(part) for key, part in example.items()}
     if isinstance(example, tuple) or (isinstance(example, list) and example and hasattr(example[0], "shape")):
@@ -37,10 +36,8 @@ def _as_arrays(example: Any) -> Any:
     return np.array(example, object) if isinstance(example, bytes | str) else np.asarray(example)
 
 
-class Items:
-    """Anything with `__len__` and `__getitem__`, each item being one example."""
-
-    in_memory = False
+class Items(Table):
+    """A table of anything that has `__len__` and `__getitem__`, in which each item is one example."""
 
     def __init__(self, items: Any) -> None:
         if not len(items):
@@ -68,19 +65,14 @@ class Items:
         return [stack.astype(kind, casting="same_kind") for stack, kind in zip(stacks, types, strict=True)]
 
     def checksums(self) -> list[str]:
-        """An item may take long to read, so they cover a sample."""
-        first, again = (self.take(np.zeros(1, np.int64), Stream(())) for _ in range(2))
-        if checksum_of_leaves(first) != checksum_of_leaves(again):
-            return []
-        count = min(_CHECKED_ITEMS, 1 + _CHECKED_BYTES // max(1, size_of(first)))
-        return [checksum_of_leaves([leaf]) for leaf in self.take(evenly_spaced(len(self), count), Stream(()))]
+        return checksums_of_sample(self)
 
 
-class Transformed:
-    in_memory = False
+class Transformed(Table):
+    """A table that passes each example of another through a traced function, with a seed of the example's own."""
 
     def __init__(self, table: Table, transform: Callable[[Any, tf.Tensor], Any]) -> None:
-        self.untransformed = table
+        self._table = table
 
         def one(key: tf.Tensor, *leaves: tf.Tensor) -> Any:
             with SeededScope(key[0]):
@@ -112,16 +104,19 @@ class Transformed:
         )
 
     def __len__(self) -> int:
-        return len(self.untransformed)
+        return len(self._table)
 
     def take(self, indexes: Indexes, stream: Stream) -> Leaves:
-        leaves = self.untransformed.take(indexes, stream)
+        leaves = self._table.take(indexes, stream)
         with tf.device("/device:CPU:0"):
             results = self._many(tf.constant(stream.at("transform").key(), tf.int64), *map(tf.constant, leaves))
         return [np.asarray(result) for result in results]
 
     def checksums(self) -> list[str]:
-        return self.untransformed.checksums()
+        return self._table.checksums()
+
+    def untransformed(self) -> Table:
+        return self._table
 
 
 class Examples:
@@ -147,5 +142,5 @@ class Examples:
 
 
 def table_of(source: Any) -> Table:
-    """Takes `Examples`, or anything that can be its source."""
+    """Returns the table of an `Examples`, or of anything that could be its source."""
     return (source if isinstance(source, Examples) else Examples(source))._table

@@ -1,7 +1,8 @@
-"""The function of a `tf.data` map, in a form that can be applied to any row by itself, on any worker.
+"""Rewrites the function of a `tf.data` map so that it can be applied to any row by itself, on any worker.
 
-What it draws with `tf.random` becomes a function of a key. Keras's generators only count, so where every element makes
-the same draws, each is given the counts that it would have met in turn, and the numbers are those of `model.fit`.
+What it draws with `tf.random` becomes a function of a key. The state of a Keras generator is only a counter. So if
+every element makes the same draws, each can be given the count that it would have met in order, and the numbers are
+those of `model.fit`.
 """
 
 from collections import Counter
@@ -23,8 +24,8 @@ from virtualflow.backends.tensorflow.step.functions.graphs import (
     writes_variables,
 )
 from virtualflow.backends.tensorflow.step.node.seeded_scope import SeededScope
-from virtualflow.backends.tensorflow.step.streams import globals_kept
 from virtualflow.core.errors import FatalError
+from virtualflow.core.streams import globals_kept
 
 _PLAIN = {"Placeholder", "Const", "Identity", "NoOp", "Cast", "OneHot"}
 _BINARY = {"AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum"}
@@ -34,7 +35,7 @@ _LIGHT = _PLAIN | _BINARY | _SHAPING | {"Unpack", "ConcatV2", "Pad", "ParseExamp
 
 
 class _KeyedScope(SeededScope):
-    """All maps of an element share its key, so their seeds and the map's `place` must tell draws apart."""
+    """Derives a map's draws from a key. An element's maps share the key, so seeds and `place` tell draws apart."""
 
     def __init__(self, key: tf.Tensor, place: int) -> None:
         super().__init__(key)
@@ -46,6 +47,8 @@ class _KeyedScope(SeededScope):
 
 
 class _CountedScope(keras.StatelessScope):
+    """Gives Keras's generators the states that were passed in, and counts the draws from each."""
+
     def __init__(self, generators: Sequence[tf.Variable], states: tf.Tensor) -> None:
         super().__init__(collect_losses=True)
         self.draws: Counter[int] = Counter()
@@ -69,12 +72,14 @@ class _CountedScope(keras.StatelessScope):
 
 @dataclass
 class MapFunction:
+    """The traced function of one map, whose result depends only on its element and its seeds."""
+
     stage: tf.data.Dataset
     traced: Any
     is_keyed: bool = False
     generators: list[tf.Variable] = field(default_factory=list)
     draws: list[int] = field(default_factory=list)
-    """From each of those, for one element."""
+    """How many draws one element makes from each of the generators."""
 
     @property
     def is_random(self) -> bool:
@@ -99,7 +104,7 @@ class MapFunction:
         )
 
     def __call__(self, seeds: tf.Tensor, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """For use in a trace. `seeds` has the element's key in its first row, then the states of `generators`."""
+        """Applies it in a trace. `seeds` has the element's key in its first row, then the states of `generators`."""
         inputs = [seeds, *tensors] if self.is_random else list(tensors)
         results = tf.nest.flatten(call_with_captures(self.traced, inputs, self.traced.captured_inputs))
         return list(map(tf.ensure_shape, results, (spec.shape for spec in dense_specs(self.stage) or ())))
@@ -110,14 +115,14 @@ def _binary(graph: tf.Graph) -> list[tf.Operation]:
 
 
 def dense_specs(dataset: tf.data.Dataset) -> list[tf.TensorSpec] | None:
-    """None unless its elements are made of ordinary tensors."""
+    """Returns the types of an element's tensors, or None unless they are all ordinary tensors."""
     specs = [spec for spec in tf.nest.flatten(dataset.element_spec) if not is_none_spec(spec)]
     is_dense = all(isinstance(spec, tf.TensorSpec) and spec.dtype not in (tf.variant, tf.resource) for spec in specs)
     return specs if is_dense else None
 
 
 def detached(stage: tf.data.Dataset) -> MapFunction | None:
-    """None if its results depend on the elements before, or cannot be shown not to."""
+    """Returns the map's function, or None if its results may depend on the elements before."""
     [source], [traced] = tf_data.inputs_of(stage), tf_data.functions_of(stage)
     if not (dense_specs(stage) and dense_specs(source)):
         return None
@@ -150,7 +155,7 @@ def detached(stage: tf.data.Dataset) -> MapFunction | None:
 
 
 def _still_traces_as(traced: Any, map_: Callable[..., tf.data.Dataset], function: Callable[..., Any]) -> bool:
-    """The variables that a function reads may have changed since, as those of a loop do."""
+    """Returns whether a new trace equals the first. A Python variable, such as a loop's, may have changed since."""
     [again] = tf_data.functions_of(map_(function))
     captures = [[id(each) for each in function.captured_inputs] for function in (traced, again)]
     return captures[0] == captures[1] and outline([traced.graph]) == outline([again.graph])

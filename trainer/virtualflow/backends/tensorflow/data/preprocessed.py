@@ -1,4 +1,4 @@
-"""Data that passes through a model's own preprocessor, as that of a KerasHub task does."""
+"""Passes data through a model's own preprocessor, such as that of a KerasHub task."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,16 +9,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.batch import Batch, Layout, Leaves, Source, is_composite, leaves_of, spec_of
+from virtualflow.backends.tensorflow.step.batch import Layout, is_composite, leaves_of, spec_of
 from virtualflow.backends.tensorflow.step.functions.function import trace
 from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
 from virtualflow.backends.tensorflow.step.node.seeded_scope import SeededScope
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.backends.tensorflow.step.sums import HOST
+from virtualflow.core.data.leaves import Leaves
+from virtualflow.core.data.source import Batch, Source
+from virtualflow.core.streams import Stream
 
 
 def with_lists_as_arrays(nested: Any) -> Any:
-    """For KerasHub a list holds examples, and only tuples and dicts nest."""
+    """Converts lists to arrays, because for KerasHub a list holds examples, and only tuples and dicts nest."""
     if isinstance(nested, dict):
         return {key: with_lists_as_arrays(part) for key, part in nested.items()}
     if isinstance(nested, tuple):
@@ -33,7 +35,7 @@ class Preprocessed:
 
     def __init__(self, source: Source, preprocess: Callable[..., Any], stream: Stream) -> None:
         self.batches, self.endless, self.batch_size = source.batches, source.endless, source.batch_size
-        self.size, self.checksums, self.past = source.size, source.checksums, source.past
+        self.size, self.checksums, self.state = source.size, source.checksums, source.state
         self.ends_after = source.ends_after
         self._source = source
         self._stream = stream
@@ -52,11 +54,11 @@ class Preprocessed:
     def sample(self, rows: int) -> Leaves:
         return self._apply(self._source.sample(rows), Stream(()))
 
-    def read(self, turn: int, index: int, nodes: range) -> Batch:
-        batch = self._source.read(turn, index, nodes)
+    def read(self, pass_index: int, index: int, nodes: range) -> Batch:
+        batch = self._source.read(pass_index, index, nodes)
 
         def of_node(node: int) -> Leaves:
-            return self._apply(batch.node(node), self._stream.at(turn, index, node))
+            return self._apply(batch.node(node), self._stream.at(pass_index, index, node))
 
         futures = {node: self._reader.submit(of_node, node) for node in nodes if node < batch.rows}
         return replace(batch, node=lambda node: (futures.get(node) or self._reader.submit(of_node, node)).result())

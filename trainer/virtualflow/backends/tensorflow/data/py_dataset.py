@@ -1,4 +1,4 @@
-"""Reading a `keras.utils.PyDataset`, with its workers. Its state is its attributes and its random generators."""
+"""Reads a `keras.utils.PyDataset`, whose state is its attributes and its random generators."""
 
 import ctypes
 import multiprocessing
@@ -9,26 +9,27 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.readers import Reader
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached
+from virtualflow.backends.tensorflow.data.converter import KerasConverter
 from virtualflow.backends.tensorflow.internals.tf_random import random_operations_offered
-from virtualflow.backends.tensorflow.step.batch import Leaves, checksum
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import codec, runtime
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.leaves import Leaves, checksum
+from virtualflow.core.data.reader import Reader
+from virtualflow.core.internals.attributes import attach, attached
 from virtualflow.core.state.generators import Generators
 from virtualflow.core.state.object_state import DatasetState
+from virtualflow.core.streams import Stream
 
 MAX_STATE_BYTES = 1 << 30
 MAX_ARRAY_BYTES = 1 << 26
-"""Larger ones would take too long to compare at each checkpoint."""
+"""A larger array in a dataset is not saved, because comparing it at each checkpoint would take too long."""
 _PR_SET_PDEATHSIG = 1
 
 _of_process: keras.utils.PyDataset
 
 
 def _adopt(data: keras.utils.PyDataset) -> None:
-    """Starts a forked process, which must not outlive a worker that is killed."""
+    """Sets up a forked process, which must not outlive a worker that is killed."""
     global _of_process
     _of_process = data
     if prctl := getattr(ctypes.CDLL(None), "prctl", None):
@@ -41,15 +42,20 @@ def _get_in_process(item: int, stream: Stream) -> Any:
 
 
 def _buffers_and_generators(lasting: Tree) -> str:
-    """Counts and caches may change as batches are made, in any order."""
+    """Returns a checksum of the state that would make batches depend on the order in which they are made.
+
+    It leaves out counts and caches, which may change in any order.
+    """
     flats = [flat for attributes in lasting["attributes"] for flat in attributes.values()]
     arrays = [flat for flat in flats if isinstance(flat, tuple) and flat[0].startswith("array")]
     return codec.checksum([arrays, lasting["generators"]])
 
 
 class PyDatasetReader(Reader):
+    """Makes batches on the dataset's own threads or processes, if their order is seen not to matter."""
+
     def __init__(self, data: keras.utils.PyDataset, shuffle: bool, stream: Stream, virtual_nodes: int) -> None:
-        super().__init__(stream, virtual_nodes)
+        super().__init__(KerasConverter(), stream, virtual_nodes)
         self.batches, self.endless = data.num_batches, data.num_batches is None
         self._data = data
         self._shuffle = shuffle
@@ -65,12 +71,12 @@ class PyDatasetReader(Reader):
         self._pool: Executor | None = None
         self._running: dict[int, Future[Any]] = {}
 
-    def open(self, turn: int) -> bool:
-        with self._stream.at(turn, 0).as_globals(), random_operations_offered(self._note_draw):
+    def open(self, pass_index: int) -> bool:
+        with self._stream.at(pass_index, 0).as_globals(), random_operations_offered(self._note_draw):
             # The first batch goes on with the numbers that the hook has left.
             self._data.on_epoch_begin()
-            self._begin(turn)
-            self._first = self._own_copy(self._data[self._order[0]]) if self._order else None
+            self._begin(pass_index)
+            self._first = self.converter.leaves(self._data[self._order[0]]) if self._order else None
         if self._order and self._is_parallel is None:
             self._is_parallel = not self.hidden_state and self._repeats_side_by_side()
             if not self._is_parallel:
@@ -81,23 +87,25 @@ class PyDatasetReader(Reader):
                 )
         return True
 
-    def fetch(self, turn: int, index: int) -> Leaves | None:
+    def fetch(self, pass_index: int, index: int) -> Leaves | None:
         if index >= len(self._order):
             return None
         if index and not self._is_parallel:
-            with self._stream.at(turn, index).as_globals():
-                return self._own_copy(self._data[self._order[index]])
+            with self._stream.at(pass_index, index).as_globals():
+                return self.converter.leaves(self._data[self._order[index]])
         depth = max(self._data.workers, self._data.max_queue_size) if self._is_parallel else 0
         for ahead in range(max(index, 1), min(index + depth, len(self._order))):
             if ahead not in self._running:
-                self._running[ahead] = self._submit(self._order[ahead], self._stream.at(turn, ahead))
-        return self._own_copy(self._running.pop(index).result()) if index else self._first
+                self._running[ahead] = self._submit(self._order[ahead], self._stream.at(pass_index, ahead))
+        return self.converter.leaves(self._running.pop(index).result()) if index else self._first
 
-    def end_turn(self, turn: int) -> None:
+    def end_pass(self, pass_index: int) -> None:
         self.close()
-        with self._stream.at("end", turn).as_globals():
+        with self._stream.at("end", pass_index).as_globals():
             self._data.on_epoch_end()
-        if turn & (turn + 1) == 0:  # After 1, 2, 4 ... turns, so that a newcomer learns early if it must replay.
+        if (
+            pass_index & (pass_index + 1) == 0
+        ):  # After 1, 2, 4 ... passes, so that a newcomer learns early if it must replay.
             self.review()
 
     def close(self) -> None:
@@ -116,10 +124,10 @@ class PyDatasetReader(Reader):
     def lasting(self) -> Tree:
         return {"attributes": [state.save() for state in self._states], "generators": self._generators.save()}
 
-    def restore(self, mark: Tree) -> bool:
+    def restore(self, saved: Tree) -> bool:
         self.close()
-        self._load(mark["lasting"])
-        self._begin(mark["turn"])
+        self._load(saved["lasting"])
+        self._begin(saved["turn"])
         return True
 
     def _load(self, lasting: Tree) -> None:
@@ -127,23 +135,26 @@ class PyDatasetReader(Reader):
             state.load(saved)
         self._generators.load(lasting["generators"])
 
-    def _begin(self, turn: int) -> None:
+    def _begin(self, pass_index: int) -> None:
         count = self._data.num_batches
         shuffled = count is not None and self._shuffle
         whole = range(2**62 if count is None else count)
-        self._order = self._stream.at("order", turn).permutation(count).tolist() if shuffled else whole
+        self._order = self._stream.at("order", pass_index).permutation(count).tolist() if shuffled else whole
 
     def _repeats_side_by_side(self) -> bool:
-        """Makes the first batch alone and as a worker would, and then undoes that."""
+        """Returns whether batches can be made in parallel.
+
+        It makes the first batch once alone and once as a parallel reader would, and then undoes both.
+        """
         data, before, stream = self._data, self.lasting(), self._stream.at("trial")
         on_threads = not data.use_multiprocessing
         with stream.as_globals():
-            alone = checksum(self._own_copy(data[self._order[0]]))
+            alone = checksum(self.converter.leaves(data[self._order[0]]))
         with (
             self._stream.at("other").as_globals(),
             stream.as_globals_of_thread() if on_threads else stream.as_globals(),
         ):
-            repeats = checksum(self._own_copy(data[self._order[0]])) == alone
+            repeats = checksum(self.converter.leaves(data[self._order[0]])) == alone
             data[self._order[len(self._order) > 1]]
         is_unchanged = _buffers_and_generators(self.lasting()) == _buffers_and_generators(before)
         self._load(before)
@@ -159,7 +170,8 @@ class PyDatasetReader(Reader):
 
     def _submit(self, item: int, stream: Stream) -> Future[Any]:
         data = self._data
-        if data.use_multiprocessing:  # Forked for each turn, as in Keras, so that they see what the hooks have done.
+        if data.use_multiprocessing:
+            # The processes are forked for each pass, as in Keras, so that they see what the hooks have done.
             fork = multiprocessing.get_context("fork")
             self._pool = self._pool or ProcessPoolExecutor(data.workers, fork, _adopt, (data,))
             return self._pool.submit(_get_in_process, item, stream)

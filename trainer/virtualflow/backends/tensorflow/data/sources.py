@@ -1,7 +1,8 @@
 """Turns the data arguments of `fit`, `evaluate` and `predict` into a source."""
 
 import math
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,21 +10,38 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from virtualflow.backends.tensorflow import numerics
 from virtualflow.backends.tensorflow.data.arrays import Arrays, are_arrays
-from virtualflow.backends.tensorflow.data.checksums import checksum_of_array, checksum_of_files
-from virtualflow.backends.tensorflow.data.cursor import pass_skipped
+from virtualflow.backends.tensorflow.data.converter import KerasConverter
 from virtualflow.backends.tensorflow.data.examples import is_sequence, table_of
-from virtualflow.backends.tensorflow.data.indexed import Indexed, Table
 from virtualflow.backends.tensorflow.data.preprocessed import Preprocessed, with_lists_as_arrays
 from virtualflow.backends.tensorflow.data.py_dataset import PyDatasetReader
-from virtualflow.backends.tensorflow.data.readers import IterableReader, Reader
-from virtualflow.backends.tensorflow.data.sequential import Sequential
 from virtualflow.backends.tensorflow.data.tf_dataset import DatasetReader
 from virtualflow.backends.tensorflow.internals import tf_data
-from virtualflow.backends.tensorflow.step.batch import Source
-from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.backends.tensorflow.step.batch import standard
 from virtualflow.core import codec, runtime
+from virtualflow.core.data.checksums import checksum_of_array, checksum_of_files
+from virtualflow.core.data.cursor import DataCursor, SkippedCalls
+from virtualflow.core.data.indexed import Indexed
+from virtualflow.core.data.iterable import IterableReader
+from virtualflow.core.data.reader import Reader
+from virtualflow.core.data.sequential import Sequential
+from virtualflow.core.data.source import Source
+from virtualflow.core.data.table import Table
 from virtualflow.core.errors import FatalError
+from virtualflow.core.streams import Stream
+
+_by_job: "weakref.WeakKeyDictionary[object, SkippedCalls]" = weakref.WeakKeyDictionary()
+
+
+def _skipped_calls() -> SkippedCalls:
+    return _by_job.setdefault(runtime.current(), SkippedCalls())
+
+
+def cursor_over(sources: Mapping[str, Source]) -> DataCursor:
+    """Returns the cursor for one call's sources, which are given by their roles."""
+    # A bound method of the runtime would keep its entry in `_by_job` alive.
+    return DataCursor(sources, _skipped_calls(), lambda reason, message: runtime.current().warn(reason, message))
 
 
 def _comes_in_batches(data: Any) -> bool:
@@ -42,15 +60,15 @@ def _reader(data: Any, shuffle: bool, stream: Stream, virtual_nodes: int) -> Rea
         return DatasetReader(data, stream, virtual_nodes)
     if isinstance(data, keras.utils.PyDataset):
         return PyDatasetReader(data, shuffle, stream, virtual_nodes)
-    return IterableReader(data, stream, virtual_nodes)
+    return IterableReader(data, KerasConverter(), stream, virtual_nodes)
 
 
 def _checksums_of_tensors(data: Any) -> dict[str, str]:
-    """Covers the numbers that a `tf.data` pipeline starts from, and the files that its strings name."""
+    """Returns checksums of the numbers that a `tf.data` pipeline starts from, and of the files that it names."""
     stages = tf_data.stages_in(data) if isinstance(data, tf.data.Dataset) else []
     tensors = [tensor for stage in stages for tensor in tf_data.given_tensors(stage)]
     arrays = [np.asarray(tensor) for tensor in tensors if tensor.dtype.is_numeric or tensor.dtype.is_bool]
-    checksums = [checksum_of_array(array, range(len(array))) for array in arrays if len(array)]
+    checksums = [checksum_of_array(array, range(len(array)), standard) for array in arrays if len(array)]
     names = [name for tensor in tensors if tensor.dtype == tf.string for name in np.asarray(tensor).flat]
     found = {"tensors": checksums and _joined(checksums), "files": names and checksum_of_files(names)}
     return {part: value for part, value in found.items() if value}
@@ -70,6 +88,11 @@ def _joined(checksums: Any) -> str:
 
 @dataclass(frozen=True)
 class Data:
+    """The data arguments of one Keras call.
+
+    `rows` selects a part of arrays, and `preprocess` is a model's preprocessor.
+    """
+
     x: Any
     y: Any = None
     sample_weight: Any = None
@@ -77,7 +100,7 @@ class Data:
     preprocess: Callable[..., Any] | None = None
 
     def for_model(self, model: keras.Model) -> "Data":
-        """Takes the data as a KerasHub task would, if the model is one."""
+        """Returns the data as a KerasHub task would take it, if the model is such a task."""
         if not hasattr(model, "preprocess_samples"):
             return self
         y, weights = (part if are_arrays(part) else with_lists_as_arrays(part) for part in (self.y, self.sample_weight))
@@ -98,6 +121,7 @@ class Data:
     def open(
         self, batch_size: int | None, steps: int | None, shuffle: bool | str, stream: Stream, virtual_nodes: int
     ) -> Source:
+        """Returns a source that suits the kind of data, and begins to read if the data comes in batches."""
         source = self._open(batch_size, steps, shuffle, stream, virtual_nodes)
         return Preprocessed(source, self.preprocess, stream.at("preprocess")) if self.preprocess else source
 
@@ -111,12 +135,12 @@ class Data:
         if (batched or single) and (self.y is not None or self.sample_weight is not None):
             raise FatalError(f"y and sample_weight cannot go with a {type(x).__name__}. Make it yield (x, y, weight).")
         if batched:
-            pass_skipped()
+            _skipped_calls().catch_up()
             source = Sequential(_reader(x, bool(shuffle), stream, virtual_nodes))
             if source.endless and not steps:
                 raise FatalError("The dataset never ends. Pass steps_per_epoch, validation_steps or steps.")
             if runtime.current().checks_data():
-                source.checksums = source.checksum_first_batch() | _checksums_of_tensors(x)
+                source.checksums = source.checksum_first_batch(numerics.key()) | _checksums_of_tensors(x)
             return source
         table: Table = table_of(x) if single else self._arrays()
         batch_size = batch_size or (math.ceil(len(table) / steps) if steps else 32)

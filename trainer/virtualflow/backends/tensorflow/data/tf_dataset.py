@@ -1,4 +1,4 @@
-"""Reading a `tf.data.Dataset`. Its state is its iterator's, its shuffles' seeds, and its functions' variables."""
+"""Reads a `tf.data.Dataset`, whose state is its iterator's, its shuffles' seeds and its functions' variables."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -8,31 +8,24 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.data import tf_obstacles
+from virtualflow.backends.tensorflow.data.converter import KerasConverter
 from virtualflow.backends.tensorflow.data.decoder import Decoder
 from virtualflow.backends.tensorflow.data.deferred_maps import split
-from virtualflow.backends.tensorflow.data.readers import CannotSave, Reader
 from virtualflow.backends.tensorflow.data.tf_obstacles import calls_python, functions_in, python_code
 from virtualflow.backends.tensorflow.internals import tf_data
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached
 from virtualflow.backends.tensorflow.internals.keras_variables import stores_seed
 from virtualflow.backends.tensorflow.internals.tf_graphs import is_none_spec
 from virtualflow.backends.tensorflow.internals.tf_shuffles import seeds_of
-from virtualflow.backends.tensorflow.step.batch import (
-    Batch,
-    Layout,
-    Leaves,
-    checksum,
-    cut,
-    is_composite,
-    leaves_of,
-    rows_of,
-    spec_of,
-)
+from virtualflow.backends.tensorflow.step.batch import Layout, is_composite, leaves_of, spec_of
 from virtualflow.backends.tensorflow.step.functions.graphs import writes_variables
 from virtualflow.backends.tensorflow.step.node.effects import unique
-from virtualflow.backends.tensorflow.step.streams import Stream, globals_kept, globals_state
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.leaves import Leaves, checksum, cut, dense_arrays, rows_of
+from virtualflow.core.data.reader import CannotSave, Reader
+from virtualflow.core.data.source import Batch
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.attributes import attach, attached
+from virtualflow.core.streams import Stream, globals_kept, globals_state
 
 
 def _present(spec: tf.TypeSpec) -> tf.TypeSpec | None:
@@ -44,8 +37,12 @@ def _flat(nested: Any) -> Leaves:
 
 
 class DatasetReader(Reader):
+    """Iterates over the base pipeline, and has a `Decoder` apply any deferred maps to this worker's rows."""
+
+    converter: KerasConverter
+
     def __init__(self, dataset: tf.data.Dataset, stream: Stream, virtual_nodes: int) -> None:
-        super().__init__(stream, virtual_nodes)
+        super().__init__(KerasConverter(), stream, virtual_nodes)
         count = int(dataset.cardinality())
         self.batches, self.endless = count if count >= 0 else None, count == tf.data.INFINITE_CARDINALITY
         self._dataset = dataset
@@ -82,11 +79,11 @@ class DatasetReader(Reader):
                 "RepeatedAugmentation",
             )
 
-    def open(self, turn: int) -> bool:
-        self._iterator = iter(self._skeleton)
+    def open(self, pass_index: int) -> bool:
+        self._iterator = iter(self._base)
         return True
 
-    def fetch(self, turn: int, index: int) -> Leaves | None:
+    def fetch(self, pass_index: int, index: int) -> Leaves | None:
         assert self._iterator
         while (nested := next(self._iterator, None)) is not None:
             tensors = [leaf if is_composite(leaf) else np.asarray(leaf) for leaf in _flat(nested)]
@@ -107,16 +104,16 @@ class DatasetReader(Reader):
                 "SharedRandomness",
             )
         self.review()
-        arrays = [np.asarray(part) for part in tf.nest.flatten(first, expand_composites=True)]
+        arrays = dense_arrays(first)
         size = sum(sum(map(len, array.flat)) if array.dtype == object else array.nbytes for array in arrays)
         too_large = tf_obstacles.buffer_obstacle(self._dataset, self._split.head, size, self.rows(first))
         self.obstacle = self.obstacle or too_large
         return Layout.of(self._element, spec_of)
 
-    def start(self, leaves: Leaves, turn: int, index: int, nodes: range) -> Callable[[], Batch]:
+    def start(self, leaves: Leaves, pass_index: int, index: int, nodes: range) -> Callable[[], Batch]:
         if self._decoder:
-            return self._decoder.start(leaves, turn, index, nodes)
-        return super().start(self._ordered(leaves), turn, index, nodes)
+            return self._decoder.start(leaves, pass_index, index, nodes)
+        return super().start(self._ordered(leaves), pass_index, index, nodes)
 
     def settle(self) -> None:
         if self._decoder and self._calls_python:
@@ -128,7 +125,7 @@ class DatasetReader(Reader):
     def sample(self, first: Leaves, rows: int) -> Leaves:
         return cut(self._whole(first), range(rows))
 
-    def end_turn(self, turn: int) -> None:
+    def end_pass(self, pass_index: int) -> None:
         self._iterator = None
 
     def close(self) -> None:
@@ -147,7 +144,7 @@ class DatasetReader(Reader):
             "generators": self._code.save(),
         }
 
-    def turn_start(self) -> Tree:
+    def pass_start(self) -> Tree:
         return None if self.hidden_state else self.lasting()
 
     def snapshot(self) -> dict[str, Tree]:
@@ -160,26 +157,26 @@ class DatasetReader(Reader):
             if lasting["shuffles"] == [seeds.save() for seeds in self._shuffles]:
                 return {"lasting": lasting, "position": position, "names": self._names}
 
-    def restore(self, mark: Tree) -> bool:
-        before, lasting = self.lasting(), mark["lasting"]
+    def restore(self, saved: Tree) -> bool:
+        before, lasting = self.lasting(), saved["lasting"]
         if any(len(before[name]) != len(lasting[name]) for name in before) or (
-            "names" in mark and mark["names"] != self._names
+            "names" in saved and saved["names"] != self._names
         ):
             return False
         try:
-            iterator = iter(self._skeleton) if "position" in mark else None
+            iterator = iter(self._base) if "position" in saved else None
             if iterator:
-                tf_data.restore_iterator(iterator, mark["position"])
+                tf_data.restore_iterator(iterator, saved["position"])
         except tf.errors.OpError:
             self._load(before)
             return False
-        self._iterator = iterator  # Which also stops the threads of the one before.
+        self._iterator = iterator  # This also stops the threads of the previous iterator.
         self._load(lasting)
         return True
 
     @cached_property
     def _names(self) -> int:
-        """A checksum of the strings that the pipeline starts from. An iterator's state holds some of them."""
+        """A checksum of the strings that the pipeline starts from, because an iterator's state holds some of them."""
         given = [tensor for stage in tf_data.stages_in(self._dataset) for tensor in tf_data.given_tensors(stage)]
         return checksum([tensor for tensor in given if tensor.dtype == tf.string])
 
@@ -191,25 +188,26 @@ class DatasetReader(Reader):
         self._code.load(lasting["generators"])
 
     def _plan(self, staying: list[tf.data.Dataset]) -> None:
+        """Splits the pipeline, leaving the maps in `staying` where they are, and finds what in it cannot be saved."""
         self._split = parts = split(self._dataset, staying)
         options = tf.data.Options()
-        options.experimental_warm_start = False  # A restored iterator must not run before its shuffles' seeds are.
+        options.experimental_warm_start = False  # A restored iterator must wait for its shuffles' seeds.
         if parts.maps:  # There is little left to tune, and the end of a pass would often wait for the tuner to wake.
             options.autotune.enabled = False
-        self._skeleton = parts.skeleton.with_options(options)
+        self._base = parts.base.with_options(options)
         self._decoder = Decoder(parts, self._ordered, self._stream, self._virtual_nodes) if parts.maps else None
-        self.specs = _flat(tf.nest.map_structure(_present, parts.skeleton.element_spec))
-        self.specs += [tf.TensorSpec([None, 2], tf.int64)] * bool(parts.maps)
+        self.converter.specs = _flat(tf.nest.map_structure(_present, parts.base.element_spec))
+        self.converter.specs += [tf.TensorSpec([None, 2], tf.int64)] * bool(parts.maps)
         moved = [function.traced for function in parts.maps]
         self._calls_python = calls_python(moved)
         self.starts_ahead = all(stores_seed(variable) for function in moved for variable in function.variables)
         self._head_code = python_code(functions_in(parts.head))
         self.hidden_state = tf_obstacles.hidden_state(parts.head, self._head_code)
         self.obstacle = tf_obstacles.obstacle(parts.head, self._head_code)
-        self.needs_first_turn = any(tf_data.kind_of(stage) == "Cache" for stage in tf_data.stages_in(parts.head))
+        self.needs_first_pass = any(tf_data.kind_of(stage) == "Cache" for stage in tf_data.stages_in(parts.head))
 
     def _maps_repeat(self) -> bool:
-        """Whether the Python code in the deferred maps gives the first batch twice alike."""
+        """Returns whether the Python code in the deferred maps gives the same first batch twice."""
         assert self._decoder
         before = self.lasting()
         with globals_kept():
@@ -227,7 +225,7 @@ class DatasetReader(Reader):
         return self._decoded_first
 
     def _ordered(self, tensors: Leaves) -> Leaves:
-        """TensorFlow and Keras flatten an ordered dict differently."""
+        """Puts tensors from TensorFlow's order into Keras's, because the two flatten an ordered dict differently."""
         remaining = iter(tensors)
         return leaves_of(tf.nest.map_structure(lambda spec: spec and next(remaining), self._element))
 

@@ -1,4 +1,4 @@
-"""What in a `tf.data` pipeline keeps state that its iterator's does not hold, or would make that too large to copy."""
+"""Finds what in a `tf.data` pipeline keeps state outside its iterator, or makes the iterator too large to save."""
 
 import inspect
 import math
@@ -14,7 +14,7 @@ from virtualflow.core.state.generators import Generators
 from virtualflow.core.state.outside_variables import outside_variables
 
 MAX_BUFFER_BYTES = 1 << 30
-"""An iterator's state is one protocol buffer, which cannot reach twice this."""
+"""The limit on shuffle buffers. An iterator's state is one protocol buffer, which must be smaller than twice this."""
 
 _UNSAVEABLE = {
     "GeneratorDataset": "Dataset.from_generator",
@@ -37,7 +37,7 @@ def python_code(functions: list[Any]) -> Generators:
 
 
 def outside_state(code: Generators) -> dict[str, str | None]:
-    """A hash of each variable that the script's own Python code uses, other than its random generators."""
+    """Returns a hash of each variable that the script's own Python code uses, other than its random generators."""
     functions = filter(inspect.isfunction, code.objects)
     variables = {name: value for function in functions for name, value in outside_variables(function)}
     carried = set(map(id, code.own))
@@ -45,7 +45,7 @@ def outside_state(code: Generators) -> dict[str, str | None]:
 
 
 def hidden_state(head: tf.data.Dataset, code: Generators) -> str | None:
-    """What would make a newcomer replay every turn."""
+    """Returns why a newcomer would have to replay every pass, or None."""
     for stage in tf_data.stages_in(head):
         kind = tf_data.kind_of(stage)
         nests = any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(stage.element_spec))
@@ -64,7 +64,7 @@ def hidden_state(head: tf.data.Dataset, code: Generators) -> str | None:
 
 
 def obstacle(head: tf.data.Dataset, code: Generators) -> str | None:
-    """What would make it replay the present turn."""
+    """Returns why a newcomer would have to replay the present pass, or None."""
     for stage in tf_data.stages_in(head):
         kind = tf_data.kind_of(stage)
         if kind in ("Cache", "Snapshot"):
@@ -78,7 +78,7 @@ def obstacle(head: tf.data.Dataset, code: Generators) -> str | None:
 
 
 def repeated_draw(head: tf.data.Dataset) -> str | None:
-    """A random operation that would give each element the same numbers in every pass.
+    """Returns a random operation that would give each element the same numbers in every pass, or None.
 
     With a global seed TensorFlow starts a function's draws afresh for each iterator. That does no harm after a
     shuffle, which brings other elements to them, or before a cache, which is meant to keep the first results.
@@ -92,7 +92,10 @@ def repeated_draw(head: tf.data.Dataset) -> str | None:
 
 
 def buffer_obstacle(dataset: tf.data.Dataset, head: tf.data.Dataset, batch_bytes: int, rows: int) -> str | None:
-    """The skeleton's first batch stands for elements whose shapes do not tell their size."""
+    """Returns a cause for replay if the shuffle buffers are too large to save, and otherwise None.
+
+    Where an element's shape does not tell its size, that is estimated from the base pipeline's first batch.
+    """
     total, undecoded = 0.0, tf_data.stages_in(head)
     for stage in (each for each in tf_data.stages_in(dataset) if tf_data.kind_of(each) == "Shuffle"):
         specs = tf.nest.flatten((stage if stage in undecoded else head).element_spec)

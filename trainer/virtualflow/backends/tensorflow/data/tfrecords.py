@@ -1,4 +1,4 @@
-"""TFRecord files as a sequence of records."""
+"""Reads TFRecord files as a sequence of records."""
 
 import glob
 import io
@@ -30,7 +30,10 @@ Path = str | os.PathLike[str]
 
 
 def _checked(data: bytes) -> bytes | None:
-    """What comes before the checksum at the end, if it is right. The format rotates a CRC-32C and adds a constant."""
+    """Returns the bytes before the checksum at the end, or None if that is wrong.
+
+    The format's checksum is a CRC-32C that is rotated and has a constant added.
+    """
     crc = google_crc32c.value(body := data[: -_CHECKSUM.size])
     masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
     return body if data[-_CHECKSUM.size :] == _CHECKSUM.pack(masked) else None
@@ -47,7 +50,7 @@ def _unpack(source: io.BufferedIOBase, target: io.BufferedIOBase) -> None:
 
 
 class _File:
-    """One that is compressed or remote is read through a plain copy in the worker's scratch folder."""
+    """One TFRecord file. If it is compressed or remote, it is read from a plain copy in the worker's scratch folder."""
 
     def __init__(self, name: str) -> None:
         self._name = self._path = name
@@ -80,7 +83,7 @@ class _File:
                 raise self._damage(target.tell(), f"is not a TFRecord, plain or compressed ({error})") from None
 
     def _index(self) -> "array[int]":
-        """Where each record starts, and where the last one ends."""
+        """Returns the offset at which each record starts, and at which the last one ends."""
         offsets, size = array("q", [0]), os.path.getsize(self._path)
         with open(self._path, "rb") as file:
             while (start := offsets[-1]) < size:

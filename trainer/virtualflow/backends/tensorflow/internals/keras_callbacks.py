@@ -1,6 +1,5 @@
 """The inner state of Keras's callbacks, and how they write their files."""
 
-import inspect
 import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,14 +13,6 @@ PER_WORKER_ATTRIBUTES = frozenset({"params", "_model", "min_delta", "monitor_op"
 """Each worker sets these for itself. Keras flips the sign of `min_delta` when it first sets `monitor_op`."""
 
 _BATCH_COUNTERS = {"train": "_global_train_batch", "test": "_global_test_batch"}
-
-
-def restore_attribute(callback: object, name: str, value: object) -> None:
-    """Also for an object that a callback holds. No `__setattr__` or property of its class sees the value."""
-    if inspect.ismemberdescriptor(slot := getattr(type(callback), name, None)):
-        slot.__set__(callback, value)
-    else:
-        vars(callback)[name] = value
 
 
 def set_batch_count(callback: keras.callbacks.Callback, role: str, count: int) -> None:

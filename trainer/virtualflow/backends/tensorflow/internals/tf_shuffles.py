@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached
 from virtualflow.backends.tensorflow.internals.tf_data import DATA_DEVICE, iterator_state, restore_iterator
+from virtualflow.core.internals.attributes import attach, attached
 
 _TensorProto = type(tf.make_tensor_proto(0))
 _VARIANT_VAL_TAG = bytes([15 << 3 | 2])
@@ -45,7 +45,7 @@ class ShuffleSeeds:
         """The window's, and the shuffle's own entry in it."""
         with tf.device(DATA_DEVICE):
             state = _opened(tf.io.parse_tensor(iterator_state(self._window), tf.variant))
-        [entry] = [each for each in state.variant_val if b"::Shuffleepoch_num_random_samples@@" in each.metadata]
+        [entry] = [each for each in state.variant_val if b"::Shuffle@@epoch_num_random_samples@@" in each.metadata]
         return state, entry
 
     def applied_to(self, dataset: tf.data.Dataset) -> tf.data.Dataset:

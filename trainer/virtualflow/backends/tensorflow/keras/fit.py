@@ -7,9 +7,7 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
-from virtualflow.backends.tensorflow.data.sources import Data
-from virtualflow.backends.tensorflow.internals.attachments import attach
+from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_values
 from virtualflow.backends.tensorflow.keras.tasks.base_task import with_own_randomness
@@ -17,10 +15,11 @@ from virtualflow.backends.tensorflow.keras.tasks.finished_task import FinishedTa
 from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask, plain
 from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import place_stages
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import runtime
 from virtualflow.core.arguments import agreed, positive
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.attributes import attach
+from virtualflow.core.streams import Stream
 
 
 @with_own_randomness
@@ -77,11 +76,11 @@ def fit(
     elif validation_split:
         training, validation = training.split(validation_split)
     sources = {"train": training.open(batch_size, steps_per_epoch, shuffle, stream.at("train data"), virtual_nodes)}
-    if sources["train"].past and sources["train"].batches != 1:
+    if sources["train"].state and sources["train"].batches != 1:
         agreed("batches of size", sources["train"].batch_size, "globalBatchSize", job.global_batch_size)
-    if past := sources["train"].past:
+    if state := sources["train"].state:
         share = steps_per_epoch / batches if steps_per_epoch and (batches := sources["train"].batches) else 1
-        past.expect_passes(math.ceil(len(schedule.epochs) * share))
+        state.expect_passes(math.ceil(len(schedule.epochs) * share))
     if validation:
         size = positive("validation_batch_size", validation_batch_size) or batch_size
         sources["test"] = validation.open(size, validation_steps, False, stream.at("test data"), virtual_nodes)
@@ -100,7 +99,7 @@ def fit(
     place_stages(model, stages, sources["train"])
     steps = steps_per_epoch or sources["train"].batches
     all_callbacks = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
-    common = model, DataCursor(sources), all_callbacks, stream, virtual_nodes
+    common = model, cursor_over(sources), all_callbacks, stream, virtual_nodes
     trace = partial(FitTask, *common, schedule, class_weight)
     task = FinishedTask(*common, trace) if build_if_done_with(model, sources["train"], training=True) else trace()
     classes = sorted((int(label), float(weight)) for label, weight in (class_weight or {}).items())

@@ -4,9 +4,7 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
-from virtualflow.backends.tensorflow.data.sources import Data
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached
+from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
 from virtualflow.backends.tensorflow.internals.keras_models import evaluation_result
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.tasks.base_task import KerasTask, with_own_randomness
@@ -17,11 +15,12 @@ from virtualflow.backends.tensorflow.keras.tracing.compilation import (
     compiled_step,
 )
 from virtualflow.backends.tensorflow.keras.tracing.prediction import Forward, Predictions
-from virtualflow.backends.tensorflow.step.batch import Source
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import runtime
 from virtualflow.core.arguments import agreed, positive
+from virtualflow.core.data.source import Source
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.attributes import attach, attached
+from virtualflow.core.streams import Stream
 
 
 def _open(
@@ -66,7 +65,7 @@ def evaluate(
         steps = probe.limit(steps, source.batches)
     task: KerasTask
     if build_if_done_with(model, source, training=False):
-        task = FinishedTask(model, DataCursor({"test": source}), all_callbacks, stream, virtual_nodes, trace=None)
+        task = FinishedTask(model, cursor_over({"test": source}), all_callbacks, stream, virtual_nodes, trace=None)
     else:
         step = compiled_step(model, "test", source, virtual_nodes)
         task = InferenceTask("test", model, source, step, all_callbacks, stream, virtual_nodes, steps)

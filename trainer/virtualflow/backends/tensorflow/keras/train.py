@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached
 from virtualflow.backends.tensorflow.keras.fit import fit
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.attributes import attach, attached
 
 Step = Callable[[Any], Mapping[str, Any] | None]
 

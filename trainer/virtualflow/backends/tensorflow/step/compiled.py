@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.functions.graphs import operation_types
 from virtualflow.backends.tensorflow.step.functions.xla import Compiler
 from virtualflow.backends.tensorflow.step.multi_step import NOTICEABLE, MultiStep
@@ -19,10 +18,11 @@ from virtualflow.backends.tensorflow.step.phase import Apply, NodePass, TracedSt
 from virtualflow.backends.tensorflow.step.stages import Stages
 from virtualflow.backends.tensorflow.step.step_statistics import StepStatistics
 from virtualflow.backends.tensorflow.step.streamed_update import StreamedUpdate
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core.data.source import Batch
 from virtualflow.core.executor import Executor
 from virtualflow.core.mapping.mapping import node_examples
+from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group, Overlap
 
 Logs = dict[str, Any]

@@ -11,8 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.internals.attachments import attached_or_set
 from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core.internals.attributes import attached_or_set
 
 _lane = threading.local()
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from virtualflow.backends.tensorflow.step.batch import Batch, joined
-from virtualflow.backends.tensorflow.step.streams import Stream
+from virtualflow.backends.tensorflow.step.batch import joined
+from virtualflow.core.data.source import Batch
 from virtualflow.core.mapping.mapping import node_examples
+from virtualflow.core.streams import Stream
 
 
 def node_inputs(batch: Batch, stream: Stream, virtual_nodes: int, node: int, divided: bool = True) -> list[Any] | None:

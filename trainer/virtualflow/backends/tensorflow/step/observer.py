@@ -3,8 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core.data.source import Batch
 
 
 class StepObserver:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.batch import Batch, Leaves
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep, Logs
 from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.step_statistics import StepStatistics
 from virtualflow.backends.tensorflow.step.sums import Sums, constant, joined
 from virtualflow.core.audit.data_checksum import ChecksummingGroup, batch_checksum, node_checksum
+from virtualflow.core.data.leaves import Leaves
+from virtualflow.core.data.source import Batch
 from virtualflow.core.mapping.mapping import node_examples
 from virtualflow.core.task import Group, StepRecord
 

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.batch import Batch, Layout
+from virtualflow.backends.tensorflow.step.batch import Layout
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace
 from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
 from virtualflow.backends.tensorflow.step.functions.node_function import NodeFunction
@@ -30,6 +30,7 @@ from virtualflow.backends.tensorflow.step.stages import Stages
 from virtualflow.backends.tensorflow.step.streamed_update import StreamedUpdate
 from virtualflow.backends.tensorflow.step.update.compiled_update import CompiledUpdate
 from virtualflow.backends.tensorflow.step.update.gradients import Scattered, apply_update, dense_rows, summands
+from virtualflow.core.data.source import Batch
 from virtualflow.core.errors import FatalError
 from virtualflow.core.task import Buckets
 

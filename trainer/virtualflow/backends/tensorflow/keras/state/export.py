@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from virtualflow.backends.tensorflow.internals.attachments import attached
 from virtualflow.backends.tensorflow.internals.keras_metrics import all_metrics
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers
 from virtualflow.backends.tensorflow.internals.keras_saving import weights_file_groups, write_weights_file
@@ -15,6 +14,7 @@ from virtualflow.backends.tensorflow.keras.state.lora_recipes import followed, r
 from virtualflow.backends.tensorflow.keras.variables import Variables, optimizers_of
 from virtualflow.backends.tensorflow.step.node.effects import unique
 from virtualflow.core.codec import Tree
+from virtualflow.core.internals.attributes import attached
 
 RECIPE = "recipe"
 

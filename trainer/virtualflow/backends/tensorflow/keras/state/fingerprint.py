@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached
 from virtualflow.backends.tensorflow.internals.keras_losses import output_losses
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers
 from virtualflow.backends.tensorflow.internals.keras_optimizers import learning_rate_source
+from virtualflow.core.internals.attributes import attach, attached
 
 _SETTINGS = ("units", "filters", "kernel_size", "strides", "padding", "rate", "momentum", "epsilon", "activation")
 

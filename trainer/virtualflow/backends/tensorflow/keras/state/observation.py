@@ -6,8 +6,9 @@ from typing import Any
 import keras
 
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
-from virtualflow.backends.tensorflow.keras.state.script_state import CallRandomness, tracked_objects
+from virtualflow.backends.tensorflow.keras.state.script_state import tracked_objects
 from virtualflow.backends.tensorflow.keras.variables import optimizers_of
+from virtualflow.core.state.global_generators import GlobalGenerators
 from virtualflow.core.state.observation import hashes_of, state_of
 
 
@@ -20,7 +21,7 @@ def _named_state(model: keras.Model, callbacks: Sequence[keras.callbacks.Callbac
     for callback in (callback for callback in callbacks if callback not in histories):
         yield from state_of(callback)
     yield from ((f"vf.track({type(value).__name__})", value) for value in tracked_objects())
-    generators = CallRandomness().save()
+    generators = GlobalGenerators().save()
     yield from {
         "random": generators["python"],
         "np.random": generators["numpy"],

@@ -1,40 +1,16 @@
 """State that belongs to the script and not to a model: its global random generators, and what it has tracked."""
 
-import random
 import weakref
-from collections.abc import Container
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
-from virtualflow.backends.tensorflow.step.streams import GLOBAL_GENERATORS
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
-from virtualflow.core.state.carried_state import CarriedState
-from virtualflow.core.state.flat_values import Flattener, is_local
+from virtualflow.core.state.global_generators import GlobalGenerators
+from virtualflow.core.state.tracked import TrackedObjects
 
 T = TypeVar("T")
-
-_IN_PLACE = {"array", "variable", "variables", "seeds", "generator", "random state", "random", "state dict", "object"}
-_IN_PLACE |= {"instance", "list", "set", "deque", "bounded deque", "dict", "defaultdict", "Counter", "OrderedDict"}
-_IN_PLACE |= {"data frame"}
-
-
-class CallRandomness:
-    """`random` and `numpy.random` as they are now, which in a call is what its callbacks draw from."""
-
-    def save(self) -> Tree:
-        with GLOBAL_GENERATORS:
-            version, words, spare = random.getstate()
-            return {"python": (version, np.array(words, np.uint32), spare), "numpy": np.random.get_state(legacy=False)}
-
-    def load(self, saved: Tree) -> None:
-        version, words, spare = saved["python"]
-        with GLOBAL_GENERATORS:
-            random.setstate((version, tuple(words.tolist()), spare))
-            np.random.set_state(saved["numpy"])
 
 
 class ScriptRandomness:
@@ -44,7 +20,7 @@ class ScriptRandomness:
     """
 
     def __init__(self) -> None:
-        self._outside = CallRandomness().save()
+        self._outside = GlobalGenerators().save()
 
     def save(self) -> Tree:
         return {**self._outside, "keras": global_seeds().numpy()}
@@ -54,41 +30,14 @@ class ScriptRandomness:
         global_seeds().assign(saved["keras"])
 
     def hand_back(self) -> None:
-        CallRandomness().load(self._outside)
+        GlobalGenerators().load(self._outside)
 
 
-class _Holder:
-    def __init__(self, value: object) -> None:
-        self.value = value
+_by_job: "weakref.WeakKeyDictionary[object, TrackedObjects]" = weakref.WeakKeyDictionary()
 
 
-class Tracked:
-    """The objects given to `vf.track`, as a part of one call's state. Workers match them by their order."""
-
-    def __init__(self, trained: Container[int]) -> None:
-        holders = _holders()
-        self.ids = {id(holder.value) for holder in holders}
-        self.states = [
-            (f"vf.track({type(holder.value).__name__})", CarriedState.of(holder, trained)) for holder in holders
-        ]
-
-    def save(self) -> Tree:
-        return [state.save() for _, state in self.states]
-
-    def load(self, saved: Tree) -> None:
-        for (_, state), theirs in zip(self.states, saved, strict=False):
-            state.load(theirs)
-
-
-_by_job: "weakref.WeakKeyDictionary[object, list[_Holder]]" = weakref.WeakKeyDictionary()
-
-
-def _holders() -> list[_Holder]:
-    return _by_job.setdefault(runtime.current(), [])
-
-
-def tracked_objects() -> list[Any]:
-    return [holder.value for holder in _holders()]
+def tracked_objects() -> TrackedObjects:
+    return _by_job.setdefault(runtime.current(), TrackedObjects())
 
 
 def track(state: T) -> T:
@@ -100,13 +49,5 @@ def track(state: T) -> T:
     """
     if runtime.current().busy:
         raise FatalError("vf.track() was called during a vf call. Call it before.")
-    flat = Flattener(trained=())(state)
-    if is_local(flat) or not isinstance(flat, tuple) or flat[0] not in _IN_PLACE:
-        raise FatalError(
-            f"vf.track() cannot restore a {type(state).__name__} in place. Put it in a list or a dict if it is a plain "
-            "value, and otherwise in an object with state_dict() and load_state_dict()."
-        )
-    if not any(state is known for known in tracked_objects()):
-        _holders().append(holder := _Holder(state))
-        CarriedState.of(holder, ())
+    tracked_objects().add(state)
     return state

@@ -9,27 +9,28 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 import keras
 
 from virtualflow.backends.tensorflow import numerics
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.state.export import Weights
 from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_model
 from virtualflow.backends.tensorflow.keras.state.observation import observe
-from virtualflow.backends.tensorflow.keras.state.script_state import CallRandomness, ScriptRandomness, Tracked
+from virtualflow.backends.tensorflow.keras.state.script_state import ScriptRandomness, tracked_objects
 from virtualflow.backends.tensorflow.keras.tasks.step_loop import StepLoop
 from virtualflow.backends.tensorflow.keras.tracing.compilation import refuse_unsplittable
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
 from virtualflow.backends.tensorflow.keras.variables import Checksum, Variables
-from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.node.effects import metric_variables
 from virtualflow.backends.tensorflow.step.observer import StepObserver
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import codec, runtime
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.cursor import DataCursor
+from virtualflow.core.data.source import Batch
 from virtualflow.core.progress import ThroughputMeter, reportable
 from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS
 from virtualflow.core.state.callback_errors import describe_error, rebuild_error
+from virtualflow.core.state.global_generators import GlobalGenerators
+from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group, Part, Task
 
 P = ParamSpec("P")
@@ -103,7 +104,7 @@ class KerasTask(Task):
         """The description of a callback's error that has ended the call. Subclasses save it with their position."""
         self._checksum: Checksum | None = None
         self._data_seen: dict[str, str | None] = {}
-        self._tracked = Tracked(callbacks.trained)
+        self._tracked = tracked_objects().part(callbacks.trained)
         self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
         for label, state in callbacks.states + self._tracked.states:
             state.name = label
@@ -115,7 +116,7 @@ class KerasTask(Task):
             "callbacks": callbacks,
             "tracked": self._tracked,
             "script_randomness": _randomness[-1],
-            "call_randomness": CallRandomness(),
+            "call_randomness": GlobalGenerators(),
         }
         self.fingerprint: dict[str, str] = {
             "call": name,
@@ -154,7 +155,7 @@ class KerasTask(Task):
 
     @property
     def data_position(self) -> Tree:
-        return self.cursor.save("tick")
+        return self.cursor.save("iteration")
 
     def prepare(self, ahead: Callable[[], Tree]) -> None:
         for loop in self.loops:
@@ -196,7 +197,7 @@ class KerasTask(Task):
 
     def check_state_can_travel(self) -> None:
         for _, state in self._objects:
-            state.warn_if_stranded()
+            state.warn_if_stranded(runtime.current().warn)
 
     def enter(self, group: Group) -> None:
         """Starts each tick. Subclasses run the call's first hooks here, if the state says that they have not run."""

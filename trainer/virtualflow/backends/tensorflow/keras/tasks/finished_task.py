@@ -6,7 +6,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals import keras_losses, keras_models
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.callbacks.saved_files import files
@@ -15,10 +14,11 @@ from virtualflow.backends.tensorflow.keras.tasks.base_task import KerasTask
 from virtualflow.backends.tensorflow.keras.tracing.compilation import forget_traces
 from virtualflow.backends.tensorflow.keras.tracing.objective import overrides
 from virtualflow.backends.tensorflow.keras.variables import Variables
-from virtualflow.backends.tensorflow.step.batch import Source
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.cursor import DataCursor
+from virtualflow.core.data.source import Source
+from virtualflow.core.streams import Stream
 from virtualflow_api.messages import Progress
 
 

@@ -8,17 +8,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals.keras_optimizers import optimized_variables
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
 from virtualflow.backends.tensorflow.keras.tasks.training_task import TrainingTask
 from virtualflow.backends.tensorflow.keras.variables import digest
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import codec, runtime
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.cursor import DataCursor
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.core.progress import reportable
+from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group
 from virtualflow_api.messages import CHECKPOINT_MISMATCH, Progress
 

@@ -4,15 +4,15 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
+from virtualflow.backends.tensorflow.data.sources import cursor_over
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.tasks.base_task import KerasTask
 from virtualflow.backends.tensorflow.keras.tasks.step_loop import Step, StepLoop
 from virtualflow.backends.tensorflow.keras.tracing.prediction import Predictions
-from virtualflow.backends.tensorflow.step.batch import Source
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.source import Source
 from virtualflow.core.progress import reportable
+from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group
 from virtualflow_api.messages import Progress
 
@@ -32,7 +32,7 @@ class InferenceTask(KerasTask):
         limit: int | None,
     ) -> None:
         name = "evaluate" if role == "test" else role
-        super().__init__(name, model, DataCursor({role: source}), callbacks, stream, virtual_nodes)
+        super().__init__(name, model, cursor_over({role: source}), callbacks, stream, virtual_nodes)
         self._loop = self.add(StepLoop(role, model, step, self.cursor, callbacks, stream, virtual_nodes, limit))
         self._period = "new"
         self.parts["position"] = self

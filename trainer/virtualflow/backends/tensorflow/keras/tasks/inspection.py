@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.keras.state.export import Weights, export_weights
-from virtualflow.backends.tensorflow.step.batch import Batch, Layout
+from virtualflow.backends.tensorflow.step.batch import Layout
 from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.phase import Phase
 from virtualflow.backends.tensorflow.step.sums import Sums, merged
 from virtualflow.core.audit.inspection import WHOLE_BATCH, Inspector
+from virtualflow.core.data.source import Batch
 
 
 class InspectingObserver(StepObserver):

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.internals import keras_models
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import (
@@ -20,15 +19,16 @@ from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import (
     node_sample,
     out_of_memory,
 )
-from virtualflow.backends.tensorflow.step.batch import Batch
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep, Logs, Proceed
 from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.recording import Recording
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.cursor import DataCursor
+from virtualflow.core.data.source import Batch
 from virtualflow.core.errors import FatalError, data_mismatch
 from virtualflow.core.executor import Executor
 from virtualflow.core.progress import has_non_finite_loss
+from virtualflow.core.streams import Stream
 from virtualflow.core.task import MAX_WORD, Group
 
 QUICK_SECONDS = 0.003

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.cursor import DataCursor
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks, trained_variables
 from virtualflow.backends.tensorflow.keras.callbacks.saved_files import files
 from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_loss, describe_optimizers
@@ -19,16 +18,17 @@ from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
 from virtualflow.backends.tensorflow.keras.tasks.step_loop import StepLoop
 from virtualflow.backends.tensorflow.keras.tracing.compilation import compiled_step, forget_traces
 from virtualflow.backends.tensorflow.keras.variables import Variables, optimizers_of, trained_state
-from virtualflow.backends.tensorflow.step.batch import checksum
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.node.effects import metric_variables, unique
 from virtualflow.backends.tensorflow.step.recording import Recording
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core import codec, runtime
 from virtualflow.core.audit.inspection import Inspector
 from virtualflow.core.codec import Frozen, Tree
+from virtualflow.core.data.cursor import DataCursor
+from virtualflow.core.data.leaves import checksum
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.observation import with_unique_names
+from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group, StepRecord, Summands
 from virtualflow_api.messages import CHECKPOINT_MISMATCH
 

@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow import determinism
-from virtualflow.backends.tensorflow.internals.attachments import attached, attached_or_set, detach
 from virtualflow.backends.tensorflow.internals.keras_metrics import loss_tracker
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers, made_under_strategy
 from virtualflow.backends.tensorflow.keras.tracing.custom_steps import overridden_step
@@ -17,13 +16,14 @@ from virtualflow.backends.tensorflow.keras.tracing.objective import Objective, o
 from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import node_sample, out_of_memory
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
 from virtualflow.backends.tensorflow.keras.tracing.traced_settings import TracedSettings
-from virtualflow.backends.tensorflow.step.batch import Source
 from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.functions.xla import PLAIN, Compiler
 from virtualflow.backends.tensorflow.step.sharding.partitioner import Indivisible
 from virtualflow.backends.tensorflow.step.tracer import StepFunction, StepTracer
 from virtualflow.core import runtime
+from virtualflow.core.data.source import Source
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.attributes import attached, attached_or_set, detach
 
 T = TypeVar("T")
 

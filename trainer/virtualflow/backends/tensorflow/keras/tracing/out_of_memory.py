@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.batch import Batch, Source
+from virtualflow.core.data.source import Batch, Source
 from virtualflow.core.errors import FatalError
 
 UNDIVIDED = (

@@ -15,7 +15,7 @@ from virtualflow.backends.tensorflow.keras.tracing.compilation import (
 from virtualflow.backends.tensorflow.keras.tracing.known_layers import known_layers, normalizes_within_nodes
 from virtualflow.backends.tensorflow.keras.tracing.out_of_memory import node_sample
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
-from virtualflow.backends.tensorflow.step.batch import Batch, Source, is_composite
+from virtualflow.backends.tensorflow.step.batch import is_composite
 from virtualflow.backends.tensorflow.step.compiled import Logs, Proceed
 from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
 from virtualflow.backends.tensorflow.step.functions.node_function import NodeFunction
@@ -23,10 +23,11 @@ from virtualflow.backends.tensorflow.step.node.node_scope import PLACE, NodeScop
 from virtualflow.backends.tensorflow.step.node_inputs import node_inputs, sample_inputs
 from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.sharding.partitioner import Indivisible
-from virtualflow.backends.tensorflow.step.streams import Stream
 from virtualflow.core.codec import Tree
+from virtualflow.core.data.source import Batch, Source
 from virtualflow.core.errors import FatalError
 from virtualflow.core.executor import Executor
+from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group
 
 

@@ -8,15 +8,15 @@ import keras
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.devices import names as device_names
-from virtualflow.backends.tensorflow.internals.attachments import attach, attached, detach
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers, forget_traced_steps
 from virtualflow.backends.tensorflow.internals.keras_optimizers import slot_owners
 from virtualflow.backends.tensorflow.internals.keras_variables import replace_storage
 from virtualflow.backends.tensorflow.keras.tracing.partitioning import has_graph, partition
 from virtualflow.backends.tensorflow.keras.variables import optimizers_of
-from virtualflow.backends.tensorflow.step.batch import Source
 from virtualflow.backends.tensorflow.step.stages import UNCUT, Stages
+from virtualflow.core.data.source import Source
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.attributes import attach, attached, detach
 
 
 def stages_of(model: keras.Model) -> Stages:

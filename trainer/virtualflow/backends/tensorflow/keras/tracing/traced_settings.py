@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from virtualflow.backends.tensorflow.internals.attachments import is_attachment
 from virtualflow.backends.tensorflow.internals.keras_losses import output_losses
 from virtualflow.backends.tensorflow.internals.keras_models import STOP_FLAGS, all_layers, holding
 from virtualflow.backends.tensorflow.keras.variables import optimizers_of
@@ -15,6 +14,7 @@ from virtualflow.backends.tensorflow.step.compiled import CompiledStep
 from virtualflow.backends.tensorflow.step.functions.graphs import outline
 from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.attributes import is_attachment
 
 _SETTINGS = bool, int, float, str, np.generic, keras.optimizers.schedules.LearningRateSchedule
 _NO_SETTINGS = {"built", *STOP_FLAGS.values()}

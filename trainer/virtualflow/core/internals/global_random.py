@@ -1,4 +1,4 @@
-"""Giving a thread generators of its own behind the functions of `random` and `numpy.random`."""
+"""Gives a thread generators of its own behind the functions of `random` and `numpy.random`."""
 
 import functools
 import random
@@ -15,7 +15,10 @@ _thread = threading.local()
 
 @contextmanager
 def generators_of_thread(python: random.Random, numpy: np.random.RandomState) -> Iterator[None]:
-    """Reaches only code that looks the functions up in their modules, and not what imported them by name earlier."""
+    """Makes this thread's calls of `random` and `numpy.random` draw from these generators.
+
+    It reaches only code that looks the functions up in their modules, and not code that imported them by name earlier.
+    """
     _redirect()
     _thread.generators = {random: python, np.random: numpy}
     try:

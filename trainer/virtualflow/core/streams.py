@@ -1,4 +1,4 @@
-"""Random streams. Every draw is a function of the seed and a position, never of a worker's history."""
+"""Random streams, in which every draw is a function of the seed and a position, never of a worker's history."""
 
 import hashlib
 import random
@@ -10,23 +10,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from virtualflow.backends.tensorflow.internals.global_random import generators_of_thread
+from virtualflow.core.internals.global_random import generators_of_thread
 
 GLOBAL_GENERATORS = threading.RLock()
-"""Held while a thread that reads data has borrowed `random` and `numpy.random`."""
+"""A thread that reads data holds this lock while it has borrowed `random` and `numpy.random`."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """A name for a source of randomness: the seed, then the call, the purpose and so on."""
+    """A source of randomness, named by a path: the seed, then the call, the purpose and so on."""
 
     path: tuple[int | str, ...]
 
     def at(self, *position: int | str) -> "Stream":
+        """Returns an independent stream whose path goes on with `position`."""
         return Stream((*self.path, *position))
 
     def key(self) -> tuple[int, int]:
-        """Two numbers of 31 bits: a seed for TensorFlow's stateless operations."""
+        """Returns two numbers of 31 bits, from which a framework's generator or stateless operation can be seeded."""
         name = "/".join(map(str, self.path)).encode()
         bits = int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little")
         return bits & 0x7FFFFFFF, bits >> 33
@@ -45,7 +46,7 @@ class Stream:
         return first << 31 | second, (first, second)
 
     def as_globals_of_thread(self) -> AbstractContextManager[None]:
-        """Gives the numbers of `as_globals`, while other threads draw theirs."""
+        """Gives this thread the same numbers as `as_globals` would, while other threads draw theirs."""
         for_python, for_numpy = self._global_seeds()
         return generators_of_thread(random.Random(for_python), np.random.RandomState(for_numpy))
 
@@ -58,13 +59,13 @@ class Stream:
 
 
 def globals_state() -> object:
-    """Changes with every draw from `random` or `numpy.random`."""
+    """Returns a value that changes with every draw from `random` or `numpy.random`."""
     return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
 
 
 @contextmanager
 def globals_kept() -> Iterator[None]:
-    """Leaves `random` and `numpy.random` as they were."""
+    """Puts `random` and `numpy.random` back afterwards into the state that they have now."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         yield

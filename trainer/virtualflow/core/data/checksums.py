@@ -2,20 +2,22 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import xxhash
 
-from virtualflow.backends.tensorflow.data.indexed import evenly_spaced
-from virtualflow.backends.tensorflow.step.batch import Leaves, cut, gather, standard
+from virtualflow.core.data.leaves import Leaves, cut, dense_arrays, gather
+from virtualflow.core.data.table import Table, evenly_spaced
+from virtualflow.core.streams import Stream
 
 WHOLE_BYTES = 1 << 28
 """An array up to this size is read whole. So labels usually are, even where the inputs are too large."""
 SAMPLED_ROWS = 1024
 SAMPLED_FILES = 256
+_SAMPLED_EXAMPLES = 256
+_SAMPLED_EXAMPLE_BYTES = 1 << 24
 _IMPORTED = time.time()
 _CHUNK_BYTES = 1 << 22
 _STRING_BYTES = 1 << 10
@@ -23,11 +25,11 @@ _STRING_BYTES = 1 << 10
 
 
 def _dense_parts(leaves: Leaves) -> Iterator[np.ndarray]:
-    return map(np.ascontiguousarray, tf.nest.flatten(list(leaves), expand_composites=True))
+    return map(np.ascontiguousarray, dense_arrays(leaves))
 
 
 def _without_folder(value: Any) -> Any:
-    """Each worker may keep the same files in a folder of its own."""
+    """Strips the folder from a path, because each worker may keep the same files in a folder of its own."""
     text = value.encode(errors="backslashreplace") if isinstance(value, str) else value
     return text.rpartition(b"/")[2] if isinstance(text, bytes) and text.startswith(b"/") else text
 
@@ -42,29 +44,45 @@ def checksum_of_leaves(leaves: Leaves) -> str:
     return digest.hexdigest()
 
 
-def size_of(leaves: Leaves) -> int:
-    """Returns the cost of their checksum, in bytes."""
+def _size_of(leaves: Leaves) -> int:
+    """Returns what a checksum of these leaves costs, in bytes."""
     return sum(part.size * _STRING_BYTES if part.dtype.hasobject else part.nbytes for part in _dense_parts(leaves))
 
 
-def checksum_of_array(array: Any, rows: range) -> str:
-    """Covers these rows of anything that `Arrays` can read: all of them, or evenly spaced ones if that is too much."""
+def checksum_of_array(array: Any, rows: range, convert: Callable[[Any], Any] = np.asarray) -> str:
+    """Returns a checksum of these rows, or of evenly spaced ones among them if they are too large.
+
+    `convert` turns some rows into what the model would be given.
+    """
 
     def spaced(count: int) -> Leaves:
-        return [standard(gather(array, evenly_spaced(len(rows), count) + rows.start))]
+        return [convert(gather(array, evenly_spaced(len(rows), count) + rows.start))]
 
-    row_bytes = max(1, size_of(spaced(8)) // min(8, len(rows)))
+    row_bytes = max(1, _size_of(spaced(8)) // min(8, len(rows)))
     if row_bytes * len(rows) > WHOLE_BYTES:
         return checksum_of_leaves(spaced(min(SAMPLED_ROWS, max(1, WHOLE_BYTES // row_bytes))))
     step = max(1, _CHUNK_BYTES // row_bytes)
     chunks = (cut([array], rows[start : start + step]) for start in range(0, len(rows), step))
-    return xxhash.xxh3_64_hexdigest("".join(checksum_of_leaves([standard(chunk)]) for [chunk] in chunks).encode())
+    return xxhash.xxh3_64_hexdigest("".join(checksum_of_leaves([convert(chunk)]) for [chunk] in chunks).encode())
+
+
+def checksums_of_sample(table: Table) -> list[str]:
+    """Returns a checksum of each leaf for a sample of the examples, or none if they differ at each reading.
+
+    It serves as `Table.checksums` where an example may take long to read.
+    """
+    first, again = (table.take(np.zeros(1, np.int64), Stream(())) for _ in range(2))
+    if checksum_of_leaves(first) != checksum_of_leaves(again):
+        return []
+    count = min(_SAMPLED_EXAMPLES, 1 + _SAMPLED_EXAMPLE_BYTES // max(1, _size_of(first)))
+    return [checksum_of_leaves([leaf]) for leaf in table.take(evenly_spaced(len(table), count), Stream(()))]
 
 
 def checksum_of_files(names: Iterable[bytes]) -> str | None:
-    """Covers the local files among these names, in any order: whole, or a sample of the files and of their bytes.
+    """Returns a checksum of the local files among these names, in whichever order they are given.
 
-    Returns None if there are none, or if the script may have written one, since it need not repeat their bytes.
+    Of many files or large ones it reads a sample. It returns None if there are none, or if the script may have written
+    one, because the script need not write the same bytes each time.
     """
     ordered = sorted(set(names), key=lambda name: (os.path.basename(name), name))
     paths = list(filter(os.path.isfile, (ordered[index] for index in evenly_spaced(len(ordered), SAMPLED_FILES))))
