@@ -1,4 +1,4 @@
-"""An exception from a callback as plain values, so that a worker that passes the call can raise it too."""
+"""Saving an exception from a callback as plain values, so that a worker that skips the call can raise it too."""
 
 from typing import Any
 
@@ -21,13 +21,13 @@ def _plain(value: Any) -> Tree:
 
 
 def describe_error(error: Exception) -> Tree:
-    """Arguments and attributes that are not plain values become their text."""
+    """Returns a description that can be saved. Arguments and attributes that are not plain values become their text."""
     classes = [_name_of(kind) for kind in type(error).__mro__]
     return {"classes": classes, "arguments": _plain(error.args), "attributes": _plain(vars(error))}
 
 
 def _class_of(described: Tree) -> type[Exception]:
-    """Finds it, or else its nearest base, among the classes that exist. Of two with one name, it takes the newer."""
+    """Returns the error's class, or its nearest base that exists. Of two classes with one name, it takes the newer."""
     kinds: list[type[Exception]] = [Exception]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -36,7 +36,7 @@ def _class_of(described: Tree) -> type[Exception]:
 
 
 def rebuild_error(described: Tree) -> Exception:
-    """Runs no constructor of the script's, since that need not take the arguments that it passes on."""
+    """Makes the error again without calling its constructor, which need not take the arguments that it passes on."""
     kind = _class_of(described)
     error = kind.__new__(kind, *described["arguments"])
     error.args = described["arguments"]

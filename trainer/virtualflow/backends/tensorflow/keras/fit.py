@@ -1,4 +1,4 @@
-"""`vf.fit`."""
+"""The public function `vf.fit`, which checks its arguments, opens the data and runs a `FitTask`."""
 
 import math
 from collections.abc import Container, Mapping, Sequence

@@ -26,6 +26,7 @@ from virtualflow.core.streams import Stream
 def _open(
     model: keras.Model, data: Data, batch_size: int | None, steps: int | None, virtual_nodes: int | None
 ) -> tuple[Source, Stream, int]:
+    """Opens the data, and returns it with the call's random stream and its number of virtual nodes."""
     job = runtime.current()
     virtual_nodes = agreed("virtual_nodes", virtual_nodes, "virtualNodes", job.virtual_nodes)
     virtual_nodes = virtual_nodes or int(attached(model, "virtual_nodes", 1))

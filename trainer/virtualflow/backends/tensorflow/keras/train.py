@@ -1,4 +1,4 @@
-"""`vf.train`: a training loop of one's own, as a step function."""
+"""The public function `vf.train`, which trains with a step function that the script has written."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ class Loop(keras.Model):
         attach(self, "exported_model", self._exported_model)
 
     def _exported_model(self) -> keras.Model:
-        """The model whose weights `virtualflow export` writes."""
+        """Returns the model whose weights `virtualflow export` writes."""
         return next((item for item in self.state if isinstance(item, keras.Model)), self)
 
     def train_step(self, data: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Variables as parts of the training state, and their digest."""
+"""Saving and loading a model's variables as parts of the training state, and hashing them."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -21,12 +21,12 @@ FROZEN_BYTES = 1 << 16
 
 
 def _read(variable: Any) -> tf.Tensor:
-    """This shares the variable's memory. While it lives, TensorFlow writes the next value to a new place."""
+    """Returns a tensor that shares the variable's memory. While it lives, TensorFlow writes new values elsewhere."""
     return (variable.value if isinstance(variable, keras.Variable) else variable).read_value()
 
 
 def _as_array(tensor: tf.Tensor) -> np.ndarray:
-    """On a CPU, float32 is not copied."""
+    """Returns the tensor's values. A float32 tensor on a CPU is not copied."""
     return np.asarray(tensor if tensor.dtype == tf.float32 else tensor.numpy())
 
 
@@ -39,21 +39,23 @@ def _named(tensor: tf.Tensor) -> Frozen:
 
 
 def _is_unchanged_since(snapshot: np.ndarray, variable: Any) -> bool:
-    """Whether they still share their memory, which any write would have ended."""
+    """Returns whether the two still share their memory, which any write would have ended."""
     value = variable.value if isinstance(variable, keras.Variable) else variable
     on_cpu = value.dtype == tf.float32 and "CPU" in value.device
     return on_cpu and np.asarray(snapshot).ctypes.data == _snapshot(variable).ctypes.data
 
 
 class Variables:
+    """A part of the training state that holds a list of Keras or TensorFlow variables."""
+
     def __init__(self, name: str, variables: Iterable[Any]) -> None:
         self._name = name
         self.variables = list(variables)
         self._frozen: dict[int, tuple[tf.Tensor, Frozen]] = {}
-        """By the variable's id."""
+        """Each frozen variable's tensor and its named array, by the id of the variable."""
 
     def note_frozen(self) -> None:
-        """From now on, a large variable that is not trainable goes by a name, for as long as it keeps this value."""
+        """Has each large variable that is not trainable saved under its checksum, for as long as it keeps its value."""
         for variable in (variable for variable in self.variables if not variable.trainable):
             tensor = _read(variable)
             if tensor.dtype.is_numeric and tensor.shape.num_elements() * tensor.dtype.size >= FROZEN_BYTES:
@@ -70,7 +72,7 @@ class Variables:
         return {"values": list(map(self.value, self.variables))}
 
     def checksums(self) -> list[str]:
-        """One at a time, so that the host never holds a GPU's whole state."""
+        """Fetches one variable at a time, so that the host never holds a GPU's whole state."""
         return [codec.checksum(_snapshot(variable)) for variable in self.variables]
 
     def _still_frozen(self, variable: Any) -> Frozen | None:
@@ -99,7 +101,7 @@ class Variables:
 
 
 class Checksum:
-    """Of variables' bits, worked out where they live, which takes a small part of the time that fetching them would."""
+    """A checksum of variables' bits, which is computed on their devices because fetching them is far slower."""
 
     def __init__(self, variables: Iterable[Any]) -> None:
         values = [variable.value if isinstance(variable, keras.Variable) else variable for variable in variables]
@@ -111,7 +113,7 @@ class Checksum:
                     if value.dtype.is_floating
                     else value
                 )
-                # Squared, so that a last bit more here cannot make up for one less there. Overflow wraps around.
+                # Squaring keeps one more here from making up for one less there. An overflow wraps around.
                 return tf.reduce_sum(tf.square(tf.cast(bits, tf.int64)))
 
         numbers = [value for value in values if value.dtype.is_floating or value.dtype.is_integer]
@@ -124,7 +126,7 @@ class Checksum:
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """The compiled optimizer, and any that the model holds as attributes, as a GAN does."""
+    """Returns the compiled optimizer, and any that the model holds as attributes, as a GAN does."""
     held = [value for _, value in sorted(vars(model).items())]
     held += [item for value in held if isinstance(value, list | tuple) for item in value]
     return unique(value for value in held if isinstance(value, keras.Optimizer))

@@ -17,7 +17,7 @@ from virtualflow.backends.tensorflow.step.placement import place_beside_inputs
 
 
 class Stages:
-    """With no layers, it stands for a model that is not cut, and does nothing."""
+    """The layers and the device of each stage. With no layers it stands for a model that is not cut."""
 
     def __init__(self, layers: Sequence[Sequence[keras.Layer]] = (), devices: Sequence[str] = ()) -> None:
         self.layers = layers
@@ -35,7 +35,7 @@ class Stages:
         return [len(own) for own in self.layers]
 
     def home(self, variable: keras.Variable) -> int:
-        """The stage whose device holds it."""
+        """Returns the stage whose device holds the variable."""
         return self._homes.get(id(variable), 0)
 
     def on(self, stage: int) -> AbstractContextManager[Any]:
@@ -43,7 +43,7 @@ class Stages:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        """Surrounds all of a trace."""
+        """Surrounds a whole trace, and places each layer's operations on the device of its stage."""
         with ExitStack() as stack:
             for stage, own in enumerate(self.layers):
                 for layer in own:
@@ -56,7 +56,7 @@ class Stages:
         copies: dict[int, tf.Tensor] = {}
 
         def brought(value: Any) -> Any:
-            """The layer's backward pass then finds its inputs here too."""
+            """Copies an input to the stage's device, where the layer's backward pass then finds it too."""
             if not (isinstance(value, tf.Tensor) and value.dtype.is_floating):
                 return value
             if id(value) not in copies:

@@ -19,6 +19,7 @@ from virtualflow.core.task import Group
 
 
 def trained_variables(model: keras.Model) -> set[int]:
+    """Returns the ids of the variables that travel with the model, and so not with a callback that holds them."""
     slots = [variable for optimizer in optimizers_of(model) for variable in optimizer.variables]
     return {*map(id, (*model.variables, *slots, *(v for metric in model.metrics for v in metric.variables)))}
 
@@ -43,6 +44,8 @@ def _warn_unless_backed_up() -> None:
 
 
 class Callbacks:
+    """The callbacks of one call. This calls their hooks, and is the part of the training state that holds theirs."""
+
     def __init__(self, given: Any, model: keras.Model, verbose: int | str, history: bool, **params: Any) -> None:
         given = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
         given = [callback for callback in keras.tree.flatten(given) if callback is not None]
@@ -55,21 +58,21 @@ class Callbacks:
         self._batches = {"train": 0, "test": 0}
         self.after_hook: Callable[[], None] = lambda: None
         self.error: Exception | None = None
-        """What one of them has raised on this worker. Our own refusals do not count."""
+        """The error that a callback has raised on this worker. A `FatalError` of VirtualFlow's does not count."""
         self.trained = trained_variables(model)
         self.states: list[tuple[str, CarriedState]] = []
-        """With the name of each callback's class."""
+        """The state of each callback, with the name of its class."""
         self.stateful: list[keras.callbacks.Callback] = []
         self._on_chief: list[OnChief] = []
         self._writers: list[SavedModels | LoggedRows] = []
         self._trial_files: list[Path] = list(filter(None, map(trial_file, given))) if runtime.is_in_job() else []
-        """Each worker has these on a disk of its own, where a newcomer needs them too."""
+        """KerasTuner's weights files. Each worker has them on a disk of its own, so a newcomer must be sent them."""
         self.watch_steps = any(map(_watches_steps, given))
-        """Whether any must see the model before or after each training step."""
+        """Whether any callback must see the model before or after each training step."""
         self._all = [self._adopt(callback, model, {"verbose": verbose, **params}) for callback in given]
 
     def _adopt(self, callback: keras.callbacks.Callback, model: keras.Model, params: dict[str, Any]) -> Any:
-        """Returns what to call for a hook."""
+        """Sets a callback up, and returns the function that runs one of its hooks."""
         if any(kind.__name__ == "OrbaxCheckpoint" for kind in type(callback).__mro__):
             raise FatalError("OrbaxCheckpoint would fight the job's own checkpoints. Use spec.checkpoint instead.")
         if isinstance(callback, keras.callbacks.BackupAndRestore):
@@ -90,7 +93,7 @@ class Callbacks:
         return lambda hook, *arguments: getattr(callback, hook)(*arguments)
 
     def follow(self, group: Group) -> None:
-        """Called at the start of each tick, since the chief can change."""
+        """Notes whether this worker is the chief. It is called before each iteration, since the chief can change."""
         chief = group.rank == group.chief_rank
         for callback in self._on_chief:
             callback.follow(chief)
@@ -108,17 +111,17 @@ class Callbacks:
             self._batches[hook.split("_")[1]] += 1
 
     def close(self) -> None:
-        """Lets go of what refers to the call, and so to copies of its state."""
+        """Drops the references to the call, which would keep copies of its state alive."""
         self.error, self.after_hook = None, lambda: None
 
     def pass_steps(self, count: int, last: int, logs: dict[str, Any]) -> None:
-        """In place of the hooks of training steps that nobody watches. A display hears of the last."""
+        """Accounts for training steps that have run without hooks. A progress display hears of the last one."""
         self._batches["train"] += count
         self.call("on_train_batch_end", last, logs)
 
     @property
     def overwrite_models(self) -> bool:
-        """Whether any saves the model over an earlier call's file."""
+        """Whether any callback saves the model over a file of an earlier call."""
         return any(isinstance(writer, SavedModels) and writer.overwrites for writer in self._writers)
 
     def start_files(self) -> None:
@@ -132,10 +135,11 @@ class Callbacks:
         files().place(keys)
         return files().names(keys)
 
-    def stand_in_files(self, names: dict[str, str]) -> None:
+    def make_placeholder_files(self, names: dict[str, str]) -> None:
+        """Gives the script a file under each of these names, on a worker that has skipped the call."""
         for writer in self._writers:
             if writer.key in names:
-                files().stand_in(writer.key, names[writer.key], writer.contents)
+                files().make_placeholder(writer.key, names[writer.key], writer.contents)
 
     def save(self) -> Tree:
         states = [{"class": name, "attributes": state.save()} for name, state in self.states]
@@ -147,7 +151,7 @@ class Callbacks:
         for path, data in zip(self._trial_files, saved.get("trial_files", []), strict=False):
             if data is not None:
                 path.write_bytes(data)
-        # By class and not by place, since a script may give only its chief some callback.
+        # Callbacks are matched by class and not by place, since a script may give only its chief some callback.
         waiting = list(saved["states"])
         for name, state in self.states:
             for index, entry in enumerate(waiting):

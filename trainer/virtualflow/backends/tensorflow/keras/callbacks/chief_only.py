@@ -23,6 +23,7 @@ class OnChief:
         self._open: dict[str, tuple[Any, ...]] = {}
 
     def follow(self, chief: bool) -> None:
+        """Starts the callback on a worker that has become the chief, and ends it on one that no longer is."""
         if chief and not self._active:
             self._callback.set_model(self._model)
             for span, arguments in self._open.items():
@@ -40,7 +41,7 @@ class OnChief:
             self.follow(runtime.is_chief())
         if edge == "begin":
             self._open[span] = arguments
-        # A worker that skipped a tick by loading state has missed the hooks in it.
+        # A worker that skipped an iteration by loading state has missed the hooks in it.
         elif edge == "end" and self._open.pop(span, None) is None and self._active:
             getattr(self._callback, f"on_{span}_begin")(*arguments)
         if self._active:

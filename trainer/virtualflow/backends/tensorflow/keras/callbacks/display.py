@@ -1,4 +1,4 @@
-"""Progress for people: Keras's bar on a terminal, and plain lines in a log."""
+"""Showing progress to people, as Keras's bar on a terminal and as plain lines in a log."""
 
 import math
 import sys
@@ -14,7 +14,7 @@ _LINE_SECONDS = 10.0
 
 
 class Lines(keras.callbacks.Callback):
-    """A line for each epoch and, if `within_epochs`, one every few seconds."""
+    """Prints a line for each epoch and, if `within_epochs`, one every few seconds."""
 
     def __init__(self, within_epochs: bool) -> None:
         super().__init__()
@@ -65,6 +65,7 @@ def _shown(value: Any) -> str:
 
 
 def display(verbose: int | str) -> list[keras.callbacks.Callback]:
+    """Returns the callbacks that show progress for this value of `verbose`."""
     if not verbose:
         return []
     if (sys.stdout.isatty() or "ipykernel" in sys.modules) and not is_json():

@@ -31,11 +31,11 @@ from virtualflow.core.storage.outages import is_full
 from virtualflow_api.messages import OUTPUT_NOT_STORED
 
 MAX_BACKLOG_BYTES = 1 << 30
-"""Of one callback's files besides its latest. Past this, a full disk is an error as in Keras."""
+"""The most that one callback's unwritten earlier files may take. Past this, a full disk is an error as in Keras."""
 
 
 def _signature(data: bytes) -> int:
-    """Equal for files with the same contents, although a `.keras` archive also holds the time of day."""
+    """Returns a number that is equal for equal contents, although a `.keras` archive also holds the time of day."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             return archive.getinfo("model.weights.h5").CRC
@@ -72,7 +72,7 @@ def _read(path: str) -> bytes | None:
 
 
 class Files:
-    """A part of every `fit`'s state. It carries earlier calls' files along, since their own state is dropped."""
+    """The part of every `fit`'s state that holds callbacks' files, also of earlier calls, whose state is dropped."""
 
     def __init__(self) -> None:
         worker = runtime.current().worker
@@ -81,7 +81,7 @@ class Files:
             self._output.write_backlog = self._write_backlog
         self._patterns: dict[str, str] = {}
         self._latest: dict[str, dict[str, Any]] = {}
-        self._stand_ins: set[str] = set()
+        self._placeholders: set[str] = set()
 
     def register(self, pattern: str) -> str:
         """Returns a key that is the same on all workers, even if each has a temporary folder of its own."""
@@ -110,7 +110,7 @@ class Files:
             self._latest = {each: latest | {"backlog": {}} for each, latest in self._latest.items()}
 
     def _write_backlog(self) -> None:
-        """In a job, training goes on when the disk is full, and the files are tried again with each later one."""
+        """Writes the files that are waiting. In a job, those that find no room are tried again with each later one."""
         has_backlog = False
         for key in self.names(self._patterns):
             latest, left = self._latest[key], {}
@@ -149,25 +149,26 @@ class Files:
         """Writes each latest file to this worker's disk, unless it is there already."""
         for key, name in self.names(keys).items():
             path, latest = os.path.join(self._folder(key), name), self._latest[key]
-            found = None if path in self._stand_ins else _read(path)
+            found = None if path in self._placeholders else _read(path)
             signature = None if found is None else _signature(found)
             older = found is None or signature in latest["versions"]
             if signature != latest["versions"][-1] and (older or not only_over_older):
                 self._try_writing(path, latest["data"])
-            self._stand_ins.discard(path)
+            self._placeholders.discard(path)
 
-    def stand_in(self, key: str, name: str, make: Callable[[str], bytes]) -> None:
+    def make_placeholder(self, key: str, name: str, make: Callable[[str], bytes]) -> None:
         """Gives a newcomer's script some file to open, until the state of a later call brings the real one."""
         path = os.path.join(self._folder(key), name)
         if key not in self._latest and not _exists(path):
             _write(path, make(path))
-            self._stand_ins.add(path)
+            self._placeholders.add(path)
 
 
 _files: "weakref.WeakKeyDictionary[Any, Files]" = weakref.WeakKeyDictionary()
 
 
 def files() -> Files:
+    """Returns the one `Files` of this run of the script."""
     if (job := runtime.current()) not in _files:
         _files[job] = Files()
     return _files[job]
@@ -178,13 +179,14 @@ class SavedModels:
 
     def __init__(self, callback: keras.callbacks.ModelCheckpoint, model: keras.Model) -> None:
         self.overwrites = files().is_registered(str(callback.filepath))
-        """Whether an earlier call has had the same path."""
+        """Whether an earlier call has saved to the same path."""
         self.key = files().register(str(callback.filepath))
         self._callback = callback
         self._model = model
         self._save = model.save_weights if callback.save_weights_only else model.save
 
     def contents(self, path: str, **options: Any) -> bytes:
+        """Returns the bytes that the callback would write to this path now."""
         # Keras saves only to a path, and the temporary folder is often on the disk that has filled up.
         needed = 4 * sum(math.prod(v.shape) * 8 for v in self._model.variables) + (1 << 20)
         places = [tempfile.gettempdir(), *["/dev/shm"] * os.access("/dev/shm", os.W_OK)]
@@ -213,7 +215,7 @@ class LoggedRows:
         return b""
 
     def start(self) -> None:
-        """Once a call, and not again for a newcomer."""
+        """Starts the file. This happens once in a call, and not again on a newcomer."""
         forget_csv_columns(self._callback)
         before = (files().contents(self.key) or _read(self._path) or b"") if self._callback.append else b""
         files().put(self.key, self._path, before)

@@ -1,4 +1,4 @@
-"""KerasTuner in a job.
+"""Running a KerasTuner search in a job.
 
 Every worker runs the whole search, and a newcomer runs it from the top. A tuner that found another's files would skip
 trials or delete them. So each worker searches in a folder of its own, and the chief copies the result to the script's.
@@ -15,11 +15,11 @@ from virtualflow.backends.tensorflow.internals import imports, tuner
 from virtualflow.core import codec, runtime
 from virtualflow.core.errors import FatalError
 
-MARK = "written-by-a-virtualflow-job"
+MARKER_FILE = "written-by-a-virtualflow-job"
 
 
 def keep_apart() -> None:
-    """Applies to every tuner that a job's worker makes, whether or not the script has imported KerasTuner yet."""
+    """Gives every tuner in a job a folder of its own, whether or not the script has imported KerasTuner yet."""
     imports.when_imported("keras_tuner", partial(tuner.relocate_projects, relocate=_relocate))
 
 
@@ -27,7 +27,7 @@ def _relocate(project: str, overwrite: bool) -> tuple[Path, Callable[[], None]] 
     if not runtime.is_in_job():
         return None
     has_files = tf.io.gfile.exists(project) and tf.io.gfile.listdir(project)
-    if has_files and not overwrite and not tf.io.gfile.exists(f"{project}/{MARK}"):
+    if has_files and not overwrite and not tf.io.gfile.exists(f"{project}/{MARKER_FILE}"):
         raise FatalError(
             f"{project} holds files that no job has written, and a search in a job resumes only from the job's "
             "checkpoints. Give the tuner another project_name, or overwrite=True."
@@ -37,13 +37,13 @@ def _relocate(project: str, overwrite: bool) -> tuple[Path, Callable[[], None]] 
 
 
 def _publish(own: Path, project: str) -> None:
-    """The mark is written first and stays, since a newcomer may look for it at any moment."""
+    """Copies a search's files. The marker is written first and stays, since a newcomer may look for it at any time."""
     if not runtime.is_chief():
         return
     tf.io.gfile.makedirs(project)
-    with tf.io.gfile.GFile(f"{project}/{MARK}", "w") as file:
+    with tf.io.gfile.GFile(f"{project}/{MARKER_FILE}", "w") as file:
         file.write("A job that runs a search here replaces these files.\n")
-    for name in set(tf.io.gfile.listdir(project)) - {MARK}:
+    for name in set(tf.io.gfile.listdir(project)) - {MARKER_FILE}:
         (tf.io.gfile.rmtree if tf.io.gfile.isdir(path := f"{project}/{name}") else tf.io.gfile.remove)(path)
     for source in filter(Path.is_file, own.rglob("*")):
         tf.io.gfile.makedirs(os.path.dirname(target := f"{project}/{source.relative_to(own)}"))

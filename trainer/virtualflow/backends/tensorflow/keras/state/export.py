@@ -1,4 +1,4 @@
-"""The model's part of the training state, which also says how its weights lie in a `.weights.h5` file."""
+"""Saving a model's weights so that they can be exported to a `.weights.h5` file without the model's code."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +20,8 @@ RECIPE = "recipe"
 
 
 class Weights(Variables):
+    """The model's part of the training state, which also says how its weights lie in a `.weights.h5` file."""
+
     def __init__(self, model: keras.Model) -> None:
         super().__init__("model", unique(model.variables))
         self._model = model

@@ -32,6 +32,7 @@ def _shown(key: str, value: Any) -> bool:
 
 
 def describe_values(values: Any) -> str:
+    """Returns plain values as text, or a hash of that text if it is long."""
     text = _plain(values)
     return text if len(text) <= 60 else hashlib.sha256(text.encode()).hexdigest()
 

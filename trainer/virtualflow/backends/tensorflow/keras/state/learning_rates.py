@@ -18,9 +18,10 @@ def _rates_in(description: str) -> list[float]:
 
 
 class LearningRates:
-    """A part of a `fit`'s state: the rates that are numbers, as they are now and as the script gave them to the call.
+    """A part of a `fit`'s state, with the learning rates as they are now and as the script gave them to the call.
 
-    Every finished call keeps it, so a worker that passes earlier calls gives a later one the same rates as the job did.
+    It holds only rates that are numbers, and no schedules. Every finished call keeps it, so a worker that skips earlier
+    calls gives a later one the same rates as the job did.
     """
 
     def __init__(self, optimizers: Iterable[keras.Optimizer]) -> None:
@@ -28,7 +29,7 @@ class LearningRates:
         self._variables = [source for source in sources if isinstance(source, keras.Variable)]
         self._given = self._values()
         self._saved: list[float] | None = None
-        """What the script had given to the call whose state was loaded."""
+        """The rates that the script had given to the call whose state was loaded."""
 
     def _values(self) -> list[float]:
         return [float(variable.numpy()) for variable in self._variables]

@@ -1,7 +1,7 @@
-"""What a weights file holds of a layer with LoRA, as a recipe that the export follows.
+"""Describing a layer with LoRA by a recipe, from which the export makes its entries in a weights file.
 
-Keras saves such a layer with its adapters merged into its kernel. That is as large as the frozen kernel, and new after
-every step.
+Keras saves such a layer with its adapters merged into its kernel. The merged kernel is as large as the frozen one and
+changes with every step, so checkpoints do not store it.
 """
 
 import json
@@ -24,11 +24,14 @@ _NOT_NEEDED = "activation", "_initializer", "_regularizer", "_constraint"
 
 
 def recipe_for(layer: keras.Layer, indexes: Mapping[int, int]) -> Tree:
-    """None unless it has LoRA and Keras alone can make it again. `indexes` has each variable's place, by its id."""
+    """Returns a layer's recipe, or None unless it has LoRA and Keras alone can make it again.
+
+    `indexes` has the place of each variable among the saved values, by the variable's id.
+    """
     if type(layer) not in _CLASSES.values() or not layer.lora_enabled or layer.quantization_mode not in _QUANTIZATIONS:
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of lambdas, which are left out.
+        with warnings.catch_warnings(action="ignore"):  # Keras warns of lambdas, which are left out.
             config = {key: value for key, value in layer.get_config().items() if not key.endswith(_NOT_NEEDED)}
     except (NotImplementedError, TypeError):
         return None
@@ -44,7 +47,7 @@ def recipe_for(layer: keras.Layer, indexes: Mapping[int, int]) -> Tree:
 
 
 def followed(recipe: Tree, values: Sequence[Any]) -> dict[str, np.ndarray]:
-    """The layer's entries in a weights file."""
+    """Follows a recipe, and returns the layer's entries in a weights file."""
     config, build_config = json.loads(recipe["config"])
     rank, alpha = config.pop("lora_rank"), config.pop("lora_alpha")  # Building would forget the alpha.
     layer = _CLASSES[recipe["class"]].from_config(config)

@@ -26,14 +26,16 @@ _MOST_ITEMS = 100
 _CURE = "End the fit there, compile, and call vf.fit again."
 
 Changes = list[tuple[str, Any, list[int]]]
-"""An attribute's name, its new value, and the places of those that have it among the `setting_owners`."""
+"""Each entry has an attribute's name, its new value, and the places among the `setting_owners` that have it."""
 
 
 class ChangedSettings:
+    """Finds the plain attributes of a model's layers, weights, optimizers and losses that have changed in a call."""
+
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._first: dict[int, tuple[Any, dict[str, Any]]] = {}
-        """By id: each owner, and its settings when it was first seen."""
+        """Each owner with the settings that it had when it was first seen, by the owner's id."""
         self.note_new_owners()
 
     def note_new_owners(self) -> None:
@@ -60,9 +62,10 @@ class ChangedSettings:
 
 
 class ModelChanges:
-    """A part of a `fit`'s state. It must be loaded first, since it decides which variables the others have.
+    """The part of a `fit`'s state that says how callbacks have changed the model.
 
-    `retrace` is called whenever the model has been compiled again.
+    It must be loaded first, since it decides which variables the other parts have. `retrace` is called whenever the
+    model has been compiled again.
     """
 
     def __init__(self, model: keras.Model, callbacks: Iterable[object], retrace: Callable[[], None]) -> None:
@@ -77,11 +80,11 @@ class ModelChanges:
             if is_own_class(kind)
         }
         self._compiles: list[Tree] = []
-        model.make_train_function()  # As Keras does, so that only a callback's forced call replaces it.
+        model.make_train_function()  # Keras does this too, so that only a callback's forced call replaces it.
         self._compiled = loss_tracker(model), model.train_function
 
     def follow(self) -> None:
-        """Called after each hook. As in Keras, changed settings take effect when the model is compiled again."""
+        """Traces again if the last hook has compiled the model. As in Keras, changed settings take effect only then."""
         model = self._model
         if loss_tracker(model) is not self._compiled[0]:
             self._compiles.append({"arguments": self._describe_arguments(), "settings": self._settings.save()})
@@ -138,7 +141,7 @@ class ModelChanges:
         return described
 
     def _rebuilt(self, described: Tree) -> Any:
-        """A tuple stands for an object: its name among the known ones, or else its config."""
+        """Makes arguments from their description, in which a tuple holds a known object's name or else a config."""
         if isinstance(described, dict):
             return {key: self._rebuilt(item) for key, item in described.items()}
         if isinstance(described, list):
@@ -152,7 +155,7 @@ class ModelChanges:
 
 
 def _known_objects(arguments: Mapping[str, Any], callbacks: Iterable[object]) -> dict[str, Any]:
-    """What every worker has at the start of the call, and a callback might compile with, by a name that all share."""
+    """Returns the objects that every worker has and a callback might compile with, under names that all share."""
     known = {f"argument {place}": value for place, value in enumerate(keras.tree.flatten(arguments))}
     waiting: list[tuple[str, Any]] = [(type(callback).__name__, callback) for callback in callbacks]
     seen: set[int] = set()

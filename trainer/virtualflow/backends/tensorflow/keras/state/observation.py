@@ -13,6 +13,7 @@ from virtualflow.core.state.observation import hashes_of, state_of
 
 
 def observe(model: keras.Model, callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, str | None]:
+    """Returns a hash of each piece of the state of the model, the callbacks, tracked objects and generators."""
     return hashes_of(_named_state(model, callbacks), model)
 
 

@@ -38,11 +38,11 @@ T = TypeVar("T")
 
 _OF_ROUNDING = "XLA for", "layers in each stage", "exact"
 _randomness: list[ScriptRandomness] = []
-"""Of each call under way, the innermost last."""
+"""The script's generators as each call that is under way found them. The innermost call comes last."""
 
 
 def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Callable[Concatenate[keras.Model, P], T]:
-    """Seeds `random` and `numpy.random` for a call, and restores them after it.
+    """Wraps a public function so that it seeds `random` and `numpy.random`, and restores them afterwards.
 
     A worker that joins later skips finished calls, and the script must draw the same numbers there as on the others.
     """
@@ -64,7 +64,7 @@ def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Calla
             _randomness.remove(script)
             script.hand_back()
         if unbuilt:
-            random.random()  # So that the next model gets other seeds.
+            random.random()  # This draw makes sure that the next model gets other seeds.
         return result
 
     return wrapper
@@ -136,11 +136,13 @@ class KerasTask(Task):
             self.fingerprint[f"{STARTING_WEIGHTS}, under {numerics.key()}"] = codec.checksum(checksums)[:16]
 
     def set_variables(self, **by_part: list[Any]) -> None:
+        """Replaces the variables of the parts with these names."""
         for name, variables in by_part.items():
             cast(Variables, self.parts[name]).variables = variables
         self._checksum = None
 
     def add(self, loop: StepLoop) -> StepLoop:
+        """Makes a loop over batches a part of the task's state, and returns it."""
         self.loops.append(loop)
         self.parts[f"{loop.role}_steps"] = loop
         if runtime.current().probe:
@@ -191,7 +193,7 @@ class KerasTask(Task):
         return data | observe(self.model, self.callbacks.stateful)
 
     def note_set_up(self) -> None:
-        """What callbacks have made by now, they make on every worker."""
+        """Notes the objects that callbacks have made by now. They make those on every worker, so none need be sent."""
         for _, state in self._objects:
             state.set_baseline(self._tracked.ids)
 
@@ -200,7 +202,7 @@ class KerasTask(Task):
             state.warn_if_stranded(runtime.current().warn)
 
     def enter(self, group: Group) -> None:
-        """Starts each tick. Subclasses run the call's first hooks here, if the state says that they have not run."""
+        """Starts each iteration. Subclasses run the call's first hooks here, unless the state says that they ran."""
         self.cursor.arrive()
         self.callbacks.follow(group)
         for _, state in self._objects:
@@ -212,10 +214,11 @@ class KerasTask(Task):
         return error is self.callbacks.error
 
     def missed_hooks(self) -> list[tuple[Any, ...]]:
-        """The callback hooks, with arguments, that began the fit, epoch or test which a newcomer enters midway."""
+        """Returns the hooks, with their arguments, that began the fit, epoch or test which a newcomer enters midway."""
         raise NotImplementedError
 
     def run(self) -> Tree:
+        """Runs the task to its end and returns its result, or raises the error with which a callback has ended it."""
         result: Tree = {"data": None}
         try:
             with runtime.current().executor.through(len(stages_of(self.model))):
@@ -223,7 +226,7 @@ class KerasTask(Task):
         finally:
             self.cursor.close(result["data"])
             self.callbacks.close()
-        self.callbacks.stand_in_files(result.get("files", {}))
+        self.callbacks.make_placeholder_files(result.get("files", {}))
         if result.get("error"):
             raise rebuild_error(result["error"])
         return result

@@ -1,4 +1,4 @@
-"""Passing a finished call on a model that the script is done with, whose step need never be traced."""
+"""Skipping a finished call without tracing its step, if the script will not use its model again."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ from virtualflow_api.messages import Progress
 
 
 def build_if_done_with(model: keras.Model, source: Source, training: bool) -> bool:
-    """Makes the variables that tracing would, if the call needs no trace. Returns whether that is so."""
+    """Returns whether the call needs no trace. If so, it makes the variables that tracing would have made."""
     job = runtime.current()
     is_custom = any(overrides(model, name) for name in ("train_step", "test_step", "compute_loss", "compute_metrics"))
     if job.busy or not job.worker or is_custom or not job.worker.is_done_with(model):
@@ -42,7 +42,7 @@ def build_if_done_with(model: keras.Model, source: Source, training: bool) -> bo
 
 
 class _FoundByTracing:
-    """The variables that a step uses outside its model. There seldom are any."""
+    """The part for variables that a step uses outside its model. It traces only in the rare case that there are any."""
 
     def __init__(self, trace: Callable[[], KerasTask]) -> None:
         self._trace = trace
@@ -56,7 +56,7 @@ class _FoundByTracing:
 
 
 class FinishedTask(KerasTask):
-    """It can only take the call's final state."""
+    """A call that the job has finished. It cannot run, and can only be given the call's final state."""
 
     done = True
     progress = Progress()
@@ -81,7 +81,7 @@ class FinishedTask(KerasTask):
             self.parts["files"] = files()
 
     def _retrace(self) -> None:
-        """A callback had compiled the model again, and the new optimizer and metrics have no variables yet."""
+        """Traces after all, since a callback had compiled again and the new optimizer and metrics have no variables."""
         forget_traces(self.model)
         parts = self._trace().parts
         self.set_variables(metrics=parts["metrics"].variables, optimizer=parts["optimizer"].variables)

@@ -156,10 +156,11 @@ class FitTask(TrainingTask):
     def _end_epoch(self) -> None:
         self.callbacks.call("on_epoch_end", self._epoch, self._logs)
         self._period = "vote"
-        if (epochs := self._epoch + 1 - self._schedule.epochs.start) & (epochs - 1) == 0:  # After 1, 2, 4 ...
+        if (epochs := self._epoch + 1 - self._schedule.epochs.start) & (epochs - 1) == 0:  # That is 1, 2, 4 and so on.
             self.check_state_can_travel()
 
     def _vote(self, group: Group) -> None:
+        """Agrees with the other members whether to stop after this epoch, and checks that their weights are equal."""
         nothing = [tf.zeros([1])]
         # Callbacks are the one thing that can change a worker's weights behind the group's back.
         state = codec.checksum(list(self.variable_checksums().values()))[:6] if group.size > 1 else "0"

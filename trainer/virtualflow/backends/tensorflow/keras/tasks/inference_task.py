@@ -18,7 +18,7 @@ from virtualflow_api.messages import Progress
 
 
 class InferenceTask(KerasTask):
-    """One `vf.evaluate`, whose `role` is test, or one `vf.predict`."""
+    """One `vf.evaluate`, whose `role` is "test", or one `vf.predict`, whose `role` is "predict"."""
 
     def __init__(
         self,

@@ -32,22 +32,24 @@ from virtualflow.core.streams import Stream
 from virtualflow.core.task import MAX_WORD, Group
 
 QUICK_SECONDS = 0.003
+"""Steps that take less than this gain from running many in one execution."""
 QUICK_STEPS_FIRST = 200
-"""A stride takes a moment to trace, so a call must first have made this many quick steps."""
+"""The loop of many steps takes a moment to trace, so a call must first have made this many quick steps."""
 MOST_MULTI_STEP_NODES = 32
 MULTI_STEP_SECONDS = 0.05
+"""The number of steps in an execution is chosen so that it takes about this long."""
 
 
 class Step(Protocol):
-    """What is done with each batch."""
+    """The work that a loop does with each batch: a training step, a test step or a prediction."""
 
     @property
     def compiled(self) -> list[bool]:
-        """For each phase, whether XLA compiles the virtual node."""
+        """Whether XLA compiles the virtual node, for each phase."""
 
     @property
     def obstacle(self) -> str | None:
-        """Why XLA does not compile the virtual node, if it was wanted."""
+        """The reason why XLA does not compile the virtual node, if it was wanted."""
 
     @property
     def divided(self) -> bool:
@@ -59,13 +61,13 @@ class Step(Protocol):
 
     @property
     def check_settings(self) -> Callable[[bool], None]:
-        """Called before each epoch's first step, with whether it has yet to run at all."""
+        """A check of the traced settings before each epoch. It is told whether the step has never run."""
 
     def warm_up(self, sample: Batch, executor: Executor) -> None:
-        """Rehearses on each device, so that TensorFlow optimises the graphs now."""
+        """Makes a dry run on each device, so that TensorFlow optimises the graphs now."""
 
     def dry_run(self, sample: Batch) -> None:
-        """Runs the batch as one virtual node, and discards the result."""
+        """Runs the sample as one virtual node, and discards the result."""
 
     def run(
         self, group: Group, batch: Batch, stream: Stream, words: Sequence[int], proceed: Proceed, observer: StepObserver
@@ -74,7 +76,7 @@ class Step(Protocol):
 
 
 class StepLoop:
-    """A part of the training state. `role` is train, test or predict.
+    """A loop over batches, which is also a part of the training state. `role` is "train", "test" or "predict".
 
     The callbacks that come before a step run before its exchange, which may be interrupted. `_announced` records that
     they have run, so that the state is whole at that point too, and they do not run twice.
@@ -101,9 +103,9 @@ class StepLoop:
         self._virtual_nodes = virtual_nodes
         self._limit = limit
         self.index = 0
-        """Steps in the current epoch, evaluation or prediction."""
+        """The number of steps so far in the current epoch, evaluation or prediction."""
         self.steps = 0
-        """Steps in the whole call."""
+        """The number of steps so far in the whole call."""
         self.examples = 0
         self.non_finite_step: int | None = None
         self.logs: dict[str, Any] = {}
@@ -212,7 +214,10 @@ class StepLoop:
         return ended
 
     def multi_step(self, step: CompiledStep) -> int:
-        """Runs many quick steps in one call, if nobody would notice, and returns how many. None ends an epoch."""
+        """Runs many quick steps in one execution if no callback would notice, and returns how many.
+
+        It leaves an epoch's last step to `advance`.
+        """
         if self._callbacks.watch_steps or self._announced or self.stop_flag or not self.index:
             return 0
         if self._quick_steps < QUICK_STEPS_FIRST or self._virtual_nodes > MOST_MULTI_STEP_NODES:

@@ -1,4 +1,4 @@
-"""A model's compiled steps, kept with the model so that a loop of calls traces once."""
+"""Compiling a model's steps. They are kept with the model, so that a loop of calls traces only once."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -31,14 +31,14 @@ _MAKERS = {"fit": "make_train_function", "evaluate": "make_test_function", "pred
 
 
 class _Traces:
-    """Not a dict, which Keras would search for things to save."""
+    """A model's cached traces. This is not a dict, because Keras would search one for things to save."""
 
     def __init__(self) -> None:
         self.by_kind: dict[str, tuple[Any, Any]] = {}
 
 
 def cached_trace(model: keras.Model, kind: str, settings: Any, make: Callable[[], T]) -> T:
-    """Calls `make`, unless it has been called with equal settings since the model was compiled or frozen."""
+    """Returns what `make` returns. It is called again only if the settings or the model's own have changed."""
     traces = attached_or_set(model, "traces", _Traces())
 
     def key() -> Any:
@@ -57,6 +57,7 @@ def forget_traces(model: keras.Model) -> None:
 
 
 def refuse_unsplittable(model: keras.Model, call: str) -> None:
+    """Raises `FatalError` if the model cannot be run on virtual nodes at all."""
     if not isinstance(model, keras.Model):
         raise FatalError(f"The first argument is a {type(model).__name__}. Pass the Keras model, then the data.")
     if made_under_strategy(model):
@@ -78,6 +79,7 @@ def refuse_unsplittable(model: keras.Model, call: str) -> None:
 
 
 def compiler_for(model: keras.Model) -> Compiler:
+    """Returns the settings with which the model's steps are compiled in this job."""
     if stages_of(model):
         # XLA keeps to one device, and a function that is wrapped for its shapes passes its results through the first.
         return PLAIN
@@ -99,7 +101,7 @@ def warn_of_undivided(kind: str, cause: Indivisible) -> None:
 def compiled_step(
     model: keras.Model, kind: str, source: Source, virtual_nodes: int, class_weight: Mapping[int, float] | None = None
 ) -> CompiledStep:
-    """`kind` is train or test."""
+    """Returns the model's step for this data. `kind` is "train" or "test"."""
     loss_per_node = bool(attached(model, "loss_per_node"))
     norms_per_node = loss_per_node or normalizes_within_nodes(source.batch_size, virtual_nodes)
 

@@ -43,11 +43,11 @@ def apply_gradients(optimizer: keras.Optimizer, grads_and_vars: Iterable[tuple[A
 
 
 def overridden_step(objective: Objective, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
-    """Runs the model's own step."""
+    """Runs the model's own `train_step` or `test_step` as one virtual node."""
     model, partitioner = objective.model, node.partitioner
 
     def as_mean(term: tf.Tensor) -> tf.Tensor:
-        """A masked loss becomes a mean over rows, which a step can add to others and log with no further exchange."""
+        """Makes a masked loss a mean over rows, which a step can add to others and log with no further exchange."""
         if not isinstance(partitioner.kind(term), Ratio):
             return term
         with partitioner.paused():

@@ -22,12 +22,15 @@ _CONTAINERS = layers.Pipeline, keras.utils.FeatureSpace
 
 
 def normalizes_within_nodes(batch_size: int, virtual_nodes: int) -> bool:
-    """It follows from the settings alone, and never from a worker's memory, since it changes the result."""
+    """Returns whether batch normalization takes each virtual node for a batch of its own.
+
+    The answer changes the result, so it follows from the settings alone and never from a worker's memory.
+    """
     return virtual_nodes == 1 or batch_size // virtual_nodes >= FEW_ROWS
 
 
 def known_layers(node: NodeScope, norms_per_node: bool) -> AbstractContextManager[None]:
-    """Surrounds a trace of the model. Batch normalization that is not within a node is followed like any code."""
+    """Surrounds a trace of the model. Batch normalization over the whole batch is split like any other code."""
 
     def call_layer(layer: Any, call: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         partitioner = node.partitioner
@@ -54,7 +57,7 @@ def known_layers(node: NodeScope, norms_per_node: bool) -> AbstractContextManage
 
 
 def _keeps_rows_apart(layer: Any, inputs: list[Any]) -> bool:
-    """These work on strings, on ragged or sparse tensors, or with indexes, in ways that no rule follows."""
+    """Returns whether this is a layer that treats each row by itself, with operations that no sharding rule follows."""
     if type(layer) in (layers.Dense, layers.Embedding):
         return any(map(is_composite, inputs))
     if not preprocesses(layer) or isinstance(layer, _ACROSS_ROWS + _CONTAINERS):
@@ -67,7 +70,7 @@ def _keeps_rows_apart(layer: Any, inputs: list[Any]) -> bool:
 
 
 def _rows_of(partitioner: Partitioner, inputs: list[Any]) -> Sharded | None:
-    """How the inputs hold the node's rows along their first axis, if they do."""
+    """Returns how the inputs hold the node's rows along their first axis, or None if they do not."""
     kinds = set()
     for tensor in tf.nest.flatten(inputs, expand_composites=True):
         kind = partitioner.kind(tensor)

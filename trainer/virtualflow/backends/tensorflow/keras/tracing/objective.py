@@ -26,7 +26,7 @@ from virtualflow.core.errors import FatalError
 
 
 def from_keras(thing: Any) -> bool:
-    """Whether a loss or metric, and the function that it wraps, are Keras's own."""
+    """Returns whether a loss or metric, and the function that it wraps, are Keras's own."""
     wrapped = keras_losses.wrapped_function(thing)
     return thing.__module__.startswith("keras.") and (wrapped is None or from_keras(wrapped))
 
@@ -74,7 +74,7 @@ def _output_loss(partitioner: Partitioner, loss: keras.Loss, y_true: Any, y_pred
 
 
 def _lines_up(partitioner: Partitioner, tensor: Any, values: Any) -> bool:
-    """Whether Keras multiplies the two row by row. It drops a last axis of length 1 to match their ranks."""
+    """Returns whether Keras multiplies the two row by row. It drops a last axis of length 1 to match their ranks."""
     kind = partitioner.kind(tensor)
     if not (isinstance(kind, Sharded) and kind.axis == 0 and kind == partitioner.kind(values)):
         return False
@@ -105,7 +105,7 @@ class Objective:
     loss_per_node: bool = False
     """Whether the model and its loss take each virtual node for a batch of its own, wherever they cross rows."""
     norms_per_node: bool = False
-    """Whether batch normalization does, unless it is synchronized."""
+    """Whether batch normalization takes each virtual node for a batch of its own, unless it is synchronized."""
 
     def __call__(self, data: Any, node: NodeScope) -> Mapping[str, Any] | None:
         model, partitioner = self.model, node.partitioner
@@ -162,14 +162,14 @@ class Objective:
     def passing_losses_through(
         self, node: NodeScope, take: Callable[[tf.Tensor], tf.Tensor] = lambda term: term
     ) -> AbstractContextManager[None]:
-        """Makes the value of each loss that the model was compiled with `take(value)`."""
+        """Replaces the value of each loss that the model was compiled with by `take(value)`."""
         measure = partial(_output_loss, node.partitioner)
         return keras_losses.output_losses_wrapped(self.model, lambda *arguments: take(measure(*arguments)))
 
     def _loss(
         self, x: Any, y: Any, y_pred: Any, weights: Any, node: NodeScope, part: Callable[[tf.Tensor, bool], tf.Tensor]
     ) -> tf.Tensor:
-        """Keras's `compute_loss`, with each term replaced by `part(term, whether it is the only one)`."""
+        """Works like Keras's `compute_loss`, with each term replaced by `part(term, whether it is the only one)`."""
         model = self.model
         if overrides(model, "compute_loss"):
             with self.passing_losses_through(node):
@@ -205,7 +205,7 @@ class Objective:
 
 
 def _positions(y: Any, dtype: tf.DType) -> Any:
-    """The length of the targets' sequences, if they have any."""
+    """Returns the length of the targets' sequences, or 1 if they have none."""
     first = keras.tree.flatten(y)[0]
     if isinstance(first, tf.Tensor) and first.shape.rank >= 2:
         return tf.cast(tf.maximum(tf.shape(first)[1], 1), dtype)

@@ -1,4 +1,4 @@
-"""What to tell someone whose virtual node does not fit its device."""
+"""The errors for a virtual node that does not fit its device's memory, with advice on what would fit."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ ROUNDS = (
 
 
 def node_sample(source: Source, virtual_nodes: int) -> Batch:
-    """As many rows as the fullest virtual node gets."""
+    """Returns a sample of the data with as many rows as the fullest virtual node gets."""
     return Batch.whole(source.sample(math.ceil(source.batch_size / virtual_nodes)), 1)
 
 

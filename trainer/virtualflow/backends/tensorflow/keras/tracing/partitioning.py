@@ -37,7 +37,7 @@ def partition(model: keras.Model, stages: Any) -> list[list[keras.Layer]]:
 
 
 def _layers(layer: keras.Layer) -> list[keras.Layer]:
-    """In the order of `model.summary(expand_nested=True)`, in which a layer follows those that feed it."""
+    """Returns the layers in the order of `model.summary(expand_nested=True)`, where each follows those that feed it."""
     if has_graph(layer):
         return [inner for own in layer.layers for inner in _layers(own)]
     return [] if isinstance(layer, keras.layers.InputLayer) else [layer]
@@ -65,7 +65,7 @@ def _named_ends(model: keras.Model, layers: list[keras.Layer], names: Sequence[s
 
 
 def _costs(layers: list[keras.Layer]) -> list[int]:
-    """Each layer's part of the weights, plus its part of the arithmetic."""
+    """Returns each layer's share of the weights, plus its share of the arithmetic."""
     weights = [sum(math.prod(weight.shape) for weight in layer.weights) for layer in layers]
     work = list(map(_work, layers, weights))
     return [
@@ -75,7 +75,7 @@ def _costs(layers: list[keras.Layer]) -> list[int]:
 
 
 def _work(layer: keras.Layer, weights: int) -> int:
-    """Most layers use each weight once at each position of an image or a sequence."""
+    """Estimates a layer's arithmetic. Most use each weight once at each position of an image or a sequence."""
     if (call := last_call(layer)) is None:
         return 0
     inputs, outputs = call
@@ -89,7 +89,7 @@ def _work(layer: keras.Layer, weights: int) -> int:
 
 
 def _balanced_ends(costs: list[int], stages: int) -> list[int]:
-    """The cuts that make the costliest stage cheapest."""
+    """Returns the cuts that make the costliest stage cheapest."""
     sums = [0, *itertools.accumulate(costs)]
 
     def ends_within(limit: int) -> list[int]:

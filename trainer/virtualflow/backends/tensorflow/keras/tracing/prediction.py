@@ -74,7 +74,7 @@ class Forward:
 
 
 class Predictions:
-    """The step of `predict`, and the part of its state that holds the outputs so far, node by node."""
+    """The step of `vf.predict`, which is also the part of its state that holds each node's outputs so far."""
 
     def __init__(self, forward: Forward, virtual_nodes: int) -> None:
         self._forward = forward

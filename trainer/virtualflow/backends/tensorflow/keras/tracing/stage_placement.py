@@ -20,13 +20,13 @@ from virtualflow.core.internals.attributes import attach, attached, detach
 
 
 def stages_of(model: keras.Model) -> Stages:
-    """As the model's last `vf.fit` left it."""
+    """Returns the stages into which the model's last `vf.fit` has cut it."""
     stages: Stages = attached(model, "stages", UNCUT)
     return stages
 
 
 def place_stages(model: keras.Model, cuts: Any, source: Source) -> None:
-    """`cuts` is `vf.fit`'s `stages`. With None, a model that an earlier call cut returns to the first device."""
+    """Cuts the model as `vf.fit(stages=cuts)` asks. With None, a model that was cut returns to the first device."""
     if cuts is None and not stages_of(model):
         return
     devices, stages = device_names(), UNCUT
@@ -47,13 +47,13 @@ def place_stages(model: keras.Model, cuts: Any, source: Source) -> None:
 
 def _build(model: keras.Model, source: Source) -> None:
     if not all(layer.built for layer in all_layers(model)):
-        with tf.device("/device:CPU:0"):  # The whole of it may fit no other.
+        with tf.device("/device:CPU:0"):  # The whole model may fit no other device.
             leaves = [leaf if tf.is_tensor(leaf) else tf.constant(leaf) for leaf in source.sample(1)]
             model(keras.utils.unpack_x_y_sample_weight(source.layout.nest(leaves))[0])
 
 
 def _variables(model: keras.Model, stages: Stages) -> Iterator[tuple[keras.Variable, int]]:
-    """An optimizer that is built later makes its state beside each weight by itself."""
+    """Yields each variable with its stage. An optimizer that is built later puts its state beside each weight."""
     yield from ((weight, stages.home(weight)) for weight in model.weights)
     for optimizer in optimizers_of(model):
         for slot, weight in slot_owners(optimizer):
@@ -68,13 +68,13 @@ def _move(variable: keras.Variable, device: str) -> bool:
         value = old.read_value()
     with tf.device(device):
         replace_storage(variable, value)
-    # Emptied, which frees the memory, and makes a function that was traced with it fail instead of reading old weights.
+    # Emptying the old variable frees its memory, and makes a function that was traced with it fail loudly.
     tf.raw_ops.AssignVariableOp(resource=old.handle, value=tf.zeros([0], old.dtype))
     return True
 
 
 def _forget_traces() -> None:
-    """Of every model, because any may share a layer with this one."""
+    """Drops the traces of every model, because any of them may share a layer that has moved."""
     for thing in gc.get_objects():
         if issubclass(type(thing), keras.Model):
             forget_traced_steps(thing)

@@ -1,4 +1,4 @@
-"""Plain attributes of layers, losses and optimizers. A traced step holds them as constants."""
+"""Noticing changes to plain attributes of layers, losses and optimizers, which a traced step holds as constants."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _NO_SETTINGS = {"built", *STOP_FLAGS.values()}
 
 
 def setting_owners(model: keras.Model) -> list[Any]:
-    """Those that `compile` replaces come last."""
+    """Returns the objects whose attributes a step may read. Those that `compile` replaces come last."""
     optimizers = [getattr(each, "inner_optimizer", each) for each in optimizers_of(model)]
     return [*all_layers(model), *model.weights, *optimizers, *(output.loss for output in output_losses(model))]
 
@@ -32,6 +32,8 @@ def settings_of(owner: Any) -> dict[str, Any]:
 
 
 class TracedSettings:
+    """The settings as they were when a step was traced. `trace` traces that step again."""
+
     def __init__(self, model: keras.Model, trace: Callable[[], CompiledStep], trains: bool) -> None:
         self._trains = trains
         self._trace = trace
@@ -39,7 +41,7 @@ class TracedSettings:
         self._call = runtime.current().calls
 
     def check(self, is_first_use: bool) -> None:
-        """Tells of each setting that has changed since the trace, once, if a new trace would differ for it."""
+        """Reports each setting that has changed since the trace, once, if a new trace would differ because of it."""
         changed = [entry for entry in self._values if _differs(vars(entry[0]).get(entry[1]), entry[2])]
         if not changed:
             return

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def inlining(trace: Callable[[Callable[..., Any]], T], function: Callable[..., Any]) -> T:
-    """Has `trace` take users' own `tf.function`s in line, since a cached trace would keep one key and one weight."""
+    """Calls `trace` so that it inlines the script's `tf.function`s, whose cached traces would keep one random key."""
 
     def inlined(*arguments: Any) -> Any:
         before = tf.config.functions_run_eagerly()
@@ -31,11 +31,12 @@ def inlining(trace: Callable[[Callable[..., Any]], T], function: Callable[..., A
 
 
 def trace(function: Callable[..., Any], specs: Sequence[Any], autograph: bool = False) -> Any:
+    """Traces a function that may run the script's code."""
     return inlining(lambda function: trace_own(function, specs, autograph), function)
 
 
 def trace_own(function: Callable[..., Any], specs: Sequence[Any], autograph: bool = False) -> Any:
-    """For what runs none of users' code. Unlike `trace` it changes no setting, so other threads may be at work."""
+    """Traces a function that runs none of the script's code. It changes no setting, so other threads may be at work."""
     return tf.function(function, autograph=autograph).get_concrete_function(*specs)
 
 
@@ -91,7 +92,7 @@ class Function:
         return list(tf.raw_ops.StatefulPartitionedCall(args=inputs, f=traced or self.traced, **settings))
 
     def _call_apart(self, inputs: Sequence[Any]) -> list[tf.Tensor]:
-        """From within a trace, it is optimised as in an eager call: by itself, and told no shapes."""
+        """Calls it from within a trace, so that it is optimised as in an eager call: by itself, and told no shapes."""
         specs = [tf.TensorSpec(None, each.dtype) for each in inputs]
         return self._call_bare(inputs, never_inlined(lambda *inputs: self._call_bare(inputs), specs))
 

@@ -1,7 +1,7 @@
 """Handing a virtual node's gradients over while its backward pass still runs.
 
-They come in waves of a few vectors each. The node stays one function, with a call into Python after each wave.
-Only under XLA is it cut into `segments`.
+The gradients are grouped into buckets of a few vectors each. The node stays one function, with a gradient hook, which
+is a call into Python, after each bucket. Only under XLA is it cut into `segments`.
 """
 
 import itertools
@@ -23,21 +23,21 @@ _listeners: dict[int, Listener] = {}
 
 
 class HookedFunction:
-    """The same graph runs whether or not anyone listens, so listening cannot change a bit."""
+    """A node's function with a hook after each bucket. The same graph runs whether or not anyone listens."""
 
     def __init__(
         self, traced: Any, original: Any, specs: Sequence[Any], buckets: Buckets, folds_shapes: bool = False
     ) -> None:
         """`original` computes the same as `traced`, and is run only to explain an error."""
 
-        def tapped(ticket: tf.Tensor, *inputs: Any) -> Any:
+        def hooked(ticket: tf.Tensor, *inputs: Any) -> Any:
             results = inlined(traced, tf.nest.flatten(inputs, expand_composites=True))
-            taps = [tf.cond(ticket > 0, partial(_tap, ticket, bucket, results), lambda: ticket) for bucket in buckets]
-            _hold_back([[results[place] for place in bucket] for bucket in buckets] + [results], taps)
+            hooks = [tf.cond(ticket > 0, partial(_hook, ticket, bucket, results), lambda: ticket) for bucket in buckets]
+            _hold_back([[results[place] for place in bucket] for bucket in buckets] + [results], hooks)
             return results
 
         specs = [tf.TensorSpec([], tf.int32), *specs]  # A GPU keeps this type in the host's memory.
-        self._function = Function(trace_own(tapped, specs), pure=False, folds_shapes=folds_shapes)
+        self._function = Function(trace_own(hooked, specs), pure=False, folds_shapes=folds_shapes)
         self._original = Function(original, pure=True, folds_shapes=folds_shapes)
 
     def __call__(self, *arguments: Any) -> list[tf.Tensor]:
@@ -54,22 +54,22 @@ class HookedFunction:
         raise failure
 
 
-def _hold_back(buckets: list[list[tf.Tensor]], taps: list[tf.Tensor]) -> None:
-    """Has the backward pass go on only after each tap. Left alone, TensorFlow may put off a gradient until the end."""
+def _hold_back(buckets: list[list[tf.Tensor]], hooks: list[tf.Tensor]) -> None:
+    """Lets the backward pass go on only after each hook. Left alone, TensorFlow may put off a gradient to the end."""
     made = set(ancestors(buckets[0]))
-    stretches = []
+    pieces = []
     for bucket in buckets[1:]:
-        stretches.append(ancestors(bucket, made))
-        made.update(stretches[-1])
-    if any(has_own_order(operation) for stretch in stretches for operation in stretch):
-        return  # TensorFlow runs those before any tap.
-    for tap, stretch in zip(taps, map(set, stretches), strict=True):
-        for operation in (operation for operation in stretch if operation.name.startswith("gradient_tape/")):
-            if any(source.dtype.is_floating and source.op not in stretch for source in operation.inputs):
-                run_after(operation, tap.op)
+        pieces.append(ancestors(bucket, made))
+        made.update(pieces[-1])
+    if any(has_own_order(operation) for piece in pieces for operation in piece):
+        return  # TensorFlow runs those before any hook.
+    for hook, piece in zip(hooks, map(set, pieces), strict=True):
+        for operation in (operation for operation in piece if operation.name.startswith("gradient_hooke/")):
+            if any(source.dtype.is_floating and source.op not in piece for source in operation.inputs):
+                run_after(operation, hook.op)
 
 
-def _tap(ticket: tf.Tensor, bucket: Sequence[int], results: Sequence[tf.Tensor]) -> tf.Tensor:
+def _hook(ticket: tf.Tensor, bucket: Sequence[int], results: Sequence[tf.Tensor]) -> tf.Tensor:
     def hand_over(ticket: tf.Tensor, *vectors: tf.Tensor) -> None:
         _listeners[int(ticket)](dict(zip(bucket, vectors, strict=True)))
 

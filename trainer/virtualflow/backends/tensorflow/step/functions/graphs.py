@@ -32,14 +32,14 @@ _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "Re
 
 
 def _operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
-    """The type and name of each operation, including those in branches, loops and nested functions."""
+    """Yields the type and name of each operation, including those in branches, loops and nested functions."""
     for operation in graph.get_operations():
         yield operation.type, operation.name
     yield from nested_operations(graph)
 
 
 def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
-    """Like `_operations`, but without those of the top level that no result depends on."""
+    """Yields the type and name of each operation, but for those at the top level that no result depends on."""
     waiting = [output.op for output in graph.outputs] + list(graph.control_outputs)
     seen = set(waiting)
     for operation in waiting:
@@ -53,7 +53,7 @@ def needed_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
 def ancestors(
     results: Iterable[tf.Tensor | tf.Operation], made: Container[tf.Operation] = (), ends: Container[str] = ()
 ) -> list[tf.Operation]:
-    """In the graph's order, but each after its inputs.
+    """Returns the operations that the results depend on, in the graph's order but with each after its inputs.
 
     The search stops before those that are `made`, and at those of the types in `ends`.
     """
@@ -76,7 +76,7 @@ def ancestors(
 
 
 def descendants(sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
-    """The operations so far that depend on these tensors."""
+    """Returns the operations traced so far that depend on these tensors."""
     waiting, found = [operation for source in sources for operation in source.consumers()], set()
     while waiting:
         if (operation := waiting.pop()) not in found:
@@ -86,7 +86,7 @@ def descendants(sources: Iterable[tf.Tensor]) -> set[tf.Operation]:
 
 
 def origin(operation: tf.Operation) -> str:
-    """An operation's name, which has its layer's in it, and the script's line that made it, if known."""
+    """Returns an operation's name, which includes its layer's, and the script's line that made it, if that is known."""
     own = [frame for frame in operation.traceback or () if is_own_file(frame.filename)]
     return f"{operation.name}, from {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else operation.name
 
@@ -104,6 +104,7 @@ def hidden_randomness(graph: tf.Graph) -> str | None:
 
 
 def refuse_hidden_state(graph: tf.Graph, where: str) -> None:
+    """Raises `FatalError` if the graph draws from a random state of its own, or writes a `tf.Variable`."""
     if operation := hidden_randomness(graph):
         raise FatalError(
             f"{where} uses {operation}, whose hidden state would differ from worker to worker. "
@@ -126,7 +127,7 @@ def operation_types(graph: tf.Graph) -> set[str]:
 
 
 def outline(graphs: Iterable[tf.Graph]) -> Counter[bytes]:
-    """Their operations and constants, without the names that differ from one trace to the next."""
+    """Counts the graphs' operations and constants, without the names that differ from one trace to the next."""
     counts: Counter[bytes] = Counter()
     for graph in graphs:
         definition = graph.as_graph_def()

@@ -17,7 +17,7 @@ from virtualflow.core.task import Buckets
 Variant = Callable[..., list[tf.Tensor]]
 
 Finish = Callable[[Callable[..., Any], Callable[[], Any]], Any]
-"""Takes `call_compiled` or `call_plainly` and a function that returns the node's tensors. Makes the results of them."""
+"""It takes `call_compiled` or `call_plainly`, and a function that returns the node's tensors, and makes the results."""
 
 
 def whole(call: Callable[..., Any], tensors: Callable[[], Any]) -> Any:
@@ -25,10 +25,11 @@ def whole(call: Callable[..., Any], tensors: Callable[[], Any]) -> Any:
 
 
 class NodeFunction:
-    """Users' code is traced once, for any number of rows. Where shapes must be fixed, each number wraps it.
+    """A virtual node's function. The script's code is traced once, for any number of rows.
 
-    XLA takes seconds for each new shape, so it gets only those whose examples are shaped as in `try_compiling`. Others,
-    such as batches that are padded to their own longest sequence, run without it.
+    Where shapes must be fixed, that trace is wrapped for each number of rows. XLA takes seconds for each new shape, so
+    it gets only batches whose examples are shaped as in `try_compiling`. Others, such as batches that are padded to
+    their own longest sequence, run without it.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class NodeFunction:
         self._compiled_shapes: list[Any] | None = None
         self._general: Variant | None = None
         self.obstacle: str | None = None
-        """Why XLA is not used, if it was wanted."""
+        """The reason why XLA is not used, if it was wanted."""
         if compiler.fixes_shapes:
             self.traced = trace(function, self._specs)
         else:
@@ -58,7 +59,7 @@ class NodeFunction:
             self._general = Function(self.traced, pure=True)
 
     def try_compiling(self, *arguments: Any) -> None:
-        """Decides on XLA, by a trial on arguments that are the same on every worker."""
+        """Decides whether to use XLA, by a dry run on arguments that are the same on every worker."""
         if not self._compiler.xla:
             return
         if not all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in self._specs):
@@ -70,7 +71,7 @@ class NodeFunction:
         try:
             self(*arguments)
         except tf.errors.ResourceExhaustedError:
-            pass  # That is no property of the graph. The trial step meets it again, and knows the cure.
+            pass  # That is no property of the graph. The warm-up step meets it again, and knows the cure.
         except REFUSALS as error:
             self._compiled_shapes, self.obstacle = None, cause_of(error)
 
@@ -108,7 +109,7 @@ class NodeFunction:
             return self._finish(call_compiled if xla else call_plainly, lambda: self.traced(*inputs))
 
         def in_line(*inputs: Any) -> Any:
-            """A tap cannot see into a call."""
+            """Inlines the trace, because a gradient hook cannot see into a call."""
             flat = inlined(self.traced, tf.nest.flatten(inputs, expand_composites=True))
             results = tf.nest.pack_sequence_as(self.traced.structured_outputs, flat, expand_composites=True)
             return self._finish(call_plainly, lambda: results)

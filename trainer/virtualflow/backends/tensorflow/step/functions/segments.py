@@ -1,4 +1,4 @@
-"""Cutting a traced virtual node into XLA programs that run one after another, each ending with a wave of gradients.
+"""Cutting a traced virtual node into XLA programs that run one after another, each ending with a gradient bucket.
 
 One program would give up its results all at once, and nothing could travel while it runs. The cut follows from the
 graph alone, and a worker makes it whether or not it has peers, since XLA's fusions and so the bits may depend on it.
@@ -25,11 +25,11 @@ _REPEATED = {"Const", "ReadVariableOp", "Identity", "Cast", "Reshape"}
 
 Finish = Callable[[Callable[[], Any]], Any]
 Values = dict[Any, tf.Tensor]
-"""By the `ref()` of a tensor of the traced graph."""
+"""The value of each tensor of the traced graph, by that tensor's `ref()`."""
 
 
 def cut(traced: Any, buckets: Buckets, finish: Finish, arguments: Sequence[Any]) -> "Segments | None":
-    """For arguments of exactly these shapes. None if the graph cannot be cut."""
+    """Returns the programs for arguments of exactly these shapes, or None if the graph cannot be cut."""
     operations = ancestors(traced.graph.outputs)
     # Loops and branches pass values between them that cannot leave a program.
     if any(value.HasField("func") for each in operations for value in each.node_def.attr.values()):
@@ -45,8 +45,10 @@ def cut(traced: Any, buckets: Buckets, finish: Finish, arguments: Sequence[Any])
 
 
 class Segments:
+    """A virtual node as a series of XLA programs, which hands each gradient bucket to the thread's listener."""
+
     def __init__(self, traced: Any, buckets: Buckets, finish: Finish, specs: dict[Any, tf.TensorSpec]) -> None:
-        """`waves` are places among the results. `finish` compiles the last program, which has None in those places."""
+        """`buckets` are places among the results. `finish` compiles the last program, which has None in those."""
         self._traced = traced
         self._buckets = buckets
         self._finish = finish
@@ -68,9 +70,9 @@ class Segments:
             made.update(set(self._operations[-1]) - everywhere)
         self._inputs = list(map(self._taken_by, self._operations, self._results))
         self._passed: list[list[Any]] = []
-        """What each program makes for later ones."""
+        """For each program, the values that it makes for later ones."""
         self._kept: list[list[Any]] = []
-        """What later ones need from before it."""
+        """For each program, the values from before it that later ones need."""
         known = {argument.ref() for argument in self._arguments}
         for index, operations in enumerate(map(set, self._operations)):
             later = dict.fromkeys(key for inputs in self._inputs[index + 1 :] for key in inputs)
@@ -116,7 +118,7 @@ class Segments:
         return operations
 
     def _taken_by(self, operations: list[tf.Operation], results: list[tf.Tensor]) -> list[Any]:
-        """The arguments, and the earlier programs' values, that a program needs."""
+        """Returns the arguments, and the earlier programs' values, that a program needs."""
         own = {operation for operation in operations if operation.type != "Placeholder"}
         sources = [source for operation in operations if operation.type not in _SHAPES for source in operation.inputs]
         keys = (source.ref() for source in (*sources, *results) if source.op not in own)
@@ -124,7 +126,7 @@ class Segments:
 
 
 def _copy(traced: Any, operations: Iterable[tf.Operation], values: Values, specs: dict[Any, tf.TensorSpec]) -> Values:
-    """Into the trace that is under way. The operations change nothing, so their order is free."""
+    """Copies operations into the trace that is under way. They change nothing, so their order is free."""
     captures = {inner.ref(): outer for outer, inner in traced.graph.captures}
     variables = {id(variable.handle): variable for variable in traced.variables}
     for operation in operations:
@@ -134,7 +136,7 @@ def _copy(traced: Any, operations: Iterable[tf.Operation], values: Values, specs
             if (capture := captures.get(keys[0])) is not None:
                 values[keys[0]] = capture
                 if id(capture) in variables:
-                    variables[id(capture)].read_value()  # So that the trace knows of the variable.
+                    variables[id(capture)].read_value()  # This read tells the trace of the variable.
         elif shapes and all(shape.is_fully_defined() for shape in shapes):
             answer = _SHAPES[operation.type]
             values |= {k: tf.constant(answer(s.as_list()), k.deref().dtype) for k, s in zip(keys, shapes, strict=True)}

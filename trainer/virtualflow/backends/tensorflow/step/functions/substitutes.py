@@ -1,4 +1,4 @@
-"""A few of TensorFlow's operations, written again: without the scatters that keep models from XLA, or to be quicker."""
+"""Substitutes for a few of TensorFlow's operations, which avoid scatters that XLA runs badly, or are quicker."""
 
 import functools
 import itertools
@@ -17,17 +17,17 @@ from virtualflow.backends.tensorflow.internals.tf_ops import (
 from virtualflow.backends.tensorflow.step.functions.xla import Compiler
 
 MAX_WINDOW = 25
-"""The graph grows with the places in a window."""
+"""Larger pooling windows keep TensorFlow's gradient, since our graph grows with the places in a window."""
 LARGE_MATRIX = 1 << 20
 
 
 @contextmanager
 def substituted(compiler: Compiler) -> Iterator[None]:
-    """Surrounds a trace. TensorFlow needs those scatters only under determinism."""
+    """Surrounds a trace, and puts the substitutes in place. TensorFlow uses those scatters only under determinism."""
     with ExitStack() as stack:
         if compiler.exact and compiler.fixes_shapes:
             stack.enter_context(sparse_cross_entropy_replaced(_sparse_cross_entropy))
-        if compiler.exact and compiler.xla:  # Without XLA, cuDNN's is deterministic.
+        if compiler.exact and compiler.xla:  # Without XLA, cuDNN's gradient is deterministic.
             stack.enter_context(max_pool_gradient_wrapped(_max_pool_gradient))
         if not (compiler.fixes_shapes or uses_onednn()):
             stack.enter_context(matrix_product_wrapped(_matrix_product))
@@ -37,7 +37,7 @@ def substituted(compiler: Compiler) -> Iterator[None]:
 def _matrix_product(
     multiply: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, *rest: Any, **options: Any
 ) -> tf.Tensor:
-    """Eigen reads a large kernel's transpose slowly, and does so for each virtual node, however few its rows."""
+    """Transposes a large kernel first, since Eigen reads its transpose slowly, once for each virtual node."""
     is_gradient = options.get("grad_a") and options.get("transpose_b")
     if is_gradient and b.dtype == tf.float32 and (b.shape.num_elements() or 0) >= LARGE_MATRIX:
         b, options["transpose_b"] = _transposer(*b.shape)(b), False
@@ -46,7 +46,7 @@ def _matrix_product(
 
 @functools.cache
 def _transposer(*shape: int) -> Any:
-    """XLA's is several times as fast as TensorFlow's, and the graph optimiser cannot fold it back into the product."""
+    """Returns XLA's transpose, which is several times as fast and cannot be folded back into the product."""
     transposed = tf.function(lambda matrix: tf.transpose(matrix), autograph=False, jit_compile=True)
     with tf.init_scope():
         return transposed.get_concrete_function(tf.TensorSpec(shape))
@@ -77,14 +77,14 @@ def _max_pool_gradient(
     if not (simple and inputs.shape[1:].is_fully_defined() and window[0] * window[1] <= MAX_WINDOW):
         return fallback(inputs, outputs, upstream, ksize, strides, padding, **options)
 
-    # Room for whole strides after every place, so that all places are cut and put back alike.
+    # The padding leaves room for whole strides after every place, so that all places are cut and put back alike.
     room, inside = [[0, 0]] * 4, [slice(None)] * 4
     for axis in axes:
         size, count = inputs.shape[axis], outputs.shape[axis]
         before = max((count - 1) * strides[axis] + ksize[axis] - size, 0) // 2 if padding == b"SAME" else 0
         room[axis] = [before, max(count * strides[axis] + ksize[axis] - 1 - size - before, 0)]
         inside[axis] = slice(before, before + size)
-    padded = tf.pad(inputs, room, constant_values=float("nan"))  # Which equals no maximum.
+    padded = tf.pad(inputs, room, constant_values=float("nan"))  # NaN equals no maximum.
 
     parts, unclaimed = [], tf.constant(True)
     for place in itertools.product(*map(range, window)):

@@ -1,4 +1,4 @@
-"""Which functions XLA compiles.
+"""Deciding which functions XLA compiles.
 
 Compiling changes the bits, so the answer never depends on a timing or on a worker's past. It follows from the traced
 graph, its shapes and the numerics, which all equal workers share.
@@ -14,11 +14,11 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow.step.functions.graphs import needed_operations
 
 REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
-"""What XLA raises, before it runs anything, for a graph that it cannot compile. A broken install raises others."""
+"""XLA raises these, before it runs anything, for a graph that it cannot compile. A broken install raises others."""
 
-# What XLA accepts, but would run badly. To keep a scatter in order it makes a loop of it, with a turn for each index.
+# XLA accepts these, but runs them badly. To keep a scatter in order, it loops over the indexes one by one.
 _SCATTER = re.compile("Segment|Bincount|SparseToDense|^ScatterNd|^TensorScatter")
-# The gradient of a loop keeps each turn's shapes in a list. XLA needs them as constants, and refuses at great length.
+# The gradient of a loop keeps each iteration's shapes in a list. XLA needs them as constants, and is slow to refuse.
 _LOOP_GRADIENT = "TensorListPopBack"
 _DATA_DEPENDENT = re.compile("^(Where|Unique|ListDiff|DynamicPartition|NonMaxSuppression)")
 
@@ -38,7 +38,7 @@ class Compiler:
         return self.xla or self.gpu
 
     def obstacle(self, traced: Any) -> str | None:
-        """Why XLA should not be given a traced function. Whether it would take it, only a trial tells."""
+        """Returns a reason not to give XLA this function, if there is one. Only a dry run tells if XLA accepts it."""
         for kind, name in needed_operations(traced.graph):
             if self.exact and _SCATTER.search(kind):
                 return f"it holds a scatter, which XLA would run one index at a time ({kind} at {name})"
@@ -53,14 +53,14 @@ PLAIN = Compiler()
 
 
 def cause_of(refusal: tf.errors.OpError) -> str:
-    """Without the stack traces that TensorFlow puts around it."""
+    """Returns the message of XLA's refusal, without the stack traces that TensorFlow puts around it."""
     lines = [line.rpartition("}} ")[2] for line in refusal.message.splitlines() if line[:1].strip()]
     preamble = ("Graph execution error", "Detected at node", "<stack traces")
     return next((line for line in lines if not line.startswith(preamble)), refusal.message)[:400]
 
 
 def call_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
-    """For use during a trace."""
+    """Calls a function through XLA, from within a trace."""
 
     def compiled(*arguments: Any) -> Any:
         return function(*arguments)

@@ -28,7 +28,10 @@ def _items(result: Any) -> Iterable[tuple[str | None, Any]]:
 
 
 class Effects:
-    """`watch` surrounds a node's trace, `collect` ends it, and `apply` and `logs` are traced on the sums."""
+    """A step's changes to metrics and to other variables, and its logs.
+
+    `watch` surrounds a node's trace and `collect` ends it. Then `apply` and `logs` are traced on the sums.
+    """
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model
@@ -49,6 +52,7 @@ class Effects:
             yield
 
     def collect(self, node: NodeScope, logs: Mapping[str, Any]) -> list[tf.Tensor]:
+        """Returns the tensors that the node adds to the sums, besides its gradients."""
         tensors, partitioner = [], node.partitioner
         known = {id(variable) for variable in metric_variables(self._model)}
         for key, (variable, tally) in node.tallies.items():
@@ -81,7 +85,7 @@ class Effects:
         return tensors
 
     def _part_of_change(self, variable: keras.Variable, change: tf.Tensor, node: NodeScope) -> tf.Tensor:
-        """A change that does not depend on the rows is the first node's, so that a counter stays exact."""
+        """Returns the node's part of a change. One that ignores the rows is the first node's, to keep counts exact."""
         of_keras = any(
             type(layer).__module__.startswith("keras.") and any(variable is own for own in layer.weights)
             for layer in all_layers(self._model)
@@ -100,9 +104,10 @@ class Effects:
             variable.value.assign_add(change)
 
     def loss(self, number: Callable[[int], tf.Tensor], share: float) -> tf.Tensor:
-        """Of these sums alone, which are of this `share` of the batch. The logs hold the mean over the epoch so far.
+        """Returns the loss of these sums alone, which cover this `share` of the batch.
 
-        `number` gives one of the collected tensors. A custom step that logs no loss has 0.
+        The logs cannot tell it, since they hold the mean over the epoch so far. `number` returns one of the collected
+        tensors by its place. A custom step that logs no loss has a loss of 0.
         """
         places, count = {}, 0
         for variable, divided in self._targets:

@@ -24,7 +24,7 @@ _ADDS_TO = {
     **dict.fromkeys(("Add", "AddV2", "BiasAdd"), (0, 1)),
     **dict.fromkeys(("Sub", "TensorScatterAdd", "TensorScatterSub", "Identity", "Cast", "EnsureShape"), (0,)),
 }
-"""For operations that only add to an input, the places that it may have."""
+"""The operations that only add to one of their inputs, and the places that this input may have."""
 
 
 @dataclass
@@ -63,7 +63,7 @@ class NodeScope(SeededScope):
         self.changes: dict[int, tuple[keras.Variable, tf.Tensor]] = {}
         """What this node adds to any other variable."""
         self.divisors: dict[int, tf.Tensor] = {}
-        """Tallies that are numerators, and their denominators."""
+        """The denominator of each tally that is a numerator, by the id of its variable."""
         self.reads_last_update = False
         self._zeros: dict[int, tf.Tensor] = {}
         """What each variable of a metric is taken to hold at the start."""
@@ -130,7 +130,7 @@ class NodeScope(SeededScope):
             self.changes[id(variable)] = variable, tf.stop_gradient(value - self._stored(variable))
 
     def _only_adds(self, value: tf.Tensor, before: tf.Tensor) -> bool:
-        """Whether the value is `before`, plus or minus things that depend on no metric's state."""
+        """Returns whether the value is `before`, plus or minus things that depend on no metric's state."""
         tainted = descendants(self._zeros.values()) | {zeros.op for zeros in self._zeros.values()}
         while value is not before:
             inputs = self.partitioner.traced_inputs(value.op)
@@ -142,5 +142,6 @@ class NodeScope(SeededScope):
 
 
 def current_node() -> NodeScope | None:
+    """Returns the scope of the virtual node that is being traced, if there is one."""
     scope = current_scope()
     return scope if isinstance(scope, NodeScope) else None

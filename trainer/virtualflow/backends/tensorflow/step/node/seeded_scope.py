@@ -15,13 +15,13 @@ from virtualflow.core.errors import FatalError
 
 _MODULUS = 2**31 - 1
 _STRIDE = 1_583_458_089
-"""A primitive root of the modulus. Its multiples keep operations and turns of loops far from Keras's small counts."""
+"""A primitive root of the modulus. Its multiples keep operations and loop iterations far from Keras's small counts."""
 
 
 class SeededScope(keras.StatelessScope):
-    """`known` generators are part of the training state.
+    """A scope in which every random draw follows from `key`. The `known` generators are part of the training state.
 
-    Generators or operations with equal seeds draw alike, as usual: scripts flip an image and its mask that way.
+    Generators or operations with equal seeds draw alike, as usual. Scripts flip an image and its mask that way.
     """
 
     def __init__(self, key: tf.Tensor, known: Iterable[keras.Variable] = ()) -> None:
@@ -33,7 +33,7 @@ class SeededScope(keras.StatelessScope):
         self._places: dict[int | None, int] = {}
         """For each seed, where the first generator that has it comes among those that have drawn."""
         self.unseeded = 0
-        """Numbers the operations that have no seed of their own."""
+        """The count of operations so far that have no seed of their own."""
         self._patches = ExitStack()
 
     def __enter__(self) -> Self:
@@ -65,7 +65,7 @@ class SeededScope(keras.StatelessScope):
         self._draws[id(variable)] = self._draws.get(id(variable), 0) + 1
 
     def draw(self, kind: str, op_seed: int | None, arguments: dict[str, Any]) -> Any:
-        """Stands for one of `tf.random`'s operations. None where it cannot, as in a variable's initializer."""
+        """Draws in place of one of `tf.random`'s operations. Returns None where it cannot, as in an initializer."""
         if tf.executing_eagerly() or (counters := self._loop_counters()) is None:
             return None
         self.unseeded += op_seed is None

@@ -42,4 +42,4 @@ STATELESS: dict[str, Callable[..., Any]] = {
     "RandomPoissonV2": _poisson,
     "SampleDistortedBoundingBoxV2": _raw.StatelessSampleDistortedBoundingBox,
 }
-"""By the type of the operation. Each takes `seed`, and the operation's other arguments by their names."""
+"""The substitute for each type of operation. It takes `seed`, and the operation's other arguments by their names."""

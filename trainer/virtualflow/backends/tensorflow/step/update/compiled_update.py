@@ -1,4 +1,4 @@
-"""The function that applies a step's sums."""
+"""The function that applies a step's sums where XLA or a GPU is used."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from virtualflow.core.summands import RepeatedRows, Rows
 class CompiledUpdate:
     """The whole update as one XLA program. Only the sums of repeated rows are made before it, without XLA.
 
-    A trial would change the weights, so it is the first call that finds out whether XLA takes it.
+    A dry run would change the weights, so it is the first call that finds out whether XLA accepts it.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ LARGE = 1 << 20
 """From this many elements on, a variable's gradient stays sparse if it is, and its update is worth compiling."""
 
 _PROGRAMS = 8
-"""One program would wait for the last gradient to arrive, and one for each variable take long to compile."""
+"""One program would wait for the last gradient to arrive, and one for each variable would take long to compile."""
 
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "Nadam", "Adagrad", "Adadelta", "RMSprop", "Lion")
 
@@ -44,7 +44,7 @@ class Scattered:
 
 
 def summands(update: Update, repeated: bool) -> list[tf.Tensor | Rows | Scattered]:
-    """With `repeated`, a large table's rows are not merged."""
+    """Returns what a virtual node contributes to an update. With `repeated`, a large table's rows are not merged."""
     gradients = [
         _summand(gradient, variable, repeated)
         for gradient, variable in zip(update.gradients, update.variables, strict=True)
@@ -64,7 +64,7 @@ def _summand(gradient: Any, variable: keras.Variable, repeated: bool) -> tf.Tens
 
 
 def dense_rows(update: Update) -> list[int | None]:
-    """For each gradient that is summed as `Rows`: its table's length, or None if the update needs only those rows."""
+    """Returns the table's length for each gradient that is summed as `Rows`, or None if only those rows change."""
     pairs = zip(update.gradients, update.variables, strict=True)
     lengths = [variable.shape[0] for gradient, variable in pairs if _stays_sparse(gradient, variable)]
     return [None] * len(lengths) if _touches_only_given_rows(update.optimizer) else lengths
@@ -75,7 +75,7 @@ def _stays_sparse(gradient: Any, variable: keras.Variable) -> bool:
 
 
 def summed_gradients(update: Update, sums: Iterator[Any]) -> list[Any]:
-    """The whole batch's gradient for each variable: a tensor, `tf.IndexedSlices` or None."""
+    """Returns the whole batch's gradient for each variable, as a tensor, `tf.IndexedSlices` or None."""
     scale = None if update.denominator is None else tf.math.reciprocal_no_nan(next(sums))
 
     def scaled(values: tf.Tensor) -> tf.Tensor:
@@ -91,7 +91,7 @@ def summed_gradients(update: Update, sums: Iterator[Any]) -> list[Any]:
 
 
 def apply_update(update: Update, sums: Iterator[Any], xla: Literal["all", "large variables", "none"]) -> None:
-    """`xla` says what is compiled. For all of it, the caller compiles this trace, and gives `totalled` rows."""
+    """Traces the optimizer on the sums. With `xla="all"` the caller compiles this trace, and gives `totalled` rows."""
     optimizer, gradients = update.optimizer, summed_gradients(update, sums)
     if not _touches_only_given_rows(optimizer):
         gradients = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
@@ -122,7 +122,10 @@ def _touches_only_given_rows(optimizer: keras.Optimizer) -> bool:
 
 
 def _large_updates_compiled(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
-    """XLA makes one pass over memory of an update's dozen. With no sum in it, no thread count can change its bits."""
+    """Compiles the updates of large variables, so that XLA makes one pass over memory in place of a dozen.
+
+    These updates hold no sum, so the number of threads cannot change their bits.
+    """
     if not any(type(optimizer) is getattr(keras.optimizers, name) for name in _ELEMENTWISE):
         return nullcontext()
 

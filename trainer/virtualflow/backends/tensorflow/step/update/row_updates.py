@@ -27,12 +27,12 @@ def padded_to_a_power_of_two(rows: RepeatedRows) -> RepeatedRows:
 
 
 def first_places(indexes: tf.Tensor) -> tf.Tensor:
-    """A number below the count of the indexes for each, which is the same where they are."""
+    """Returns a number below the count of the indexes for each of them. Equal indexes get equal numbers."""
     return tf.searchsorted(tf.sort(indexes), indexes)
 
 
 def totalled(rows: RepeatedRows, places: tf.Tensor) -> RepeatedRows:
-    """Each time that a row comes, its whole sum."""
+    """Returns the rows with each repeat holding the whole sum of that row's values."""
     sums = tf.math.unsorted_segment_sum(rows.values, places, rows.indexes.shape[0])
     return RepeatedRows(rows.indexes, tf.gather(sums, places))
 
