@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from virtualflow_cli.local.atomic_write import write_whole
+from virtualflow_api.atomic_file import is_partial, write_private_text
 from virtualflow_cli.local.job_store import JobStore
 from virtualflow_cli.local.locks import FolderLocks
 
@@ -36,7 +36,7 @@ class JobFolder:
         """Returns the secret from which the workers' key is derived. The first call makes it."""
         path = self.path / ".key"
         if not path.exists():
-            write_whole(path, secrets.token_hex(32))
+            write_private_text(path, secrets.token_hex(32))
         return path.read_bytes()
 
     @contextlib.contextmanager
@@ -50,6 +50,7 @@ class JobFolder:
             finally:
                 with contextlib.suppress(OSError), self.locks.editing():
                     # A writer that was killed leaves its partial file behind.
-                    for partial in [*self.path.glob(".job.json.[0-9]*"), *self.workers.glob(".*.json.[0-9]*")]:
-                        partial.unlink()
+                    for path in [*self.path.iterdir(), *self.workers.iterdir()]:
+                        if is_partial(path.name):
+                            path.unlink()
                     self.store.release_space()

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from virtualflow_api.atomic_file import write_private_text
 from virtualflow_api.job import Job
 from virtualflow_cli.errors import UserError
-from virtualflow_cli.local.atomic_write import write_whole
 from virtualflow_cli.local.job_spec import revised
 from virtualflow_cli.local.locks import FolderLocks
 from virtualflow_cli.local.reserve import Reserve
@@ -53,7 +53,7 @@ class JobStore:
         job.metadata.resource_version = str(int(job.metadata.resource_version or 0) + 1)
         text = json.dumps({"format": FORMAT, "job": job.to_dict()}, indent=2)
         try:
-            write_whole(self.path, text)
+            write_private_text(self.path, text)
         except OSError as error:
             self.was_full |= is_disk_full(error)
             if not (is_disk_full(error) and self.path.exists() and self._reserve.path.exists()):
@@ -77,5 +77,5 @@ class JobStore:
     def release_space(self) -> None:
         """Removes the reserve. Raises `OSError` and keeps it if it holds a version for which there is still no room."""
         if self._reserve.is_in_use():
-            write_whole(self.path, self.read_bytes().decode())
+            write_private_text(self.path, self.read_bytes().decode())
         self._reserve.path.unlink(missing_ok=True)

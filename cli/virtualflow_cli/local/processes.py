@@ -12,10 +12,10 @@ from typing import Any
 
 import psutil
 
+from virtualflow_api.atomic_file import write_private_text
 from virtualflow_api.messages import MAX_OUTCOME_BYTES, Port
 from virtualflow_api.model import Model
 from virtualflow_cli.local import log_relay
-from virtualflow_cli.local.atomic_write import write_whole
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.launch import launch_settings
 from virtualflow_operator.reconcile.view import Exit, Worker
@@ -136,7 +136,7 @@ class WorkerProcess:
         """On a full disk the worker runs without one, until there is room."""
         if not self._is_recorded:
             with contextlib.suppress(OSError):
-                write_whole(self._record_path, self.record.to_json())
+                write_private_text(self._record_path, self.record.to_json())
                 self._is_recorded = True
 
     def _finish_log(self) -> bytes:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from virtualflow.bundle import unpack
+from virtualflow_api.atomic_file import atomic_write
 from virtualflow_api.job import Job
 from virtualflow_api.messages import KEEPER_FOLDER, KEPT_RESULTS
 from virtualflow_api.status import Phase
@@ -44,13 +45,9 @@ def export_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Wa
         raise ClusterError(f"Keras needs a weights file's name to end in {SUFFIX}, but got {output}.", 0)
     if not output.parent.is_dir():
         raise ClusterError(f"The weights are to go to {output}, but there is no folder {output.parent}.", 0)
-    partial, made = output.with_name(f".{output.name}.partial"), f"{SCRATCH}/{secrets.token_hex(4)}{SUFFIX}"
-    try:
-        with partial.open("wb") as file:
-            said = _fetch(connection, job, EXPORT, made, file, warn)
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+    made = f"{SCRATCH}/{secrets.token_hex(4)}{SUFFIX}"
+    with atomic_write(output) as file:
+        said = _fetch(connection, job, EXPORT, made, file, warn)
     return said.replace(made, str(output))
 
 

@@ -5,7 +5,6 @@ whoever learns that some work is done, from a state, a journal or a chief's word
 """
 
 import contextlib
-import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -13,7 +12,7 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.output.output_copy import PIECE_BYTES, FileVersion, OutputCopy
 from virtualflow.core.protocol.message import Message
 from virtualflow.core.protocol.peer_messages import AskFiles, AskPiece, FileList, Posted
-from virtualflow.core.storage.folder import PARTIAL
+from virtualflow_api.atomic_file import partial_path
 
 TRIES = 3
 """A file that changes under each try is being written for later work, and comes with the word that this is done."""
@@ -57,13 +56,10 @@ class OutputSharing:
         if not self._may_be_shared:
             yield ""
             return
-        mark = self._copy.path / f".mark{PARTIAL}-{uuid.uuid4().hex[:8]}"
-        try:
+        with partial_path(self._copy.path / "mark") as mark:
             with contextlib.suppress(OSError):
                 mark.touch()
             yield mark.name
-        finally:
-            mark.unlink(missing_ok=True)
 
 
 def _pieces(ask: Callable[[AskPiece], Tree], name: str, size: int, start: int) -> Iterator[bytes]:

@@ -10,7 +10,6 @@ import os
 import shutil
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -18,7 +17,7 @@ from typing import IO, NamedTuple
 import xxhash
 
 from virtualflow.core import codec
-from virtualflow.core.storage.folder import PARTIAL, is_unfinished
+from virtualflow_api.atomic_file import is_partial, partial_path
 
 PIECE_BYTES = 8 << 20
 SETTLED_NANOSECONDS = 30_000_000
@@ -141,13 +140,10 @@ class OutputCopy:
 
     @contextlib.contextmanager
     def _incoming(self, pieces: Iterable[bytes]) -> Iterator[Path]:
-        path = self.path / f".incoming{PARTIAL}-{uuid.uuid4().hex[:8]}"
-        try:
+        with partial_path(self.path / "incoming") as path:
             with path.open("wb") as file:
                 file.writelines(pieces)
             yield path
-        finally:
-            path.unlink(missing_ok=True)
 
     def _place(self, name: str, version: FileVersion, incoming: Path | None, appends: bool = False) -> bool:
         path = self.path / name
@@ -253,6 +249,6 @@ def _signature(path: Path) -> Signature | None:
 
 def _signatures(top: Path) -> Iterator[tuple[str, Signature]]:
     for parent, folders, files in os.walk(top):
-        for path in (Path(parent, name) for name in (*folders, *files) if not is_unfinished(name)):
+        for path in (Path(parent, name) for name in (*folders, *files) if not is_partial(name)):
             if (signature := _signature(path)) is not None:
                 yield path.relative_to(top).as_posix(), signature

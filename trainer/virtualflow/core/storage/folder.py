@@ -4,9 +4,7 @@ import contextlib
 import io
 import os
 import posixpath
-import re
 import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,9 +13,8 @@ import fsspec
 
 from virtualflow.core.storage.direct_io import DirectFile
 from virtualflow.core.storage.object_stores import S3_SCHEMES, Unfinished, options_for, unfinished_uploads
+from virtualflow_api.atomic_file import atomic_write, is_partial
 
-PARTIAL = ".partial"
-_UNFINISHED = re.compile(rf"\{PARTIAL}-[0-9a-f]{{8}}$")
 _STAMP_FIELDS = ("ETag", "generation", "etag", "mtime", "created")
 """What changes with each write on S3, GCS, Azure, a volume, and in fsspec's memory."""
 
@@ -50,7 +47,7 @@ class Folder:
         """Returns the same files, each with a text that changes when the file is written."""
         found = self._system.find(self._path, detail=True).items()
         stamps = {posixpath.relpath(path, self._path): _stamp(info) for path, info in found if not path.endswith("/")}
-        return {name: stamp for name, stamp in sorted(stamps.items()) if is_below(name) and not is_unfinished(name)}
+        return {name: stamp for name, stamp in sorted(stamps.items()) if is_below(name) and not is_partial(name)}
 
     def stamp(self, name: str) -> str | None:
         try:
@@ -62,10 +59,10 @@ class Folder:
         """Anywhere below the folder."""
         if self.url.startswith(S3_SCHEMES):
             yield from unfinished_uploads(self._system, self._path)
-        for path in self.local.rglob(f"*{PARTIAL}-*") if self.local else ():
+        for path in self.local.rglob("*") if self.local else ():
             with contextlib.suppress(FileNotFoundError):
-                if is_unfinished(path.name):
-                    yield Unfinished(path.name, path.stat().st_mtime, path.unlink)
+                if is_partial(path.name):
+                    yield Unfinished(path.name.removeprefix("."), path.stat().st_mtime, path.unlink)
 
     def open(self, name: str) -> io.BufferedIOBase:
         file: io.BufferedIOBase = self._system.open(f"{self._path}/{name}", "rb")
@@ -115,10 +112,6 @@ def fetch_missing(source: Folder, target: Path) -> None:
             copy_file(source, Folder(str(target)), name)
 
 
-def is_unfinished(name: str) -> bool:
-    return bool(_UNFINISHED.search(name))
-
-
 def is_below(name: str) -> bool:
     """A bucket may hold any name, also one that would lead out of a folder on a disk."""
     return not {"", ".", ".."} & set(name.split("/"))
@@ -132,18 +125,6 @@ def _stamp(info: dict[str, Any]) -> str:
 @contextlib.contextmanager
 def _create_local(path: Path) -> Iterator[io.BufferedIOBase]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}{PARTIAL}-{uuid.uuid4().hex[:8]}")
-    try:
-        with io.FileIO(partial, "w") as raw:
-            yield (file := DirectFile(raw))
-            file.flush()
-            os.fsync(raw.fileno())
-        partial.rename(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with atomic_write(path, durable=True) as whole:
+        yield (file := DirectFile(whole.raw))
+        file.flush()

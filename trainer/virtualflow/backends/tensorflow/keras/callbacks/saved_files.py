@@ -11,7 +11,6 @@ import math
 import os
 import shutil
 import tempfile
-import uuid
 import weakref
 import zipfile
 import zlib
@@ -26,8 +25,8 @@ from virtualflow.backends.tensorflow.internals.keras_callbacks import csv_row, f
 from virtualflow.backends.tensorflow.internals.keras_saving import is_remote_path
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
-from virtualflow.core.storage.folder import PARTIAL
 from virtualflow.core.storage.outages import is_full
+from virtualflow_api.atomic_file import atomic_write
 from virtualflow_api.messages import OUTPUT_NOT_STORED
 
 MAX_BACKLOG_BYTES = 1 << 30
@@ -52,12 +51,8 @@ def _write(path: str, data: bytes) -> None:
         return
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{PARTIAL}-{uuid.uuid4().hex[:8]}")
-    try:
-        partial.write_bytes(data)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic_write(target) as file:
+        file.write(data)
 
 
 def _exists(path: str) -> bool:
