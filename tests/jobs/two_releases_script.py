@@ -8,6 +8,7 @@ import os
 import runpy
 import sys
 import time
+import types
 from pathlib import Path
 
 CONTROL = Path(os.environ["CONTROL"])
@@ -41,9 +42,10 @@ def after_epoch(epoch, logs):
 vf.init(seed=1)
 note("release", __version__)
 if __version__ == "0.3.0":  # It left the order of some sums to TensorFlow, and so rounded differently.
-    compat = Path(__file__).parents[2] / "trainer/virtualflow/backends/tensorflow/internals"
-    vf.compat.patching.method_wrapped = runpy.run_path(str(compat / "patching.py"))["method_wrapped"]
-    sums = runpy.run_path(str(compat / "tf_sums.py"))
+    internals = Path(__file__).parents[2] / "trainer/virtualflow/backends/tensorflow/internals"
+    patching = types.SimpleNamespace(**runpy.run_path(str(internals / "patching.py")))
+    sys.modules["virtualflow.backends.tensorflow.internals.patching"] = patching
+    sums = runpy.run_path(str(internals / "tf_sums.py"))
     sums["fix_order_of_sums"](True)
 x = np.random.default_rng(0).normal(size=(43, 4)).astype("float32")
 hidden = [keras.layers.Dense(8), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2)]
