@@ -22,7 +22,12 @@ if (CONTROL / "hung-seconds").exists():
 
     writer.HUNG_SECONDS = int((CONTROL / "hung-seconds").read_text())
 
-from testbed.numpy_training import backend, script  # noqa: E402
+from testbed.numpy_training import script  # noqa: E402
+
+if (CONTROL / "source").exists():
+    from testbed.numpy_training import framework as backend  # This is its name in 0.3.0.
+else:
+    from testbed.numpy_training import backend
 
 # The back end has imported it from wherever its own release keeps it.
 worker = backend.ElasticWorker.from_environment()

@@ -21,7 +21,7 @@ Iterations = Generator[Group, None, T]
 class OpenCall:
     """A call whose iterations are the body of a loop of the script's own, which cannot be rewound.
 
-        with worker.open(task) as call:
+        with runtime.current().open(task, virtual_nodes) as call:
             for group in call:
                 total = group.sum(partial(gradient, position.step))
                 ...

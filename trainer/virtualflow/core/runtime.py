@@ -4,10 +4,12 @@ A back end's `init` calls `find_worker`, configures its framework, and then call
 """
 
 import atexit
+import contextlib
 import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from virtualflow.core import codec
@@ -19,6 +21,7 @@ from virtualflow.core.errors import FatalError
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.output_folders import unstored_output
+from virtualflow.core.open_call import OpenCall
 from virtualflow.core.replay import Replayer
 from virtualflow.core.task import Task
 from virtualflow.core.worker.worker import ElasticWorker
@@ -55,14 +58,26 @@ class Runtime:
 
     def run(self, task: Task, virtual_nodes: int) -> Tree:
         """Runs a task to its end and returns its result, or the recorded one if the job is past this call."""
+        with self._calling(task, virtual_nodes) as runner:
+            return runner.run(task)
+
+    @contextlib.contextmanager
+    def open(self, task: Task, virtual_nodes: int) -> Iterator[OpenCall]:
+        """Surrounds a call whose iterations are the body of the script's own loop."""
+        with self._calling(task, virtual_nodes) as runner, runner.open(task) as call:
+            yield call
+
+    @contextlib.contextmanager
+    def _calling(self, task: Task, virtual_nodes: int) -> Iterator[ElasticWorker | Replayer | SoloGroup]:
         if self.busy:
-            return SoloGroup(virtual_nodes, self.executor).run(task)
+            yield SoloGroup(virtual_nodes, self.executor)
+            return
         if not self.worker and (idleness := self.executor.idleness(range(virtual_nodes))):
             self.warn(IDLE_DEVICES, idleness)
         self.busy = True
         self.has_trained |= task.trained_model is not None
         try:
-            result = self.worker.run(task) if self.worker else SoloGroup(virtual_nodes, self.executor).run(task)
+            yield self.worker or SoloGroup(virtual_nodes, self.executor)
         except Exception as error:
             self.calls += task.stop_for(error)  # Workers that pass such a call count it too.
             raise
@@ -70,7 +85,6 @@ class Runtime:
             self.busy = False
             self._weight_reads.clear()
         self.calls += 1
-        return result
 
     def note_weight_read(self, is_traced: bool) -> None:
         """Notes that the script has read weights, which it may use to choose the data of its next call."""

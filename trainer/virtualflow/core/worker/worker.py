@@ -60,7 +60,7 @@ from virtualflow_api.messages import (
 class ElasticWorker:
     """One worker, from `vf.init()` to its exit.
 
-    Once it is made, errors reach the job's status. A back end then configures its executor, calls `start`, and makes
+    Once it is made, errors reach the job's status. A back end then configures its framework, calls `start`, and makes
     each of the script's calls through `run` or `open`.
     """
 
