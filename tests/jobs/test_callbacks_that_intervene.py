@@ -23,4 +23,4 @@ def test_a_search_that_prunes_and_unfreezes_keeps_its_bits_through_a_kill_and_a_
     expected = json.loads((tmp_path / "results").read_text())
     assert json.loads((job.control / "results").read_text()) == expected
     assert (expected[0], expected[3]) == ("pruned 0", "pruned 2")
-    assert "a callback has raised an error" in job.logs()
+    assert "the script's code has raised an error" in job.logs()

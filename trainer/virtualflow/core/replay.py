@@ -39,6 +39,8 @@ TELL_SECONDS = 10
 
 
 class Replayer:
+    """Stands where an `ElasticWorker` would, and runs the script from a checkpoint up to the requested step."""
+
     probe = output = None
 
     def __init__(self, request: ReplayRequest) -> None:
@@ -77,7 +79,7 @@ class Replayer:
             self._found.from_step = checkpoint["step"]
 
     def is_chief(self) -> bool:
-        """The job has run its chief-only code, and its files must stay."""
+        """A replay is never the chief, since the job has run its chief-only code and its files must stay."""
         return False
 
     def is_done_with(self, model: object) -> bool:
@@ -161,7 +163,7 @@ class Replayer:
             self._found.other_numerics = fingerprint.differences(self._numerics(), note.numerics)
 
     def _end(self, inspection: StepInspection) -> NoReturn:
-        """The rest of the script must not run, nor its `finally` blocks."""
+        """Writes the findings and exits at once, since neither the rest of the script nor its `finally` may run."""
         findings = Findings(inspection=inspection, check=self._found)
         (self.request.scratch / FINDINGS).write_text(findings.model_dump_json(), encoding="utf-8")
         sys.stdout.flush()

@@ -27,24 +27,24 @@ def life(members=(ME, OTHER), **rest):
         pytest.param(1, LOST, [], life(acting_chief=ME), True, id="we stand in for a lost chief"),
         pytest.param(1, LOST, [], life(acting_chief=OTHER), False, id="another stands in"),
         pytest.param(1, OTHER, [], life(acting_chief=ME), False, id="the chief is a member"),
-        pytest.param(1, OTHER, [], life([ME], leavers=[OTHER], acting_chief=ME), False, id="the chief is a donor"),
+        pytest.param(1, OTHER, [], life([ME], leavers=[OTHER], acting_chief=ME), False, id="the chief is a leaver"),
         pytest.param(1, LOST, [1], life(acting_chief=ME), False, id="it has been performed"),
         pytest.param(1, None, [], life(acting_chief=ME), True, id="the call is from a checkpoint"),
         pytest.param(0, OTHER, [], life(acting_chief=ME), True, id="the first goes to the stand-in"),
         pytest.param(0, ME, [], Lifecycle(ME, has_storage=True), False, id="no orders yet"),
     ],
 )
-def test_a_stretch_belongs_to_the_last_calls_chief_or_else_to_the_stand_in(script_section, chief, performed, now, ours):
+def test_a_section_belongs_to_the_last_calls_chief_or_else_to_the_stand_in(script_section, chief, performed, now, ours):
     duty, journal = after_one_call(chief, performed=performed)
 
     assert duty.ends_as_chief(script_section, now) == ours
-    assert not journal.skipped, "a stretch in which the script never asks has no chief-only code"
+    assert not journal.skipped, "a section in which the script never asks has no chief-only code"
     assert duty.is_chief(script_section, now) == ours
     assert journal.skipped == (set() if ours else {script_section})
 
 
 @pytest.mark.parametrize(("first", "then"), [(ME, OTHER), (OTHER, ME)])
-def test_the_answer_changes_only_with_the_stretch(first, then):
+def test_the_answer_changes_only_with_the_section(first, then):
     duty, journal = after_one_call(LOST)
     answer, later = duty.is_chief(1, life(acting_chief=first)), life(acting_chief=then)
 
@@ -58,11 +58,11 @@ def test_the_answer_changes_only_with_the_stretch(first, then):
     ("chief", "notes", "acting_chief", "completes"),
     [
         pytest.param(ME, {}, None, True, id="the chief"),
-        pytest.param(ME, {"skipped": [1]}, None, True, id="others have skipped the last stretch"),
-        pytest.param(ME, {"skipped": [0]}, None, False, id="an earlier stretch is owed"),
+        pytest.param(ME, {"skipped": [1]}, None, True, id="others have skipped the last section"),
+        pytest.param(ME, {"skipped": [0]}, None, False, id="an earlier section is owed"),
         pytest.param(OTHER, {}, None, False, id="another member"),
         pytest.param(LOST, {}, ME, True, id="the stand-in"),
-        pytest.param(OTHER, {"skipped": [0], "performed": [0, 1]}, ME, True, id="the stand-in for an earlier stretch"),
+        pytest.param(OTHER, {"skipped": [0], "performed": [0, 1]}, ME, True, id="the stand-in for an earlier section"),
         pytest.param(OTHER, {"performed": [0, 1]}, None, False, id="a bystander"),
     ],
 )

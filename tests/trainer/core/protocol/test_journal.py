@@ -22,9 +22,9 @@ def journal_of(*records, **notes):
         ([0, 0, 0], {"skipped": [1]}, [0, 2]),
         ([0, 0, 0], {"skipped": [1], "performed": [1]}, [2]),
     ],
-    ids=["one model", "two models", "a call that changes none", "an owed stretch", "a performed stretch"],
+    ids=["one model", "two models", "a call that changes none", "an owed section", "a performed section"],
 )
-def test_it_keeps_each_models_last_state_and_those_that_owed_stretches_begin_with(trained_models, notes, kept):
+def test_it_keeps_each_models_last_state_and_those_that_owed_sections_begin_with(trained_models, notes, kept):
     journal = journal_of(
         *(record(trained_model, result=call) for call, trained_model in enumerate(trained_models)), **notes
     )
@@ -54,7 +54,7 @@ def test_a_page_adds_only_the_records_that_come_next(known, since, after):
     assert journal.records == records[:after]
 
 
-def test_a_page_brings_the_state_that_an_owed_stretch_needs():
+def test_a_page_brings_the_state_that_an_owed_section_needs():
     journal = Journal()
     journal.merge_page(journal_of(record(step=5), record(step=8), skipped=[1]).page())
 

@@ -14,7 +14,9 @@ from virtualflow.core.protocol.events import (
     CallEnded,
     CallFailed,
     CallPrepared,
+    DesiredStateArrived,
     DropState,
+    DryRunEnded,
     EndProcess,
     ErrorCaught,
     FellBehind,
@@ -25,7 +27,6 @@ from virtualflow.core.protocol.events import (
     IterationEnded,
     LeftToOthers,
     OperatorLost,
-    Ordered,
     ReportBroken,
     ReportSaved,
     ReportState,
@@ -35,7 +36,6 @@ from virtualflow.core.protocol.events import (
     StateAcquired,
     StateUnusable,
     Terminated,
-    TrialEnded,
     WorkerEvent,
 )
 from virtualflow.core.protocol.lifecycle import Lifecycle, Stage, advance
@@ -47,7 +47,7 @@ FORMED = Formed(number=1, step=0, virtual_nodes=2)
 
 
 def ordered(*arguments, **keywords):
-    return Ordered(desired(*arguments, **keywords))
+    return DesiredStateArrived(desired(*arguments, **keywords))
 
 
 def live(rows, has_storage=True):
@@ -155,7 +155,7 @@ def test_members_of_a_group_of_several_stop_only_when_the_exchange_says_so(
 ):
     life = live(rows)
     if newer:
-        life, _ = advance(life, Ordered(newer))
+        life, _ = advance(life, DesiredStateArrived(newer))
     for event in [CallEnded(), CallPrepared(superseded)] if between_calls else [IterationEnded(superseded)]:
         life, _ = advance(life, event)
 
@@ -176,7 +176,7 @@ def test_members_of_a_group_of_several_stop_only_when_the_exchange_says_so(
 )
 def test_only_a_higher_number_changes_the_members(sent, accepted):
     first = desired(5, [OTHER, ME])
-    life = live([(Ordered(first), Stage.SCRIPT), (Ordered(sent), Stage.SCRIPT)])
+    life = live([(DesiredStateArrived(first), Stage.SCRIPT), (DesiredStateArrived(sent), Stage.SCRIPT)])
 
     assert life.desired == (sent if accepted else first)
 
@@ -220,7 +220,7 @@ def test_a_leaver_without_storage_keeps_the_state_and_reports_no_save():
         [*ALONE, (ordered(2, leavers=[ME]), Stage.TRAINING), (IterationEnded(), Stage.WAITING)], has_storage=False
     )
 
-    assert life.holds_state and life.donates_to(2)
+    assert life.holds_state and life.hands_over_to(2)
 
 
 @table(
@@ -244,8 +244,8 @@ def test_a_failed_save(rows):
 @table(
     is_ready_while_its_trials_keep_up=[
         *STANDBY,
-        (TrialEnded(keeps_up=True), Stage.STANDBY, ReportState(State.READY)),
-        (TrialEnded(keeps_up=False), Stage.STANDBY, ReportState(State.STANDBY)),
+        (DryRunEnded(keeps_up=True), Stage.STANDBY, ReportState(State.READY)),
+        (DryRunEnded(keeps_up=False), Stage.STANDBY, ReportState(State.STANDBY)),
     ],
     follows_the_job_into_the_next_call=[*STANDBY, (CallEnded(), Stage.SCRIPT), (CallPrepared(), Stage.STANDBY)],
     joins_again=[*STANDBY, (ordered(3, [OTHER, ME]), Stage.STANDBY), (Idle(), Stage.FORMING), *FORMS],
@@ -302,7 +302,7 @@ def test_a_call_that_raises_is_remembered_and_no_desired_state_bring_the_worker_
     assert life.failure is error
 
 
-CAUGHT = "a callback has raised an error, which ends the call on every worker"
+CAUGHT = "the script's code has raised an error, which ends the call on every worker"
 RAISED = CallFailed(OSError()), Stage.FAILED
 
 
@@ -357,11 +357,13 @@ def reachable_transitions():
     ]
     events = [
         *(ordered(number, interrupts=up_to, **role) for number, up_to in [(1, 0), (2, 0), (2, 1)] for role in roles),
-        *(kind(flag) for kind in (CallPrepared, IterationEnded, SaveEnded, TrialEnded) for flag in (False, True)),
+        *(kind(flag) for kind in (CallPrepared, IterationEnded, SaveEnded, DryRunEnded) for flag in (False, True)),
         *(kind() for kind in (Terminated, HandoverOverdue, OperatorLost, Idle, StateAcquired, GroupFormed)),
         *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers(), FellBehind()),
         *(ResultsDiffered(), ErrorCaught(), StateUnusable()),
-        Ordered(desired(2, members=[OTHER, ME]).model_copy(update={"tie_break": TieBreak(source=OTHER, members=[ME])})),
+        DesiredStateArrived(
+            desired(2, members=[OTHER, ME]).model_copy(update={"tie_break": TieBreak(source=OTHER, members=[ME])})
+        ),
     ]
     assert set(map(type, events)) == set(get_args(WorkerEvent))
 

@@ -22,7 +22,9 @@ def handshake(iteration, checksum=None):
     [
         pytest.param({1: handshake(5), CHIEF: handshake(5), 3: handshake(5)}, CHIEF, [], id="all level"),
         pytest.param({1: handshake(5), CHIEF: handshake(5), 3: handshake(-1)}, CHIEF, [3], id="a newcomer"),
-        pytest.param({1: handshake(5), CHIEF: handshake(5), 3: handshake(6)}, 3, [CHIEF, 1], id="one is a tick ahead"),
+        pytest.param(
+            {1: handshake(5), CHIEF: handshake(5), 3: handshake(6)}, 3, [CHIEF, 1], id="one is an iteration ahead"
+        ),
         pytest.param(
             {1: handshake(5), CHIEF: handshake(-1), 3: handshake(5)}, 1, [CHIEF], id="a tie without the chief"
         ),
@@ -36,17 +38,17 @@ def handshake(iteration, checksum=None):
             {1: handshake(5), CHIEF: handshake(5), 3: handshake(5), LEAVER: handshake(4)},
             CHIEF,
             [],
-            id="a donor is behind",
+            id="a leaver is behind",
         ),
         pytest.param(
             {1: handshake(5), CHIEF: handshake(5), 3: handshake(-1), LEAVER: handshake(6)},
             LEAVER,
             [CHIEF, 3, 1],
-            id="a donor is ahead",
+            id="a leaver is ahead",
         ),
     ],
 )
 def test_members_that_differ_copy_from_whoever_is_furthest_on(handshakes, source, receivers):
-    # Each worker lists its own hello first, and all must come to the same plan.
+    # Each worker lists its own handshake first, and all must come to the same plan.
     for order in permutations(handshakes.items()):
         assert plan_state_copy(MEMBERSHIP, dict(order)) == (source, receivers)

@@ -1,4 +1,4 @@
-"""A group as a task sees it in an audited job, and in a hearing."""
+"""The groups that a task sees in an audited job, and in a tie-break."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -16,15 +16,19 @@ from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Interrupted, 
 
 
 class NotFinite(Interrupted):
+    """A sum is not finite, so the step is run again under a full audit."""
+
     pass
 
 
 def _of_arrays(result: Tree) -> str:
-    """What else a gathered result holds is its worker's word, and may differ."""
+    """Returns a checksum of a result's arrays. Whatever else a gathered result holds may differ between workers."""
     return codec.checksum([leaf for _, leaf in codec.leaves(result) if isinstance(leaf, np.ndarray)])
 
 
 class Watched(GroupWrapper):
+    """A group that notes whether its sums are finite."""
+
     def __init__(self, group: Group, executor: Executor, must_be_finite: bool) -> None:
         super().__init__(group)
         self.is_finite = True
@@ -41,7 +45,10 @@ class Watched(GroupWrapper):
 
 
 class Checked(GroupWrapper):
-    """Nothing overlaps its exchanges, so the weights stay as they are until the results have been compared."""
+    """A group whose members run some of each other's virtual nodes again after each exchange, and compare.
+
+    Nothing overlaps its exchanges, so the weights stay as they are until the results have been compared.
+    """
 
     def __init__(
         self,
@@ -91,7 +98,7 @@ class Checked(GroupWrapper):
 
 
 class TieBreakGroup:
-    """It runs the one virtual node in dispute, and takes its result for the sum. Nobody is chief."""
+    """A group that runs only the virtual node in dispute, and takes its result for the sum. Nobody is chief."""
 
     size = 1
     rank = -1
@@ -99,7 +106,7 @@ class TieBreakGroup:
 
     def __init__(self, evidence: Evidence, virtual_nodes: int, executor: Executor) -> None:
         self.checksum: str | None = None
-        """Of that node, in the exchange in dispute."""
+        """The checksum of that node's result, in the exchange in dispute."""
         self._node = evidence.virtual_node or 0
         self.nodes = range(self._node, self._node + 1)
         self._earlier, self._virtual_nodes, self._executor = list(evidence.exchanges), virtual_nodes, executor

@@ -27,7 +27,7 @@ Advance = Callable[[Group], Iterations[None]]
 
 
 class Disagreement(Interrupted):
-    """With the results of the tick's earlier exchanges."""
+    """An audit has found results that differ. It carries the results of the iteration's earlier exchanges."""
 
     def __init__(self, dispute: Dispute, exchanges: list[Tree]) -> None:
         self.dispute = dispute
@@ -35,7 +35,7 @@ class Disagreement(Interrupted):
 
 
 class Auditor:
-    """All members must call it alike. It does nothing in a job without audits."""
+    """Runs a job's audits, and does nothing in a job without any. All members must make the same calls on it."""
 
     def __init__(self, config: WorkerConfig, executor: Executor, journal: Journal, reporter: Reporter) -> None:
         self._me, self._own_steps = config.id, config.audit_steps
@@ -47,12 +47,12 @@ class Auditor:
         self._is_due = self._was_finite = True
         self._since: list[int] | None = None
         self._passed: dict[int, list[int]] = {}
-        """By device."""
+        """The position of the last audit that each device has passed."""
         self._fully_checked = True
         self._joins: list[list[int]] = []
         self._all_passed: list[int] | None = None
         self._next_passed: list[int] | None = None
-        """Of an audit that not yet all devices have had one since."""
+        """The position of the oldest audit since which some device has not been checked."""
 
     @property
     def terms(self) -> AuditTerms | None:
@@ -63,11 +63,11 @@ class Auditor:
         return codec.checksum([self._executor.backend.numerics(), self._executor.backend.likeness()])
 
     def pins(self) -> list[list[int]]:
-        """The positions that the job may have to go back to. May be called from any thread."""
+        """Returns the positions that the job may have to go back to. Any thread may call this."""
         return [*self._joins, *filter(None, (self._all_passed, self._next_passed))]
 
     def enter(self, call: Call, handshakes: Mapping[int, Handshake]) -> None:
-        """A new group has formed."""
+        """Is called when a new group has formed, to agree on how often it audits."""
         if not self._own_steps:
             return
         terms = [handshake.audit for handshake in handshakes.values()]
@@ -84,7 +84,7 @@ class Auditor:
         self._reporter.warn(NOT_AUDITED, f"Nobody checks worker {self._me}, because {cause}.")
 
     def iteration(self, call: Call, group: Group, advance: Advance) -> Iterations[None]:
-        """Has `advance` run the tick, and raises `Disagreement` if that must not count."""
+        """Has `advance` run the iteration, and raises `Disagreement` if that must not count."""
         if not (self._own_steps and call.trained_model is not None):
             return (yield from advance(group))
         trains = call.task.trains_next
@@ -99,7 +99,7 @@ class Auditor:
             raise
 
     def close(self, call: Call, group: Group) -> None:
-        """Before a call ends or members leave, since a fault may have begun after the last audit."""
+        """Audits before a call ends or members leave, since a fault may have begun after the last audit."""
         if not (self._steps and call.trained_model is not None and isinstance(group, ConnectedGroup)):
             return
         task, gpus = call.task, self._executor.gpus()
@@ -109,7 +109,7 @@ class Auditor:
         self._pass(call, self._compare(group, call.progress.step, said, []), range(len(gpus)))
 
     def sample(self, task: Task) -> tuple[str, str]:
-        """The checksums of the data and of the results."""
+        """Runs the task's sample, and returns the checksums of its data and of its results."""
         data, results = task.run_sample()
         return data, codec.checksum(list(map(self._executor.to_tree, results)))
 

@@ -10,11 +10,11 @@ from virtualflow_api.history import Spike
 WINDOW = 64
 LEAST_STEPS = 16
 DEVIATIONS = 6
-"""Times the distance from the window's median to its 90th percentile."""
+"""A spike exceeds the window's median by this many times the distance from there to the 90th percentile."""
 FACTORS = {"loss": 1.0, "gradient norm": 2.0}
 """A spike also exceeds the median by this many times its size."""
 QUIET_STEPS = 10
-"""What follows a spike this closely is its wake."""
+"""A value that follows a spike within this many steps is taken for part of the same spike."""
 
 
 class _Level:
@@ -38,7 +38,7 @@ class _Level:
 
 
 class SpikeDetector:
-    """For the steps of one call."""
+    """Finds the spikes among the steps of one call."""
 
     def __init__(self) -> None:
         self._levels = _Level("loss"), _Level("gradient norm")

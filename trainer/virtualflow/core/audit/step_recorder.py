@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 WRITE_SECONDS = 30
 FLUSH_SECONDS = 10
 MOST_NOTES = 32
-"""In one block."""
+"""A block of steps keeps this many notes at most."""
 
 
 class StepRecorder:
-    """A write that fails is tried again with the next, and never holds training up."""
+    """Collects step records, and writes them from a thread. A failed write is retried, and never holds training up."""
 
     def __init__(
         self,
@@ -52,14 +52,14 @@ class StepRecorder:
 
     def after_iteration(self, call: Call, is_chief: bool) -> None:
         self._is_chief = is_chief
-        for facts in call.take_step_records():
-            if spike := self._detector.see(facts.step, facts.loss, facts.gradient_norm):
+        for record in call.take_step_records():
+            if spike := self._detector.see(record.step, record.loss, record.gradient_norm):
                 self.spikes = [*self.spikes, spike][-MAX_SPIKES:]
             if self._files:
-                number = block_of(facts.step)
+                number = block_of(record.step)
                 if number not in self._blocks or self._blocks[number][1][-1].call != call.index:
-                    self._add_note(call, facts.step)
-                self._blocks[number][0].append(facts)
+                    self._add_note(call, record.step)
+                self._blocks[number][0].append(record)
                 self._unwritten.add(number)
         if is_chief and self._unwritten and self._clock.now() - self._last >= self._seconds:
             self._ask()
@@ -70,7 +70,7 @@ class StepRecorder:
             self._add_note(call, call.progress.step + 1, with_variables=True, ends_call=True)
 
     def flush(self) -> None:
-        """From any thread."""
+        """Writes what is left, and waits a while for that. Any thread may call this."""
         if self._is_chief and self._unwritten:
             self._ask()
         with self._changed:
@@ -118,8 +118,8 @@ class StepRecorder:
             for number in numbers:
                 self._unwritten.discard(number)
                 if block := blocks.get(number):
-                    facts, notes = block
-                    self._files.write(number, self._config.id, facts[:], notes[:])
+                    records, notes = block
+                    self._files.write(number, self._config.id, records[:], notes[:])
             self._files.prune()
         except Exception as error:
             self._unwritten.update(numbers)

@@ -25,10 +25,13 @@ log = logging.getLogger(__name__)
 
 DISCARD_SECONDS = 30
 ITERATIONS_TO_A_STEP = 3
+"""A task may run iterations that do not train, but reaches a training step within this many."""
 
 
 @dataclass
 class Recomputer:
+    """Publishes the evidence of a disagreement, and recomputes the disputed step for the operator."""
+
     virtual_nodes: int
     executor: Executor
     auditor: Auditor
@@ -46,15 +49,15 @@ class Recomputer:
         evidence = Evidence(exchanges=found.exchanges, virtual_node=dispute.virtual_node)
         self.posts.publish(PostKey("evidence", 0, call.index), evidence.to_tree())
         if self.writer:
-            # Now, so that no later job resumes from them, whatever becomes of this one.
+            # Doubtful checkpoints go now, so that no later job resumes from them, whatever becomes of this one.
             first_worker = max(self.machine.life.membership.member_ids) + 1
             self.writer.retract(Rollback(position=dispute.passed, first_worker=first_worker))
         self.reporter.update(dispute=dispute)
 
     def attend(self, call: Call) -> Iterations[NoReturn]:
-        """The process ends when the worker is dismissed."""
+        """Recomputes the disputed step if it is asked to, and then waits until the worker is dismissed."""
         self.reporter.start_timer(None)
-        self.machine.wait_until(lambda life: life.testifies)
+        self.machine.wait_until(lambda life: life.recomputes)
         recomputation = yield from self._recompute(call, *self._fetch_evidence(call))
         if self.writer:
             self.writer.flush(DISCARD_SECONDS)

@@ -10,14 +10,16 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Turn(NamedTuple):
+    """What one member has to do with virtual nodes in one audit."""
+
     own: range
-    """Those of its own nodes that another member checks."""
+    """These are those of its own nodes that another member checks."""
     checked: range
-    """Those of another member's that it checks."""
+    """These are the nodes of another member's that it checks."""
 
 
 def turn_of(rank: int, kinds: Sequence[str], mapping: Mapping, number: int, whole: bool) -> Turn:
-    """Members check only their like, each another one in each turn. If not `whole`, they check one node."""
+    """Each member checks another of its kind, a different one in each turn. Unless `whole`, it checks one node."""
     alike = [other for other, kind in enumerate(kinds) if kind == kinds[rank]]
     if len(alike) < 2:
         return Turn(range(0), range(0))
@@ -27,8 +29,11 @@ def turn_of(rank: int, kinds: Sequence[str], mapping: Mapping, number: int, whol
 
 
 def _one_of(nodes: range, number: int) -> range:
-    """Each comes once in as many turns as there are nodes. The stride is long, since each device has a run of them."""
+    """Picks one node, each once in as many turns as there are nodes.
+
+    The step from one turn's node to the next is long, since each device has a run of neighbouring nodes.
+    """
     count = len(nodes)
-    multi_step = next(each for each in range(round(count * _GOLDEN), 2 * count + 1) if math.gcd(each, count) == 1)
-    index = number * multi_step % count
+    jump = next(each for each in range(round(count * _GOLDEN), 2 * count + 1) if math.gcd(each, count) == 1)
+    index = number * jump % count
     return nodes[index : index + 1]

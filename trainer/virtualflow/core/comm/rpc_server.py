@@ -1,7 +1,7 @@
 """How workers talk outside the engine: each answers questions from a thread, and may answer late.
 
-Forming a group needs this, because an engine cannot be used until all its members have re-formed it. Donors and
-newcomers use it too, since they are in no engine's group.
+Forming a group needs this, because an engine cannot be used until all its members have re-formed it. Leaving workers
+and newcomers use it too, since they are in no engine's group.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from virtualflow_api.messages import Peer, Port
 log = logging.getLogger(__name__)
 
 Answerer = Callable[[Tree], Tree]
-"""Returns None for "not yet", and is then asked again after each `refresh`."""
+"""An answerer returns None for "not yet", and is then asked again after each `refresh`."""
 Allocator = Callable[[int], memoryview]
 
 CHUNK_BYTES = 4 << 20
@@ -38,7 +38,7 @@ class _Answer:
         self._chunks: deque[memoryview] = deque()
 
     def take(self, message: memoryview) -> bool:
-        """Tells whether that was the last."""
+        """Takes the answer's next message, and returns whether that was its last."""
         if self.frames:
             self._chunks.popleft()[:] = message
         else:
@@ -48,13 +48,15 @@ class _Answer:
 
 
 class RpcServer:
+    """Answers peers' questions on a thread of its own, and sends this worker's questions to them."""
+
     def __init__(self, sockets: RpcSockets, answer: Answerer, allocate: Allocator) -> None:
         self._allocate = allocate
         self._sockets = sockets
         self._answer = answer
         self._server = sockets.bind(zmq.ROUTER, Port.PEER_RPC)
         self._bell, self._ringer = os.pipe()
-        threading.Thread(target=self._serve, name="virtualflow-board", daemon=True).start()
+        threading.Thread(target=self._serve, name="virtualflow-peer-rpc", daemon=True).start()
 
     def refresh(self) -> None:
         os.write(self._ringer, b"!")
@@ -69,7 +71,7 @@ class RpcServer:
             for line in lines:
                 line.send(json.dumps(question).encode())
 
-            # All at once, since each peer has a link of its own.
+            # They are all read at once, since each peer has a link of its own.
             poller, answers = zmq.Poller(), {line: _Answer(self._allocate) for line in lines}
             for line in lines:
                 poller.register(line, zmq.POLLIN)
@@ -106,7 +108,7 @@ class RpcServer:
                     log.exception("a peer's question could not be answered")
 
     def _send(self, asker: bytes, answer: Tree) -> None:
-        # In chunks, so that the asker can tell a long transfer from a stuck one.
+        # It goes in chunks, so that the asker can tell a long transfer from a stuck one.
         frames = [memoryview(frame) for frame in codec.to_frames(answer)]
         self._server.send_multipart([asker, json.dumps([len(frame) for frame in frames]).encode()])
         for frame in frames:

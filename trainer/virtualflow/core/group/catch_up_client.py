@@ -1,8 +1,8 @@
 """A newcomer that catches up while its group trains on.
 
-It copies a snapshot of the state from a few members, and then runs the ticks since, with the group's recorded results
-in place of virtual nodes and exchanges. Equal bits make that exact. Whatever goes wrong, it only falls back to the copy
-for which the group pauses.
+It copies a snapshot of the state from a few members, and then runs the iterations since, with the group's recorded
+results in place of virtual nodes and exchanges. Equal bits make that exact. Whatever goes wrong, it only falls back to
+the copy for which the group pauses.
 """
 
 import logging
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 MAX_SOURCES = 4
 LEAD_SECONDS = 0.05
-"""The members get this long to hear of the tick at which they should all take a snapshot."""
+"""The members get this long to hear of the iteration at which they should all take a snapshot."""
 LONG_SECONDS = 15
 """After this, the job's status explains the wait."""
 TIMEOUT_SECONDS = 10
@@ -52,6 +52,8 @@ _NAMED = "a membership names this worker"
 
 @dataclass
 class CatchUpClient:
+    """Copies a snapshot, and replays the members' catch-up log from there."""
+
     executor: Executor
     clock: Clock
     machine: StateMachine
@@ -66,17 +68,17 @@ class CatchUpClient:
         self._results: deque[Exchanged] = deque()
         self._next = 0, 0
         self._behind = 0
-        """Results that its last source had besides."""
+        """How many further results the last source had, besides those that it sent."""
         self._timeout: float = TIMEOUT_SECONDS
         self._began = math.inf
         self.has_skipped_chief_code = False
-        """In the last tick that it ran, which the group's chief may not have lived to finish."""
+        """Whether its last iteration had chief-only code, which the group's chief may not have lived to finish."""
 
     def note_chief_code(self) -> None:
         self.has_skipped_chief_code = True
 
     def catch_up(self, call: Call) -> Iterations[None]:
-        """Returns when it is at most a tick behind the group, or has given up, or a pause would be as short."""
+        """Returns when it is at most one iteration behind the group, has given up, or a pause would be as short."""
         self._sources = []
         life = self.machine.life
         if life.reported != State.STARTING or call.trained_model is None or not life.newest.members:
@@ -100,9 +102,9 @@ class CatchUpClient:
             self._give_up(cause)
 
     def keep_up(self, call: Call) -> Iterations[None]:
-        """Until a membership names this worker."""
+        """Runs each iteration after the group, until a membership names this worker."""
         try:
-            while self._sources and not call.task.done and not self.machine.life.has_news:
+            while self._sources and not call.task.done and not self.machine.life.has_new_role:
                 if not self._results:
                     self._fetch(until_named=True)
                 yield from self._iteration(call)
@@ -111,7 +113,7 @@ class CatchUpClient:
                 self._give_up(cause)
 
     def arrive(self, call: Call, membership: Membership) -> Iterations[bool]:
-        """Runs the last ticks before the group stopped for it. Tells whether it then has a member's state."""
+        """Runs the last iterations before the group stopped for it. Returns whether it then has a member's state."""
         self._sources = [source for source in self._sources if source in membership.peers]
         if not self._sources:
             self.stop()
@@ -177,8 +179,8 @@ class CatchUpClient:
         try:
             yield unbroken or group
         except Exception as error:
-            if call.task.stop_for(error):  # If the members' callbacks have raised it too, their record will say so.
-                raise Interrupted(f"a callback has raised {type(error).__name__}") from error
+            if call.task.stop_for(error):  # If the members have raised it too, their record will say so.
+                raise Interrupted(f"the script's code has raised {type(error).__name__}") from error
             raise
         call.iteration += 1
         call.observe()
@@ -209,10 +211,10 @@ class CatchUpClient:
 
         def cause_to_stop() -> str | None:
             life = self.machine.life
-            if until_named and life.has_news and not has_begun:
+            if until_named and life.has_new_role and not has_begun:
                 return _NAMED
             # A leaving worker still answers for the iterations that it has run, but runs no more.
-            present = life.newest.peers if life.has_news else life.newest.members
+            present = life.newest.peers if life.has_new_role else life.newest.members
             has_left = any(source not in present for source in sources)
             return "a member that it followed has left" if life.must_stop or has_left else None
 

@@ -25,33 +25,33 @@ from virtualflow.core.task import NO_OVERLAP, Group, GroupWrapper, Overlap, Summ
 
 LEAST_ROOM_BYTES = 256 << 20
 ROOM_IN_STATES = 2
-"""The results that followers have yet to fetch may take this many times the state's size. Then they are dropped."""
+"""The results that newcomers have yet to fetch may take this many times the state's size. Then they are dropped."""
 ANSWER_BYTES = 16 << 20
 FORGET_SECONDS = 120
 
 _DROPPED = NoCatchUpLog(cause="it has fallen too far behind, or the group has changed or ended its call")
 
 Place = tuple[int, int]
-"""A tick, and an exchange in it."""
+"""An iteration, and the index of an exchange in it."""
 
 
 class CatchUpLog:
-    """The script's thread fills it, and the board's answers from it."""
+    """What newcomers have yet to fetch. The script's thread fills it, and the RPC server's thread answers from it."""
 
     def __init__(self, executor: Executor, clock: Clock, posts: Posts) -> None:
         self.is_in_use = False
-        """In the last tick."""
+        """Whether any newcomer needed the last iteration."""
         self._posts = posts
         self._executor = executor
         self._clock = clock
         self._lock = clock.condition()
         self._call: int | None = None
-        """In which this worker is training, in a group that can be followed."""
+        """The call in which this worker is training, if a newcomer could replay its group's iterations."""
         self._waiting: dict[int, int] = {}
-        """Followers that want a snapshot, and from which tick on."""
+        """The newcomers that want a snapshot, each with the earliest iteration at which to take it."""
         self._copying: set[int] = set()
         self._places: dict[int, Place] = {}
-        """Of the next exchange that each follower needs."""
+        """The place of the next exchange that each newcomer needs."""
         self._heard: dict[int, float] = {}
         self._snapshot: CallState | None = None
         self._log: dict[Place, tuple[Exchanged, int]] = {}
@@ -61,7 +61,7 @@ class CatchUpLog:
 
     @contextlib.contextmanager
     def recording(self, call: Call, group: Group, can_be_replayed: bool) -> Iterator[Group]:
-        """Surrounds a tick. If that does not end, what it has recorded may not be the last word."""
+        """Surrounds an iteration. If that breaks off, the log is dropped, since its results may not be the last."""
         self._call = call.index if can_be_replayed else None
         if self._waiting or self._places:
             self._prepare(call)
@@ -73,7 +73,7 @@ class CatchUpLog:
             raise
 
     def drop(self, newcomers: Sequence[int] | None = None) -> None:
-        """By default all. They fall back to a copy for which the group pauses."""
+        """Forgets these newcomers, or by default all. They fall back to a copy for which the group pauses."""
         with self._lock:
             for newcomer in list(self._heard) if newcomers is None else newcomers:
                 for known in (self._waiting, self._places, self._heard):
@@ -120,7 +120,7 @@ class CatchUpLog:
         due = [newcomer for newcomer, iteration in list(self._waiting.items()) if iteration <= call.iteration]
         if not due:
             return
-        # One snapshot at a time: a second follower takes the first one's, while that is still being fetched.
+        # One snapshot at a time: a second newcomer takes the first one's, while that is still being fetched.
         snapshot = self._snapshot or call.save()
         with self._lock:
             if snapshot is not self._snapshot and snapshot.iteration != call.iteration:

@@ -22,6 +22,8 @@ from virtualflow_api.messages import Membership
 
 
 class ConnectedGroup:
+    """A group whose exchanges go through an engine, and carry the control words."""
+
     def __init__(
         self,
         membership: Membership,
@@ -37,7 +39,7 @@ class ConnectedGroup:
         self.chief_rank = membership.member_ids.index(membership.chief or 0)
         self.engine = connection.engine
         self.superseded = False
-        """Every member has been sent a newer membership. All of them learn this in the same exchange."""
+        """Whether every member has been sent a newer membership. All of them learn this in the same exchange."""
         self.balancer = Balancer(mapping, self.rank, executor.count, executor.exact)
         self._number = membership.number
         self._virtual_nodes = mapping.virtual_nodes
@@ -55,7 +57,7 @@ class ConnectedGroup:
         self._reporter.start_timer("busy_seconds")
 
     def rebalance(self) -> bool:
-        """Called by every member after the same tick. Returns whether the mapping has changed."""
+        """Reviews the mapping, and returns whether it has changed. All members call this after the same iteration."""
         if moved := self.balancer.review():
             self._adopt_mapping()
         return moved
@@ -121,7 +123,7 @@ class ConnectedGroup:
     def _hear(self, packed: list[list[int]]) -> list[list[int]]:
         """Acts on all members' control words, and returns the words of their tasks."""
         members = [ControlWords.unpack(member) for member in packed]
-        # It takes everyone's word, so that no member stops to wait for orders that a stopped operator never sent.
+        # It takes everyone's word, so that no member stops to wait for a membership that it was never sent.
         self.superseded = all(member.has_newer_membership for member in members)
         self.balancer.hear([member.timing for member in members])
         return [list(member.task) for member in members]

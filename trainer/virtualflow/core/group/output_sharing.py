@@ -19,6 +19,8 @@ TRIES = 3
 
 
 class OutputSharing:
+    """Answers questions about this worker's output files, and fetches those that a peer has newer."""
+
     def __init__(self, copy: OutputCopy, may_be_shared: bool) -> None:
         """Without storage the folder is ./output, which `may_be_shared` through a volume of the template's."""
         self._copy = copy
@@ -34,7 +36,7 @@ class OutputSharing:
         return FileList(files={name: list(each) for name, each in self._copy.versions().items()}, is_shared=is_shared)
 
     def fetch(self, ask: Callable[[AskFiles | AskPiece], Tree]) -> None:
-        """Takes all that is newer in one peer's copy."""
+        """Takes everything that is newer in one peer's copy."""
         for _ in range(TRIES):
             with self._marked() as mark:
                 theirs = FileList.model_validate(ask(AskFiles(mark=mark)))

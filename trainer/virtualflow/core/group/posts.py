@@ -137,6 +137,6 @@ class Posts:
             return post
         if life.has_ended:
             return ScriptHasEnded(ended=True)
-        if life.donates_to(key.membership) and call and key.call > call.index:
+        if life.hands_over_to(key.membership) and call and key.call > call.index:
             return Posted(value=None)  # A leaving worker goes no further in the script.
         return GroupIsInterrupted(stale=True) if life.is_interrupted(key.membership) else None

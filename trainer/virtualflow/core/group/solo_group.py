@@ -1,4 +1,4 @@
-"""A worker by itself: plain `python train.py`, a group of one, or a `vf` call made inside a callback."""
+"""A worker by itself: plain `python train.py`, a group of one, or a `vf` call made inside another."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,1 +1,1 @@
-"""Pure: a worker's lifecycle, the journal, and the messages between workers."""
+"""A worker's lifecycle, the journal, and the messages between workers, as code with no threads or sockets."""

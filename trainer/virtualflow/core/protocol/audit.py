@@ -14,14 +14,16 @@ Result = tuple[str, str | None]
 
 
 class AuditTerms(Message):
-    """In a member's hello."""
+    """How often a member wants to audit, as it says in its handshake."""
 
     steps: int
     kind: str
-    """Equal for members that should compute the same bits."""
+    """This is equal for members that should compute the same bits."""
 
 
 class Statement(Message):
+    """What one member has computed in an audit, as checksums."""
+
     worker: int
     kind: str
     since: list[int]
@@ -30,7 +32,7 @@ class Statement(Message):
     fully_checked: bool
     state: str | None = None
     nodes: dict[int, Result] = Field(default_factory=dict)
-    """Its own and those that it checks."""
+    """The results of its own nodes that are being checked, and of those that it checks."""
     sample_data: str = ""
     samples: list[Result] = Field(default_factory=list)
 
@@ -42,7 +44,7 @@ class Statement(Message):
 
 
 def find_dispute(statements: Sequence[Statement], step: int) -> Dispute | None:
-    """All members read the same statements, so all come to the same answer."""
+    """Returns what members disagree on, if anything. All read the same statements, so all get the same answer."""
     for alike in _grouped(statements, lambda statement: statement.kind):
         # States come first, since nodes that read different weights differ too.
         if len(alike) > 1 and (found := _of_states(alike) or _of_nodes(alike) or _of_samples(alike)):
@@ -79,7 +81,7 @@ def _of_samples(alike: list[Statement]) -> dict[str, Any] | None:
 
 
 def _odd_and_usual(results: list[AuditResult]) -> list[AuditResult] | None:
-    """The rarest result, and the commonest of another worker that is not the same."""
+    """Returns the rarest result, and the commonest of another worker that is not the same."""
     counts = Counter(result.checksum for result in results)
     ranked = sorted(results, key=lambda result: counts[result.checksum])
     for odd in ranked if len(counts) > 1 else ():

@@ -12,11 +12,13 @@ MANY_CALLS = 10
 
 
 class Chase(NamedTuple):
+    """How far a newcomer and its group are at one moment."""
+
     seconds: float
     passed: int
-    """Calls that the newcomer has passed."""
+    """How many calls the newcomer has passed."""
     finished: int
-    """Calls that the group has finished."""
+    """How many calls the group has finished."""
 
 
 def group_should_wait(first: Chase, now: Chase) -> bool:

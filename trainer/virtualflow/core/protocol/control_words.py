@@ -9,6 +9,8 @@ _TIMING_END = 1 + len(TimingSummary._fields)
 
 
 class ControlWords(NamedTuple):
+    """What a member says in every exchange: whether it knows a newer membership, its speed, and its task's words."""
+
     has_newer_membership: bool
     timing: TimingSummary
     task: Sequence[int]

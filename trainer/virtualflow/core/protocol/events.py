@@ -4,17 +4,19 @@ from dataclasses import dataclass
 
 from virtualflow_api.messages import DesiredState, Formed, State
 
-# From outside, at any time.
+# These events come from outside, at any time.
 
 
 @dataclass(frozen=True)
-class Ordered:
+class DesiredStateArrived:
+    """The operator has sent the desired state."""
+
     desired: DesiredState
 
 
 @dataclass(frozen=True)
 class Terminated:
-    """SIGTERM."""
+    """The process has been sent SIGTERM."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,10 @@ class HandoverOverdue:
 
 @dataclass(frozen=True)
 class OperatorLost:
-    pass
+    """The operator has made no request for too long."""
 
 
-# From the script's thread, as it does the work of a stage.
+# These events come from the script's thread, as it does the work of a stage.
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,15 @@ class FellBehind:
 
 @dataclass(frozen=True)
 class CallPrepared:
+    """The task is prepared, so the worker is ready to take part in the call."""
+
     superseded: bool = False
-    """Whether the last tick of the call before showed that the group is superseded."""
+    """Whether the last iteration of the call before showed that the group is superseded."""
 
 
 @dataclass(frozen=True)
 class Idle:
-    """It has done a donor's part, or a wait has ended."""
+    """It has offered its state as a leaving worker, or a wait has ended."""
 
 
 @dataclass(frozen=True)
@@ -58,33 +62,43 @@ class StateUnusable:
 
 @dataclass(frozen=True)
 class GroupFormed:
+    """All members have the same state, and are connected."""
+
     formed: Formed | None = None
-    """None if the group of the last call has only gone on into this one."""
+    """This is None if the group of the last call has only gone on into this one."""
 
 
 @dataclass(frozen=True)
 class IterationEnded:
+    """The worker has run an iteration to its end."""
+
     superseded: bool = False
-    """The tick's exchange showed that every member has been sent a newer membership."""
+    """The iteration's exchange showed that every member has been sent a newer membership."""
 
 
 @dataclass(frozen=True)
 class GroupBroke:
+    """An exchange has failed, or the group could not form."""
+
     cause: str = ""
 
 
 @dataclass(frozen=True)
 class ResultsDiffered:
-    """An audit has found that."""
+    """An audit has found that members' results differ."""
 
 
 @dataclass(frozen=True)
 class SaveEnded:
+    """An attempt to write a checkpoint has ended."""
+
     succeeded: bool
 
 
 @dataclass(frozen=True)
-class TrialEnded:
+class DryRunEnded:
+    """A standby has timed itself."""
+
     keeps_up: bool
 
 
@@ -95,17 +109,19 @@ class CallEnded:
 
 @dataclass(frozen=True)
 class CallFailed:
+    """A call has raised an error."""
+
     error: BaseException
 
 
 @dataclass(frozen=True)
 class ErrorCaught:
-    """The script goes on after an error that its own callback raised. The journal has that call's record."""
+    """The script goes on after an error that its own code raised. The journal has that call's record."""
 
 
 @dataclass(frozen=True)
 class ScriptEnded:
-    """With exit code 0."""
+    """The script has ended with exit code 0."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +130,7 @@ class LeftToOthers:
 
 
 WorkerEvent = (
-    Ordered
+    DesiredStateArrived
     | Terminated
     | HandoverOverdue
     | OperatorLost
@@ -128,7 +144,7 @@ WorkerEvent = (
     | GroupBroke
     | ResultsDiffered
     | SaveEnded
-    | TrialEnded
+    | DryRunEnded
     | CallEnded
     | CallFailed
     | ErrorCaught
@@ -136,23 +152,29 @@ WorkerEvent = (
     | LeftToOthers
 )
 
-# Effects, which are carried out at once, on the thread that brought the event.
+# These are the effects, which are carried out at once, on the thread that brought the event.
 
 
 @dataclass(frozen=True)
 class ReportState:
+    """Tell the operator this worker's state, and the group that it has formed, if any."""
+
     state: State
     formed: Formed | None = None
 
 
 @dataclass(frozen=True)
 class ReportBroken:
+    """Tell the operator that the group of this number has broken up."""
+
     number: int
     cause: str
 
 
 @dataclass(frozen=True)
 class ReportSaved:
+    """Tell the operator that the state is stored, as the membership of this number asks."""
+
     number: int
 
 
@@ -163,18 +185,20 @@ class AskForHandover:
 
 @dataclass(frozen=True)
 class AbortExchanges:
+    """Make transfers fail, both those under way and later ones."""
+
     number: int
-    """Those of groups up to this number."""
+    """The exchanges of all groups up to this number are aborted."""
 
 
 @dataclass(frozen=True)
 class DropState:
-    """Its state grows old from here on, and must be offered to nobody."""
+    """Offer the worker's state to nobody any more, since it grows old from here on."""
 
 
 @dataclass(frozen=True)
 class EndProcess:
-    """Once checkpoints under way are written."""
+    """End the process, once the checkpoints under way are written."""
 
 
 Effect = ReportState | ReportBroken | ReportSaved | AskForHandover | AbortExchanges | DropState | EndProcess

@@ -11,7 +11,7 @@ from virtualflow.core.own_code import own_file
 
 MAX_SHOWN = 60
 STARTING_WEIGHTS = "weights before training"
-"""Begins the name of an entry that `differences` leaves out, since a running job may overwrite the weights' file."""
+"""`differences` leaves out entries whose name begins with this, since a running job may overwrite the weights' file."""
 
 
 def of_script() -> dict[str, str]:
@@ -24,7 +24,7 @@ def of_script() -> dict[str, str]:
 
 
 def of_modules() -> dict[str, str]:
-    """The script's own modules that are imported by now, each as it was when this first saw it."""
+    """Returns a hash of each of the script's own modules that is imported by now, as it was when first seen."""
     hashes = {name: _of_module(name) for name in list(sys.modules) if not name.startswith("__")}
     return {f"module {name}": value for name, value in hashes.items() if value}
 
@@ -56,12 +56,12 @@ def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
 
 
 def without_data(fingerprint: Mapping[str, str]) -> dict[str, str]:
-    """Leaves out the checksums of the data's values."""
+    """Leaves out the checksums of the data's values, which a task names like `train data's labels`."""
     return {name: value for name, value in fingerprint.items() if " data's " not in name}
 
 
 def differing_numerics(descriptions: Sequence[Mapping[str, str]]) -> list[str]:
-    """The names under which the descriptions are not all equal. Here a missing entry counts as empty."""
+    """Returns the names under which the descriptions are not all equal. Here a missing entry counts as empty."""
     names = dict.fromkeys(name for description in descriptions for name in description)
     return [name for name in names if len({description.get(name, "") for description in descriptions}) > 1]
 

@@ -1,7 +1,7 @@
 """What a job remembers of its script's past, so that a newcomer can catch up with it.
 
-Call n is the script's n-th `vf` call, and stretch n is the code before it. The journal goes into checkpoints, so its
-messages are part of their format.
+Call n is the script's n-th `vf` call, and script section n is the code before it. The journal goes into checkpoints, so
+its messages are part of their format.
 """
 
 import threading
@@ -17,11 +17,11 @@ from virtualflow_api.messages import Progress
 SMALL_PART_BYTES = 1 << 14
 
 Archived = dict[str, str]
-"""By a record's field, `result` or `parts`: the file in the job's archive that has taken the place of its value."""
+"""Maps a record's field, `result` or `parts`, to the file in the job's archive that now holds its value."""
 
 
 class CallRecord(Message):
-    """A finished call."""
+    """What the job remembers of a finished call."""
 
     fingerprint: dict[str, str]
     result: Tree
@@ -32,7 +32,7 @@ class CallRecord(Message):
     parts: dict[str, Tree] | None
     """The final state, or None once a later call has changed the same model."""
     chief: int | None
-    """Who was chief when the call ended, and so for the stretch after it."""
+    """Who was chief when the call ended, and so for the script section after it."""
     script_parts: dict[str, Tree] = Field(default_factory=dict)
     """The final state of the script's own objects. Large ones are kept only by the last record, and within `parts`."""
     archived: Archived = Field(default_factory=dict)
@@ -48,6 +48,8 @@ class CallRecord(Message):
 
 
 class JournalSummary(Message):
+    """All of a journal but its records, which is small enough to go with every handshake."""
+
     performed: list[int]
     skipped: list[int]
     numerics: list[dict[str, str]]
@@ -57,6 +59,8 @@ class JournalSummary(Message):
 
 
 class JournalPage(JournalSummary):
+    """A journal's summary, with its records from some call on."""
+
     since: int
     """The index of the first record."""
     records: list[CallRecord]
@@ -72,25 +76,28 @@ class JournalPage(JournalSummary):
 
 
 class Journal:
-    """Changed by the script's thread, read by the board's, and told by the checkpoint writer's what is archived."""
+    """A worker's copy of the journal.
+
+    The script's thread changes it, the RPC server's reads it, and the checkpoint writer's notes what is archived.
+    """
 
     def __init__(self) -> None:
         self.records: list[CallRecord] = []
         self.performed: set[int] = set()
-        """Stretches that a chief has run to their end."""
+        """The script sections that a chief has run to their end."""
         self.skipped: set[int] = set()
-        """Stretches in which a worker was told that it is not the chief."""
+        """The script sections in which a worker was told that it is not the chief."""
         self.numerics: list[dict[str, str]] = []
         """Every kind of numerics that has taken part."""
         self.released: set[int] = set()
-        """Subjects whose model the script has let go of."""
+        """The models that the script has let go of, each known by the first call that changed it."""
         self.generation = 0
-        """Rises when a changed script resumes. What was noted in an earlier one may no longer hold."""
+        """This rises when a changed script resumes. What was noted in an earlier one may no longer hold."""
         self._lock = threading.RLock()
 
     @property
     def owed(self) -> set[int]:
-        """Stretches whose chief-only code has yet to be run."""
+        """The script sections whose chief-only code has yet to be run."""
         return self.skipped - self.performed
 
     @property
@@ -102,7 +109,7 @@ class Journal:
 
     def append(self, record: CallRecord) -> None:
         def aged(call: int, old: CallRecord) -> CallRecord:
-            # A stand-in needs the state that an owed stretch began with.
+            # An acting chief needs the state that an owed script section began with.
             if call + 1 in self.owed:
                 return old
             if old.has_parts and old.trained_model == record.trained_model:
@@ -137,17 +144,13 @@ class Journal:
             ]
 
     def start_generation(self, generation: int, last_script_section: int | None = None) -> None:
-        """Stretches after `last_stretch` are to be run again."""
+        """Begins a generation, in which the script sections after `last_script_section` are to be run again."""
         with self._lock:
             if generation > self.generation:
                 self.generation, self.released = generation, set()
                 if last_script_section is not None:
-                    self.performed = {
-                        script_section for script_section in self.performed if script_section <= last_script_section
-                    }
-                    self.skipped = {
-                        script_section for script_section in self.skipped if script_section <= last_script_section
-                    }
+                    self.performed = {section for section in self.performed if section <= last_script_section}
+                    self.skipped = {section for section in self.skipped if section <= last_script_section}
 
     def summary(self) -> JournalSummary:
         with self._lock:
@@ -167,9 +170,7 @@ class Journal:
         with self._lock:
             if summary.generation > self.generation:
                 self.generation, self.performed, self.released = summary.generation, set(), set()
-                self.skipped = {
-                    script_section for script_section in self.skipped if script_section <= len(self.records)
-                }
+                self.skipped = {section for section in self.skipped if section <= len(self.records)}
             self.note(numerics=summary.numerics)
             if summary.generation == self.generation:
                 self.note(summary.performed, summary.skipped, released=summary.released)

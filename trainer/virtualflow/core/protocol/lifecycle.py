@@ -14,34 +14,38 @@ from virtualflow_api.messages import DesiredState, Membership, State
 
 
 class Stage(Enum):
+    """What a worker's script thread is doing."""
+
     SCRIPT = auto()
-    """Running the script's own code, replaying a finished call, or preparing a new one."""
+    """It is running the script's own code, replaying a finished call, or preparing a new one."""
     WAITING = auto()
-    """In a call, until a membership names it."""
+    """It is in a call, and waits until a membership names it."""
     FORMING = auto()
-    """Agreeing with the members on the state, and connecting to them."""
+    """It is agreeing with the members on the state, and connecting to them."""
     TRAINING = auto()
     HANDING_OVER = auto()
-    """Offering its state to a group that it is no member of."""
+    """It is offering its state to a group that it is no member of."""
     SAVING = auto()
-    """Writing a checkpoint, because there is nobody to hand its state to."""
+    """It is writing a checkpoint, because there is nobody to hand its state to."""
     STANDBY = auto()
-    """Too slow for the group, and timing itself."""
+    """It is too slow for the group, and times itself."""
     DISPUTING = auto()
-    """An audit has ended all training. It computes what a hearing asks of it, and waits to be dismissed."""
+    """An audit has ended all training. It computes what a tie-break asks of it, and waits to be dismissed."""
     ENDING = auto()
     """Its script has ended. It stores its files, and finds out whether that completes the job."""
     FINISHED = auto()
-    """Keeping the final state, in case the chief is lost before its script ends."""
+    """It keeps the final state, in case the chief is lost before its script ends."""
     FAILED = auto()
-    """A call raised an error, so it is out of step with the job, unless a callback did and the script catches it."""
+    """A call raised an error, so it is out of step with the job, unless that was the script's own and is caught."""
     EXITING = auto()
 
 
 class Departure(Enum):
+    """How far a worker has got with leaving the job."""
+
     NONE = auto()
     REQUESTED = auto()
-    """It has had SIGTERM, and waits to be made a donor."""
+    """It has had SIGTERM, and waits to be named a leaving worker."""
     ARRANGED = auto()
     ABANDONED = auto()
     """It has to go, and the operator is not there to arrange it."""
@@ -52,6 +56,8 @@ _NO_MEMBERSHIP = Membership()
 
 @dataclass(frozen=True)
 class Lifecycle:
+    """Everything on which a worker's next move depends."""
+
     worker: int
     has_storage: bool
     stage: Stage = Stage.SCRIPT
@@ -59,18 +65,18 @@ class Lifecycle:
     reported: State = State.STARTING
     desired: DesiredState | None = None
     holds_state: bool = False
-    """It has been given the job's state, or has originated it."""
+    """Whether it has been given the job's state, or has originated it."""
     membership: Membership = field(default_factory=Membership)
-    """The last one that it has acted on, as a member or a donor."""
+    """The last membership that it has acted on, as a member or a leaving worker."""
     in_group: bool = False
-    """That membership's group has formed, and this worker has not left it. A group outlasts a call."""
-    spent: int = 0
-    """The highest membership that it has finished with, and will not act on again."""
+    """Whether that membership's group has formed, and this worker has not left it. A group outlasts a call."""
+    last_stale: int = 0
+    """The number of the highest membership that it has finished with, and will not act on again."""
     failure: BaseException | None = None
     tie_break: TieBreak | None = None
-    """Once it has been told of one, no late orders take that back."""
+    """Once it has been told of a tie-break, no desired state that arrives late takes that back."""
     keeper: str | None = None
-    """The last address that it has been told of."""
+    """The last address of the keeper that it has been told of."""
 
     @property
     def newest(self) -> Membership:
@@ -89,20 +95,20 @@ class Lifecycle:
         return self.abandoned or self.tie_break is not None
 
     @property
-    def testifies(self) -> bool:
+    def recomputes(self) -> bool:
         is_outside = all(peer.id != self.worker for peer in self.newest.peers)
         return self.tie_break is not None and (is_outside or self.worker in self.tie_break.members)
 
     @property
     def is_standby(self) -> bool:
-        """One that is named a standby is a donor first, until the group has formed without it."""
+        """A worker that is named a standby hands over first, until the group has formed without it."""
         newest = self.newest
         return self.worker in newest.standby_ids and self.worker not in newest.leaver_ids and not self.must_stop
 
     @property
-    def has_news(self) -> bool:
+    def has_new_role(self) -> bool:
         """Whether it has a reason to stop waiting."""
-        named = self.newest.number > self.spent and any(peer.id == self.worker for peer in self.newest.peers)
+        named = self.newest.number > self.last_stale and any(peer.id == self.worker for peer in self.newest.peers)
         return named or self.must_stop or self.is_standby
 
     @property
@@ -113,8 +119,8 @@ class Lifecycle:
         """Whether the group of this number must stop at once."""
         return self.must_stop or (self.desired is not None and self.desired.membership.interrupts >= number)
 
-    def donates_to(self, number: int) -> bool:
-        return self.spent == number == self.membership.number and self.worker in self.membership.leaver_ids
+    def hands_over_to(self, number: int) -> bool:
+        return self.last_stale == number == self.membership.number and self.worker in self.membership.leaver_ids
 
 
 Transition = tuple[Lifecycle, list[Effect]]
@@ -135,7 +141,7 @@ def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
         case Stage.TRAINING, events.IterationEnded(superseded):
             return _next_role(life) if _group_is_over(life, superseded) else (life, [])
 
-        case _, events.Ordered(desired):
+        case _, events.DesiredStateArrived(desired):
             return _take_desired_state(life, desired)
         case _, events.Terminated():
             return _ask_for_handover(life)
@@ -163,7 +169,7 @@ def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
             return replace(life, stage=Stage.DISPUTING, in_group=False), []
         case Stage.SAVING, events.SaveEnded(succeeded):
             return _after_saving(life, succeeded)
-        case Stage.STANDBY, events.TrialEnded(keeps_up):
+        case Stage.STANDBY, events.DryRunEnded(keeps_up):
             return _report(life, State.READY if keeps_up else State.STANDBY)
         case Stage.FORMING | Stage.TRAINING | Stage.STANDBY, events.CallEnded():
             return replace(life, stage=Stage.SCRIPT), []
@@ -224,7 +230,7 @@ def _enter_call(life: Lifecycle, superseded: bool) -> Transition:
 
 
 def _group_is_over(life: Lifecycle, superseded: bool) -> bool:
-    """Members must stop after the same tick, so a group of several goes by its exchange, and not by orders."""
+    """Members must stop after the same iteration, so a group of several goes by what its exchange has shown."""
     group = life.membership
     if life.is_interrupted(group.number):
         return True
@@ -234,17 +240,17 @@ def _group_is_over(life: Lifecycle, superseded: bool) -> bool:
 def _leave_broken_group(life: Lifecycle, cause: str) -> Transition:
     number = life.membership.number
     effects: list[Effect] = [] if life.is_interrupted(number) else [events.ReportBroken(number, cause)]
-    life, more = _next_role(replace(life, in_group=False, spent=number))
+    life, more = _next_role(replace(life, in_group=False, last_stale=number))
     return life, effects + more
 
 
 def _return_to_script(life: Lifecycle) -> Transition:
-    """Members whose callbacks did not raise would wait in the next exchange, so a group of several forms again."""
+    """Members that did not raise the error would wait in the next exchange, so a group of several forms again."""
     life, number = replace(life, stage=Stage.SCRIPT, failure=None), life.membership.number
     if not life.in_group or len(life.membership.members) == 1:
         return life, []
-    broken = events.ReportBroken(number, "a callback has raised an error, which ends the call on every worker")
-    return replace(life, in_group=False, spent=number), [] if life.is_interrupted(number) else [broken]
+    broken = events.ReportBroken(number, "the script's code has raised an error, which ends the call on every worker")
+    return replace(life, in_group=False, last_stale=number), [] if life.is_interrupted(number) else [broken]
 
 
 def _next_role(life: Lifecycle) -> Transition:
@@ -253,7 +259,7 @@ def _next_role(life: Lifecycle) -> Transition:
     # After an orderly end the chief has the same state, and writes it. Should it be lost, another membership follows.
     chief_saves = life.in_group and last.chief != life.worker and not life.is_interrupted(last.number)
     if life.in_group:
-        life = replace(life, in_group=False, spent=last.number)
+        life = replace(life, in_group=False, last_stale=last.number)
 
     if life.tie_break:
         return replace(life, stage=Stage.DISPUTING), []
@@ -261,11 +267,11 @@ def _next_role(life: Lifecycle) -> Transition:
         return _stand_by(life)
     if life.abandoned:
         return replace(life, stage=Stage.SAVING), []
-    if not life.has_news:
+    if not life.has_new_role:
         return replace(life, stage=Stage.WAITING), []
     if life.worker in newest.member_ids:
         return replace(life, stage=Stage.FORMING, membership=newest), []
-    life = replace(life, membership=newest, spent=newest.number)
+    life = replace(life, membership=newest, last_stale=newest.number)
     if newest.members:
         return replace(life, stage=Stage.HANDING_OVER), []
     if life.has_storage and not chief_saves:
@@ -283,7 +289,7 @@ def _stand_by(life: Lifecycle) -> Transition:
 def _after_saving(life: Lifecycle, succeeded: bool) -> Transition:
     if life.abandoned:
         return replace(life, stage=Stage.EXITING), [events.EndProcess()]
-    if not succeeded and not life.has_news:
+    if not succeeded and not life.has_new_role:
         return life, []  # The operator lets this worker go only once the state is on disk.
     effects: list[Effect] = [events.ReportSaved(life.membership.number)] if succeeded else []
     life, more = _next_role(life)

@@ -12,7 +12,7 @@ PEER_PROTOCOL = 2
 
 
 class Message(BaseModel):
-    """Unknown fields are ignored. A field that is a `Tree` is passed on as it is, and its arrays are not copied."""
+    """The base of all messages. Unknown fields are ignored, and the arrays of a `Tree` are not copied."""
 
     model_config = ConfigDict(frozen=True, populate_by_name=True)
 
@@ -25,7 +25,7 @@ class Message(BaseModel):
 
 
 class Envelope(Message):
-    """Who speaks. Every release must be able to read it, to name a peer that it refuses, so its fields never change.
+    """The sender's release. Every release must be able to read it, to name a refused peer, so it never changes.
 
     The defaults name the one release that sends no envelope.
     """

@@ -28,7 +28,7 @@ class PostKey(NamedTuple):
 
 
 class Section(NamedTuple):
-    """The code that runs in a tick after so many of its exchanges. Later sections are higher."""
+    """The code that runs in an iteration after so many of its exchanges. Later sections compare higher."""
 
     call: int
     iteration: int
@@ -36,12 +36,12 @@ class Section(NamedTuple):
 
 
 class Handshake(Message):
-    """How far a worker is, posted whenever a group forms or begins a call."""
+    """How far a worker is. It publishes this whenever a group forms or begins a call."""
 
     iteration: int
-    """-1 if it does not hold the job's state."""
+    """This is -1 if it does not hold the job's state."""
     checksum: str | None
-    """Of its state, where equal ticks do not prove equal states."""
+    """A checksum of its state, where equal iterations do not prove equal states."""
     fingerprint: dict[str, str]
     numerics: dict[str, str]
     summary: JournalSummary
@@ -76,14 +76,14 @@ class AskStatus(Message):
 
 
 class AskJournal(Message):
-    """Answered at once, with a `JournalPage`."""
+    """This is answered at once, with a `JournalPage`."""
 
     about: Literal["journal"] = "journal"
     since: int
 
 
 class AskPost(Message):
-    """Answered with a `PostAnswer`, when the post is there or never will be."""
+    """This is answered with a `PostAnswer`, when the post is there or never will be."""
 
     about: Literal["post"] = "post"
     key: PostKey
@@ -112,27 +112,27 @@ class AskRedo(Message):
 
 
 class AskSnapshot(Message):
-    """A newcomer starts to follow. Answered with the snapshot's tick, once the member has one."""
+    """A newcomer starts to catch up. This is answered with the snapshot's iteration, once the member has one."""
 
     about: Literal["snapshot"] = "snapshot"
     newcomer: int
     call: int
     iteration: int
-    """The earliest at which to take it."""
+    """The earliest iteration at which to take the snapshot."""
     numerics: dict[str, str]
 
 
 class AskExchanges(Message):
-    """Answered with `Exchanges`, once there is one. The member may then forget the earlier ones."""
+    """This is answered with `Exchanges`, once there is one. The member may then forget the earlier ones."""
 
     about: Literal["exchanges"] = "exchanges"
     newcomer: int
     since: tuple[int, int]
-    """A tick, and an exchange in it."""
+    """An iteration, and the index of an exchange in it."""
 
 
 class AskSection(Message):
-    """Answered with a `SectionOutcome`, when the member has passed the section or never will."""
+    """This is answered with a `SectionOutcome`, when the member has passed the section or never will."""
 
     about: Literal["section"] = "section"
     membership: int
@@ -140,6 +140,8 @@ class AskSection(Message):
 
 
 class SectionOutcome(Message):
+    """A member's word on whether a section's chief-only code has run."""
+
     performed: bool
     """Whether it knows that a chief has run the section."""
     has_backlog: bool = False
@@ -147,7 +149,7 @@ class SectionOutcome(Message):
 
 
 class AskFiles(Message):
-    """Answered at once, with a `FileList`."""
+    """This is answered at once, with a `FileList`."""
 
     about: Literal["files"] = "files"
     mark: str
@@ -155,6 +157,8 @@ class AskFiles(Message):
 
 
 class FileList(Message):
+    """The output files that a worker has."""
+
     files: Tree
     """The fields of each `FileVersion`, by the file's name."""
     is_shared: bool
@@ -162,7 +166,7 @@ class FileList(Message):
 
 
 class AskPiece(Message):
-    """Answered at once, with a `Posted` that holds the bytes."""
+    """This is answered at once, with a `Posted` that holds the bytes."""
 
     about: Literal["piece"] = "piece"
     name: Tree
@@ -172,26 +176,32 @@ class AskPiece(Message):
 
 
 class Exchanged(Message):
-    """What a `sum` returned, or without words, a `gather`."""
+    """The result of one exchange: of a `sum` if it has words, and else of a `gather`."""
 
     iteration: int
     index: int
     size: int
-    """Of the group."""
+    """The size of the group."""
     value: Tree
     words: list[list[int]] | None
 
 
 class Exchanges(Message):
+    """The next results in a catch-up log, and how many `more` it has."""
+
     results: list[Exchanged]
     more: int
 
 
 class NoCatchUpLog(Message):
+    """A member cannot help the newcomer to catch up, or can no longer."""
+
     cause: str
 
 
 class CallStatus(Message):
+    """How far a worker is in its call."""
+
     index: int
     fingerprint: dict[str, str]
     data_position: Tree
@@ -199,6 +209,8 @@ class CallStatus(Message):
 
 
 class PeerStatus(Message):
+    """How far a worker is in the job."""
+
     holds: bool
     """Whether it holds the job's state."""
     finished: int
@@ -210,19 +222,27 @@ class PeerStatus(Message):
 
 
 class Posted(Message):
+    """The value that was asked for."""
+
     value: Tree
-    """None from a donor that is in an earlier call."""
+    """This is None from a leaving worker that is in an earlier call."""
 
 
 class CallIsFinished(Message):
+    """The post will never come, because the worker's journal has the call's record."""
+
     finished: Literal[True]
 
 
 class ScriptHasEnded(Message):
+    """The post will never come, because the worker's script has ended without that call."""
+
     ended: Literal[True]
 
 
 class GroupIsInterrupted(Message):
+    """The post will never come, because its group has been interrupted."""
+
     stale: Literal[True]
 
 

@@ -14,13 +14,15 @@ SHARED_BYTES = 1 << 18
 
 
 class StateCopy(NamedTuple):
+    """Whose state a forming group takes, and which members need a copy."""
+
     source: int
-    """The member or donor that is furthest on. If none holds the state, this one originates it."""
+    """The member or leaving worker that is furthest on. If none holds the state, this one originates it."""
     receivers: list[int]
 
 
 def plan_state_copy(membership: Membership, handshakes: Mapping[int, Handshake]) -> StateCopy:
-    """All read the same hellos, so all come to the same answer."""
+    """Decides who copies whose state. All read the same handshakes, so all come to the same answer."""
     source = max(handshakes, key=lambda worker: (handshakes[worker].iteration, worker == membership.chief, -worker))
     best = handshakes[source]
 
@@ -31,7 +33,7 @@ def plan_state_copy(membership: Membership, handshakes: Mapping[int, Handshake])
 
 
 def share_of(state: Tree, index: int, count: int) -> Tree:
-    """The large arrays are dealt out by their sizes. The first share has all the rest."""
+    """Returns one of `count` shares. Large arrays are dealt out by their sizes, and the first share has the rest."""
     large = [
         (p, leaf) for p, leaf in codec.leaves(state) if isinstance(leaf, np.ndarray) and leaf.nbytes >= SHARED_BYTES
     ]
@@ -49,6 +51,6 @@ def share_of(state: Tree, index: int, count: int) -> Tree:
 
 
 def from_shares(shares: Sequence[Tree]) -> Tree:
-    """None if they do not fit together, since a callback keeps other arrays on one member than on another."""
+    """Puts a state together. Returns None if the script keeps other arrays on one member than on another."""
     arrays = {path: array for share in shares for path, array in share["arrays"].items()}
     return codec.replaced(shares[0]["rest"], arrays) if arrays.keys() == set(shares[0]["holes"]) else None

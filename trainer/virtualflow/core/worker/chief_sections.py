@@ -1,4 +1,4 @@
-"""Seeing to it that chief-only code within a call, as in a callback, runs although the chief dies.
+"""Seeing to it that chief-only code within a call runs even if the chief dies.
 
 A section is the code between two exchanges, and nobody can run one again after passing it. So a member that asks
 whether it is the chief gets no answer until the chief has finished the section, and then also gets its files. If the
@@ -33,6 +33,8 @@ ABANDONED_SECONDS = 60
 
 
 class ChiefSections:
+    """Decides for each section whether this worker is its chief, and answers members that wait for it."""
+
     def __init__(
         self,
         clock: Clock,
@@ -60,12 +62,12 @@ class ChiefSections:
         server.route(AskSection, self._answer)
 
     def enter(self, group: Group) -> None:
-        """Comes before each tick, since the chief may have changed."""
+        """Is called before each iteration, since the chief may have changed."""
         self._is_groups_chief, self._membership = group.rank == group.chief_rank, self._machine.life.membership
         self._output.copy.set_author(self._is_groups_chief)
 
     def leave(self) -> None:
-        """This worker is in no group any more."""
+        """Is called when this worker is in no group any more."""
         self._output.copy.set_author(False)
 
     def open(self, section: Section) -> None:
@@ -85,7 +87,7 @@ class ChiefSections:
             self._server.refresh()
 
     def around(self, call: Call, group: Group) -> Group:
-        """Opens a tick's first section, and returns a group whose exchanges each close one and open the next."""
+        """Opens an iteration's first section. Returns a group whose exchanges each close one and open the next."""
         self._sure_to_finish = None if call.can_rewind else (call.index, call.iteration)
         self.open(first := Section(call.index, call.iteration, 0))
         return _Sectioned(group, self, first) if group.size > 1 else group
@@ -139,7 +141,7 @@ class ChiefSections:
         self._is_awaited, life, passed = True, self._machine.life, self._passed
         if self._performed >= question.section:
             return SectionOutcome(performed=True, has_backlog=self._output.has_backlog)
-        has_left = life.spent >= question.membership and question.section[:2] != self._sure_to_finish
+        has_left = life.last_stale >= question.membership and question.section[:2] != self._sure_to_finish
         will_not = passed >= question.section or has_left or life.stage == Stage.DISPUTING
         return SectionOutcome(performed=False) if will_not else None
 

@@ -1,4 +1,4 @@
-"""The elastic loop: runs one `vf` call to its end, by doing the work of whichever stage the worker is in."""
+"""The elastic loop, which runs one `vf` call to its end, by doing the work of whichever stage the worker is in."""
 
 import logging
 from dataclasses import dataclass
@@ -43,6 +43,8 @@ _OUTSIDE_THE_LOOP = Stage.SCRIPT, Stage.ENDING, Stage.FINISHED, Stage.FAILED, St
 
 @dataclass
 class ElasticLoop:
+    """Does the work of each stage within a call, and yields a group to its caller for each iteration."""
+
     clock: Clock
     machine: StateMachine
     formation: Formation
@@ -62,9 +64,9 @@ class ElasticLoop:
         self._executor = self.formation.executor
         self._group: FormedGroup | None = None
         self._last_progress: float | None = None
-        """From when a pause is counted. None until this worker has been in a group."""
+        """The time from which a pause is counted. It is None until this worker has been in a group."""
         self.stopped: tuple[Call, CallRecord] | None = None
-        """A call that a callback's error has ended. It counts as finished only once the script has caught that."""
+        """A call that the script's own error has ended. It counts as finished only once the script has caught that."""
 
     def run(self, call: Call) -> Iterations[None]:
         """Returns when the call's record is in the journal, or the worker is exiting."""
@@ -132,7 +134,7 @@ class ElasticLoop:
         return False
 
     def step_timing(self) -> StepTiming | None:
-        """May be called from any thread."""
+        """Returns how long this worker's steps take. Any thread may call this."""
         threads = self._executor.count
         if (life := self.machine.life).in_group and (group := self._group):
             return group.stopwatch.pace(life.membership.number, len(group.nodes), threads)
@@ -150,7 +152,7 @@ class ElasticLoop:
     def _wait(self, call: Call) -> Iterations[WorkerEvent]:
         self.reporter.start_timer("waiting_seconds")
         yield from self.formation.catch_up_client.keep_up(call)
-        self.machine.wait_until(lambda life: life.has_news)
+        self.machine.wait_until(lambda life: life.has_new_role)
         self.reporter.start_timer(None)
         return events.Idle()
 
@@ -207,7 +209,7 @@ class ElasticLoop:
         has_progress = self.machine.life.holds_state and (call.iteration or call.index)
         if not (self.writer and has_progress) or self.writer.write_now(make_checkpoint(self.journal, call)):
             return events.SaveEnded(succeeded=True)
-        self.machine.wait_until(lambda life: life.has_news, SAVE_AGAIN_SECONDS)
+        self.machine.wait_until(lambda life: life.has_new_role, SAVE_AGAIN_SECONDS)
         return events.SaveEnded(succeeded=False)
 
     def _stand_by(self, call: Call) -> WorkerEvent:

@@ -1,7 +1,7 @@
 """Forming a group: at the start of each call, and after each change of membership.
 
-Everyone posts a hello that says how far it is, and those that differ from the one that is furthest on copy its state.
-Then the engine is formed anew, behind a barrier.
+Everyone publishes a handshake that says how far it is, and those that differ from the one that is furthest on copy its
+state. Then the engine is formed anew, behind a barrier.
 """
 
 import logging
@@ -41,6 +41,8 @@ FormedGroup = SoloGroup | ConnectedGroup
 
 @dataclass
 class Formation:
+    """Brings a membership's workers to the same state, and connects them."""
+
     virtual_nodes: int
     executor: Executor
     connector: Connector
@@ -57,7 +59,7 @@ class Formation:
 
     def __post_init__(self) -> None:
         self.mixed = False
-        """The numerics of the last group's members differ, so their updates may too."""
+        """Whether the numerics of the last group's members differ, so their updates may too."""
         self.has_gone_alone = False
         """Whether this worker has finished an iteration alone since then, and so without the others' words."""
         self.timing: tuple[object, TimingSummary] | None = None
@@ -101,7 +103,7 @@ class Formation:
             self.posts.publish_state(PostKey("state", membership.number, call.index), state or call.save())
 
     def align(self, call: Call, membership: Membership, group: ConnectedGroup) -> None:
-        """After a tick in a mixed group: if states differ, all take the chief's, so that they cannot drift apart.
+        """Follows an iteration in a mixed group. If states differ, all take the chief's, so that they cannot drift.
 
         They seldom do. All members get the same sums, and few updates round differently from one device to another.
         """
@@ -116,7 +118,7 @@ class Formation:
             call.load(self.posts.fetch_state(call, [membership.members[group.chief_rank]], key))
 
     def _must_compare(self, call: Call) -> bool:
-        """Equal ticks mean equal state, except after the script's own code or a mixed group."""
+        """Equal iterations mean equal state, except after the script's own code, a mixed group or going alone."""
         return self.machine.life.holds_state and (call.iteration == 0 or self.mixed or self.has_gone_alone)
 
     def handshake(self, call: Call, state: CallState | None) -> Handshake:
@@ -165,7 +167,7 @@ class Formation:
             log.info("leaving, so that a new worker runs the chief-only code that this one has passed")
             self.machine.handle(events.StateUnusable())
             self.machine.wait_until(lambda life: False)
-        elif saved:  # As a standby or a follower.
+        elif saved:  # It got that state as a standby, or while it caught up.
             log.info(f"going on from this worker's own state at step {call.progress.step}, which is newer")
         if self.journal.has_finished(call.index):
             raise Interrupted

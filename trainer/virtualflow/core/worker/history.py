@@ -10,6 +10,8 @@ from virtualflow_api.messages import Progress
 
 
 class HistoryFile:
+    """Appends each step's metrics to a file of this worker's, if the job has a folder for those."""
+
     def __init__(self, folder: str | None, worker: int) -> None:
         self._path = Path(folder, f"worker-{worker}.jsonl") if folder else None
         self._file: int | None = None

@@ -27,6 +27,8 @@ KEEPER_START_SECONDS = 15
 
 @dataclass
 class LastWrites:
+    """Stores the job's last files and checkpoint, or hands them to the keeper, and insists until that is done."""
+
     host: Host
     machine: StateMachine
     journal: Journal

@@ -54,7 +54,7 @@ class OperatorLink:
             self.reporter.restart_wait()
             if not self.machine.life.holds_state:
                 self.reporter.note_progress()  # It has been waiting for its turn.
-        self.machine.handle(events.Ordered(desired))
+        self.machine.handle(events.DesiredStateArrived(desired))
 
     def report(self, after: int, seconds: float) -> Report:
         self._requests += 1

@@ -1,4 +1,4 @@
-"""A worker's part in `virtualflow check`: it notes its state after each tick, and hands over where it is told to."""
+"""A worker's part in `virtualflow check`: it notes its state after each iteration, and hands over when told to."""
 
 import json
 import os
@@ -16,22 +16,26 @@ MAX_FITS = 6
 
 
 class Observation(BaseModel):
+    """A worker's state after one iteration, as hashes."""
+
     call: int
     iteration: int
     step: int
     worker: int
     trains: bool
     hashes: dict[str, str | None]
-    """By a name fit for a person, with causes before their effects."""
+    """A hash of each piece of state, under a name fit for a person. Causes come before their effects."""
 
 
 class Probe(BaseModel):
+    """What `virtualflow check` asks of a worker."""
+
     folder: Path
     epochs: int
     steps: int
-    """The most epochs in a `fit`, and steps in an epoch or an evaluation."""
+    """A call is cut short after `epochs` epochs, and an epoch or an evaluation after this many steps."""
     takeovers: list[tuple[int, int]] = []
-    """For each worker in turn, the call and tick after which the next joins it. It leaves one tick later."""
+    """For each worker in turn, the call and iteration after which the next joins. It leaves one iteration later."""
 
     fits: int = 0
 
@@ -41,7 +45,7 @@ class Probe(BaseModel):
         return cls.model_validate_json(text) if text else None
 
     def count_fit(self) -> None:
-        """Ends a script that has made enough of them."""
+        """Counts a call that trains, and ends a script that has made enough of them."""
         self.fits += 1
         if self.fits > MAX_FITS:
             raise SystemExit

@@ -60,7 +60,7 @@ class Redo:
                 machine.handle(events.GroupBroke(cause))
                 while machine.life.stage == Stage.WAITING:
                     with self.formation.reporter.waiting():
-                        machine.wait_until(lambda life: life.has_news)
+                        machine.wait_until(lambda life: life.has_new_role)
                     machine.handle(events.Idle())
                 try:
                     return self._form(call, broken) if machine.life.stage == Stage.FORMING else None

@@ -11,16 +11,18 @@ from virtualflow_api.messages import State, StepTiming
 
 DRY_RUN_NODES = 3
 DRY_RUN_SECONDS = 0.5
-"""Long enough to use up the burst that a CPU limit allows."""
+"""A dry run lasts long enough to use up the burst that a CPU limit allows."""
 REST_SECONDS = 1.0
 MAX_REST_SECONDS = 60.0
 FORGIVEN_SECONDS = 600.0
 
 
 class Standby:
+    """Times dry runs, and reports the worker ready when it could keep up with the group."""
+
     def __init__(self, clock: Clock, machine: StateMachine, poll: PeerPoll, journal: Journal) -> None:
         self.timing: StepTiming | None = None
-        """Of its last trial."""
+        """The timing of its last dry run."""
         self._clock = clock
         self._machine = machine
         self._poll = poll
@@ -29,7 +31,7 @@ class Standby:
         self._not_before = 0.0
 
     def step_out(self) -> None:
-        # Trials can flatter a worker. One that is sent out again and again stays out for longer each time.
+        # Dry runs can flatter a worker. One that is sent out again and again stays out for longer each time.
         now = self._clock.now()
         self._returns = [moment for moment in self._returns if moment > now - FORGIVEN_SECONDS]
         self._not_before = now + min(MAX_REST_SECONDS, REST_SECONDS * (4 ** len(self._returns) - 1))
@@ -64,4 +66,4 @@ class Standby:
         keeps_up = seconds <= max(each.compute_seconds + STANDBY_LOSS / 4 * each.step_seconds for each in timings)
         if keeps_up and machine.life.reported != State.READY:
             call.task.prepare(lambda: self._poll.data_position(call.index))
-        machine.handle(events.TrialEnded(keeps_up))
+        machine.handle(events.DryRunEnded(keeps_up))
