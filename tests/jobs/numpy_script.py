@@ -28,6 +28,9 @@ if (CONTROL / "source").exists():
     from testbed.numpy_training import framework as backend  # This is its name in 0.3.0.
 else:
     from testbed.numpy_training import backend
+    from virtualflow.core.group import catch_up_client
+
+    catch_up_client.TIMEOUT_SECONDS = 0.5  # The group stands still for the test, so a newcomer need not wait for it.
 
 # The back end has imported it from wherever its own release keeps it.
 worker = backend.ElasticWorker.from_environment()

@@ -7,14 +7,17 @@ result of that step's first sum, which the others have got.
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 from testbed.numpy_training import backend, own_loop
+from virtualflow.core.group import catch_up_client
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.task import Interrupted
 from virtualflow.core.worker.worker import ElasticWorker
 
 CONTROL = Path(os.environ["CONTROL"])
+catch_up_client.TIMEOUT_SECONDS = 0.5  # The group stands still for the test, so a newcomer need not wait for it.
 worker = ElasticWorker.from_environment()
 me = worker.config.id
 
@@ -25,8 +28,12 @@ def note(kind, value):
 
 
 def fires(fault):
-    path = CONTROL / f"{fault}.{me}"
-    if is_due := path.exists() and int(path.read_text()) == worker.progress.step + 1:
+    """A fault that is due fires once the other members have begun the step's second sum."""
+    path, step = CONTROL / f"{fault}.{me}", worker.progress.step + 1
+    if is_due := path.exists() and int(path.read_text()) == step:
+        for other in set(worker.machine.life.membership.member_ids) - {me}:
+            while json.dumps([step, 1]) not in (CONTROL / f"notes.node.{other}").read_text():
+                time.sleep(0.02)
         path.rename(CONTROL / f"fired.{fault}.{me}")
     return is_due
 

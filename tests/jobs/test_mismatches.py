@@ -1,3 +1,5 @@
+"""Workers that disagree end the job with an error that says what to do."""
+
 from pathlib import Path
 
 SCRIPT = Path(__file__).with_name("mismatch_script.py")

@@ -41,11 +41,11 @@ def test_it_ends_undisturbed_through_a_grow_a_kill_a_missed_sum_and_a_shrink(loc
         assert steps == sorted(set(steps)) and all(expected[step] == after for step, after in ended)
     assert sorted(step for steps in job.notes("chief").values() for step in steps) == list(expected)
 
-    # A survivor ran its third of the broken sum, and then its half in the new group.
+    # The survivors ran their shares of the broken sum, and then all of it between them, in a new group.
     nodes = job.notes("node")
-    assert sum(nodes[worker].count([killed_in, 1]) for worker in (1, 2)) == 2 * VIRTUAL_NODES // 3 + VIRTUAL_NODES
-    # The worker that was behind redid its sum alone.
-    assert nodes[1].count([missed_in, 0]) == VIRTUAL_NODES // 3 + VIRTUAL_NODES
+    assert VIRTUAL_NODES < sum(nodes[worker].count([killed_in, 1]) for worker in (1, 2)) < 2 * VIRTUAL_NODES
+    # The worker that was behind ran its share of the sum that it missed, and then all of it alone.
+    assert VIRTUAL_NODES < nodes[1].count([missed_in, 0]) < 2 * VIRTUAL_NODES
 
 
 def test_audits_are_refused_by_name(local_job):
