@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from testbed.numpy_training import script
+from testbed.numpy_training import backend, script
 from virtualflow.core.comm.encryption import TAG_BYTES, Cipher
 from virtualflow.core.worker.operator_link import OperatorLink
 from virtualflow.core.worker.worker import ElasticWorker
