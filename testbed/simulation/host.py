@@ -24,11 +24,11 @@ from virtualflow.core.host.process import exit_code_of, outcome_of
 from virtualflow_api.messages import DesiredState, Outcome, Peer
 
 POLL_SECONDS = 0.3
-"""In place of the 10 ms after which a real wait looks up, which would cost most of the simulation's time."""
+"""A simulated wait looks up this often. The real 10 ms would cost most of the simulation's time."""
 
 
 class SimulatedHost:
-    """A worker's address is its id. `hosts` has every worker that was ever started."""
+    """Stands in for a worker's `Host`. A worker's address is its id. `hosts` has every worker that was ever started."""
 
     def __init__(
         self, world: World, network: Network, hosts: dict[int, "SimulatedHost"], worker: int, on_exit: "OnExit"
@@ -79,6 +79,8 @@ OnExit = Callable[[int, Outcome | None], None]
 
 
 class SimulatedProcess:
+    """Stands in for a worker's `Process`: it runs the script, takes signals and ends with an exit code."""
+
     def __init__(self, threads: Threads, on_exit: OnExit) -> None:
         self.outcome: Outcome | None = None
         self.on_death: list[Callable[[], None]] = []
@@ -133,6 +135,8 @@ class SimulatedProcess:
 
 
 class Frame(NamedTuple):
+    """Stands in for one part of a ZeroMQ message."""
+
     bytes: bytes
 
     @property
@@ -141,6 +145,8 @@ class Frame(NamedTuple):
 
 
 class Outbox(NamedTuple):
+    """Stands in for the socket by which the mesh sends to one peer."""
+
     host: SimulatedHost
     receiver: int
 
@@ -153,7 +159,7 @@ class Outbox(NamedTuple):
 
 
 class SimulatedSockets:
-    """What `Mesh` uses of ZeroMQ. This is also the socket that it binds."""
+    """Stands in for what `Mesh` uses of ZeroMQ. This is also the socket that it binds."""
 
     uses_tcp = True
 
@@ -185,7 +191,7 @@ class SimulatedSockets:
 
 
 class SimulatedRpcServer:
-    """Like `Board`, it sends a question once, and keeps those that cannot be answered yet."""
+    """Like `RpcServer`, it sends a question once, and keeps those that cannot be answered yet."""
 
     def __init__(self, host: SimulatedHost, answer: Answerer) -> None:
         self._host = host
@@ -195,7 +201,7 @@ class SimulatedRpcServer:
         self._refreshed = False
         self._serving: list[Wait] = []
         self._asking: list[Wait] = []
-        host.clock.start_thread("board", self._serve)
+        host.clock.start_thread("rpc", self._serve)
 
     def refresh(self) -> None:
         self._refreshed = True

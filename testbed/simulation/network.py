@@ -9,15 +9,15 @@ OPERATOR = -1
 
 
 class Network:
-    """The attributes are what faults change."""
+    """Delivers each message after a random delay. Faults change its attributes."""
 
     def __init__(self, world: World) -> None:
         self.loss = self.lateness = self.repetition = 0.0
-        """The chance of each, for one message."""
+        """The chances that a message is lost, late or repeated."""
         self.to_lose = 0
-        """So many of the next messages between workers."""
+        """So many of the next messages between workers are lost."""
         self.cuts: list[tuple[int | None, int | None]] = []
-        """Sender and receiver, where nothing gets through. None is anyone."""
+        """Nothing gets through from these senders to these receivers. None stands for anyone."""
         self.mishaps: Counter[str] = Counter()
         self._world = world
 

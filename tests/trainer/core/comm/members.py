@@ -105,7 +105,7 @@ def bits(backend, sums):
 
 
 def assert_members_get_the_bits_of_a_lone_worker(backend, engine, counts, length, seed):
-    mapping, executor, random = Mapping(counts), Executor(backend), np.random.default_rng(seed)
+    mapping, random = Mapping(counts), np.random.default_rng(seed)
     # Each element has its own scale, down to denormal numbers.
     values = random.normal(size=(mapping.virtual_nodes, length)) * 10.0 ** random.integers(-42, 8, length)
     values, tensor = values.astype(np.float32), backend.tensors.from_host
@@ -121,7 +121,7 @@ def assert_members_get_the_bits_of_a_lone_worker(backend, engine, counts, length
         return [*vectors[:2], tensor(np.array([node, 2**40])), vectors[2], rows]
 
     def work(rank):
-        ours = exchange_on(engine, backend, mapping, rank)
+        ours, executor = exchange_on(engine, backend, mapping, rank), Executor(backend)
         ours.check()
         overlap, lock = Overlap([[3], [1, 2]]), threading.Lock()
 
@@ -142,5 +142,5 @@ def assert_members_get_the_bits_of_a_lone_worker(backend, engine, counts, length
         patch.setattr(mesh_exchange, "PART_BYTES", 512)
         results = in_group(len(counts), work)
 
-    [alone] = executor.sums(compute, range(mapping.virtual_nodes), mapping.virtual_nodes)
+    [alone] = Executor(backend).sums(compute, range(mapping.virtual_nodes), mapping.virtual_nodes)
     assert results == [(bits(backend, alone), [[rank, 2**24 - 1] for rank in range(len(counts))])] * len(counts)

@@ -33,6 +33,7 @@ def names_a_gpu(visible_devices: str) -> bool:
 
 
 def seems_present() -> bool:
+    """Returns whether the environment or a device file suggests that this process has a GPU."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return names_a_gpu(visible)
     # The device plugin sets this. If the pod's runtime is not NVIDIA's, it is all that the container gets.
@@ -40,7 +41,7 @@ def seems_present() -> bool:
 
 
 def obstacle() -> str:
-    """Why TensorFlow lists no GPU. It logs no reason itself, so this takes the same steps."""
+    """Returns why TensorFlow lists no GPU. It logs no reason itself, so this takes the same steps."""
     if not tf.sysconfig.get_build_info().get("is_cuda_build"):
         return f"TensorFlow {tf.__version__} here is built without CUDA. {_INSTALL}"
     try:

@@ -1,6 +1,6 @@
 """AES-GCM for the messages of a group's mesh.
 
-Each member draws a secret for each group, and tells it to the others over the board, which is encrypted and
+Each member draws a secret for each group, and tells it to the others by peer RPC, which is encrypted and
 authenticated. The key from one member to another follows from both their secrets, so it is new whenever either has
 formed a group again, and a count of the sender's messages is a nonce that never repeats.
 """
@@ -31,7 +31,7 @@ def ticket(receivers_secret: bytes, sender: int) -> str:
 
 
 class Cipher:
-    """One direction between two members. A message's header is authenticated with it, and travels in the clear."""
+    """Encrypts one direction between two members. A message's header is authenticated, but travels in the clear."""
 
     def __init__(self, secrets: Sequence[bytes], sender: int, receiver: int) -> None:
         self._aead = AESGCM(_derive(secrets[sender] + secrets[receiver], f"key from {sender} to {receiver}"))

@@ -1,4 +1,4 @@
-"""Buffers between all members of a group, over ZeroMQ. Those that go over TCP are encrypted."""
+"""Sending buffers between all members of a group, over ZeroMQ. Those that go over TCP are encrypted."""
 
 import itertools
 import struct
@@ -14,12 +14,15 @@ from virtualflow.core.comm.encryption import NONCE_BYTES, TAG_BYTES, Cipher
 from virtualflow.core.comm.sockets import MeshSockets
 from virtualflow.core.errors import EngineError
 
-HEADER = struct.Struct(f"<QQQ{NONCE_BYTES}s")  # membership number, transfers so far, sender's rank, nonce; then a label
+HEADER = struct.Struct(f"<QQQ{NONCE_BYTES}s")
+"""A header holds the membership's number, the transfer's, the sender's rank and a nonce. A label follows it."""
 ABORT_POLL_MILLISECONDS = 10
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where a member of a group can be reached."""
+
     worker: int
     address: str
     port: int
@@ -56,6 +59,11 @@ class Payload:
 
 
 class Mesh:
+    """A worker's connections to all other members of its group. It lasts through groups, and is formed for each.
+
+    Only one thread may use it at a time, except for `abort`.
+    """
+
     def __init__(self, worker: int, port: int, sockets: MeshSockets) -> None:
         self.port = port
         self._worker = worker
@@ -66,12 +74,13 @@ class Mesh:
         self._aborted = -1
 
     def prepare(self, size: int) -> bytes:
-        """Comes before each `form`. Returns a secret, which must reach the other members over a secure channel."""
+        """Returns a secret for the next `form`, which must reach the other members over a secure channel."""
         secret = encryption.new_secret()
         self._sockets.admit(encryption.ticket(secret, rank) for rank in range(size))
         return secret
 
     def form(self, number: int, members: Sequence[Endpoint]) -> None:
+        """Connects to the members of a new group, which are given in the order of their ranks."""
         for outbox in self._outboxes.values():
             outbox.close()
         self._number, self._transfers, self.size = number, 0, len(members)
@@ -87,6 +96,7 @@ class Mesh:
         self._ciphers_from = {rank: Cipher(secrets, rank, me) for rank in others}
 
     def abort(self, number: int) -> None:
+        """Fails the present and future waits of groups up to this number."""
         self._aborted = max(self._aborted, number)
 
     def swap(self, buffer_for: Callable[[int], memoryview]) -> dict[int, memoryview]:
@@ -101,13 +111,13 @@ class Mesh:
         return {rank: received.pop((rank, b"")).read() for rank in self._outboxes}
 
     def next_transfer(self) -> int:
-        """All members number their transfers alike. Each may have any number of messages, told apart by labels."""
+        """Returns the next transfer's number, which all members agree on. Its messages are told apart by labels."""
         self._arrived.pop(self._transfers, None)
         self._transfers += 1
         return self._transfers
 
     def send(self, rank: int, transfer: int, label: bytes, buffer: bytes | memoryview) -> None:
-        """Returns at once. The buffer holds bytes, and must stay as it is."""
+        """Queues a message and returns at once. The buffer must hold bytes, and must not change afterwards."""
         nonce = next(self._nonces).to_bytes(NONCE_BYTES)
         header = HEADER.pack(self._number, transfer, self.rank, nonce) + label
         if self._sockets.uses_tcp:
@@ -115,7 +125,7 @@ class Mesh:
         self._outboxes[rank].send_multipart([header, buffer], copy=False)
 
     def received(self, transfer: int) -> dict[tuple[int, bytes], Payload]:
-        """By sender and label: what has arrived so far, less what the caller has taken out.
+        """Returns a transfer's messages so far by sender and label, less those that the caller has taken out.
 
         A message that comes again has the header of the first, so it is either out of date or takes its own place.
         """
@@ -130,7 +140,7 @@ class Mesh:
         return self._arrived[transfer]
 
     def wait(self) -> None:
-        """For a message, but only briefly. ZeroMQ never says that a peer is dead: that takes the operator's word."""
+        """Waits briefly for a message. ZeroMQ never says that a peer is dead, so only `abort` makes this fail."""
         if self._aborted >= self._number:
             raise EngineError("the group was interrupted")
         self._inbox.poll(ABORT_POLL_MILLISECONDS)

@@ -11,16 +11,16 @@ from zmq.utils import z85
 from virtualflow_api.messages import MAX_VIRTUAL_NODES
 
 FILES_PER_PEER = 8
-"""The board and the mesh each take three: a socket's own, its connection, and the peer's connection in return. The rest
-is for sockets that are being replaced, which ZeroMQ closes in the background."""
+"""Peer RPC and the mesh each take three files: a socket's own, its connection, and the peer's connection in return.
+The rest is for sockets that are being replaced, which ZeroMQ closes in the background."""
 OTHER_FILES = 128
-"""For the framework, the script's data and checkpoints."""
+"""So many files are left for the framework, the script's data and checkpoints."""
 MAX_SOCKETS = FILES_PER_PEER * MAX_VIRTUAL_NODES
 """ZeroMQ allows 1,023 by default. With this many, a worker runs out of open files first, which it can explain."""
 
 
 def files_needed(peers: int) -> int:
-    """The lowest limit on open files with which a worker can be in a group with so many others."""
+    """Returns the lowest limit on open files with which a worker can be in a group with so many others."""
     return OTHER_FILES + FILES_PER_PEER * peers
 
 
@@ -53,7 +53,7 @@ class _Sockets:
 
 
 class RpcSockets(_Sockets):
-    """Over TCP they use CURVE, which encrypts, and by which both ends prove that they have the job's key."""
+    """The sockets of peer RPC. Over TCP they use CURVE, which encrypts and proves that both ends have the job's key."""
 
     def __init__(self, listen: str, key: str) -> None:
         super().__init__(listen)
@@ -64,14 +64,14 @@ class RpcSockets(_Sockets):
             self._authenticator.configure_curve_callback(credentials_provider=self)
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """Asked by the authenticator whether to admit a client."""
+        """Tells ZeroMQ's authenticator whether to admit a client."""
         return key == self._public
 
     def bind(self, kind: int, port: int) -> zmq.Socket[bytes]:
         return self._bind(kind, port, self._keys | {zmq.CURVE_SERVER: True})
 
     def connect(self, kind: int, address: str, port: int, queued: int = 0) -> zmq.Socket[bytes]:
-        """With `queued`, it stops reading when so many messages wait. The sender then keeps the rest."""
+        """Returns a client socket. With `queued`, it stops reading when so many messages wait."""
         client = self._open(kind, address, self._keys | {zmq.CURVE_SERVERKEY: self._public})
         client.rcvhwm = queued
         client.connect(_url(address, port))
@@ -79,7 +79,7 @@ class RpcSockets(_Sockets):
 
 
 class MeshSockets(_Sockets):
-    """CURVE is too slow for gradients, so the mesh encrypts them itself.
+    """The sockets of the mesh. CURVE is too slow for gradients, so the mesh encrypts them itself.
 
     Over TCP a connection is admitted by a ticket that works once, so that a stranger cannot even fill the inbox.
     """
@@ -91,7 +91,7 @@ class MeshSockets(_Sockets):
             self._authenticator.passwords["*"] = self._tickets
 
     def admit(self, tickets: Iterable[str]) -> None:
-        """Takes these in place of all earlier tickets."""
+        """Accepts these tickets from now on, and no earlier ones."""
         self._tickets.clear()
         self._tickets.update((ticket, ticket) for ticket in tickets)
 

@@ -1,1 +1,1 @@
-"""NVIDIA's driver and libraries, where TensorFlow does not reach them for us."""
+"""Bindings to NVIDIA's driver and libraries, for what a framework does not do for us."""

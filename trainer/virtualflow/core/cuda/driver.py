@@ -15,10 +15,11 @@ _NON_BLOCKING = 1
 
 
 class DriverError(OSError):
-    pass
+    """A call of CUDA's driver failed."""
 
 
 def call(name: str, *arguments: object, allowed: int = 0) -> int:
+    """Calls a function of the driver, and raises an error for any result but success and the `allowed` one."""
     library = libraries.load(libraries.DRIVER)
     result: int = getattr(library, name)(*arguments)
     if result not in (0, allowed):
@@ -29,7 +30,7 @@ def call(name: str, *arguments: object, allowed: int = 0) -> int:
 
 
 class Gpu:
-    """A visible GPU, with one stream of our own beside TensorFlow's. All but `uuid` must be used within `current`."""
+    """A visible GPU, with one stream of our own beside the framework's. Use the stream only within `current`."""
 
     def __init__(self, ordinal: int) -> None:
         self._device = c_int()
@@ -70,16 +71,16 @@ class Gpu:
         return call("cuStreamQuery", self.stream, allowed=_NOT_READY) == 0
 
     def upload(self, array: np.ndarray, address: int) -> None:
-        """What is queued on the stream afterwards sees it."""
+        """Copies an array to the GPU, ahead of whatever is queued on the stream afterwards."""
         call("cuMemcpyHtoDAsync_v2", c_void_p(address), array.ctypes, c_size_t(array.nbytes), self.stream)
 
     def download(self, address: int, array: np.ndarray) -> None:
-        """Only while the stream is idle."""
+        """Fills an array from the GPU. Call it only while the stream is idle."""
         call("cuMemcpyDtoH_v2", array.ctypes, c_void_p(address), c_size_t(array.nbytes))
 
     @cached_property
     def _context(self) -> c_void_p:
-        """The primary one, which TensorFlow uses too."""
+        """The GPU's primary context, which the framework uses too."""
         context = c_void_p()
         call("cuDevicePrimaryCtxRetain", byref(context), self._device)
         return context

@@ -22,7 +22,7 @@ _DRIVER_PARTS = (MANAGEMENT, "libnvidia-ptxjitcompiler.so.1", "libnvidia-gpucomp
 
 @functools.cache
 def load(name: str) -> ctypes.CDLL:
-    """Searches as TensorFlow does: LD_LIBRARY_PATH, NVIDIA's wheels, the system. `OSError` has the loader's words."""
+    """Loads a library from LD_LIBRARY_PATH, NVIDIA's wheels or the system, in that order, or raises `OSError`."""
     wheels = importlib.util.find_spec("nvidia")
     folders = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     folders += [lib for top in (wheels and wheels.submodule_search_locations) or () for lib in Path(top).glob("*/lib")]
@@ -30,8 +30,8 @@ def load(name: str) -> ctypes.CDLL:
 
 
 def preload() -> None:
-    """Loads what TensorFlow would not find. Must run before it first looks for GPUs, because it looks only once."""
-    with contextlib.suppress(OSError):  # With no driver there is nothing to do, and `usability` names other faults.
+    """Loads what TensorFlow would not find. Call it before TensorFlow's one search for GPUs."""
+    with contextlib.suppress(OSError):  # With no driver there is nothing to do, and a back end reports other faults.
         _load_driver()
         load(CUSOLVER)  # TensorFlow 2.21.0 leaves this one wheel out of its search path.
 

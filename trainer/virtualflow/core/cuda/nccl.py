@@ -20,11 +20,11 @@ _SPIN_SECONDS = 0.002
 """Waits are mostly shorter than this, and a sleep would add a tenth of a millisecond to each."""
 
 Message = tuple[int, int, int]
-"""The other rank, the address on the GPU, and the bytes."""
+"""A message is the other rank, an address on the GPU, and a number of bytes."""
 
 
 class NcclError(OSError):
-    pass
+    """A call of NCCL failed."""
 
 
 class _UniqueId(ctypes.Structure):
@@ -44,14 +44,16 @@ def version() -> str:
 
 
 def unique_id() -> bytes:
-    """What the ranks of a new communicator meet by. It leads to this process."""
+    """Returns what the ranks of a new communicator meet by. It leads to this process."""
     made = _UniqueId()
     _call("ncclGetUniqueId", byref(made))
     return bytes(made)
 
 
 class Communicator:
-    """Use it from one thread, within `gpu.current()`. After any exception, only `abort` may be called.
+    """One rank of an NCCL communicator.
+
+    Use it from one thread, within `gpu.current()`. After any exception, only `abort` may be called.
 
     `start` and `wait` call `watch(connecting)` all the while, which may raise. NCCL is `connecting` to its peers at the
     start, and again whenever it first needs another route. Each transfer must be waited for before the next.
@@ -72,10 +74,11 @@ class Communicator:
         self.wait()
 
     def all_gather(self, source: int, target: int, size: int) -> None:
-        """Addresses are the GPU's, and `size` is the bytes from each rank."""
+        """Starts gathering `size` bytes from each rank. The addresses are the GPU's."""
         self._queue("ncclAllGather", c_void_p(source), c_void_p(target), c_size_t(size), _BYTE)
 
     def swap(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """Starts sends and receives together. Between two ranks, they pair up by their order."""
         _call("ncclGroupStart")
         try:
             for name, messages in (("ncclSend", sends), ("ncclRecv", receives)):
@@ -99,6 +102,7 @@ class Communicator:
         _call(name, *arguments, self._handle, self._gpu.stream)
 
     def wait(self) -> None:
+        """Returns when the communicator has started, or the transfer under way has ended."""
         state, patience = c_int(), time.monotonic() + _SPIN_SECONDS
         while True:
             # Until the communicator is ready, its kernel may not be on the stream yet, so the order matters.

@@ -9,7 +9,7 @@ from virtualflow.core.cuda import driver, libraries
 
 @functools.cache
 def loaded() -> dict[str, str]:
-    """Those that choose a GPU's kernels. TensorFlow's build information tells at most what it was compiled against."""
+    """Returns the versions that choose a GPU's kernels. A framework knows only what it was compiled against."""
     return {
         "driver": _driver(),
         "cuBLAS": _property(libraries.CUBLAS, "cublasGetProperty"),
@@ -22,7 +22,7 @@ def _property(library: str, function: str) -> str:
     try:
         for index, part in enumerate(parts):
             libraries.load(library)[function](index, byref(part))
-    except OSError:  # A TensorFlow that is built for another CUDA has loaded another.
+    except OSError:  # A framework that is built for another CUDA has loaded another library.
         return "unknown"
     return ".".join(str(part.value) for part in parts)
 

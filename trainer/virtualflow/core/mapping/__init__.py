@@ -1,1 +1,1 @@
-"""Pure: the mapping, the tree, and balancing."""
+"""Which worker runs which virtual nodes, and how their results are summed. Nothing here has side effects."""

@@ -1,7 +1,7 @@
 """Keeping a group's mapping in step with its members' speeds.
 
-Each member times its own work over a window of steps, then posts a summary in every exchange. Once all have posted,
-all review the same summaries after the same tick, so they change the mapping together and need no word from outside.
+Each member times its own work over a window of steps, then sends a summary with every exchange. Once all have sent one,
+all review the same summaries after the same iteration, so they change the mapping together without the operator.
 """
 
 import statistics
@@ -19,7 +19,7 @@ KEPT_STEPS = 40
 LEAST_GAIN = 0.03
 """The part of a step that a new mapping must save: in the window that suggests it, and again in the next."""
 FIRST_GAIN = 0.15
-"""The same for the mapping with which a group starts, which no second window has confirmed."""
+"""The part of a step that a group's first mapping must save. It is larger, since no second window confirms it."""
 STEADY = 1.3
 """A window that differs from the steps before it by more than this factor shows a new speed."""
 STANDBY_LOSS = 0.2
@@ -27,7 +27,7 @@ STANDBY_LOSS = 0.2
 
 
 class StepTimes(NamedTuple):
-    """One training step, in seconds."""
+    """How many seconds one training step took, and how many of them went on virtual nodes and on the exchange."""
 
     compute: float
     exchange: float
@@ -35,12 +35,12 @@ class StepTimes(NamedTuple):
 
 
 class TimingSummary(NamedTuple):
-    """In microseconds. Words above 2^24 are rounded on the way, but alike for everyone."""
+    """A member's times over a window of steps, in microseconds. It travels in the control words."""
 
     low: int = 0
-    """A hopeful estimate of the time of a round of virtual nodes, or 0 while the window is open."""
+    """A low estimate of the time of one round of virtual nodes that run side by side, or 0 while the window is open."""
     high: int = 0
-    """A wary one."""
+    """A high estimate of the same time."""
     threads: int = 0
     rest: int = 0
     """What a step takes besides virtual nodes and the exchange."""
@@ -48,11 +48,16 @@ class TimingSummary(NamedTuple):
 
 
 class Balancer:
+    """One member's copy of the group's decisions about the mapping.
+
+    Its group calls `note` after each training step, `hear` after each exchange, and `review` after each iteration.
+    """
+
     def __init__(self, mapping: Mapping, rank: int, threads: int, exact: bool) -> None:
         self.mapping = mapping
         self.posted = TimingSummary()
         self.latest: tuple[object, TimingSummary] | None = None
-        """The last that it posted, with the workload. The next group starts from it."""
+        """The workload and the last summary that this member sent. The next group starts from it."""
         self.too_slow: set[int] = set()
         """The ranks that two reviews in a row found the group to be better off without."""
         self._rank = rank
@@ -68,7 +73,7 @@ class Balancer:
         self._proposed: Mapping | None = None
 
     def note(self, times: StepTimes, workload: object) -> None:
-        """Takes a training step. Steps of another `workload` than the last cannot be compared with those before."""
+        """Takes a training step's times. A new `workload` starts a new window, since its steps cannot be compared."""
         if workload != self._workload:
             self._workload = workload
             self._rounds.clear()
@@ -82,16 +87,17 @@ class Balancer:
             self.latest = workload, self.posted
 
     def hear(self, posts: Sequence[TimingSummary]) -> None:
+        """Takes every member's summary, in the order of the ranks."""
         if all(post.low for post in posts):
             self._heard = list(posts)
 
     @property
     def is_due(self) -> bool:
-        """All members have posted, so `review` has something to go by."""
+        """Whether all members have sent a summary, so that `review` has something to go by."""
         return bool(self._heard)
 
     def review(self) -> bool:
-        """Called after every tick. Returns whether the mapping has changed."""
+        """Moves virtual nodes between the members if that pays, and returns whether the mapping has changed."""
         if not (heard := self._heard):
             return False
         self._open_window()
@@ -99,7 +105,7 @@ class Balancer:
         hopeful = [Speed(member.low, member.threads, member.rest) for member in heard]
         wary = [Speed(member.high, member.threads, member.rest) for member in heard]
         old, nodes = self.mapping, self.mapping.virtual_nodes
-        exchange = min(member.exchange for member in heard)  # The others' includes waiting for the slowest.
+        exchange = min(member.exchange for member in heard)  # Longer times include a wait for the slowest member.
         # A mapping that hides its transfers does not show what another's would cost, so that is forgotten only slowly.
         transfer = self._transfer = max(exchange // (old.depth + 1), self._transfer * 9 // 10) if self._exact else 0
         least_gain = LEAST_GAIN * (step_time(old, hopeful, 0) + exchange)
@@ -131,7 +137,7 @@ class Balancer:
         return TimingSummary(low, high, self._threads, rest, exchange)
 
     def _estimates(self, window: list[float]) -> tuple[float, float]:
-        """The quartiles of a first window. They close in on the median as more windows agree."""
+        """Returns a low and a high estimate: quartiles at first, which near the median as more windows agree."""
         if self._rounds and not 1 / STEADY <= statistics.mean(window) / statistics.mean(self._rounds) <= STEADY:
             self._rounds.clear()
         self._rounds += window
@@ -141,7 +147,7 @@ class Balancer:
 
 
 def first_mapping(timings: Sequence[TimingSummary | None], virtual_nodes: int, exact: bool) -> Mapping:
-    """For a new group, from what its members last posted in earlier ones. A newcomer counts as their median."""
+    """Returns a new group's mapping, from its members' times in earlier groups. A newcomer counts as their median."""
     even = Mapping.even(virtual_nodes, len(timings))
     if len(known := sorted((each for each in timings if each), key=lambda each: each.high / each.threads)) < 2:
         return even
@@ -154,7 +160,7 @@ def first_mapping(timings: Sequence[TimingSummary | None], virtual_nodes: int, e
 
 
 def _laggards(heard: Sequence[TimingSummary], virtual_nodes: int, exchange: int) -> set[int]:
-    """By their virtual nodes alone, since a standby's trials could not tell when anything else has recovered."""
+    """Returns the ranks that slow the group. Only virtual nodes' times count, since a standby can time nothing else."""
     speeds = [Speed(member.high, member.threads) for member in heard]
     without = step_time(fastest(speeds, virtual_nodes, least=0), speeds, 0)
     margin = STANDBY_LOSS * (without + exchange + min(member.rest for member in heard))

@@ -15,14 +15,16 @@ from virtualflow.core.mapping.mapping import Mapping
 from virtualflow.core.mapping.tree import block_count
 
 MAX_SEARCHED = 256
-"""Up to this many virtual nodes, the best of all mappings is found. Beyond, the best with shares of a common grain."""
+"""Up to this many virtual nodes, the best of all mappings is found. With more, shares have a common grain."""
 
 _NEVER = np.iinfo(np.int64).max
 
 
 class Speed(NamedTuple):
+    """How long a worker takes for a step, given its number of virtual nodes."""
+
     round: int
-    """The time of one virtual node, or of as many side by side as the worker has lanes."""
+    """The time of one virtual node, or of as many side by side as the worker has threads."""
     threads: int = 1
     rest: int = 0
     """The worker's own time in a step that no mapping changes: the update, and callbacks."""
@@ -32,12 +34,15 @@ class Speed(NamedTuple):
 
 
 def step_time(mapping: Mapping, speeds: Sequence[Speed], transfer: int) -> int:
-    """A worker sends its partial sums and receives the total, and each takes one `transfer`."""
+    """Returns a step's time. Each partial sum that a worker sends takes one `transfer`, and so does the total."""
     return max(map(Speed.time, speeds, mapping.counts)) + (transfer and transfer * (mapping.depth + 1))
 
 
 def best_mapping(speeds: Sequence[Speed], virtual_nodes: int, transfer: int) -> Mapping:
-    """Shares that lie on aligned blocks leave fewer partial sums, which may be worth a longer wait for the slowest."""
+    """Returns the mapping with the shortest `step_time`.
+
+    Shares that lie on aligned blocks leave fewer partial sums, which may be worth a longer wait for the slowest.
+    """
     levels = (virtual_nodes // len(speeds)).bit_length() if transfer else 1
     mappings = [fastest(speeds, virtual_nodes, grain=1 << level) for level in range(levels)]
     mappings.append(Mapping.even(virtual_nodes, len(speeds)))
@@ -67,7 +72,7 @@ def fastest(speeds: Sequence[Speed], virtual_nodes: int, grain: int = 1, least: 
 
 
 def _search(speeds: Sequence[Speed], virtual_nodes: int, depth: int, limit: int) -> Mapping | None:
-    """The fastest mapping in which no worker holds more than `depth` blocks or takes `limit`, if there is one."""
+    """Returns the fastest mapping in which no worker holds over `depth` blocks or takes `limit`, if there is one."""
     most = [min(virtual_nodes, (limit - 1 - speed.rest) // speed.round * speed.threads) for speed in speeds]
     if min(most) < 1 or sum(most) < virtual_nodes:
         return None
@@ -91,7 +96,7 @@ def _search(speeds: Sequence[Speed], virtual_nodes: int, depth: int, limit: int)
 
 @lru_cache(maxsize=4)
 def _block_counts(virtual_nodes: int) -> NDArray[np.int64]:
-    """By the length of a run less one, and by its end."""
+    """Returns the number of blocks in each run of nodes, indexed by the run's length less one and by its end."""
     ends = range(virtual_nodes + 1)
     return np.array(
         [[block_count(end - n, end, virtual_nodes) if n <= end else _NEVER for end in ends] for n in ends[1:]]

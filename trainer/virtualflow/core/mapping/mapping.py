@@ -15,7 +15,7 @@ def even_counts(total: int, parts: int) -> list[int]:
 
 
 def node_examples(batch_size: int, virtual_nodes: int, node: int) -> range:
-    """The rows of a batch that a virtual node takes. In a batch of fewer rows than nodes, the last nodes get none."""
+    """Returns the rows of a batch that a virtual node takes. With fewer rows than nodes, the last nodes get none."""
     size, larger = divmod(batch_size, virtual_nodes)
     start = node * size + min(node, larger)
     return range(start, start + size + (node < larger))

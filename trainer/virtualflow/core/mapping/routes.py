@@ -25,16 +25,20 @@ UNITS_PER_MEMBER = 8
 
 
 class Transfer(NamedTuple):
+    """One message between two ranks: a part of the sum of one block."""
+
     round: int
     sender: int
     receiver: int
     block: range
     """The virtual nodes whose sum is sent."""
     units: range
-    """The part of the vector."""
+    """The part of the vector that is sent."""
 
 
 class Piece(NamedTuple):
+    """A part of the vector, with the rank that finishes its sum and the rank that sends that sum to all."""
+
     units: range
     owner: int
     spreader: int
@@ -45,14 +49,14 @@ class _Subtree(NamedTuple):
     holders: frozenset[int]
     """The members that can come by its sum in the fewest transfers."""
     transfers: int
-    """How many that takes."""
+    """How many transfers that takes."""
     cost: int
     """The fewest transfers that bring it to an owner, whole or in parts."""
     halves: tuple["_Subtree", ...] = ()
 
 
 def _joined(left: _Subtree, right: _Subtree) -> _Subtree:
-    """Fitch's rule for the fewest changes of label in a tree."""
+    """Joins two halves by Fitch's rule, which finds the fewest changes of label in a tree."""
     both = left.holders & right.holders
     transfers = left.transfers + right.transfers + (not both)
     cost = min(transfers + 1, left.cost + right.cost)
@@ -61,15 +65,17 @@ def _joined(left: _Subtree, right: _Subtree) -> _Subtree:
 
 
 class Routes:
+    """All the transfers of one sum. They follow from the mapping alone, so every member works out the same."""
+
     def __init__(self, mapping: Mapping, direct: bool = False) -> None:
-        """If `direct`, every block goes whole to every member. That takes one round, but more bytes."""
+        """With `direct`, every block goes whole to every member. That takes one round, but more bytes."""
         self.size = len(mapping.counts)
         self.nodes = range(mapping.virtual_nodes)
         self.units = range(UNITS_PER_MEMBER * self.size)
         self.blocks = [blocks(mapping.nodes(rank), len(self.nodes)) for rank in range(self.size)]
-        """Those that each member sums by itself."""
+        """The blocks that each member sums by itself."""
         self.tops = {block: rank for rank, held in enumerate(self.blocks) for block in held}
-        """Who holds each block that no merge takes further."""
+        """The rank that holds each block that no merge takes further."""
         self.partners: dict[int, dict[range, range]] = defaultdict(dict)
         """For each member, the blocks that it adds in a merge, each with its other half."""
         self._merges: list[Transfer] = []
@@ -83,7 +89,7 @@ class Routes:
 
     @cached_property
     def pieces(self) -> list[Piece]:
-        """Owning evens out what the members receive, and spreading what they send."""
+        """The vector's pieces. Owners are chosen to even out what members receive, and spreaders what they send."""
         units, held = len(self.units), Counter(self.tops.values())
         sent, received = Counter(m.sender for m in self._merges), Counter(m.receiver for m in self._merges)
         owned = _dealt(units, held, lambda rank, n: received[rank] * units + max(len(self.tops) - 2, 1) * n)
@@ -101,11 +107,11 @@ class Routes:
         return pieces
 
     def transfers(self, rank: int) -> list[Transfer]:
-        """Those that a member sends or receives, in an order that all agree on. A round needs only earlier ones."""
+        """Returns what a member sends or receives, in an order that all agree on. A round needs only earlier ones."""
         return sorted((t for t in self._transfers(rank) if t.sender != t.receiver), key=lambda t: t.round)
 
     def load(self, rank: int) -> tuple[float, float]:
-        """What a member sends and what it receives, in vectors."""
+        """Returns how much a member sends and how much it receives, in whole vectors."""
         units: Counter[bool] = Counter()
         for transfer in self.transfers(rank):
             units[transfer.sender == rank] += len(transfer.units)

@@ -13,15 +13,17 @@ T = TypeVar("T")
 
 
 class Pairing(NamedTuple):
+    """The additions that join some blocks into fewer and larger ones."""
+
     partners: Mapping[range, range]
-    """The block that each is added to."""
+    """For each block, the one that it is added to."""
     tops: list[range]
-    """Those that are left in the end."""
+    """The blocks that are left after all the additions."""
 
 
 @lru_cache(256)
 def pairing(leaves: tuple[range, ...], virtual_nodes: int, exact: bool = True) -> Pairing:
-    """As far as the tree allows, or if not `exact`, each leaf to the sum of all before it."""
+    """Pairs blocks as far as the tree allows. If not `exact`, it pairs each with the sum of all before it."""
     partners: dict[range, range] = {}
 
     def pair(left: range, right: range) -> range:
@@ -34,7 +36,10 @@ def pairing(leaves: tuple[range, ...], virtual_nodes: int, exact: bool = True) -
 
 
 class Tally(Generic[K, T]):
-    """Values under different keys never meet. `on_top` gets each key of each top block once, when it is whole."""
+    """Adds each block's values to its partner's as soon as both have come.
+
+    Values under different keys never meet. `on_top` gets each key of each top block once, when its sum is whole.
+    """
 
     def __init__(
         self, partners: Mapping[range, range], add: Callable[[T, T], T], on_top: Callable[[range, dict[K, T]], None]
@@ -46,7 +51,7 @@ class Tally(Generic[K, T]):
         self._lock = threading.Lock()
 
     def put(self, block: range, values: dict[K, T]) -> None:
-        """From any thread, which then does the additions that have become possible."""
+        """Takes some of a block's values. Any thread may call it, and does the additions that have become possible."""
         while values and (partner := self._partners.get(block)):
             with self._lock:
                 waiting = self._waiting[partner]

@@ -11,13 +11,13 @@ T = TypeVar("T")
 
 
 def blocks(nodes: range, virtual_nodes: int) -> list[range]:
-    """The fewest blocks that make up `nodes`: the partial sums that a worker can finish alone."""
+    """Returns the fewest blocks that make up `nodes`: the partial sums that a worker can finish alone."""
     singles = ((range(node, node + 1), None) for node in nodes)
     return [block for block, _ in fold(singles, virtual_nodes, lambda left, right: None)]
 
 
 def block_count(start: int, stop: int, virtual_nodes: int) -> int:
-    """The length of `blocks`, without making them. They grow up to the most aligned point, and shrink after it."""
+    """Returns `len(blocks(...))` without making them. They grow up to the most aligned point, and shrink after it."""
     level = (start ^ stop).bit_length() - 1
     middle = stop >> level << level
     if stop < virtual_nodes:

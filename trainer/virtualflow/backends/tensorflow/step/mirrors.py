@@ -14,7 +14,7 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow.step.sums import Sums
 from virtualflow.core.internals.attributes import attached_or_set
 
-_lane = threading.local()
+_thread = threading.local()
 
 
 class DeviceMirror:
@@ -61,16 +61,17 @@ def _copy_of(variable: tf.Variable, device: str) -> tf.Variable:
 
 
 def current_mirror() -> DeviceMirror | None:
-    """None on the first device, where the variables themselves live."""
-    return getattr(_lane, "mirror", None)
+    """Returns this thread's mirror, or None on the first device, where the variables themselves live."""
+    return getattr(_thread, "mirror", None)
 
 
 def use_mirror(mirror: DeviceMirror | None) -> None:
-    """For this thread."""
-    _lane.mirror = mirror
+    """Makes this thread's traced functions read the mirror's copies, or with None the variables themselves."""
+    _thread.mirror = mirror
 
 
 def brought_to(device: str, sums: Sums) -> Sums:
+    """Copies sums to a device without making the host wait."""
     flat = tf.nest.flatten(sums)
     kinds = tuple((tensor.dtype, tensor.shape.rank) for tensor in flat)
     moved: Sums = tf.nest.pack_sequence_as(sums, _mover(device, kinds)(*flat))

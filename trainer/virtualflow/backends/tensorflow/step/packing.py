@@ -27,7 +27,7 @@ def _carrier(dtype: tf.DType) -> tf.DType:
 
 
 def _buckets(sizes: dict[int, int]) -> dict[int, int]:
-    """Numbers the gradients by when a backward pass makes them, which is mostly last to first. The last get none."""
+    """Returns each gradient's bucket, in the order of the backward pass. Those that are made last get none."""
     least = max(sum(sizes.values()) // _BUCKETS, _LEAST_BUCKET)
     buckets: list[list[int]] = [[]]
     for index in reversed(sizes):
@@ -44,6 +44,8 @@ def _buckets(sizes: dict[int, int]) -> dict[int, int]:
 
 
 class Packing:
+    """Where each of a virtual node's tensors lies among the vectors, and which vectors make up each gradient bucket."""
+
     def __init__(self, tensors: Sequence[tf.Tensor | Rows], stages: Stages, homes: Sequence[int]) -> None:
         """`homes` holds the stage of each gradient. They come last, and other tensors belong to the first stage."""
         gradients = range(len(tensors) - len(homes), len(tensors))
@@ -80,7 +82,7 @@ class Packing:
             self.specs.append(kind(*(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in tensors[index])))
 
     def pack(self, tensors: Sequence[Any], unready: Container[int] = ()) -> list[Any]:
-        """A vector that holds one of the `unready` tensors stays a list of its members, for `vector` to finish."""
+        """Returns the vectors. One that holds an `unready` tensor stays a list of its members, for `vector` to join."""
         vectors = [
             [tensors[index] for index in members]
             if any(index in unready for index in members)
@@ -96,7 +98,7 @@ class Packing:
             )
 
     def long_buckets(self, least: int) -> Buckets:
-        """Fewer `waves`, each of at least so many elements, and with half as many left for the end."""
+        """Merges the buckets until each has at least so many elements, and half as many are left for the end."""
         buckets: list[list[int]] = [[]]
         left, filled = sum(self._sizes.values()), 0
         for bucket in self.buckets:
@@ -123,12 +125,12 @@ class Packing:
         return [tensors[index] for index in range(self._count)]
 
     def number(self, sums: Sequence[Any], index: int) -> tf.Tensor:
-        """The first element of one tensor, without unpacking the rest."""
+        """Returns the first element of one tensor, without unpacking the rest."""
         place, members = next((place, members) for place, members in enumerate(self.members) if index in members)
         return tf.cast(sums[place][sum(self._sizes[other] for other in members if other < index)], tf.float32)
 
     def gradient_runs(self, sums: Sequence[Any]) -> Iterator[tuple[int, tf.Tensor, int]]:
-        """Each vector with gradients, and each of the `Rows`: its stage, its values, and where the gradients start."""
+        """Yields the stage, the values and the gradients' offset of each vector with gradients and each `Rows`."""
         for home, members, vector in zip(self._homes, self.members, sums, strict=False):
             if members and members[-1] >= self.first_gradient:
                 yield home, vector, sum(self._sizes[index] for index in members if index < self.first_gradient)
