@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-import yaml
 
 from virtualflow_api.status import Phase
-from virtualflow_cli import options
+from virtualflow_cli import kubectl_yaml, options
 from virtualflow_cli.errors import INTERRUPTED, UserError
 from virtualflow_cli.output_lines import print_lines, say, warn
 from virtualflow_cli.remote.cluster import create
@@ -53,7 +52,7 @@ def command(
     submission = Submission(command=script, env=dict(text.split("=", 1) for text in env), **fields)
     archive = submission.pack(code)
     if dry_run:
-        yaml.safe_dump_all(submission.objects(cluster.namespace, archive), sys.stdout, sort_keys=False)
+        kubectl_yaml.dump_all(submission.objects(cluster.namespace, archive), sys.stdout)
         return 0
 
     connection = ApiServer(*cluster)

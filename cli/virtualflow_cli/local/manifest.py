@@ -1,4 +1,4 @@
-"""Reading a job's manifest as people save it, and refusing what the API server would refuse."""
+"""Reads a job's manifest, and refuses what the API server would refuse."""
 
 import difflib
 import json
@@ -8,28 +8,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
 from kubernetes.client.models import V1ObjectMeta, V1PodTemplateSpec
 from pydantic import BaseModel, ValidationError
-from yaml.reader import ReaderError
 
 from virtualflow_api.job import KIND, Job, JobSpec, trainer_container
+from virtualflow_cli import kubectl_yaml
 from virtualflow_cli.errors import UserError, explain
 
 MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000
-"""With aliases expanded."""
-MAX_DEPTH = 64
 
 
 def read_manifest(name: str) -> Job:
     """Reads the one VirtualFlowJob in a YAML or JSON file, or on standard input if `name` is -."""
     try:
-        return _to_job(_only_job(_parse(_read_bytes(name))))
-    except (UserError, yaml.YAMLError) as error:
+        return _to_job(_only_job(kubectl_yaml.load_all(_read_bytes(name))))
+    except UserError as error:
         raise UserError(f"{name}: {error}") from None
     except RecursionError:
-        raise UserError(f"{name}: it is nested more than {MAX_DEPTH} deep.") from None
+        raise UserError(f"{name}: it is nested more than {kubectl_yaml.MAX_DEPTH} deep.") from None
     except OSError as error:
         raise UserError(f"{name}: {error.strerror}") from None
 
@@ -40,75 +36,6 @@ def _read_bytes(name: str) -> bytes:
     if len(data) > MAX_BYTES:
         raise UserError(f"a manifest may have {MAX_BYTES} bytes at most. Keep data out of it.")
     return data
-
-
-def _parse(data: bytes) -> list[Any]:
-    """Both parsers take bytes, and work out the encoding as their format prescribes."""
-    try:
-        return [json.loads(data, object_pairs_hook=_without_repeats)]  # JSON may be indented with tabs; YAML may not.
-    except ValueError:
-        return _parse_yaml(data)
-
-
-def _parse_yaml(data: bytes) -> list[Any]:
-    try:
-        _check_size(data)
-        return list(yaml.load_all(data, _Loader))
-    except ReaderError as error:
-        if "not allowed" in error.reason:  # A control character, which the error names.
-            raise
-        line = data[: error.position].count(b"\n") + 1
-        raise UserError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
-    except ValueError as error:
-        raise UserError(f"a value cannot be read: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
-            raise UserError(f"{key} is given twice. Remove one.")
-        result[key] = value
-    return result
-
-
-def _check_size(data: bytes) -> None:
-    """Counts values from the parser's events, before any alias is expanded."""
-    total = 0
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(data, _Loader):
-        if isinstance(event, yaml.AliasEvent):
-            total += sizes.get(event.anchor, 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            sizes[event.anchor] = MAX_VALUES  # An alias from inside would never end.
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            sizes[anchor] = total - start
-        elif isinstance(event, yaml.ScalarEvent):
-            sizes[event.anchor] = size = 1 + len(event.value) // 100
-            total += size
-        if total > MAX_VALUES:
-            raise UserError(f"with its aliases expanded it has more than {MAX_VALUES} values.")
-        if len(opened) > MAX_DEPTH:
-            raise RecursionError
-
-
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise UserError(f"line {key.start_mark.line + 1}: {key.value} is given twice. Remove one.")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# As in Kubernetes, a date is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def _only_job(documents: list[Any]) -> dict[str, Any]:
@@ -159,7 +86,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _misfits(value: Any, annotation: Any, path: str) -> Iterator[str]:
-    """Names the fields that a model does not have."""
+    """Yields a message for each field in `value` that the model in `annotation` does not have."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel) and isinstance(value, dict):
         fields = {f.serialization_alias or f.alias or name: f for name, f in annotation.model_fields.items()}
         for key, item in value.items():
@@ -177,6 +104,7 @@ def _misfits(value: Any, annotation: Any, path: str) -> Iterator[str]:
 
 
 def _check_launch_fields(container: dict[str, Any]) -> None:
+    """Checks the types of the fields from which a local worker is started."""
     variables = container.get("env", [])
     if not isinstance(variables, list) or not all(isinstance(v, dict) and "name" in v for v in variables):
         raise UserError("the trainer's env must be a list of objects, each with a name.")
