@@ -1,3 +1,5 @@
+"""Runs the command as `python -m virtualflow_cli`."""
+
 import sys
 
 from virtualflow_cli.main import main

@@ -1,9 +1,9 @@
-"""Exporting a checkpoint that this machine can read."""
+"""Exports the weights of a checkpoint that this machine can read."""
 
 import logging
 from pathlib import Path
 
-import virtualflow.backends.tensorflow.public  # noqa: F401  Says so if TensorFlow or Keras is missing, or cannot be used.
+import virtualflow.backends.tensorflow.public  # noqa: F401  This import explains a missing or unusable TensorFlow.
 from virtualflow.backends.tensorflow.keras.state.export import export_weights
 from virtualflow.core.checkpoint import format
 from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
@@ -13,7 +13,7 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.storage.folder import Folder
 from virtualflow_cli.errors import UserError
 
-log = logging.getLogger("virtualflow.export")  # Under the trainer's logger, whose handler writes to standard error.
+log = logging.getLogger("virtualflow.export")  # The trainer's logger, its parent, writes to standard error.
 
 
 def export_here(source: str, output: Path) -> str:
@@ -33,6 +33,7 @@ def export_here(source: str, output: Path) -> str:
 
 
 def _read(source: str) -> Tree:
+    """Returns the checkpoint in a file, or the newest usable one in a job's folder."""
     if source.endswith(SUFFIX + VOID):
         log.warning("An audit has set this checkpoint aside, since a worker that computed wrongly had a part in it.")
     if source.endswith((SUFFIX, SUFFIX + VOID)):
@@ -53,6 +54,7 @@ def _read(source: str) -> Tree:
 
 
 def _newest_usable(folder: Folder) -> Tree:
+    """Returns the newest checkpoint whose weights are finite, and warns if the loss was ever not finite."""
     newest = read_newest(folder, log.warning)
     if not (step := newest.get("non_finite_step")):
         return newest

@@ -1,4 +1,4 @@
-"""How the commands put figures, and users' text."""
+"""Words a job's figures and conditions in the same way for every command."""
 
 from virtualflow_api.job import Job
 from virtualflow_api.status import Condition
@@ -8,11 +8,12 @@ DIGEST_MEANING = "the model as the last vf.fit left it, whatever the script load
 
 
 def printable(text: str) -> str:
-    """Without the characters that a terminal would obey, or that a page cannot hold."""
+    """Returns the text without the characters that a terminal would obey, or that a page cannot hold."""
     return "\n".join(map(one_line, text.split("\n")))
 
 
 def duration(seconds: float) -> str:
+    """Returns a time in its two largest units, such as "1 h 2 min"."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
@@ -22,6 +23,7 @@ def duration(seconds: float) -> str:
 
 
 def progress(job: Job) -> str:
+    """Returns one line with the job's step, its speed and the time that is left."""
     status = job.status
     parts = [f"step {status.step}"]
     if status.total_steps:
@@ -38,4 +40,5 @@ def latest_metrics(job: Job) -> str:
 
 
 def notable_conditions(job: Job) -> list[Condition]:
+    """Returns the conditions that are true, except for WorkersReady, which is notable only when it is not."""
     return [c for c in job.status.conditions if (c.status == "True") != (c.type == "WorkersReady")]

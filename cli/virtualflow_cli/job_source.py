@@ -1,4 +1,4 @@
-"""Reading a job: from a local folder, from a cluster, or as kubectl prints it."""
+"""Reads the job that a command names: from a local folder, from a cluster, or as kubectl prints it."""
 
 import json
 import re
@@ -28,7 +28,10 @@ _CURE = "Pipe in: kubectl get vfj NAME -o json"
 
 
 def find_on_cluster(source: str, cluster: ClusterFlags) -> "JobReader | None":
-    """None for what is no `vfj/NAME`, or names a local job or checkpoint at that very path."""
+    """Returns a reader for the job if `source` is `vfj/NAME`, and otherwise None.
+
+    A local job or checkpoint that lies at that very path is preferred to the cluster.
+    """
     path, match = Path(source), _ON_A_CLUSTER.fullmatch(source)
     if not match or path.is_file() or any(path.glob("job.json")) or any(path.glob("**/*.vfckpt")):
         if any(cluster):
@@ -69,6 +72,7 @@ def open_folder(source: str) -> JobFolder:
 
 
 def follow_folder(folder: JobFolder) -> Iterator[Job]:
+    """Yields a local job again and again, until it has ended, is suspended, or has lost its `virtualflow run`."""
     while True:
         yield (job := read_as_it_is(folder))
         has_no_runner = state_of(job) != job.status.phase

@@ -1,4 +1,4 @@
-"""A job's output, line by line."""
+"""Prints a job's output line by line, with the command's own remarks between the lines."""
 
 import re
 import sys
@@ -10,14 +10,19 @@ from virtualflow_cli.plain_text import one_line, with_margin
 
 
 class Line(NamedTuple):
+    """One line that a worker printed, or a remark of the command's own."""
+
     worker: str | None
-    """None for a line of ours."""
+    """This is None for a remark of the command's own."""
     text: str
     warning: bool = False
 
     @classmethod
     def printed_by(cls, worker: str, data: bytes) -> "Line":
-        """Of a line that was drawn again and again, as a progress bar is, the last version."""
+        """Cleans up a worker's line.
+
+        If it was drawn again and again, as a progress bar is, the last version is kept.
+        """
         text = ESCAPE_SEQUENCE.sub("", data.decode(errors="replace")).rstrip("\r\n\b")
         return cls(worker, "\t".join(map(one_line, re.split("[\r\b]", text)[-1].split("\t"))))
 
@@ -29,6 +34,7 @@ class Line(NamedTuple):
 
 
 def say(text: str) -> None:
+    """Prints a remark of the command's own to standard error."""
     print_lines([Line(None, text)])
 
 

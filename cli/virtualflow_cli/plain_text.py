@@ -1,14 +1,14 @@
-"""Showing users' text so that it stays text: a terminal does not obey it, and it cannot pose as a line of ours."""
+"""Makes users' text safe to show, so that a terminal does not obey it and it cannot pose as a line of ours."""
 
 MARGIN = "    | "
 
 
 def one_line(text: str) -> str:
-    """With a space for each line break and each other character that does not print."""
+    """Returns the text with a space for each line break and each other character that does not print."""
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def with_margin(text: str) -> str:
-    """For a message that may have several lines, such as a traceback. All but the first get a margin, once."""
+    """Puts a margin before each line but the first of a message, such as a traceback. A second call adds none."""
     first, *rest = map(one_line, text.split("\n"))
     return "\n".join([first, *(MARGIN + line.removeprefix(MARGIN) for line in rest)])

@@ -1,4 +1,4 @@
-"""What a replay has found, for people and for programs."""
+"""Presents what a replay has found, as text for people and as JSON for programs."""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def as_json(step: int, findings: Findings) -> dict[str, Any]:
 
 
 def _figures(gradients: Gradients) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """Returns the loss and the norms, with None for one that is not finite, since JSON has no NaN."""
     numbers = {"loss": gradients.loss, "gradientNorm": gradients.gradient_norm, "layerNorm": gradients.layer_norm}
     return {name: value if math.isfinite(value) else None for name, value in numbers.items()} | {
         "layer": gradients.layer
@@ -65,6 +65,7 @@ def _examples(node: NodeGradients) -> str:
 
 
 def verdict(check: RecordCheck) -> Iterator[str]:
+    """Yields lines that say whether the replay matched the job's record, and what may explain a difference."""
     if step := check.first_other_step:
         yield f"This replay DIFFERS from the job's record from step {step} on{', in its data' * check.other_data}."
     elif check.is_recorded:

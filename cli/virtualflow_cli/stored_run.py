@@ -1,4 +1,4 @@
-"""Finding a job's checkpoints and its record of steps, from whatever folder or URL a user gives."""
+"""Finds a job's checkpoints and its record of steps, from whatever folder or URL a user gives."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ from virtualflow_operator.control.storage import storage_under
 
 @dataclass(frozen=True)
 class StoredRun:
+    """The files that a job has stored. `local` and `job` are None unless the user named a local job's folder."""
+
     folder: Folder
     local: JobFolder | None
     job: Job | None
@@ -27,7 +29,7 @@ class StoredRun:
         return StepFiles(self.folder)
 
     def checkpoints(self) -> Iterator[tuple[str, Tree]]:
-        """The name and the outline of each that can be read, newest first."""
+        """Yields the name and the outline of each checkpoint that can be read, newest first."""
         folder, audit = self.folder / "checkpoints", self.job and self.job.status.ledger.audit
         for name in checkpoint_names(folder, lambda name: is_void(name, audit.rollbacks if audit else [])):
             with contextlib.suppress(FileNotFoundError, format.Corrupt):

@@ -1,4 +1,4 @@
-"""One brief run of the script, as a local job."""
+"""Runs a script briefly as a local job, and collects the hashes of its state after each iteration."""
 
 import contextlib
 import os
@@ -24,6 +24,8 @@ _NO_WARNINGS = ("Complete", "Failed", "WorkersReady", "WorkerRefused", "Slow", "
 
 @dataclass(frozen=True)
 class ShortRun:
+    """What one run showed: its state after each iteration, why it failed if it did, and the job's warnings."""
+
     observations: list[Observation]
     failure: str | None
     warnings: list[str]
@@ -42,6 +44,7 @@ class ScriptRunner:
     in_place: bool
 
     def run_undisturbed(self) -> ShortRun:
+        """Runs the script on one worker. Raises `UserError` if that fails, since nothing can be checked then."""
         run = self.run([])
         if self.virtual_nodes is None and (said := _SCRIPTS_NODES.search(run.failure or "")):
             self.virtual_nodes = int(said[1])
@@ -55,7 +58,10 @@ class ScriptRunner:
         return run
 
     def run(self, takeovers: list[tuple[int, int]]) -> ShortRun:
-        """Each has the same paths, since a script may keep them in its state."""
+        """Runs the script, with a new worker taking over at each (call, iteration) in `takeovers`.
+
+        Every run has the same paths, since a script may keep them in its state.
+        """
         nodes = 2 if self.virtual_nodes is None else self.virtual_nodes
         if nodes < 2:
             raise UserError(f"With {nodes} virtual node no second worker can join. Use at least 2.")
@@ -92,7 +98,7 @@ class ScriptRunner:
 
 
 def _follow(runner: subprocess.Popen[bytes], folder: JobFolder) -> JobStatus:
-    """Until the job ends, or first has a failure that it would retry."""
+    """Returns the status once the job has ended, or first has a failure that it would retry."""
     status, stalled = JobStatus(), False
     while True:
         ended = runner.poll() is not None
@@ -112,7 +118,10 @@ def _failure(status: JobStatus) -> str | None:
 
 
 def _copy_working_folder(parent: Path) -> Path:
-    """So that a barely trained model overwrites none that was saved here. What lies beside the folder is linked."""
+    """Copies the working folder, so that a barely trained model overwrites none that was saved there.
+
+    What lies beside the folder is linked, so that paths such as ../data still work.
+    """
     here, copied = Path.cwd(), 0
     copy = parent / (here.name or "root")
     copy.mkdir(parents=True)

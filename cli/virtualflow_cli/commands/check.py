@@ -66,8 +66,12 @@ def _check(runner: ScriptRunner) -> int:
 
 
 def _takeovers(observations: list[Observation]) -> list[tuple[int, int]]:
-    """Past the middle of the first `fit`, and of the last, which comes after all the code between them."""
-    # A call's last observation is of its end, and the worker that leaves needs a tick to do so.
+    """Chooses the calls and iterations at which a new worker takes over.
+
+    One is past the middle of the first `fit`. The other is past the middle of the last `fit`, which comes after all the
+    code between them.
+    """
+    # A call's last observation is of its end, and the worker that leaves needs an iteration to do so.
     iterations = {seen.call: seen.iteration - 1 for seen in observations if seen.trains and seen.iteration > 2}
     return (
         [(call, max(1, iterations[call] * 2 // 3)) for call in sorted({min(iterations), max(iterations)})]
@@ -77,7 +81,7 @@ def _takeovers(observations: list[Observation]) -> list[tuple[int, int]]:
 
 
 def _differences(steady: ShortRun, other: ShortRun, ignored: Container[str] = ()) -> dict[str, Observation]:
-    """Where each state first differs, the earliest first."""
+    """Returns the observation in which each named state first differs, the earliest first."""
     expected = {(seen.call, seen.iteration): seen.hashes for seen in steady.observations}
     found: dict[str, Observation] = {}
     for seen in other.observations:
@@ -89,12 +93,14 @@ def _differences(steady: ShortRun, other: ShortRun, ignored: Container[str] = ()
 
 
 def _first(differences: dict[str, Observation]) -> str:
+    """Returns a sentence that names the earliest difference, and a few that follow it."""
     (name, seen), *later = differences.items()
     also = f" Then: {', '.join(name for name, _ in later[:MAX_ALSO])}." if later else ""
     return f"The first state that differs is {name}, at step {seen.step}, in vf call {seen.call + 1}.{also}"
 
 
 def _shortfall(steady: ShortRun, elastic: ShortRun, takeovers: int) -> str | None:
+    """Returns why the elastic run proves nothing although no state differed, or None if it went as planned."""
     positions = [{(seen.call, seen.iteration) for seen in run.observations} for run in (steady, elastic)]
     if positions[0] != positions[1]:
         return "the script made other vf calls, or took another number of steps."

@@ -82,6 +82,11 @@ def _train(folder: JobFolder, slow: Path, faulty: bool = False) -> JobStatus:
 
 
 def _disturb(folder: JobFolder, slow: Path) -> None:
+    """Grows the job, kills its chief and shrinks it.
+
+    Then it removes `slow`, which lets the script run at full speed.
+    """
+
     def train_a_little(workers: int) -> JobStatus:
         since = None
         while True:

@@ -31,8 +31,8 @@ def command(a: str, b: str) -> int:
 
 
 def _compare_records(a: StoredRun, b: StoredRun) -> tuple[bool, list[str]]:
-    equal = compared = 0
-    """The last step that was the same, and how many were."""
+    """Compares the runs step by step. Returns whether they are the same, and the lines that say so."""
+    equal = compared = 0  # These are the last step that was the same, and the number of such steps.
     for number in sorted(set(a.steps.numbers()) & set(b.steps.numbers())):
         one, other = a.steps.read(number), b.steps.read(number)
         edges = _edges_that_differ(one, other)
@@ -56,7 +56,10 @@ def _compare_records(a: StoredRun, b: StoredRun) -> tuple[bool, list[str]]:
 
 
 def _edges_that_differ(one: Block, other: Block) -> dict[int, tuple[StepNote, StepNote]]:
-    """At the start and the end of a call, all variables are compared whole. The end of one comes first."""
+    """Returns, by step, the notes of a call's start or end in which the runs' variables differ.
+
+    Those notes cover all variables. If one call ends at the step at which the next starts, the end is returned.
+    """
     theirs = {(note.step, note.call, note.ends_call): note for note in other.notes if note.variables}
     edges: dict[int, tuple[StepNote, StepNote]] = {}
     for note in (note for note in one.notes if note.variables):
@@ -67,13 +70,14 @@ def _edges_that_differ(one: Block, other: Block) -> dict[int, tuple[StepNote, St
 
 
 def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-    """By their places, since Keras numbers the names that it makes up."""
+    """Returns the variables whose checksums differ. They are matched by position, since Keras numbers their names."""
     if len(ours) == len(theirs):
         return [name for (name, value), their in zip(ours.items(), theirs.values(), strict=True) if value != their]
     return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
 
 
 def _parting(step: int, equal: int, one: Block, other: Block, edge: tuple[StepNote, StepNote] | None) -> Iterator[str]:
+    """Yields lines that say at which step the runs part, and what differed there."""
     notes = edge or (one.note_at(step), other.note_at(step))
     ours, theirs = one.facts.get(step), other.facts.get(step)
     causes = []
@@ -85,7 +89,7 @@ def _parting(step: int, equal: int, one: Block, other: Block, edge: tuple[StepNo
     else:
         yield f"The runs part between steps {equal + 1} and {step}. Those before the last are not in both records."
     a, b = (note.fingerprint if note else {} for note in notes)
-    # A batch's checksum follows its cut into virtual nodes, and a variable's its place in the model.
+    # Batches' checksums compare only if the virtual nodes are the same, and variables' only if the model is.
     if ours and theirs and other_data(ours, theirs) and a.get("virtual nodes") == b.get("virtual nodes"):
         causes.append("data: the batches differ.")
     if notes[0] and notes[1] and a.get("model") == b.get("model"):
@@ -109,15 +113,15 @@ def _parting(step: int, equal: int, one: Block, other: Block, edge: tuple[StepNo
 
 
 def _settings(*pairs: Mapping[str, str]) -> list[str]:
-    settings = {
-        name: value for name, value in pairs[0].items() if not name.startswith("XLA for")
-    }  # It follows the rest.
+    """Describes how the runs' settings and numerics differ. It takes two fingerprints, and then two numerics."""
+    # Whether XLA is used follows from the other settings, so it is no cause of its own.
+    settings = {name: value for name, value in pairs[0].items() if not name.startswith("XLA for")}
     found = {"settings": differences(settings, pairs[1], SIDES), "numerics": differences(pairs[2], pairs[3], SIDES)}
     return [f"{name}: {text}." for name, text in found.items() if text]
 
 
 def _compare_ends(*runs: StoredRun) -> tuple[bool, list[str]]:
-    """Release 0.2.0 kept no record of steps."""
+    """Compares only the final weights, for runs with no recorded step in common. Release 0.2.0 recorded none."""
     journals = [next((tree["journal"] for _, tree in run.checkpoints()), None) for run in runs]
     for run, journal in zip(runs, journals, strict=True):
         if not (journal and journal["records"]):

@@ -28,13 +28,15 @@ SCRIPTS = Path(__file__).parents[1] / "doctor"
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
     verdict: Literal["ok", "FAILED", "skipped"]
     name: str
     detail: str
 
 
 class Crashed(Exception):
-    pass
+    """One of the doctor's scripts failed, or did not end in time."""
 
 
 @click.command(help=__doc__)
@@ -89,7 +91,7 @@ def _examine(folder: Path) -> Iterator[Finding]:
 
 
 def _examine_job(folder: Path, gpus: int, digests: dict[str, str]) -> Iterator[Finding]:
-    """Adds the job's digest to `digests`."""
+    """Trains as a job of several workers, yields the findings, and adds the job's digest to `digests`."""
     workers, run = min(max(gpus, 2), VIRTUAL_NODES), JobFolder(folder / "job")
     job = job_of_command([sys.executable, str(SCRIPTS / "train.py"), os.devnull, str(run.path)], run.path)
     limits = {"backoff_limit": 0, "active_deadline_seconds": TIMEOUT_SECONDS, "silence_seconds": 60}
@@ -112,7 +114,7 @@ def _examine_job(folder: Path, gpus: int, digests: dict[str, str]) -> Iterator[F
 
 
 def _run(script: str, folder: Path, only_gpu: str | None = None) -> Any:
-    """Runs one of this package's scripts, and returns what it wrote."""
+    """Runs one of the doctor's scripts, and returns the JSON that it wrote."""
     result = folder / "result.json"
     env = os.environ | ({"CUDA_VISIBLE_DEVICES": only_gpu} if only_gpu else {})
     command = [sys.executable, str(SCRIPTS / script), str(result)]

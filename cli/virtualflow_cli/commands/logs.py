@@ -33,12 +33,15 @@ def command(source: str, follow: bool, worker: int | None, cluster: options.Clus
 
 
 class LogFiles:
+    """Reads the log files of a local job's workers, and remembers how far it has read each."""
+
     def __init__(self, folder: JobFolder, only: int | None) -> None:
         self.positions: dict[int, int] = {}
         self._folder = folder
         self._only = only
 
     def new_lines(self, job: Job, whole_only: bool) -> Iterator[Line]:
+        """Yields what was logged since the last call. With `whole_only`, an unfinished line waits for the next call."""
         paths = {path.stem.removeprefix("worker-"): path for path in self._folder.logs.glob("worker-*.log")}
         for worker, path in sorted((int(id), path) for id, path in paths.items() if id.isdecimal()):
             if self._only in (None, worker):

@@ -35,7 +35,6 @@ def _copy(source: str, output: Path, cluster: options.ClusterFlags) -> str:
 
         return output_through_a_pod(reader.connection, reader.read(), output, warn)
     from virtualflow.core.storage.folder import Folder, copy_file
-
     from virtualflow_cli.stored_run import find_run
 
     stored, target = find_run(source).folder / "output", Folder(str(output.absolute()))

@@ -50,6 +50,7 @@ def command(source: str, step: int, as_json: bool, save: Path | None, script: tu
 
 
 def _request(run: StoredRun, step: int, save: Path | None, scratch: Path) -> ReplayRequest:
+    """Checks the step against the job's record, and chooses the checkpoint from which to replay."""
     checkpoints, numbers = list(run.checkpoints()), run.steps.numbers()
     last = run.steps.read(numbers[-1]) if numbers else None
     known = [
@@ -88,6 +89,7 @@ def _request(run: StoredRun, step: int, save: Path | None, scratch: Path) -> Rep
 
 
 def _newest_whole(run: StoredRun, checkpoints: list[tuple[str, int]]) -> tuple[str | None, int]:
+    """Returns the name and the step of the first checkpoint that is not damaged, or (None, 0) for the start."""
     for name, step in checkpoints:
         if not (damage := damage_of(run.folder / "checkpoints", name)):
             return name, step
@@ -96,6 +98,7 @@ def _newest_whole(run: StoredRun, checkpoints: list[tuple[str, int]]) -> tuple[s
 
 
 def _replay(run: StoredRun, script: tuple[str, ...], request: ReplayRequest) -> Findings:
+    """Runs the script with the request in its environment, and returns the findings that it wrote."""
     container = trainer_container(run.job.spec.template) if run.job else {}
     directory = None if script else container.get("workingDir") or _started_in(run)
     if script:
@@ -120,6 +123,7 @@ def _replay(run: StoredRun, script: tuple[str, ...], request: ReplayRequest) -> 
 
 
 def _started_in(run: StoredRun) -> str | None:
+    """Returns the folder in which a local job was last started, if that still exists."""
     noted = run.local and run.local.working_directory
     path = os.fsdecode(noted.read_bytes()) if noted and noted.exists() else ""
     return path if os.path.isdir(path) else None

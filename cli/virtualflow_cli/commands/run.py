@@ -109,6 +109,7 @@ def _say(text: str) -> None:
 
 
 def _what_is_kept(job: Job, folder: JobFolder) -> str:
+    """Says from where an interrupted job would resume."""
     step, saved = job.status.step, job.status.checkpoint_step
     is_here = job.spec.checkpoint is not None and job.spec.checkpoint.uri == str(folder.path)
     if is_here and not folder.has_checkpoint():

@@ -72,6 +72,7 @@ def command(
 
 @contextlib.contextmanager
 def _reading(name: object) -> Iterator[None]:
+    """Turns an error in reading a file into a `UserError` that starts with the file's name."""
     try:
         yield
     except (TableError, NeverFits) as error:
@@ -81,7 +82,7 @@ def _reading(name: object) -> Iterator[None]:
 
 
 def _types(gpus: str) -> dict[str, int]:
-    """A plain number is one type with no name."""
+    """Returns the number of GPUs of each type that --gpus names. A plain number is one type with no name."""
     parts = [part.rpartition("=")[::2] for part in gpus.split(",")]
     with contextlib.suppress(ValueError):
         types = {name.strip(): int(count) for name, count in parts}

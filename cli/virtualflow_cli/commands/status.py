@@ -34,7 +34,7 @@ def command(source: str, watch: bool, as_json: bool, cluster: options.ClusterFla
 
 
 def _describe(job: Job) -> Iterator[str]:
-    yield from map(one_line, _facts(job))
+    yield from map(one_line, _summary(job))
     for condition in notable_conditions(job):
         title = one_line(f"{condition.type}={condition.status} ({condition.reason})")
         yield with_margin(f"{title}: {condition.message}")
@@ -43,7 +43,7 @@ def _describe(job: Job) -> Iterator[str]:
         yield one_line(f"digest: {job.status.digest}")
 
 
-def _facts(job: Job) -> Iterator[str]:
+def _summary(job: Job) -> Iterator[str]:
     status = job.status
     yield f"{job.metadata.name}: {state_of(job)}, {status.replicas} of {job.spec.replicas} worker(s)"
     yield progress(job)

@@ -47,7 +47,7 @@ model.compile("adam", "sparse_categorical_crossentropy")
 
 
 def linger(batch: int, logs: object) -> None:
-    """This model trains faster than a worker starts. While the given file exists, the end is kept at a distance."""
+    """Slows the steps down while the given file exists, since this model trains faster than a worker starts."""
     if Path(sys.argv[1]).exists():
         time.sleep(40 / (EPOCHS * -(-TRAINING_ROWS // BATCH_SIZE) + 1 - int(model.optimizer.iterations)))
 

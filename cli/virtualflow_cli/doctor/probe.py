@@ -1,4 +1,4 @@
-"""The doctor's look at one process: versions, devices and their arithmetic. It writes JSON to the file it is given."""
+"""Examines the versions, the devices and their arithmetic, and writes the findings as JSON to the given file."""
 
 import json
 import os
@@ -40,7 +40,8 @@ def devices() -> Finding:
 
 
 def arithmetic(device: str) -> Finding:
-    left, right = np.random.default_rng(0).integers(-8, 8, (2, 64, 64)).astype("float32")  # Exact, even in TF32.
+    # Products of small integers are exact, even in TF32.
+    left, right = np.random.default_rng(0).integers(-8, 8, (2, 64, 64)).astype("float32")
 
     def product() -> tf.Tensor:
         return tf.nn.relu(tf.matmul(*operands))

@@ -17,7 +17,7 @@ from virtualflow_cli.local.folder import JobFolder
 
 
 def wait_for_all_workers(batch: int, logs: object) -> None:
-    """This model trains faster than a worker starts."""
+    """Slows the steps down until all workers have joined, since this model trains faster than a worker starts."""
     job = JobFolder(Path(sys.argv[2])).store.read()
     if job.status.replicas < job.spec.replicas:
         time.sleep(2)

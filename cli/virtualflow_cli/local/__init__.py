@@ -1,1 +1,1 @@
-"""Jobs as processes on one machine."""
+"""Runs a job as processes on one machine, under the same control loop that the operator runs on a cluster."""

@@ -1,4 +1,4 @@
-"""The control loop's backend for one machine."""
+"""Carries out the control loop's decisions on one machine."""
 
 import contextlib
 import os
@@ -29,6 +29,8 @@ EngineName = Literal["tensorflow", "zeromq"]
 
 
 class LocalBackend:
+    """The control loop's `Backend` for a local job, whose workers are processes and whose status is in a file."""
+
     def __init__(self, folder: JobFolder, key: str, engine: EngineName, on_event: Callable[[Event], None]) -> None:
         self.processes = {process.record.id: process for process in WorkerProcess.adopt_all(folder)}
         self._folder = folder
@@ -92,10 +94,10 @@ class LocalBackend:
         self.processes.pop(worker).remove()
 
     async def mark_ready(self, job: Job, worker: int, ready: bool) -> None:
-        """Nothing evicts a process."""
+        """Does nothing, since readiness only guards against eviction and nothing evicts a process."""
 
     async def read_output(self, job: Job, worker: int) -> str:
-        return ""  # Its log stays in the folder.
+        return ""  # A worker's log stays in the folder, so the status need not keep it.
 
     async def emit(self, job: Job, event: Event) -> None:
         self._on_event(event)
@@ -105,7 +107,7 @@ class LocalBackend:
             file.write(to_lines(entries))
 
     async def delete_job(self, job: Job) -> None:
-        """A local job's folder is its user's to delete."""
+        """Does nothing, since only its user deletes a local job's folder."""
 
     def remove_all(self) -> None:
         while self.processes:
@@ -119,6 +121,7 @@ class LocalBackend:
         return storage
 
     def _least_used_gpu(self, wrong: set[str]) -> str | None:
+        """Returns the GPU with the fewest workers among those that no audit has caught, or None without GPUs."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         found = [str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
         used = [process.record.gpu for process in self.processes.values()]

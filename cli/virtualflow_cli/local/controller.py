@@ -1,4 +1,4 @@
-"""Running a local job in the foreground."""
+"""Runs a local job in the foreground, until it ends or is interrupted."""
 
 import asyncio
 import contextlib
@@ -46,21 +46,22 @@ def _run_once(job: Job, folder: JobFolder, engine: EngineName, echo: bool) -> Jo
         try:
             running.enter_context(folder.running())
             key = folder.key()
-            news = submit(job, folder)
+            event = submit(job, folder)
             with contextlib.suppress(OSError):  # Only a replay needs it.
                 folder.working_directory.write_bytes(os.getcwdb())
         except OSError as error:
             if not is_disk_full(error):
                 raise
             raise UserError(f"The disk of {folder.path} is full. Free some space, or use another --dir.") from None
-        if news:
-            _tell(folder, news)
+        if event:
+            _tell(folder, event)
         raise_open_file_limit()  # Each worker takes a connection.
         asyncio.run(LocalController(folder, key, engine, echo).run())
         return folder.store.read()
 
 
 def _tell(folder: JobFolder, event: Event) -> None:
+    """Shows an event on standard error, and appends it to the events log."""
     line = with_margin(f"{'warning: ' if event.warning else ''}{event.reason}: {event.message}")
     with contextlib.suppress(OSError), (folder.logs / "events.log").open("a", encoding="utf-8") as log:
         print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}", file=log)
@@ -69,6 +70,8 @@ def _tell(folder: JobFolder, event: Event) -> None:
 
 
 class LocalController:
+    """Runs one job's control loop, shows its events and its chief's output, and suspends it on Ctrl-C."""
+
     def __init__(self, folder: JobFolder, key: bytes, engine: EngineName, echo: bool) -> None:
         self._folder = folder
         self._echo = ChiefEcho(folder) if echo else None
@@ -79,7 +82,8 @@ class LocalController:
 
     async def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            # Under nohup, SIGHUP is ignored and has to stay so.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
         reconciling = asyncio.create_task(self._loop.run())
         try:
@@ -109,6 +113,7 @@ class LocalController:
             await asyncio.sleep(LOOK_SECONDS)
 
     def _interrupt(self) -> None:
+        """Suspends the job at the first signal, so that it writes a checkpoint. A second signal stops it at once."""
         if self._stop_by < math.inf:
             self._stop_by = 0
             return

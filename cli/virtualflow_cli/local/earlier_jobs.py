@@ -1,4 +1,4 @@
-"""Clearing a folder for a job that starts afresh, and keeping the files of the one that was there."""
+"""Clears a folder for a job that starts afresh, and keeps the files of the job that was there."""
 
 import itertools
 import shutil
@@ -10,7 +10,10 @@ from virtualflow_cli.local.folder import JobFolder
 
 
 def set_aside(folder: JobFolder, old: Job | None) -> Path:
-    """Returns the files' new place, which is a job's folder too. If this is cut short, calling it again is safe."""
+    """Moves the old job's files into a job folder of their own, and returns it.
+
+    It is safe to call again if cut short.
+    """
     created = (old and old.metadata.creation_timestamp) or datetime.now(UTC)
     name = f"{created.astimezone(UTC):%Y%m%dT%H%M%SZ}"
     places = (folder.earlier / (f"{name}-{number}" if number else name) for number in itertools.count())

@@ -1,4 +1,4 @@
-"""Showing the chief's output while a local job runs. The logs have all of it, unchanged."""
+"""Shows the chief's output while a local job runs. The logs have all of it, unchanged."""
 
 import codecs
 import contextlib
@@ -45,6 +45,8 @@ class OutputFilter:
 
 
 class ChiefEcho:
+    """Copies the chief's log to standard output as it grows."""
+
     def __init__(self, folder: JobFolder) -> None:
         self._folder = folder
         self._filter = OutputFilter()
@@ -60,7 +62,7 @@ class ChiefEcho:
             _print(self._filter.feed(data))
 
     def end_line(self) -> None:
-        """So that the next line of ours starts a line."""
+        """Ends an unfinished line, so that the command's next message starts on a line of its own."""
         with contextlib.suppress(OSError):
             _print(self._filter.end_line())
 

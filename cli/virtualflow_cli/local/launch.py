@@ -1,4 +1,4 @@
-"""A container's command line and environment, as the kubelet would make them, within what Linux can pass on."""
+"""Makes a container's command line and environment as the kubelet would, within what Linux can pass on."""
 
 import os
 import re
@@ -11,17 +11,20 @@ from typing import Any
 from virtualflow_cli.errors import UserError
 
 MAX_STRING_BYTES = (128 << 10) - 1
-"""Of one argument, or one NAME=value: the kernel's MAX_ARG_STRLEN, less the NUL."""
+"""One argument or one NAME=value may be this long. It is the kernel's MAX_ARG_STRLEN, less the NUL."""
 MAX_TOTAL_BYTES = min(os.sysconf("SC_ARG_MAX"), 6 << 20)
 _OUR_BYTES = 8192
-"""Room for the variables that a worker gets from us."""
+"""This much is kept free for the variables that VirtualFlow itself gives a worker."""
 _OVERHEAD_BYTES = 9
-"""Each string's NUL and pointer."""
+"""Each string also costs a NUL and a pointer."""
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]+)\)")
 
 
 def launch_settings(container: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
-    """On top of this process's environment. Raises `UserError` if no process could be started with them."""
+    """Returns the container's command, and this process's environment with the container's variables added.
+
+    Raises `UserError` if no process could be started with them.
+    """
     own: dict[str, str] = {}
     total = 0
     for variable in container.get("env") or []:
@@ -37,7 +40,7 @@ def launch_settings(container: dict[str, Any]) -> tuple[list[str], dict[str, str
         for index, word in enumerate(container.get(field) or []):
             command.append(_expand(word, own, f"{field}[{index}]"))
             total = _count(total, command[-1], f"{field}[{index}]")
-    # So that `python` is the one that has VirtualFlow, even if its environment was not activated.
+    # This makes `python` the one that has VirtualFlow, even if its environment was not activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     defaults = {"PYTHONUNBUFFERED": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
     environment = {**defaults, **os.environ, "PATH": path, **own}
@@ -53,7 +56,7 @@ def require_program(program: str, directory: str | None, environment: Mapping[st
 
 
 def _expand(text: str, variables: Mapping[str, str], what: str) -> str:
-    """Gives up as soon as the result is too long: values that repeat each other grow exponentially."""
+    """Expands each $(NAME). It gives up once the result is too long, since values can grow exponentially."""
     inserted = 0
 
     def replace(match: re.Match[str]) -> str:

@@ -13,6 +13,7 @@ import sys
 
 
 def relay(path: str, tail_bytes: int) -> bytes:
+    """Appends standard input to the log until it ends. Returns its last bytes if those could not be written."""
     lost, tail = 0, b""
     while data := os.read(0, 1 << 16):
         gap = f"\n({lost} bytes of output could not be written here)\n".encode() if lost else b""

@@ -1,4 +1,4 @@
-"""Workers as processes. Each has a record in the job's folder, so that a later `virtualflow run` can adopt it."""
+"""Runs workers as processes. Each has a record in the job's folder, so that a later `virtualflow run` can adopt it."""
 
 import contextlib
 import os
@@ -28,6 +28,8 @@ MAX_SOCKET_PARENT = 60
 
 
 class ProcessRecord(Model):
+    """What the job's folder keeps of a worker, which is enough to find its process again."""
+
     id: int
     pid: int
     started: float
@@ -39,6 +41,8 @@ class ProcessRecord(Model):
 
 
 class WorkerProcess:
+    """A worker's process, which this process has either started or adopted from its record."""
+
     def __init__(
         self,
         folder: JobFolder,
@@ -58,8 +62,9 @@ class WorkerProcess:
     def start(
         cls, folder: JobFolder, record: ProcessRecord, container: dict[str, Any], ours: dict[str, str]
     ) -> "WorkerProcess":
+        """Starts the container's command with the variables `ours` added, and a relay for its output."""
         command, environment = launch_settings(container)
-        # In sessions of their own, so that Ctrl-C reaches only the controller, which then checkpoints the job.
+        # Both get sessions of their own, so that Ctrl-C reaches only the controller, which then checkpoints the job.
         reader, writer = os.pipe()
         with open(reader, "rb") as source, open(writer, "wb") as log:
             relay = subprocess.Popen(
@@ -99,6 +104,7 @@ class WorkerProcess:
         return processes
 
     def observe(self) -> Worker:
+        """Returns the worker as the control loop sees it, with its exit code and last words if it has ended."""
         self._write_record()
         if not self._exit and not self._is_alive() and not self._outlives_its_shell():
             code = self._child.returncode if self._child else None
@@ -112,7 +118,7 @@ class WorkerProcess:
         )
 
     def terminate(self) -> None:
-        """Left to itself, a worker then writes a checkpoint and exits."""
+        """Sends the trainer SIGTERM, on which it writes a checkpoint and exits without help from the control loop."""
         if self._is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(trainer.pid if (trainer := self._find_trainer()) else self.record.pid, signal.SIGTERM)
@@ -133,7 +139,7 @@ class WorkerProcess:
         return self._folder.workers / f"{self.record.id}.json"
 
     def _write_record(self) -> None:
-        """On a full disk the worker runs without one, until there is room."""
+        """Writes the record if that is still to do. On a full disk the worker runs without one, until there is room."""
         if not self._is_recorded:
             with contextlib.suppress(OSError):
                 write_private_text(self._record_path, self.record.to_json())
@@ -147,7 +153,10 @@ class WorkerProcess:
         return b""
 
     def _outlives_its_shell(self) -> bool:
-        """`sh -c` dies of a SIGTERM and passes nothing on. The trainer then gets it from here, and may hand over."""
+        """Returns whether the trainer still runs after a SIGTERM has killed the shell that started it.
+
+        `sh -c` does not pass the signal on. This sends it to the trainer, which may then hand over.
+        """
         with contextlib.suppress(psutil.Error):
             terminated = self._child and self._child.returncode == -signal.SIGTERM
             if terminated and not self._handing_over and (trainer := self._find_trainer()):
@@ -158,7 +167,7 @@ class WorkerProcess:
         return False
 
     def _find_trainer(self) -> psutil.Process | None:
-        """Of the command's processes, the oldest that has the agent's socket. Its children may have inherited that."""
+        """Returns the oldest of the command's processes that has the agent's socket, which children may inherit."""
         agent, found = f"{self.record.address}/{Port.AGENT}", []
         for pid in psutil.pids():
             with contextlib.suppress(OSError, psutil.Error):
@@ -184,6 +193,7 @@ class WorkerProcess:
             return False
 
     def _last_words(self, code: int | None) -> str:
+        """Returns the outcome that the worker wrote, or else the end of its output."""
         tail = self._finish_log()
         with contextlib.suppress(OSError):
             if outcome := outcome_path(self.record.address).read_text(encoding="utf-8", errors="replace").strip():
@@ -217,7 +227,7 @@ def log_path(folder: JobFolder, worker: int) -> Path:
 
 
 def node_of(gpu: str | None) -> str | None:
-    """On one machine, what a worker can keep off is a GPU."""
+    """Returns the name under which a GPU counts as a node, so that workers can be kept off a faulty one."""
     return f"gpu-{gpu}" if gpu else None
 
 
@@ -226,5 +236,5 @@ def outcome_path(address: str) -> Path:
 
 
 def _start_since_boot(process: psutil.Process) -> float:
-    """When a process started, counted from boot, which setting the clock does not change."""
+    """Returns when a process started, counted from boot, so that setting the clock does not change it."""
     return process.create_time() - psutil.boot_time()

@@ -1,4 +1,4 @@
-"""Putting a job into its folder: a new one, or the next run of the one that is there."""
+"""Puts a job into its folder, either as a new job or as the next run of the one that is there."""
 
 import os
 import uuid
@@ -38,7 +38,7 @@ def localize(job: Job, folder: JobFolder) -> None:
 
 
 def _check_name(field: str, name: str) -> None:
-    """Looser than a cluster's rule: it refuses only what would lead out of a path or a URL, or break a line."""
+    """Refuses only a name that would lead out of a path or a URL, or break a line. A cluster is stricter."""
     astray = name and ({"", ".", ".."} & set(name.split("/")) or "::" in name)
     if astray or not name.isprintable() or len(name) > MAX_NAME:
         raise UserError(
@@ -48,7 +48,7 @@ def _check_name(field: str, name: str) -> None:
 
 
 def submit(job: Job, folder: JobFolder) -> Event | None:
-    """Returns what its owner should know about the job that was there before."""
+    """Stores the job. Returns an event if its owner should know what became of the job that was there before."""
     event = None
     with folder.locks.editing():
         old = folder.store.read() if folder.store.path.exists() else None
@@ -60,7 +60,7 @@ def submit(job: Job, folder: JobFolder) -> Event | None:
                 message = "The job here was interrupted, so it resumes despite resume: Never, unless its script or "
                 event = Event("Resuming", message + "data have changed. To start afresh anyway, use another --dir.")
         else:
-            folder.store.reserve_space(job)  # First, so that a full disk is met before anything is moved.
+            folder.store.reserve_space(job)  # This meets a full disk before anything is moved.
             if never and (old or folder.has_checkpoint()):
                 _remove_workers(folder)
                 event = Event("StartingAfresh", f"The earlier job's files are now in {set_aside(folder, old)}.")
@@ -74,12 +74,13 @@ def never_resumes(job: Job) -> bool:
 
 
 def _is_given_up(old: Job, job: Job) -> bool:
-    """Under `resume: Never`, only the command that started an interrupted job goes on with it."""
+    """Returns whether `resume: Never` starts afresh. Only the command that started an interrupted job resumes it."""
     batches = [(each.spec.virtual_nodes, each.spec.global_batch_size) for each in (old, job)]
     return old.status.finished or not never_resumes(old) or batches[0] != batches[1]
 
 
 def _identify(job: Job, old: Job | None) -> None:
+    """Gives a new job the uid, creation time and generation that an API server would."""
     created = datetime.now(UTC).replace(microsecond=0)
     if old and old.metadata.creation_timestamp:  # Under a `uri`, jobs' folders must sort by age.
         created = max(created, old.metadata.creation_timestamp + timedelta(seconds=1))
@@ -94,6 +95,7 @@ def _remove_workers(folder: JobFolder) -> None:
 
 
 def _carry_on(job: Job, old: Job, folder: JobFolder) -> None:
+    """Makes `job` the next run of `old`, with its identity and as much of its status as still holds."""
     for name, field in (("virtualNodes", "virtual_nodes"), ("globalBatchSize", "global_batch_size")):
         if (now := getattr(job.spec, field)) != (before := getattr(old.spec, field)):
             raise UserError(

@@ -1,4 +1,4 @@
-"""What is so of a local job whose `virtualflow run` has gone, and with it the only writer of its status."""
+"""Corrects the status of a local job whose `virtualflow run` has gone, and with it the only writer of that status."""
 
 from datetime import UTC, datetime
 
@@ -13,7 +13,7 @@ STOPPED = "Stopped"
 
 
 def read_as_it_is(folder: JobFolder) -> Job:
-    """The stored job, with its status put right if nobody keeps it. Nothing is written."""
+    """Returns the stored job, with its status corrected if nobody keeps it up to date. Nothing is written."""
     was_running, job = folder.locks.is_running(), folder.store.read()
     status = job.status
     if was_running or status.finished or status.phase == Phase.SUSPENDED or folder.locks.is_running():
@@ -42,6 +42,9 @@ def read_as_it_is(folder: JobFolder) -> Job:
 
 
 def state_of(job: Job) -> str:
-    """Its phase, or a word that says that its runner has gone. Programs know only the phases, so that is none."""
+    """Returns the job's phase, or Unattended or Stopped if its `virtualflow run` has gone.
+
+    Those two are only for people to read. They are not phases, because programs expect the phases that a cluster has.
+    """
     gone = job.status.condition(RUNNER_GONE)
     return gone.reason if gone and gone.reason in (UNATTENDED, STOPPED) else job.status.phase

@@ -1,1 +1,1 @@
-"""Jobs on a cluster, as their owner's kubeconfig reaches them. `virtualflow_client` is its public face."""
+"""Works with jobs on a cluster, through their owner's kubeconfig. `virtualflow_client` exports the public part."""

@@ -1,4 +1,4 @@
-"""Finding out what a namespace demands of a job's pods, before the job is created."""
+"""Finds out what a namespace demands of a job's pods, before the job is created."""
 
 import dataclasses
 import re

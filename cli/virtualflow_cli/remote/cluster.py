@@ -1,4 +1,4 @@
-"""Creating jobs on a cluster, and finding them."""
+"""Creates jobs on a cluster, and finds them."""
 
 import contextlib
 import os
@@ -74,7 +74,7 @@ class Cluster:
 
 
 def create(connection: ApiServer, submission: Submission, archive: bytes | None) -> JobReader:
-    """The job comes first, so that its Secrets can be made to go with it."""
+    """Creates the job and then its Secrets, which it owns so that they are deleted with it."""
     job, *secrets = fit_to_namespace(connection, submission, archive).objects(connection.namespace, archive)
     if claim := job["spec"].get("checkpoint", {}).get("claimName"):
         _require_claim(connection, claim)

@@ -1,4 +1,4 @@
-"""A folder of code, packed to fit into a Secret."""
+"""Packs a folder of code so that it fits into a Secret."""
 
 import io
 import os
@@ -18,7 +18,7 @@ IGNORE_FILE = ".virtualflowignore"
 ALWAYS_IGNORED = [".git", "__pycache__/", ".ipynb_checkpoints/", ".*_cache/", ".DS_Store", ".env"]
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
-"""With the folder that each speaks of, the outermost first."""
+"""Each set of ignore rules comes with the folder that it applies to, the outermost first."""
 
 
 def pack(folder: Path) -> tuple[bytes, list[str]]:
@@ -40,7 +40,7 @@ def pack(folder: Path) -> tuple[bytes, list[str]]:
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6) as archive:
         for name, size in sizes.items():
             entry = tarfile.TarInfo(name)
-            # Readable by whichever user the pod gets.
+            # The file must be readable by whichever user the pod gets.
             entry.size, entry.mode = size, 0o755 if os.access(folder / name, os.X_OK) else 0o644
             with (folder / name).open("rb") as file:
                 archive.addfile(entry, file)
@@ -52,7 +52,7 @@ def pack(folder: Path) -> tuple[bytes, list[str]]:
 
 
 def _files(folder: Path, rules: Rules, entered: tuple[Path, ...]) -> Iterator[Path]:
-    """Links are followed, since what they lead to is not in the pod."""
+    """Yields the files that are not ignored. Links are followed, since what they lead to is not in the pod."""
     if own := next((path for path in (folder / IGNORE_FILE, folder / ".gitignore") if path.is_file()), None):
         lines = own.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
         rules = [*rules, (folder, GitIgnoreSpec.from_lines(lines))]
@@ -74,7 +74,7 @@ def _is_ignored(path: Path, rules: Rules) -> bool:
 
 
 def _is_generated(folder: Path) -> bool:
-    """A virtual environment, or the folder of a local job, which holds that job's key."""
+    """Returns whether this is a virtual environment, or the folder of a local job, which holds that job's key."""
     return any((folder / name).exists() for name in ("pyvenv.cfg", "conda-meta", ".run.lock"))
 
 

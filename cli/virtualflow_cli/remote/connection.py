@@ -40,7 +40,7 @@ class ClusterError(UserError):
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
-        """The HTTP status, if there was an answer."""
+        """This is the HTTP status. It is None if the cluster gave no answer, and 0 if no request was at fault."""
 
     @property
     def may_pass(self) -> bool:

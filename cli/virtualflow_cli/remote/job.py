@@ -1,4 +1,4 @@
-"""One job on a cluster."""
+"""The Python client's handle on one job on a cluster."""
 
 import logging
 import math
@@ -10,9 +10,9 @@ from pathlib import Path
 from virtualflow_api.status import JobStatus
 from virtualflow_cli.remote.connection import ClusterError
 from virtualflow_cli.remote.job_reader import JobReader, log
-from virtualflow_cli.remote.news import News
 from virtualflow_cli.remote.pod_logs import PodLogs
 from virtualflow_cli.remote.results import export_through_a_pod, output_through_a_pod
+from virtualflow_cli.remote.updates import StatusUpdates
 
 
 class RemoteJob:
@@ -35,9 +35,9 @@ class RemoteJob:
 
         Raises `ClusterError` with the cause if it fails, and `TimeoutError` after `timeout` seconds.
         """
-        deadline, news = time.monotonic() + (math.inf if timeout is None else timeout), News()
+        deadline, updates = time.monotonic() + (math.inf if timeout is None else timeout), StatusUpdates()
         for job in self._reader.follow():
-            for line in news.of(job):
+            for line in updates.of(job):
                 log.log(logging.WARNING if line.warning else logging.INFO, "%s: %s", self.name, line.text)
             if not job.status.finished and time.monotonic() > deadline:
                 raise TimeoutError(f"The job {self.name} is still {job.status.phase}, after {timeout} s.")

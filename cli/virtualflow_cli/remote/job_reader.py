@@ -1,4 +1,4 @@
-"""Reading one job from its cluster, once or until it ends."""
+"""Reads one job from its cluster, once or until it ends."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ OUTAGE_SECONDS = 300
 
 
 class JobReader:
-    """It stays with the job that it first saw, and never takes a later one of the same name for it."""
+    """Reads a job by name. It stays with the job that it first saw, and refuses a later one of the same name."""
 
     def __init__(self, connection: ApiServer, name: str, uid: str | None = None) -> None:
         if not name:
@@ -39,7 +39,7 @@ class JobReader:
         return job
 
     def follow(self) -> Iterator[Job]:
-        """Yields the job again and again until it ends. It sits out an API server that is away for a while."""
+        """Yields the job again and again until it ends. It waits out an API server that is away for a while."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda e: isinstance(e, ClusterError) and e.may_pass and bool(self.uid)),
             wait=tenacity.wait_fixed(LOOK_SECONDS),

@@ -1,4 +1,4 @@
-"""The objects that `submit` creates."""
+"""Builds the objects that `submit` creates."""
 
 import base64
 import difflib
@@ -26,6 +26,8 @@ IMAGE_USER = IMAGE_GROUP = 65532
 
 @dataclass
 class Submission:
+    """What a user asks of `submit`. Its methods raise `ClusterError` for a value that cannot work."""
+
     name: str
     image: str
     command: Sequence[str]
@@ -45,6 +47,7 @@ class Submission:
     restricted: bool = False
 
     def pack(self, code: Path | None) -> bytes | None:
+        """Returns the folder as an archive, after checking that it holds the script that the command names."""
         if code is None:
             return None
         archive, files = code_archive.pack(code)
@@ -56,7 +59,7 @@ class Submission:
         return archive
 
     def objects(self, namespace: str | None, archive: bytes | None) -> list[Object]:
-        """The job, and Secrets with its code and its variables, which may hold what a viewer of jobs must not see."""
+        """Returns the job, and Secrets with its code and variables, which a viewer of jobs must not see."""
         self._check()
         metadata: Object = {"name": self.name} | ({"namespace": namespace} if namespace else {})
         pod: Object = {"containers": [self._trainer()]}
@@ -122,14 +125,14 @@ class Submission:
         return {"name": TRAINER, "image": self.image} | given | self._resources(self.gpus)
 
     def _resources(self, gpus: int) -> Object:
-        """Each limit is also the request. A quota wants both of every container, init containers included."""
+        """Returns a container's limits, which are also its requests. A quota wants them of init containers too."""
         cpu = self.cpus and f"{self.cpus:g}"
         limits = {"nvidia.com/gpu": gpus, "cpu": cpu, "memory": self.memory}
         given = {name: value for name, value in limits.items() if value}
         return {"resources": {"limits": given}} if given else {}
 
     def _code(self, metadata: Object, pod: Object, archive: bytes) -> Object:
-        """Each worker unpacks a copy of its own, so the script may write to its working directory."""
+        """Returns the Secret with the code, and has the pod unpack a copy of it, to which the script may write."""
         secret = self._secret(metadata, "code", {ARCHIVE: archive})
         name, workspace = secret["metadata"]["name"], {"name": "workspace", "mountPath": WORKSPACE}
         pod["containers"][0] |= {"workingDir": WORKSPACE, "volumeMounts": [workspace]}
@@ -147,7 +150,10 @@ class Submission:
         return secret
 
     def _variables(self, metadata: Object, pod: Object) -> Object:
-        """The keys are numbers, since not every variable's name can be a key."""
+        """Returns the Secret with the variables, and has the pod read them.
+
+        Its keys are numbers, since not every variable's name can be a key.
+        """
         values = {str(index): os.fsencode(str(value)) for index, value in enumerate(self.env.values())}
         secret = self._secret(metadata, "env", values)
         pod["containers"][0]["env"] = [
@@ -176,5 +182,5 @@ def _restrict(pod: Object) -> None:
 
 
 def _literally(text: object) -> str:
-    """The kubelet expands $(NAME), and reads $$ as $."""
+    """Escapes a word for the kubelet, which expands $(NAME) and reads $$ as $."""
     return str(text).replace("$", "$$")

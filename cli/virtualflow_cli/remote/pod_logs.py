@@ -1,4 +1,4 @@
-"""The output of a job's workers: from their pods, or from the job's status once a pod has gone."""
+"""Reads the output of a job's workers from their pods, or from the job's status once a pod has gone."""
 
 import contextlib
 import queue
@@ -10,7 +10,7 @@ from virtualflow_api.job import TRAINER, Job
 from virtualflow_cli.output_lines import Line
 from virtualflow_cli.remote.connection import ClusterError
 from virtualflow_cli.remote.job_reader import JobReader
-from virtualflow_cli.remote.news import News
+from virtualflow_cli.remote.updates import StatusUpdates
 from virtualflow_operator.kube.client import PODS, Object
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, TRAINER_ANNOTATION, worker_of
 
@@ -18,6 +18,8 @@ LAST_LINES_SECONDS = 5
 
 
 class PodLogs:
+    """Merges the logs of a job's pods, or of the worker `only`. No line is repeated after a reconnection."""
+
     def __init__(self, reader: JobReader, only: int | None = None) -> None:
         self._reader = reader
         self._connection = reader.connection
@@ -25,7 +27,7 @@ class PodLogs:
         self._lines: queue.SimpleQueue[Line] = queue.SimpleQueue()
         self._readers: dict[str, threading.Thread] = {}
         self._seen: dict[str, tuple[datetime, int]] = {}
-        """Of each pod, the timestamp of the last line that was read, and how many lines have had it."""
+        """For each pod, this holds the timestamp of the last line that was read, and how many lines had it."""
         self._whole: set[str] = set()
         self._closed = False
 
@@ -40,10 +42,10 @@ class PodLogs:
         if not pods and not self._whole:
             whose = "No worker" if self._only is None else f"No worker {self._only}"
             yield Line(None, f"{whose} has output. That of a worker that left in order goes with its pod.")
-            yield from News().of(job)
+            yield from StatusUpdates().of(job)
 
     def _follow(self, jobs: Iterator[Job]) -> Iterator[Line]:
-        news, pods = News(), dict[str, Object]()
+        updates, pods = StatusUpdates(), dict[str, Object]()
         try:
             for job in jobs:
                 try:
@@ -59,12 +61,12 @@ class PodLogs:
                 if job.status.finished:
                     yield from self._last_lines(pods)
                 yield from self._drain()
-                yield from news.of(job)
+                yield from updates.of(job)
         finally:
             self._closed = True
 
     def _last_lines(self, pods: dict[str, Object]) -> Iterator[Line]:
-        """A reader may have been between two connections when its pod ended."""
+        """Yields the rest of each log, since a reader may have been between two connections when its pod ended."""
         for name, pod in pods.items():
             if reader := self._readers.get(name):
                 reader.join(LAST_LINES_SECONDS if _has_ended(pod) else LAST_LINES_SECONDS / len(pods))
@@ -84,7 +86,7 @@ class PodLogs:
             self._lines.put(line)
 
     def _read_pod(self, name: str, pod: Object, follow: bool) -> Iterator[Line]:
-        """From where the last reading stopped."""
+        """Yields a pod's lines from where the last reading stopped."""
         last, repeats = self._seen.get(name, (None, 0))
         query = {"container": _trainer_name(pod), "timestamps": "true", "follow": str(follow).lower()}
         query |= {"sinceTime": f"{last:%Y-%m-%dT%H:%M:%SZ}"} if last else {}
@@ -109,6 +111,7 @@ class PodLogs:
         self._whole.add(name)
 
     def _kept(self, job: Job, pods: dict[str, Object]) -> Iterator[Line]:
+        """Yields the output that the job's status has kept of pods that went before they could be read."""
         for output in job.status.last_outputs or []:
             wanted = self._only is None or output.name == job.worker_name(self._only)
             if wanted and not any(output.name in known for known in (pods, self._seen, self._whole)):
@@ -125,7 +128,7 @@ class PodLogs:
 
 
 def _in_utc(stamp: bytes) -> datetime | None:
-    """A line's timestamp is in its node's time zone. The kubelet's own errors have none."""
+    """Parses a line's timestamp, which is in its node's time zone. Returns None for the kubelet's own errors."""
     try:
         return datetime.fromisoformat(stamp.decode()).astimezone(UTC)
     except ValueError:

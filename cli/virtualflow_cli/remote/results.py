@@ -1,4 +1,4 @@
-"""Fetching a job's weights and files through a pod of its own image.
+"""Fetches a job's weights and files through a pod of its own image.
 
 For a job with storage that is a new pod, which has the volume and the credentials. Otherwise it is the job's keeper.
 """
@@ -30,17 +30,17 @@ from virtualflow_operator.kube.pods.volumes import CLAIM_MOUNT, mount_claim
 SUFFIX = ".weights.h5"
 LIFE_SECONDS = 7200
 START_SECONDS = 900
-# Each makes the file $1 from the job's folder $0.
+# Each of these two commands makes the file $1 from the job's folder $0.
 EXPORT = 'python3 -m virtualflow_cli export "$0" -o "$1"'
 OUTPUT = 'python3 -m virtualflow_cli output "$0" -o "$1.d" && python3 -m virtualflow.bundle "$1.d" "$1"'
-# It ends with the file's checksum on standard error, since a stream that is cut off looks like one that has ended.
+# This ends with the file's checksum on standard error, since a stream that is cut off looks like one that has ended.
 SEND = 'trap \'rm -rf "$1" "$1.d"\' EXIT; {{ {make}; }} >&2 && cat "$1" && sha256sum "$1" >&2'
 
 Warn = Callable[[str], None]
 
 
 def export_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Warn) -> str:
-    """Returns what the export said."""
+    """Writes the job's newest weights to `output`, and returns what `virtualflow export` said in the pod."""
     if not output.name.endswith(SUFFIX):
         raise ClusterError(f"Keras needs a weights file's name to end in {SUFFIX}, but got {output}.", 0)
     if not output.parent.is_dir():
@@ -52,7 +52,7 @@ def export_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Wa
 
 
 def output_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Warn) -> str:
-    """Returns what the copy said."""
+    """Copies the job's output files into `output`, and returns what `virtualflow output` said in the pod."""
     output.mkdir(parents=True, exist_ok=True)
     made = f"{SCRATCH}/{secrets.token_hex(4)}"
     with tempfile.TemporaryFile(dir=output) as file:
@@ -63,6 +63,7 @@ def output_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Wa
 
 
 def _fetch(connection: ApiServer, job: Job, make: str, made: str, file: IO[bytes], warn: Warn) -> str:
+    """Runs the shell command `make` in a pod, and copies the file `made` from there into `file`."""
     checksum, said = hashlib.sha256(), b""
     with _pod_with_results(connection, job, warn) as (pod, source):
         command = ["sh", "-c", SEND.format(make=make), source, made]

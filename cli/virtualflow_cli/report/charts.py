@@ -1,4 +1,4 @@
-"""A job's run as one picture: panels that share the axis of steps."""
+"""Draws a job's run as one picture, whose panels share the axis of steps."""
 
 import io
 import itertools
@@ -20,7 +20,7 @@ from virtualflow_cli.formatting import printable
 from virtualflow_cli.report.history import RunHistory, Series
 
 COLUMNS = 900
-"""A longer series is drawn as the mean and the range of each of this many stretches."""
+"""A longer series is drawn as the mean and the range of each of this many intervals."""
 MAX_PANELS = 32
 MAX_VALUE = 1e300
 MARKS = {
@@ -81,7 +81,7 @@ def _draw_marks(events: Axes, others: Sequence[Axes], history: RunHistory) -> No
     for row, (kind, (color, marker)) in enumerate(MARKS.items()):
         steps = sorted({mark.step for mark in marks if mark.kind == kind})
         events.plot(steps, [row] * len(steps), marker, color=color, clip_on=False, in_layout=False, gid=f"{kind}-marks")
-        # Across the other panels too, unless that would hide them.
+        # The marks cross the other panels too, unless so many lines would hide the curves.
         for panel in others if kind != "checkpoint" and len(steps) <= 60 else ():
             panel.vlines(steps, 0, 1, color, linewidth=0.6, alpha=0.4, transform=panel.get_xaxis_transform())
     events.set_yticks(range(len(MARKS)), list(MARKS))

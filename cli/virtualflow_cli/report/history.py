@@ -1,4 +1,4 @@
-"""What is known of a job's run: all of it from a local folder, or what its status has kept."""
+"""Gathers a job's history: all of it from a local folder, or else the part that its status has kept."""
 
 import math
 from array import array
@@ -19,6 +19,8 @@ from virtualflow_cli.local.folder import JobFolder
 
 
 class Series:
+    """The values of one quantity over the steps, which may be added in any order."""
+
     def __init__(self) -> None:
         self._numbers = array("d")
 
@@ -26,7 +28,7 @@ class Series:
         self._numbers.extend((step, time, value))
 
     def by_step(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Of a step that was taken twice, the later."""
+        """Returns the steps in order, and their values. For a step that was taken twice, the later value counts."""
         steps, times, values = np.array(self._numbers).reshape(-1, 3).T
         order = np.lexsort((times, steps))
         last = order[np.diff(steps[order], append=math.inf) != 0]
@@ -35,6 +37,8 @@ class Series:
 
 @dataclass
 class RunHistory:
+    """Everything that a report draws. It is `thinned` if it comes from the status, which keeps only a sample."""
+
     thinned: bool
     metrics: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
     speed: Series = field(default_factory=Series)
@@ -42,7 +46,7 @@ class RunHistory:
     marks: list[Mark] = field(default_factory=list)
     spikes: dict[int, Spike] = field(default_factory=dict)
     own: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
-    """Each step's own loss and gradient norm. The metrics are means over the epoch so far."""
+    """These are each step's own loss and gradient norm, whereas the metrics are means over the epoch so far."""
     last_step: int = 0
 
 

@@ -1,4 +1,4 @@
-"""The page around the picture. It has no script, and loads nothing."""
+"""Renders the HTML page around the picture. The page has no script, and loads nothing."""
 
 import html
 import shlex
@@ -36,7 +36,7 @@ def render(job: Job, history: RunHistory, folder: Path | None) -> str:
 def _body(job: Job, history: RunHistory) -> Iterator[str]:
     yield _element("title", f"{job.metadata.name}: VirtualFlow report")
     yield _element("h1", f"{job.metadata.name}: {state_of(job)}")
-    rows = (f"<tr>{_element('th', name)}{_element('td', value)}</tr>" for name, value in _facts(job, history))
+    rows = (f"<tr>{_element('th', name)}{_element('td', value)}</tr>" for name, value in _summary(job, history))
     yield f"<table>{''.join(rows)}</table>"
     yield draw(job, history) if history.last_step or history.marks else _element("p", "The job has not taken a step.")
     if wrong := job.status.wrong_workers:
@@ -95,7 +95,7 @@ def _replay_command(job: Job, folder: Path | None, step: int) -> str:
     return f"{shlex.join(['virtualflow', 'replay', storage, '--step', str(step)])} -- COMMAND"
 
 
-def _facts(job: Job, history: RunHistory) -> Iterator[tuple[str, str]]:
+def _summary(job: Job, history: RunHistory) -> Iterator[tuple[str, str]]:
     status = job.status
     yield "Progress", progress(job)
     if status.metrics:
@@ -119,5 +119,5 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _element(tag: str, text: object) -> str:
-    """All text reaches the page through here."""
+    """Returns an element with the text escaped. All text reaches the page through here."""
     return f"<{tag}>{html.escape(printable('' if text is None else str(text)))}</{tag}>"

@@ -1,4 +1,4 @@
-"""Writing a job's page to a file."""
+"""Writes a job's page to a file."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +11,7 @@ from virtualflow_cli.report.page import render
 
 
 def write_report(read_job: Callable[[], Job], folder: JobFolder | None, output: Path) -> None:
+    """Checks the file's name first, and only then calls `read_job`, which may wait for input or for a cluster."""
     if output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"-o is {output}. End its name with .html.")
     if not output.parent.is_dir():

@@ -1,4 +1,4 @@
-"""Reading CSV as spreadsheets save it: any of their encodings, separators and ways to write a number."""
+"""Reads CSV as spreadsheets save it, in any of their encodings, separators and ways to write a number."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import chardet
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp1252")
-"""What spreadsheets save. Given all code pages to choose from, a detector misreads a file with few accented letters."""
+"""Spreadsheets save in these. Given all code pages, a detector misreads a file with few accented letters."""
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 20
 SPACES = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
@@ -22,11 +22,13 @@ NUMBERS = {
 
 
 class TableError(Exception):
-    """Its message says where in the file, and what to mend."""
+    """A table cannot be read. The message says where in the file, and what to mend."""
 
 
 @dataclass(frozen=True)
 class Cell:
+    """The text of one cell, with its place in the file for messages."""
+
     line: int
     position: int
     column: str
@@ -77,6 +79,7 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def key_of(title: str) -> str:
+    """Returns a title in lower case with underscores, so that "Batch size" matches batch_size."""
     return "_".join(re.findall(r"[^\W_]+", title.casefold()))
 
 
@@ -105,7 +108,7 @@ def _digits(cell: Cell) -> str:
 
 
 def _decimal_mark(cells: list[Cell], separator: str) -> str:
-    """1,234 and 1.234 can each be read in two ways, so the first number that can be read in only one decides."""
+    """Returns the table's decimal mark. 1,234 can be read in two ways, so the first unambiguous number decides."""
     doubtful = None
     for cell in cells:
         digits = _digits(cell)

@@ -1,4 +1,4 @@
-"""A job in the simulator: how it progresses on what it is granted, and what it reports."""
+"""Models how a job progresses on the GPUs that it is granted, and what it reports."""
 
 import math
 from collections.abc import Mapping
@@ -10,26 +10,27 @@ from virtualflow_operator.scheduling.claim import Claim, TypeClaim
 from virtualflow_operator.scheduling.scaling_model import ScalingModel, uneven_seconds
 
 REPORT_SECONDS = 30.0
-"""How long a job runs before its speed and length are known: time to start, and to take a few steps."""
+"""A job runs this long before its speed and length are known, since it has to start and take a few steps."""
 STEPS = 1000
 """Any number would do: a policy uses only the product of steps and their length."""
 
 
 @dataclass
 class JobRun:
-    """What became of one job."""
+    """The grants that one job got, from which its figures follow."""
 
     job: TraceJob
     grants: list[tuple[float, int]] = field(default_factory=list)
-    """Each change of its GPUs, and when. The last is to zero, at its end."""
+    """Each entry is a time and the job's GPUs from then on. The last is at its end, with zero GPUs."""
 
     @property
     def jct(self) -> float:
+        """The job's completion time is counted from its arrival."""
         return self.grants[-1][0] - self.job.arrival_seconds
 
     @property
     def queueing(self) -> float:
-        """Until its first start."""
+        """The job queues from its arrival until its first start."""
         return self.grants[0][0] - self.job.arrival_seconds
 
     @property
@@ -38,7 +39,7 @@ class JobRun:
 
 
 class SimulatedJob:
-    """The truth about a job, of which `claim` shows the policy a part."""
+    """A job's true progress. The policy sees only `claim`, which holds what a live job would have reported."""
 
     def __init__(self, name: str, job: TraceJob, report_seconds: float, lengths_known: bool) -> None:
         self.run = JobRun(job)
@@ -58,12 +59,12 @@ class SimulatedJob:
         self._left = float(STEPS)
         self._unreported = report_seconds
         self._length_known = lengths_known
-        self._joining: list[float] = []  # When each new worker begins to help, soonest first.
+        self._joining: list[float] = []  # These are the times at which new workers begin to help, soonest first.
         self._time = self._ends = self._reports = self.next_event = math.inf
         self._rate = 0.0
 
     def advance(self, now: float) -> None:
-        """No further than `next_event`."""
+        """Trains up to the time `now`, which must not be later than `next_event`."""
         if self._rate:
             self._left = max(0.0, self._left - (now - self._time) * self._rate)
             self._unreported -= now - self._time
@@ -73,15 +74,15 @@ class SimulatedJob:
             self.claim.steps_left = self._left if self._length_known else None
 
     def happen(self, now: float) -> bool:
-        """Takes its next event. Returns whether that is news to the policy."""
-        news = now >= min(self._ends, self._reports)
+        """Handles the job's next event. Returns whether the policy has to plan again."""
+        must_replan = now >= min(self._ends, self._reports)
         if now >= self._reports:
             self.claim.scaling = self._scaling
         self.advance(now)
         if now >= self._ends:
             self.grant(0, now, 0)
         self._foresee(now)
-        return news
+        return must_replan
 
     def grant(self, gpus: int, now: float, grow_seconds: float) -> None:
         added = gpus - self.claim.granted
@@ -100,6 +101,7 @@ class SimulatedJob:
         self._foresee(now)
 
     def _foresee(self, now: float) -> None:
+        """Works out the job's speed on the workers that help now, and when its next event is due."""
         self._joining = [time for time in self._joining if time > now]
         helping = self.claim.granted - len(self._joining)
         self._rate = 1 / self._step_seconds(helping, now) if helping else 0
@@ -112,7 +114,10 @@ class SimulatedJob:
 
 
 class MixedJob(SimulatedJob):
-    """In a pool with several types. Its duration is that on the first. Only its virtual nodes depend on the type."""
+    """A job in a pool with several types of GPU.
+
+    Its duration in the trace is that on the first type. Only the time for a virtual node depends on the type.
+    """
 
     def __init__(
         self, name: str, job: TraceJob, report_seconds: float, lengths_known: bool, speeds: Mapping[str, float]
@@ -124,14 +129,14 @@ class MixedJob(SimulatedJob):
         self._helps_from: dict[str, list[float]] = {type: [] for type in speeds}
 
     def happen(self, now: float) -> bool:
-        news = super().happen(now)
+        must_replan = super().happen(now)
         if self.claim.scaling.measured and self.claim.granted:
             known = self.types.node_seconds
             seen = {**known, **{type: self._node_seconds[type] for type, n in self._helping(now).items() if n}}
             timing = self._timing.model_copy(update={"node_seconds": min(seen.values())})
             self.types.node_seconds, self.claim.scaling = seen, ScalingModel(self.run.job.virtual_nodes, [timing])
-            news |= seen != known
-        return news
+            must_replan |= seen != known
+        return must_replan
 
     def grant_types(self, types: Mapping[str, int], now: float, grow_seconds: float) -> None:
         self.advance(now)

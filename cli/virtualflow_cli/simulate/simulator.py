@@ -11,7 +11,7 @@ from virtualflow_operator.scheduling.claim import Claim, Plan, Policy, Supply
 
 
 class NeverFits(Exception):
-    pass
+    """A job of the trace needs more GPUs than the pool can ever give it."""
 
 
 def replay(
@@ -47,15 +47,15 @@ def replay(
         now = min(
             [review, arrivals[0].claim.arrival if arrivals else math.inf, *[j.next_event for j in running.values()]]
         )
-        news = now >= review
+        must_replan = now >= review
         for job in [job for job in running.values() if job.next_event <= now]:
-            news |= job.happen(now)
+            must_replan |= job.happen(now)
             if not job.claim.granted:
                 del running[job.claim.name]
         while arrivals and arrivals[0].claim.arrival <= now:
             bisect.insort(queue, arrivals.popleft().claim, key=policy.rank)
-            news = True
-        if not news:
+            must_replan = True
+        if not must_replan:
             continue
 
         for job in running.values():
@@ -80,7 +80,7 @@ def replay(
 
 
 def _place_blindly(plan: Plan, jobs: Mapping[str, SimulatedJob], supply: Supply) -> None:
-    """For a policy that only counts GPUs: a job keeps its fastest, and grows into the fastest that are free."""
+    """Chooses types for a policy that only counts GPUs. A job keeps its fastest, and grows into the fastest free."""
     order, free = sorted(supply.types, key=lambda type: -supply.speeds.get(type, 1)), Counter(supply.types)
     for growing in (False, True):
         for name, gpus in plan.workers.items():

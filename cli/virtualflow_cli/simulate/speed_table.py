@@ -1,4 +1,4 @@
-"""A speed table: how fast each model trains on each type of GPU."""
+"""Reads the table that says how fast each model trains on each type of GPU."""
 
 import statistics
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ MIN_SPEED, MAX_SPEED = 1e-9, 1e12
 
 
 class SpeedTable:
-    """Only the ratios within a row matter. Its methods raise `TableError`."""
+    """Models' speeds by type of GPU. Only the ratios within a row matter, and the methods raise `TableError`."""
 
     def __init__(self, data: bytes, types: Sequence[str]) -> None:
         self._types = types
         self._rows: list[tuple[str, object, list[float]]] = []
         columns = [key_of(type) for type in types]
         for cells, values in read_table(data, ["model", *columns], ["batch_size"], numeric=[*columns, "batch_size"]):
-            if key_of(str(values["model"])) == "total":  # A spreadsheet's last row.
+            if key_of(str(values["model"])) == "total":  # A spreadsheet often ends with a row of totals.
                 continue
             speeds = [float(values[column]) for column in columns]
             for column, speed in zip(columns, speeds, strict=True):
@@ -29,7 +29,11 @@ class SpeedTable:
         self.usual = self._mean([speeds for _, _, speeds in self._rows])
 
     def of(self, job: TraceJob) -> dict[str, float]:
-        """A job that names no batch size gets the mean of its model's rows, and one with no model that of all."""
+        """Returns the job's speed on each type.
+
+        A job that names no batch size gets the mean of its model's rows, and one that names no model the mean of all
+        rows.
+        """
         if job.model is None:
             return self.usual
         model = key_of(job.model)
@@ -40,7 +44,7 @@ class SpeedTable:
         return self._mean(rows)
 
     def _mean(self, rows: list[list[float]]) -> dict[str, float]:
-        """Against the first type."""
+        """Returns each type's geometric mean speed, relative to the first type."""
         return {
             type: statistics.geometric_mean(row[index] / row[0] for row in rows)
             for index, type in enumerate(self._types)

@@ -1,4 +1,4 @@
-"""The figures by which a replay is judged. JCT is a job's completion time, counted from its arrival."""
+"""Computes the figures by which a simulation is judged. JCT is a job's completion time, counted from its arrival."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from virtualflow_cli.simulate.simulated_job import JobRun
 
 
 def summarize(runs: Sequence[JobRun], gpus: int) -> dict[str, Any]:
-    """Times are in seconds."""
+    """Returns the figures by name, with all times in seconds."""
     makespan = max(run.grants[-1][0] for run in runs) - min(run.job.arrival_seconds for run in runs)
     by_priority: dict[float, list[float]] = {}
     for run in runs:

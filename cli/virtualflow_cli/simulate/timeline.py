@@ -1,4 +1,4 @@
-"""A picture of a replay: which job held how many GPUs when, and how many waited."""
+"""Draws which job held how many GPUs at each time of a simulation, and how many jobs waited."""
 
 import warnings
 from collections.abc import Sequence

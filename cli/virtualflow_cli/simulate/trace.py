@@ -1,4 +1,4 @@
-"""A trace: the jobs that the simulator replays, one on each line of a CSV file."""
+"""Reads a trace, which is a CSV file with one job for the simulator on each line."""
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -8,12 +8,16 @@ from virtualflow_cli.simulate.csv_table import TableError, read_table
 COLUMNS = ("name", "arrival_seconds", "priority", "gpus", "virtual_nodes", "duration_seconds", "serial_fraction")
 OPTIONAL_COLUMNS = ("min_gpus",)
 MODEL_COLUMNS = ("model", "batch_size")
-"""They pick a job's row in a speed table, and are read only when there is one."""
+"""These columns pick a job's row in a speed table, and are read only when there is one."""
 MAX_SECONDS = 10**11
 
 
 class TraceJob(BaseModel):
-    """On g GPUs it takes `duration * (s + (1 - s) * ceil(V / g) / ceil(V / gpus))`, where s is its serial fraction."""
+    """One line of a trace.
+
+    On g GPUs the job takes `duration * (s + (1 - s) * ceil(V / g) / ceil(V / gpus))`, where s is its serial fraction
+    and V its virtual nodes.
+    """
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
@@ -30,7 +34,7 @@ class TraceJob(BaseModel):
 
 
 def read_trace(data: bytes, with_models: bool = False) -> list[TraceJob]:
-    """Raises `TableError`."""
+    """Returns the jobs in the order of the file. Raises `TableError` for a line that is no valid job."""
     trace, optional = [], OPTIONAL_COLUMNS + MODEL_COLUMNS * with_models
     for cells, values in read_table(data, COLUMNS, optional, numeric={*COLUMNS, *optional} - {"name", "model"}):
         try:

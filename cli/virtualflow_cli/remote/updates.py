@@ -1,4 +1,4 @@
-"""What someone who waits for a job should hear of it, each thing once."""
+"""Tells someone who waits for a job what has happened to it."""
 
 import time
 from collections.abc import Iterator
@@ -10,17 +10,20 @@ from virtualflow_cli.output_lines import Line
 NO_OPERATOR_SECONDS = 20
 
 
-class News:
+class StatusUpdates:
+    """Turns a job's successive statuses into messages about resizes, conditions and failures, each only once."""
+
     def __init__(self) -> None:
         self._told: set[Line] = set()
         self._since = time.monotonic()
 
     def of(self, job: Job) -> list[Line]:
-        new = [line for line in dict.fromkeys(self._facts(job)) if line not in self._told]
+        """Returns the messages about the job that no earlier call has returned."""
+        new = [line for line in dict.fromkeys(self._lines(job)) if line not in self._told]
         self._told.update(new)
         return new
 
-    def _facts(self, job: Job) -> Iterator[Line]:
+    def _lines(self, job: Job) -> Iterator[Line]:
         status = job.status
         if status.observed_generation == job.metadata.generation or status.finished:
             self._since = time.monotonic()
