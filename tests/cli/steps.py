@@ -1,9 +1,13 @@
 """What the tests of `virtualflow run` do with their jobs."""
 
 import json
+import os
 
 from testbed.numpy_training import script
+from tests.harness.manual import ROOT
 
+PYTHON_PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+"""With this path, a worker can import the NumPy back end."""
 DIGEST = script.undisturbed(2)["final"]["digest"]
 
 
@@ -30,5 +34,5 @@ def finish(job, code=0):
 
 
 def said(job):
-    """What its runners have written to standard error."""
+    """Returns what the job's `virtualflow run` commands have written to standard error."""
     return (job.path / "controller.log").read_text()

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from testbed.local_job import is_running, virtualflow, wait_for
+from tests.cli.in_process import call
 from tests.cli.steps import DIGEST, finish, manifest_of, said, train
 
 EVERY_SECOND = {"claimName": "local", "everySeconds": 1}
@@ -18,7 +19,7 @@ EVERY_SECOND = {"claimName": "local", "everySeconds": 1}
 
 @contextlib.contextmanager
 def mounted(disk):
-    """Like `small_disk`, whose path is too long for a socket."""
+    """Mounts a small disk at a short path, since that of `small_disk` is too long for a socket."""
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], capture_output=True).returncode:
         pytest.skip("mounting a small tmpfs needs root")
     try:
@@ -35,7 +36,7 @@ def fill(disk):
 
 
 def fill_while_idle(job, disk):
-    """Under the folder's lock, since a status that is being replaced would free its space afterwards."""
+    """Fills the disk under the folder's lock, since a status that is being replaced would free its space afterwards."""
     with job.folder.locks.editing():
         fill(disk)
 
@@ -63,7 +64,7 @@ def test_status_and_scale_go_on_and_all_recovers_when_there_is_room(numpy_job, s
     job.wait_training(2, steps=0)
     step = train(job, job.status.step + 3).step
 
-    shown = virtualflow("status", job.folder.path).stdout
+    shown = call("status", job.folder.path).stdout
     assert "Running, 2 of 2" in shown and f"step {step}" in shown
     assert "CheckpointFailed=True" in shown and "No space left" in shown
     assert job.folder.store.path.read_bytes() == frozen, "the disk had room"
@@ -90,7 +91,7 @@ def test_a_stop_says_that_there_is_no_checkpoint(numpy_job, small_disk):
     *_, cause, last = said(job).splitlines()
     assert "No space left" in cause and last.endswith("with no checkpoint. The same command starts the job over.")
     assert "to resume" not in said(job) and "Traceback" not in said(job)
-    shown = virtualflow("status", job.folder.path).stdout
+    shown = call("status", job.folder.path).stdout
     assert shown.startswith("job: Stopped, 0 of 1") and "CheckpointFailed=True" in shown
 
 
@@ -118,7 +119,7 @@ def test_a_script_that_ends_on_a_full_disk_fails_its_job_with_the_cause(numpy_jo
     fill_while_idle(job, small_disk)
     finish(job, code=1)
 
-    shown = virtualflow("status", job.folder.path).stdout
+    shown = call("status", job.folder.path).stdout
     assert shown.startswith("job: Failed") and "No space left" in shown.partition("\nFailed=True")[2]
     assert "Traceback" not in said(job) and [path.name for path in temporary_files(job)] == ["job.json.reserve"]
 
@@ -139,7 +140,7 @@ def test_a_job_that_stores_elsewhere_replaces_a_worker_and_succeeds(numpy_job, t
 
         assert finish(job).digest == DIGEST and "Traceback" not in said(job)
         assert temporary_too or job.folder.store.path.read_bytes() == frozen, "the disk had room"
-        assert virtualflow("status", job.folder.path).stdout.startswith("job: Succeeded")
+        assert call("status", job.folder.path).stdout.startswith("job: Succeeded")
 
 
 def test_a_crash_is_explained_though_its_log_did_not_fit(small_disk):
@@ -153,7 +154,7 @@ def test_a_crash_is_explained_though_its_log_did_not_fit(small_disk):
 
 def test_a_disk_that_is_full_from_the_start_is_refused(small_disk):
     fill(small_disk)
-    result = virtualflow("run", "--dir", small_disk / "run", "--virtual-nodes", 2, "--", "true")
+    result = call("run", "--dir", small_disk / "run", "--virtual-nodes", 2, "--", "true")
 
     assert result.returncode == 2 and "is full. Free some space, or use another --dir." in result.stderr
     assert [path.name for path in (small_disk / "run").rglob("*") if path.is_file() and path.suffix != ".lock"] == []

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from testbed.local_job import virtualflow
+from tests.cli.in_process import call
 from tests.cli.steps import DIGEST, manifest_of
 from tests.operator.reconcile.world import World
 from virtualflow_api.status import Condition, Resize
@@ -48,7 +49,7 @@ def test_a_crashs_text_forges_no_line_of_run_status_or_the_events(tmp_path):
     run = virtualflow("run", "--dir", tmp_path, "-f", "-", input=manifest_of(["python", "-c", code], backoffLimit=0))
 
     assert run.returncode == 1 and "\n    | Traceback (most recent call last):\n" in run.stderr
-    for text in (run.stderr, virtualflow("status", tmp_path).stdout, (tmp_path / "logs/events.log").read_text()):
+    for text in (run.stderr, call("status", tmp_path).stdout, (tmp_path / "logs/events.log").read_text()):
         assert_not_forged(text)
     assert FORGERY.encode() in (tmp_path / "logs/worker-0.log").read_bytes()
 
@@ -62,9 +63,9 @@ def test_the_one_digest_line_is_the_runners_and_is_explained(numpy_job, tmp_path
 
     assert_not_forged(run.stdout)
     assert run.stdout.endswith(f"\nno newline\ndigest: {DIGEST}\n"), run.stderr
-    status = virtualflow("status", job.folder.path).stdout
+    status = call("status", job.folder.path).stdout
     assert status.endswith(f"\ndigest: {DIGEST}\n")
-    virtualflow("report", job.folder.path, "-o", tmp_path / "job.html")
+    call("report", job.folder.path, "-o", tmp_path / "job.html")
     for text in (run.stderr, status, (tmp_path / "job.html").read_text()):
         assert "as the last vf.fit left it" in text
 

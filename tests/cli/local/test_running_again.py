@@ -7,8 +7,9 @@ import subprocess
 import psutil
 import pytest
 
-from testbed.local_job import CLI, is_running, virtualflow, wait_for
+from testbed.local_job import CLI, is_running, wait_for
 from testbed.numpy_training.script import STEPS
+from tests.cli.in_process import call
 from tests.cli.steps import DIGEST, finish, said, train
 from virtualflow_api.job import Job
 from virtualflow_cli.local.folder import JobFolder
@@ -37,16 +38,16 @@ def test_never_starts_an_ended_job_afresh_and_keeps_its_files(numpy_job):
     assert f"StartingAfresh: The earlier job's files are now in {aside.path}." in said(job)
     assert checkpoints and contents(aside.checkpoints) == checkpoints
     assert contents(aside.output) == {"model": b"first"} and (aside.logs / "worker-0.log").read_text() == log
-    assert f"digest: {first.digest}" in virtualflow("status", aside.path).stdout
+    assert f"digest: {first.digest}" in call("status", aside.path).stdout
     assert (first.digest, second.step) == (DIGEST, STEPS) and second.digest != DIGEST
     assert job.folder.has_checkpoint()
 
 
 def test_the_flag_sets_resume_and_a_job_with_no_checkpoint_has_nothing_to_export(tmp_path):
-    ran = virtualflow("run", "--dir", tmp_path, "--virtual-nodes", 1, "--resume", "Never", "--", "true")
+    ran = call("run", "--dir", tmp_path, "--virtual-nodes", 1, "--resume", "Never", "--", "true")
     assert JobFolder(tmp_path).store.read().spec.checkpoint.resume == "Never", ran.stderr
 
-    exported = virtualflow("export", tmp_path, "-o", tmp_path / "model.weights.h5")
+    exported = call("export", tmp_path, "-o", tmp_path / "model.weights.h5")
     assert exported.returncode == 2 and "There is no checkpoint in" in exported.stderr
 
 
@@ -112,14 +113,14 @@ def test_export_gives_the_weights_of_the_job_that_started_afresh(local_job, tmp_
 
     assert shorter < longer
     for source, step in [(job.folder.path, shorter), (job.folder.earlier, longer)]:
-        exported = virtualflow("export", source, "-o", tmp_path / "model.weights.h5")
+        exported = call("export", source, "-o", tmp_path / "model.weights.h5")
         assert f"at step {step} " in exported.stdout, exported.stderr
 
 
 def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
     def shown():
-        as_json = Job.model_validate(json.loads(virtualflow("status", job.folder.path, "--json").stdout)).status
-        return virtualflow("status", job.folder.path).stdout, as_json
+        as_json = Job.model_validate(json.loads(call("status", job.folder.path, "--json").stdout)).status
+        return call("status", job.folder.path).stdout, as_json
 
     job = numpy_job().start()
     train(job, 3)
@@ -134,7 +135,7 @@ def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
     text, status = shown()
     assert text.startswith("job: Unattended, 1 of 1") and "1 worker(s) are still alive" in text and is_running(pid)
     assert (status.phase, status.condition("RunnerGone").reason) == ("Running", "Unattended")
-    scaled = virtualflow("scale", job.folder.path, 2)
+    scaled = call("scale", job.folder.path, 2)
     assert scaled.returncode == 2 and "Run that again, with --replicas 2" in scaled.stderr
 
     job.kill(0)
@@ -142,8 +143,8 @@ def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
     text, status = shown()
     assert text.startswith("job: Stopped, 0 of 1") and str(pid) not in text
     assert (status.phase, status.workers, status.condition("RunnerGone").reason) == ("Suspended", [], "Stopped")
-    assert virtualflow("scale", job.folder.path, 2).returncode == 2
-    assert virtualflow("report", job.folder.path, "-o", tmp_path / "job.html").returncode == 0
+    assert call("scale", job.folder.path, 2).returncode == 2
+    assert call("report", job.folder.path, "-o", tmp_path / "job.html").returncode == 0
     assert "<h1>job: Stopped</h1>" in (tmp_path / "job.html").read_text()
     assert job.folder.store.read_bytes() == stored
 

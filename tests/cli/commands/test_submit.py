@@ -97,7 +97,7 @@ def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_pa
         (["--env=A", "--", "x"], "NAME=VALUE"),
         ([f"--code={__file__}", "--", "x"], "is not a folder"),
         (["--resume=Never", "--", "x"], "need --checkpoint"),
-        ([f"--code={os.path.dirname(__file__)}", "--", "python", "cli/steps.py"], "Did you mean steps.py?"),
+        ([f"--code={os.path.dirname(__file__)}", "--", "python", "cli/test_run.py"], "Did you mean test_run.py?"),
         ([], "-- python train.py"),
     ],
 )

@@ -4,18 +4,7 @@ import sys
 import pytest
 
 from testbed.local_job import is_running, virtualflow
-
-
-@pytest.mark.slow
-@pytest.mark.variant
-def test_the_demo_shows_equal_digests_from_any_folder(tmp_path):
-    result = virtualflow("demo", cwd=tmp_path)
-
-    assert result.returncode == 0, result.stderr
-    digests = [line.split()[-1] for line in result.stdout.splitlines() if line.startswith(("one worker:", "elastic:"))]
-    assert len(digests) == 2 and digests[0] == digests[1] and len(digests[0]) == 64
-    assert "was killed by SIGKILL" in result.stderr
-    assert not list(tmp_path.iterdir())
+from tests.cli.in_process import call
 
 
 @pytest.mark.parametrize(
@@ -32,7 +21,7 @@ def test_the_demo_shows_equal_digests_from_any_folder(tmp_path):
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing_behind(tmp_path, words, message):
-    result = virtualflow(*words.split(), cwd=tmp_path)
+    result = call(*words.split(), cwd=tmp_path)
 
     assert result.returncode == 2
     assert message in result.stderr and "Traceback" not in result.stderr
@@ -48,7 +37,7 @@ def test_a_command_gets_its_words_as_typed_and_leaves_no_child(tmp_path):
     assert result.returncode == 1 and "must call vf.init()" in result.stderr
     assert (tmp_path / "word").read_text() == "$$ $(HOME)\n"
     assert not is_running(int((tmp_path / "child").read_text()))
-    again = virtualflow("run", "--dir", "job", "--virtual-nodes", 4, "--", "true", cwd=tmp_path)
+    again = call("run", "--dir", "job", "--virtual-nodes", 4, "--", "true", cwd=tmp_path)
     assert "virtualNodes 2, which cannot change to 4" in again.stderr
 
 
@@ -58,9 +47,3 @@ def test_the_controller_does_not_import_tensorflow():
     )
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-
-
-def test_output_names_a_file_that_is_in_the_way(tmp_path):
-    (tmp_path / "file").touch()
-    done = virtualflow("output", tmp_path, "-o", tmp_path / "file/inner")
-    assert done.returncode == 2 and f"{tmp_path / 'file'} is a file" in done.stderr

@@ -35,7 +35,7 @@ def test_names_stay_text_in_the_plot(tmp_path, capsys):
     ("words", "message"),
     [
         (["missing.csv", "--gpus", "8"], "missing.csv: No such file"),
-        ([__file__, "--gpus", "8"], "test_command.py: no header"),
+        ([__file__, "--gpus", "8"], "test_simulate.py: no header"),
         ([EXAMPLE, "--gpus", "a=1,A=2"], "each type once"),
         ([EXAMPLE, "--gpus", "a=1,b=2"], "Give --speeds"),
         ([EXAMPLE, "--gpus", "8", "--no-mixing"], "need several types"),

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -9,14 +8,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from testbed.local_job import virtualflow
+from tests.cli.in_process import call
 from tests.harness.manual import ROOT
 
 COMMAND = ["--", sys.executable, "train.py"]
 
 
 def run(home, name, *flags, **env):
-    done = virtualflow("run", "--dir", name, "--virtual-nodes", 4, *flags, *COMMAND, cwd=home, env=os.environ | env)
+    done = call("run", "--dir", name, "--virtual-nodes", 4, *flags, *COMMAND, cwd=home, env=env)
     assert done.returncode == 0, done.stderr
     return home / name
 
@@ -34,10 +33,10 @@ def files(folder):
 
 
 def test_the_report_marks_a_spike_whose_replay_finds_the_row_agrees_with_keras_and_writes_nothing(home, tmp_path):
-    assert virtualflow("report", home / "job", "-o", tmp_path / "page.html").returncode == 0
+    assert call("report", home / "job", "-o", tmp_path / "page.html").returncode == 0
     assert f"virtualflow replay {home / 'job'} --step 58<" in (tmp_path / "page.html").read_text()
     before = files(home)
-    done = virtualflow("replay", home / "job", "--step", 58, "--json", "--save", "saved", cwd=tmp_path)
+    done = call("replay", home / "job", "--step", 58, "--json", "--save", "saved", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
 
@@ -63,8 +62,8 @@ def test_the_report_marks_a_spike_whose_replay_finds_the_row_agrees_with_keras_a
 def test_a_replay_from_the_start_of_bare_storage_says_where_it_differs_from_the_record(home, tmp_path):
     for name in ("checkpoints", "steps"):
         shutil.copytree(home / "job" / name, tmp_path / "20300101T000000Z-abcd" / name)
-    assert "-- python train.py" in virtualflow("replay", tmp_path, "--step", 9).stderr
-    done = virtualflow("replay", tmp_path, "--step", 9, *COMMAND, cwd=home, env=os.environ | {"CHANGE": "data"})
+    assert "-- python train.py" in call("replay", tmp_path, "--step", 9).stderr
+    done = call("replay", tmp_path, "--step", 9, *COMMAND, cwd=home, env={"CHANGE": "data"})
     assert done.returncode == 1 and "DIFFERS from the job's record from step 7 on, in its data" in done.stdout
 
 
@@ -72,7 +71,7 @@ def test_a_replay_from_the_start_of_bare_storage_says_where_it_differs_from_the_
     ("step", "phrase"), [(0, "count from 1"), (62, "has taken 60 step(s)"), (61, "ends after 60 step(s)")]
 )
 def test_a_step_that_the_job_has_not_taken_is_refused(home, step, phrase):
-    done = virtualflow("replay", home / "job", "--step", step)
+    done = call("replay", home / "job", "--step", step)
     assert done.returncode == 2 and phrase in done.stderr
 
 
@@ -88,7 +87,7 @@ def test_a_step_that_the_job_has_not_taken_is_refused(home, step, phrase):
 )
 def test_diff_finds_the_first_step_and_the_cause(home, tmp_path, change, phrases):
     shutil.copy(home / "train.py", tmp_path)
-    done = virtualflow("diff", home / "job", run(tmp_path, "other", CHANGE=change))
+    done = call("diff", home / "job", run(tmp_path, "other", CHANGE=change))
     assert done.returncode == 1 and all(phrase in done.stdout for phrase in phrases), done.stdout
     assert len(done.stdout.splitlines()) == 4 + (change != "variable")
 
@@ -96,7 +95,7 @@ def test_diff_finds_the_first_step_and_the_cause(home, tmp_path, change, phrases
 @pytest.mark.slow
 def test_other_numerics_are_named(home, tmp_path):
     env = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_MAX_CPU_ISA": "SSE41"}
-    done = virtualflow("replay", home / "job", "--step", 31, env=os.environ | env)
+    done = call("replay", home / "job", "--step", 31, env=env)
     assert done.returncode == 0 and "numerics differ from the job's in: TF_ENABLE_ONEDNN_OPTS" in done.stdout
 
 
@@ -104,9 +103,9 @@ def test_other_numerics_are_named(home, tmp_path):
 def test_the_manuals_example_leads_from_a_spike_to_a_damaged_image(tmp_path):
     shutil.copy(ROOT / "examples/spike/train.py", tmp_path)
     folder = run(tmp_path, "digits", "--virtual-nodes", 8)
-    virtualflow("report", folder, "-o", tmp_path / "page.html")
+    call("report", folder, "-o", tmp_path / "page.html")
     step = (tmp_path / "page.html").read_text().partition(" --step ")[2].partition("<")[0]
-    nodes = json.loads(virtualflow("replay", folder, "--step", step, "--json").stdout)["virtualNodes"]
+    nodes = json.loads(call("replay", folder, "--step", step, "--json").stdout)["virtualNodes"]
     assert {1203, 1441, 1688} & set(max(nodes, key=lambda node: node["gradientNorm"])["examples"])
 
 
@@ -117,6 +116,15 @@ def test_a_replay_passes_over_a_checkpoint_whose_weights_are_damaged(home, tmp_p
     data[data.index(b"buffers/0") + 40] ^= 1
     path.write_bytes(data)
 
-    done = virtualflow("replay", tmp_path / "job", "--step", 58, "--json")
+    done = call("replay", tmp_path / "job", "--step", 58, "--json")
     assert done.returncode == 0 and f"Passing over {path.name}" in done.stderr, done.stderr
     assert (json.loads(done.stdout)["fromStep"], json.loads(done.stdout)["matchesRecord"]) == (0, True)
+
+
+def test_export_and_output_copy_the_results_of_the_same_job(home, tmp_path):
+    exported = call("export", home / "job", "-o", "model.weights.h5", cwd=tmp_path)
+    assert exported.stdout == "Wrote the weights at step 60 to model.weights.h5\n", exported.stderr
+    assert (tmp_path / "model.weights.h5").exists()
+
+    assert call("output", home / "job", "-o", "files", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "files/log.csv").read_bytes() == (home / "job/output/log.csv").read_bytes()
