@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 import virtualflow as vf
-from virtualflow.backends.tensorflow.keras.state import script_state
+from virtualflow.core import script_state
 from virtualflow.core.state import flat_values
 
 BROKEN = os.environ["BROKEN"]

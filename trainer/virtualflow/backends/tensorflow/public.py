@@ -11,12 +11,12 @@ from virtualflow.backends.tensorflow.data.tfrecords import TFRecords
 from virtualflow.backends.tensorflow.keras.callbacks import searches
 from virtualflow.backends.tensorflow.keras.fit import fit
 from virtualflow.backends.tensorflow.keras.inference import evaluate, predict
-from virtualflow.backends.tensorflow.keras.state.script_state import track
 from virtualflow.backends.tensorflow.keras.tracing.custom_steps import apply_gradients
 from virtualflow.backends.tensorflow.keras.train import train
 from virtualflow.backends.tensorflow.keras.variables import digest
 from virtualflow.backends.tensorflow.startup import init
 from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
+from virtualflow.core.script_state import track
 
 savers.register()
 searches.keep_apart()

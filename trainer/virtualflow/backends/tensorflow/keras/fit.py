@@ -10,7 +10,7 @@ import keras
 from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_values
-from virtualflow.backends.tensorflow.keras.tasks.base_task import with_own_randomness
+from virtualflow.backends.tensorflow.keras.state.randomness import with_own_randomness
 from virtualflow.backends.tensorflow.keras.tasks.finished_task import FinishedTask, build_if_done_with
 from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask, plain
 from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule

@@ -7,7 +7,8 @@ import keras
 from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
 from virtualflow.backends.tensorflow.internals.keras_models import evaluation_result
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
-from virtualflow.backends.tensorflow.keras.tasks.base_task import KerasTask, with_own_randomness
+from virtualflow.backends.tensorflow.keras.state.randomness import with_own_randomness
+from virtualflow.backends.tensorflow.keras.tasks.base_task import KerasTask
 from virtualflow.backends.tensorflow.keras.tasks.finished_task import FinishedTask, build_if_done_with
 from virtualflow.backends.tensorflow.keras.tasks.inference_task import InferenceTask
 from virtualflow.backends.tensorflow.keras.tracing.compilation import (

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
-from virtualflow.backends.tensorflow.keras.state.script_state import tracked_objects
 from virtualflow.backends.tensorflow.keras.variables import optimizers_of
+from virtualflow.core.script_state import tracked_objects
 from virtualflow.core.state.global_generators import GlobalGenerators
 from virtualflow.core.state.observation import hashes_of, state_of
 

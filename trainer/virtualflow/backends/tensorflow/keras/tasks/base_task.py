@@ -1,23 +1,17 @@
 """What `fit`, `evaluate` and `predict` have in common as tasks of the elastic loop."""
 
-import functools
-import random
 import zlib
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import keras
 
 from virtualflow.backends.tensorflow import numerics
-from virtualflow.backends.tensorflow.internals.keras_models import all_layers
-from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.state.export import Weights
 from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_model
 from virtualflow.backends.tensorflow.keras.state.observation import observe
-from virtualflow.backends.tensorflow.keras.state.script_state import ScriptRandomness, tracked_objects
 from virtualflow.backends.tensorflow.keras.tasks.step_loop import StepLoop
-from virtualflow.backends.tensorflow.keras.tracing.compilation import refuse_unsplittable
 from virtualflow.backends.tensorflow.keras.tracing.stage_placement import stages_of
 from virtualflow.backends.tensorflow.keras.variables import Checksum, Variables
 from virtualflow.backends.tensorflow.step.node.effects import metric_variables
@@ -28,46 +22,14 @@ from virtualflow.core.data.cursor import DataCursor
 from virtualflow.core.data.source import Batch
 from virtualflow.core.progress import ThroughputMeter, reportable
 from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS
+from virtualflow.core.script_state import script_randomness, tracked_objects
 from virtualflow.core.state.callback_errors import describe_error, rebuild_error
 from virtualflow.core.state.global_generators import GlobalGenerators
 from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group, Part, Task
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 _OF_ROUNDING = "XLA for", "layers in each stage", "exact"
-_randomness: list[ScriptRandomness] = []
-"""The script's generators as each call that is under way found them. The innermost call comes last."""
-
-
-def with_own_randomness(call: Callable[Concatenate[keras.Model, P], T]) -> Callable[Concatenate[keras.Model, P], T]:
-    """Wraps a public function so that it seeds `random` and `numpy.random`, and restores them afterwards.
-
-    A worker that joins later skips finished calls, and the script must draw the same numbers there as on the others.
-    """
-
-    @functools.wraps(call)
-    def wrapper(model: keras.Model, *arguments: P.args, **options: P.kwargs) -> T:
-        job = runtime.current()
-        refuse_unsplittable(model, call.__name__)
-        unbuilt = not all(layer.built for layer in all_layers(model))
-        python, script = random.getstate(), ScriptRandomness()
-        _randomness.append(script)
-        try:
-            Stream((job.seed, job.calls)).seed_globals()
-            global_seeds()
-            if unbuilt:
-                random.setstate(python)  # Layers draw their initializers' seeds from it as they are built.
-            result = call(model, *arguments, **options)
-        finally:
-            _randomness.remove(script)
-            script.hand_back()
-        if unbuilt:
-            random.random()  # This draw makes sure that the next model gets other seeds.
-        return result
-
-    return wrapper
+"""Entries of the fingerprint whose names start like this change only how results are rounded."""
 
 
 class _DataObserver(StepObserver):
@@ -115,7 +77,7 @@ class KerasTask(Task):
             "data": cursor,
             "callbacks": callbacks,
             "tracked": self._tracked,
-            "script_randomness": _randomness[-1],
+            "script_randomness": script_randomness(),
             "call_randomness": GlobalGenerators(),
         }
         self.fingerprint: dict[str, str] = {

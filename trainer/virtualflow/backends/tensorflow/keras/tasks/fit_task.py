@@ -13,10 +13,11 @@ from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callba
 from virtualflow.backends.tensorflow.keras.tasks.schedule import Schedule
 from virtualflow.backends.tensorflow.keras.tasks.training_task import TrainingTask
 from virtualflow.backends.tensorflow.keras.variables import digest
-from virtualflow.core import codec, runtime
+from virtualflow.core import runtime
+from virtualflow.core.audit.epoch_vote import vote_after_epoch
 from virtualflow.core.codec import Tree
 from virtualflow.core.data.cursor import DataCursor
-from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
+from virtualflow.core.errors import FatalError
 from virtualflow.core.progress import reportable
 from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group
@@ -160,18 +161,7 @@ class FitTask(TrainingTask):
             self.check_state_can_travel()
 
     def _vote(self, group: Group) -> None:
-        """Agrees with the other members whether to stop after this epoch, and checks that their weights are equal."""
-        nothing = [tf.zeros([1])]
-        # Callbacks are the one thing that can change a worker's weights behind the group's back.
-        state = codec.checksum(list(self.variable_checksums().values()))[:6] if group.size > 1 else "0"
-        words = group.sum(lambda node: nothing, [int(self._train.stop_flag), int(state, 16)]).words
-        if len({state for _, state in words}) > 1:
-            raise FatalError(
-                f"The workers' weights differ after epoch {self._epoch + 1}. A callback that changes weights or the "
-                "learning rate must do the same on every worker: keep it clear of vf.is_chief() and of the clock.",
-                WEIGHTS_MISMATCH,
-            )
-        self._train.stop_flag = any(stop for stop, *_ in words)
+        self._train.stop_flag = vote_after_epoch(self, group, self._epoch, self._train.stop_flag, [tf.zeros([1])])
         self._epoch += 1
         self._period = "new" if self._epoch in self._schedule.epochs and not self._train.stop_flag else "done"
 

@@ -1,0 +1,22 @@
+"""The exchange that ends an epoch, in which members agree whether to stop and check that their weights are equal."""
+
+from virtualflow.core import codec
+from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
+from virtualflow.core.task import Group, Summands, Task
+
+
+def vote_after_epoch(task: Task, group: Group, epoch: int, wants_to_stop: bool, zero: Summands) -> bool:
+    """Returns whether any member wants to stop. Raises `FatalError` if their weights differ.
+
+    `epoch` counts from 0. `zero` is the least that the back end can sum, since only the control words matter.
+    """
+    # The script's own code between steps is the one thing that can change a worker's weights behind the group's back.
+    state = codec.checksum(list(task.variable_checksums().values()))[:6] if group.size > 1 else "0"
+    words = group.sum(lambda node: zero, [int(wants_to_stop), int(state, 16)]).words
+    if len({state for _, state in words}) > 1:
+        raise FatalError(
+            f"The workers' weights differ after epoch {epoch + 1}. A callback that changes weights or the "
+            "learning rate must do the same on every worker: keep it clear of vf.is_chief() and of the clock.",
+            WEIGHTS_MISMATCH,
+        )
+    return any(stop for stop, _ in words)
