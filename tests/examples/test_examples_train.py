@@ -46,6 +46,7 @@ def test_the_cnn_learns_from_tfrecords(run_example):
     assert run_example("tfrecords") == ["model.keras"]
 
 
+@pytest.mark.slow
 def test_the_language_model_learns_from_real_text(run_example):
     assert run_example("language-model", "--sentences", "70", "--blocks", "1") == ["model.weights.h5"]
 
@@ -70,9 +71,7 @@ def test_a_pretrained_model_is_fine_tuned(run_example, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags", [[], pytest.param(["--int8", "--epochs", "8"], marks=pytest.mark.variant)], ids=["float32", "int8"]
-)
+@pytest.mark.parametrize("flags", [[], ["--int8", "--epochs", "8"]], ids=["float32", "int8"])
 def test_a_pretrained_language_model_learns_through_lora(run_example, flags):
     need("distilbert/distilgpt2")
     assert run_example("lora", "--sentences", "4", *flags) == ["manual.lora.h5"]

@@ -1,3 +1,5 @@
+"""Callbacks that end a fit with an error, or compile again, work in a job of real processes."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Jobs whose scripts train several models, one after the other."""
+
 import json
 import os
 import shutil

@@ -58,7 +58,7 @@ class TappedJob:
             await asyncio.start_server(partial(self._relay, (own, port)), relay, port)
         config = WorkerConfig(id=worker, virtual_nodes=2, engine="zeromq", listen=own, outcome_path=end)
         env = os.environ | self._env | {CONFIG_VARIABLE: config.to_json(), KEY_VARIABLE: KEY}
-        command = [sys.executable, Path(__file__).with_name("tapped_script.py")]
+        command = [sys.executable, Path(__file__).with_name("gradient_logging_script.py")]
         self._workers[worker] = relay, subprocess.Popen(command, env=env, cwd=self._folder)
 
     async def remove_worker(self, job, worker):

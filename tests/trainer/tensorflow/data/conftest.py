@@ -1,1 +1,1 @@
-from tests.trainer.tensorflow.keras.lives import fresh_runtime  # noqa: F401
+from tests.trainer.tensorflow.keras.one_process_faults import fresh_runtime  # noqa: F401

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from tests.trainer.tensorflow.data.test_tf_dataset import as_bytes, opened, take
-from tests.trainer.tensorflow.keras.lives import through_codec
+from tests.trainer.tensorflow.keras.one_process_faults import through_codec
 
 
 class Augmented(keras.utils.PyDataset):

@@ -6,7 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay
+from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, VALUES, X, assert_like_keras, classifier
 from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.core.errors import FatalError

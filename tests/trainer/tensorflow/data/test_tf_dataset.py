@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import through_codec
+from tests.trainer.tensorflow.keras.one_process_faults import through_codec
 from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
 from virtualflow.backends.tensorflow.data.tf_dataset import DatasetReader
 from virtualflow.core.errors import FatalError

@@ -42,6 +42,7 @@ def tagger(loss="sparse_categorical_crossentropy", mask_zero=True, regularizer=N
 
 
 def twins(build):
+    """Yields two models that `build` has made from the same seed."""
     for _ in range(2):
         keras.utils.set_random_seed(1)
         yield build()
@@ -53,7 +54,10 @@ def assert_same_weights(ours, theirs, tolerance=1e-5):
 
 
 def assert_like_keras(build, *data, virtual_nodes=6, tolerance=1e-5, callbacks=list, only_ours=(), **options):
-    """With the defaults, nodes get 3 or 2 rows, and the last batch leaves half of them empty."""
+    """Trains one model with Keras and its twin with `vf.fit`, and compares their weights and histories.
+
+    With the defaults, nodes get 3 or 2 rows, and the last batch leaves half of them empty.
+    """
     options = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0} | options
     models = twins(build)
     theirs = next(models)

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Killed
+from tests.trainer.tensorflow.keras.one_process_faults import Killed
 from virtualflow.core import runtime
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption, make_checkpoint
@@ -19,6 +19,8 @@ from virtualflow_api.messages import Storage
 
 
 class LoneWorker:
+    """Takes the place of a job's only worker, with real checkpoints and no processes."""
+
     def __init__(self, folder, resume, version, stop_at):
         self.config = SimpleNamespace(listen="")
         self.reporter = Reporter(0, Clock())

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Flaky, Relay, run_in
+from tests.trainer.tensorflow.keras.one_process_faults import Flaky, Relay, run_in
 from tests.trainer.tensorflow.keras.parity import TOKENS, VALUES, X, assert_like_keras, regressor, step_of
 from virtualflow.core.errors import FatalError
 from virtualflow.core.group.solo_group import SoloGroup

@@ -6,7 +6,8 @@ import keras
 import pytest
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay, through_codec
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import Relay, through_codec
 from tests.trainer.tensorflow.keras.parity import VALUES, X, assert_same_weights, regressor, twins
 from virtualflow.core.state.callback_errors import describe_error, rebuild_error
 
@@ -41,7 +42,9 @@ def search(model, fit, hook, at, **options):
 
 @pytest.mark.parametrize(
     ("hook", "at", "iterations"),
-    [("on_train_begin", 1, 0), ("on_train_batch_end", 5, 6), ("on_epoch_end", 1, 3), ("on_train_end", 1, 10)],
+    quick_cases(
+        [("on_train_begin", 1, 0), ("on_train_batch_end", 5, 6), ("on_epoch_end", 1, 3), ("on_train_end", 1, 10)], 1
+    ),
 )
 def test_a_newcomer_raises_it_again_and_trains_on_from_the_same_state(hook, at, iterations):
     def script():
@@ -52,6 +55,7 @@ def test_a_newcomer_raises_it_again_and_trains_on_from_the_same_state(hook, at, 
     assert Relay(iterations + 2)(script) == plain
 
 
+@pytest.mark.slow
 def test_the_next_fit_starts_where_that_of_keras_does():
     theirs, ours = twins(regressor)
     (calls, logs, steps), _ = search(theirs, keras.Model.fit, "on_train_batch_end", 5, shuffle=False)

@@ -1,3 +1,5 @@
+"""Callbacks run as in Keras, also through interruptions and on workers that replace each other."""
+
 import collections
 import shutil
 import sys
@@ -9,7 +11,7 @@ import tensorflow as tf
 from keras import callbacks
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Flaky, Relay, run_in
+from tests.trainer.tensorflow.keras.one_process_faults import Flaky, Relay, run_in
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
     VALUES,
@@ -27,7 +29,7 @@ from virtualflow.core.task import Total
 FIT = {"batch_size": 16, "virtual_nodes": 4, "verbose": 0}
 
 
-class Diary(callbacks.Callback):
+class HookLog(callbacks.Callback):
     def __init__(self):
         super().__init__()
         self.entries = []
@@ -35,18 +37,18 @@ class Diary(callbacks.Callback):
 
 for _hook in (name for name in vars(callbacks.Callback) if name.startswith("on_") and name.count("_") > 1):
     setattr(
-        Diary,
+        HookLog,
         _hook,
         lambda self, at=None, logs=None, hook=_hook: self.entries.append((hook, at if isinstance(at, int) else None)),
     )
 
 
 def test_hooks_and_the_rest_of_fit_follow_keras():
-    diaries = []
+    logs_of_hooks = []
 
     def listeners():
-        diaries.append(Diary())
-        return [diaries[-1], callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.5 + 0.01 * epoch)]
+        logs_of_hooks.append(HookLog())
+        return [logs_of_hooks[-1], callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.5 + 0.01 * epoch)]
 
     options = {"initial_epoch": 1, "epochs": 5, "steps_per_epoch": 2, "validation_freq": 2, "validation_steps": 2}
     with pytest.warns(UserWarning, match="ran out"):
@@ -59,7 +61,7 @@ def test_hooks_and_the_rest_of_fit_follow_keras():
             validation_batch_size=5,
             **options,
         )
-    assert diaries[0].entries == diaries[1].entries
+    assert logs_of_hooks[0].entries == logs_of_hooks[1].entries
 
 
 def test_early_stopping_and_plateaus_follow_keras():
@@ -102,7 +104,7 @@ class Annealer(callbacks.Callback):
 
 
 def two_phases(folder):
-    """Each life has a folder of its own, as on pods that share no volume."""
+    """Each run of the script has a folder of its own, as on pods that share no volume."""
     shutil.rmtree(folder, ignore_errors=True)
     model, best, annealer = noisy_classifier(), folder / "best.weights.h5", Annealer(folder)
     listeners = [
@@ -112,7 +114,7 @@ def two_phases(folder):
         callbacks.ReduceLROnPlateau(patience=1, min_delta=1),
         callbacks.EarlyStopping(patience=2, min_delta=1, restore_best_weights=True),
     ]
-    options = FIT | {"callbacks": listeners, "validation_split": 0.1}
+    options = FIT | {"callbacks": listeners, "validation_split": 0.1, "whole_batch_loss": False}
     first = vf.fit(model, X, CLASSES, epochs=9, **options)
     model.load_weights(best)
     score = vf.evaluate(model, X, CLASSES, verbose=0)
@@ -136,16 +138,16 @@ def two_phases(folder):
 def test_a_two_phase_script_ends_the_same_through_replaced_workers(tmp_path):
     expected = Relay()(lambda: two_phases(tmp_path / "steady"))
     assert len(expected[-1].splitlines()) == 1 + 3 + 2
-    # In validation, in evaluate, in the second fit, and in predict.
+    # The worker is replaced in validation, in evaluate, in the second fit, and in predict.
     relay = Relay(10, 13, 17, 24)
-    assert relay(lambda: two_phases(tmp_path / f"life-{relay.lives}")) == expected
+    assert relay(lambda: two_phases(tmp_path / f"run-{relay.runs}")) == expected
 
 
 def test_an_interrupted_iteration_runs_no_callback_twice(tmp_path):
     def script():
-        model, diary = classifier(), Diary()
-        vf.fit(model, X, CLASSES, epochs=2, validation_split=0.1, callbacks=[diary], **FIT)
-        return vf.digest(model), diary.entries
+        model, hook_log = classifier(), HookLog()
+        vf.fit(model, X, CLASSES, epochs=2, validation_split=0.1, callbacks=[hook_log], **FIT)
+        return vf.digest(model), hook_log.entries
 
     before = Flaky.interruptions
     assert run_in(Flaky, script) == run_in(SoloGroup, script)
@@ -198,7 +200,7 @@ def test_only_the_chief_writes_and_a_new_chief_carries_on(tmp_path, monkeypatch)
 
     listeners = [
         callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"),
-        callbacks.TensorBoard(tmp_path / "board", update_freq=1),
+        callbacks.TensorBoard(tmp_path / "events", update_freq=1),
         callbacks.CSVLogger(tmp_path / "log.csv"),
     ]
     model = classifier()
@@ -211,7 +213,7 @@ def test_only_the_chief_writes_and_a_new_chief_carries_on(tmp_path, monkeypatch)
     assert vf.digest(keras.saving.load_model(tmp_path / "3.keras")) == vf.digest(model)
     assert [line.split(",")[0] for line in (tmp_path / "log.csv").read_text().splitlines()] == ["epoch", "0", "1", "2"]
     steps = collections.defaultdict(list)
-    for path in (tmp_path / "board" / "train").iterdir():
+    for path in (tmp_path / "events" / "train").iterdir():
         for event in tf.compat.v1.train.summary_iterator(str(path)):
             for value in event.summary.value:
                 steps[value.tag].append(event.step)

@@ -1,3 +1,5 @@
+"""Steps that the script writes itself train as they do on the whole batch, or are refused."""
+
 import keras
 import numpy as np
 import pytest
@@ -5,7 +7,8 @@ import tensorflow as tf
 from keras import layers, ops
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Flaky, Relay, run_in
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import Flaky, Relay, run_in
 from tests.trainer.tensorflow.keras.parity import (
     TOKENS,
     VALUES,
@@ -58,6 +61,7 @@ def test_a_gan_with_two_optimizers_matches_keras():
     assert step_of(model).rounds == 0
 
 
+@pytest.mark.slow
 def test_a_gan_keeps_its_bits_through_interruptions_between_its_updates_and_a_replaced_worker():
     def script():
         model = Gan(noisy=True)
@@ -112,11 +116,14 @@ def masked(tokens, probabilities):
     )
 
 
-@pytest.mark.parametrize("loss", ["sparse_categorical_crossentropy", masked, lambda *pair: ops.sqrt(masked(*pair))])
+@pytest.mark.parametrize(
+    "loss", quick_cases(["sparse_categorical_crossentropy", masked, lambda *pair: ops.sqrt(masked(*pair))], 0)
+)
 def test_an_unchanged_step_with_a_masked_loss_matches_keras(loss):
     assert_like_keras(lambda: with_own_step(tagger(), loss), TOKENS, TOKENS)
 
 
+@pytest.mark.slow
 def test_an_unchanged_step_with_dice_and_a_scaled_loss_matches_keras():
     def build():
         model = with_own_step(regressor(layers.Activation("sigmoid")), "dice")
@@ -137,11 +144,14 @@ def clipped(gradients):
 
 @pytest.mark.parametrize(
     ("loss_of", "change", "rounds"),
-    [
-        (contrastive, list, 1),
-        (lambda y, predicted: ops.sum((y - predicted) ** 2) / 16, list, 0),
-        (lambda y, predicted: ops.mean((y - predicted) ** 2), clipped, 1),
-    ],
+    quick_cases(
+        [
+            (contrastive, list, 1),
+            (lambda y, predicted: ops.sum((y - predicted) ** 2) / 16, list, 0),
+            (lambda y, predicted: ops.mean((y - predicted) ** 2), clipped, 1),
+        ],
+        0,
+    ),
     ids=["compares examples", "sums", "clips"],
 )
 def test_a_step_that_is_no_mean_over_rows_matches_keras(loss_of, change, rounds):
@@ -161,6 +171,7 @@ def test_a_step_that_is_no_mean_over_rows_matches_keras(loss_of, change, rounds)
     assert step_of(model).rounds == rounds
 
 
+@pytest.mark.slow
 def test_an_unchanged_step_with_a_summed_loss_matches_keras():
     assert_like_keras(lambda: with_own_step(regressor(), keras.losses.MeanSquaredError("sum")), X / 9, VALUES / 9)
 

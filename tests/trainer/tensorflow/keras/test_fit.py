@@ -1,3 +1,5 @@
+"""A fit's traces, progress, fingerprint, digest and exported weights."""
+
 import keras
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay, run_in, saved_parts
+from tests.trainer.tensorflow.keras.one_process_faults import Relay, run_in, saved_parts
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
     VALUES,
@@ -59,13 +61,19 @@ def test_progress_ends_with_the_digest_and_the_fingerprint_ignores_names_and_his
     assert run_in(Watched, script) == {"model", "optimizer", "data size", "batch size", "seed", "epochs"}
 
 
+@pytest.fixture(scope="module")
+def shared_model():
+    """A model that keeps its traces from one test to the next."""
+    return classifier()
+
+
 @pytest.mark.parametrize(
     ("option", "value"),
     [("shuffle", False), ("class_weight", {0: 2.0}), ("steps_per_epoch", 2), ("validation_freq", [2])],
 )
-def test_the_fingerprint_covers_each_option_that_changes_the_result(option, value):
+def test_the_fingerprint_covers_each_option_that_changes_the_result(shared_model, option, value):
     def script():
-        model = classifier()
+        model = shared_model
         vf.fit(model, X, CLASSES, batch_size=16, verbose=0)
         first = Watched.task.fingerprint
         vf.fit(model, X, CLASSES, batch_size=16, verbose=0, **{option: value})

@@ -1,3 +1,5 @@
+"""What `vf.init(exact=False)` changes, and what it leaves alone."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,6 +13,7 @@ def is_xla(model):
     return model._virtualflow_traces.by_kind["train"][1].compiled[0]
 
 
+@pytest.mark.slow
 def test_an_inexact_run_has_the_same_mathematics_and_may_use_xla():
     vf.init(exact=False)
     model, _ = assert_like_keras(lambda: tagger(jit_compile=True), TOKENS, TOKENS, batch_size=18, epochs=1)

@@ -1,3 +1,5 @@
+"""`vf.evaluate` and `vf.predict` return what Keras returns."""
+
 import keras
 import numpy as np
 import pytest

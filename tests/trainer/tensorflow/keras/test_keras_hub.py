@@ -8,24 +8,29 @@ import pytest
 import tensorflow as tf
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay
+from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
 
-hub = pytest.importorskip("keras_hub")
+pytestmark = pytest.mark.slow
 
 SENTENCES = ["the quick brown fox", "i forgot my homework", "a", "call me ishmael", "it was a dark night"] * 2
 SIZE = {"num_layers": 1, "num_heads": 2, "hidden_dim": 8, "intermediate_dim": 8, "max_sequence_length": 12}
 
 
-def bert_tokenizer():
+@pytest.fixture
+def hub():
+    """Imports KerasHub only when one of these tests runs, since that takes seconds."""
+    return pytest.importorskip("keras_hub")
+
+
+def bert_tokenizer(hub):
     return hub.models.BertTokenizer(
         ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(SENTENCES).split()))]
     )
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* does not have a `quantize`")
-@pytest.mark.slow
-def test_a_quantized_language_model_with_lora_learns_from_a_dataset_of_text():
+def test_a_quantized_language_model_with_lora_learns_from_a_dataset_of_text(hub):
     def build():
         tokens = ["!", "<|endoftext|>", "Ġ", "th", *string.ascii_lowercase]
         tokenizer = hub.models.GPT2Tokenizer({token: index for index, token in enumerate(tokens)}, ["t h"])
@@ -42,9 +47,9 @@ def test_a_quantized_language_model_with_lora_learns_from_a_dataset_of_text():
     assert all(np.any(weight) for weight in model.trainable_weights)
 
 
-def test_a_classifier_takes_lists_of_sentences_and_labels():
+def test_a_classifier_takes_lists_of_sentences_and_labels(hub):
     def build():
-        preprocessor = hub.models.BertTextClassifierPreprocessor(bert_tokenizer(), sequence_length=8)
+        preprocessor = hub.models.BertTextClassifierPreprocessor(bert_tokenizer(hub), sequence_length=8)
         backbone = hub.models.BertBackbone(30, dropout=0, **SIZE)
         model = hub.models.BertTextClassifier(backbone, 2, preprocessor, dropout=0)
         model.compile(optimizer=keras.optimizers.SGD(0.1))
@@ -60,10 +65,9 @@ def test_a_classifier_takes_lists_of_sentences_and_labels():
     np.testing.assert_allclose(vf.predict(ours, SENTENCES, verbose=0), theirs.predict(SENTENCES, verbose=0), atol=1e-4)
 
 
-@pytest.mark.slow
-def test_a_preprocessor_that_masks_at_random_does_so_afresh_and_alike_on_a_newcomer():
+def test_a_preprocessor_that_masks_at_random_does_so_afresh_and_alike_on_a_newcomer(hub):
     def script():
-        preprocessor = hub.models.BertMaskedLMPreprocessor(bert_tokenizer(), 8, mask_selection_length=2)
+        preprocessor = hub.models.BertMaskedLMPreprocessor(bert_tokenizer(hub), 8, mask_selection_length=2)
         model = hub.models.BertMaskedLM(hub.models.BertBackbone(30, dropout=0, **SIZE), preprocessor)
         model.compile(optimizer=keras.optimizers.SGD(0.0))
         return vf.fit(model, SENTENCES, batch_size=10, epochs=3, shuffle=False, virtual_nodes=2, verbose=0).history

@@ -1,9 +1,12 @@
+"""Layers with LoRA are exported as Keras saves them, though checkpoints do not store their merged kernels."""
+
 import h5py
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
+from tests.harness.sampling import quick_cases
 from virtualflow.backends.tensorflow.keras.state.export import Weights, export_weights
 from virtualflow.core import codec
 
@@ -27,7 +30,7 @@ def datasets(path):
     return {name: (array.dtype, array.shape, array.tobytes()) for name, array in found.items()}
 
 
-@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", quick_cases(["float32", "mixed_bfloat16"], 0))
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_merged_kernels_are_not_stored_and_are_exported_as_keras_saves_them(tmp_path, quantization, policy):
     stock = [

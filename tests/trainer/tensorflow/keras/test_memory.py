@@ -1,3 +1,5 @@
+"""A virtual node that does not fit its device gets an error that says what would."""
+
 import keras
 import pytest
 import tensorflow as tf

@@ -5,7 +5,8 @@ import pytest
 from keras import layers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import VALUES, X, assert_like_keras
 from tests.trainer.tensorflow.keras.reruns import LoneWorker, run
 
@@ -56,11 +57,14 @@ class Unfreezer(keras.callbacks.Callback):
 
 @pytest.mark.parametrize(
     ("hook", "at", "then"),
-    [
-        ("on_epoch_begin", 2, lambda model: None),
-        ("on_train_begin", 1, compile_with_own_class),
-        ("on_train_batch_begin", 5, compile_anew),
-    ],
+    quick_cases(
+        [
+            ("on_epoch_begin", 2, lambda model: None),
+            ("on_train_begin", 1, compile_with_own_class),
+            ("on_train_batch_begin", 5, compile_anew),
+        ],
+        1,
+    ),
 )
 def test_unfreezing_follows_keras(hook, at, then):
     assert_like_keras(build, X, VALUES, epochs=3, validation_split=0.05, callbacks=lambda: [Unfreezer(hook, at, then)])
@@ -73,7 +77,7 @@ def two_fits(callback):
     return first.history, [vf.fit(model, X, VALUES, **FIT).history for _ in range(2)], vf.digest(model)
 
 
-@pytest.mark.parametrize("then", [lambda model: None, compile_anew], ids=["settings", "compiled"])
+@pytest.mark.parametrize("then", quick_cases([lambda model: None, compile_anew], 0), ids=["settings", "compiled"])
 def test_newcomers_repeat_the_change_within_the_fit_and_after_it(then):
     def script():
         return two_fits(Unfreezer("on_epoch_end", 1, then))
@@ -81,6 +85,7 @@ def test_newcomers_repeat_the_change_within_the_fit_and_after_it(then):
     assert Relay(3, 6, 18)(script) == Relay()(script)
 
 
+@pytest.mark.slow
 def test_a_newcomer_whose_own_first_hook_compiles_keeps_the_groups_optimizer():
     def script():
         model, optimizer = build(), keras.optimizers.Adam(0.1)

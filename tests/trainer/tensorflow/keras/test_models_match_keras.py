@@ -1,3 +1,5 @@
+"""Keras's optimizers, layers, metrics and precisions train on virtual nodes as they do on the whole batch."""
+
 import keras
 import numpy as np
 import pytest
@@ -5,6 +7,7 @@ import tensorflow as tf
 from keras import layers, metrics, ops, optimizers
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
     TOKENS,
@@ -26,7 +29,7 @@ OPTIMIZERS = [
 ]
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", quick_cases(OPTIMIZERS, OPTIMIZERS.index(optimizers.Adam)))
 def test_every_optimizer(kind):
     def build():
         model = keras.Sequential([keras.Input([5]), layers.Dense(2, use_bias=False)])
@@ -56,11 +59,14 @@ def test_adam_sees_an_embeddings_summed_gradient():
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"global_clipnorm": 0.05, "weight_decay": 0.1, "use_ema": True, "ema_momentum": 0.5},
-        {"clipvalue": 0.01, "gradient_accumulation_steps": 2, "loss_scale_factor": 8.0},
-        {"clipnorm": 0.05, "use_ema": True, "ema_overwrite_frequency": 2},
-    ],
+    quick_cases(
+        [
+            {"global_clipnorm": 0.05, "weight_decay": 0.1, "use_ema": True, "ema_momentum": 0.5},
+            {"clipvalue": 0.01, "gradient_accumulation_steps": 2, "loss_scale_factor": 8.0},
+            {"clipnorm": 0.05, "use_ema": True, "ema_overwrite_frequency": 2},
+        ],
+        1,
+    ),
 )
 def test_clipping_decay_averages_and_schedules_apply_once_a_step(settings):
     def build():
@@ -69,6 +75,7 @@ def test_clipping_decay_averages_and_schedules_apply_once_a_step(settings):
     assert_like_keras(build, X, CLASSES)
 
 
+@pytest.mark.slow
 def test_an_unbuilt_subclass_with_frozen_and_unused_weights():
     class Net(keras.Model):
         def __init__(self):
@@ -90,6 +97,7 @@ def test_an_unbuilt_subclass_with_frozen_and_unused_weights():
         assert_like_keras(build, [X, X + 1], VALUES)
 
 
+@pytest.mark.slow
 def test_a_function_that_needs_autograph():
     @tf.function
     def folded(x):
@@ -100,6 +108,7 @@ def test_a_function_that_needs_autograph():
     assert_like_keras(lambda: regressor(layers.Lambda(folded, output_shape=(6,))), X, VALUES)
 
 
+@pytest.mark.slow
 def test_batch_normalization_on_one_node_and_spectral_normalization_on_many():
     assert_like_keras(lambda: classifier(layers.BatchNormalization()), X, CLASSES, virtual_nodes=1)
     assert_like_keras(lambda: classifier(layers.SpectralNormalization(layers.Dense(4))), X, CLASSES)
@@ -114,7 +123,7 @@ def test_moving_statistics_are_the_nodes_average_by_rows():
     np.testing.assert_allclose(normalization.moving_variance, (4 * X[:4].var(0) + 3 * X[4:7].var(0)) / 7, atol=1e-6)
 
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("policy", quick_cases(["mixed_float16", "mixed_bfloat16"], 0))
 def test_mixed_precision(policy):
     keras.config.set_dtype_policy(policy)
     assert_like_keras(regressor, X, VALUES, tolerance=3e-3)
@@ -130,6 +139,7 @@ def test_an_overflow_on_one_node_skips_the_whole_step():
     assert model.optimizer.dynamic_scale.numpy() == model.optimizer.initial_scale / 2
 
 
+@pytest.mark.slow
 def test_stateful_and_custom_metrics_cover_the_whole_batch():
     class Hits(keras.Metric):
         def __init__(self):
@@ -172,6 +182,7 @@ def test_random_layers_draw_anew_for_each_node_and_step_and_equal_seeds_draw_ali
     assert len(np.unique(np.concatenate([first, other_seed, second_use, unseeded]), axis=0)) == 32
 
 
+@pytest.mark.slow
 def test_recurrent_dropout_and_augmentation_follow_the_seed():
     def build():
         augmentation = [layers.RandomFlip(), layers.RandomRotation(0.1), layers.Reshape([4, 4])]

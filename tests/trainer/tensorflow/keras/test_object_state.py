@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay, through_codec
+from tests.trainer.tensorflow.keras.one_process_faults import Relay, through_codec
 from tests.trainer.tensorflow.keras.parity import VALUES, X, regressor
 from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError

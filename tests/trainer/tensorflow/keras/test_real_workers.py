@@ -1,3 +1,5 @@
+"""A script with much of Keras in it keeps its bits in a job of real processes."""
+
 import json
 import subprocess
 import sys

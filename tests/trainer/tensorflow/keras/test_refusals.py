@@ -1,3 +1,5 @@
+"""Models and arguments that cannot work are refused with a message that names the cause."""
+
 import keras
 import pytest
 import tensorflow as tf

@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Killed
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import Killed
 from tests.trainer.tensorflow.keras.parity import VALUES, X, regressor
 from tests.trainer.tensorflow.keras.reruns import run
 from virtualflow.core.checkpoint import format
@@ -25,7 +26,7 @@ def train_and_score(targets=VALUES, scored=VALUES, epochs=2):
     return vf.evaluate(model, X, scored, verbose=0), model
 
 
-@pytest.mark.parametrize("stop_at", [None, 4], ids=["finished", "stopped"])
+@pytest.mark.parametrize("stop_at", quick_cases([None, 4], 1), ids=["finished", "stopped"])
 def test_one_corrected_label_is_refused_by_name(tmp_path, stop_at):
     run(tmp_path, train_and_score, stop_at=stop_at)
     with pytest.raises(FatalError, match=r"differs from the checkpoint .* in: train data's targets \([^)]*\)\. "):
@@ -56,7 +57,7 @@ def test_the_data_of_a_second_fit_is_compared_too(tmp_path):
         run(tmp_path, partial(two_fits, lambda model: CORRECTED))
 
 
-@pytest.mark.parametrize("way", ["called", "traced before", "get_weights"])
+@pytest.mark.parametrize("way", quick_cases(["called", "traced before", "get_weights"], 0))
 def test_a_script_that_makes_its_data_with_its_model_resumes(tmp_path, way):
     def script():
         model = regressor()
@@ -91,11 +92,14 @@ def test_under_always_a_changed_fit_that_later_training_rests_on_is_refused(tmp_
 
 @pytest.mark.parametrize(
     ("stop_at", "change", "phrase"),
-    [
-        (None, {"targets": CORRECTED}, "train data's targets .* no step left"),
-        (None, {"epochs": 1}, "epochs .* no step left"),
-        (4, {"epochs": 1}, "is in epoch 2, and the script asks for only 1"),
-    ],
+    quick_cases(
+        [
+            (None, {"targets": CORRECTED}, "train data's targets .* no step left"),
+            (None, {"epochs": 1}, "epochs .* no step left"),
+            (4, {"epochs": 1}, "is in epoch 2, and the script asks for only 1"),
+        ],
+        2,
+    ),
 )
 def test_under_always_a_change_that_could_have_no_effect_is_refused(tmp_path, stop_at, change, phrase):
     run(tmp_path, train_and_score, stop_at=stop_at)
@@ -121,7 +125,7 @@ def decaying(fit, rates, epochs, callbacks=()):
     return model
 
 
-@pytest.mark.parametrize("stop_at", [None, 3], ids=["finished", "stopped"])
+@pytest.mark.parametrize("stop_at", quick_cases([None, 3], 1), ids=["finished", "stopped"])
 def test_under_always_a_changed_learning_rate_takes_effect_and_keeps_its_decay(tmp_path, stop_at):
     def change(epoch, logs):
         if epoch == 1:
@@ -152,7 +156,9 @@ def test_a_checkpoint_of_an_earlier_format_gives_the_old_rate_in_its_fingerprint
     assert float(model.optimizer.learning_rate) == pytest.approx(0.02 / 4)
 
 
-@pytest.mark.parametrize(("before", "after", "expected"), [(None, None, 0.1 / 8), (0.04, 0.08, 0.08 / 4)])
+@pytest.mark.parametrize(
+    ("before", "after", "expected"), quick_cases([(None, None, 0.1 / 8), (0.04, 0.08, 0.08 / 4)], 1)
+)
 def test_a_second_fits_rate_changes_only_if_the_script_changes_it(tmp_path, before, after, expected):
     run(tmp_path, partial(decaying, vf.fit, [0.1, before], [1, 1]))
     model = run(tmp_path, partial(decaying, vf.fit, [0.1, after], [1, 2]), "Always")
@@ -177,7 +183,7 @@ def test_a_fit_is_stored_before_it_overwrites_the_file_that_its_weights_came_fro
     assert resumed == script(tmp_path / "plain.weights.h5", dies=False)
 
 
-@pytest.mark.parametrize("call", [vf.fit, vf.evaluate])
+@pytest.mark.parametrize("call", quick_cases([vf.fit, vf.evaluate], 0))
 def test_other_weights_from_a_file_are_refused_unless_a_fit_is_under_way(tmp_path, call):
     def script(seed):
         model = regressor()

@@ -35,6 +35,7 @@ def search(folder):
     return best_weights(tuner)
 
 
+@pytest.mark.slow
 def test_a_search_that_resumes_in_its_second_trial_has_each_trials_best_weights(tmp_path):
     expected = search(tmp_path / "plain")
     run(tmp_path / "job", lambda: search(tmp_path / "search"), stop_at=10)

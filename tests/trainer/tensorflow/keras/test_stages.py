@@ -1,3 +1,5 @@
+"""A model that is cut into pipeline stages trains as the uncut one does."""
+
 import threading
 import time
 
@@ -8,7 +10,8 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_same_weights, classifier, tagger, twins
 from virtualflow.backends.tensorflow.keras.tasks import training_task
 from virtualflow.backends.tensorflow.keras.tracing.compilation import compiled_step
@@ -20,7 +23,7 @@ FIT = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0, "virtual_n
 
 
 def skipping(optimizer="adam", noisy=False):
-    """`a` feeds `b` in its own stage, and `c` and the sum beyond the cuts."""
+    """Returns a model in which `a` feeds `b` in its own stage, and also `c` and the sum beyond the cuts."""
     inputs = keras.Input([5])
     a = layers.Dense(6, "tanh", name="a", kernel_regularizer="l2")(inputs)
     b = layers.Dense(6, "tanh", name="b")(a)
@@ -33,7 +36,7 @@ def skipping(optimizer="adam", noisy=False):
 
 
 def homes(model):
-    """The devices of each layer's weights, and of the optimizer's state for them."""
+    """Returns the devices of each layer's weights, and of the optimizer's state for them."""
     found = {}
     for weight in model.weights:
         slots = [slot for slot in model.optimizer.variables if slot.name.startswith(weight.path.replace("/", "_"))]
@@ -43,6 +46,7 @@ def homes(model):
     return {name: places.pop() if len(places) == 1 else places for name, places in found.items()}
 
 
+@pytest.mark.slow
 def test_a_cut_model_with_skip_connections_trains_and_infers_as_the_uncut_one(devices):
     devices(3)
     theirs, ours = twins(lambda: skipping(keras.optimizers.Adam(global_clipnorm=0.1)))
@@ -79,7 +83,7 @@ def test_each_stage_computes_its_own_gradients_and_update(devices, monkeypatch):
         zip("abcd", "0012", strict=True)
     )
     update = apply.traced.graph.get_operations()
-    for kind in ("Square", "Sqrt"):  # Of a gradient, and of the optimizer's state.
+    for kind in ("Square", "Sqrt"):  # Adam squares a gradient, and takes the root of its state.
         assert [op.device[-1] for op in update if op.type == kind and op.outputs[0].shape.rank] == list("00001122")
     assert all(len(op.inputs) == 1 for op in update if op.type.startswith("Identity"))
 
@@ -97,20 +101,22 @@ def noting(call, function, given):
     return noted
 
 
+@pytest.mark.slow
 def test_neighbouring_stages_share_a_device_and_the_bits_stay(devices):
     found = []
     for count in (3, 2, 1):
         devices(count)
-        model = skipping(noisy=True)
+        model = skipping(keras.optimizers.SGD(momentum=0.5), noisy=True)
         vf.fit(model, X, CLASSES, stages=["b", "c"], **FIT)
         found.append((list(homes(model).values()), vf.digest(model)))
     assert [places for places, _ in found] == [[0, 0, 1, 1, 2], [0, 0, 0, 0, 1], [0] * 5]
     assert len({digest for _, digest in found}) == 1
 
 
+@pytest.mark.slow
 def test_a_later_fit_moves_weights_and_optimizer_state_to_its_own_stages(devices):
     def script(*cuts):
-        model, seen = skipping(), []
+        model, seen = skipping(keras.optimizers.SGD(momentum=0.5)), []
         for stages in cuts:
             vf.fit(model, X, CLASSES, stages=stages, **FIT)
             seen.append(list(homes(model).values()))
@@ -146,7 +152,7 @@ def large_table():
     return model, TOKENS, TOKENS
 
 
-@pytest.mark.parametrize("build", [masked, half_precision, unbuilt, large_table])
+@pytest.mark.parametrize("build", quick_cases([masked, half_precision, unbuilt, large_table], 2))
 def test_other_models_agree_with_the_uncut_one(devices, build):
     models = []
     for stages in (None, 3 if build is large_table else 2):

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Flaky, Relay, run_in
+from tests.trainer.tensorflow.keras.one_process_faults import Flaky, Relay, run_in
 from tests.trainer.tensorflow.keras.parity import VALUES, X, regressor
 from virtualflow.core.group.solo_group import SoloGroup
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.parity import TOKENS, VALUES, X, assert_like_keras, regressor
 from tests.trainer.tensorflow.keras.test_object_state import warnings_given  # noqa: F401
 from virtualflow.core.errors import FatalError
@@ -27,11 +28,14 @@ class Setter(keras.callbacks.Callback):
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [
-        (lambda model: setattr(model.layers[1], "rate", 0.5), "drop.rate"),
-        (lambda model: setattr(model.layers[0], "trainable", False), r"\.trainable"),
-        (lambda model: setattr(model.optimizer, "nesterov", True), r"\.nesterov"),
-    ],
+    quick_cases(
+        [
+            (lambda model: setattr(model.layers[1], "rate", 0.5), "drop.rate"),
+            (lambda model: setattr(model.layers[0], "trainable", False), r"\.trainable"),
+            (lambda model: setattr(model.optimizer, "nesterov", True), r"\.nesterov"),
+        ],
+        0,
+    ),
 )
 def test_a_setting_that_keras_would_have_traced_is_refused(change, named):
     model = regressor(layers.Dropout(0.1, name="drop"))
@@ -75,14 +79,17 @@ class Positions(layers.Layer):
 
 @pytest.mark.parametrize(
     ("layer", "optimizer"),
-    [
-        (Positions, keras.optimizers.Adam),
-        (lambda: layers.Embedding(9, 2), keras.optimizers.Lion),
-        (
-            lambda: layers.Embedding(9, 2),
-            lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(momentum=0.5)),
-        ),
-    ],
+    quick_cases(
+        [
+            (Positions, keras.optimizers.Adam),
+            (lambda: layers.Embedding(9, 2), keras.optimizers.Lion),
+            (
+                lambda: layers.Embedding(9, 2),
+                lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(momentum=0.5)),
+            ),
+        ],
+        1,
+    ),
 )
 def test_an_embedding_that_trains_as_in_keras_gives_no_warning(layer, optimizer):
     def build():

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, losses, ops
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Flaky, Relay, run_in
+from tests.trainer.tensorflow.keras.one_process_faults import Flaky, Relay, run_in
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
     TOKENS,

@@ -20,7 +20,7 @@ ME = runtime.current().worker.config.id if runtime.current().worker else 0
 
 
 def gate(name):
-    """Keeps the job inside a stretch of cheap steps, slowly, until the test opens the gate."""
+    """Keeps the job inside a run of cheap steps, slowly, until the test opens the gate."""
 
     def wait(batch, logs):
         if (CONTROL / f"hold-{name}").exists():
@@ -43,7 +43,7 @@ model = keras.Sequential(
         layers.Dense(9, "softmax", kernel_regularizer="l2"),
     ]
 )
-best = Path(tempfile.mkdtemp(dir=CONTROL)) / "best.weights.h5"  # As on pods that share no volume.
+best = Path(tempfile.mkdtemp(dir=CONTROL)) / "best.weights.h5"  # Pods need share no volume.
 in_epoch_three = callbacks.LambdaCallback(
     on_train_batch_end=lambda batch, logs: len(model.history.epoch) == 2 and gate("epoch-three")(batch, logs)
 )

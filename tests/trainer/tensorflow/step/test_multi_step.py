@@ -17,8 +17,8 @@ WATCHING = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: None)
 
 
 @pytest.fixture(autouse=True)
-def strides(monkeypatch):
-    """The length of each that was tried, or None if it was declined. No machine is too slow for one."""
+def executions(monkeypatch):
+    """Lists the steps in each execution of many, or None where one was declined. No machine is too slow here."""
     monkeypatch.setattr(step_loop, "QUICK_SECONDS", 60)
     monkeypatch.setattr(step_loop, "QUICK_STEPS_FIRST", 2)
     lengths, call = [], MultiStep.__call__
@@ -38,36 +38,38 @@ def make(*hidden, optimizer="sgd"):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("xla", "virtual_nodes", "limit"), [(None, 3, None), (True, 1, 17)])
-def test_strides_give_the_bits_of_single_steps(strides, xla, virtual_nodes, limit):
+def test_many_steps_in_one_execution_give_the_bits_of_single_steps(executions, xla, virtual_nodes, limit):
     def trained(*callbacks):
         vf.init(xla=xla)
         hidden = layers.Conv1D(8, 3, activation="relu"), layers.BatchNormalization(), layers.Dropout(0.3)
         model = make(*hidden, optimizer=keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 99)))
         settings = {"steps_per_epoch": limit, "virtual_nodes": virtual_nodes, "callbacks": callbacks, "verbose": 0}
-        settings["whole_batch_loss"] = False  # Nodes that exchange their statistics take no strides.
+        settings["whole_batch_loss"] = False  # Nodes that exchange their statistics run their steps one by one.
         histories = [vf.fit(model, X, Y, batch_size=size, epochs=2, **settings).history for size in (5, 4)]
         return vf.digest(model), histories
 
     one_by_one = trained(WATCHING)
-    assert not strides
+    assert not executions
     assert trained() == one_by_one
-    assert None not in strides and sum(strides) > 40
+    assert None not in executions and sum(executions) > 40
 
 
-def test_strides_train_as_keras_does(strides):
+@pytest.mark.slow
+def test_many_steps_in_one_execution_train_as_keras_does(executions):
     assert_like_keras(lambda: make(layers.Dense(5, activation="tanh")), X, Y, batch_size=8, virtual_nodes=2)
-    assert sum(strides) > 15
+    assert sum(executions) > 15
 
 
-def test_an_error_within_a_stride_is_raised_at_its_own_step(strides):
+def test_an_error_within_an_execution_is_raised_at_its_own_step(executions):
     model, labels = make(), np.where(np.arange(len(Y)) == 4 * 6, 7, Y)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"= 7 is not in|label value of 7"):
         vf.fit(model, X, labels, batch_size=4, shuffle=False, virtual_nodes=1, verbose=0)
-    assert strides == [None] and model.optimizer.iterations == 6
+    assert executions == [None] and model.optimizer.iterations == 6
 
 
-def test_a_loop_that_gives_other_bits_is_not_used(strides, monkeypatch):
+def test_a_loop_that_gives_other_bits_is_not_used(executions, monkeypatch):
     steps = MultiStep._steps
     monkeypatch.setattr(
         MultiStep,
@@ -75,4 +77,4 @@ def test_a_loop_that_gives_other_bits_is_not_used(strides, monkeypatch):
         lambda self, step_statistics, place, x, y: steps(self, step_statistics, place, x * 1.0001, y),
     )
     vf.fit(model := make(), X, Y, batch_size=4, virtual_nodes=1, verbose=0)
-    assert strides == [None] and model.optimizer.iterations == 51
+    assert executions == [None] and model.optimizer.iterations == 51

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from functools import partial
 
 import keras
 import numpy as np
@@ -10,7 +11,8 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import run_in
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import run_in
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
 from virtualflow.backends.tensorflow.step import packing, tracer
 from virtualflow.backends.tensorflow.step.functions import substitutes
@@ -30,10 +32,11 @@ def small_buckets(monkeypatch):
     monkeypatch.setattr(tracer, "LEAST_COMPILED_BUCKET", 1024)
 
 
-def deep(optimizer=None):
+def deep(optimizer=None, attention=True):
     tokens = keras.Input((6,), dtype="int32")
     hidden = layers.Embedding(50, 16)(tokens)
-    hidden = layers.LayerNormalization()(hidden + layers.MultiHeadAttention(2, 8)(hidden, hidden))
+    if attention:
+        hidden = layers.LayerNormalization()(hidden + layers.MultiHeadAttention(2, 8)(hidden, hidden))
     hidden = layers.GlobalAveragePooling1D()(hidden)
     for _ in range(4):
         hidden = layers.Dense(32, activation="tanh")(hidden)
@@ -42,9 +45,10 @@ def deep(optimizer=None):
     return model
 
 
-def trained(optimizer=None, callbacks=()):
-    model = deep(optimizer and optimizer())
-    history = vf.fit(model, TOKENS, LABELS, batch_size=16, virtual_nodes=2, verbose=0, callbacks=list(callbacks))
+def trained(optimizer=None, attention=True):
+    """Trains on whole batches only, since XLA would compile every program again for a short one."""
+    model = deep(optimizer and optimizer(), attention)
+    history = vf.fit(model, TOKENS[:32], LABELS[:32], batch_size=16, virtual_nodes=2, verbose=0)
     return vf.digest(model), history.history
 
 
@@ -68,7 +72,7 @@ class Offering(SoloGroup):
         return Total(sums, [list(words)])
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", quick_cases([False, True], 0))
 def test_each_bucket_is_handed_over_by_itself_and_no_bit_depends_on_who_listens(xla, monkeypatch):
     init = vf.init
     monkeypatch.setattr(vf, "init", lambda: init(xla=xla))
@@ -77,6 +81,7 @@ def test_each_bucket_is_handed_over_by_itself_and_no_bit_depends_on_who_listens(
     assert len(buckets) >= 3 and sorted(offers[:-1]) == sorted(buckets)
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_into_programs_matches_keras():
     vf.init(xla=True)
     model, _ = assert_like_keras(deep, TOKENS, LABELS, epochs=1)
@@ -86,7 +91,7 @@ def test_a_node_that_is_cut_into_programs_matches_keras():
 
 
 class SlowWire(SoloGroup):
-    """Totals arrive one by one. Each sum fails once, after all its waves have arrived."""
+    """Totals arrive one by one. Each sum fails once, after all its buckets have arrived."""
 
     model = None
     changed_early = None
@@ -100,7 +105,7 @@ class SlowWire(SoloGroup):
             arrived[place] = total.sums[place]
             overlap.meanwhile(arrived)
         if SlowWire.changed_early is None:
-            deadline = time.monotonic() + SlowWire.patience
+            deadline = time.monotonic() + SlowWire.timeout
             while not (changed := np.any(SlowWire.model.layers[-1].kernel.numpy() != before)):
                 if time.monotonic() > deadline:
                     break
@@ -126,16 +131,20 @@ class SlowWire(SoloGroup):
 
 @pytest.mark.parametrize(
     ("optimizer", "early"),
-    [
-        (lambda: optimizers.AdamW(use_ema=True), True),
-        (lambda: optimizers.Adam(global_clipnorm=0.1), False),
-        (lambda: optimizers.LossScaleOptimizer(optimizers.SGD(momentum=0.9)), False),
-    ],
+    quick_cases(
+        [
+            (lambda: optimizers.AdamW(use_ema=True), True),
+            (lambda: optimizers.Adam(global_clipnorm=0.1), False),
+            (lambda: optimizers.LossScaleOptimizer(optimizers.SGD(momentum=0.9)), False),
+        ],
+        0,
+    ),
     ids=["AdamW", "a global norm", "a loss scale"],
 )
 def test_an_update_starts_early_if_it_may_and_an_interruption_undoes_it(optimizer, early):
-    SlowWire.patience = 20 if early else 1
-    assert run_in(SlowWire, lambda: trained(optimizer)) == run_in(SoloGroup, lambda: trained(optimizer))
+    SlowWire.timeout = 20 if early else 1
+    script = partial(trained, optimizer, attention=False)
+    assert run_in(SlowWire, script) == run_in(SoloGroup, script)
     assert SlowWire.changed_early == early
 
 

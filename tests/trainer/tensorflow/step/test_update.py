@@ -1,3 +1,5 @@
+"""Applying the summed gradients, also where they are sparse or the update is compiled."""
+
 import keras
 import numpy as np
 import pytest
@@ -5,7 +7,8 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay, run_in
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import Relay, run_in
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, tagger
 from virtualflow.backends.tensorflow.keras.variables import Variables
 from virtualflow.backends.tensorflow.step.update import gradients
@@ -20,11 +23,14 @@ def small_variables_count_as_large(monkeypatch):
 
 @pytest.mark.parametrize(
     "optimizer",
-    [
-        lambda: optimizers.AdamW(0.01, global_clipnorm=0.5, use_ema=True),
-        lambda: optimizers.Nadam(optimizers.schedules.CosineDecay(0.01, 4), gradient_accumulation_steps=2),
-        lambda: optimizers.LossScaleOptimizer(optimizers.RMSprop(0.01, momentum=0.5)),
-    ],
+    quick_cases(
+        [
+            lambda: optimizers.AdamW(0.01, global_clipnorm=0.5, use_ema=True),
+            lambda: optimizers.Nadam(optimizers.schedules.CosineDecay(0.01, 4), gradient_accumulation_steps=2),
+            lambda: optimizers.LossScaleOptimizer(optimizers.RMSprop(0.01, momentum=0.5)),
+        ],
+        0,
+    ),
     ids=["AdamW", "Nadam", "scaled RMSprop"],
 )
 def test_compiled_updates_match_keras(optimizer):
@@ -80,18 +86,19 @@ def test_a_snapshot_keeps_its_values_while_training_goes_on(optimizer):
     np.testing.assert_equal(*zip(*pairs, strict=True))
 
 
-def test_a_newcomers_trial_update_leaves_no_trace():
+@pytest.mark.slow
+def test_a_newcomers_warm_up_update_leaves_no_trace():
     def script():
         model = tagger()
         vf.fit(model, TOKENS, TOKENS, batch_size=8, virtual_nodes=3, verbose=0)
         return vf.digest(model)
 
-    class WarnedOfAGroup(SoloGroup):
+    class AlreadyTraining(SoloGroup):
         def run(self, task):
             task.prepare(lambda: task.data_position)
             return super().run(task)
 
-    assert run_in(WarnedOfAGroup, script) == Relay(2)(script) == Relay()(script)
+    assert run_in(AlreadyTraining, script) == Relay(2)(script) == Relay()(script)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.lives import Relay
+from tests.harness.sampling import quick_cases
+from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
     TOKENS,
@@ -15,6 +16,7 @@ from tests.trainer.tensorflow.keras.parity import (
     assert_like_keras,
     classifier,
     noisy_classifier,
+    step_of,
     tagger,
 )
 from virtualflow.backends.tensorflow import determinism, numerics
@@ -35,12 +37,8 @@ def compiling(fresh_runtime):
     vf.init(xla=True)
 
 
-def step_of(model):
-    return model._virtualflow_traces.by_kind["train"][1]
-
-
 def compiled(model):
-    """The passes, and then the update."""
+    """Returns whether XLA compiles each of the nodes' passes, and then whether it compiles the update."""
     return [*step_of(model).compiled, step_of(model).phases[0].apply.compiled]
 
 
@@ -81,6 +79,7 @@ def test_a_label_that_is_no_class_gives_a_loss_of_nan():
     np.testing.assert_array_equal(losses, [0, np.nan, np.nan])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("large", [20, 10**6], ids=["rows", "dense"])
 def test_an_embedding_with_repeated_tokens_matches_keras_under_sgd(monkeypatch, large):
     monkeypatch.setattr(gradients, "LARGE", large)
@@ -88,7 +87,7 @@ def test_an_embedding_with_repeated_tokens_matches_keras_under_sgd(monkeypatch, 
     assert all(compiled(model))
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("optimizer", quick_cases(["adam", "sgd"], 1))
 def test_repeated_rows_give_what_merged_rows_give(monkeypatch, optimizer):
     monkeypatch.setattr(gradients, "LARGE", 20)
 
@@ -126,11 +125,14 @@ class Python(layers.Layer):
 
 @pytest.mark.parametrize(
     ("layer", "cause"),
-    [
-        (Picking, "it holds a scatter"),
-        (Recurrent, "it takes the gradient of a loop"),
-        (Python, "Detected unsupported operations.*PyFunc"),
-    ],
+    quick_cases(
+        [
+            (Picking, "it holds a scatter"),
+            (Recurrent, "it takes the gradient of a loop"),
+            (Python, "Detected unsupported operations.*PyFunc"),
+        ],
+        0,
+    ),
 )
 def test_what_xla_cannot_run_well_runs_without_it_and_says_why(layer, cause):
     with pytest.warns(UserWarning, match=f"train step runs without XLA: {cause}"):
@@ -140,6 +142,7 @@ def test_what_xla_cannot_run_well_runs_without_it_and_says_why(layer, cause):
     assert compiled(model) == [False, True]
 
 
+@pytest.mark.slow
 def test_an_update_that_xla_refuses_is_applied_once_without_it():
     class Signed(optimizers.SGD):
         def update_step(self, gradient, variable, rate):
@@ -149,6 +152,7 @@ def test_an_update_that_xla_refuses_is_applied_once_without_it():
     assert compiled(model) == [True, False]
 
 
+@pytest.mark.slow
 def test_batches_of_other_lengths_than_the_first_are_not_compiled_each():
     batches = [(TOKENS[:16, :length], TOKENS[:16, :length]) for length in (7, 5, 4, 7)]
     spec = tf.TensorSpec([None, None], tf.int64)
@@ -158,11 +162,12 @@ def test_batches_of_other_lengths_than_the_first_are_not_compiled_each():
     assert step_of(model).phases[0].nodes.function._variants.keys() == {(True, 8, (5,)), (False, 8)}
 
 
+@pytest.mark.slow
 def test_several_devices_and_a_replaced_worker_keep_the_compiled_bits(devices):
     def script():
         determinism.xla_choice = True
         model = noisy_classifier()
-        vf.fit(model, X, CLASSES, batch_size=15, virtual_nodes=5, epochs=2, verbose=0)
+        vf.fit(model, X[:30], CLASSES[:30], batch_size=15, virtual_nodes=5, epochs=2, verbose=0)
         assert compiled(model) == [True, True]
         return vf.digest(model)
 

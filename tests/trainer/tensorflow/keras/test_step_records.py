@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, VALUES, X, classifier, regressor, tagger
 from virtualflow.backends.tensorflow.keras.tasks import step_loop
 from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
@@ -17,7 +18,7 @@ from virtualflow.core.group.solo_group import SoloGroup
 
 @pytest.fixture
 def tasks(monkeypatch):
-    """Each finds facts, as in a job."""
+    """Lists the tasks of the test's fits, each of which records its steps as it would in a job."""
     made, prepare = [], FitTask.prepare
 
     def recording(task, ahead):
@@ -77,33 +78,33 @@ def by_keras(model, x, y):
     return [float(loss), float(tf.linalg.global_norm(list(gradients)))]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", quick_cases(CASES, 0, 1))
 def test_a_steps_own_loss_and_gradient_norm_are_kerass(tasks, case, monkeypatch):
     build, x, y, tolerance = CASES[case]
     model, advance, expected, found = build(), FitTask.advance, [], []
 
-    def dissecting_the_second(task, group):
+    def inspecting_the_second(task, group):
         if task.progress.step == 1:
             expected.extend(by_keras(model, x[rows], y[rows]) for rows in (slice(16, 32), slice(16, 22)))
             monkeypatch.setattr(FitTask, "advance", advance)
             return found.append(task.inspect_step(SoloGroup(3, runtime.current().executor), None))
         return advance(task, group)
 
-    monkeypatch.setattr(FitTask, "advance", dissecting_the_second)
+    monkeypatch.setattr(FitTask, "advance", inspecting_the_second)
     vf.fit(model, x, y, batch_size=16, shuffle=False, virtual_nodes=3, verbose=0)
 
-    facts, batch, node = tasks[0].take_step_records()[1], found[0]["batch"], found[0]["virtual_nodes"][0]
-    assert (facts.step, [facts.loss, facts.gradient_norm]) == (2, pytest.approx(expected[0], tolerance))
+    record, batch, node = tasks[0].take_step_records()[1], found[0]["batch"], found[0]["virtual_nodes"][0]
+    assert (record.step, [record.loss, record.gradient_norm]) == (2, pytest.approx(expected[0], tolerance))
     assert [batch.loss, batch.gradient_norm] == pytest.approx(expected[0], 1e-5)
     if "regularizer" not in case:  # There a node's tokens are weighed against the whole batch's.
         assert [node.loss, node.gradient_norm] == pytest.approx(expected[1], 1e-5)
 
 
-def test_strides_record_what_single_steps_do_and_recording_changes_no_bit(tasks, monkeypatch):
+def test_many_steps_in_one_execution_record_what_single_ones_do_and_recording_changes_no_bit(tasks, monkeypatch):
     monkeypatch.setattr(step_loop, "QUICK_SECONDS", 60)
     monkeypatch.setattr(step_loop, "QUICK_STEPS_FIRST", 2)
-    strides, note = [], Recording.note_multi_step
-    monkeypatch.setattr(Recording, "note_multi_step", lambda *arguments: strides.append(note(*arguments)))
+    executions, note = [], Recording.note_multi_step
+    monkeypatch.setattr(Recording, "note_multi_step", lambda *arguments: executions.append(note(*arguments)))
 
     def digest(*callbacks):
         vf.init()
@@ -120,9 +121,9 @@ def test_strides_record_what_single_steps_do_and_recording_changes_no_bit(tasks,
         return vf.digest(model)
 
     digests = {digest(keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: None)), digest()}
-    singly, striding = (task.take_step_records() for task in tasks)
-    assert strides and len(singly) == 24 and singly == striding
-    assert len({facts.data for facts in singly}) == len({facts.result for facts in singly}) == 24
+    singly, together = (task.take_step_records() for task in tasks)
+    assert executions and len(singly) == 24 and singly == together
+    assert len({record.data for record in singly}) == len({record.result for record in singly}) == 24
     monkeypatch.undo()
     assert digests == {digest()}
 
@@ -138,11 +139,11 @@ def test_the_layer_where_the_backward_pass_first_meets_a_nan_is_named(tasks, mon
     root = layers.Lambda(lambda x: tf.sqrt(tf.nn.relu(x) * x * 0))
     model, found, advance = regressor(layers.Dense(4, name="before"), root), [], FitTask.advance
 
-    def dissecting(task, group):
+    def inspecting(task, group):
         monkeypatch.setattr(FitTask, "advance", advance)
         found.append(task.inspect_step(group, tmp_path))
 
-    monkeypatch.setattr(FitTask, "advance", dissecting)
+    monkeypatch.setattr(FitTask, "advance", inspecting)
     vf.fit(model, tf.data.Dataset.from_tensor_slices((X, VALUES)).batch(2).take(1), virtual_nodes=3, verbose=0)
     batch, nodes = found[0]["batch"], found[0]["virtual_nodes"]
     assert batch.layer.endswith("/before") and np.isfinite(batch.loss) and np.isnan(batch.layer_norm)
@@ -153,12 +154,12 @@ def test_the_layer_where_the_backward_pass_first_meets_a_nan_is_named(tasks, mon
 def test_the_node_whose_label_is_out_of_range_is_named_and_the_others_are_still_shown(tasks, monkeypatch):
     found, advance = [], FitTask.advance
 
-    def dissecting(task, group):
+    def inspecting(task, group):
         monkeypatch.setattr(FitTask, "advance", advance)
         found.extend(task.inspect_step(group, None)["virtual_nodes"])
         advance(task, group)
 
-    monkeypatch.setattr(FitTask, "advance", dissecting)
+    monkeypatch.setattr(FitTask, "advance", inspecting)
     with pytest.raises(tf.errors.InvalidArgumentError):
         vf.fit(
             classifier(), X[:6], np.array([0, 1, 2, 7, 0, 1]), batch_size=6, shuffle=False, virtual_nodes=3, verbose=0

@@ -1,4 +1,4 @@
-"""A job's upheavals in one process: workers that replace each other, and exchanges that fail."""
+"""Faults of a job, acted out in one process: workers that replace each other, and exchanges that are interrupted."""
 
 import keras
 import pytest
@@ -30,15 +30,21 @@ def load_parts(task, saved):
 
 
 class Killed(BaseException):
+    """Ends a run of the script at once, as the death of its worker would."""
+
     pass
 
 
 class Relay:
-    """Runs a script from the top again after each tick in `deaths`, as a newcomer with only the saved state."""
+    """Runs a script on workers that take over from each other.
 
-    def __init__(self, *deaths):
-        self.deaths = list(deaths)
-        self.lives = 0
+    After each of the given iterations the worker is killed. The next one runs the script from the top, as a newcomer
+    that has only the saved state.
+    """
+
+    def __init__(self, *iterations):
+        self.kills = list(iterations)
+        self.runs = 0
         self.parts = None
         self._iterations = 0
         self._records = []
@@ -50,12 +56,12 @@ class Relay:
             job = runtime.current()
             alone = job.run
             job.run = lambda task, nodes, job=job, alone=alone: (alone if job.busy else self._run)(task, nodes)
-            self.lives += 1
+            self.runs += 1
             try:
                 result = script()
             except Killed:
                 continue
-            assert not self.deaths, f"the script ended after {self._iterations} ticks"
+            assert not self.kills, f"the script ended after {self._iterations} iterations"
             return result
 
     def _run(self, task, virtual_nodes):
@@ -93,8 +99,8 @@ class Relay:
         while not task.done:
             task.advance(group)
             self._iterations += 1
-            if self.deaths[:1] == [self._iterations]:
-                self.deaths.pop(0)
+            if self.kills[:1] == [self._iterations]:
+                self.kills.pop(0)
                 self.parts, self._data_position = saved_parts(task), through_codec(task.data_position)
                 raise Killed
 
@@ -110,7 +116,7 @@ class Relay:
 
 
 class Flaky(SoloGroup):
-    """Interrupts each exchange of a tick once, so that the tick is run again until all have passed."""
+    """Interrupts each exchange of an iteration once, so that the iteration is run again until all have passed."""
 
     interruptions = 0
 
@@ -138,6 +144,7 @@ class Flaky(SoloGroup):
 
 
 def run_in(group_class, script):
+    """Runs a script whose calls all use this subclass of `SoloGroup`."""
     vf.init()
     job = runtime.current()
 

@@ -14,13 +14,13 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from testbed import faults
 
 epochs = int(sys.argv[1]) if sys.argv[1:] else None
-step_loop.QUICK_SECONDS = 0 if epochs else 60  # The run to compare with takes no stride, and no machine is too slow.
+step_loop.QUICK_SECONDS = 0 if epochs else 60  # The reference run takes single steps. No machine is too slow.
 multi_step = MultiStep.__call__
 
 
 def noting(self, *arguments):
     logs = multi_step(self, *arguments)
-    faults.note("stride", len(logs[0]))
+    faults.note("execution", len(logs[0]))
     return logs
 
 
