@@ -31,7 +31,7 @@ def life(members=(ME, OTHER), **rest):
         pytest.param(1, LOST, [1], life(acting_chief=ME), False, id="it has been performed"),
         pytest.param(1, None, [], life(acting_chief=ME), True, id="the call is from a checkpoint"),
         pytest.param(0, OTHER, [], life(acting_chief=ME), True, id="the first goes to the stand-in"),
-        pytest.param(0, ME, [], Lifecycle(ME, has_storage=True), False, id="no orders yet"),
+        pytest.param(0, ME, [], Lifecycle(ME, has_storage=True), False, id="no desired state yet"),
     ],
 )
 def test_a_section_belongs_to_the_last_calls_chief_or_else_to_the_stand_in(script_section, chief, performed, now, ours):

@@ -374,7 +374,7 @@ def reachable_transitions():
             with contextlib.suppress(AssertionError):
                 after, _ = advance(life, event)
                 transitions.add((life.stage.name, after.stage.name))
-                # Orders and memberships have no hash, but they are always the same few objects.
+                # Desired states and memberships have no hash, but they are always the same few objects.
                 key = tuple(
                     (vars(after) | {n: id(getattr(after, n)) for n in ("desired", "membership", "tie_break")}).values()
                 )
