@@ -40,6 +40,15 @@ def test_the_listener_hears_the_main_threads_exit_code_and_the_process_still_exi
     assert (done.stdout.strip(), done.returncode) == (heard, status), done.stderr
 
 
+def test_from_python_3_12_on_nothing_of_the_interpreters_is_replaced():
+    done = run("""
+before = sys.exit, vars(SystemExit)["code"]
+on_script_end(lambda code: None)
+print(before == (sys.exit, vars(SystemExit)["code"]))
+""")
+    assert done.stdout == f"{sys.version_info >= (3, 12)}\n", done.stderr
+
+
 def test_the_listener_can_use_an_executor_which_an_atexit_hook_cannot():
     done = run("""
 import atexit
