@@ -1,9 +1,12 @@
 """What a worker does when its script has ended. A job succeeds only once all its results are stored."""
 
+import contextlib
 import io
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import tenacity
 
 from virtualflow.core.checkpoint import format
 from virtualflow.core.checkpoint.resumption import make_checkpoint
@@ -15,19 +18,20 @@ from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
 from virtualflow.core.output.job_output import JobOutput
 from virtualflow.core.protocol.journal import Journal
-from virtualflow.core.storage.retry import MAX_DELAY_SECONDS, OUTAGE_SECONDS
+from virtualflow.core.storage.retry import BACKOFF, MAX_DELAY_SECONDS, OUTAGE_SECONDS
 from virtualflow_api.messages import CHECKPOINT_FAILED, MAX_TEXT, OUTPUT_NOT_STORED, Outcome, Verdict
 
 log = logging.getLogger(__name__)
 
-LAST_WRITE_DELAYS = (0, 1, 2, 4, 8)
+LEAST_ATTEMPTS = 5
+"""A last write is tried this often even if its error looks lasting, since someone may yet free up space."""
 KEEPER_START_SECONDS = 15
-"""A keeper's pod runs a little before it listens."""
+"""A keeper's pod runs for a moment before it listens, so a refusal within this time causes no warning."""
 
 
 @dataclass
 class LastWrites:
-    """Stores the job's last files and checkpoint, or hands them to the keeper, and insists until that is done."""
+    """Stores the output folder and the last checkpoint, or hands them to the keeper if the job has no storage."""
 
     host: Host
     machine: StateMachine
@@ -46,23 +50,23 @@ class LastWrites:
             self._insist(lambda: writer.write_last(make_checkpoint(self.journal)), CHECKPOINT_FAILED, writer)
 
     def _insist(self, write: Callable[[], bool], reason: str, writer: CheckpointWriter | JobOutput) -> None:
-        """Ends as a crash if the files cannot be stored, which leaves them to another worker."""
+        """Repeats `write` until it succeeds, or else crashes the worker, which leaves the files to another."""
         clock = self.host.clock
-        for delay in LAST_WRITE_DELAYS:
-            clock.sleep(delay)
-            if write():
-                return
         deadline = clock.now() + OUTAGE_SECONDS
-        while writer.is_cut_off and clock.now() < deadline:
-            clock.sleep(MAX_DELAY_SECONDS)
-            if write():
-                return
+
+        def gives_up(attempt: tenacity.RetryCallState) -> bool:
+            return attempt.attempt_number >= LEAST_ATTEMPTS and not (writer.is_cut_off and clock.now() < deadline)
+
+        has_failed = tenacity.retry_if_not_result(bool)
+        with contextlib.suppress(tenacity.RetryError):
+            tenacity.Retrying(sleep=clock.sleep, wait=BACKOFF, retry=has_failed, stop=gives_up)(write)
+            return
         message = printable(f"The script has ended, but its results are not stored. {writer.failure}")[:MAX_TEXT]
         log.error(message)
         self.host.process.exit(Outcome(verdict=Verdict.CRASHED, reason=reason, message=message))
 
     def _hand_to_keeper(self) -> None:
-        """Waits for as long as that takes, since nobody else may have the results. The job's deadlines end it."""
+        """Keeps trying until the keeper has the results, since nobody else may. Only the job's deadlines end this."""
         machine, clock = self.machine, self.host.clock
         folders = {"output": self.output.copy.path} if self.output.copy.versions() else {}
         if not (machine.life.needs_keeper and (folders or self.journal.records)):
