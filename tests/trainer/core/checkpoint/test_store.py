@@ -4,13 +4,16 @@ import json
 import os
 import tracemalloc
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from virtualflow.core import codec
+from virtualflow.core.call import Call
 from virtualflow.core.checkpoint import format
-from virtualflow.core.checkpoint.store import Store, checkpoint_names, damage_of, read_newest
+from virtualflow.core.checkpoint.resumption import make_checkpoint
+from virtualflow.core.checkpoint.store import Store, checkpoint_names, damage_of, name_of, read_newest
 from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.errors import FatalError
 from virtualflow.core.host.clock import Clock
@@ -20,7 +23,7 @@ from virtualflow.core.output.job_output import JobOutput
 from virtualflow.core.output.output_copy import OutputCopy
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.storage.folder import Folder
-from virtualflow_api.messages import Storage
+from virtualflow_api.messages import Progress, Storage
 
 
 @pytest.fixture(params=["volume", "s3", "gcs", "azure"])
@@ -33,7 +36,7 @@ def store(location, job="1", worker=0, **settings):
 
 
 def output_of(store, is_audited=False, reporter=None):
-    """As a chief has it."""
+    """Returns the output folder as a chief has it."""
 
     def make_folder():
         (path := store.folder.local / "output" if store.folder.local else private_output()).mkdir(0o755, True, True)
@@ -65,6 +68,21 @@ def test_the_newest_are_kept_and_a_woken_ex_chief_harms_none_of_them(location):
     store(location, worker=0, keep=2).write(checkpoint(15))
     assert iterations(chief) == [30, 20, 15]
     assert newest(chief) == 30
+
+
+def test_a_call_under_way_is_stored_under_the_released_keys():
+    task = SimpleNamespace(fingerprint={}, parts={})
+    (call := Call(0, task, 0, {}, Progress())).iteration = 7
+    saved = make_checkpoint(Journal(), call)
+    assert name_of(saved, 1) == "call-000000-tick-000000000007-worker-1.vfckpt"
+    assert " ".join(sorted(saved)) == "bookmark call fingerprint generation journal non_finite_step parts step tick"
+
+
+@pytest.mark.parametrize("value", [1, np.nan, np.inf])
+def test_weights_that_are_not_finite_show_in_the_name_however_a_back_end_nests_them(value):
+    model = {"layer": {"kernel": np.float32([0, value]), "words": np.array(["a"]), "name": "dense"}}
+    saved = checkpoint(1) | {"non_finite_step": 1, "parts": {"model": model, "metrics": np.float32([np.nan])}}
+    assert ("-after-nan" in name_of(saved, 0)) == (value != 1)
 
 
 def test_a_write_that_breaks_off_leaves_nothing(location):
@@ -189,8 +207,8 @@ def test_a_full_disk_costs_a_warning_and_no_older_checkpoint(small_disk):
     assert writer.write_now(checkpoint(10)) and writer.write_now(checkpoint(20))
 
     assert not writer.write_now(checkpoint(30, size=1 << 20))
-    [notice] = reporter.report().warnings
-    assert notice.reason == "CheckpointFailed" and "No space left" in notice.message
+    [warning] = reporter.report().warnings
+    assert warning.reason == "CheckpointFailed" and "No space left" in warning.message
     assert len(list((small_disk / "1/checkpoints").iterdir())) == 2 and newest(ours) == 20
 
     assert writer.write_now(checkpoint(40))

@@ -1,17 +1,22 @@
-"""The weights in a checkpoint."""
+"""Finding the weights in a checkpoint, whichever framework has saved them."""
 
 import numpy as np
 
-from virtualflow.core.codec import Frozen, Tree
+from virtualflow.core import codec
+from virtualflow.core.codec import Tree
+
+MODEL_PART = "model"
+"""Every back end saves a model's weights in the part with this name, as arrays in a tree of its own choice."""
 
 
 def last_trained(checkpoint: Tree) -> Tree:
-    """The parts of the last call that has a model among them, or none."""
+    """Returns the parts of the last call that has saved a model, or no parts if there is no such call."""
     calls = [*checkpoint["journal"]["records"], checkpoint]
-    return next((call["parts"] for call in reversed(calls) if "model" in (call.get("parts") or {})), {})
+    return next((call["parts"] for call in reversed(calls) if MODEL_PART in (call.get("parts") or {})), {})
 
 
 def are_finite(checkpoint: Tree) -> bool:
-    weights = last_trained(checkpoint).get("model", {}).get("values", ())
-    trained = (weight for weight in weights if not isinstance(weight, Frozen))
-    return all(np.isfinite(weight).all() for weight in trained if weight.dtype.kind not in "OSU")
+    """Tells whether the last model has no NaN and no infinity. Frozen weights are not read, since they never change."""
+    leaves = (leaf for _, leaf in codec.leaves(last_trained(checkpoint).get(MODEL_PART)))
+    arrays = (leaf for leaf in leaves if isinstance(leaf, np.ndarray | np.generic))
+    return all(np.isfinite(array).all() for array in arrays if array.dtype.kind not in "OSU")
