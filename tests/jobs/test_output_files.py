@@ -12,6 +12,7 @@ import pytest
 from testbed.local_job import virtualflow
 from tests.cli.test_full_disk import fill
 from tests.jobs.output_files import contents
+from virtualflow_cli.main import main
 
 SCRIPT = Path(__file__).with_name("writing_script.py")
 
@@ -77,4 +78,4 @@ def test_a_job_whose_frozen_weights_are_damaged_resumes_with_the_scripts_own_and
 
     status = job.start(1, slow=False).finish()
     assert status.digest == digest and "The script has made the same weights" in job.events()
-    assert virtualflow("export", job.folder.path, "-o", job.path / "model.weights.h5").returncode == 0
+    assert main(["export", str(job.folder.path), "-o", str(job.path / "model.weights.h5")]) == 0

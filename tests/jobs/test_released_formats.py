@@ -1,3 +1,5 @@
+"""Checkpoints that earlier releases wrote still resume and export."""
+
 import ast
 import json
 import os
@@ -10,11 +12,12 @@ import keras
 import numpy as np
 import pytest
 
-from testbed.local_job import virtualflow
 from virtualflow.core.checkpoint import format
+from virtualflow_cli.main import main
 
 SCRIPT = Path(__file__).with_name("format-1") / "train.py"
-LOSSES = [3.147517, 1.704356, 1.650965, 1.689558]  # Of the script, run undisturbed by the releases that wrote them.
+# The script had these losses when the releases that wrote the checkpoints ran it undisturbed.
+LOSSES = [3.147517, 1.704356, 1.650965, 1.689558]
 NORMS_OF_THOSE_RELEASES = """
 import sys
 
@@ -46,9 +49,9 @@ def test_a_checkpoint_of_each_format_resumes_in_the_middle_of_a_second_fit(local
     np.testing.assert_allclose(result["losses"], LOSSES, rtol=1e-4)
 
 
-def test_a_checkpoint_of_each_format_exports_the_weights_that_its_script_had(tmp_path, checkpoint):
-    exported = virtualflow("export", checkpoint, "-o", tmp_path / "model.weights.h5")
-    assert "at step 13" in exported.stdout, exported.stderr
+def test_a_checkpoint_of_each_format_exports_the_weights_that_its_script_had(tmp_path, checkpoint, capsys):
+    assert main(["export", str(checkpoint), "-o", str(tmp_path / "model.weights.h5")]) == 0
+    assert "at step 13" in capsys.readouterr().out
     hidden = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
     model = keras.Sequential([keras.Input((4,)), *hidden, keras.layers.Dense(1)])
     model.load_weights(tmp_path / "model.weights.h5")
@@ -58,7 +61,7 @@ def test_a_checkpoint_of_each_format_exports_the_weights_that_its_script_had(tmp
         np.testing.assert_array_equal(loaded, expected)
 
 
-def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, tmp_path):
+def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, tmp_path, capsys):
     stored = Path(__file__).with_name("format-4")
     job = local_job(script=stored / "train.py", virtual_nodes=2)
     shutil.copytree(stored, job.folder.path / "checkpoints", ignore=shutil.ignore_patterns("*.py"))
@@ -67,8 +70,8 @@ def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, t
     assert result["steps"] == list(range(4, 11))
     np.testing.assert_allclose(result["losses"], [2.505054, 2.937934], rtol=1e-4)
 
-    exported = virtualflow("export", *stored.glob("*.vfckpt"), "-o", tmp_path / "model.weights.h5")
-    assert "at step 3" in exported.stdout, exported.stderr
+    assert main(["export", *map(str, stored.glob("*.vfckpt")), "-o", str(tmp_path / "model.weights.h5")]) == 0
+    assert "at step 3" in capsys.readouterr().out
     model = keras.Sequential([keras.Input((128,)), keras.layers.Dense(128, trainable=False), keras.layers.Dense(1)])
     model.load_weights(tmp_path / "model.weights.h5")
     np.testing.assert_array_equal(model.layers[0].kernel, np.eye(128))

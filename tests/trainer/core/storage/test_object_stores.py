@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -13,14 +14,16 @@ WRITE = """
 import os, sys
 from virtualflow.core.storage.folder import Folder
 with Folder(sys.argv[1]).create(sys.argv[2]) as file:
-    for megabytes in (53, 1, 57, 2):
-        file.write(bytes(megabytes << 20))
+    for size in (53, 1, 57, 2):
+        file.write(bytes(size << 17))
     if sys.argv[3:]:
         os._exit(9)
 """
 
 
 def write(environment, *words):
+    """Writes a file in the smallest parts that S3 allows, from a process of its own."""
+    environment = environment | {"FSSPEC_S3": json.dumps({"default_block_size": 5 << 20})}
     return subprocess.run([sys.executable, "-c", WRITE, *words], env=os.environ | environment, timeout=200).returncode
 
 
@@ -29,7 +32,7 @@ def test_a_store_that_wants_equal_parts_and_no_checksum_header_takes_a_large_fil
     [parts] = picky_s3.parts.values()
     *others, last = (size for _, size in sorted(parts.items()))
     assert len(others) > 1 and len(set(others)) == 1 and last <= others[0]
-    assert fsspec.filesystem("s3").size(f"{s3_uri}/large") == 113 << 20
+    assert fsspec.filesystem("s3").size(f"{s3_uri}/large") == 113 << 17
 
 
 def test_the_parts_of_a_killed_upload_go_with_the_next_checkpoint(s3_environment, s3_uri):
