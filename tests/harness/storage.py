@@ -75,6 +75,7 @@ def picky_s3(s3_environment):
 
 @contextlib.contextmanager
 def emulator(command, home, environment, make_bucket):
+    """Runs a storage server, whose command ends with its port, and sets the variables that lead clients to it."""
     with (home / "log").open("wb") as log, pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, value)
@@ -168,7 +169,7 @@ def freezing_disk(tmp_path):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    """A file system of 2 MB."""
+    """Mounts a file system of 2 MB."""
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], capture_output=True).returncode:

@@ -1,4 +1,4 @@
-"""Folders as one stream, in tar's format. `python -m virtualflow.bundle FOLDER FILE` writes one."""
+"""Packs folders into one tar stream, and unpacks it. `python -m virtualflow.bundle FOLDER FILE` writes one."""
 
 import io
 import shutil

@@ -19,16 +19,17 @@ from virtualflow_api import tls
 from virtualflow_api.messages import KEPT_RESULTS, KEY_VARIABLE, Port
 
 STRANGER_SECONDS = 2
+"""The time that a caller has to prove that it holds the job's key."""
 IDLE_SECONDS = 120
 _KEPT = b"kept\n"
 
 
 def send(address: str, key: str, folders: Mapping[str, Path], files: Mapping[str, io.BytesIO]) -> None:
-    """Returns once the keeper has all of these, and otherwise raises `OSError`."""
+    """Sends folders and files to the keeper. Returns once it has all of them, and otherwise raises `OSError`."""
     with (
         socket.create_connection((address, Port.AGENT), IDLE_SECONDS) as plain,
-        tls.client_context(key).wrap_socket(plain) as line,
-        line.makefile("rwb") as stream,
+        tls.client_context(key).wrap_socket(plain) as connection,
+        connection.makefile("rwb") as stream,
     ):
         bundle.pack(stream, folders, files)  # type: ignore[arg-type]
         stream.flush()
@@ -37,21 +38,22 @@ def send(address: str, key: str, folders: Mapping[str, Path], files: Mapping[str
 
 
 def serve(folder: Path, address: str, key: str) -> NoReturn:
+    """Takes results from one worker at a time. Each whole set replaces the one before it in `folder`."""
     context = tls.server_context(key)
     server = socket.create_server((address, Port.AGENT), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     while True:
         plain, _ = server.accept()
         plain.settimeout(STRANGER_SECONDS)
         try:
-            with plain, context.wrap_socket(plain, server_side=True) as line:
-                _receive(line, folder)
+            with plain, context.wrap_socket(plain, server_side=True) as connection:
+                _receive(connection, folder)
         except OSError as error:
             print(f"no results were taken: {error}", file=sys.stderr, flush=True)
 
 
-def _receive(line: ssl.SSLSocket, folder: Path) -> None:
-    line.settimeout(IDLE_SECONDS)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, line.makefile("rwb") as stream:
+def _receive(connection: ssl.SSLSocket, folder: Path) -> None:
+    connection.settimeout(IDLE_SECONDS)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, connection.makefile("rwb") as stream:
         (incoming := Path(scratch, KEPT_RESULTS)).mkdir()
         bundle.unpack(stream, incoming)  # type: ignore[arg-type]
         shutil.rmtree(folder / KEPT_RESULTS, ignore_errors=True)

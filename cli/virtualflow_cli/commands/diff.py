@@ -36,12 +36,12 @@ def _compare_records(a: StoredRun, b: StoredRun) -> tuple[bool, list[str]]:
     for number in sorted(set(a.steps.numbers()) & set(b.steps.numbers())):
         one, other = a.steps.read(number), b.steps.read(number)
         edges = _edges_that_differ(one, other)
-        for step in sorted(one.facts.keys() & other.facts.keys() | edges.keys()):
-            if step in edges or differ(one.facts[step], other.facts[step]):
+        for step in sorted(one.records.keys() & other.records.keys() | edges.keys()):
+            if step in edges or differ(one.records[step], other.records[step]):
                 return False, list(_parting(step, equal, one, other, edges.get(step)))
             equal, compared = step, compared + 1
     ends = [
-        max((s for number in run.steps.numbers()[-2:] for s in run.steps.read(number).facts), default=0)
+        max((s for number in run.steps.numbers()[-2:] for s in run.steps.read(number).records), default=0)
         for run in (a, b)
     ]
     if not compared:
@@ -79,7 +79,7 @@ def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
 def _parting(step: int, equal: int, one: Block, other: Block, edge: tuple[StepNote, StepNote] | None) -> Iterator[str]:
     """Yields lines that say at which step the runs part, and what differed there."""
     notes = edge or (one.note_at(step), other.note_at(step))
-    ours, theirs = one.facts.get(step), other.facts.get(step)
+    ours, theirs = one.records.get(step), other.records.get(step)
     causes = []
     if edge and edge[0].ends_call:
         yield f"The runs part at the end of vf call {edge[0].call + 1}, after step {step - 1}."

@@ -56,7 +56,7 @@ def _request(run: StoredRun, step: int, save: Path | None, scratch: Path) -> Rep
     known = [
         run.job.status.step if run.job else 0,
         *(tree["step"] for _, tree in checkpoints),
-        *(last.facts if last else ()),
+        *(last.records if last else ()),
     ]
     # The step after the last is the one at which a job has crashed.
     if step > max(known) + 1:

@@ -79,7 +79,7 @@ def _add_steps(history: RunHistory, files: StepFiles) -> None:
     detector = SpikeDetector()
     for block in map(files.read, files.numbers()):
         starts = {note.step for note in block.notes if note.variables}
-        for step, facts in block.facts.items():
+        for step, facts in block.records.items():
             detector = SpikeDetector() if step in starts else detector
             history.spikes.pop(step, None)  # It may be of a step that was undone.
             if spike := detector.see(step, facts.loss, facts.gradient_norm):

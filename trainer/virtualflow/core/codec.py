@@ -1,4 +1,4 @@
-"""Trees of plain values and arrays as JSON plus raw buffers, for the wire and for checkpoints. Nothing is pickled."""
+"""Encodes nested values and arrays as JSON plus raw buffers, for the wire and for checkpoints, without pickle."""
 
 import json
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -11,14 +11,17 @@ import xxhash
 Buffer = bytes | bytearray | memoryview
 
 Tree = Any
-"""None, bools, numbers, strings, bytes, NumPy arrays and scalars, and `Frozen`, nested in lists, tuples and dicts."""
+"""A tree nests lists, tuples and dicts. Its leaves are None, numbers, strings, bytes, NumPy values and `Frozen`."""
 Path = tuple[Any, ...]
 """The keys and indexes that lead to a leaf."""
 
 
 @dataclass(frozen=True, eq=False)
 class Frozen:
-    """An array that training leaves as it is. It is encoded as any other, unless it is only a name."""
+    """An array that training does not change, so that it needs to be sent and stored only once.
+
+    With `fetch` it is encoded like any array. Without, it is only a name, which `filled_in` turns back into the array.
+    """
 
     name: str
     """The `checksum` of the array."""
@@ -31,12 +34,12 @@ class Frozen:
 
 
 def encode(tree: Tree) -> tuple[Any, list[memoryview]]:
-    """Returns a JSON value, and the buffers that it refers to by index. Arrays are not copied."""
+    """Returns a JSON value, called the outline, and the buffers that it refers to by index. Arrays are not copied."""
     buffers: list[memoryview] = []
     return _outline(tree, buffers), buffers
 
 
-# Not a closure: one that calls itself is a reference cycle, and keeps a whole state until a rare full collection.
+# A closure that called itself would be a reference cycle, and keep a whole state alive until a full collection.
 def _outline(value: Any, buffers: list[memoryview]) -> Any:
     if isinstance(value, Frozen):
         return _outline(value.fetch(), buffers) if value.fetch else {"frozen": value.name, "shape": list(value.shape)}
@@ -66,7 +69,7 @@ def _outline(value: Any, buffers: list[memoryview]) -> Any:
 
 
 def decode(outline: Any, buffers: Sequence[Buffer] | None) -> Any:
-    """Without buffers, arrays and bytes become None."""
+    """Reverses `encode`. Without buffers, arrays and bytes become None."""
     if isinstance(outline, list):
         return [decode(item, buffers) for item in outline]
     if not isinstance(outline, dict):
@@ -89,6 +92,7 @@ def decode(outline: Any, buffers: Sequence[Buffer] | None) -> Any:
 
 
 def to_frames(tree: Tree) -> list[Buffer]:
+    """Returns the outline as JSON text, followed by the buffers."""
     outline, buffers = encode(tree)
     return [json.dumps(outline).encode(), *buffers]
 
@@ -98,25 +102,26 @@ def from_frames(frames: Sequence[Buffer]) -> Any:
 
 
 def to_bytes(tree: Tree) -> bytearray:
+    """Joins the frames into one buffer, which begins with their number and their sizes."""
     frames = to_frames(tree)
     sizes = np.array([len(frames), *map(len, frames)], "<i8")
     return bytearray().join([sizes.tobytes(), *frames])
 
 
 def from_bytes(data: Buffer) -> Any:
-    """The inverse of `to_bytes`. Padding at the end is ignored."""
+    """Reverses `to_bytes`, and ignores any padding at the end."""
     count = int(np.frombuffer(data, "<i8", 1)[0])
     ends = np.cumsum([8 * (count + 1), *np.frombuffer(data, "<i8", count, 8)])
     return from_frames([memoryview(data)[ends[index] : ends[index + 1]] for index in range(count)])
 
 
 def size(tree: Tree) -> int:
-    """Without its frozen arrays."""
+    """Returns the number of bytes in the encoded tree, leaving out its frozen arrays."""
     return sum(map(len, to_frames(by_name(tree))))
 
 
 def checksum(tree: Tree) -> str:
-    """It tells accidents apart, at the speed of memory, but would not stand up to an attacker."""
+    """Returns a fast hash that reveals accidental differences. It would not stand up to an attacker."""
     digest = xxhash.xxh3_128()
     for frame in to_frames(by_name(tree)):
         digest.update(frame)
@@ -124,6 +129,7 @@ def checksum(tree: Tree) -> str:
 
 
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yields each leaf with its path. Dicts keep their own order, on which checksums depend."""
     if isinstance(tree, dict | list | tuple):
         for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(item, (*path, key))
@@ -132,7 +138,7 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def replaced(tree: Tree, changes: Mapping[Path, Any]) -> Tree:
-    """Only the containers on the way to a change are copied."""
+    """Returns the tree with new values at these paths. Only the containers on the way to a change are copied."""
     if not changes or () in changes:
         return changes.get((), tree)
     below: dict[Any, dict[Path, Any]] = {}
@@ -145,15 +151,17 @@ def replaced(tree: Tree, changes: Mapping[Path, Any]) -> Tree:
 
 
 def frozen_in(tree: Tree) -> dict[str, Frozen]:
+    """Returns the tree's frozen arrays by name."""
     return {leaf.name: leaf for _, leaf in leaves(tree) if isinstance(leaf, Frozen)}
 
 
 def by_name(tree: Tree, known: Container[str] | None = None) -> Tree:
-    """Leaves only the names of those frozen arrays that are `known`, by default of all."""
+    """Replaces the frozen arrays whose names are `known`, or by default all of them, with their names alone."""
     frozen = ((path, leaf) for path, leaf in leaves(tree) if isinstance(leaf, Frozen))
     return replaced(tree, {p: replace(leaf, fetch=None) for p, leaf in frozen if known is None or leaf.name in known})
 
 
 def filled_in(tree: Tree, known: Mapping[str, Frozen]) -> Tree:
+    """Reverses `by_name`, taking each array from `known`."""
     names = ((path, leaf.name) for path, leaf in leaves(tree) if isinstance(leaf, Frozen) and not leaf.fetch)
     return replaced(tree, {path: known[name] for path, name in names})

@@ -1,4 +1,4 @@
-"""Errors that cross layers."""
+"""The errors that several of the core's packages raise or catch."""
 
 WEIGHTS_MISMATCH = "WeightsMismatch"
 
@@ -16,11 +16,12 @@ class EngineError(Exception):
 
 
 def printable(text: str) -> str:
-    """File names can hold what UTF-8 cannot."""
+    """Escapes what UTF-8 cannot encode, which file names may contain."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def data_mismatch(finding: str) -> FatalError:
+    """Returns the error for workers whose data differ. `finding` continues the words "The workers'"."""
     return FatalError(
         f"The workers' {finding}, and every worker must see the same. Sort file lists (sorted(os.listdir(...))), "
         "seed every shuffle and random generator, and do not read the dataset in chief-only code.",

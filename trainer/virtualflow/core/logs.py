@@ -20,11 +20,11 @@ def json_line(level: str, message: str, **fields: Any) -> str:
 
 
 def install() -> None:
-    """A script can change the logger's level and handlers afterwards."""
+    """Sends the logger's records to standard error. A script can change its level and handlers afterwards."""
     logger = logging.getLogger("virtualflow")
     logger.setLevel(logger.level or logging.INFO)
     logger.addHandler(_StandardError())
-    logger.propagate = False  # TensorFlow's dependencies give the root a handler, which would repeat each line.
+    logger.propagate = False  # Some libraries give the root logger a handler, which would repeat each line.
 
 
 class _StandardError(logging.Handler):

@@ -148,7 +148,7 @@ class Replayer:
         for ours in call.take_step_records():
             if self._block[0] != (number := block_of(ours.step)):
                 self._block = number, self._record.read(number)
-            if not (theirs := self._block[1].facts.get(ours.step)):
+            if not (theirs := self._block[1].records.get(ours.step)):
                 continue
             found.compared_steps += 1
             found.is_recorded = ours.step == self.request.step

@@ -63,7 +63,7 @@ def test_the_operator_does_not_talk_to_another_jobs_agent(agent):
         ask(agent, "GET", REPORT_PATH, context=tls.client_context("another job's"))
 
 
-def test_desired_state_are_passed_on(agent):
+def test_a_desired_state_is_passed_on(agent):
     assert ask(agent, "PUT", DESIRED_STATE_PATH, desired(3, 7, 8))[0] == 200
     assert agent.backend.desired.membership.member_ids == [7, 8]
 
@@ -78,7 +78,7 @@ def test_bad_requests_are_refused_unread(agent):
     assert agent.backend.desired is None
 
 
-def test_a_poll_waits_for_news(agent):
+def test_a_poll_waits_for_a_change(agent):
     revision = agent.backend.report().revision
     threading.Timer(0.2, agent.backend.update, kwargs={"leaving": True}).start()
 

@@ -1,1 +1,1 @@
-"""State on disk."""
+"""Checkpoints and step records: their formats, writing them, and resuming from them."""

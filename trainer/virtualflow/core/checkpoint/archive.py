@@ -14,12 +14,14 @@ LARGE_BYTES = 1 << 16
 
 
 class Archive:
+    """The job's `calls/` folder, which has one file for each large result or final state."""
+
     def __init__(self, job_folder: Folder) -> None:
         self._folder = job_folder / "calls"
         self._frozen = FrozenFiles(self._folder)
 
     def put(self, call: int, field: str, value: Tree) -> str:
-        """Returns the file's name, which follows its contents, so that two writers cannot harm each other."""
+        """Stores a value and returns the file's name. The name follows the contents, so two writers cannot clash."""
         name = f"call-{call:06d}-{field}-{codec.checksum(value)[:16]}.vfcall"
         value = self._frozen.put(value)
         with self._folder.create(name) as file:
@@ -27,6 +29,7 @@ class Archive:
         return name
 
     def get(self, name: str) -> Tree:
+        """Returns a stored value, or raises `FatalError` if its file is missing or damaged."""
         try:
             with self._folder.open(name) as file:
                 return self._frozen.get(format.read(file.read()))

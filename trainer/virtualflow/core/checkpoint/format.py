@@ -36,7 +36,7 @@ def write(file: io.BufferedIOBase, tree: Tree) -> None:
 
 
 def read_outline(file: io.BufferedIOBase, checks_all: bool = False) -> Tree:
-    """Returns the tree with None for each array. Unless it `checks_all`, that takes little reading."""
+    """Returns the tree with None for each array. It reads only the manifest, unless `checks_all` has it check CRCs."""
     try:
         with _opened(file) as archive:
             if checks_all and (name := archive.testzip()):
@@ -47,7 +47,7 @@ def read_outline(file: io.BufferedIOBase, checks_all: bool = False) -> Tree:
 
 
 def read(data: bytes) -> Tree:
-    """Takes bytes, not a file, so that failing storage cannot be mistaken for a corrupt checkpoint."""
+    """Returns the tree. It takes bytes and not a file, so that failing storage is never mistaken for damage."""
     try:
         with _opened(io.BytesIO(data)) as archive:
             manifest = json.loads(archive.read(MANIFEST))
@@ -83,7 +83,7 @@ def _opened(file: io.BufferedIOBase) -> Iterator[zipfile.ZipFile]:
 
 
 class _UsedOnce(list[bytearray]):
-    """Buffers that a tree cannot name again and again, each time for a copy."""
+    """Hands out each buffer once, so that a small file cannot fill memory by naming one buffer many times."""
 
     def __getitem__(self, index: Any) -> Any:
         if (buffer := super().__getitem__(index)) is None:

@@ -16,18 +16,18 @@ TRUSTED_SECONDS = 3600
 
 
 class Incomplete(format.Corrupt):
-    """The checkpoint itself is whole."""
+    """The checkpoint itself is whole, but a file of frozen weights that it names is missing."""
 
 
 class FrozenFiles:
-    """A file's name follows its contents, so that two writers cannot harm each other."""
+    """A `frozen/` folder. A file's name follows its contents, so that two writers cannot harm each other."""
 
     def __init__(self, parent: Folder) -> None:
         self._folder = parent / "frozen"
         self._trusted: dict[str, tuple[str | None, float]] = {}
 
     def put(self, tree: Tree, checks_all: bool = False) -> Tree:
-        """Writes those that are missing or damaged, and returns the tree with their names alone."""
+        """Writes the tree's frozen arrays that are missing or damaged, and returns the tree with only their names."""
         arrays = codec.frozen_in(tree)
         stamps = self._folder.stamps() if arrays else {}
         for name, array in arrays.items():
@@ -42,7 +42,10 @@ class FrozenFiles:
         return codec.by_name(tree, arrays)
 
     def get(self, tree: Tree, spares_damaged: bool = False) -> Tree:
-        """Raises `Corrupt` if a file that the tree names is missing or damaged. One that is spared stays a name."""
+        """Returns the tree with its frozen arrays read in, or raises `Corrupt` if a file is missing or damaged.
+
+        With `spares_damaged`, an array whose file is damaged stays a name, and that is no error.
+        """
         arrays = codec.frozen_in(tree)
         for name in arrays:
             try:

@@ -30,14 +30,16 @@ DAMAGED = "CheckpointDamaged"
 
 
 class SavedCall(NamedTuple):
+    """The state from which a call goes on."""
+
     state: CallState
     data_position: Tree = None
     other_fingerprint: Mapping[str, str] | None = None
-    """The one that it was saved under, if the call has changed since."""
+    """The fingerprint under which the state was saved, if the script has changed the call since."""
 
 
 def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState | None = None) -> Tree:
-    """Of a call under way, or else of the finished calls alone. This tree is part of the checkpoint format."""
+    """Returns a checkpoint of the finished calls and of the call under way. Its keys are part of the stored format."""
     checkpoint = {
         "generation": journal.generation,
         "call": len(journal.records),
@@ -54,6 +56,8 @@ def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState
 
 
 class Resumption:
+    """Holds the checkpoint that a worker resumes from, and matches the script's calls against it one by one."""
+
     def __init__(
         self,
         store: Store | None,
@@ -63,7 +67,7 @@ class Resumption:
         output: OutputHooks | None = None,
         compares: bool = True,
     ) -> None:
-        """Unless it `compares`, it takes every call for the one that the checkpoint has."""
+        """With `compares` off, it takes every call to be the same as the one in the checkpoint."""
         self._output = output
         self._compares = compares
         self._retrying = retrying
@@ -76,11 +80,11 @@ class Resumption:
         self._origin: Folder | None = None
         self._tried = False
         self._outdated: set[int] = set()
-        """The subjects whose last call was passed without its state, which a later call's has replaced."""
+        """The models whose last call was passed without loading its state, since only a later call's state is kept."""
         self._has_read_outdated = False
 
     def refresh(self) -> None:
-        """Reads the newest checkpoint, unless it has already. With none, proves that one can be written."""
+        """Reads the newest checkpoint if it has not yet. If the job has none, it checks that one can be written."""
         if not (self._store and self._output):
             return
         self._output.rewind()
@@ -100,14 +104,15 @@ class Resumption:
             self._tried = True
 
     def take(self, checkpoint: Tree, origin: Folder) -> None:
+        """Resumes from this checkpoint, which comes from the job folder `origin`."""
         self._checkpoint, self._origin = checkpoint, origin
-        # Its records name their files themselves, which may be in another job's archive.
+        # Each record names its own archived files, which may be in another job's folder.
         page = JournalPage.model_validate(checkpoint["journal"] | {"archived": {}})
         self._records = page.records
         self._journal.merge_summary(page)
 
     def resume(self, call: Call) -> SavedCall | None:
-        """Returns the state of this call, if it was under way. If it was finished, puts its record in the journal."""
+        """Returns the call's state if it is to go on from there. A finished call's record goes into the journal."""
         checkpoint = self._checkpoint
         if checkpoint is None or call.index > checkpoint["call"]:
             return None
@@ -145,7 +150,7 @@ class Resumption:
         return None
 
     def load(self, call: Call, saved: SavedCall) -> None:
-        """Gives the call its saved state, and sees to it that what the script has changed takes effect."""
+        """Gives the call its saved state, and makes the settings that the script has changed take effect."""
         call.load(saved.state)
         if saved.other_fingerprint is None or call.trained_model is None:
             return
@@ -164,16 +169,17 @@ class Resumption:
             log.info(f"vf call {call.index + 1} had ended, and its settings are the same, so it takes no further step")
 
     def checks_data(self, call: int, reads_weights: bool) -> bool:
-        """Whether this call must have the data that the job gave it. The script may have used weights to make them.
+        """Tells whether this call must have the same data as when the job first ran it.
 
-        Between two finished calls on a model, this worker lacks the weights that the job had there. Once the script has
-        read them, finished calls can get other data although nothing has changed.
+        Between two finished calls on a model, this worker lacks the weights that the job had at that point. If the
+        script reads them there and makes data from them, later finished calls get other data although nothing has
+        changed.
         """
         self._has_read_outdated |= reads_weights and bool(self._outdated)
         return not (self._has_read_outdated and self.has_finished(call))
 
     def pass_call(self, call: Call) -> Tree:
-        """Returns the result of a call in the journal. Unless it ended here, its final state is loaded."""
+        """Returns the result of a call in the journal, and loads its final state unless it ended on this worker."""
         record = self._journal.records[call.index]
         if not call.finished_here:
             call.must_match(record.fingerprint)
@@ -204,6 +210,7 @@ class Resumption:
         return self._retrying(partial(self._store.archive.get, record.archived[field]))
 
     def has_finished(self, call: int) -> bool:
+        """Tells whether the call with this index had ended when the checkpoint was written."""
         return self._checkpoint is not None and call < self._checkpoint["call"]
 
     def _has_no_training_after(self, call: int) -> bool:
@@ -220,11 +227,12 @@ class Resumption:
         return record.model_copy(update={**values, "archived": {}})
 
     def forget(self) -> None:
+        """Lets go of the checkpoint, to free its memory."""
         self._checkpoint = self._source = None
         self._records = []
 
     def _compare(self, call: Call, fingerprint: Mapping[str, str]) -> bool:
-        """Returns whether they differ, if that is allowed."""
+        """Returns whether the call differs from the fingerprint. It raises instead unless `resume` is Always."""
         assert self._store
         if not self._compares:
             return False

@@ -20,17 +20,19 @@ from virtualflow_api.messages import Storage
 
 SUFFIX = ".vfckpt"
 AFTER_NAN = "-after-nan"
-"""In the names of checkpoints whose weights are not finite. They take the places only of their like."""
+"""This marks the name of a checkpoint whose weights are not finite. Such checkpoints replace only each other."""
 VOID = ".void"
-"""Ends the name of a checkpoint that a rollback has set aside, for an owner who would rather trust it."""
+"""This ends the name of a checkpoint that a rollback has set aside. It is kept in case its owner trusts it anyway."""
 _NAME = re.compile(rf"(?:generation-(\d+)-)?call-(\d+)-tick-(\d+)-worker-(\d+)(?:{AFTER_NAN})?\{SUFFIX}")
 _JOB_FOLDER = re.compile(r"\d{8}T\d{6}Z-.*")
 ABANDONED_SECONDS = 3600
 
 
 class Store:
+    """One worker's access to the job's folder in storage."""
+
     def __init__(self, storage: Storage, worker: int, pins: Callable[[], Sequence[Sequence[int]]] = list) -> None:
-        """For each of the `pins`, the newest checkpoint that is not past that position is never pruned."""
+        """`pins` returns positions. For each, the newest checkpoint that is not past it is never pruned."""
         self._pins = pins
         self.storage = storage
         self.folder = Folder(storage.folder)
@@ -40,9 +42,10 @@ class Store:
         self._started = time.time()
         self._frozen = FrozenFiles(self._checkpoints)
         self._named: dict[str, set[str]] = {}
-        """The frozen arrays of each checkpoint that this worker has written."""
+        """The names of the frozen arrays in each checkpoint that this worker has written."""
 
     def try_writing(self) -> None:
+        """Writes and removes a small file, so that unusable storage fails the job before its first step."""
         name = f"trial-worker-{self._worker}"
 
         def write() -> None:
@@ -58,6 +61,7 @@ class Store:
             raise outages.unusable(self._checkpoints.url, error) from error
 
     def write(self, checkpoint: Tree) -> None:
+        """Writes a checkpoint, prunes older ones, and removes what killed writers have left."""
         self._making_room(lambda: self._write(checkpoint))
         position, abandoned = position_of(checkpoint), max(self._started, time.time() - ABANDONED_SECONDS)
 
@@ -78,7 +82,7 @@ class Store:
             raise format.Corrupt(f"{name} is damaged as soon as it is written: {damage}")
 
     def _making_room(self, write: Callable[[], None]) -> None:
-        """What a killed writer has left may be just what fills the volume."""
+        """Runs `write`, and on a full volume runs it again after removing what killed writers have left."""
         try:
             write()
         except OSError as error:
@@ -87,7 +91,7 @@ class Store:
             write()
 
     def _sweep(self, is_left_over: Callable[[Unfinished], bool]) -> bool:
-        """Returns whether it removed anything. The job's credentials may not allow it, which harms no checkpoint."""
+        """Removes unfinished files, and returns whether there were any. It ignores errors, which harm no checkpoint."""
         removed = False
         with contextlib.suppress(Exception):
             for folder in (self._checkpoints, self.folder / "calls") if self.folder.local else (self.folder,):
@@ -111,14 +115,14 @@ class Store:
         for other in older:
             if other not in kept:
                 self._checkpoints.remove(other)
-        if not any(other.endswith(VOID) for other in names):  # That one may name any of them.
+        if not any(other.endswith(VOID) for other in names):  # A void checkpoint may name any frozen array.
             self._prune_frozen({name, *filter(_NAME.fullmatch, names)} - (set(older) - kept))
 
     def _to_keep(self, older: list[str], newest: Tree) -> set[str]:
         starts = [0, *(record["progress"]["step"] for record in newest["journal"]["records"]), newest["step"]]
 
         def step(name: str) -> int:
-            """Roughly, since not every tick is a step."""
+            """Estimates a checkpoint's step from its name. Not every iteration is a step."""
             _, call, iteration = _position(name)
             first, last = (starts[min(index, len(starts) - 1)] for index in (call, call + 1))
             return int(min(first + iteration, last))
@@ -131,24 +135,27 @@ class Store:
         return is_void(name, self.storage.rollbacks)
 
     def discard(self, rollbacks: Sequence[Rollback], spare_newest: bool = False) -> list[str]:
-        """Removes the checkpoints that these make void. Returns the names that are left, if there is any rollback."""
+        """Removes the checkpoints that these rollbacks make void, and returns the names that are left.
+
+        With `spare_newest`, the newest of them is renamed and not removed. Without any rollback it returns no names.
+        """
         names = self._checkpoints.names() if rollbacks else []
         void = sorted((name for name in names if is_void(name, rollbacks)), key=_position)
         for name in void[: -1 if spare_newest else None]:
             self._checkpoints.remove(name)
-        if void and spare_newest:  # Last, so that workers that do this at once spare the same one.
+        if void and spare_newest:  # This comes last, so that workers that do it at once spare the same one.
             self._checkpoints.rename(void[-1], void[-1] + VOID)
         return [name for name in names if name not in void]
 
     def _prune_frozen(self, checkpoints: set[str]) -> None:
-        """It waits until all that are left are this worker's own, since another's may name anything."""
+        """Removes unused frozen arrays, but only once all checkpoints are this worker's. Another's may name any."""
         if checkpoints <= self._named.keys():
             known, self._named = self._named, {name: self._named[name] for name in checkpoints}
             for array in set().union(*known.values()).difference(*self._named.values()):
                 self._frozen.remove(array)
 
     def origin(self) -> Folder | None:
-        """The job folder to resume from: this job's own, or else that of the latest earlier job with a checkpoint."""
+        """Returns the folder to resume from: this job's own, or that of the latest earlier job with a checkpoint."""
         if checkpoint_names(self._checkpoints, self.is_void):
             return self.folder
         if self.storage.earlier and self.storage.resume != "Never":
@@ -158,18 +165,22 @@ class Store:
                     if checkpoint_names(parent / name / "checkpoints"):
                         return parent / name
                 except OSError as error:
-                    if _JOB_FOLDER.fullmatch(name) or outages.may_pass(error):  # Else a stray, such as lost+found.
+                    # A stray folder that cannot be read, such as lost+found, is passed over.
+                    if _JOB_FOLDER.fullmatch(name) or outages.may_pass(error):
                         raise
         return None
 
 
 def newest_jobs_first(parent: Folder) -> list[str]:
-    """What someone else has put there comes last."""
+    """Returns the names of the job folders, newest first, followed by any other names in `parent`."""
     return sorted(parent.names(), key=lambda name: (bool(_JOB_FOLDER.fullmatch(name)), name), reverse=True)
 
 
 def name_of(checkpoint: Tree, worker: int) -> str:
-    """The worker is in the name, and only older positions are pruned, so a woken ex-chief can harm nothing."""
+    """Returns a checkpoint's file name.
+
+    The worker is in the name, and only older positions are pruned, so a former chief that wakes up can harm nothing.
+    """
     generation, call, iteration = position_of(checkpoint)
     kind = AFTER_NAN if checkpoint.get("non_finite_step") and not weights.are_finite(checkpoint) else ""
     name = f"call-{call:06d}-tick-{iteration:012d}-worker-{worker}{kind}{SUFFIX}"
@@ -177,7 +188,7 @@ def name_of(checkpoint: Tree, worker: int) -> str:
 
 
 def damage_of(folder: Folder, name: str) -> str | None:
-    """Says why a checkpoint would not open, if so. It reads all of it, but keeps none in memory."""
+    """Returns why a checkpoint would not open, or None. It reads the whole file, but keeps none of it in memory."""
     try:
         with folder.open(name) as file:
             outline = format.read_outline(file, checks_all=True)
@@ -188,12 +199,15 @@ def damage_of(folder: Folder, name: str) -> str | None:
 
 
 def position_of(checkpoint: Tree) -> tuple[int, int, int]:
-    """Later checkpoints have higher ones. A changed script may go back to an earlier call, in a new generation."""
+    """Returns the generation, call and iteration, by which checkpoints are ordered.
+
+    A changed script may go back to an earlier call, which starts a new generation.
+    """
     return checkpoint.get("generation", 0), checkpoint["call"], checkpoint["tick"]
 
 
 def checkpoint_names(folder: Folder, is_void: Callable[[str], bool] | None = None) -> list[str]:
-    """Newest first."""
+    """Returns the names of the checkpoints in a folder, newest first."""
     names = (name for name in folder.names() if _NAME.fullmatch(name) and not (is_void and is_void(name)))
     return sorted(names, key=_position, reverse=True)
 
@@ -205,9 +219,9 @@ def read_newest(
     is_void: Callable[[str], bool] | None = None,
     spares_frozen: bool = False,
 ) -> Tree:
-    """Returns the newest checkpoint that is whole. `among` may narrow `checkpoint_names` down.
+    """Returns the newest checkpoint that is whole, choosing from the names in `among` if there are any.
 
-    If it `spares_frozen`, a damaged file of frozen weights does not count, and its array stays a name.
+    With `spares_frozen`, a damaged file of frozen weights is no obstacle, and its array stays a name.
     """
     damaged: list[str] = []
     incomplete = False
@@ -246,6 +260,7 @@ def _position(name: str) -> tuple[int, ...]:
 
 
 def is_void(name: str, rollbacks: Sequence[Rollback]) -> bool:
+    """Tells whether a worker from before one of these rollbacks wrote this checkpoint, past the rollback's position."""
     match = _NAME.fullmatch(name)
     return any(
         match and int(match[4]) < each.first_worker and _position(name) > tuple(each.position) for each in rollbacks

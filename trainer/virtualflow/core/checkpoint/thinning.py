@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 
 def thinned(steps: Mapping[str, int], most: int, now: int) -> list[str]:
-    """Up to `most` names, so that the gaps between their steps grow with their age. All are older than `now`."""
+    """Returns up to `most` names, chosen so that the gaps between their steps grow with their age at step `now`."""
     kept = sorted(steps, key=steps.__getitem__)
     while len(kept) > max(0, most):
         marks = [0, *(steps[name] for name in kept), now]

@@ -24,13 +24,16 @@ HUNG_FACTOR = 5
 
 
 class CheckpointWriter:
-    """Writes one checkpoint at a time, and of those that wait only the newest. A failure costs a warning."""
+    """Writes one checkpoint at a time on its own thread, and of those that wait only the newest.
+
+    A failure becomes a warning in the report, and training goes on.
+    """
 
     def __init__(self, store: Store, clock: Clock, reporter: Reporter, journal: Journal, output: OutputHooks) -> None:
         self.failure = ""
-        """Why the last write failed."""
+        """The message that says why the last write failed."""
         self.is_cut_off = False
-        """That failure may pass."""
+        """Whether that failure was an outage, which may pass."""
         self._hung_at: float | None = None
         self._usual_seconds = 0.0
         self._journal = journal
@@ -47,10 +50,11 @@ class CheckpointWriter:
 
     @property
     def due(self) -> bool:
+        """Whether the writer is idle and it is time for the next periodic checkpoint."""
         return not self._busy and self._clock.now() - self._last >= self._store.storage.every_seconds
 
     def warn_if_hung(self) -> None:
-        """From any thread. A hard NFS mount raises no error, however long its server is away."""
+        """Warns of a write that takes too long. A hard NFS mount raises no error, however long its server is away."""
         with self._changed:
             if self._hung_at is not None and self._clock.now() > self._hung_at:
                 self._hung_at = None
@@ -61,10 +65,11 @@ class CheckpointWriter:
                 )
 
     def submit(self, checkpoint: Tree, confirms: bool = False) -> None:
+        """Queues a checkpoint and returns at once. With `confirms`, it is read back after it is written."""
         self._start(partial(self._write, checkpoint | self._output.listed(), confirms))
 
     def retract(self, rollback: Rollback) -> None:
-        """Removes the checkpoints that this makes void, after any that is being written."""
+        """Removes the checkpoints that a rollback makes void, once any write under way has ended."""
 
         def discard() -> None:
             try:
@@ -82,16 +87,18 @@ class CheckpointWriter:
             self._changed.notify_all()
 
     def flush(self, seconds: float | None = None) -> None:
+        """Waits until the writer is idle, or until `seconds` have passed."""
         with self._changed:
             self._changed.wait_for(lambda: not self._busy, seconds)
 
     def write_now(self, checkpoint: Tree) -> bool:
+        """Writes a checkpoint, waits for that, and returns whether it is stored."""
         self.submit(checkpoint)
         self.flush()
         return self._written == position_of(checkpoint)
 
     def write_last(self, checkpoint: Tree) -> bool:
-        """Returns whether the checkpoint is stored and known to open. One that is there already is only read."""
+        """Returns whether the checkpoint is stored and known to open. If it is there already, it is only read."""
         self.flush()
         self._written = None
         self.submit(checkpoint, confirms=True)
@@ -129,7 +136,7 @@ class CheckpointWriter:
             self._reporter.update(checkpoint_step=checkpoint["step"])
 
     def _archive(self, checkpoint: Tree) -> None:
-        """Moves large results, and the states of models that the script has let go of, out of it and the journal."""
+        """Moves large results, and the states of models that the script has let go of, into the archive."""
         journal = checkpoint["journal"]
         records = journal["records"]
         # The newest state stays, so that one file is enough to export it.

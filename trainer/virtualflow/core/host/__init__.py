@@ -1,1 +1,1 @@
-"""A worker's own process: its clock, its agent, its reports and the call that it is in."""
+"""What a worker needs from its machine and process: time, threads, signals, and the operator's line to it."""

@@ -1,4 +1,8 @@
-"""The worker's HTTP endpoint. Over TCP it takes mutual TLS, so it answers only those who hold its job's key."""
+"""The agent is the worker's HTTP server, through which the operator sets the desired state and polls for reports.
+
+Over TCP it requires mutual TLS, so it answers only those who hold the job's key. It is built on `http.server`, because
+a poll blocks in the worker's own code, and must do so on a daemon thread that cannot delay the worker's exit.
+"""
 
 import socket
 import socketserver
@@ -16,17 +20,23 @@ from virtualflow_api.messages import DESIRED_STATE_PATH, MAX_MESSAGE_BYTES, PROT
 MAX_CONNECTIONS = 64
 MAX_WAIT_SECONDS = 30
 STRANGER_SECONDS = 2
+"""The time that a caller has to prove that it holds the job's key."""
 IDLE_SECONDS = 120
 
 
 class AgentBackend(Protocol):
-    def accept(self, desired: DesiredState) -> None: ...
+    """The worker, as the agent sees it. Each connection calls it from a thread of its own."""
+
+    def accept(self, desired: DesiredState) -> None:
+        """Takes the operator's newest desired state."""
 
     def report(self, after: int, seconds: float) -> Report:
-        """Waits up to `seconds` for a revision above `after`."""
+        """Returns the report once its revision is above `after`, or when `seconds` have passed."""
 
 
 class Agent(socketserver.ThreadingTCPServer):
+    """Serves from the moment it is made. `listen` is an IP address, `*` for all, or a folder for Unix sockets."""
+
     daemon_threads = True
     allow_reuse_address = True
     request_queue_size = MAX_CONNECTIONS
@@ -57,8 +67,8 @@ class Agent(socketserver.ThreadingTCPServer):
             request.settimeout(STRANGER_SECONDS)
             if self._tls:
                 request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # TLS writes in several pieces.
-            with self._tls.wrap_socket(request, server_side=True) if self._tls else request as line:
-                super().finish_request(line, client_address)
+            with self._tls.wrap_socket(request, server_side=True) if self._tls else request as connection:
+                super().finish_request(connection, client_address)
         except OSError:
             pass  # The caller hung up, or lacks the key.
         finally:
@@ -69,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: Agent
     protocol_version = "HTTP/1.1"
     timeout = IDLE_SECONDS
-    wbufsize = -1  # One write for each answer.
+    wbufsize = -1  # Buffering makes each answer one write.
 
     def do_GET(self) -> None:
         if not self._admit(REPORT_PATH):
@@ -92,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             desired = DesiredState.model_validate_json(self.rfile.read(int(length)))
         except ValidationError:
-            return self.send_error(HTTPStatus.BAD_REQUEST, "the body is not orders")
+            return self.send_error(HTTPStatus.BAD_REQUEST, "the body is not a desired state")
         if desired.protocol != PROTOCOL:
             return self.send_error(HTTPStatus.BAD_REQUEST, f"this worker speaks protocol {PROTOCOL}")
         self.server.backend.accept(desired)

@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable
 
 NICENESS = 10
-"""A background thread takes the time in which a core is idle, and a tenth of a core that never is."""
+"""With this niceness a background thread gets all of an idle core, and a tenth of a busy one."""
 
 
 class Clock:
+    """The real monotonic clock and real threads."""
+
     def now(self) -> float:
         return time.monotonic()
 
@@ -22,6 +24,8 @@ class Clock:
         return threading.Condition()
 
     def start_thread(self, name: str, work: Callable[[], object], background: bool = False) -> None:
+        """Starts a daemon thread. A `background` thread gives way to training."""
+
         def run() -> None:
             if background and sys.platform == "linux":  # Elsewhere, a priority belongs to the whole process.
                 with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ from virtualflow_api.open_files import raise_open_file_limit
 
 
 class Host:
-    """A simulation replaces this, and the file system behind the job's storage, and nothing else."""
+    """A worker's only way to the outside. The simulation replaces this and the job's storage, and nothing else."""
 
     def __init__(self, config: WorkerConfig, key: str) -> None:
         self.clock = Clock()
@@ -32,6 +32,7 @@ class Host:
 
     @property
     def script(self) -> dict[str, str]:
+        """The fingerprint of the script, its arguments, and those of its own modules that it has imported by now."""
         return self._script | fingerprint.of_modules()
 
     def open_rpc_server(self, answer: Answerer, allocate: Allocator) -> RpcServer:
@@ -41,7 +42,7 @@ class Host:
         return MeshSockets(listen)
 
     def make_output_folder(self, has_storage: bool) -> Path:
-        """For a worker whose `vf.output_dir()` is not on the job's volume."""
+        """Makes `vf.output_dir()` for a worker that does not have it on the job's volume."""
         return private_output() if has_storage else unstored_output()
 
     def send_to_keeper(self, address: str, folders: Mapping[str, Path], files: Mapping[str, io.BytesIO]) -> None:

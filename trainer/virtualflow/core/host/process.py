@@ -1,4 +1,4 @@
-"""A worker's process: its signals, its end, and its last word."""
+"""A worker's process: its signals, its exit, and the outcome that it leaves for the operator."""
 
 import contextlib
 import os
@@ -17,6 +17,8 @@ from virtualflow_api.messages import MAX_ERROR, MAX_OUTCOME_BYTES, Outcome, Verd
 
 
 class Process:
+    """Hears SIGTERM and the script's end, and writes one `Outcome` as the container's termination message."""
+
     def __init__(self, outcome_path: str) -> None:
         self.outcome: Outcome | None = None
         self._outcome_path = Path(outcome_path)
@@ -25,10 +27,11 @@ class Process:
         self._terminated = False
 
     def catch_exceptions(self) -> None:
+        """Makes an uncaught exception the outcome."""
         interpreter.on_uncaught_exception(lambda error: self.record(outcome_of(error)))
 
     def listen(self, on_sigterm: Callable[[], None], on_script_end: Callable[[object], None]) -> None:
-        """`on_sigterm` runs on a thread of its own. `on_script_end` runs unless an exception ended the script."""
+        """Runs `on_sigterm` on its own thread, and `on_script_end` with the exit code unless there is an outcome."""
         self._hear_sigterm(on_sigterm)
 
         def on_exit(exit_code: object) -> None:
@@ -43,11 +46,11 @@ class Process:
         interpreter.on_script_end(on_exit)
 
     def script_line(self) -> str | None:
-        """Where the script is now. May be called from any thread."""
+        """Returns the line that the script has reached. Any thread may call this."""
         return innermost_line(interpreter.main_stack())
 
     def record(self, outcome: Outcome) -> bool:
-        """Writes the termination message, unless there is one already."""
+        """Writes the termination message unless there is one already, and returns whether it did."""
         with self._lock:
             if self.outcome or os.getpid() != self._pid:
                 return False
@@ -56,7 +59,7 @@ class Process:
                 outcome.progress.metrics = {}
             while len(outcome.to_json().encode()) > MAX_OUTCOME_BYTES:
                 outcome.message = outcome.message[100:]
-            # Over what is there, which may be the only room on a full disk.
+            # The file is overwritten in place, since its own blocks may be the only room on a full disk.
             with (
                 contextlib.suppress(OSError),
                 open(os.open(self._outcome_path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file,
@@ -66,7 +69,10 @@ class Process:
             return True
 
     def exit(self, outcome: Outcome) -> NoReturn:
-        """From any thread. The rest of the script must not run, nor its `finally` blocks take this for the end."""
+        """Records the outcome and ends the process at once. Any thread may call this.
+
+        The rest of the script must not run, and its `finally` blocks must not take this for the end of training.
+        """
         if not self.record(outcome) and threading.current_thread() is not threading.main_thread():
             sys.exit()  # The script has ended by itself, and its exit code counts. This ends only the thread.
         for stream in (sys.stdout, sys.stderr):
@@ -75,7 +81,7 @@ class Process:
         os._exit(exit_code_of(outcome, self._terminated))
 
     def _hear_sigterm(self, on_sigterm: Callable[[], None]) -> None:
-        # Python runs a handler on the main thread, which may be inside TensorFlow for a long time. A pipe is quicker.
+        # Python runs a handler on the main thread, which may be in native code for a long time. A pipe is quicker.
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.signal(signal.SIGTERM, lambda number, frame: None)
@@ -103,6 +109,7 @@ def exit_code_of(outcome: Outcome, terminated: bool) -> int:
 
 
 def outcome_of(error: BaseException) -> Outcome:
+    """Describes an error for the operator, which retries after any error but a `FatalError`."""
     if isinstance(error, FatalError):
         line = innermost_line(reversed(list(traceback.walk_tb(error.__traceback__))))
         message = printable(str(error)[:2500] + (f" (at {line})" if line else ""))

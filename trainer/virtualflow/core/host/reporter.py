@@ -15,6 +15,8 @@ Timer = Literal["busy_seconds", "waiting_seconds"] | None
 
 
 class Reporter:
+    """Holds the worker's current `Report`. Any thread may change it, and each change answers a waiting poll."""
+
     def __init__(self, worker: int, clock: Clock) -> None:
         self.iterations = 0
         self._clock = clock
@@ -24,10 +26,11 @@ class Reporter:
         self._changed = clock.condition()
 
     def note_progress(self) -> None:
+        """Restarts the report's `idle_seconds`."""
         self._progressed = self._clock.now()
 
     def start_timer(self, timer: Timer) -> None:
-        """Restarts the count by which the operator tells a stuck worker or group. None stops it."""
+        """Restarts the timer by which the operator recognizes a stuck worker or group. None stops it."""
         self._timer = (timer, self._clock.now())
 
     @contextlib.contextmanager
@@ -52,18 +55,20 @@ class Reporter:
                 self._changed.notify_all()
 
     def warn(self, reason: str, message: str) -> None:
-        notice = WorkerWarning(reason=reason, message=printable(message)[:MAX_TEXT])
+        """Logs a warning, and puts it in the report in place of any earlier one with the same reason."""
+        warning = WorkerWarning(reason=reason, message=printable(message)[:MAX_TEXT])
         with self._changed:
-            if notice not in self._report.warnings:
+            if warning not in self._report.warnings:
                 log.warning(message)
-                self.update(warnings=[*self._notices_but(reason), notice][-MAX_WARNINGS:])
+                self.update(warnings=[*self._warnings_except(reason), warning][-MAX_WARNINGS:])
 
     def withdraw(self, reason: str) -> None:
+        """Takes the warning with this reason out of the report."""
         with self._changed:
-            self.update(warnings=self._notices_but(reason))
+            self.update(warnings=self._warnings_except(reason))
 
     def report(self, after: int = 0, seconds: float = 0) -> Report:
-        """Waits up to `seconds` for a revision above `after`."""
+        """Returns the report once its revision is above `after`, or when `seconds` have passed."""
         with self._changed:
             self._changed.wait_for(lambda: self._report.revision > after, seconds)
             idle = int(self._clock.now() - self._progressed)
@@ -71,5 +76,5 @@ class Reporter:
             running: dict[str, float] = {timer: self._clock.now() - since} if timer else {}
             return self._report.model_copy(update={"iterations": self.iterations, "idle_seconds": idle, **running})
 
-    def _notices_but(self, reason: str) -> list[WorkerWarning]:
-        return [notice for notice in self._report.warnings if notice.reason != reason]
+    def _warnings_except(self, reason: str) -> list[WorkerWarning]:
+        return [warning for warning in self._report.warnings if warning.reason != reason]

@@ -1,4 +1,4 @@
-"""A worker's one `Lifecycle`, shared by its threads."""
+"""Shares a worker's one `Lifecycle` among its threads."""
 
 import logging
 from collections.abc import Callable
@@ -11,10 +11,12 @@ log = logging.getLogger(__name__)
 
 
 class StateMachine:
+    """Applies events to the lifecycle under a lock, and carries out their effects after releasing it."""
+
     def __init__(self, life: Lifecycle, clock: Clock, carry_out: Callable[[Effect], None]) -> None:
         self.life = life
         self.listeners: list[Callable[[], None]] = []
-        """Called after each change, on the thread that brought the event."""
+        """These are called after each change, on the thread that brought the event."""
         self._carry_out = carry_out
         self._changed = clock.condition()
 
@@ -33,5 +35,6 @@ class StateMachine:
             listener()
 
     def wait_until(self, condition: Callable[[Lifecycle], object], seconds: float | None = None) -> bool:
+        """Waits until the lifecycle meets the condition or `seconds` have passed, and returns whether it is met."""
         with self._changed:
             return bool(self._changed.wait_for(lambda: condition(self.life), seconds))

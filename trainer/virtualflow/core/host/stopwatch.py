@@ -15,6 +15,8 @@ _LEAST_STEPS = 3
 
 
 class Stopwatch:
+    """Keeps how long the latest steps took, and how much of that went into computing and into the exchange."""
+
     def __init__(self, clock: Clock) -> None:
         self._now = clock.now
         self._spent = {"compute": 0.0, "exchange": 0.0}
@@ -23,7 +25,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def timing(self, part: Literal["compute", "exchange"]) -> Iterator[None]:
-        """What is timed within it does not count twice."""
+        """Adds the block's time to this part, less any time that an inner block has counted."""
         started, before = self._now(), sum(self._spent.values())
         yield
         self._spent[part] += max(0.0, self._now() - started - (sum(self._spent.values()) - before))
@@ -32,12 +34,13 @@ class Stopwatch:
         self._spent, self._started = dict.fromkeys(self._spent, 0.0), self._now()
 
     def keep_iteration(self, steps: int = 1) -> StepTimes:
+        """Records the iteration that has just ended, which ran this many steps, and returns the times of one step."""
         seconds = self._spent["compute"], self._spent["exchange"], self._now() - self._started
         self._steps.append(StepTimes(*(each / steps for each in seconds)))
         return self._steps[-1]
 
-    def pace(self, number: int, virtual_nodes: int, threads: int) -> StepTiming | None:
-        """May be called from any thread."""
+    def step_timing(self, number: int, virtual_nodes: int, threads: int) -> StepTiming | None:
+        """Returns the medians of the latest steps, or None if there are too few. Any thread may call this."""
         if len(steps := self._steps.copy()) < _LEAST_STEPS:
             return None
         compute, exchange, step = map(statistics.median, zip(*steps, strict=True))

@@ -15,19 +15,24 @@ from virtualflow_api.messages import OUTPUT_NOT_STORED
 
 
 class JobOutput:
-    """On a volume all workers use the stored folder itself. Otherwise each has a copy, which they keep alike."""
+    """Keeps a worker's `vf.output_dir()` in step with the job's storage and checkpoints.
+
+    On a volume all workers use the stored folder itself. Otherwise each has a copy, and the chief uploads its own. The
+    methods that checkpoints call are described in `OutputHooks`.
+    """
 
     def __init__(
         self, store: Store | None, copy: OutputCopy, journal: Journal, reporter: Reporter, is_audited: bool
     ) -> None:
         self.copy = copy
         self.failure = ""
-        """Why the last upload failed."""
+        """The message that says why the last upload failed."""
         self.is_cut_off = False
-        """That failure may pass."""
+        """Whether that failure was an outage, which may pass."""
         self.has_backlog = False
         """Whether the chief holds files in memory, for which its disk had no room."""
         self.write_backlog: Callable[[], None] = lambda: None
+        """A back end that holds such files sets this to a function that tries to write them again."""
         self._store = store
         self._journal = journal
         self._reporter = reporter
@@ -37,14 +42,16 @@ class JobOutput:
         self._unstored: dict[str, FileVersion] = {}
         self._error: Exception | None = None
         self._is_rewound = self._is_open = False
-        self._stretches: set[int] = set()
-        """Those that this worker has run as chief."""
+        self._sections: set[int] = set()
+        """The script sections that this worker has run as chief."""
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._stretches - self._journal.performed)
+        """Whether this worker has run a script section as chief whose files are not stored yet."""
+        return bool(self._sections - self._journal.performed)
 
     def open(self) -> Path:
+        """Returns the folder's path. The first call fills it with the files that the job has stored."""
         if not self._is_open:
             self.rewind()
             self._fetch()
@@ -52,7 +59,7 @@ class JobOutput:
         return self.copy.path
 
     def rewind(self) -> None:
-        """Comes before the script can write, and before the job goes on from a checkpoint."""
+        """Sets the stored files back after a rollback. It must run before the script writes and before a resume."""
         if self._store and not self._is_rewound and (lost := rewind(self._store)):
             self._reporter.warn(
                 "OutputSetAside",
@@ -62,7 +69,7 @@ class JobOutput:
         self._is_rewound = True
 
     def resume(self, checkpoint: Tree) -> None:
-        """Gets all files that were written before this checkpoint."""
+        """Fetches all files that were written before this checkpoint."""
         self._fetch()
         unstored = checkpoint.get("unstored_output", {})
         for name, version in self.copy.newer_in({name: FileVersion(*each[0]) for name, each in unstored.items()}):
@@ -88,13 +95,14 @@ class JobOutput:
         self.has_backlog = has_backlog
 
     def end_script_section(self, script_section: int) -> None:
+        """Uploads what this worker has written as chief in the script section that has just ended."""
         self.copy.set_author(True)
         self.copy.touch()
-        self._stretches = self._stretches | {script_section}
+        self._sections = self._sections | {script_section}
         self.upload()
 
     def stop(self) -> None:
-        """After an audit has found results that differ, the files may be wrong."""
+        """Stops all uploads, because an audit has found results that differ and the files may be wrong."""
         if self._uploads:
             self._uploads.is_stopped = True
 
@@ -107,12 +115,15 @@ class JobOutput:
         self.write_backlog()
         self._uploaded = {}
         if self.has_backlog:
-            self.failure, self.is_cut_off = "The disk has no room for files that callbacks have written.", False
+            self.failure, self.is_cut_off = (
+                "The disk has no room for files that the script wrote during training.",
+                False,
+            )
         return not self.has_backlog and self.upload()
 
     def upload(self) -> bool:
-        """From any thread. A failure costs a warning."""
-        stretches, is_on_volume = self._stretches, self.copy.is_shared
+        """Uploads what has changed and returns whether all is stored, or else warns. Any thread may call this."""
+        sections, is_on_volume = self._sections, self.copy.is_shared
         versions = {} if is_on_volume else self.copy.versions(look_again=True)
         failures: dict[str, Exception] = {} if is_on_volume else {**self.copy.failures, **self.copy.missing}
         if self._uploads and versions != self._uploaded:
@@ -131,7 +142,7 @@ class JobOutput:
         self._uploaded = versions
         if not self.has_backlog:
             self._reporter.withdraw(OUTPUT_NOT_STORED)
-        self._journal.note(performed=stretches)
+        self._journal.note(performed=sections)
         return True
 
     def _fetch(self) -> None:

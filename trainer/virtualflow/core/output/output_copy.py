@@ -21,16 +21,18 @@ from virtualflow_api.atomic_file import is_partial, partial_path
 
 PIECE_BYTES = 8 << 20
 SETTLED_NANOSECONDS = 30_000_000
-"""A file's time moves in steps. One that is younger than this may change again with no sign, so it is read again."""
+"""A file's time is coarse, so a file younger than this may change again with no sign, and is read again."""
 REMOVED = ""
 FOLDER = "folder"
 
 
 class FileVersion(NamedTuple):
+    """One state of a file or folder. Versions compare by their `number` first."""
+
     number: int
     size: int
     checksum: str
-    """Or else `REMOVED` or `FOLDER`."""
+    """The checksum of the file's contents, or else `REMOVED` or `FOLDER`."""
     grown_from: str = ""
     """The checksum of the version before, if this one only adds to its end."""
 
@@ -40,20 +42,20 @@ class FileVersion(NamedTuple):
 
 
 Signature = tuple[int, ...]
-"""What changes when a file is written. It is empty for a folder."""
+"""A file's time, size and inode, of which one changes when it is written. A folder's signature is empty."""
 
 
 class OutputCopy:
-    """Any thread may read it. Only the script's takes files."""
+    """Tracks the versions of a folder's files. Any thread may read it, but only the script's thread takes files."""
 
     def __init__(self, make_folder: Callable[[], Path], membership: Callable[[], int], is_shared: bool = False) -> None:
-        """Versions rise with the `membership`'s number, so a new chief's outrank what a lost one left half done."""
+        """Versions rise with the membership's number, so a new chief's outrank what a lost chief left half done."""
         self.is_shared = is_shared
-        """It is the stored folder itself, on a volume. Every change then counts, and nothing is passed on."""
+        """Whether this is the stored folder itself, on a volume. Then every change counts, and nothing is passed on."""
         self.failures: dict[str, OSError] = {}
-        """Files that are there, but cannot be read."""
+        """The errors of files that are there but cannot be read."""
         self.missing: dict[str, OSError] = {}
-        """Files that another worker has, and that could not be written here."""
+        """The errors of files that another worker has and that could not be written here."""
         self._make_folder, self._membership = make_folder, membership
         self._path: Path | None = None
         self._is_author, self._may_have_changed = is_shared, False
@@ -66,11 +68,12 @@ class OutputCopy:
 
     @property
     def path(self) -> Path:
-        """The folder is made at its first use."""
+        """The folder's path. The folder is made at its first use."""
         self._path = self._path or self._make_folder()
         return self._path
 
     def set_author(self, is_author: bool) -> None:
+        """Says whether the script's changes count from now on."""
         if self.is_shared:
             return
         if self._is_author and not is_author:
@@ -83,12 +86,13 @@ class OutputCopy:
         self._may_have_changed = True
 
     def versions(self, look_again: bool = False) -> dict[str, FileVersion]:
+        """Returns each file's version. The folder is read after a `touch`, or with `look_again`."""
         with self._lock:
             self._scan(look_again)
             return dict(self._files)
 
     def checksum(self) -> str:
-        """It is equal for copies with the same versions, and empty for one that has none."""
+        """Returns a text that is equal for copies with the same versions, and empty for a copy with no files."""
         with self._lock:
             self._scan()
             if self._checksum is None:
@@ -105,7 +109,10 @@ class OutputCopy:
         return b""
 
     def newer_in(self, versions: dict[str, FileVersion]) -> list[tuple[str, FileVersion]]:
-        """Removals come first, the innermost before its folder, since a file may take a folder's place."""
+        """Returns those of `versions` that are newer than this copy's, in the order in which to take them.
+
+        Removals come first, the innermost before its folder, since a file may take a folder's place.
+        """
         own = self.versions()
         newer = sorted(item for item in versions.items() if item[0] not in own or own[item[0]] < item[1])
         return [
@@ -114,9 +121,9 @@ class OutputCopy:
         ]
 
     def take(self, name: str, version: FileVersion, pieces: Callable[[int], Iterable[bytes]]) -> bool:
-        """Makes the file that version. `pieces` yields its bytes from an offset on.
+        """Brings a file to this version. `pieces` yields the version's bytes from an offset on.
 
-        Returns False, having changed nothing, if these are not the version's bytes. Errors of `pieces` pass through.
+        If those are not the version's bytes, it changes nothing and returns False. Errors of `pieces` pass through.
         """
         path = self.path / name
         own = describe(path)[1] if version.is_file and path.is_file() else None
@@ -129,7 +136,7 @@ class OutputCopy:
             return self._place(name, version, incoming, appends=bool(start))
 
     def take_whole(self, name: str, number: int, pieces: Iterable[bytes]) -> None:
-        """For a file whose checksum is not known."""
+        """Takes a file whose checksum is not known beforehand, and gives it this version number."""
         with self._incoming(pieces) as incoming:
             self._place(name, FileVersion(number, *describe(incoming)[:2]), incoming)
 
@@ -157,7 +164,7 @@ class OutputCopy:
             if version.checksum == FOLDER:
                 path.mkdir(parents=True, exist_ok=True)
             elif incoming and path.exists():
-                # In place, since the script may hold the file open, to write to it once this worker is the chief.
+                # The file is changed in place, since the script may hold it open to write once it is the chief.
                 with incoming.open("rb") as source, path.open("ab" if appends else "wb") as target:
                     shutil.copyfileobj(source, target, PIECE_BYTES)
             elif incoming:
@@ -223,6 +230,7 @@ def describe(path: Path, first: int = 0) -> tuple[int, str, str]:
 
 
 def pieces_of(file: IO[bytes] | io.BufferedIOBase, most: int = 1 << 62) -> Iterator[bytes]:
+    """Yields up to `most` bytes of the file, a megabyte at a time."""
     while most and (piece := file.read(min(most, 1 << 20))):
         most -= len(piece)
         yield piece

@@ -16,8 +16,9 @@ from virtualflow.core.storage.folder import Folder, copy_file, fetch_missing
 
 VOID_FOLDER = "void"
 DISPUTED = "disputed"
-"""In `void/`, from an audit's mismatch until the folder has been set back. A job may fail in between."""
+"""This file is in `void/` from an audit's mismatch until the output is set back, since a job may fail in between."""
 KEPT_BYTES = 64 << 20
+"""The most bytes of output files that a checkpoint holds."""
 
 
 def list_output(folder: Path, versions: dict[str, FileVersion]) -> Tree:
@@ -33,12 +34,13 @@ def list_output(folder: Path, versions: dict[str, FileVersion]) -> Tree:
 
 
 def note_dispute(store: Store) -> None:
+    """Marks the job's latest output files as possibly wrong."""
     with (store.folder / VOID_FOLDER).create(DISPUTED) as file:
         file.write(b"An audit has found results that differ, so the latest output files may be wrong.\n")
 
 
 def inherit(job_folder: Folder, target: Path) -> None:
-    """Copies an earlier job's output. If that job ended in a dispute, only what its last checkpoint lists."""
+    """Copies an earlier job's output. If that job ended in a dispute, it copies what the last checkpoint lists."""
     source, folder = job_folder / "output", Folder(str(target))
     if DISPUTED not in (job_folder / VOID_FOLDER).names():
         return fetch_missing(source, target)
@@ -50,9 +52,10 @@ def inherit(job_folder: Folder, target: Path) -> None:
 
 
 def rewind(store: Store) -> list[str]:
-    """Does nothing unless the job's last rollback is new to the folder. Returns the files that it could not bring back.
+    """Sets the output back to the job's last rollback, once, and returns the files that it could not bring back.
 
-    Every worker calls this before its script can write, and several may at once. None writes until one has finished.
+    Every worker calls this before its script can write, and several may do so at once. No script writes until one of
+    them has finished.
     """
     if not store.storage.rollbacks:
         return []
@@ -61,7 +64,7 @@ def rewind(store: Store) -> list[str]:
     if mark in void.names():
         return []
     stamps, listed = output.stamps(), _listed_files(store)
-    if mark in void.names():  # So the listing may have the script's new files.
+    if mark in void.names():  # Another worker has just finished, so the listing may have the script's new files.
         return []
     lost = []
     for file, stamp in stamps.items() if listed else ():
@@ -98,7 +101,7 @@ def _bring_back(longer: Folder | None, target: Folder, file: str, listed: Tree) 
 
 
 def _listed_files(store: Store) -> Tree:
-    """As of the checkpoint that the job goes back to. None if an earlier release wrote that."""
+    """Returns the list of files in the checkpoint that the job goes back to, or None if that has no list."""
     folder = store.folder / "checkpoints"
     if not checkpoint_names(folder, store.is_void):
         return {"files": {}, "contents": {}}
@@ -106,7 +109,7 @@ def _listed_files(store: Store) -> Tree:
 
 
 def _checksum_of_start(folder: Folder, name: str, size: int) -> tuple[str, bool]:
-    """Also tells whether the file is longer."""
+    """Returns the checksum of the file's first `size` bytes, and whether the file is longer."""
     digest = xxhash.xxh3_128()
     with folder.open(name) as file:
         for piece in pieces_of(file, size):

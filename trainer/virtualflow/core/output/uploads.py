@@ -1,7 +1,7 @@
-"""`vf.output_dir()` in the job's storage.
+"""Uploading `vf.output_dir()` to an object store, and downloading it.
 
-At a URL, `output.json` beside the folder says which version of a worker's copy each stored file is. It is only a hint:
-an entry counts while the store's own stamp on the file is the one that it has noted. This is output index format 1.
+`output.json` beside the stored folder says which version each stored file has. It is only a hint: an entry counts while
+the store's own stamp on the file is the one that it has noted. This is output index format 1.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ INDEX = "output.json"
 FORMAT = 1
 
 Index = dict[str, tuple[FileVersion, str | None]]
-"""With each file's stamp."""
+"""The version and the store's stamp of each file, by name."""
 
 
 class Uploads:
@@ -24,10 +24,11 @@ class Uploads:
 
     def __init__(self, job_folder: Folder, copy: OutputCopy) -> None:
         self.is_stopped = False
-        """Once set, nothing more is uploaded."""
+        """Once this is set, nothing more is uploaded."""
         self._job_folder, self._stored, self._copy = job_folder, job_folder / "output", copy
 
     def download(self) -> None:
+        """Takes the stored files that are newer than the copy's."""
         stamps, index = self._stored.stamps(), self._read_index()
         known = {name: version for name, (version, stamp) in index.items() if stamp == stamps.get(name)}
         for name, version in self._copy.newer_in(known):

@@ -18,10 +18,10 @@ _DIRECT = getattr(os, "O_DIRECT", 0)
 
 
 class DirectFile(io.BufferedIOBase):
-    """Whole blocks go straight to the disk, where the file system allows it. What `flush` finds takes the usual way."""
+    """Writes whole blocks straight to the disk where the file system allows it, and the rest in the usual way."""
 
-    def __init__(self, file: io.RawIOBase) -> None:
-        """`file` is empty, and stays its owner's to close."""
+    def __init__(self, file: io.FileIO) -> None:
+        """Takes an empty file, which its owner still has to close."""
         self._file = file
         self._block = memoryview(mmap.mmap(-1, BLOCK_BYTES))  # A direct write needs memory that starts at a page.
         self._filled = 0

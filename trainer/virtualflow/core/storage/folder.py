@@ -7,7 +7,7 @@ import posixpath
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import fsspec
 
@@ -16,13 +16,16 @@ from virtualflow.core.storage.object_stores import S3_SCHEMES, Unfinished, optio
 from virtualflow_api.atomic_file import atomic_write, is_partial
 
 _STAMP_FIELDS = ("ETag", "generation", "etag", "mtime", "created")
-"""What changes with each write on S3, GCS, Azure, a volume, and in fsspec's memory."""
+"""These fields change with each write on S3, GCS, Azure, a volume and fsspec's memory, in that order."""
 
 
 class Folder:
+    """A folder that need not exist yet. `folder / name` is a folder inside it."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self.local = Path(self.url.removeprefix("file://")) if "://" not in url or url.startswith("file://") else None
+        """The folder's path if it is on a disk or volume, and otherwise None."""
         if self.local:
             self._system, self._path = fsspec.filesystem("file"), str(self.local.absolute())
         else:
@@ -32,6 +35,7 @@ class Folder:
         return Folder(f"{self.url}/{name}")
 
     def names(self) -> list[str]:
+        """Returns the names of the folder's own entries, sorted."""
         try:
             if self.local:
                 return sorted(os.listdir(self._path))
@@ -40,23 +44,24 @@ class Folder:
             return []
 
     def files(self) -> list[str]:
-        """Every whole file below the folder, by its relative path."""
+        """Returns the relative path of every whole file below the folder."""
         return sorted(self.stamps())
 
     def stamps(self) -> dict[str, str]:
-        """Returns the same files, each with a text that changes when the file is written."""
+        """Returns every whole file below the folder with its stamp, a text that changes when the file is written."""
         found = self._system.find(self._path, detail=True).items()
         stamps = {posixpath.relpath(path, self._path): _stamp(info) for path, info in found if not path.endswith("/")}
         return {name: stamp for name, stamp in sorted(stamps.items()) if is_below(name) and not is_partial(name)}
 
     def stamp(self, name: str) -> str | None:
+        """Returns one file's stamp, or None if there is no such file."""
         try:
             return _stamp(self._system.info(f"{self._path}/{name}"))
         except FileNotFoundError:
             return None
 
     def unfinished(self) -> Iterator[Unfinished]:
-        """Anywhere below the folder."""
+        """Yields the writes anywhere below the folder that have begun and not ended."""
         if self.url.startswith(S3_SCHEMES):
             yield from unfinished_uploads(self._system, self._path)
         for path in self.local.rglob("*") if self.local else ():
@@ -77,6 +82,7 @@ class Folder:
             self._system.mv(f"{self._path}/{name}", f"{self._path}/{to}")
 
     def create(self, name: str) -> contextlib.AbstractContextManager[io.BufferedIOBase]:
+        """Opens a file for writing. It appears when the block ends, and not at all if the block raises."""
         return _create_local(self.local / name) if self.local else self._create_remote(f"{self._path}/{name}")
 
     @contextlib.contextmanager
@@ -91,12 +97,12 @@ class Folder:
             with contextlib.suppress(Exception):
                 file.discard()
             with contextlib.suppress(AttributeError):
-                file.closed = True  # Or it is closed when it is collected, and Azure's then commits what it has.
+                file.closed = True  # Otherwise the garbage collector closes it, and on Azure that commits it.
             raise
 
 
 def copy_file(source: Folder, target: Folder, name: str) -> bool:
-    """Returns False if the source has just gone, or is a link that leads to no file."""
+    """Copies a file, and returns False if the source has just gone or is a link that leads to no file."""
     try:
         reader = source.open(name)
     except (FileNotFoundError, IsADirectoryError):
@@ -107,13 +113,14 @@ def copy_file(source: Folder, target: Folder, name: str) -> bool:
 
 
 def fetch_missing(source: Folder, target: Path) -> None:
+    """Copies those files of `source` that `target` does not have."""
     for name in source.files():
         if not (target / name).exists():
             copy_file(source, Folder(str(target)), name)
 
 
 def is_below(name: str) -> bool:
-    """A bucket may hold any name, also one that would lead out of a folder on a disk."""
+    """Tells whether a name stays inside its folder. A bucket may hold names such as `../file`."""
     return not {"", ".", ".."} & set(name.split("/"))
 
 
@@ -126,5 +133,5 @@ def _stamp(info: dict[str, Any]) -> str:
 def _create_local(path: Path) -> Iterator[io.BufferedIOBase]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path, durable=True) as whole:
-        yield (file := DirectFile(whole.raw))
+        yield (file := DirectFile(cast(io.FileIO, whole.raw)))
         file.flush()

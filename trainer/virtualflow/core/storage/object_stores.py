@@ -17,12 +17,12 @@ class Unfinished:
 
     name: str
     time: float | None
-    """A timestamp at which its writer was alive."""
+    """A moment at which its writer was alive, in seconds since the epoch, if that is known."""
     remove: Callable[[], object]
 
 
 def options_for(url: str) -> dict[str, Any]:
-    """The user's own settings, in fsspec's or AWS's variables, come first."""
+    """Returns fsspec's options for this URL. The user's own settings, in fsspec's or AWS's variables, win."""
     if not url.startswith(S3_SCHEMES):
         return {}
     given = fsspec.config.conf.get("s3", {})
@@ -33,7 +33,7 @@ def options_for(url: str) -> dict[str, Any]:
 
 
 def unfinished_uploads(system: Any, path: str) -> Iterator[Unfinished]:
-    """S3 keeps their parts, and bills them, for ever. Google and Azure drop theirs after a week."""
+    """Yields S3's open multipart uploads, which it keeps and bills for ever. GCS and Azure drop theirs after a week."""
     bucket, prefix, _ = system.split_path(path)
     for upload in system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/").get("Uploads", []):
         key, began = upload["Key"], upload.get("Initiated")

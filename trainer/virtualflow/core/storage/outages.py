@@ -19,14 +19,16 @@ _PASSING_S3_CODES = {
     *("IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),
     *("Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"),
 }
-"""These come with HTTP 400 or 409."""
-_LASTING_SERVER_STATUSES = (501, 505, 507)  # Not implemented, another version of HTTP, and a full store.
+"""These errors may pass although they come with HTTP 400 or 409."""
+_LASTING_SERVER_STATUSES = (501, 505, 507)
+"""These mean that the request is not implemented, that the version of HTTP is wrong, and that the store is full."""
 
 
 def may_pass(error: BaseException) -> bool:
-    """Each client library has errors of its own for a lost connection, so it is the lasting ones that are listed.
+    """Tells whether trying again later could cure this error.
 
-    The clients wrap errors in others that say less, so the innermost that says anything decides.
+    Each client library has errors of its own for a lost connection, so the lasting errors are listed, and any other may
+    pass. The clients wrap errors in others that say less, so the innermost error that says anything decides.
     """
     verdicts = (verdict for each in reversed(list(_chain(error))) if (verdict := _verdict(each)) is not None)
     return next(verdicts, True)
@@ -39,6 +41,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _verdict(error: BaseException) -> bool | None:
+    """Returns whether this one error may pass, or None if it does not say."""
     response = getattr(error, "response", None)
     response = response if isinstance(response, dict) else {}
     name = type(error).__name__
@@ -50,7 +53,7 @@ def _verdict(error: BaseException) -> bool | None:
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") or next(filter(None, statuses), None)
     if str(status).isdecimal() and (number := int(str(status))) >= 300:
         return number in (408, 429) or (number >= 500 and number not in _LASTING_SERVER_STATUSES)
-    is_forbidden = type(error) is OSError and str(error).startswith("Forbidden")  # All that gcsfs leaves of a 403.
+    is_forbidden = type(error) is OSError and str(error).startswith("Forbidden")  # gcsfs reports a 403 this way.
     is_lasting = isinstance(error, _LASTING + _MISUSE) or getattr(error, "errno", None) in _LASTING_NUMBERS
     return False if is_forbidden or is_lasting or name in _BAD_CREDENTIALS else None
 
@@ -60,6 +63,7 @@ def is_full(error: OSError) -> bool:
 
 
 def unusable(url: str, error: Exception) -> FatalError:
+    """Returns the error that fails a job whose storage someone has to mend."""
     return FatalError(
         f"Checkpoints cannot be kept in {url}: {error}. Check that it exists, and the template's credentials or the "
         "volume's permissions.",

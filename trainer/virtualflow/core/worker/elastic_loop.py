@@ -137,7 +137,7 @@ class ElasticLoop:
         """Returns how long this worker's steps take. Any thread may call this."""
         threads = self._executor.count
         if (life := self.machine.life).in_group and (group := self._group):
-            return group.stopwatch.pace(life.membership.number, len(group.nodes), threads)
+            return group.stopwatch.step_timing(life.membership.number, len(group.nodes), threads)
         return (timing := self.standby.timing) and timing.model_copy(update={"threads": threads})
 
     def _failing_with(self, work: Iterations[T]) -> Iterations[T]:
