@@ -9,10 +9,10 @@ from virtualflow_api.model import Model
 
 MAX_DEVICES = 64
 SAMPLES = 4
-"""How often each device repeats the sample in a hearing."""
+"""How often each device repeats the sample in a tie-break."""
 
 Position = Annotated[list[Count], Field(min_length=3, max_length=3)]
-"""A generation, a call and a tick, as in a checkpoint's name. Later ones are higher."""
+"""A generation, a call and an iteration, as in a checkpoint's name. Later positions compare higher."""
 
 
 class Rollback(Model):
@@ -23,15 +23,15 @@ class Rollback(Model):
 
 
 class AuditResult(Model):
-    """What one worker got."""
+    """The result that one worker got in an audit."""
 
     worker: Count
     checksum: Name
     gpu: Name | None = None
     since: Position
-    """From where on it has had a part in results that nobody has checked."""
+    """The position from which it has contributed to results that nobody has checked."""
     fully_checked: bool = False
-    """No result of its own has gone unchecked."""
+    """Whether every result of its own has been checked."""
 
 
 class Dispute(Model):
@@ -39,39 +39,41 @@ class Dispute(Model):
 
     step: Count
     about: Literal["node", "state", "sample"]
-    """A virtual node of this step, the weights and optimizer state, or a sample of the data that all have run."""
+    """What differs: a virtual node of this step, the weights and optimizer state, or a sample that all have run."""
     virtual_node: Count | None = None
     suspects: Annotated[list[AuditResult], Field(min_length=2, max_length=2)]
     third: Count | None = None
     """Another member that should compute the same bits."""
     majority: Name | None = None
-    """The checksum of a state that most of their like have, if they are more than two."""
+    """The checksum of the state that most comparable workers have, if there are more than two of them."""
     kind: Name
-    """Equal for workers that should compute the same bits."""
+    """A name that is equal for workers that should compute the same bits."""
     passed: Position
-    """Where all of them last passed an audit."""
+    """The position at which all of them last passed an audit."""
 
 
 class TieBreak(Model):
-    """Ends all training. These members, and any worker outside the group, compute the same things from one state."""
+    """A request that ends all training. These members, and any newcomer, recompute the same things from one state."""
 
     source: Count
-    """The member whose state that is."""
+    """The member whose state they start from."""
     members: list[Count]
 
 
 class DeviceSamples(Model):
+    """The checksums that one device got from repeating the same sample."""
+
     gpu: Name | None = None
     checksums: Annotated[list[Name], Field(min_length=1, max_length=SAMPLES)]
 
 
 class Recomputation(Model):
-    """What a worker computed in a hearing, as checksums."""
+    """The checksums of what a worker computed in a tie-break."""
 
     kind: Name
     sample_data: Name
     devices: Annotated[list[DeviceSamples], Field(min_length=1, max_length=MAX_DEVICES)]
     virtual_node: Name | None = None
-    """The one in dispute."""
+    """The checksum of the virtual node in dispute."""
     state: Name
-    """After a step."""
+    """The checksum of the state after one step."""

@@ -1,4 +1,4 @@
-"""A job's past, for `virtualflow report`: entries, one JSON object a line. This is history format 1."""
+"""A job's history for `virtualflow report`, in format 1: a list of entries with one JSON object on each line."""
 
 import base64
 import contextlib
@@ -18,13 +18,15 @@ MarkKind = Literal["resize", "crash", "checkpoint", "audit"]
 
 
 class Sample(Model):
+    """The metrics and the speed at one step."""
+
     kind: Literal["sample"] = "sample"
     step: Count
     time: Seconds
-    """Since 1970."""
+    """The seconds since 1970."""
     metrics: dict[str, float] = Field(default_factory=dict)
     speed: float | None = None
-    """Examples a second."""
+    """The examples trained on in a second."""
 
 
 class Shares(Model):
@@ -38,6 +40,8 @@ class Shares(Model):
 
 
 class Mark(Model):
+    """Something that happened to the job at a step."""
+
     kind: MarkKind
     step: Count
     time: Seconds
@@ -52,7 +56,7 @@ class Spike(Model):
     step: Count
     of: Literal["loss", "gradient norm"]
     value: float | None = None
-    """None if it was not finite."""
+    """The value, or None if it was not finite."""
     usual: float | None = None
 
 
@@ -65,7 +69,7 @@ def to_lines(entries: Iterable[Entry]) -> bytes:
 
 
 def from_lines(lines: Iterable[bytes]) -> Iterator[Entry]:
-    """Passes over a line that a crash tore, or of a kind that a later release added."""
+    """Yields the entries, and skips any line that a crash tore or whose kind a later release added."""
     for line in lines:
         with contextlib.suppress(ValidationError):
             yield _ENTRY.validate_json(line)
@@ -79,10 +83,10 @@ class History(Model):
     next_step: int = 0
     """The step from which the next sample is taken."""
     entries: str = ""
-    """JSON lines, compressed with zlib, in Base64."""
+    """The entries as JSON lines, compressed with zlib and encoded in Base64."""
 
     def unpack(self) -> list[Entry]:
-        """Raises `ValueError` if it is damaged."""
+        """Returns the entries. Raises `ValueError` if they are damaged."""
         try:
             data = zlib.decompressobj().decompress(base64.b64decode(self.entries), MAX_UNPACKED_BYTES)
         except zlib.error as error:

@@ -27,17 +27,19 @@ OBJECT_NAME = "^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$"
 
 
 class CheckpointSpec(Model):
+    """Where a job stores its checkpoints and output, and how often."""
+
     claim_name: str | None = Field(None, min_length=1, max_length=253)
-    """A PersistentVolumeClaim to keep checkpoints and output on. ReadWriteMany, if the job spans nodes."""
+    """The PersistentVolumeClaim that holds checkpoints and output. It must be ReadWriteMany if the job spans nodes."""
     uri: str | None = Field(None, min_length=1, max_length=1024)
-    """An s3://, gs:// or az:// URL, or a path on one of the template's volumes, in place of claimName. Credentials
-    come from the template."""
+    """An s3://, gs:// or az:// URL, or a path on one of the template's volumes, to use in place of claimName.
+    Credentials come from the template."""
     name: str | None = Field(None, max_length=253, pattern="^[A-Za-z0-9][A-Za-z0-9._-]*$")
-    """Files go under <location>/<namespace>/<name>. The default is the job's name."""
+    """The name of the job's folder. Files go under <location>/<namespace>/<name>. The default is the job's name."""
     every_seconds: int = Field(300, ge=1, le=MAX_SECONDS)
-    """Time between checkpoints. One is also written at each resize and at the end."""
+    """The time between checkpoints. One is also written at each resize and at the end."""
     keep: int = Field(3, ge=2, le=10000)
-    """How many checkpoints to keep: the newest two, and older ones that thin out with age."""
+    """How many checkpoints to keep. The newest two are always kept, and older ones thin out with age."""
     resume: Resume = "IfSame"
     """What to do with an earlier job's checkpoint under this name. IfSame resumes if the script, its modules and
     arguments, model, optimizer, data size and the options of fit match, and otherwise stops. Always resumes regardless.
@@ -51,29 +53,31 @@ class CheckpointSpec(Model):
 
 
 class AuditSpec(Model):
+    """How a job's workers check each other's results."""
+
     every_steps: int = Field(100, ge=1, le=2**31 - 1)
-    """At each such step, one virtual node of each worker is computed again by another, and their states are compared.
-    With 1, all nodes are, which doubles the work."""
+    """The number of steps between audits. In an audit, one virtual node of each worker is computed again by another
+    worker, and their states are compared. With 1, every node is computed twice, which doubles the work."""
     trust_passed_audits: bool = False
-    """After a fault that a worker repeats every time, go back only to its last passed audit, and not to before it
-    joined. That loses less work, but keeps wrong results if the fault came and went before."""
+    """Whether to go back only to a wrong worker's last passed audit, and not to before it joined, if it repeats its
+    fault every time. That loses less work, but keeps wrong results if the fault came and went before."""
 
 
 class WorkerGroup(Model):
-    """A kind of worker."""
+    """A kind of worker, such as one on spot nodes or on a certain type of GPU."""
 
     name: str = Field(max_length=MAX_LABEL, pattern=OBJECT_NAME)
-    """Shown in the status, and in the label virtualflow.dev/worker-group."""
+    """The group's name, which shows in the status and in the label virtualflow.dev/worker-group."""
     min_replicas: int = Field(0, ge=0, le=MAX_VIRTUAL_NODES)
-    """Its floor. All groups' floors are filled before any group gets more."""
+    """The fewest workers that the group should have. Every group gets its minimum before any gets more."""
     max_replicas: int = Field(MAX_VIRTUAL_NODES, ge=0, le=MAX_VIRTUAL_NODES)
-    """The most workers that it gets."""
+    """The most workers that the group gets."""
     node_selector: dict[str, str] = Field(default_factory=dict)
-    """Added to the template's."""
+    """Node labels that are added to the template's nodeSelector."""
     tolerations: list[dict[str, Any]] = Field(default_factory=list)
-    """Added to the template's."""
+    """Tolerations that are added to those of the template."""
     resources: dict[str, Any] | None = None
-    """In place of the trainer container's."""
+    """Resources that replace those of the trainer container."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -86,27 +90,32 @@ class WorkerGroup(Model):
 
 
 class JobSpec(Model):
+    """What a job runs, and on how many workers."""
+
     replicas: int = Field(1, ge=1)
-    """How many workers to run, from 1 to virtualNodes. Change it at any time: the result stays the same. In a pool,
-    the most that the job is granted."""
+    """How many workers to run, from 1 to virtualNodes. You can change it at any time, and the result stays the same. In
+    a pool, it is the most that the job is granted."""
     virtual_nodes: int = Field(ge=1, le=MAX_VIRTUAL_NODES)
-    """How many slices each batch is cut into, and so the most workers the job can use. Immutable."""
+    """How many slices each batch is cut into, which is also the most workers that the job can use. It cannot be
+    changed."""
     global_batch_size: int | None = Field(None, ge=1, le=2**31 - 1)
-    """Examples in one step, over all workers. The default is the script's batch_size. Immutable."""
+    """The number of examples in one step, over all workers. The default is the script's batch_size. It cannot be
+    changed."""
     checkpoint: CheckpointSpec | None = None
-    """Where checkpoints and vf.output_dir() live. Without it, losing every worker loses the progress."""
+    """Where checkpoints and vf.output_dir() are stored. Without it, a job that loses every worker starts over."""
     keep_results: bool = True
-    """A job with no checkpoint location hands its last checkpoint and vf.output_dir() to a small pod before it
-    succeeds, which keeps them until the job is deleted. With false, they go with the workers."""
+    """Whether a job with no checkpoint location hands its last checkpoint and vf.output_dir() to a small pod before it
+    succeeds. That pod keeps them until the job is deleted. Otherwise they are lost with the workers."""
     template: dict[str, Any]
-    """A pod template. The container named `trainer`, or the only one, runs the script."""
+    """The pod template of the workers. The container named `trainer`, or the only one, runs the script."""
     worker_groups: list[WorkerGroup] | None = Field(None, max_length=MAX_WORKER_GROUPS)
-    """Kinds of worker, the most wanted first. replicas fills their floors, then each group in turn."""
+    """The kinds of worker, the most wanted first. Each group gets its minReplicas, and the rest of replicas fills the
+    groups in order."""
     schedule_timeout_seconds: int = Field(60, ge=1, le=MAX_SECONDS)
-    """A worker group whose pods find no node for this long is passed over, until one does. An audit waits as
-    long for a node for a third worker."""
+    """A worker group whose pods find no node for this long is passed over, until one of them does. An audit waits just
+    as long for a node for a third worker."""
     suspend: bool = False
-    """While true, the job is checkpointed and has no pods."""
+    """While this is true, the job is checkpointed and has no pods."""
     backoff_limit: int = Field(6, ge=0, le=2**31 - 1)
     """How many times in a row the job survives crashes without progress, or running out of memory. Workers that
     crash together count once. Evictions, lost or rebooted nodes and scale-downs do not count."""
@@ -123,13 +132,14 @@ class JobSpec(Model):
     """The job fails if its workers run for this long without a step or the end of a vf call. Waiting for pods does not
     count. The condition NoProgress says where they are, after 300 s or half of this."""
     encrypted: bool | None = None
-    """VirtualFlow's own connections are always encrypted, but NCCL's cannot be. With true, pods never use NCCL, and
-    with false they always may. Unless the chart sets a default, they use it only once the job's NetworkPolicy is seen
-    to be enforced. Immutable."""
+    """Whether to avoid NCCL between pods, since it cannot be encrypted. VirtualFlow's own connections always are. With
+    true, pods never use NCCL, and with false they always may. If it is unset and the chart sets no default, they use
+    NCCL only once the job's NetworkPolicy is seen to be enforced. It cannot be changed."""
     audit: AuditSpec | None = None
-    """Have workers check each other, drop one that computes wrongly, and undo what it did. Immutable."""
+    """Makes the workers check each other. One that computes wrongly is dropped, and its work is undone. It cannot be
+    changed."""
     pool: str | None = Field(None, max_length=MAX_LABEL, pattern=OBJECT_NAME)
-    """The VirtualFlowPool that decides how many workers the job gets. Immutable."""
+    """The VirtualFlowPool that decides how many workers the job gets. It cannot be changed."""
     min_replicas: int = Field(1, ge=1, le=MAX_VIRTUAL_NODES)
     """In a pool, the job gets at least this many workers, or waits. Kueue admits this many together."""
     priority: int = Field(1, ge=1, le=MAX_PRIORITY)
@@ -165,13 +175,14 @@ class JobSpec(Model):
 
     @property
     def template_hash(self) -> str:
-        """Of all that a worker's pod is made from."""
+        """A hash of everything that a worker's pod is made from."""
+        # The hash is stored with pods, so this dump must stay by field name and not by alias.
         kinds = [group.model_dump(exclude={"min_replicas", "max_replicas"}) for group in self.worker_groups or []]
         text = json.dumps([self.template, kinds] if kinds else self.template, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def template_for(self, name: str | None) -> dict[str, Any]:
-        """A copy of the template, as a worker group changes it."""
+        """Returns a copy of the template, with the changes that the named worker group makes."""
         template = copy.deepcopy(self.template)
         if group := next((group for group in self.worker_groups or [] if group.name == name), None):
             pod = template["spec"]
@@ -185,11 +196,11 @@ class JobSpec(Model):
 
     @property
     def kinds_of_worker(self) -> list[WorkerGroup]:
-        """A job without groups has one, with no name."""
+        """The worker groups. A job that lists none has a single group with no name."""
         return self.worker_groups or [_ANY_WORKER]
 
     def may_run_on(self, group: WorkerGroup, label: str, value: str) -> bool:
-        """As far as its node selector tells."""
+        """Returns whether the group's node selector allows nodes on which `label` has this value."""
         given = self.template["spec"].get("nodeSelector")
         return bool(((given if isinstance(given, dict) else {}) | group.node_selector).get(label, value) == value)
 
@@ -211,6 +222,8 @@ def trainer_container(template: dict[str, Any]) -> dict[str, Any]:
 
 
 class Metadata(Model):
+    """The parts of a Kubernetes object's metadata that VirtualFlow reads."""
+
     name: str
     namespace: str = "default"
     uid: str = ""
@@ -234,7 +247,7 @@ class Job(Model):
 
     @property
     def queue(self) -> str | None:
-        """The LocalQueue in which Kueue admits its workers."""
+        """The LocalQueue in which Kueue admits the job's workers, if there is one."""
         return (self.metadata.labels or {}).get(QUEUE_LABEL) or None
 
     def worker_name(self, worker: int) -> str:

@@ -1,4 +1,4 @@
-"""Base classes that give every model Kubernetes's spelling on the wire."""
+"""The base class that gives every model Kubernetes's spelling on the wire."""
 
 import ast
 import inspect
@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 
 
 def _describe_fields(schema: dict[str, Any], model: type[BaseModel]) -> None:
-    """Pydantic's `use_attribute_docstrings` would read the source at each import, which slows every command."""
+    """Copies attribute docstrings into a schema. Pydantic's own option would read the source at each import."""
     [definition] = ast.parse(inspect.getsource(model)).body
     for statements in pairwise(ast.iter_child_nodes(definition)):
         match statements:
@@ -19,7 +19,11 @@ def _describe_fields(schema: dict[str, Any], model: type[BaseModel]) -> None:
 
 
 class Model(BaseModel):
-    """Ignores unknown fields, so that a release can read what a later one wrote."""
+    """A model whose keys are in camel case. It ignores unknown keys, so that a release can read what a later one wrote.
+
+    Store or send it only through `to_dict` or `to_json`. They use the aliases, some of which keep a stored key whose
+    field has been renamed.
+    """
 
     model_config = ConfigDict(
         alias_generator=to_camel, populate_by_name=True, json_schema_extra=_describe_fields, allow_inf_nan=False

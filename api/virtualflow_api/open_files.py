@@ -3,7 +3,7 @@
 import resource
 
 MOST_OPEN_FILES = 1 << 20
-"""A hard limit can be a billion. Children inherit the soft one, and some programs close every descriptor below it."""
+"""A cap, since a hard limit can be a billion, and some child programs close every descriptor below the limit."""
 
 
 def raise_open_file_limit() -> int:

@@ -16,36 +16,43 @@ PolicyName = Literal["efficient", "fair", "priority"]
 
 
 class Tenant(Model):
+    """A namespace that may use a pool."""
+
     name: str = Field(max_length=MAX_LABEL, pattern=OBJECT_NAME)
-    """The namespace."""
+    """The name of the namespace."""
     max_priority: int | None = Field(None, ge=1, le=MAX_PRIORITY)
-    """Its highest priority, in place of the pool's."""
+    """The highest priority for this namespace's jobs. It replaces the pool's maxPriority."""
 
 
 class PoolSpec(Model):
+    """What a pool shares, among whom, and by which policy."""
+
     resource: str = Field("nvidia.com/gpu", min_length=1, max_length=317)
-    """What is shared. A worker takes as many units of it as its pod requests, rounded up."""
+    """The resource that is shared. A worker takes as many units of it as its pod requests, rounded up."""
     device_class: str | None = Field(None, max_length=253, pattern=OBJECT_NAME)
-    """Devices of this DeviceClass, claimed through DRA, are units too. For nvidia.com/gpu the default is
+    """Devices of this DeviceClass, claimed through DRA, count as units too. For nvidia.com/gpu the default is
     gpu.nvidia.com."""
     capacity: int | None = Field(None, ge=0, le=2**31 - 1)
-    """How many units there are. Without it: what the ready nodes under nodeSelector have, less what other pods hold."""
+    """How many units the pool has. The default is what the ready nodes that match nodeSelector have, less what other
+    pods hold."""
     node_selector: dict[str, str] = Field(default_factory=dict)
-    """The labels of the pool's nodes. New workers get it too. The default is all nodes."""
+    """The labels of the pool's nodes. New workers get this selector too. The default is all nodes."""
     namespaces: list[Tenant] | None = Field(None, max_length=1000)
-    """The namespaces whose jobs may use the pool. Without it, all may."""
+    """The namespaces whose jobs may use the pool. The default is all namespaces."""
     max_priority: int | None = Field(None, ge=1, le=MAX_PRIORITY)
-    """A job that names a higher priority gets this one."""
+    """The highest priority in the pool. A job that names a higher one gets this one."""
     policy: PolicyName = "efficient"
-    """efficient puts each unit where it shortens completion most. fair shares by priority. priority resizes nobody."""
+    """How the pool is shared. `efficient` puts each unit where it shortens completion most. `fair` shares in proportion
+    to priority. `priority` starts whole jobs in order, and resizes none."""
     grow_seconds: int = Field(GROW_SECONDS, ge=0, le=86400)
-    """How long a new worker takes to begin training. efficient counts it as the cost of a resize."""
+    """How long a new worker takes to begin training. The `efficient` policy counts it as the cost of a resize."""
     type_label: str = Field("nvidia.com/gpu.product", min_length=1, max_length=317)
-    """The node label that names a GPU's type. Where the pool's nodes have several, efficient chooses each job's."""
+    """The node label that names a GPU's type. If the pool's nodes have several types, the `efficient` policy chooses
+    each job's."""
     type_speeds: dict[str, Annotated[float, Field(ge=1e-6, le=1e6)]] = Field(default_factory=dict)
-    """How fast each type is against the others, until a job has measured that for itself. The default is 1."""
+    """The relative speed of each type of GPU, which is used until a job has measured its own. The default is 1."""
     mix_types: bool = True
-    """Whether one job may have several types at once."""
+    """Whether one job may have several types of GPU at once."""
 
     @property
     def claimed_class(self) -> str | None:
@@ -53,20 +60,22 @@ class PoolSpec(Model):
 
 
 class PoolStatus(Model):
+    """How much of a pool is in use."""
+
     observed_generation: int = 0
-    """The generation of the spec that this status answers."""
+    """The generation of the spec that this status reflects."""
     capacity: int = 0
-    """Units that the pool has now."""
+    """The number of units that the pool has now."""
     types: dict[str, int] | None = None
-    """Those units by their type, if there are several."""
+    """The number of units of each type of GPU, if there are several types."""
     granted: int = 0
-    """Units granted to jobs."""
+    """The number of units that are granted to jobs."""
     used: int = 0
-    """Units held by workers' pods, among them those that are starting or leaving."""
+    """The number of units that workers' pods hold, including pods that are starting or leaving."""
     running: int = 0
-    """Jobs with a grant."""
+    """The number of jobs that are granted at least one worker."""
     queued: int = 0
-    """Jobs that wait for one."""
+    """The number of jobs that wait for a grant."""
 
 
 class Pool(Model):
@@ -78,4 +87,4 @@ class Pool(Model):
     spec: PoolSpec = Field(default_factory=PoolSpec)
     """What is shared, among whom, and how."""
     status: PoolStatus | None = None
-    """How much of it is in use."""
+    """How much of the pool is in use."""

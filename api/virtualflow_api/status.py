@@ -17,6 +17,8 @@ MAX_WRONG_WORKERS = 64
 
 
 class Phase(StrEnum):
+    """A summary of a job's state in one word."""
+
     PENDING = "Pending"
     RUNNING = "Running"
     RESIZING = "Resizing"
@@ -26,64 +28,71 @@ class Phase(StrEnum):
 
 
 class Condition(Model):
+    """One fact about a job, in the usual form of a Kubernetes condition."""
+
     type: str
-    """Complete, Failed, Suspended, WorkersReady, or the name of a warning."""
+    """The name of the condition: Complete, Failed, Suspended, WorkersReady, or that of a warning."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
-    """Why, in one word."""
+    """The cause, in one word."""
     message: str = ""
-    """Why, for a person."""
+    """The cause, in words for a person."""
     last_transition_time: datetime
     """When `status` last changed."""
 
 
 class WorkerStatus(Model):
+    """What one worker is and does."""
+
     name: str
     """The name of the worker's pod."""
     virtual_nodes: int = 0
-    """Its share: how many virtual nodes it runs."""
+    """How many virtual nodes the worker runs."""
     group: str | None = None
-    """Its entry in `spec.workerGroups`."""
+    """The name of the worker's entry in `spec.workerGroups`."""
     devices: str | None = None
-    """What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`."""
+    """What the worker computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`."""
     engine: str | None = None
-    """What carries its gradients: nccl, tcp or zeromq. A worker that trains alone has none."""
+    """What carries the worker's gradients: nccl, tcp or zeromq. A worker that trains alone has no engine."""
     speed: float | None = None
-    """Virtual nodes a second, counting its own work and no waiting."""
+    """How many virtual nodes the worker runs in a second, not counting the time that it waits."""
     chief: bool | None = None
-    """True for the worker that writes checkpoints and files."""
+    """Whether this is the worker that writes checkpoints and files."""
     state: str | None = None
-    """For a worker outside the group: what it is doing."""
+    """What the worker is doing, if it is outside the group."""
     pid: int | None = None
-    """Its process id, in a local job."""
+    """The worker's process id, in a local job."""
 
 
 class Resize(Model):
+    """One change of a job's group."""
+
     step: int
     """The first step of the new group."""
     from_: int = Field(alias="from")
-    """Workers before."""
+    """The number of workers before the change."""
     to: int
-    """Workers after."""
+    """The number of workers after the change."""
     reason: str
-    """Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved, RolledBack, Suspended or
-    Resumed. Scaled is also for a first worker that starts late, and Preempted for any whose pod is deleted."""
+    """The cause: Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved, RolledBack, Suspended
+    or Resumed. Scaled also covers one of the first workers that starts late, and Preempted any worker whose pod is
+    deleted."""
     pause_seconds: float
     """How long training stood still."""
 
 
 class Timing(Model):
-    """A training step, as a group of one size measured it."""
+    """Where the time of a training step goes, as a group of one size measured it."""
 
     workers: int
     """The size of the group."""
     node_seconds: float
-    """Running one virtual node."""
+    """The time to run one virtual node."""
     exchange_seconds: float
-    """Exchanging gradients."""
+    """The time to exchange gradients."""
     other_seconds: float
-    """The update and callbacks, which no worker count changes."""
+    """The time for the update and callbacks, which does not depend on the number of workers."""
     time: datetime | None = None
     """When it was measured."""
 
@@ -93,19 +102,24 @@ class Timing(Model):
 
 
 class Grant(Model):
+    """The share of its pool that a job is given."""
+
     workers: int
     """How many workers the pool lets the job have."""
     types: dict[str, int] | None = None
-    """How many of them on each type of GPU, if the pool chooses that."""
+    """How many of those workers are on each type of GPU, if the pool chooses types."""
     reason: str
-    """Why: FullDemand, Shared, NoGain, Queued, Preempted, NeverFits, NotAllowed, NoResource, NoPool or Suspended."""
+    """The cause: FullDemand, Shared, NoGain, Queued, Preempted, NeverFits, NotAllowed, NoResource, NoPool or
+    Suspended."""
     message: str = ""
-    """Why, for a person."""
+    """The cause, in words for a person."""
     since: datetime
     """When the job last got its first worker or lost its last, or else when it was created."""
 
 
 class LastOutput(Model):
+    """The last output of a worker whose pod is gone."""
+
     name: str
     """The name of the worker's pod."""
     text: str
@@ -133,7 +147,7 @@ class Change(Model):
     since: datetime
     """When it was decided."""
     workers: int
-    """The size of the group before."""
+    """The size of the group before the change."""
     furthest_step: int | None = None
     """The highest step that the job had reached when the newest membership was decided."""
 
@@ -142,36 +156,40 @@ class WrongWorker(Model):
     """A worker that an audit has caught."""
 
     name: str
-    """The name of its pod."""
+    """The name of the worker's pod."""
     node: str | None = None
-    """Where it ran. The job's later pods keep off that node."""
+    """The node on which the worker ran. The job's later pods keep off that node."""
     gpu: str | None = None
     """The UUID of the GPU, as nvidia-smi gives it."""
     step: int
-    """At which it was caught."""
+    """The step at which the worker was caught."""
 
 
 class OpenDispute(Model):
+    """A dispute that a tie-break has yet to settle."""
+
     dispute: Dispute
     tie_break: TieBreak = Field(alias="hearing")
     since: datetime
     nodes: dict[int, str] = Field(default_factory=dict)
-    """Of the suspects."""
+    """The node of each suspect, by its id."""
 
 
 class AuditLedger(Model):
+    """What the operator remembers of a job's audits."""
+
     open: OpenDispute | None = None
     first_positions: dict[str, Position] = Field(default_factory=dict)
-    """Where a worker on each node first joined."""
+    """The position at which a worker first joined, for each node."""
     rollbacks: list[Rollback] = Field(default_factory=list)
     repeats: int = 0
-    """Hearings in a row that the job has not got well past."""
+    """The number of tie-breaks in a row, with little progress between them."""
     last_step: int = 0
-    """Of the last hearing."""
+    """The step of the last tie-break."""
 
 
 class Ledger(Model):
-    """What the operator needs to carry on after a restart. Not for users: its fields may change."""
+    """What the operator needs to carry on after a restart. It is not meant for users, and its fields may change."""
 
     version: int = 1
     """The format of this record."""
@@ -192,89 +210,93 @@ class Ledger(Model):
     next_incident: int = 0
     """The first worker started since the last crash that counted. Crashes of older ones are part of that incident."""
     memory_kills: int = 0
-    """Incidents in a row in which workers ran out of memory."""
+    """The number of incidents in a row in which workers ran out of memory."""
     last_memory_kill: datetime | None = None
-    """When the last of those began."""
+    """When the last of those incidents began."""
     next_memory_kill: int = 0
     """The first worker started since then."""
     guarded: bool = False
-    """Evictions must leave the job one worker that holds the state."""
+    """Whether evictions must leave the job one worker that holds the state."""
     gang: Gang | None = None
-    """Of a job that Kueue admits."""
+    """The job's gang, if Kueue admits its workers together."""
     queued_since: datetime | None = None
-    """Set while a job that has started is back in a queue."""
+    """When a job that had started went back into a queue, if it is still there."""
     queued_seconds: int = 0
-    """Its earlier time in queues since `startTime`."""
+    """The job's earlier time in queues since `startTime`."""
     backoff_level: int = Field(default=0, alias="setbacks")
-    """Workers in a row that failed. The delay before the next one grows with it."""
+    """The number of workers in a row that failed. The delay before the next one grows with it."""
     not_before: datetime | None = None
     """No worker is started before this time."""
     regroups: int = 0
-    """Groups formed in a row that did not take a step."""
+    """The number of groups in a row that were formed and did not take a step."""
     template: str = ""
-    """A hash of the template that `backoff_level` speaks of."""
+    """A hash of the template whose workers `backoff_level` counts."""
     unschedulable: dict[str, datetime] = Field(default_factory=dict)
     """Since when each worker group has been short of nodes."""
     audit: AuditLedger | None = None
-    """Disputes, and what they have made void."""
+    """The job's disputes, and the checkpoints that they have made void."""
     spike_step: int = 0
-    """Of the last spike in the history."""
+    """The step of the last spike in the history."""
 
 
 class JobStatus(Model):
+    """What a job is doing."""
+
     phase: Phase = Phase.PENDING
-    """Pending, Running, Resizing, Suspended, Succeeded or Failed."""
+    """The job's state in one word: Pending, Running, Resizing, Suspended, Succeeded or Failed."""
     conditions: list[Condition] = Field(default_factory=list)
-    """Complete and Failed end a job. WorkersReady says what holds up a worker. Others are warnings."""
+    """The job's conditions. Complete and Failed end a job, WorkersReady says what holds up a worker, and the others are
+    warnings."""
     observed_generation: int = 0
-    """The generation of the spec that this status answers."""
+    """The generation of the spec that this status reflects."""
     replicas: int = 0
-    """Workers now in the group. A finished job keeps its last count."""
+    """The number of workers now in the group. A finished job keeps its last count."""
     selector: str = ""
     """The label selector of the job's pods."""
     step: int = 0
-    """Steps taken, over all `fit` calls."""
+    """The number of steps taken, over all `fit` calls."""
     total_steps: int | None = None
     """The step at which the current `fit` call will end, if known."""
     metrics: dict[str, float] = Field(default_factory=dict)
     """The latest training logs. Values that are not finite are left out."""
     examples_per_second: float | None = None
-    """Recent throughput."""
+    """The recent throughput of the whole job."""
     seconds_left: int | None = None
-    """Until `totalSteps`, at the pace of recent training steps. Validation is not counted."""
+    """The estimated time until `totalSteps`, at the speed of recent training steps. Validation is not counted."""
     digest: str | None = None
-    """At the end: the SHA-256 of the weights and optimizer state when the last `vf.fit` returned. What the script does
-    to the model afterwards, such as loading other weights, is not in it."""
+    """The SHA-256 of the weights and optimizer state when the last `vf.fit` returned. It is set when the job succeeds.
+    What the script does to the model afterwards, such as loading other weights, is not in it."""
     workers: list[WorkerStatus] = Field(default_factory=list)
     """The members of the group."""
     devices: str | None = None
     """The members' devices, in one line."""
     engine: str | None = None
-    """The members' engine."""
+    """What carries the members' gradients."""
     other_workers: list[WorkerStatus] = Field(default_factory=list)
-    """Workers that are starting, leaving or on standby."""
+    """The workers that are starting, leaving or on standby."""
     resizes: list[Resize] = Field(default_factory=list)
     """The latest 20 changes of the group, oldest first."""
     grant: Grant | None = None
     """The job's share of its pool."""
     timings: list[Timing] = Field(default_factory=list)
-    """Where a step's time goes, for each of the latest group sizes. Only for a job in a pool."""
+    """Where a step's time goes, for each of the latest group sizes. Only a job in a pool has these."""
     node_seconds: dict[str, float] | None = None
-    """The time of a virtual node on each type of GPU that the job has had. Only where its pool chooses types."""
+    """The time of a virtual node on each type of GPU that the job has had. It is set only if the job's pool chooses
+    types."""
     failures: int = 0
-    """Crashes since the job last made progress, with those of one incident counted once. Above `backoffLimit`, the
-    job fails."""
+    """The number of crashes since the job last made progress. Workers that crash together count once. The job fails
+    when this exceeds `backoffLimit`."""
     last_failure: str | None = None
     """What became of the last worker that crashed."""
     last_outputs: list[LastOutput] | None = None
-    """The last output of the latest 8 workers that crashed, or whose pod went with the job's end. `virtualflow logs`
-    prints it."""
+    """The last output of the latest 8 workers that crashed, or whose pod was removed when the job ended. `virtualflow
+    logs` prints it."""
     wrong_workers: list[WrongWorker] | None = None
     """The latest 64 workers that audits have caught."""
     checkpoint_step: int | None = None
     """The step of the newest checkpoint."""
     checkpoint_time: datetime | None = None
-    """When the operator learnt of it."""
+    """When the operator learnt of the newest checkpoint."""
     start_time: datetime | None = None
     """When the job was started or last resumed. A job in a queue starts when its first worker is admitted."""
     completion_time: datetime | None = None

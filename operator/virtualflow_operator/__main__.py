@@ -1,4 +1,4 @@
-"""The operator: `python -m virtualflow_operator`. Without --lease, run only one at a time for any job."""
+"""The operator's entry point, `python -m virtualflow_operator`. Without --lease, run only one at a time for any job."""
 
 import argparse
 import gc

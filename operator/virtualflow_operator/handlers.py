@@ -1,7 +1,7 @@
 """kopf's handlers. Each event updates a cache, which wakes the loop of the job or pool that it concerns.
 
-There are event handlers alone, and they return None. With any other kind kopf would add a finalizer or annotations
-to the jobs, and it would write a result into their status.
+Resources have only event handlers, and those return None. With any other kind of handler kopf would add a finalizer or
+annotations to the jobs, and it would write a handler's result into their status.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class NoDiffs(kopf.AnnotationsDiffBaseStorage):
 @kopf.on.startup()
 async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
     settings.posting.enabled = False
-    settings.scanning.disabled = True  # It would need the right to watch namespaces and CRDs.
+    settings.scanning.disabled = True  # Scanning needs the right to watch namespaces and CRDs.
     settings.persistence.diffbase_storage = NoDiffs()
     # Making an object's queue costs kopf's watch a turn of the event loop, so under load it would fall seconds behind.
     settings.queueing.idle_timeout = QUEUE_SECONDS
@@ -43,7 +43,7 @@ async def configure(settings: kopf.OperatorSettings, **_: Any) -> None:
     settings.watching.reconnect_backoff = RETRY_SECONDS
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 30
-    settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)  # Outlast an outage of any length.
+    settings.networking.error_backoffs = itertools.repeat(RETRY_SECONDS)  # This outlasts any outage.
 
 
 @kopf.on.startup(errors=kopf.ErrorsMode.PERMANENT)
@@ -64,8 +64,8 @@ async def stop(memo: Any, **_: Any) -> None:
 
 @kopf.on.login(backoff=RETRY_SECONDS)
 async def login(memo: Any, **_: Any) -> kopf.ConnectionInfo:
-    """Gives kopf the kubernetes client's credentials, which that renews. kopf asks again when they are refused."""
-    await asyncio.sleep(memo.get("next_login", 0) - time.monotonic())  # kopf itself makes no pause.
+    """Gives kopf the credentials that the kubernetes client keeps fresh. kopf asks again when they are refused."""
+    await asyncio.sleep(memo.get("next_login", 0) - time.monotonic())  # kopf would retry without a pause.
     memo.next_login, configuration = time.monotonic() + RETRY_SECONDS, memo.replica.configuration
     bearer = (await configuration.auth_settings()).get("BearerToken")
     scheme, _space, token = (bearer["value"] if bearer else "").rpartition(" ")
@@ -87,6 +87,7 @@ async def login(memo: Any, **_: Any) -> kopf.ConnectionInfo:
 
 @kopf.on.probe()
 async def loops(memo: Any, **_: Any) -> str:
+    """Fails the liveness probe if a loop has hung or crashed."""
     if fault := memo.replica.fault():
         raise kopf.PermanentError(f"the operator needs a restart: {fault}")
     return "running"

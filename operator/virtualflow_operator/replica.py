@@ -26,7 +26,7 @@ RETRY_SECONDS = 2.0
 
 @dataclass
 class Replica:
-    """Every replica watches, so that a takeover waits for nothing but one listing. Only the leader acts."""
+    """A replica of the operator. Only the leader acts, but all watch, so that a takeover waits for just one listing."""
 
     configuration: Any
     key: bytes
@@ -39,12 +39,12 @@ class Replica:
     def __post_init__(self) -> None:
         self.stop_flag = asyncio.Event()
         self.restart_reason: str | None = None
-        """Why it has raised `stop_flag`."""
+        """Why the replica has set `stop_flag` itself, if it has."""
         self._tasks: list[asyncio.Task[None]] = []
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self, watch_all_pods: Callable[[bool], None]) -> None:
-        """Does not wait for the Lease, because kopf watches nothing until this has returned."""
+        """Starts the replica without waiting for the Lease, because kopf watches nothing until this has returned."""
         leadership, stack = self.leadership, self._stack
         if leadership:
             stack.push_async_callback(leadership.release)
@@ -67,8 +67,8 @@ class Replica:
             self._supervisor.start()
 
     async def stop(self) -> None:
-        """Gives up the Lease last, when nothing acts any more."""
-        self.stop_flag.set()  # Or kopf would wait five seconds for its task that waits for the flag.
+        """Stops all work, and only then gives up the Lease."""
+        self.stop_flag.set()  # Otherwise kopf waits five seconds for its task that awaits the flag.
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -78,6 +78,8 @@ class Replica:
         return self._supervisor.fault()
 
     def _restart_after(self, work: Coroutine[None, None, str]) -> None:
+        """Runs `work` in the background, and stops the replica with the reason that it returns."""
+
         async def run() -> None:
             try:
                 self.restart_reason = await work
@@ -95,7 +97,7 @@ class Replica:
         return "the Lease is lost"
 
     async def _until_kinds_change(self, served: set[str]) -> str:
-        """kopf looks up the kinds that it can watch only once, so it would never watch one that is installed later."""
+        """Returns when a CRD comes or goes. kopf looks kinds up only once, so it would never watch a new one."""
         while (now := await self._served_kinds()) == served:
             await asyncio.sleep(DISCOVERY_SECONDS)
         return f"the API server has begun or ceased to serve {', '.join(sorted(now ^ served))}"

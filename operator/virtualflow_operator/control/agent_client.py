@@ -10,21 +10,24 @@ from virtualflow_api.messages import DESIRED_STATE_PATH, MAX_MESSAGE_BYTES, REPO
 
 
 class BadAnswer(Exception):
-    pass
+    """What answered at a worker's address is not that worker's agent, or its answer is not valid."""
 
 
 class OtherProtocol(Exception):
-    """The agent is of a protocol whose reports cannot be had at all."""
+    """The agent speaks a protocol so old that not even the header of a report can be fetched."""
 
     def __init__(self, protocol: int) -> None:
         self.protocol = protocol
 
 
 class AgentClient(Protocol):
-    """Requests raise `ConnectionRefusedError` if the port is closed, another `OSError`, or `BadAnswer`."""
+    """A connection to one agent.
+
+    A request that fails raises `ConnectionRefusedError` if the port is closed, and else `OSError` or `BadAnswer`.
+    """
 
     async def get_report(self, after: int, wait: float) -> bytes:
-        """The agent answers once its report's revision is above `after`, or when `wait` seconds have passed."""
+        """Returns the agent's report once its revision is above `after`, or when `wait` seconds have passed."""
 
     async def put_desired_state(self, body: str) -> None: ...
 
@@ -38,8 +41,10 @@ class AgentClient(Protocol):
 
 
 class HttpAgentClient:
+    """An `AgentClient` that uses mutual TLS over TCP, or plain HTTP over a Unix socket."""
+
     def __init__(self, address: str, context: ssl.SSLContext | None = None) -> None:
-        """`context` is the job's, and is not needed for an address that is a folder."""
+        """`context` holds the job's certificate. An address that is a folder of Unix sockets needs none."""
         self._address = address
         connector: aiohttp.BaseConnector
         if address.startswith("/"):
@@ -81,7 +86,7 @@ class HttpAgentClient:
         await self._session.close()
 
     async def _asks_for_a_token(self) -> bool:
-        """Agents of protocol 1 do, over plain HTTP. Taken for silent, their workers would be replaced."""
+        """Detects an agent of protocol 1, whose worker would otherwise be taken for silent and be replaced."""
         url = self._url.replace("https:", "http:") + REPORT_PATH
         try:
             async with self._session.get(url, allow_redirects=False) as response:
@@ -90,7 +95,7 @@ class HttpAgentClient:
             return False
 
     async def _request(self, method: str, url: str, body: str | None = None) -> bytes:
-        # Workers run users' code: follow no redirect, inflate nothing, and read a bounded amount.
+        # Workers run users' code, so we follow no redirect, inflate nothing, and read a bounded amount.
         try:
             async with self._session.request(method, url, data=body, allow_redirects=False) as response:
                 if response.status != 200:

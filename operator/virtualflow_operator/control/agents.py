@@ -1,4 +1,4 @@
-"""The operator's line to each worker's agent."""
+"""The operator's link to each worker's agent, which polls for reports and delivers the desired state."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,20 @@ from virtualflow_operator.reconcile.view import Contact
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 1.5
-PATIENCE_TURNS = 15
+TIMEOUT_SECONDS = 1.5
+TIMEOUT_TURNS = 15
 RETRY_SECONDS = 0.25
 MAX_RETRY_SECONDS = 2.0
 KNOCK_SECONDS = 2.0
-"""With the usual patience on top, the kernel sends three requests for a connection."""
+"""This wait, plus the usual timeout, lets the kernel send three requests for a connection."""
 CHECK_AGAIN_SECONDS = 20.0
 
 
 class AgentLink:
-    """Long-polls one agent until closed, and calls `tell` whenever `contact` changes: with False for mere progress."""
+    """Long-polls one agent until it is closed.
+
+    It calls `tell` whenever `contact` changes: with True if the change is urgent, and with False for mere progress.
+    """
 
     def __init__(
         self, worker: int, client: AgentClient, poll_seconds: float, budget: PollBudget, tell: Callable[[bool], None]
@@ -33,7 +36,7 @@ class AgentLink:
         self.contact = Contact()
         self.delivered: str | None = None
         self.isolated: bool | None = None
-        """Whether the job's NetworkPolicy is seen to be enforced for this worker. None until that has been checked."""
+        """Whether the job's NetworkPolicy is seen to be enforced for this worker, or None until that is checked."""
         self._worker = worker
         self._poll_seconds = poll_seconds
         self._budget = budget
@@ -48,13 +51,13 @@ class AgentLink:
         self._checking = self._checking or asyncio.create_task(self._check_isolation())
 
     async def send(self, desired: str) -> bool:
-        """Takes `Orders` as JSON, and returns whether the agent has them."""
+        """Takes a `DesiredState` as JSON, and returns whether the agent has it."""
         if self.delivered != desired:
             try:
-                async with _patience(0):
+                async with _timeout_after(0):
                     await self._client.put_desired_state(desired)
             except (OSError, BadAnswer) as error:
-                log.debug("worker %d did not take its orders: %r", self._worker, error)
+                log.debug("worker %d did not take the desired state: %r", self._worker, error)
                 return False
             self.delivered = desired
         return True
@@ -81,8 +84,8 @@ class AgentLink:
                 level = logging.WARNING if isinstance(error, BadAnswer) and not before.silent_seconds else logging.DEBUG
                 log.log(level, "worker %d gave no report: %r", self._worker, error)
                 refused = isinstance(error, ConnectionRefusedError)
-                # Capped, so that neither a long poll nor a stall of the operator is held against the worker.
-                spent = min(clock() - started, self._poll_seconds + PATIENCE_SECONDS)
+                # The cap keeps a long poll or a stall of the operator from being held against the worker.
+                spent = min(clock() - started, self._poll_seconds + TIMEOUT_SECONDS)
                 pause = min(MAX_RETRY_SECONDS, max(RETRY_SECONDS, before.silent_seconds / 20))
                 pause = pause * self._budget.slowdown if before.silent_seconds else 0.02
                 silent = before.silent_seconds + spent + pause
@@ -95,15 +98,15 @@ class AgentLink:
     async def _probe(self, contact: Contact) -> Contact:
         """Tells a busy worker from a frozen one."""
         try:
-            async with _patience(0):
+            async with _timeout_after(0):
                 await self._client.probe()
             return dataclasses.replace(contact, busy_seconds=contact.silent_seconds)
         except OSError as error:
-            spent = PATIENCE_SECONDS if isinstance(error, TimeoutError) else 0
+            spent = TIMEOUT_SECONDS if isinstance(error, TimeoutError) else 0
             return dataclasses.replace(contact, silent_seconds=contact.silent_seconds + spent)
 
     async def _check_isolation(self) -> None:
-        """The policy admits the operator to the board's port and not to the engine's, though the worker opens both."""
+        """The worker opens both its ports, but an enforced policy admits us only to that for peer RPC."""
         while True:
             before = self.isolated
             if await _succeeds(self._client.knock, KNOCK_SECONDS):
@@ -120,7 +123,7 @@ class AgentLink:
         if known and known.state == State.JOINED:
             wait *= self._budget.slowdown
         try:
-            async with _patience(wait):
+            async with _timeout_after(wait):
                 answer = _parse(await self._client.get_report(known.revision if known else 0, wait))
         except OtherProtocol as other:
             return Contact(other_protocol=other.protocol)
@@ -135,7 +138,7 @@ class AgentLink:
 
 async def _succeeds(request: Callable[[], Awaitable[None]], wait: float = 0) -> bool:
     try:
-        async with _patience(wait):
+        async with _timeout_after(wait):
             await request()
     except OSError:
         return False
@@ -143,7 +146,7 @@ async def _succeeds(request: Callable[[], Awaitable[None]], wait: float = 0) -> 
 
 
 def _parse(body: bytes) -> ReportHeader:
-    """Of a report in another protocol, only the header need be readable."""
+    """Returns a report, or only its header if it is in another protocol and the rest cannot be read."""
     try:
         return Report.model_validate_json(body)
     except ValidationError:
@@ -153,8 +156,8 @@ def _parse(body: bytes) -> ReportHeader:
 
 
 @contextlib.asynccontextmanager
-async def _patience(wait: float) -> AsyncIterator[None]:
-    """Times out `PATIENCE_SECONDS` after `wait`, or later if the event loop has not had `PATIENCE_TURNS` turns.
+async def _timeout_after(wait: float) -> AsyncIterator[None]:
+    """Times out `TIMEOUT_SECONDS` after `wait`, or later if the event loop has not had `TIMEOUT_TURNS` turns.
 
     By the clock alone, an overloaded operator would time out on answers that it has yet to read, add to its load by
     asking again, and end up replacing healthy workers.
@@ -165,12 +168,12 @@ async def _patience(wait: float) -> AsyncIterator[None]:
     def count_down(turns: int) -> None:
         nonlocal timer
         if turns:
-            timer = loop.call_later(PATIENCE_SECONDS / PATIENCE_TURNS, count_down, turns - 1)
+            timer = loop.call_later(TIMEOUT_SECONDS / TIMEOUT_TURNS, count_down, turns - 1)
         else:
             timeout.reschedule(loop.time())
 
     async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(wait + PATIENCE_SECONDS / PATIENCE_TURNS, count_down, PATIENCE_TURNS - 1)
+        timer = loop.call_later(wait + TIMEOUT_SECONDS / TIMEOUT_TURNS, count_down, TIMEOUT_TURNS - 1)
         try:
             yield
         finally:

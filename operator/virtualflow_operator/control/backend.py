@@ -25,14 +25,17 @@ class PoolSeat(Protocol):
     """A job's place in its pool."""
 
     def share(self, job: Job) -> Share:
-        """Called right after `list_workers`. It ends the last reservation."""
+        """Returns the job's share, and ends its last reservation. It is called right after `list_workers`."""
 
     def reserve(self, job: Job, workers: int) -> None:
         """Takes some of the share's room. Nothing is awaited in between, so no other job can have taken it."""
 
 
 class Backend(Protocol):
-    """One job's surroundings. Calls never overlap. After any other exception, the loop backs off and starts over."""
+    """The cluster or machine on which one job runs.
+
+    Calls never overlap. After an exception that is not named here, the loop backs off and starts over.
+    """
 
     async def read_job(self) -> Job | None:
         """Returns the job, no older than this backend's last write, or None once it is deleted."""
@@ -40,7 +43,8 @@ class Backend(Protocol):
     async def list_workers(self, job: Job) -> list[Worker]:
         """Returns every worker that exists, including those just created. A member left out is taken as lost."""
 
-    def network(self, job: Job) -> NetworkTrust: ...
+    def network(self, job: Job) -> NetworkTrust:
+        """Says what the job's network must show before its workers may use NCCL."""
 
     async def start_keeper(self, job: Job) -> Keeper:
         """Starts the job's keeper unless it has one, and tells how far that has got."""
@@ -55,14 +59,16 @@ class Backend(Protocol):
         """Ends a worker within a second or so. It is asked again for as long as the worker is listed."""
 
     async def mark_ready(self, job: Job, worker: int, ready: bool) -> None:
-        """Only for a worker whose `ready` is not None."""
+        """Marks whether a worker holds the state. It is called only for a worker whose `ready` is not None."""
 
     async def read_output(self, job: Job, worker: int) -> str:
-        """The end of a worker's output, if that would go with the worker. It gives up soon, and calls may overlap."""
+        """Returns the end of a worker's output, if that would be lost with it. It gives up soon. Calls may overlap."""
 
-    async def emit(self, job: Job, event: Event) -> None: ...
+    async def emit(self, job: Job, event: Event) -> None:
+        """Tells the job's owner of an event."""
 
     def record(self, entries: list[Entry]) -> None:
-        """Is told, once, of every change of the mapping, resize, crash and checkpoint."""
+        """Takes note of changes of the mapping, resizes, crashes and checkpoints. It hears of each only once."""
 
-    async def delete_job(self, job: Job) -> None: ...
+    async def delete_job(self, job: Job) -> None:
+        """Deletes a finished job whose time to live has passed."""

@@ -1,4 +1,4 @@
-"""One job's serialized reconcile: look, decide, store, act."""
+"""One job's control loop, which observes, decides, stores the decision, and then acts on it."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,10 @@ PROGRESS_FIELDS = ("step", "metrics", "examples_per_second", "seconds_left", "hi
 
 
 class JobLoop:
-    """Call `wake` when the job or a worker may have changed. `run` returns once the job is gone."""
+    """Reconciles one job, one pass at a time.
+
+    Call `wake` when the job or a worker may have changed. `run` returns once the job is gone.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class JobLoop:
         self._woken.set()
 
     def _hear(self, urgent: bool) -> None:
-        """A job's workers all tell of the same progress, and one reconcile serves for them all."""
+        """Wakes the loop for a worker's report. Mere progress waits, since one reconcile serves for all workers."""
         if urgent:
             self.wake()
         elif self._nudge is None:
@@ -110,6 +113,7 @@ class JobLoop:
             await closing
 
     async def _reconcile(self, job: Job) -> float:
+        """Makes one pass, and returns the seconds after which the next is due in any case."""
         workers = await self._contact(job, await self._backend.list_workers(job))
         has_results = job.spec.keep_results and any(w.contact.report and w.contact.report.has_results for w in workers)
         decision = self._decide(job, workers, await self._backend.start_keeper(job) if has_results else None)
@@ -203,14 +207,14 @@ class JobLoop:
         full = common.model_copy(update={"acting_chief": ledger.acting_chief, "dismissed": ledger.retired}).to_json()
         named = {ledger.acting_chief, *ledger.retired}
         if (plain := common.to_json()) != self._desired:
-            self._desired = plain  # One object, which each link then compares at no cost.
+            self._desired = plain  # Each link can then compare by identity, at no cost.
         newcomers: list[tuple[AgentLink, str]] = []
         veterans: list[tuple[AgentLink, str]] = []
         for worker, link in self._links.items():
             desired = full if worker in named else self._desired
             if (report := link.contact.report) and not link.contact.silent_seconds and link.delivered != desired:
                 (veterans if report.formed else newcomers).append((link, desired))
-        # Newcomers first: should the operator stop here, no group has broken up to wait for someone who was not told.
+        # Newcomers are told first. If the operator stops here, no group is left waiting for one that was not told.
         delivered = True
         for links in (newcomers, veterans):
             delivered &= all(await asyncio.gather(*(link.send(desired) for link, desired in links)))
@@ -218,7 +222,7 @@ class JobLoop:
 
 
 async def _do_for_a_while(chores: Sequence[Callable[[], Awaitable[None]]]) -> bool:
-    """Returns whether all are done."""
+    """Does chores until `CHORE_SECONDS` have passed, and returns whether all are done."""
     until = _seconds() + CHORE_SECONDS
     for done, chore in enumerate(chores, 1):
         await chore()

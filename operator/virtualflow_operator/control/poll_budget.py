@@ -1,4 +1,4 @@
-"""How often the operator asks after progress, and stores it. Anything that it must act on bypasses all of this."""
+"""Limits on how often the operator asks for progress and stores it. They never delay what it must act on."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ MAX_SLOWDOWN = 10
 
 @dataclass
 class PollBudget:
-    """Shared by all jobs' loops, so that together they stay within its rates however many they are."""
+    """The rates that all jobs' loops share, however many they are."""
 
     poll_seconds: float = 2.0
     """How long an agent may hold a poll when it has only progress to tell."""
@@ -21,7 +21,7 @@ class PollBudget:
 
     @property
     def slowdown(self) -> float:
-        """By how much polls are held longer, because there are so many."""
+        """The factor by which polls are held longer because there are so many."""
         return min(MAX_SLOWDOWN, max(1, self.links / self.poll_seconds / self.polls_per_second))
 
     def take_turn(self, now: float) -> float:

@@ -1,8 +1,8 @@
-"""What the operator knows of the API server's collections. kopf's events update it, and listings mend it.
+"""The operator's copies of the API server's collections. kopf's events update them, and full listings correct them.
 
-kopf does not tell when it has listed a collection in full, and when it lists again after an expired watch, it sends
-no event for what was deleted meanwhile. Its indexes are no help: they are quadratic at the start, and one that is
-forbidden blocks every handler.
+The listings are needed because kopf does not say when it has listed a collection in full. And when it lists again after
+an expired watch, it sends no event for what was deleted meanwhile. Its indexes are no help: they take quadratic time at
+the start, and one that is forbidden blocks every handler.
 """
 
 import asyncio
@@ -26,14 +26,14 @@ MAX_RETRY_SECONDS = 30.0
 
 
 class Caches:
-    """Passes each of kopf's events to the caches that follow its collection. Before there is one, it is dropped."""
+    """Passes each of kopf's events to the caches that follow its collection, or drops it if there is none."""
 
     def __init__(self, client: Client, watch_all_pods: Callable[[bool], None]) -> None:
         self.client = client
         self.watch_all_pods = watch_all_pods
         """Says whether kopf is to watch all pods or only workers, from its next request on."""
         self.followers: defaultdict[tuple[Resource, str | None], list[Cache[Any]]] = defaultdict(list)
-        """By the kind of object and its namespace, which is None for all namespaces."""
+        """The caches for each kind of object and namespace. A namespace of None stands for all namespaces."""
 
     def see(self, kind: Resource, event: Any) -> None:
         for namespace in {None, event["object"]["metadata"].get("namespace")}:
@@ -65,7 +65,7 @@ class Cache(Generic[T]):
         **query: str,
     ) -> None:
         self.items: dict[str, T] | None = None
-        """None until the first listing."""
+        """The items by UID, or None until the first listing."""
         self._client, self._path, self._query = caches.client, kind.path(namespace), query
         self._read, self._changed, self._deleted, self._listed = read, changed, deleted, listed
         self._optional = optional
@@ -74,7 +74,7 @@ class Cache(Generic[T]):
         """The version and item of each event since the last listing began."""
         self._kopf_lists = asyncio.Event()
         self._first_uid: str | None = None
-        """Of the first object in the last listing."""
+        """The UID of the first object in the last listing."""
         self._is_new = True
         followers = caches.followers[kind, namespace]
         followers.append(self)
@@ -135,9 +135,10 @@ class Cache(Generic[T]):
             await asyncio.sleep(QUIET_SECONDS)
 
     async def _may_have_missed_events(self) -> bool:
-        """A listing of kopf's that finds nothing causes no event. An object that was there all along rules it out.
+        """Returns whether kopf may have listed again and found nothing, which causes no event.
 
-        That spares the API server a full listing, which for 1,000 jobs holds up resizes for seconds.
+        An object that has been there all along rules that out. Checking for one spares the API server a full listing,
+        which for 1,000 jobs holds up resizes for seconds.
         """
         if self._is_new:  # kopf may have been watching with a narrower selector when this cache was made.
             self._is_new = False

@@ -1,4 +1,4 @@
-"""Devices that pods claim through Dynamic Resource Allocation, which no request or limit tells of."""
+"""The devices that pods claim through Dynamic Resource Allocation, which show in no request or limit."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -21,20 +21,22 @@ NVIDIA_CLASSES = ("gpu.nvidia.com", "mig.nvidia.com")
 
 T = TypeVar("T")
 Counts = Counter[str]
-"""Devices, by their class."""
+"""The number of devices of each class."""
 Named = tuple[tuple[str, str], Counts]
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceClaim:
+    """A pod's reference to a ResourceClaim, or to the template from which one is made."""
+
     namespace: str
     template: str
     name: str
-    """Of the ResourceClaim, once there is one."""
+    """The name of the ResourceClaim, or an empty string until there is one."""
 
 
 def claims_of(namespace: str, pod: Object, only: Iterable[str] | None = None) -> tuple[DeviceClaim, ...]:
-    """Of a pod or a template."""
+    """Returns the claims of a pod or a pod template. `only` limits them to those with the given names."""
     made = {c["name"]: c.get("resourceClaimName") for c in pod.get("status", {}).get("resourceClaimStatuses", [])}
     return tuple(
         DeviceClaim(
@@ -48,7 +50,7 @@ def claims_of(namespace: str, pod: Object, only: Iterable[str] | None = None) ->
 
 
 async def claims_a_gpu(client: Client, namespace: str, template: Object) -> bool:
-    """Whether a pod template's trainer does, as far as can be told."""
+    """Returns whether the trainer of a pod template claims an NVIDIA GPU, as far as its claims can be read."""
     used = [entry.get("name") for entry in (trainer_container(template).get("resources") or {}).get("claims") or []]
     for claim in claims_of(namespace, template, used):
         kind, read = (RESOURCE_CLAIMS, _read_claim) if claim.name else (CLAIM_TEMPLATES, _read_template)
@@ -90,7 +92,11 @@ class DeviceTracker:
         return sum(count[device_class] for count in counts if count)
 
     def on_nodes(self, device_class: str) -> Counter[str]:
-        """A class selects by an expression that only the scheduler runs. GPU drivers name theirs after themselves."""
+        """Counts each node's devices of a class, going by the name of their driver.
+
+        A class really selects by an expression that only the scheduler runs, but GPU drivers name their classes after
+        themselves.
+        """
         devices: Counter[str] = Counter()
         for node, driver, count in (self._slices.items or {}).values():
             devices[node] += count * (driver == device_class)
@@ -110,7 +116,10 @@ def _read_claim(claim: Object) -> Named:
 
 
 def _asked(spec: Object) -> Counts:
-    """Of alternatives, the most. A request for all of a node's devices counts as one until it is allocated."""
+    """Counts the devices that a claim asks for, taking the largest of any alternatives.
+
+    A request for all of a node's devices counts as one until it is allocated.
+    """
     total: Counts = Counter()
     for request in _requests(spec):
         most: Counts = Counter()
@@ -121,7 +130,7 @@ def _asked(spec: Object) -> Counts:
 
 
 def _requests(spec: Object) -> list[dict[str, Object]]:
-    """Each request's alternatives, by the names that an allocation gives them. A monitor's access takes no device."""
+    """Returns each request's alternatives, by their names in an allocation. Admin access takes no device."""
     return [
         {request["name"]: request["exactly"]}
         if "exactly" in request

@@ -1,7 +1,7 @@
-"""Which of the operator's replicas acts: the one that holds the Lease.
+"""Leader election among the operator's replicas: only the one that holds the Lease acts.
 
-The kubernetes package's election cannot serve. Its `LeaseLock` fails to create a Lease, it goes by the wall clock,
-and a leader whose request hangs leads on.
+The kubernetes package's own election is not used. Its `LeaseLock` fails to create a Lease, it relies on the wall clock,
+and a leader whose request hangs goes on leading.
 """
 
 import asyncio
@@ -21,19 +21,21 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 15
 """A candidate takes over when it has seen no renewal for this long."""
 TERM_SECONDS = 11
-"""The leader acts for this long after it sent its last renewal, and so stops well before that."""
+"""The leader acts for this long after it sent its last renewal, so it stops well before another takes over."""
 RETRY_SECONDS = 1
 REQUEST_SECONDS = 5
 
 
 class Leadership:
+    """One replica's claim to the Lease. Call `acquire`, then `keep`, and `release` at the end."""
+
     def __init__(self, configuration: Any, namespace: str, name: str, pod: str | None = None) -> None:
-        self._client = Client(configuration)  # Its own, so that a renewal queues behind no other request.
+        self._client = Client(configuration)  # Renewals must not queue behind other requests.
         self._namespace, self._name, self._path = namespace, name, LEASES.path(namespace, name)
         self._identity = f"{pod or socket.gethostname()}_{secrets.token_hex(4)}"
         self._until = -math.inf
         self._seen: tuple[Object, float] = {}, 0
-        """The Lease's spec, and since when it has been that. Other machines' clocks are never read."""
+        """The Lease's spec, and the local time at which it last changed. Other machines' clocks are never read."""
 
     @property
     def is_held(self) -> bool:
@@ -53,7 +55,7 @@ class Leadership:
         log.info("leading")
 
     async def keep(self) -> None:
-        """Returns when the Lease may be another's."""
+        """Renews the Lease, and returns when another replica may have taken it."""
         while self.is_held:
             await self._try()
             await asyncio.sleep(2 * RETRY_SECONDS)
@@ -78,7 +80,7 @@ class Leadership:
                 log.warning("cannot reach the Lease: %r", error)
 
     async def _claim(self) -> bool:
-        """Returns False if it is another's. The resource version lets only one of two claims through."""
+        """Takes or renews the Lease, or returns False if another holds it. Of two racing claims, only one succeeds."""
         lease = await self._client.find(self._path)
         spec: Object = lease.get("spec", {}) if lease else {}
         if spec != self._seen[0]:

@@ -11,7 +11,7 @@ TRAINER_ANNOTATION = f"{GROUP}/trainer"
 
 
 def unique_name(job: Job) -> str:
-    """Which no earlier job of the same name has had."""
+    """Returns a name for the job's objects that no earlier job of the same name has used."""
     return f"{job.metadata.name}-{job.metadata.uid[:8]}"
 
 
@@ -20,7 +20,7 @@ def owner_of(name: str, uid: str) -> Object:
 
 
 def owned_metadata(job: Job, name: str) -> Object:
-    """Metadata for an object that is deleted with the job."""
+    """Returns the metadata of an object that is deleted with the job."""
     owner = owner_of(job.metadata.name, job.metadata.uid)
     return {
         "name": name,

@@ -1,4 +1,4 @@
-"""What the operator's flags say of all jobs."""
+"""The settings that the operator's flags give to all jobs."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,16 @@ from virtualflow_api.job import Job
 
 @dataclass(frozen=True)
 class OperatorSettings:
+    """How the operator isolates, protects and encrypts the jobs that it serves."""
+
     network_policy_from: str | None = None
-    """The operator's namespace. Without it, jobs get no NetworkPolicy."""
+    """The namespace from which NetworkPolicies admit the operator. If it is None, jobs get no NetworkPolicy."""
     open_declared_ports: bool = False
     disruption_budgets: bool = False
     own_namespace: str | None = None
-    """Where a job's pods could take the operator's key and rights."""
+    """The operator's own namespace. A job there gets a warning, since its pods could take the operator's key."""
     encrypted: bool | None = None
-    """For jobs that leave `spec.encrypted` unset."""
+    """The value for jobs that leave `spec.encrypted` unset."""
 
     def encrypts(self, job: Job) -> bool | None:
         return self.encrypted if job.spec.encrypted is None else job.spec.encrypted

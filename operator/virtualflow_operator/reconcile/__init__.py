@@ -1,1 +1,1 @@
-"""Pure decisions: a job and what was seen of its workers in, a status and actions out."""
+"""Pure decisions, which turn a job and what was seen of its workers into a new status and actions."""

@@ -1,6 +1,7 @@
-"""After an audit has found results that differ: a hearing, and a new start from a state that can be trusted.
+"""What follows when an audit finds results that differ: a tie-break, and a restart from a state that can be trusted.
 
-No worker can go back in its script or its data, so all are replaced, and the new ones resume from a checkpoint.
+In a tie-break, the two suspects and a third worker recompute the same things from one state. No worker can go back in
+its script or its data, so afterwards all are replaced, and the new ones resume from a checkpoint.
 """
 
 from datetime import timedelta
@@ -23,7 +24,7 @@ _START = [0, 0, 0]
 
 
 def watch(round: Round) -> OpenDispute | None:
-    """Returns the dispute that holds the job up."""
+    """Opens a dispute if a worker reports one, and returns the dispute that holds the job up, if any."""
     if not (round.spec.audit or round.ledger.audit):
         return None
     ledger = round.ledger.audit = round.ledger.audit or AuditLedger()
@@ -50,13 +51,13 @@ def _open(round: Round, reported: dict[int, Dispute]) -> OpenDispute:
     third = (
         "A third is started to decide." if dispute.third is None else f"{round.job.worker_name(dispute.third)} decides."
     )
-    round.warn(MISMATCH, "ResultsDiffer", f"{_facts(round, opened)} {third}")
+    round.warn(MISMATCH, "ResultsDiffer", f"{_summary(round, opened)} {third}")
     round.ledger.acting_chief = None
     return opened
 
 
 def settle(round: Round, case: OpenDispute) -> Failure | None:
-    """Returns what fails the job."""
+    """Takes the tie-break a step further. Returns a failure if the job must end."""
     dispute, suspects = case.dispute, round.among(suspect.worker for suspect in case.dispute.suspects)
     _forget_the_lost(round)
     third = _choose_third(round, case)
@@ -66,8 +67,8 @@ def settle(round: Round, case: OpenDispute) -> Failure | None:
     if deciding and deciding.kind != dispute.kind:
         return _stop(round, case, "NoThirdWorker", "The third worker's hardware or versions give other bits anyway.")
     if deciding:
-        is_heard = len(recomputations) == len(suspects) or not has_source
-        if is_heard or round.has_passed(case.since + timedelta(seconds=round.spec.step_deadline_seconds)):
+        has_all_results = len(recomputations) == len(suspects) or not has_source
+        if has_all_results or round.has_passed(case.since + timedelta(seconds=round.spec.step_deadline_seconds)):
             return _conclude(round, case, culprits(dispute, recomputations, deciding))
     elif not has_source:
         _go_on_undecided(round, case, "A worker was lost before a third could decide.")
@@ -81,7 +82,7 @@ def settle(round: Round, case: OpenDispute) -> Failure | None:
 
 
 def _forget_the_lost(round: Round) -> None:
-    """A newcomer waits for an answer from every peer."""
+    """Drops lost workers from the membership, because a newcomer waits for an answer from every peer."""
     membership, living = round.status.membership, ids(round.active)
     if any(peer.id not in living for peer in membership.peers):
         membership.members = [peer for peer in membership.members if peer.id in living]
@@ -90,7 +91,7 @@ def _forget_the_lost(round: Round) -> None:
 
 
 def _choose_third(round: Round, case: OpenDispute) -> Worker | None:
-    """Retires all other workers outside the group, since each would fetch the state."""
+    """Returns the worker that decides. Other newcomers are retired, since each would fetch the state."""
     members = round.among([] if case.dispute.third is None else [case.dispute.third])
     groups = {worker.group for worker in round.among(case.tie_break.members)}
     newcomers = [w for w in round.newcomers if w.group in groups and not (report_of(w).formed or is_leaving(w))]
@@ -101,6 +102,7 @@ def _choose_third(round: Round, case: OpenDispute) -> Worker | None:
 
 
 def _lack_of_third(round: Round, case: OpenDispute, third: Worker | None) -> str | None:
+    """Returns why no third worker can be had, once it is time to give up on one."""
     seconds = round.spec.schedule_timeout_seconds
     if third:
         cause = third.obstacle.message if third.obstacle and third.unplaced else None
@@ -156,7 +158,7 @@ def _drop(round: Round, case: OpenDispute, culprit: Culprit) -> None:
 
 
 def _go_on_undecided(round: Round, case: OpenDispute, cause: str) -> None:
-    message = f"{_facts(round, case)} {cause} The job was set back to before either joined, with new workers."
+    message = f"{_summary(round, case)} {cause} The job was set back to before either joined, with new workers."
     round.warn(MISMATCH, "Undecided", message)
     _start_anew(round, case, _before_both(round, case), message)
 
@@ -165,8 +167,8 @@ def _stop(round: Round, case: OpenDispute, reason: str, cause: str) -> Failure:
     kept = (
         "Checkpoints since the last passed audit are removed. Earlier ones may be wrong too, if a fault came and went."
     )
-    message = f"{_facts(round, case)} {cause} {kept}"
-    round.set_condition(MISMATCH, True, "Undecided", _facts(round, case))
+    message = f"{_summary(round, case)} {cause} {kept}"
+    round.set_condition(MISMATCH, True, "Undecided", _summary(round, case))
     _make_void(round, case, _before_both(round, case), message)
     return Failure(reason, message)
 
@@ -197,7 +199,7 @@ def _before_both(round: Round, case: OpenDispute) -> Position:
 
 
 def _untouched(round: Round, case: OpenDispute, suspect: AuditResult) -> Position:
-    """An earlier worker of the job may have run on the same hardware."""
+    """Returns the last position that the suspect's hardware cannot have affected, even through an earlier worker."""
     node, ledger = case.nodes.get(suspect.worker), round.ledger.audit
     if suspect.fully_checked or not (node and ledger):
         return suspect.since
@@ -205,7 +207,7 @@ def _untouched(round: Round, case: OpenDispute, suspect: AuditResult) -> Positio
     return min(suspect.since, ledger.first_positions.get(node, unknown))
 
 
-def _facts(round: Round, case: OpenDispute) -> str:
+def _summary(round: Round, case: OpenDispute) -> str:
     dispute = case.dispute
     one, other = (_named(round, case, suspect.worker, suspect.gpu) for suspect in dispute.suspects)
     what = {

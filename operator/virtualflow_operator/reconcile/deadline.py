@@ -1,4 +1,4 @@
-"""How long a job has run, which leaves out its time in a queue, and `activeDeadlineSeconds`."""
+"""The time that a job has run, not counting its time in a queue, and the check of `activeDeadlineSeconds`."""
 
 from datetime import timedelta
 
@@ -38,7 +38,7 @@ def check(round: Round) -> Failure | None:
 
 
 def _is_queued(round: Round) -> bool:
-    """As for a Job of Kubernetes, a pod that waits for a node or an image is not queued."""
+    """Returns whether the job waits for admission. As with a Job, a wait for a node or an image does not count."""
     if workers := round.active:
         return all(worker.gated for worker in workers)
     waits_for_room = round.share is not None and round.share.room == 0

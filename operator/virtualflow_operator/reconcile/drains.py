@@ -1,4 +1,4 @@
-"""Letting nodes be emptied, while one worker that holds the state is always left."""
+"""Lets nodes be drained, while always keeping one worker that holds the state."""
 
 from virtualflow_operator.reconcile.round import Round, ids, is_finished, is_leaving
 
@@ -6,7 +6,7 @@ DRAIN_WAITS = "DrainWaits"
 
 
 def guard(round: Round) -> None:
-    """A job of one worker has no second that could outlive it. So it relies on its checkpoint, or else moves."""
+    """Decides whether evictions must spare a worker. A sole worker relies on its checkpoint, or else moves first."""
     can_move = round.spec.checkpoint is None and any(w.draining is not None for w in round.workers.values())
     round.ledger.guarded = round.size > 1 or (round.size == 1 and can_move)
     members = [member for member in round.members if not is_leaving(member)]
@@ -24,7 +24,7 @@ def guard(round: Round) -> None:
 
 
 def mark_holders(round: Round) -> None:
-    """Evictions are counted against the pods that are ready, so that is those that hold the state and stay."""
+    """Marks as ready the members that hold the state, since a disruption budget counts only ready pods."""
     joined = {worker.name for worker in round.status.workers}
     holders = ids(member for member in round.members if round.name(member) in joined)
     for worker in round.workers.values():

@@ -21,17 +21,20 @@ START_SECONDS = 1800
 TOTAL_SILENCE_FACTOR = 4
 OOM_KILLED = "OOMKilled"
 MEMORY_AMNESTY = timedelta(hours=1)
-"""A job that runs for this long between two kills gets its work done, however much it leaks."""
+"""Kills for lack of memory that are this far apart are not in a row: the job gets on, however much it leaks."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a worker or a job has failed. If it is `fatal`, another worker would fail in the same way."""
+
     reason: str
     message: str
     fatal: bool = False
 
 
 def completion(round: Round) -> Outcome | None:
+    """Returns the outcome of a worker that has completed the job, if there is one."""
     for worker in round.workers.values():
         outcome = read_outcome(worker.exit.message) if worker.exit and worker.exit.code == 0 else None
         if outcome and outcome.verdict == Verdict.COMPLETED:
@@ -67,7 +70,7 @@ def account(round: Round) -> Failure | None:
 
 
 def _note_silence(round: Round, worker: Worker, seconds: int) -> Failure | None:
-    """A lost node is no crash. But it is one if the replacement falls silent too, and the job has not got on."""
+    """Records a silent worker. It counts as a crash only if it replaced a silent one and the job has not got on."""
     ledger, cause = round.ledger, f"has not answered for {seconds} s"
     if ledger.replacements_from is not None and worker.id >= ledger.replacements_from and not worker.disrupted:
         return Failure("WorkerSilent", f"{cause}, like the worker that it replaced.")
@@ -79,7 +82,7 @@ def _note_silence(round: Round, worker: Worker, seconds: int) -> Failure | None:
 
 
 def _judge(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | None:
-    """Workers that ran at the same time fail of one cause, so only a replacement's crash is a further incident."""
+    """Counts crashes. Workers that ran together fail of one cause, so only a replacement's crash is a new incident."""
     status, ledger = round.status, round.ledger
     is_new = any(worker.id >= ledger.next_incident for worker, _ in crashes)
     refused = any(failure.fatal for _, failure in crashes)
@@ -114,7 +117,7 @@ def _judge(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | Non
 
 
 def _out_of_memory_too_often(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | None:
-    """Steps in between are no excuse, since a leak or one large batch lets some pass every time."""
+    """Counts such kills even with progress between them, since a leak or one large batch always allows some steps."""
     ledger = round.ledger
     kills = [f for worker, f in crashes if f.reason == OOM_KILLED and worker.id >= ledger.next_memory_kill]
     if not kills:
@@ -149,6 +152,7 @@ def _silence_limit(round: Round) -> int:
 
 
 def _fault(round: Round, worker: Worker) -> Failure | None:
+    """Returns why a worker that still runs must be replaced, if it must."""
     deadline, report = round.spec.step_deadline_seconds, report_of(worker)
     if (protocol := worker.contact.other_protocol) is not None:
         message = f"speaks protocol {protocol}, and the operator {PROTOCOL}. Upgrade the older of the two."
@@ -169,6 +173,7 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
 
 
 def _explain(exit: Exit) -> Failure | None:
+    """Returns the failure that an exit stands for, or None if the worker left in order or was lost with its node."""
     outcome = read_outcome(exit.message)
     if exit.reason == OOM_KILLED:
         return Failure(OOM_KILLED, "was OOMKilled. Raise its memory limit, or use more virtual nodes.")

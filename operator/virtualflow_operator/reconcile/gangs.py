@@ -1,4 +1,4 @@
-"""A job that Kueue admits: its first `minReplicas` workers as one gang, and each further one by itself.
+"""Kueue admits a job's first `minReplicas` workers as one gang, and each further worker by itself.
 
 A gang is a pod group, and has a fixed number of seats. Kueue keeps a seat's quota for a replacement, and evicts the
 whole gang if a seat is without a ready pod for too long. So seats are filled first, and given up last. Where one cannot
@@ -16,6 +16,7 @@ POD_GROUP_SHORT = "PodGroupShort"
 
 
 def leave_if_short(round: Round, slots: list[Placement]) -> None:
+    """Moves the gang's workers out if a seat cannot be filled again."""
     seated = _seated(round)
     if not (round.size and seated and not _wait(seated) and (cause := _why_short(round, slots))):
         round.clear_condition(POD_GROUP_SHORT, "Resolved")
@@ -26,7 +27,7 @@ def leave_if_short(round: Round, slots: list[Placement]) -> None:
 
 
 def disband_if_useless(round: Round) -> None:
-    """A gang that lacks a worker is never admitted, and single workers must not start the job in a gang's place."""
+    """Retires waiting workers that form an incomplete gang, or that would start the job singly in a gang's place."""
     gang, seated = round.ledger.gang, _seated(round)
     if gang and _wait(seated) and not len(seated) == len(gang.seats) == _floor(round):
         for worker in seated:
@@ -39,7 +40,7 @@ def disband_if_useless(round: Round) -> None:
 
 
 def seats(round: Round) -> set[int]:
-    """The ids of the workers that have a seat."""
+    """Returns the ids of the workers that have a seat."""
     return set(round.ledger.gang.seats if round.ledger.gang else ())
 
 
@@ -49,7 +50,7 @@ def seated_first(round: Round, workers: list[Worker]) -> list[Worker]:
 
 
 def open_seats(round: Round, slots: list[Placement]) -> dict[int, Placement]:
-    """The kind of worker for each seat that needs a new one, by the seat's index."""
+    """Returns the kind of worker for each seat that needs a new one, by the seat's index."""
     if not (gang := round.ledger.gang) or _why_short(round, slots):
         return {}
     staff = ids(round.staff)

@@ -1,4 +1,4 @@
-"""Noticing that a membership has taken effect: recording the resize, and letting its donors go."""
+"""Notices that a membership has taken effect, records the resize, and dismisses the leaving workers."""
 
 from collections import Counter
 
@@ -51,7 +51,7 @@ def _conclude_group(round: Round, change: Change) -> None:
 
 
 def _in_one_line(workers: list[WorkerStatus]) -> str | None:
-    """A column of `kubectl get` cannot show a list."""
+    """Summarizes the workers' devices, because a column of `kubectl get` cannot show a list."""
     kinds = Counter(worker.devices for worker in workers)
     if len(kinds) > 1:
         return "; ".join(f"{count} with {devices or 'unknown'}" for devices, count in kinds.most_common(MAX_KINDS))
@@ -62,7 +62,7 @@ def _in_one_line(workers: list[WorkerStatus]) -> str | None:
 def _record_group(round: Round, change: Change, formed: list[Formed]) -> None:
     step = formed[0].step
     pauses = [group.pause_seconds for group in formed if group.pause_seconds is not None]
-    # Not the ledger's: a group may have taken steps by the time that the operator hears that it has formed.
+    # The ledger's furthest step would not do: a group may take steps before the operator hears that it has formed.
     if not pauses and step == 0 and change.furthest_step:
         message = f"Every worker was lost at step {change.furthest_step} with no checkpoint, so it started over."
         round.warn("StartedOver", "NoCheckpoint", message)
@@ -73,7 +73,7 @@ def _record_group(round: Round, change: Change, formed: list[Formed]) -> None:
 
 
 def _conclude_drain(round: Round, change: Change) -> None:
-    """With no members to hand over to, donors go once the state is on disk."""
+    """Ends a change to an empty group. With nobody to hand over to, leaving workers go once the state is stored."""
     status, leavers = round.status, round.leavers
     saved = all(report_of(leaver).saved == status.membership.number or is_finished(leaver) for leaver in leavers)
     if saved or (round.size == 0 and round.spec.checkpoint is None):

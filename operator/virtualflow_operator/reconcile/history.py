@@ -1,4 +1,4 @@
-"""Keeping the job's history in its status, thinned so that the object stays small however long the job runs."""
+"""Keeps the job's history in its status, thinned so that the object stays small however long the job runs."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from virtualflow_operator.reconcile.round import Round
 
 MOST = {"sample": 100, "shares": 50, "resize": 50, "crash": 20, "checkpoint": 30, "audit": 20, "spike": 40}
 MAX_SHARES = 1500
-"""Over all the mappings kept."""
+"""The limit on workers' shares, summed over all the mappings that are kept."""
 MAX_METRICS = 8
 MAX_MESSAGE = 200
 
@@ -59,7 +59,7 @@ def record(round: Round) -> None:
 
 
 def _thinned(entries: Sequence[Entry], most: int) -> list[Entry]:
-    """Drops those that leave the smallest gaps, but never the first or the last."""
+    """Keeps at most `most` entries. It drops those that leave the smallest gaps, but never the first or the last."""
     kept = [*entries[: -1 : 1 + len(entries) // (2 * most)], *entries[-1:]]  # What follows is quadratic.
     while len(kept) > most:
         del kept[min(range(1, len(kept) - 1), key=lambda index: abs(kept[index + 1].step - kept[index - 1].step))]

@@ -1,4 +1,4 @@
-"""The reconcile, top to bottom."""
+"""The reconcile, which applies each policy in turn and reads from top to bottom."""
 
 from datetime import datetime, timedelta
 

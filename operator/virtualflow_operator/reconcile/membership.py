@@ -1,4 +1,4 @@
-"""Who is in the group.
+"""Decides who is in the group.
 
 A worker gives up forming a group only when that group is interrupted. So a membership either follows one that is in
 effect, or interrupts it: otherwise some members could wait in the old group and some in the new.
@@ -67,10 +67,11 @@ def _revise_group(round: Round) -> None:
 
 
 def _choose(round: Round, staying: list[Worker], ready: list[Worker]) -> list[Worker]:
-    """A member whose worker group is no longer wanted stays until its successor is ready.
+    """Returns the next group's members.
 
-    One that is to move stays only until some other worker can train, since its successor may wait for its quota. One on
-    a type that the pool has taken away goes at once, since another job waits for its GPU.
+    A member whose worker group is no longer wanted stays until its successor is ready. One that is to move stays only
+    until some other worker can train, since its successor may wait for its quota. One on a type of GPU that the pool
+    has taken away goes at once, since another job waits for that GPU.
     """
     chosen, _ = placement.match(round, gangs.seated_first(round, staying + ready), placement.wanted(round))
     if chosen:
@@ -86,7 +87,7 @@ def _choose(round: Round, staying: list[Worker], ready: list[Worker]) -> list[Wo
 
 
 def _reserves(round: Round, leavers: list[Worker]) -> list[Worker]:
-    """With no member left, a worker that was on its way out, or is slow, is better than waiting for a new one."""
+    """Returns the leaving workers and standbys that could train. With no member left, they beat waiting for a pod."""
     workers = leavers + without(round.standbys, round.leavers)
     return [
         w for w in workers if w.contact.report and not (w.contact.silent_seconds or is_leaving(w) or is_finished(w))
@@ -107,7 +108,7 @@ def _is_stuck(round: Round, members: list[Worker], leavers: list[Worker]) -> boo
         round.ledger.regroups = 0
     if any(report.broken == number for report in reports) and number:
         return True
-    # Donors with nobody to hand over to may still be in their old group's exchange, until that is interrupted.
+    # Leaving workers with nobody to hand over to may be in their old group's exchange until that is interrupted.
     exchanging = members or (leavers and round.status.membership.interrupts < number - 1)
     # When everyone waits, nobody is working: a message was lost, or they cannot reach each other.
     silence, unfinished = round.spec.silence_seconds, [r for r in reports if r.state != State.FINISHED]
@@ -144,7 +145,7 @@ def _intent(round: Round, group: list[Worker]) -> str:
 def _choose_acting_chief(round: Round) -> None:
     # A worker that has just vanished may have completed the job. Nobody may start writing over its files.
     reports = [report for worker in round.newcomers + round.members if (report := worker.contact.report)]
-    # One that has been a member is past the code in question.
+    # A worker that has been a member is already past the chief-only code that was left undone.
     candidates = [r.id for r in reports if r.state in (State.STARTING, State.READY) and not r.formed]
     round.decision.vanished = [worker.id for worker in round.active if round.vanished(worker)]
     if round.decision.vanished:

@@ -1,4 +1,4 @@
-"""Whether a group may use NCCL, which neither encrypts nor authenticates."""
+"""Decides whether a group may use NCCL, which neither encrypts nor authenticates."""
 
 from virtualflow_operator.reconcile.round import Round, report_of
 from virtualflow_operator.reconcile.view import Worker
@@ -25,5 +25,5 @@ def obstacle(round: Round, group: list[Worker]) -> str | None:
 
 
 def is_being_checked(round: Round, worker: Worker) -> bool:
-    """Such a newcomer waits a moment, so that its group need not change its engine right after it has formed."""
+    """Returns whether a newcomer's isolation is still unknown. It then waits, so its group need not change engines."""
     return round.network.checks_isolation and report_of(worker).offers_nccl and worker.isolated is None

@@ -1,4 +1,4 @@
-"""Reading a worker's `Outcome` from its termination message.
+"""Reads a worker's `Outcome` from its termination message.
 
 The kubelet keeps only the start of that message: 12,288 bytes divided by the pod's containers. Webhooks and
 `kubectl debug` add containers, so no worker can know its share. An outcome therefore has its most important fields
@@ -17,7 +17,7 @@ IN_EVERY_PROTOCOL = ("protocol", "verdict", "reason", "message")
 
 
 def read_outcome(text: str) -> Outcome | None:
-    """Returns None for any other text, such as the end of a log."""
+    """Returns the outcome in a termination message, or None if that is any other text, such as the end of a log."""
     try:
         fields = _parse(text)
     except ValueError:

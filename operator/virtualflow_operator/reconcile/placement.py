@@ -1,4 +1,4 @@
-"""Which kinds of worker a job should have: of which worker groups, and on which of its pool's types of GPU."""
+"""Decides which kinds of worker a job should have: from which worker groups, and on which types of GPU."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from virtualflow_operator.reconcile.view import Placement, Worker
 
 PASSED_OVER = "GroupPassedOver"
 UNWANTED = "-"
-"""No worker group can have this name."""
+"""The group of a worker that is to be moved. No real worker group can have this name."""
 POOL_RETRY = 10
 """In a pool, a group that was passed over is tried again after this many timeouts."""
 
@@ -20,7 +20,7 @@ def placement_of(round: Round, worker: Worker) -> Placement:
 
 
 def quota(round: Round) -> Counter[str]:
-    """How many workers the job may have of each type."""
+    """Returns how many workers the job may have on each type of GPU."""
     share = round.share
     return Counter(
         share.grant.types if share and share.type_label and share.grant and share.grant.types else {"": round.size}
@@ -28,14 +28,14 @@ def quota(round: Round) -> Counter[str]:
 
 
 def wanted(round: Round) -> list[Placement]:
-    """The most wanted first."""
+    """Returns a slot for each worker that the job should have, the most wanted first."""
     return _fill(round, _passed_over(round))
 
 
 def probes(round: Round) -> list[Placement]:
-    """A group that was passed over keeps one pod waiting, to learn when there is room again.
+    """Returns one extra slot for each group that was passed over, whose waiting pod shows when there is room again.
 
-    Not in a pool, where that pod would hold a unit that was granted to another job.
+    A job in a pool gets none, because that pod would hold a unit that was granted to another job.
     """
     if round.share or not (passed := _passed_over(round)):
         return []
@@ -80,7 +80,7 @@ def _is_due_a_retry(round: Round, name: str) -> bool:
 
 
 def _passed_over(round: Round) -> dict[str, int]:
-    """With how many workers each has placed."""
+    """Returns the groups that have been short of nodes for too long, each with the number of its placed workers."""
     timeout = timedelta(seconds=round.spec.schedule_timeout_seconds)
     since = sorted(round.ledger.unschedulable.items())
     return {name: _placed(round, name) for name, moment in since if round.has_passed(moment + timeout)}
@@ -91,13 +91,13 @@ def _placed(round: Round, name: str) -> int:
 
 
 def _wish(round: Round, name: str) -> int:
-    """How many workers the group would get if it had the nodes."""
+    """Returns how many workers the group would get if it had the nodes."""
     others = {other: placed for other, placed in _passed_over(round).items() if other != name}
     return sum(slot.group == name for slot in _fill(round, others))
 
 
 def _fill(round: Round, caps: Mapping[str, int]) -> list[Placement]:
-    """Floors, then each group in turn. What no other group can take goes back to those that were passed over."""
+    """Fills the groups' minimums, and then each group in turn. What is left goes back to those passed over."""
     spec, left, slots = round.spec, quota(round), list[Placement]()
     groups, label = spec.kinds_of_worker, round.share and round.share.type_label
     counts: Counter[str] = Counter()

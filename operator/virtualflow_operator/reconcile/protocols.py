@@ -1,6 +1,6 @@
-"""A group whose protocol the operator does not speak, as after an upgrade.
+"""Leaves alone a group whose protocol the operator does not speak, as after an upgrade.
 
-Its workers train on without orders. The operator could neither hand their state over nor have it saved, so anything
+Its workers train on by themselves. The operator could neither hand their state over nor have it saved, so anything
 that it did to them would lose progress.
 """
 
@@ -31,5 +31,5 @@ def leave_alone(round: Round) -> bool:
 
 
 def _is_lost(round: Round, worker: Worker) -> bool:
-    """Silence alone is not enough, since it may be the operator that is cut off."""
+    """Requires a disrupted pod as well as silence, since it may be the operator that is cut off."""
     return worker.disrupted and worker.contact.lifeless_seconds > round.spec.silence_seconds

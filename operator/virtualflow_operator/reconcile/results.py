@@ -1,4 +1,4 @@
-"""The end of a job that has no storage: its results go to a keeper, which needs no GPU and lives as long as the job."""
+"""Ends a job that has no storage by handing its results to a keeper, a small pod that lives as long as the job."""
 
 from virtualflow_operator.reconcile.round import Round, report_of, without
 
@@ -8,7 +8,7 @@ BLOCKED_LOOK_SECONDS = 3
 
 
 def hand_over(round: Round) -> bool:
-    """Returns whether a worker is about to complete the job, which then needs no other."""
+    """Returns whether a worker is about to complete the job, in which case no other worker is needed."""
     holders = [worker for worker in round.active if report_of(worker).has_results and not round.vanished(worker)]
     if not (holders and round.keeper):
         round.clear_condition(RESULTS_NOT_KEPT, "Resolved")

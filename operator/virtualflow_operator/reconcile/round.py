@@ -14,7 +14,10 @@ MAX_EVENTS_ALIKE = 10
 
 
 class Round:
-    """Each list of workers is made anew when it is asked for, so a loop over workers must not ask for one."""
+    """The state that the policies share during one pass.
+
+    Each list of workers is built anew when it is asked for, so a loop over workers must not ask for one.
+    """
 
     def __init__(self, job: Job, granted: int, view: View, now: datetime) -> None:
         self.job = job
@@ -26,11 +29,11 @@ class Round:
         self.keeper = view.keeper
         self.now = now
         self.workers = {worker.id: worker for worker in sorted(view.workers, key=lambda worker: worker.id)}
-        self.status = JobStatus.model_validate(job.status.model_dump())  # A deep copy, and a faster one.
+        self.status = JobStatus.model_validate(job.status.model_dump())  # This is faster than a deep copy.
         self.ledger = self.status.ledger
         self.decision = Decision(self.status)
         self.moving: set[int] = set()
-        """Members that are to give way to new workers."""
+        """The members that are to give way to new workers."""
         self._retired = set(self.ledger.retired)
         self._named = {peer.id for peer in self.status.membership.peers + self.status.membership.standbys}
         self._reasons: Counter[str] = Counter()
@@ -59,7 +62,7 @@ class Round:
 
     @property
     def standbys(self) -> list[Worker]:
-        """Each is also a donor at first, and then a newcomer."""
+        """The workers that are too slow for the group. Each is also a leaving worker at first, and then a newcomer."""
         return self.among(self.status.membership.standby_ids)
 
     @property
@@ -68,7 +71,7 @@ class Round:
         return self.members + also_in(self.leavers, self.standbys) + self.newcomers
 
     def vanished(self, worker: Worker) -> bool:
-        """Its process is gone, but its exit code has not arrived yet."""
+        """Returns whether the worker's process is gone, though its exit code has not arrived yet."""
         return worker.contact.refused and self.has_answered(worker)
 
     def has_answered(self, worker: Worker) -> bool:
@@ -81,6 +84,7 @@ class Round:
         return worker.id in self._retired
 
     def retire(self, worker: Worker) -> None:
+        """Marks a worker as accounted for, so that it is dismissed and never joins again."""
         if worker.id not in self._retired:
             self._retired.add(worker.id)
             self.ledger.retired.append(worker.id)
@@ -91,7 +95,7 @@ class Round:
             self.decision.events.append(Event(reason, message, warning))
 
     def set_condition(self, type: str, holds: bool, reason: str, message: str = "") -> bool:
-        """Returns whether its truth or its reason changed."""
+        """Sets a condition, and returns whether its truth or its reason changed."""
         old = self.status.condition(type)
         new = Condition(
             type=type,
@@ -121,7 +125,7 @@ class Round:
         return self.now.replace(microsecond=0)
 
     def has_passed(self, moment: datetime) -> bool:
-        """If it has not, the reconcile is woken when it does."""
+        """Returns whether the moment has passed. If it has not, the reconcile runs again when it does."""
         if moment > self.now:
             self.decision.wake_in((moment - self.now).total_seconds())
         return moment <= self.now
@@ -142,7 +146,7 @@ def without(workers: Iterable[Worker], others: Iterable[Worker]) -> list[Worker]
 
 
 def report_of(worker: Worker) -> Report:
-    """Its last report, or that of a worker that has only just started."""
+    """Returns the worker's last report, or else that of a worker that has only just started."""
     return worker.contact.report or Report(id=worker.id)
 
 

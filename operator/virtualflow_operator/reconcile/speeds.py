@@ -1,4 +1,4 @@
-"""Telling each worker's share and speed, the time left, and why a job is slow."""
+"""Reports each worker's share and speed, the time left, and why a job is slow."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def speed_of(worker: Worker) -> float | None:
 
 
 def timings_of_group(round: Round) -> list[StepTiming]:
-    """Of all members, or else none."""
+    """Returns each member's timing in the current group, or an empty list unless all have reported one."""
     membership = round.status.membership
     timings = [
         timing for m in round.members if (timing := report_of(m).step_timing) and timing.number == membership.number
@@ -67,7 +67,7 @@ def _explain(round: Round, timings: list[StepTiming]) -> None:
     if names := [round.name(standby) for standby in round.standbys]:
         message = (
             f"On standby, because the others would wait for even one virtual node: {', '.join(names[:10])}. A standby "
-            "times trial virtual nodes, and returns when it can keep up. To try another node, delete its pod."
+            "keeps timing virtual nodes, and returns when it can keep up. To try another node, delete its pod."
         )
         round.warn(SLOW, "Standby", message)
         return

@@ -1,4 +1,4 @@
-"""How many workers exist: starting new ones, and retiring those that are not needed."""
+"""Decides how many workers exist, by starting new ones and retiring those that are not needed."""
 
 from collections import Counter
 from datetime import timedelta
@@ -11,11 +11,11 @@ from virtualflow_operator.reconcile.view import Placement, Worker
 MAX_CRASH_DELAY_SECONDS = 300
 MAX_REFUSAL_DELAY_SECONDS = 30
 MAX_CREATIONS = 32
-"""In one round, so that a large job's start does not hold up the news of its workers."""
+"""The most workers that one round creates, so that a large job's start does not delay acting on reports."""
 
 
 def hold_back(round: Round, at_least: float = 0, at_most: float = MAX_CRASH_DELAY_SECONDS) -> None:
-    """Delays the next worker: not at all after the first setback, then by 1, 2, 4 ... seconds."""
+    """Delays the next worker: not at all after the first failure, and then by 1, 2, 4 ... seconds."""
     ledger = round.ledger
     delay = min(at_most, 2 ** min(ledger.backoff_level, 20) // 2)
     ledger.backoff_level += 1
@@ -41,6 +41,7 @@ def retire_unwanted(round: Round) -> None:
 
 
 def fill(round: Round) -> None:
+    """Creates the workers that the job lacks, unless a backoff holds them back."""
     ledger = round.ledger
     if ledger.template != round.spec.template_hash:
         ledger.template, ledger.backoff_level, ledger.not_before = round.spec.template_hash, 0, None
@@ -69,7 +70,7 @@ def fill(round: Round) -> None:
 
 
 def add_one(round: Round, kind: Placement) -> None:
-    """Beyond the job's size."""
+    """Creates one worker beyond the job's size."""
     _note_refusal(round)
     _end_delay(round)
     if not round.ledger.not_before and not (round.share and round.share.room == 0):
@@ -89,7 +90,7 @@ def _end_delay(round: Round) -> None:
 
 def remove_retired(round: Round) -> None:
     for worker in round.workers.values():
-        # A retired worker that takes orders exits by itself, once its checkpoint is written.
+        # A retired worker that receives the desired state exits by itself, once its checkpoint is written.
         if round.is_retired(worker) and (worker.exit or not _takes_desired_state(round, worker)):
             round.decision.remove.append(worker.id)
 
@@ -104,14 +105,14 @@ def _slots(round: Round) -> list[Placement]:
 
 
 def _wanted(round: Round) -> int:
-    # A sole worker that has finished cannot make room for a stand-in, because it holds the final state.
+    # A sole worker that has finished cannot make room for an acting chief, because it holds the final state.
     if round.size == 1 and round.members and all(map(is_finished, round.members)):
         return 2
     return round.size
 
 
 def promise(worker: Worker) -> tuple[bool, ...]:
-    """Sorts first the newcomers that will be of use soonest."""
+    """Returns a key that sorts first the newcomers that will be of use soonest."""
     ready = report_of(worker).state == State.READY
     return (
         is_finished(worker),

@@ -1,4 +1,4 @@
-"""A job whose workers run, but get nowhere: saying where they are, and in the end giving up."""
+"""Watches for workers that run but get nowhere, says where they are, and in the end fails the job."""
 
 from virtualflow_operator.reconcile.failures import Failure
 from virtualflow_operator.reconcile.round import Round, also_in, is_finished, report_of
@@ -10,7 +10,7 @@ MAX_NAMED = 4
 
 
 def watch(round: Round) -> Failure | None:
-    """Returns what fails the job. A job that waits for pods has `WorkersReady` to explain that, and no deadline."""
+    """Returns a failure if the job must end. A wait for pods has no deadline, and `WorkersReady` explains it."""
     holders = [worker for worker in round.members + round.leavers if not is_finished(worker)]
     workers = holders or [w for w in round.newcomers if w.contact.report and not is_finished(w)]
     idle = min((_idle_seconds(round, worker) for worker in workers), default=0)
@@ -46,7 +46,7 @@ def _describe(round: Round, workers: list[Worker]) -> str:
 
 
 def _warn_once(round: Round, reason: str, message: str) -> None:
-    """The line at which a script is may change with every report, and each change of the status is a write."""
+    """Keeps the first message, because a script's line may change with every report, and each change is a write."""
     old = round.status.condition(NO_PROGRESS)
     if not old or (old.status, old.reason) != ("True", reason):
         round.warn(NO_PROGRESS, reason, message)

@@ -1,4 +1,4 @@
-"""The parts of the status that only tell: progress, warnings, the phase, and what holds workers up."""
+"""The parts of the status that only inform: progress, warnings, the phase, and what holds workers up."""
 
 from virtualflow_api.messages import (
     CATCHING_UP,
@@ -60,7 +60,7 @@ PASSING_WARNINGS = {
     OUTPUT_NOT_STORED: "Uploaded",
     STORAGE_AWAY: "Reached",
 }
-"""Their conditions end, with these reasons, when no worker reports them any more."""
+"""The conditions that end when no worker reports them any more, each with the reason that it then gets."""
 MAX_CONDITIONS = 30
 MAX_MESSAGE = 2000
 
@@ -197,7 +197,7 @@ def _pool_wait(round: Round) -> Obstacle | None:
 
 
 def _is_retrying(round: Round) -> bool:
-    """A refusal is seen only once, but stays in the status until a worker has been created."""
+    """Returns whether the status shows a refusal. That is seen only once, but stays until a worker is created."""
     condition = round.status.condition(WORKERS_READY)
     ordinary = ("AllJoined", "Suspended", "Waiting", "BackOff", "NoAnswer", NO_GRANT, NO_ROOM)
     return condition is not None and condition.reason not in ordinary and _is_short(round)

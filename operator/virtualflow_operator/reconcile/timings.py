@@ -1,4 +1,4 @@
-"""Remembering how long a step takes at each size of the group, for the job's pool to plan with."""
+"""Records how long a step takes at each size of the group, for the job's pool to plan with."""
 
 import math
 from datetime import timedelta
@@ -17,7 +17,7 @@ LEAST_AGE = timedelta(seconds=60)
 def record(round: Round) -> None:
     status, size = round.status, len(round.status.membership.members)
     if round.job.status.total_steps not in (None, status.total_steps):
-        # Another `fit` call, perhaps of another model. The current timing serves until a new one is in.
+        # This is another `fit` call, perhaps of another model. The current timing serves until a new one is in.
         status.timings = [timing.model_copy(update={"time": None}) for timing in status.timings[-1:]]
         status.node_seconds = None
     if not (timings := timings_of_group(round)):
@@ -35,7 +35,7 @@ def record(round: Round) -> None:
 
 
 def _by_type(round: Round, timings: list[StepTiming]) -> dict[str, float]:
-    """Of the fastest worker of each, since a slow one may only have a busy node."""
+    """Returns a node's time on each type of GPU. The fastest worker counts, as a slow one may be on a busy machine."""
     types = round.share.types if round.share else {}
     slowest_first = sorted(zip(round.members, timings, strict=True), key=lambda pair: -pair[1].node_seconds)
     return {types[member.id]: rounded(timing.node_seconds) for member, timing in slowest_first if member.id in types}

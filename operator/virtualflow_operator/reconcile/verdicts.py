@@ -1,4 +1,4 @@
-"""What a hearing shows: who computed wrongly, and whether that fault lasts."""
+"""Reads the results of a tie-break: who computed wrongly, and whether that fault lasts."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,14 +7,16 @@ from virtualflow_api.audit import AuditResult, Dispute, Recomputation
 
 
 class Culprit(NamedTuple):
+    """A suspect that the tie-break has shown to be wrong."""
+
     result: AuditResult
     gpu: str | None
     lasts: bool
-    """It was wrong every time in the hearing. That does not prove that it was never wrong before an audit passed."""
+    """Whether it was wrong every time in the tie-break. Even so, it may have passed an audit after being wrong."""
 
 
 def culprits(dispute: Dispute, recomputations: Mapping[int, Recomputation], third: Recomputation) -> list[Culprit]:
-    """None if nothing tells the suspects apart, and both if all three differ."""
+    """Returns the suspects that were wrong: neither if nothing tells them apart, and both if all three differ."""
     truth = dispute.majority or (third.virtual_node if dispute.about == "node" else None)
     if dispute.about == "sample" and all(each.sample_data == third.sample_data for each in recomputations.values()):
         truth = third.devices[0].checksums[0]

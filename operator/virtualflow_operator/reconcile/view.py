@@ -26,17 +26,17 @@ class Obstacle:
     """One word in CamelCase, such as ImagePullBackOff, Unschedulable, QuotaExceeded or InvalidTemplate."""
     message: str
     group: str = ""
-    """The worker group of a worker that could not be created."""
+    """The worker group of the worker that could not be created."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    """What kind of worker one is. Each is empty where the job or its pool makes no such choice."""
+    """The worker group and type of GPU of a worker. Each is empty where the job or its pool makes no such choice."""
 
     group: str = ""
     type: str = ""
     gang: Gang | None = field(default=None, hash=False)
-    """Only of a worker that is about to be created."""
+    """The gang that the worker joins. It is set only for a worker that is about to be created."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Contact:
 
     report: Report | None = None
     silent_seconds: float = 0
-    """Time spent on unanswered polls since its last answer, or since this operator began to ask."""
+    """The time spent on unanswered polls since its last answer, or since this operator began to ask."""
     busy_seconds: float = 0
     """How much of that silence had passed when its process last showed that it runs."""
     refused: bool = False
-    """Its port is closed: the process has not opened it yet, or is gone."""
+    """Whether its port is closed, because the process has not opened it yet or is gone."""
     other_protocol: int | None = None
-    """The protocol in which it answers, if that is not the operator's. It then has no `report`, and gets no orders."""
+    """The protocol in which it answers, if that is not ours. It then has no `report`, and gets no desired state."""
 
     @property
     def lifeless_seconds(self) -> float:
@@ -60,31 +60,33 @@ class Contact:
 
 @dataclass(frozen=True)
 class Worker:
+    """What is known of one worker's pod or process."""
+
     id: int
     template: str
     """The `template_hash` of the spec that it was made from."""
     address: str | None = None
-    """Set once its trainer process has been started."""
+    """Its address, once its trainer process has been started."""
     exit: Exit | None = None
     disrupted: bool = False
-    """It is being deleted, evicted or preempted, or its node is lost. However it ends, that is no crash."""
+    """Whether it is being deleted, evicted or preempted, or its node is lost. Its end is then no crash."""
     lingering: bool = False
-    """Its trainer has ended, but something else, such as a sidecar, still holds its resources."""
+    """Whether its trainer has ended while something else, such as a sidecar, still holds its resources."""
     obstacle: Obstacle | None = None
     pid: int | None = None
     group: str = ""
     node: str | None = None
     """The hardware that a later worker can keep off: a cluster's node, or one of a machine's GPUs."""
     unplaced: bool = False
-    """It has no node yet."""
+    """Whether it still has no node."""
     gated: bool = False
-    """It has yet to be admitted, by Kueue or the like."""
+    """Whether it still waits for admission, by Kueue or the like."""
     draining: bool | None = None
-    """Its node is being emptied. None where that cannot be seen, or no other node would do."""
+    """Whether its node is being drained. It is None where that cannot be seen, or no other node would do."""
     ready: bool | None = None
-    """Whether it is marked as one that holds the state. None where nothing reads such a mark."""
+    """Whether it is marked as holding the state. It is None where nothing reads such a mark."""
     contact: Contact = Contact()
-    """Filled in by the control loop, not by the backend."""
+    """What polling its agent has shown. The control loop fills this in, not the backend."""
     isolated: bool | None = None
     """Whether the job's NetworkPolicy is seen to be enforced for it, once the control loop has checked that."""
 
@@ -94,16 +96,16 @@ class Share:
     """What a job's pool allows it."""
 
     grant: Grant | None
-    """None until the pool has decided."""
+    """The job's grant, or None until the pool has decided."""
     room: int | None = None
     """How many workers may be created now, if that is limited. Units that were granted may still be in other hands."""
     type_label: str | None = None
-    """Set while the pool tells types of GPU apart."""
+    """The node label that names a GPU's type. It is set only while the pool tells types apart."""
     types: dict[int, str] = field(default_factory=dict)
     """Each worker's type, by its id."""
 
     def workers(self, demand: int) -> int:
-        """A lower demand takes effect before the pool has answered it."""
+        """Returns the job's size. A lower demand takes effect before the pool has answered it."""
         return min(demand, self.grant.workers) if self.grant else 0
 
 
@@ -113,7 +115,7 @@ class NetworkTrust:
 
     needs_isolation: bool = False
     exposure: str | None = None
-    """Why no NetworkPolicy can isolate its workers, if so."""
+    """Why no NetworkPolicy can isolate the job's workers, if none can."""
 
     @property
     def checks_isolation(self) -> bool:
@@ -130,11 +132,13 @@ class Keeper:
 
 @dataclass(frozen=True)
 class View:
+    """Everything beside the job itself that one reconcile gets to see."""
+
     workers: list[Worker] = field(default_factory=list)
     refusal: Obstacle | None = None
-    """Set once, after a worker could not be created."""
+    """Why a worker could not be created. Only the next reconcile is told."""
     share: Share | None = None
-    """None outside a pool."""
+    """The job's share of its pool, or None outside a pool."""
     network: NetworkTrust = NetworkTrust()
     keeper: Keeper | None = None
-    """Set while a worker waits to hand over its results."""
+    """The job's keeper. It is set only while a worker waits to hand over its results."""

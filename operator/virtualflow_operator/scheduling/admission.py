@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from virtualflow_operator.scheduling.claim import Claim, Plan, Rank, Supply
 
-PATIENCE = 10
+WAIT_FACTOR = 10
 """A job lets later ones pass for this many times its own work, divided by its priority."""
-MAX_PATIENCE_SECONDS = 7 * 24 * 3600
+MAX_WAIT_SECONDS = 7 * 24 * 3600
 FIRST_GUESS_SECONDS = 128
 """The work that is assumed of a job that has not shown more."""
 SHELTER = 12
@@ -23,7 +23,7 @@ LEAST_GAIN = 0.02
 INCUMBENCY = 1.25
 """How much better a use must be to take units from the job that has them, so that noise moves nothing."""
 PRIORITY_POWER = 1 / 3
-"""Bids weigh priority gently: an important job that scales badly would otherwise waste what others could use."""
+"""Bids weigh priority gently, or an important job that scales badly would waste what others could use."""
 
 
 def admit(
@@ -56,16 +56,17 @@ def admit(
 
 
 def due(claim: Claim) -> Rank:
-    """Short and important jobs come first, but a job that arrives after another is due can never pass it."""
-    return claim.arrival + _patience(claim), claim.arrival, claim.name
+    """Ranks a job in the queue. Short and important jobs come first, but none that arrives after it is due passes
+    it."""
+    return claim.arrival + _allowed_wait(claim), claim.arrival, claim.name
 
 
-def _patience(claim: Claim) -> float:
-    return min(MAX_PATIENCE_SECONDS, PATIENCE * _work_left(claim) / claim.priority)
+def _allowed_wait(claim: Claim) -> float:
+    return min(MAX_WAIT_SECONDS, WAIT_FACTOR * _work_left(claim) / claim.priority)
 
 
 def _work_left(claim: Claim) -> float:
-    """In unit-seconds, at its floor."""
+    """Estimates the job's remaining work at its floor, in units times seconds."""
     if not claim.scaling.measured:
         return FIRST_GUESS_SECONDS
     step = claim.scaling.step_seconds(claim.floor) * claim.floor * claim.units
@@ -78,7 +79,7 @@ def _work_left(claim: Claim) -> float:
 def _holders(
     running: list[Claim], head: Claim | None, plan: Plan, supply: Supply, now: float
 ) -> list[tuple[Rank, Claim]]:
-    """The running jobs with their standing against the queue, the strongest last."""
+    """Returns the running jobs with their rank against the queue, the strongest last."""
     if head is None and not plan.workers and sum(claim.floor * claim.units for claim in running) <= supply.capacity:
         return [((0, 0, ""), claim) for claim in running]  # All of them stay, so the order is not worth working out.
     holders = []
@@ -89,7 +90,9 @@ def _holders(
             plan.review = min(plan.review or math.inf, sheltered_until)
             time = -math.inf
         else:
-            time = claim.arrival + _patience(claim) / INCUMBENCY - PATIENCE * supply.grow_seconds / claim.priority
+            time = (
+                claim.arrival + _allowed_wait(claim) / INCUMBENCY - WAIT_FACTOR * supply.grow_seconds / claim.priority
+            )
         holders.append(((time, claim.arrival, claim.name), claim))
     return sorted(holders, reverse=True)
 

@@ -9,7 +9,7 @@ from virtualflow_operator.scheduling.claim import Claim, Supply
 from virtualflow_operator.scheduling.scaling_model import nodes_within, uneven_seconds
 
 Mix = tuple[int, ...]
-"""Workers on each of the supply's types, in its order."""
+"""The number of workers on each of the supply's types of GPU, in the supply's order."""
 
 
 def covers(larger: Mix, smaller: Mix) -> bool:
@@ -35,7 +35,7 @@ class Bidder:
         self._worths: dict[Mix, float] = {}
 
     def allows(self, mix: Mix) -> bool:
-        """What it keeps is allowed, though its limits may have changed since."""
+        """Returns whether the job may have this mix. What it keeps is allowed, even if its limits have changed."""
         if mix == self.kept:
             return sum(mix) >= self.claim.floor
         mixed = sum(map(bool, mix)) > 1 and not self._supply.mixing
@@ -51,14 +51,14 @@ class Bidder:
         return tuple(counts)
 
     def choices(self, size: int, most: Mix, order: list[int]) -> Iterator[Mix]:
-        """Of up to `size` workers, taken from the types in `order`: from all in turn, and from each alone."""
+        """Yields mixes of up to `size` workers from the types in `order`: from all in turn, and from each alone."""
         most = tuple(map(min, most, self.limits))
         for types in ([order] if self._supply.mixing else []) + [[index] for index in order]:
             if self.allows(mix := self.topped_up(self.kept, size, most, types)):
                 yield mix
 
     def options(self, mix: Mix, most: Mix) -> list[Mix]:
-        """What it might have in place of `mix`. A long way is tried in strides that double."""
+        """Returns the mixes that the job might have in place of `mix`. Larger sizes are tried in steps that double."""
         size, demand = sum(mix), self.claim.demand
         sizes = {min(demand, size + (1 << power >> 1)) for power in range((demand - size).bit_length() + 2)}
         found = {choice for n in sizes for choice in self.choices(n, most, self.fastest_first)}
@@ -69,7 +69,7 @@ class Bidder:
         return sorted({self.trimmed(choice) for choice in found})
 
     def trimmed(self, mix: Mix) -> Mix:
-        """Without the workers that do not shorten a step."""
+        """Returns the mix without the workers that do not shorten a step."""
         time = uneven_seconds(self.claim.scaling.virtual_nodes, mix, self._node_seconds)
         shares = [nodes_within(time, seconds) for seconds in self._node_seconds]
         counts, spare = list(mix), sum(map(int.__mul__, mix, shares)) - self.claim.scaling.virtual_nodes
@@ -80,7 +80,8 @@ class Bidder:
         return tuple(counts)
 
     def worth(self, mix: Mix) -> float:
-        """The part of the job that is done each second, counting what it costs to get there, weighted by priority."""
+        """Returns the part of the job done each second, after the cost of changing to this mix, weighted by
+        priority."""
         if mix not in self._worths:
             seconds = self._steps_left * (step := self.step_seconds(mix))
             if self.claim.granted and not covers(self.held, mix):
@@ -105,7 +106,7 @@ class Bidder:
 
 
 def _foreseen(claim: Claim, measured: Mapping[str, float], supply: Supply) -> tuple[float, ...]:
-    """On a type that it has not had, a job is taken to be as much faster or slower as most jobs are."""
+    """Returns a node's time on each type. On a type that it has not had, the job is assumed to scale as most do."""
     at_unit_speed = [seconds * supply.speeds.get(name, 1) for name, seconds in measured.items()]
     usual = statistics.fmean(at_unit_speed or [claim.scaling.timing(1).node_seconds])
     return tuple(max(1e-12, measured.get(name) or usual / supply.speeds.get(name, 1)) for name in supply.types)

@@ -1,4 +1,4 @@
-"""How much a pool has."""
+"""The capacity of a pool, which is a fixed number or comes from its nodes."""
 
 import math
 from collections import Counter, deque
@@ -27,13 +27,13 @@ class NodeUse:
 
 @dataclass(frozen=True)
 class Capacity:
-    """A worker cannot span nodes, so each node's units are a block of their own. Counted by the size of the block."""
+    """A pool's units. A worker cannot span nodes, so they are kept as the number of nodes with each count of units."""
 
     now: Counter[int]
     at_best: Counter[int]
-    """With every node ready, and no pods but the pool's."""
+    """What there would be with every node ready, and no pods but the pool's."""
     types: dict[str, "Capacity"] = field(default_factory=dict)
-    """Its parts, if it has several types and every node that has units names its own."""
+    """The capacity of each type of GPU, if there are several and every node that has units names its type."""
 
     @classmethod
     def of_number(cls, units: int) -> "Capacity":
@@ -70,10 +70,10 @@ class Damper:
 
     def __init__(self) -> None:
         self._current: Capacity | None = None
-        self._earlier: deque[tuple[float, Capacity]] = deque()  # Each with the time at which it stopped holding.
+        self._earlier: deque[tuple[float, Capacity]] = deque()  # Each has the time at which it ended.
 
     def steady(self, capacity: Capacity, now: float, seconds: float) -> Capacity:
-        """The least capacity of the last `seconds`."""
+        """Returns the least capacity of the last `seconds`."""
         if self._current and self._current != capacity:
             self._earlier.append((now, self._current))
         self._current = capacity

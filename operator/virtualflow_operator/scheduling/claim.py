@@ -8,10 +8,10 @@ from virtualflow_operator.scheduling.scaling_model import ScalingModel
 
 @dataclass(slots=True)
 class TypeClaim:
-    """What a job has to do with each type of GPU. Counts are of workers."""
+    """What a job may have, has and has measured on each type of GPU. Counts are of workers."""
 
     limits: Mapping[str, int]
-    """The most that it can use. A type that is left out, it cannot."""
+    """The most workers that it can use. It cannot use a type that is left out."""
     granted: Mapping[str, int] = field(default_factory=dict)
     training: Mapping[str, int] = field(default_factory=dict)
     """The members of its group, which lag behind the grant."""
@@ -21,7 +21,7 @@ class TypeClaim:
 
 @dataclass(slots=True)
 class Claim:
-    """One job. Times are in seconds, on any one clock."""
+    """One job, as a policy sees it. Times are in seconds, on any one clock."""
 
     name: str
     arrival: float
@@ -32,7 +32,7 @@ class Claim:
     floor: int = 1
     """The fewest workers that it runs with."""
     units: int = 1
-    """What each worker takes."""
+    """The units of the pool's resource that each worker takes."""
     can_checkpoint: bool = True
     granted: int = 0
     since: float = 0
@@ -42,7 +42,7 @@ class Claim:
     pause_seconds: float = 0
     """How long its training stands still for a resize."""
     types: TypeClaim | None = None
-    """Set if the supply has types."""
+    """Its relation to each type of GPU, if the supply has types."""
 
     @property
     def kept(self) -> int:
@@ -52,6 +52,8 @@ class Claim:
 
 @dataclass(frozen=True)
 class Supply:
+    """What a pool has to share out."""
+
     capacity: int
     grow_seconds: float
     """How long a new worker holds its units before it helps."""
@@ -64,8 +66,10 @@ class Supply:
 
 @dataclass
 class Plan:
+    """A policy's answer."""
+
     workers: dict[str, int] = field(default_factory=dict)
-    """By job. One that is left out gets none."""
+    """The number of workers for each job. A job that is left out gets none."""
     types: dict[str, dict[str, int]] = field(default_factory=dict)
     """Each job's workers by type, if the policy chooses them."""
     review: float | None = None
@@ -77,6 +81,8 @@ Rank = tuple[float, float, str]
 
 @dataclass(frozen=True)
 class Policy:
+    """A way to share a pool, as three functions."""
+
     rank: Callable[[Claim], Rank]
     """Orders the queue. It does not change while a job waits."""
     least: Callable[[Claim], int]

@@ -8,7 +8,7 @@ from virtualflow_operator.scheduling.admission import INCUMBENCY, LEAST_GAIN, PR
 from virtualflow_operator.scheduling.claim import Claim, Plan, Policy, Supply
 
 Bid = tuple[bool, float, float, str, int, Claim]
-"""Whether the job is yet to train, the bid's worth negated, tie-breakers, the size asked for. The least one wins."""
+"""A bid holds whether the job has yet to train, its negated worth, tie-breakers and the size. The least one wins."""
 
 
 def allocate(running: Sequence[Claim], queue: Iterable[Claim], supply: Supply, now: float) -> Plan:
@@ -36,7 +36,7 @@ def _auction(plan: Plan, admitted: list[Claim], free: int, supply: Supply) -> No
 
 
 def _bid(claim: Claim, have: int, steps_left: float, free: int, supply: Supply) -> Bid | None:
-    """For the larger size that fits and, for each unit, adds most to the part of the job that is done each second."""
+    """Bids for the larger size that fits and, for each unit, adds most to the part of the job done each second."""
     scaling, granted = claim.scaling, claim.granted
     seconds_left = steps_left * scaling.step_seconds(have)
     best, best_size = 0.0, 0
@@ -49,7 +49,7 @@ def _bid(claim: Claim, have: int, steps_left: float, free: int, supply: Supply) 
         if size <= granted:
             worth *= INCUMBENCY
         elif granted and scaling.measured:
-            # What is left of the saving, once the new workers have started and the job has paused for them.
+            # The saving shrinks by the time that new workers take to start, and by the pause for them.
             worth *= 1 - (supply.grow_seconds + claim.pause_seconds / gain) / seconds_left
         if worth > best:
             best, best_size = worth, size

@@ -21,7 +21,7 @@ def allocate(running: Sequence[Claim], queue: Iterable[Claim], supply: Supply, n
 
 
 def _survivors(running: Sequence[Claim], capacity: int) -> list[Claim]:
-    """All of them, unless the capacity has fallen below their floors."""
+    """Returns the running jobs that stay, which is all of them unless the capacity has fallen below their floors."""
     if sum(claim.floor * claim.units for claim in running) <= capacity:
         return list(running)
     survivors = [claim for claim in running if claim.kept]
@@ -55,7 +55,7 @@ def _make_room(admitted: list[Claim], newcomer: Claim, capacity: int) -> list[Cl
 
 
 def _shares(claims: list[Claim], capacity: int) -> dict[str, int]:
-    """Floors first. Then each further worker goes to the job that has the fewest units for its priority."""
+    """Gives each job its floor, and then each further worker to the job that has the fewest units for its priority."""
     if sum(claim.demand * claim.units for claim in claims) <= capacity:
         return {claim.name: claim.demand for claim in claims}
     workers = {claim.name: claim.kept or claim.floor for claim in claims}

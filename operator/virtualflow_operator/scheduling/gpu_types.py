@@ -13,7 +13,7 @@ from virtualflow_operator.scheduling.claim import Claim, Plan, Supply
 
 Mixes = dict[Bidder, Mix]
 Bid = tuple[bool, float, float, str, Mix, Bidder]
-"""Whether the job is yet to train, the bid's worth negated, tie-breakers, the mix asked for. The least one wins."""
+"""A bid holds whether the job has yet to train, its negated worth, tie-breakers and the mix. The least one wins."""
 
 
 class _FreeUnits:
@@ -44,7 +44,7 @@ def allocate(running: Sequence[Claim], queue: Iterable[Claim], supply: Supply, n
     )
 
     def place(claim: Claim) -> bool:
-        """Where it disturbs least: on what it holds, else on idle GPUs, else on what others hold beyond floors."""
+        """Puts a floor where it disturbs least: on the job's own GPUs, on idle ones, or on others' spare ones."""
         bidder = bidders[claim.name] = bidders.get(claim.name) or Bidder(claim, supply)
         left = floors.most_for(bidder)
         for most in (bidder.held, holdings.most_for(bidder), held_floors.most_for(bidder), left):
@@ -75,12 +75,12 @@ def allocate(running: Sequence[Claim], queue: Iterable[Claim], supply: Supply, n
 
 
 def _floor(bidder: Bidder, most: Mix) -> Mix | None:
-    """On the slowest GPUs that will do. Faster ones must be bid for."""
+    """Returns the job's floor on the slowest GPUs that will do. Faster ones must be bid for."""
     return next(bidder.choices(bidder.claim.floor, most, bidder.fastest_first[::-1]), None)
 
 
 def _auction(free: _FreeUnits, supply: Supply) -> Mixes:
-    """Goes round again after any change, since a job that moves leaves GPUs behind."""
+    """Hands out the free units, and starts again after any change, since a job that moves leaves GPUs behind."""
     prices = [supply.speeds.get(name, 1) for name in supply.types]
     bidders = [bidder for bidder, mix in free.mixes.items() if bidder.allows(mix)]
     while bids := [bid for bidder in bidders if (bid := _bid(bidder, free, prices))]:
@@ -95,7 +95,7 @@ def _auction(free: _FreeUnits, supply: Supply) -> Mixes:
 
 
 def _bid(bidder: Bidder, free: _FreeUnits, prices: list[float]) -> Bid | None:
-    """For the mix that gains most for what it takes from the pool, where a GPU counts by its usual speed."""
+    """Bids for the mix that gains most for what it takes from the pool, where a GPU counts by its usual speed."""
     if max(free.units) < bidder.claim.units:
         return None
     have, claim = free.mixes[bidder], bidder.claim

@@ -1,4 +1,4 @@
-"""A pool and its jobs in, a grant with a reason for each job out."""
+"""Turns a pool and its jobs into a grant for each job, with the reason for it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,12 +24,12 @@ class Applicant:
 
     job: Job
     units: int
-    """What each of its workers takes."""
+    """The units of the pool's resource that each of its workers takes."""
     grant: Grant | None
-    """What it has so far."""
+    """The grant that it has so far."""
     has_pods: bool
     training: Mapping[str, int] = field(default_factory=dict)
-    """Its members on each type of GPU."""
+    """The number of its members on each type of GPU."""
 
 
 def share_out(
@@ -76,7 +76,7 @@ def share_out(
 
 
 def without_pool(applicant: Applicant, now: datetime) -> Grant:
-    """A job whose pool is deleted trains on as it was."""
+    """Returns the grant of a job whose pool does not exist. A job whose pool was deleted trains on as it was."""
     spec = applicant.job.spec
     workers = min(spec.replicas, applicant.grant.workers) if applicant.grant and not spec.suspend else 0
     message = (

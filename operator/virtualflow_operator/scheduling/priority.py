@@ -1,4 +1,4 @@
-"""The baseline: highest priority first, then oldest. The whole demand or nothing, and nobody passes the head."""
+"""The baseline policy: jobs start by priority and then by age, each with its whole demand, and none passes another."""
 
 from collections.abc import Iterable, Sequence
 

@@ -8,7 +8,7 @@ from virtualflow_api.status import Timing
 
 
 class ScalingModel:
-    """Remembers its answers, because a replay asks for the same ones at every event."""
+    """Predicts a job's step time. It caches its answers, because `virtualflow simulate` asks at every event."""
 
     def __init__(self, virtual_nodes: int, timings: Sequence[Timing] = ()) -> None:
         self.measured = bool(timings)
@@ -25,11 +25,11 @@ class ScalingModel:
         return self._steps[workers]
 
     def timing(self, workers: int) -> Timing:
-        """As measured, or else that of the nearest smaller group, or else of the smallest."""
+        """Returns the timing measured at this size, or else at the nearest smaller one, or else at the smallest."""
         return next((t for t in reversed(self._timings) if t.workers <= workers), self._timings[0])
 
     def gains(self, workers: int, most: int) -> list[tuple[int, float]]:
-        """The larger sizes that leave no worker superfluous, each with the part of a step that it would save."""
+        """Returns the larger sizes that leave no worker superfluous, each with the part of a step that it saves."""
         if (workers, most) not in self._gains:
             step, sizes = self.step_seconds(workers), _sizes(self.virtual_nodes)
             self._gains[workers, most] = [(n, 1 - self.step_seconds(n) / step) for n in sizes if workers < n <= most]
@@ -38,13 +38,13 @@ class ScalingModel:
 
 @lru_cache(maxsize=256)
 def _sizes(virtual_nodes: int) -> list[int]:
-    """The worker counts at which the longest share gets shorter."""
+    """Returns the worker counts at which the longest share gets shorter."""
     return sorted({math.ceil(virtual_nodes / share) for share in range(1, virtual_nodes + 1)})
 
 
 @lru_cache(maxsize=1 << 16)
 def uneven_seconds(virtual_nodes: int, workers: tuple[int, ...], node_seconds: tuple[float, ...]) -> float:
-    """The slowest worker's time under the best mapping, given how many workers there are of each speed."""
+    """Returns the slowest worker's time under the best mapping, given how many workers there are of each speed."""
     kinds = [(count, seconds) for count, seconds in zip(workers, node_seconds, strict=True) if count]
     time = virtual_nodes / sum(count / seconds for count, seconds in kinds)
     while sum(count * nodes_within(time, seconds) for count, seconds in kinds) < virtual_nodes:

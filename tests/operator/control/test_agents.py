@@ -102,7 +102,7 @@ def test_a_worker_is_isolated_only_if_the_operator_reaches_its_rpc_server_and_no
 
 
 def stalled_contact(folder, answer):
-    """The first contact of an operator whose every turn of the event loop takes longer than its whole patience."""
+    """The first contact of an operator whose every turn of the event loop takes longer than its whole timeout."""
 
     async def poll():
         runner = web.ServerRunner(web.Server(answer), shutdown_timeout=0.01)
@@ -111,7 +111,7 @@ def stalled_contact(folder, answer):
         told = []
         link = AgentLink(3, HttpAgentClient(str(folder)), 1, PollBudget(), told.append)
         for _ in range(100):
-            time.sleep(2 * agents.PATIENCE_SECONDS)
+            time.sleep(2 * agents.TIMEOUT_SECONDS)
             await asyncio.sleep(0)
             if told:
                 break
@@ -129,6 +129,6 @@ def test_an_overloaded_operator_tells_a_worker_that_answers_from_one_that_does_n
     async def hang(request):
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(agents, "PATIENCE_SECONDS", 0.005)
+    monkeypatch.setattr(agents, "TIMEOUT_SECONDS", 0.005)
     assert stalled_contact(tmp_path_factory.mktemp("a"), answer) == Contact(Report(id=3))
     assert stalled_contact(tmp_path_factory.mktemp("a"), hang).silent_seconds > 0

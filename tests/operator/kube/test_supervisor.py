@@ -71,7 +71,7 @@ def workers_in(status):
 
 
 def cached_workers(supervisor):
-    return [pod.worker for cache in supervisor._caches.values() for pod in cache.pods.values()]
+    return [pod.worker for cache in supervisor._index.caches.values() for pod in cache.pods.values()]
 
 
 @pytest.fixture(autouse=True)
@@ -125,7 +125,7 @@ def test_nothing_is_kept_of_a_deleted_job(told):
                 else:
                     await api.relisted(kind)
                 await until(lambda: not supervisor._loops)
-            await until(lambda: not supervisor._caches)
+            await until(lambda: not supervisor._index.caches)
 
     asyncio.run(scenario())
 

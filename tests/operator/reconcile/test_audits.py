@@ -37,7 +37,7 @@ def disputing(replicas=3, about="node", majority=None, fully_checked=False, worl
     return world.run(2, train=False)
 
 
-def hear(world, id, samples=("fine",) * 4, virtual_node="right", state="fine", kind="k", devices=None):
+def recompute(world, id, samples=("fine",) * 4, virtual_node="right", state="fine", kind="k", devices=None):
     devices = devices or [DeviceSamples(gpu=f"GPU-{id}", checksums=list(samples))]
     said = audit.Recomputation(kind=kind, sample_data="d", devices=devices, virtual_node=virtual_node, state=state)
     world.pods[id].report.recomputation = said
@@ -51,7 +51,7 @@ def back_to(world):
 def test_a_worker_that_is_always_wrong_is_named_and_a_trusting_job_goes_back_to_its_last_passed_audit():
     world = disputing()
     assert world.status.dispute.tie_break.members == [0, 1, 2] and world.created == [0, 1, 2]
-    hear(hear(hear(world, 0, ["bad"] * 4), 1), 2).run()
+    recompute(recompute(recompute(world, 0, ["bad"] * 4), 1), 2).run()
 
     [wrong] = world.status.wrong_workers
     assert (wrong.name, wrong.node, wrong.gpu, wrong.step) == ("job-0", "node-0", "GPU-0", 100)
@@ -76,7 +76,7 @@ def test_a_worker_that_is_always_wrong_is_named_and_a_trusting_job_goes_back_to_
 
 
 def test_later_pods_keep_off_the_node_under_each_of_the_templates_own_terms():
-    world = hear(hear(hear(disputing(), 0, ["bad"] * 4), 1), 2).run(2)
+    world = recompute(recompute(recompute(disputing(), 0, ["bad"] * 4), 1), 2).run(2)
     zones = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"]
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     world.job.spec.template["spec"]["affinity"] = {"nodeAffinity": {required: {"nodeSelectorTerms": zones}}}
@@ -90,27 +90,29 @@ def test_later_pods_keep_off_the_node_under_each_of_the_templates_own_terms():
 
 @pytest.mark.parametrize("samples", [["fine"] * 4, ["bad", "bad", "fine", "bad"]])
 def test_after_a_fault_that_comes_and_goes_the_job_goes_back_to_before_the_worker_joined(samples):
-    world = hear(hear(hear(disputing(), 0, samples), 1), 2).run()
+    world = recompute(recompute(recompute(disputing(), 0, samples), 1), 2).run()
     assert (world.status.wrong_workers[0].name, back_to(world)) == ("job-0", JOINED)
 
 
 def test_by_default_no_passed_audit_is_trusted_even_if_the_worker_is_now_wrong_every_time():
-    assert back_to(hear(hear(hear(disputing(trusting=False), 0, ["bad"] * 4), 1), 2).run()) == JOINED
+    assert back_to(recompute(recompute(recompute(disputing(trusting=False), 0, ["bad"] * 4), 1), 2).run()) == JOINED
 
 
 def test_an_earlier_worker_on_the_same_node_counts_as_the_same_hardware():
     world = World(3, audit={}).run()
     world.status.ledger.audit.first_positions["node-0"] = [0, 0, 1]
-    assert back_to(hear(hear(hear(disputing(world=world), 0), 1), 2).run()) == [0, 0, 1]
+    assert back_to(recompute(recompute(recompute(disputing(world=world), 0), 1), 2).run()) == [0, 0, 1]
 
 
 def test_where_every_node_was_checked_a_single_flip_costs_only_the_steps_since_the_last_checkpoint():
-    assert back_to(hear(hear(hear(disputing(fully_checked=True, trusting=False), 0), 1), 2).run()) == PASSED
+    assert (
+        back_to(recompute(recompute(recompute(disputing(fully_checked=True, trusting=False), 0), 1), 2).run()) == PASSED
+    )
 
 
 def test_the_one_gpu_of_several_that_is_always_wrong_is_named():
     devices = [DeviceSamples(gpu="GPU-a", checksums=["fine"]), DeviceSamples(gpu="GPU-b", checksums=["bad"])]
-    world = hear(hear(hear(disputing(about="state", majority="right"), 0, devices=devices), 1), 2).run()
+    world = recompute(recompute(recompute(disputing(about="state", majority="right"), 0, devices=devices), 1), 2).run()
     assert (world.status.wrong_workers[0].gpu, back_to(world)) == ("GPU-b", PASSED)
 
 
@@ -118,7 +120,7 @@ def test_two_workers_get_a_third_which_may_side_with_either():
     world = disputing(2).run(3, train=False)
     assert world.created == [0, 1, 2] and world.status.membership.member_ids == [0, 1]
     assert "A third is started" in world.status.condition("AuditMismatch").message
-    hear(hear(hear(world, 0), 1), 2, virtual_node="wrong").run()
+    recompute(recompute(recompute(world, 0), 1), 2, virtual_node="wrong").run()
     assert [wrong.name for wrong in world.status.wrong_workers] == ["job-1"]
     assert world.status.membership.member_ids == [3, 4]
 
@@ -132,7 +134,7 @@ def test_with_no_third_to_be_had_the_job_stops_and_names_no_culprit(how):
     disputing(world=world).run(30, train=False)
     assert not world.status.finished
     if how == "other numerics":
-        hear(world, 2, kind="other")
+        recompute(world, 2, kind="other")
     failed = world.run(70, train=False).status.condition("Failed")
 
     assert failed.reason == "NoThirdWorker" and "job-0 (node node-0, GPU-0) and job-1 (node node-1" in failed.message
@@ -144,7 +146,7 @@ def test_a_suspect_that_is_lost_leaves_the_membership_and_can_still_be_found_wro
     world = disputing(2)
     world.pods[0].exit = KILLED
     assert world.run(3, train=False).status.membership.member_ids == [1]
-    hear(hear(world, 1), 2).run()
+    recompute(recompute(world, 1), 2).run()
     assert ([wrong.name for wrong in world.status.wrong_workers], back_to(world)) == (["job-0"], JOINED)
 
 
@@ -152,7 +154,7 @@ def test_a_third_that_is_lost_late_is_replaced():
     world = disputing(2).run(3, train=False)
     world.now += timedelta(minutes=5)
     world.pods[2].exit = KILLED
-    hear(hear(hear(world.run(4, train=False), 0), 1), 3).run()
+    recompute(recompute(recompute(world.run(4, train=False), 0), 1), 3).run()
     assert [wrong.name for wrong in world.status.wrong_workers] == ["job-0"]
 
 
@@ -162,14 +164,14 @@ def test_a_dispute_that_cannot_be_decided_blames_nobody_and_goes_back_before_bot
     if how == "all lost":
         world.pods[0].exit = world.pods[1].exit = KILLED
     else:
-        hear(hear(hear(world, 0), 1), 2)
+        recompute(recompute(recompute(world, 0), 1), 2)
     status = world.run().status
     assert (status.condition("AuditMismatch").reason, status.wrong_workers) == ("Undecided", None)
     assert back_to(world) == JOINED and status.phase == Phase.RUNNING
 
 
 def test_three_different_results_stop_the_job():
-    world = hear(hear(hear(disputing(), 0), 1), 2, virtual_node="yet another").run()
+    world = recompute(recompute(recompute(disputing(), 0), 1), 2, virtual_node="yet another").run()
     assert world.status.condition("Failed").reason == "ResultsNotRepeatable" and not world.status.wrong_workers
 
 
@@ -180,6 +182,6 @@ def test_a_mismatch_that_new_workers_meet_again_and_again_stops_the_job():
         members = world.status.membership.member_ids
         disputing(world=world)
         for id in members:
-            hear(world, id)
+            recompute(world, id)
         world.run()
     assert "4 times in a row" in world.status.condition("Failed").message

@@ -208,7 +208,7 @@ def test_the_job_completes_with_the_chief_and_frees_what_still_runs():
 
 
 @pytest.mark.parametrize(("replicas", "remaining"), [(1, [0, 1]), (2, [0, 2])])
-def test_if_all_scripts_end_with_chief_code_undone_a_stand_in_is_started(replicas, remaining):
+def test_if_all_scripts_end_with_chief_code_undone_an_acting_chief_is_started(replicas, remaining):
     world = World(replicas).run()
     for pod in world.pods.values():
         pod.report.state = State.FINISHED

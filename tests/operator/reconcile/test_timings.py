@@ -16,7 +16,7 @@ def world():
 
 
 def report(world, *timings, number=None, total_steps=100):
-    """Each pace is a member's compute, exchange and step seconds. Returns the timings in the status."""
+    """Each argument holds a member's compute, exchange and step seconds. Returns the timings in the status."""
     for id, seconds in zip(world.status.membership.member_ids, timings, strict=True):
         named = dict(zip(("compute_seconds", "exchange_seconds", "step_seconds"), seconds, strict=True))
         world.pods[id].report.step_timing = StepTiming(

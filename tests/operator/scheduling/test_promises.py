@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.operator.scheduling.claims import NOW, allocate, carry_out, claim, timing
-from virtualflow_operator.scheduling.admission import PATIENCE
+from virtualflow_operator.scheduling.admission import WAIT_FACTOR
 from virtualflow_operator.scheduling.policies import POLICIES
 from virtualflow_operator.scheduling.scaling_model import ScalingModel
 
@@ -127,7 +127,7 @@ def test_efficient_starves_nobody(chance, floor, can_checkpoint, steps_left):
     victim = claim("victim", arrival=NOW, floor=floor, can_checkpoint=can_checkpoint, steps_left=steps_left)
     seconds = finishes_despite_a_stream("efficient", chance, victim, priority=1000)
     work = 2000 * floor * (1 if steps_left else 2)  # A guess at the work may be up to twice the truth.
-    assert seconds is not None and seconds <= PATIENCE * work + 3000
+    assert seconds is not None and seconds <= WAIT_FACTOR * work + 3000
 
 
 @pytest.mark.parametrize("policy", ["fair", "priority"])

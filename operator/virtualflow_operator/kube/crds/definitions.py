@@ -54,7 +54,7 @@ def _structural(node: Schema, definitions: dict[str, Schema], defaults: bool) ->
         node["description"] = " ".join(node["description"].split())
     if "properties" in node:
         node["properties"] = {k: _structural(v, definitions, defaults) for k, v in node["properties"].items()}
-    if node.get("additionalProperties") is True:  # A part of a pod, which is checked when the pod is made.
+    if node.get("additionalProperties") is True:  # This is checked when a pod is made from it.
         del node["additionalProperties"]
         node |= OPEN_OBJECT
     for key in ("items", "additionalProperties"):
@@ -64,7 +64,7 @@ def _structural(node: Schema, definitions: dict[str, Schema], defaults: bool) ->
 
 
 def _template(description: str) -> Schema:
-    """Declares only what the rules read. The rest is checked when a pod is made from it."""
+    """Returns the schema of a pod template, with only the fields that rules read. A pod's creation checks the rest."""
     name = {"type": "string", "maxLength": 63, "description": f"`{TRAINER}` for the one that runs the script."}
     containers = {
         "type": "array",
@@ -89,7 +89,7 @@ def _schema(resource: type[Model], rules: list[Schema]) -> Schema:
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
             "spec": _structural(model["properties"]["spec"], model["$defs"], defaults=True),
-            # No defaults in the status: the operator must read back exactly what it wrote.
+            # The status has no defaults, because the operator must read back exactly what it wrote.
             "status": _structural(model["properties"]["status"], model["$defs"], defaults=False),
         },
         "x-kubernetes-validations": rules,
@@ -103,7 +103,7 @@ def job_schema() -> Schema:
     spec["x-kubernetes-validations"] = SPEC_RULES
     groups = spec["properties"]["workerGroups"]
     groups["items"]["x-kubernetes-validations"] = [GROUP_RULE]
-    # Keyed by name, which refuses a name given twice. Server-side apply keeps their order.
+    # The list is keyed by name, so a name given twice is refused. Server-side apply keeps its order.
     groups |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
     status["properties"]["ledger"] = OPEN_OBJECT | {"description": status["properties"]["ledger"]["description"]}
     return schema
@@ -139,7 +139,7 @@ def _render(names: Schema, scope: str, subresources: Schema, columns: list[Any],
 
 
 def render() -> dict[str, str]:
-    """By file name."""
+    """Returns the YAML of each CRD, by its file name."""
     scale = {
         "specReplicasPath": ".spec.replicas",
         "statusReplicasPath": ".status.replicas",

@@ -1,4 +1,4 @@
-"""What the API server refuses, as CEL rules of the CRDs."""
+"""The CEL rules by which the API server refuses an invalid job or pool."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ def _rule(field: str, rule: str, message: str, *values: str) -> Schema:
 
 
 def _immutable(field: str, why: str) -> Schema:
-    # Stated on the spec, because a rule on the field itself does not run when the field is added or removed.
+    # The rule is on the spec, because one on the field itself does not run when the field is added or removed.
     new, old = (f"{root}.?{field.replace('.', '.?')}.hasValue()" for root in ("self", "oldSelf"))
     return _rule(
         field,
@@ -91,7 +91,7 @@ NAME_RULE = _rule(
 
 JOB_RULES = [
     NAME_RULE,
-    # Only for a new job. Whether a mount covers the path is checked when a pod is made.
+    # This rule applies only to a new job. Whether a mount covers the path is checked when a pod is made.
     _rule(
         "spec.checkpoint.uri",
         "oldSelf.hasValue() || !self.spec.?checkpoint.?uri.hasValue() || self.spec.checkpoint.uri.contains('://')"

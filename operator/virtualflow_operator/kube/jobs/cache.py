@@ -1,6 +1,6 @@
 """What the operator knows of one job and its pods.
 
-Watches, listings and the answers to our own writes all feed it, in any order. The highest resource version wins, and
+Watches, listings and the answers to our own writes all update it, in any order. The highest resource version wins, and
 what was once deleted stays so, since UIDs and worker ids are never reused.
 """
 
@@ -28,23 +28,25 @@ def version_of(resource: Object) -> int:
 
 @dataclass(frozen=True)
 class CachedPod:
+    """The parts of a worker's pod that the operator needs."""
+
     uid: str
     version: int
     grace_seconds: int | None
-    """Set once it is being deleted."""
+    """The grace period of its deletion, or None if it is not being deleted."""
     node: str | None
     worker: Worker
     requests: Amounts
-    """What it holds, if it is in a pool and has not ended."""
+    """The resources that it holds. They are recorded only while it is in a pool and has not ended."""
     selector: dict[str, str]
-    """Its node selector, if it is in a pool and has not ended."""
+    """Its node selector, which is recorded only while it is in a pool and has not ended."""
     gone_by: datetime | None
-    """When its deletion should be complete."""
+    """The time by which its deletion should be complete."""
     starting: Object | None
     """The pod itself, while a kubelet is trying to start it. Such a pod reads differently as time passes."""
     rejected: bool
     claims: tuple[DeviceClaim, ...]
-    """Beside `requests`."""
+    """The devices that it holds in addition to `requests`."""
     blocks_its_seat: bool
 
     @property
@@ -53,15 +55,17 @@ class CachedPod:
 
 
 class JobCache:
+    """One job's object and its workers' pods. It calls `wake` and `tell_pool` when they change."""
+
     def __init__(self) -> None:
         self.job: Object | None = None
-        """None until it has been seen: its pods may be seen first."""
+        """The job's object, or None until that has been seen. Its pods may be seen first."""
         self.deleted = False
         self.pods: dict[int, CachedPod] = {}
         self.rejection: Obstacle | None = None
-        """What a kubelet last held against one of the pods, until someone takes it."""
+        """Why a kubelet last turned away one of the pods. The next attempt to create a pod reports and clears it."""
         self.rejected_on: dict[str, float] = {}
-        """When each node last did so, or had a running pod taken from it by force."""
+        """The time at which each node last turned a pod away, or had a running pod removed by force."""
         self.job_changed = asyncio.Event()
         self.wake: Callable[[], None] = lambda: None
         self.pool: str | None = None
@@ -70,10 +74,10 @@ class JobCache:
         self._parsed: Job | None = None
 
     def parsed(self) -> Job:
-        """The job must have been seen. Raises `ValidationError`."""
+        """Returns the job, which must have been seen, as a model. Raises `ValidationError` if it is not valid."""
         if self._parsed is None:
             self._parsed = job = Job.model_validate(self.job)
-            job.status.conditions = [c for c in job.status.conditions if c.type != STALLED]  # The backend's own.
+            job.status.conditions = [c for c in job.status.conditions if c.type != STALLED]  # `StoredJob` owns it.
         return self._parsed
 
     def see_job(self, job: Object) -> None:
@@ -124,7 +128,7 @@ class JobCache:
             self.wake()
 
     def reread_starting_pods(self) -> None:
-        """No event tells that a pod has been starting for too long."""
+        """Reads starting pods again, because no event says that a pod has been starting for too long."""
         for worker, cached in list(self.pods.items()):
             if cached.starting:
                 self.see_pod(worker, cached.starting)

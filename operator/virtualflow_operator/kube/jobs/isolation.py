@@ -1,15 +1,43 @@
-"""What keeps strangers out of a job: its Secret and its NetworkPolicy."""
+"""The Secret and the NetworkPolicy that keep strangers out of a job."""
 
 import hashlib
 
 from virtualflow_api.job import Job
 from virtualflow_api.messages import Port
-from virtualflow_operator.kube.client import Object
+from virtualflow_operator.kube.client import NETWORK_POLICIES, SECRETS, Client, Object, Rejected
+from virtualflow_operator.kube.jobs.events import Events
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, owned_metadata, unique_name
+from virtualflow_operator.kube.pods.refusals import malformed_template, over_quota, refusal
 from virtualflow_operator.kube.settings import OperatorSettings
+from virtualflow_operator.reconcile.decision import Event
 from virtualflow_operator.reconcile.view import NetworkTrust
 
 OPERATOR_LABELS = {"app.kubernetes.io/name": "virtualflow", "app.kubernetes.io/component": "operator"}
+
+
+async def isolate(client: Client, job: Job, key: str, settings: OperatorSettings, events: Events) -> None:
+    """Makes sure that the job's Secret and NetworkPolicy exist. Raises `Refused` if they cannot be made."""
+    namespace = job.metadata.namespace
+    try:
+        await client.request("POST", SECRETS.path(namespace), build_secret(job, key))
+    except Rejected as error:
+        # A quota is checked before existence, so a full one refuses even the Secret that running workers use.
+        in_use = over_quota(error) and job.status.membership.number > 0
+        if error.reason != "AlreadyExists" and not in_use:
+            raise refusal(error) from None
+    if operator_namespace := settings.network_policy_from:
+        with malformed_template():
+            policy = build_network_policy(job, operator_namespace, settings.open_declared_ports)
+        try:
+            await client.apply(NETWORK_POLICIES, policy)
+        except Rejected as error:
+            raise refusal(error) from None
+    if namespace == settings.own_namespace and not job.status.ledger.next_worker:
+        message = (
+            "The job runs in the operator's own namespace, where any pod can mount the operator's key and use its "
+            "rights. Install the chart in a namespace of its own, such as virtualflow-system."
+        )
+        await events.post(Event("SharedNamespace", message, warning=True))
 
 
 def secret_name(job: Job, key: str) -> str:
@@ -28,6 +56,7 @@ def build_secret(job: Job, key: str) -> Object:
 
 
 def network_trust(job: Job, settings: OperatorSettings) -> NetworkTrust:
+    """Says what the job's network must show before its workers may use NCCL, which is not encrypted."""
     if settings.encrypts(job) is not None:
         return NetworkTrust()
     if not settings.network_policy_from:
@@ -38,7 +67,7 @@ def network_trust(job: Job, settings: OperatorSettings) -> NetworkTrust:
 
 
 def build_network_policy(job: Job, operator_namespace: str, open_declared_ports: bool = False) -> Object:
-    """Admits the job's own pods, and the operator on two ports. To declare a port is not to ask that it be open.
+    """Admits the job's own pods, and the operator on two ports. A template's own ports are opened only on request.
 
     The operator finds out whether the policy is enforced by trying the engine's port, so that must stay closed to it.
     """

@@ -1,4 +1,4 @@
-"""What the operator tells Prometheus."""
+"""The metrics that the operator offers to Prometheus."""
 
 import time
 from collections import Counter as Tally
@@ -26,7 +26,7 @@ PAUSE_SECONDS = Histogram(
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300),
     registry=None,
 )
-LEADER = Gauge("virtualflow_leader", "1 on the replica that acts. Only it tells of jobs and pools.", registry=None)
+LEADER = Gauge("virtualflow_leader", "1 on the leading replica, which alone reports jobs and pools.", registry=None)
 FAILURES = Counter("virtualflow_worker_failures", "Workers that crashed or fell silent.", registry=None)
 
 
@@ -38,23 +38,24 @@ def _checkpoint_age(job: Job) -> float | None:
 JOB_GAUGES: dict[str, tuple[str, Callable[[Job], float | None]]] = {
     "workers": ("Workers in the group.", lambda job: job.status.replicas),
     "wanted_workers": (
-        "Its replicas, or its pool's grant; 0 while suspended.",
+        "The job's replicas, or its pool's grant, or 0 while it is suspended.",
         lambda job: 0 if job.spec.suspend else job.status.grant.workers if job.status.grant else job.spec.replicas,
     ),
     "standbys": ("Workers that are too slow for the group.", lambda job: len(job.status.membership.standbys)),
     "steps": ("Steps taken.", lambda job: job.status.step),
     "planned_steps": ("The step at which the current fit call ends.", lambda job: job.status.total_steps),
     "examples_per_second": ("Recent throughput.", lambda job: job.status.examples_per_second),
-    "failures": ("Crashes since it last made progress.", lambda job: job.status.failures),
-    "checkpoint_age_seconds": ("Since its last checkpoint, or its start if that is later.", _checkpoint_age),
+    "failures": ("Crashes since the job last made progress.", lambda job: job.status.failures),
+    "checkpoint_age_seconds": ("Time since the job's last checkpoint, or its start if that is later.", _checkpoint_age),
     "checkpoint_interval_seconds": (
-        "Its checkpoint.everySeconds.",
+        "The job's checkpoint.everySeconds.",
         lambda job: job.spec.checkpoint.every_seconds if job.spec.checkpoint else None,
     ),
 }
 
 
 def count(entries: Iterable[Entry]) -> None:
+    """Adds the resizes and crashes among a job's new history entries to the metrics."""
     for entry in entries:
         if isinstance(entry, Mark) and entry.pause_seconds is not None:
             PAUSE_SECONDS.observe(entry.pause_seconds)
@@ -88,7 +89,7 @@ class StateCollector(Collector):
         yield self._of_pools("jobs", "Jobs of the pool.", ("running", "queued"))
 
     def _of_wrong_workers(self, jobs: list[Job]) -> GaugeMetricFamily:
-        """Also of jobs that have ended, since the hardware is still there."""
+        """Includes jobs that have ended, since the faulty hardware is still there."""
         meaning = "The step at which an audit caught this worker computing wrongly."
         labels = ["namespace", "name", "worker", "worker_node", "gpu"]  # A scrape adds the operator's pod and node.
         gauge = GaugeMetricFamily("virtualflow_job_wrong_worker_step", meaning, labels=labels)

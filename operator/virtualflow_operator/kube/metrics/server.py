@@ -1,4 +1,4 @@
-"""Serving the metrics, which name every tenant's jobs.
+"""The server for the metrics. They name every tenant's jobs, so it can check who asks.
 
 As in controller-runtime, a scraper shows a bearer token over HTTPS, and the API server says whose it is and whether
 they may get /metrics.
@@ -30,10 +30,12 @@ RELOAD_SECONDS = 60
 
 
 class ScraperCheck:
+    """A middleware that admits only scrapers whose bearer token may get /metrics."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._allowed_until: dict[bytes, float] = {}
-        """By a token's hash. Refusals are not kept, so strangers cannot fill it."""
+        """The time until which each token's hash is admitted. Refusals are not kept, so strangers cannot fill it."""
 
     @web.middleware
     async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -71,7 +73,10 @@ class ScraperCheck:
 async def serving(
     address: str, registry: CollectorRegistry, certificate: Path | None, client: Client
 ) -> AsyncIterator[None]:
-    """Serves on the operator's event loop, because its caches may be read only there. With no certificate, to all."""
+    """Serves the metrics on the operator's event loop, the only place where its caches may be read.
+
+    Without a certificate it uses plain HTTP, and admits everyone.
+    """
     application = web.Application(middlewares=[ScraperCheck(client).admit] if certificate else [])
     application.router.add_get(PATH, make_aiohttp_handler(registry))
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)

@@ -1,28 +1,11 @@
-"""Nodes that are being emptied, and the budget that keeps them from taking a job's last copy of its state."""
+"""Which nodes are being drained, by an administrator or by an autoscaler."""
 
 from collections.abc import Callable
 
-from virtualflow_api.job import GROUP, Job
 from virtualflow_operator.kube.caches import Cache, Caches
 from virtualflow_operator.kube.client import NODES, Object
-from virtualflow_operator.kube.ownership import JOB_UID_LABEL, owned_metadata, unique_name
 
-READINESS_GATE = f"{GROUP}/holds-state"
 AUTOSCALERS_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
-
-
-def build_budget(job: Job, guarded: bool) -> Object:
-    """A pod that is not ready holds no state, and may always go."""
-    return {
-        "apiVersion": "policy/v1",
-        "kind": "PodDisruptionBudget",
-        "metadata": owned_metadata(job, unique_name(job)),
-        "spec": {
-            "selector": {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}},
-            "minAvailable": int(guarded),
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",
-        },
-    }
 
 
 class DrainingNodes:

@@ -17,6 +17,8 @@ ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 @dataclass(frozen=True)
 class ClusterNode:
+    """The parts of a node that a pool needs."""
+
     name: str
     labels: dict[str, str]
     allocatable: Amounts
@@ -45,11 +47,11 @@ class NodeTracker:
         self.tasks = [self._nodes.task, self._pods.task]
 
     def of_pool(self, name: str, spec: PoolSpec, devices: DeviceTracker | None = None) -> dict[str, NodeUse] | None:
-        """By the nodes' names. None until both have been listed."""
+        """Returns the use of each of the pool's nodes by its name, or None until nodes and pods have been listed."""
         if self._nodes.items is None or self._pods.items is None:
             return None
         taken: defaultdict[tuple[str, bool], float] = defaultdict(float)
-        claims: dict[DeviceClaim, ScheduledPod] = {}  # Pods may share one.
+        claims: dict[DeviceClaim, ScheduledPod] = {}  # Several pods may share a claim.
         for pod in self._pods.items.values():
             taken[pod.node, pod.pool == name] += pod.requests.get(spec.resource, 0)
             claims |= dict.fromkeys(pod.claims, pod)

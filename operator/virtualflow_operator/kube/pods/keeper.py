@@ -14,7 +14,7 @@ from virtualflow_operator.kube.pods.worker import key_variable
 from virtualflow_operator.reconcile.view import Keeper, Obstacle
 
 REQUESTS = {"cpu": "100m", "memory": "128Mi"}
-"""Its limits stay a worker's, since an export loads TensorFlow in it."""
+"""The most that a keeper requests. Its limits stay those of a worker, since an export loads TensorFlow in it."""
 
 
 def keeper_name(job: Job) -> str:
@@ -22,14 +22,17 @@ def keeper_name(job: Job) -> str:
 
 
 async def start_keeper(client: Client, job: Job, secret: str) -> Keeper:
-    """No watch covers this pod, which is no worker. It is asked after only while a worker waits for it."""
+    """Creates the job's keeper unless it exists, and returns how far its start has got.
+
+    No watch covers this pod, since it is no worker. It is polled only while a worker waits for it.
+    """
     namespace, name = job.metadata.namespace, keeper_name(job)
     try:
         pod = await client.find(PODS.path(namespace, name))
         pod = pod or await client.request("POST", PODS.path(namespace), build_keeper(job, secret))
     except Rejected as error:
         return Keeper(obstacle=Obstacle("Refused", f"{str(error)[:MAX_MESSAGE]}."))
-    if pod.get("status", {}).get("phase") == "Failed":  # Its node has turned it away, so the next look makes another.
+    if pod.get("status", {}).get("phase") == "Failed":  # Its node rejected it. The next call makes another.
         await client.request("DELETE", PODS.path(namespace, name))
     seen = read_worker(0, pod, datetime.now(UTC))
     if seen.exit:
@@ -68,7 +71,7 @@ def build_keeper(job: Job, secret: str) -> Object:
 
 
 def _drop_claims(spec: Object, container: Object) -> None:
-    """A later job may need a claim that only one node can have."""
+    """Removes the persistent volumes, since a later job may need one that only one node can mount."""
     claims = {volume["name"] for volume in spec["volumes"] if volume.keys() & {"persistentVolumeClaim", "ephemeral"}}
     spec["volumes"] = [volume for volume in spec["volumes"] if volume["name"] not in claims]
     container["volumeMounts"] = [mount for mount in container["volumeMounts"] if mount["name"] not in claims]

@@ -1,4 +1,7 @@
-"""What Kueue reads from a worker's pod. It then holds the pod at a scheduling gate, and preempts by deleting it."""
+"""The labels and annotations that put a worker's pod into a Kueue queue.
+
+Kueue then holds the pod at a scheduling gate until it is admitted, and preempts it by deleting it.
+"""
 
 import hashlib
 
@@ -31,7 +34,7 @@ def enqueue(pod: Object, job: Job, group: str, gang: Gang | None) -> None:
 
 
 def blocks_its_seat(pod: Object, worker: Worker) -> bool:
-    """Whether Kueue would keep this pod of a group after its deletion, and so hold up its replacement or a drain.
+    """Returns whether Kueue would keep this pod after its deletion, and so hold up its replacement or a drain.
 
     It lets go of a pod only once that has failed and been replaced, and one on a lost node never fails. A pod that has
     succeeded must stay: Kueue has given its quota back, and stops serving a group whose count of such pods falls.

@@ -1,4 +1,4 @@
-"""Telling a job's owner why a pod could not be made, and what to do."""
+"""Turns the reasons why a pod could not be made into messages that tell the job's owner what to do."""
 
 import contextlib
 from collections.abc import Iterator

@@ -16,7 +16,10 @@ def amounts(quantities: Object | None) -> Amounts:
 
 
 def pod_requests(spec: Object) -> Amounts:
-    """As the scheduler counts: init containers run one at a time, beside the sidecars that were started before them."""
+    """Returns a pod's requests as the scheduler counts them.
+
+    Init containers run one at a time, each beside the sidecars that were started before it.
+    """
     sidecars: Counter[str] = Counter()
     starting: Counter[str] = Counter()
     for container in spec.get("initContainers") or []:

@@ -1,4 +1,4 @@
-"""Pods from a job's template that do not train: its keeper, and the one in which the command exports."""
+"""Pods from a job's template that do not train: its keeper, and the pod in which the command exports results."""
 
 from virtualflow_api.job import Job, trainer_container
 from virtualflow_operator.kube.client import Object
@@ -21,7 +21,7 @@ _KEPT = ("name", "image", "imagePullPolicy", "env", "envFrom", "securityContext"
 
 
 def build_side_pod(job: Job, command: list[str]) -> Object:
-    """The trainer's container alone, with no GPU, in nobody's queue, and with a folder at `SCRATCH`. It has no name."""
+    """Returns a nameless pod with only the trainer's container, no GPU, no queue, and an empty folder at `SCRATCH`."""
     template = job.spec.template_for(None)
     spec = {name: value for name, value in template["spec"].items() if name not in _FOR_TRAINING}
     container = {name: value for name, value in trainer_container(template).items() if name in _KEPT}
@@ -48,7 +48,7 @@ def mount_empty_folder(spec: Object, path: str) -> None:
 
 
 def _resources(job: Job) -> Object:
-    """A worker's memory and disk, and at most one core. What a worker names, a quota may demand of every pod."""
+    """Returns a worker's memory and disk, and at most one core. A quota may demand that every pod name these."""
     given = trainer_container(job.spec.template_for(job.spec.kinds_of_worker[0].name)).get("resources") or {}
     resources = {}
     for kind in ("requests", "limits"):

@@ -4,15 +4,15 @@ from datetime import datetime, timedelta
 
 from virtualflow_api.job import TRAINER
 from virtualflow_operator.kube.client import Object
-from virtualflow_operator.kube.nodes.draining import READINESS_GATE
 from virtualflow_operator.kube.ownership import GROUP_LABEL, TEMPLATE_ANNOTATION, TRAINER_ANNOTATION
 from virtualflow_operator.kube.pods import kueue
 from virtualflow_operator.kube.pods.refusals import MAX_MESSAGE
+from virtualflow_operator.kube.pods.worker import READINESS_GATE
 from virtualflow_operator.reconcile.view import Exit, Obstacle, Worker
 
 NODE_GAVE_UP = {"Evicted", "NodeLost", "NodeShutdown", "Preempting", "Shutdown", "Terminated"}
 UNSEEN_ENDS = ("ContainerStatusUnknown", "Unknown")
-"""Their exit codes are made up. After a reboot, containerd reports 255 and Unknown for every container."""
+"""With these reasons the exit code is made up. After a reboot, containerd gives every container 255 and Unknown."""
 ORDINARY_WAITS = {"ContainerCreating", "PodInitializing"}
 SLOW_START = timedelta(minutes=2)
 
@@ -42,7 +42,7 @@ def read_worker(worker: int, pod: Object, now: datetime) -> Worker:
 
 
 def read_rejection(pod: Object) -> Obstacle | None:
-    """Why the kubelet turned a pod away, or evicted it. The scheduler may well choose that node again."""
+    """Returns why the kubelet turned a pod away or evicted it, if it did. The scheduler may choose that node again."""
     status = pod.get("status", {})
     if status.get("phase") != "Failed" or not status.get("reason") or "deletionTimestamp" in pod["metadata"]:
         return None
@@ -72,7 +72,7 @@ def _exit(status: Object, terminated: Object | None) -> Exit:
 
 
 def _others_run(status: Object, trainer: str) -> bool:
-    """The phase lags behind the containers, and a pod that only waits for that keeps its logs."""
+    """Returns whether a container other than the trainer still runs. The pod's phase lags behind its containers."""
     return any(c["name"] != trainer and "terminated" not in c.get("state", {}) for c in status["containerStatuses"])
 
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Collection
 
-from virtualflow_api.job import Job, trainer_container
+from virtualflow_api.job import GROUP, Job, trainer_container
 from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, Port, WorkerConfig
 from virtualflow_api.pool import POOL_LABEL
 from virtualflow_api.status import Gang
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.kube.client import Object
-from virtualflow_operator.kube.nodes.draining import READINESS_GATE
 from virtualflow_operator.kube.ownership import (
     GROUP_LABEL,
     TEMPLATE_ANNOTATION,
@@ -21,7 +20,9 @@ from virtualflow_operator.kube.pods.volumes import CLAIM_MOUNT, mount_claim, req
 
 NVIDIA_GPUS = ("nvidia.com/gpu", "nvidia.com/mig-")
 GRACE_SECONDS = 300
-"""A worker leaves as soon as it has handed over. The last one may have a large checkpoint to write."""
+"""The default grace period is long, because the last worker may have a large checkpoint to write."""
+READINESS_GATE = f"{GROUP}/holds-state"
+"""A pod with this gate is ready only while it holds the training state, so a disruption budget counts only those."""
 ISTIO_INJECT = "sidecar.istio.io/inject"
 
 
@@ -38,7 +39,7 @@ def build_pod(
     claims_gpu: bool = False,
     encrypted: bool = False,
 ) -> Object:
-    """Fields that it does not know are passed on, so that the API server names the misspelt ones."""
+    """Returns a worker's pod. Unknown fields of the template are kept, so that the API server names misspelt ones."""
     pod: Object = job.spec.template_for(group) | {"apiVersion": "v1", "kind": "Pod"}
     spec, trainer = pod["spec"], trainer_container(pod)
     pod["metadata"] = _metadata(job, worker, pod.get("metadata") or {}, trainer["name"])
@@ -125,26 +126,26 @@ def _environment(given: list[Object], config: WorkerConfig, secret: str) -> list
 
 
 def _reserve_ports(trainer: Object) -> None:
-    """On the node's own network only one worker can listen, so the scheduler has to know."""
+    """Declares host ports, so that the scheduler knows that only one worker fits on a node's own network."""
     declared = {port.get("containerPort") for port in trainer.get("ports") or []}
     for port in sorted({Port.AGENT, Port.PEER_RPC, Port.ENGINE} - declared):
         _append(trainer, "ports", {"containerPort": port, "hostPort": port})
 
 
 def _limited(trainer: Object) -> list[str]:
-    """The resources that it asks for."""
+    """Returns the names of the resources for which the container has a limit above zero."""
     limits = (trainer.get("resources") or {}).get("limits") or {}
     return [name for name, count in limits.items() if str(count) != "0"]
 
 
 def _has_gpu(trainer: Object) -> bool:
-    """Or may have one: what a claim holds is not known here."""
+    """Returns whether the container may have a GPU. Any claim counts, since what it holds is not known here."""
     claims = (trainer.get("resources") or {}).get("claims")
     return bool(claims) or any("gpu" in name or name.startswith("nvidia.com/") for name in _limited(trainer))
 
 
 def _mount_shared_memory(spec: Object, trainer: Object) -> None:
-    """NCCL needs more than the 64 MB that a container gets."""
+    """Mounts a larger /dev/shm, because NCCL needs more than the 64 MB that a container gets."""
     if all(mount.get("mountPath", "").rstrip("/") != "/dev/shm" for mount in trainer.get("volumeMounts") or []):
         _append(spec, "volumes", {"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}})
         _append(trainer, "volumeMounts", {"name": "virtualflow-shm", "mountPath": "/dev/shm"})
@@ -156,7 +157,7 @@ def _avoid(spec: Object, nodes: Collection[str]) -> None:
 
 
 def _keep_off(spec: Object, nodes: Collection[str]) -> None:
-    """A node need match only one of the terms, so each gets the rule."""
+    """Forbids these nodes. A node need match only one selector term, so every term gets the rule."""
     required = _within(spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
     terms = required.get("nodeSelectorTerms") or [{}]
     required["nodeSelectorTerms"] = [

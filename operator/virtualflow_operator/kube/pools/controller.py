@@ -21,10 +21,12 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 0.1
 RETRY_SECONDS = 2.0
 REST = 10
-"""After planning, it rests this many times as long, so that a large pool cannot take the operator's time."""
+"""After planning, the controller rests this many times as long, so a large pool cannot take all our time."""
 
 
 class PoolController:
+    """Plans each pool again when its jobs, pods, nodes or spec change, and writes its status."""
+
     def __init__(self, caches: Caches) -> None:
         self._caches = caches
         self._states: dict[str, PoolState] = {}
@@ -34,7 +36,7 @@ class PoolController:
         self._planning: asyncio.Task[None] | None = None
 
     def allocation_of(self, cache: JobCache) -> Allocation | None:
-        """That of a job, or of pods whose job is gone. None if they are in no pool."""
+        """Returns the allocation of a job, or of the pods that it left behind, or None outside a pool."""
         if cache.pool is None:
             return None
         state = self._state(cache.pool)
@@ -55,7 +57,7 @@ class PoolController:
             state.allocations.pop(cache, None)
 
     def start(self, served: bool) -> None:
-        """Call it after the first full listing. Only an operator that sees all namespaces can serve pools."""
+        """Starts planning, after the first full listing. Only an operator for all namespaces can serve pools."""
         if served:
             self._pools = Cache(self._caches, POOLS, _read_pool, self._outdate_all)
         self._planning = asyncio.create_task(self._keep_planning())
@@ -100,7 +102,7 @@ class PoolController:
             self._nodes = None
 
     async def _revise(self, state: PoolState, pool: Pool | None) -> float:
-        """Returns the processor time that it took."""
+        """Plans one pool if that is due, and returns the processor time that it took."""
         started, now = time.thread_time(), datetime.now(UTC)
         if not (pool or state.allocations):
             del self._states[state.name]

@@ -1,4 +1,4 @@
-"""One pool at work: it keeps count of what its jobs hold, and hands each job's loop a share.
+"""The running state of one pool, which counts what its jobs hold and hands each job's loop a share.
 
 Two rules keep it within its capacity at every moment. A grant is raised only once the lowered ones that pay for it are
 stored. And a pod is created only while the pods that exist, or may, leave room for it. The first rests on the jobs'
@@ -38,20 +38,20 @@ class Allocation:
     planned: Grant | None = None
     """The policy's last answer."""
     offered: Grant | None = None
-    """`planned`, as soon as that is within the capacity."""
+    """The grant that the job may act on. It becomes `planned` as soon as that is within the capacity."""
     taken: int = 0
-    """The workers that the job's loop was last told of, which it may be storing now."""
+    """The number of workers that the job's loop was last told of, which it may be storing now."""
     units: int = 0
-    """What each of its workers takes of the pool's resource."""
+    """The units of the pool's resource that each of the job's workers takes."""
     held: int = 0
-    """The units of its pods, with those that are reserved."""
+    """The units that the job's pods hold, including those that are reserved."""
     reserved: int = 0
     """Units for pods that the job's loop may be creating."""
     room: int | None = None
-    """How many new pods its loop was last told would fit."""
+    """The number of new pods that would fit, as the job's loop was last told."""
 
     def share(self, job: Job) -> Share:
-        """Call it only once every pod that was reserved for has been seen, or is known not to exist."""
+        """Returns the job's share, and ends its reservation. Every reserved pod must be seen or known not to exist."""
         self.reserved = 0
         self.pool.recount(self)
         grant = self.offered or job.status.grant
@@ -65,13 +65,13 @@ class Allocation:
         self.pool.recount(self)
 
     def leave(self) -> None:
-        """The job is gone, and creates no more pods. Those that it has count until they are gone too."""
+        """Ends the reservation of a job that is gone. Its remaining pods count until they are gone too."""
         self.reserved = 0
         self.pool.recount(self)
 
     @property
     def job(self) -> Job | None:
-        """None if it wants no grant, or cannot be read."""
+        """The job, or None if it wants no grant or cannot be read."""
         with contextlib.suppress(ValidationError):
             if self.cache.job and not self.cache.deleted and not (job := self.cache.parsed()).status.finished:
                 return job
@@ -79,7 +79,7 @@ class Allocation:
 
 
 class PoolState:
-    """It exists for as long as a job, a pod or a VirtualFlowPool has its name."""
+    """One pool's allocations and capacity. It exists for as long as a job, a pod or a VirtualFlowPool has its name."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -87,10 +87,11 @@ class PoolState:
         self.spec: PoolSpec | None = None
         self.devices: DeviceTracker | None = None
         self.stale = True
-        """Something has changed since the last plan."""
+        """Whether something has changed since the last plan."""
         self.review: float | None = None
         """The timestamp at which to plan again in any case."""
-        self._capacity: int | None = 0  # None: there is no such pool, and so no limit but the jobs' last grants.
+        self._capacity: int | None = 0
+        """The pool's units, or None if there is no such pool. Then only the jobs' last grants limit them."""
         self._nodes: dict[str, NodeUse] | None = None
         self._damper = Damper()
         self._types: dict[str, int] = {}
@@ -103,7 +104,7 @@ class PoolState:
         return max(0, self._capacity - self._used) // max(1, self.units_of(job))
 
     def units_of(self, job: Job) -> int:
-        """The units that the job's largest kind of worker takes."""
+        """Returns the units that the job's largest kind of worker takes."""
         try:
             templates = [job.spec.template_for(group.name) for group in job.spec.worker_groups or []]
             return max(
@@ -136,7 +137,7 @@ class PoolState:
             self._used, allocation.held, self.stale = self._used + held - allocation.held, held, True
 
     def plan(self, pool: Pool | None, nodes: dict[str, NodeUse] | None, now: datetime) -> PoolStatus | None:
-        """Every job and pod must have been listed. `nodes` is for a pool that names no capacity."""
+        """Decides all grants, once every job and pod has been listed. `nodes` is for a pool that names no capacity."""
         spec = pool.spec if pool else None
         if spec != self.spec:
             self._damper = Damper()
@@ -179,7 +180,7 @@ class PoolState:
         return self._damper.steady(capacity, now.timestamp(), SETTLE * spec.grow_seconds)
 
     def _offer(self, allocations: list[tuple[Allocation, Job]], grants: list[Grant]) -> None:
-        """Passes on the grants that are safe to, and wakes the jobs that have news."""
+        """Passes on the grants that fit within the capacity, and wakes the jobs whose share has changed."""
 
         def promised(allocation: Allocation, job: Job) -> int:
             return max(
