@@ -56,10 +56,12 @@ spec:
           metadata:
             type: object
           spec:
+            description: What is shared, among whom, and how.
             properties:
               resource:
                 default: nvidia.com/gpu
-                description: What is shared. A worker takes as many units of it as its pod requests, rounded up.
+                description: The resource that is shared. A worker takes as many units of it as its pod requests,
+                  rounded up.
                 maxLength: 317
                 minLength: 1
                 type: string
@@ -67,24 +69,26 @@ spec:
                 maxLength: 253
                 pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                 type: string
-                description: Devices of this DeviceClass, claimed through DRA, are units too. For nvidia.com/gpu
+                description: Devices of this DeviceClass, claimed through DRA, count as units too. For nvidia.com/gpu
                   the default is gpu.nvidia.com.
               capacity:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: 'How many units there are. Without it: what the ready nodes under nodeSelector have,
-                  less what other pods hold.'
+                description: How many units the pool has. The default is what the ready nodes that match nodeSelector
+                  have, less what other pods hold.
               nodeSelector:
                 additionalProperties:
                   type: string
-                description: The labels of the pool's nodes. New workers get it too. The default is all nodes.
+                description: The labels of the pool's nodes. New workers get this selector too. The default is all
+                  nodes.
                 type: object
               namespaces:
                 items:
+                  description: A namespace that may use a pool.
                   properties:
                     name:
-                      description: The namespace.
+                      description: The name of the namespace.
                       maxLength: 63
                       pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                       type: string
@@ -92,13 +96,13 @@ spec:
                       maximum: 1000000
                       minimum: 1
                       type: integer
-                      description: Its highest priority, in place of the pool's.
+                      description: The highest priority for this namespace's jobs. It replaces the pool's maxPriority.
                   required:
                   - name
                   type: object
                 maxItems: 1000
                 type: array
-                description: The namespaces whose jobs may use the pool. Without it, all may.
+                description: The namespaces whose jobs may use the pool. The default is all namespaces.
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - name
@@ -106,11 +110,11 @@ spec:
                 maximum: 1000000
                 minimum: 1
                 type: integer
-                description: A job that names a higher priority gets this one.
+                description: The highest priority in the pool. A job that names a higher one gets this one.
               policy:
                 default: efficient
-                description: efficient puts each unit where it shortens completion most. fair shares by priority.
-                  priority resizes nobody.
+                description: How the pool is shared. `efficient` puts each unit where it shortens completion most.
+                  `fair` shares in proportion to priority. `priority` starts whole jobs in order, and resizes none.
                 enum:
                 - efficient
                 - fair
@@ -118,15 +122,15 @@ spec:
                 type: string
               growSeconds:
                 default: 10
-                description: How long a new worker takes to begin training. efficient counts it as the cost of a
-                  resize.
+                description: How long a new worker takes to begin training. The `efficient` policy counts it as
+                  the cost of a resize.
                 maximum: 86400
                 minimum: 0
                 type: integer
               typeLabel:
                 default: nvidia.com/gpu.product
-                description: The node label that names a GPU's type. Where the pool's nodes have several, efficient
-                  chooses each job's.
+                description: The node label that names a GPU's type. If the pool's nodes have several types, the
+                  `efficient` policy chooses each job's.
                 maxLength: 317
                 minLength: 1
                 type: string
@@ -135,43 +139,42 @@ spec:
                   maximum: 1000000.0
                   minimum: 1.0e-06
                   type: number
-                description: How fast each type is against the others, until a job has measured that for itself.
-                  The default is 1.
+                description: The relative speed of each type of GPU, which is used until a job has measured its
+                  own. The default is 1.
                 type: object
               mixTypes:
                 default: true
-                description: Whether one job may have several types at once.
+                description: Whether one job may have several types of GPU at once.
                 type: boolean
             type: object
-            description: What is shared, among whom, and how.
             default: {}
           status:
+            description: How much of the pool is in use.
             properties:
               observedGeneration:
-                description: The generation of the spec that this status answers.
+                description: The generation of the spec that this status reflects.
                 type: integer
               capacity:
-                description: Units that the pool has now.
+                description: The number of units that the pool has now.
                 type: integer
               types:
                 additionalProperties:
                   type: integer
                 type: object
-                description: Those units by their type, if there are several.
+                description: The number of units of each type of GPU, if there are several types.
               granted:
-                description: Units granted to jobs.
+                description: The number of units that are granted to jobs.
                 type: integer
               used:
-                description: Units held by workers' pods, among them those that are starting or leaving.
+                description: The number of units that workers' pods hold, including pods that are starting or leaving.
                 type: integer
               running:
-                description: Jobs with a grant.
+                description: The number of jobs that are granted at least one worker.
                 type: integer
               queued:
-                description: Jobs that wait for one.
+                description: The number of jobs that wait for a grant.
                 type: integer
             type: object
-            description: How much of it is in use.
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: metadata.name is too long to label pods with. Shorten it to 63 characters or fewer.

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from cryptography import x509
 from prometheus_client import generate_latest
-from tests.operator.kube.test_metrics import registry
+from tests.operator.kube.metrics.test_series import registry
 
 from tests.chart.test_chart import helm, operator, render
 

@@ -77,15 +77,17 @@ spec:
           metadata:
             type: object
           spec:
+            description: What to run, and on how many workers.
             properties:
               replicas:
                 default: 1
-                description: 'How many workers to run, from 1 to virtualNodes. Change it at any time: the result
-                  stays the same. In a pool, the most that the job is granted.'
+                description: How many workers to run, from 1 to virtualNodes. You can change it at any time, and
+                  the result stays the same. In a pool, it is the most that the job is granted.
                 minimum: 1
                 type: integer
               virtualNodes:
-                description: How many slices each batch is cut into, and so the most workers the job can use. Immutable.
+                description: How many slices each batch is cut into, which is also the most workers that the job
+                  can use. It cannot be changed.
                 maximum: 4096
                 minimum: 1
                 type: integer
@@ -93,36 +95,40 @@ spec:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: Examples in one step, over all workers. The default is the script's batch_size. Immutable.
+                description: The number of examples in one step, over all workers. The default is the script's batch_size.
+                  It cannot be changed.
               checkpoint:
+                description: Where checkpoints and vf.output_dir() are stored. Without it, a job that loses every
+                  worker starts over.
                 properties:
                   claimName:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: A PersistentVolumeClaim to keep checkpoints and output on. ReadWriteMany, if the
-                      job spans nodes.
+                    description: The PersistentVolumeClaim that holds checkpoints and output. It must be ReadWriteMany
+                      if the job spans nodes.
                   uri:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: An s3://, gs:// or az:// URL, or a path on one of the template's volumes, in place
-                      of claimName. Credentials come from the template.
+                    description: An s3://, gs:// or az:// URL, or a path on one of the template's volumes, to use
+                      in place of claimName. Credentials come from the template.
                   name:
                     maxLength: 253
                     pattern: ^[A-Za-z0-9][A-Za-z0-9._-]*$
                     type: string
-                    description: Files go under <location>/<namespace>/<name>. The default is the job's name.
+                    description: The name of the job's folder. Files go under <location>/<namespace>/<name>. The
+                      default is the job's name.
                   everySeconds:
                     default: 300
-                    description: Time between checkpoints. One is also written at each resize and at the end.
+                    description: The time between checkpoints. One is also written at each resize and at the end.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   keep:
                     default: 3
-                    description: 'How many checkpoints to keep: the newest two, and older ones that thin out with
-                      age.'
+                    description: How many checkpoints to keep. The newest two are always kept, and older ones thin
+                      out with age.
                     maximum: 10000
                     minimum: 2
                     type: integer
@@ -137,18 +143,17 @@ spec:
                     - Never
                     type: string
                 type: object
-                description: Where checkpoints and vf.output_dir() live. Without it, losing every worker loses the
-                  progress.
               keepResults:
                 default: true
-                description: A job with no checkpoint location hands its last checkpoint and vf.output_dir() to
-                  a small pod before it succeeds, which keeps them until the job is deleted. With false, they go
-                  with the workers.
+                description: Whether a job with no checkpoint location hands its last checkpoint and vf.output_dir()
+                  to a small pod before it succeeds. That pod keeps them until the job is deleted. Otherwise they
+                  are lost with the workers.
                 type: boolean
               template:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: A pod template. The container named `trainer`, or the only one, runs the script.
+                description: The pod template of the workers. The container named `trainer`, or the only one, runs
+                  the script.
                 properties:
                   spec:
                     type: object
@@ -177,39 +182,40 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
               workerGroups:
                 items:
-                  description: A kind of worker.
+                  description: A kind of worker, such as one on spot nodes or on a certain type of GPU.
                   properties:
                     name:
-                      description: Shown in the status, and in the label virtualflow.dev/worker-group.
+                      description: The group's name, which shows in the status and in the label virtualflow.dev/worker-group.
                       maxLength: 63
                       pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                       type: string
                     minReplicas:
                       default: 0
-                      description: Its floor. All groups' floors are filled before any group gets more.
+                      description: The fewest workers that the group should have. Every group gets its minimum before
+                        any gets more.
                       maximum: 4096
                       minimum: 0
                       type: integer
                     maxReplicas:
                       default: 4096
-                      description: The most workers that it gets.
+                      description: The most workers that the group gets.
                       maximum: 4096
                       minimum: 0
                       type: integer
                     nodeSelector:
                       additionalProperties:
                         type: string
-                      description: Added to the template's.
+                      description: Node labels that are added to the template's nodeSelector.
                       type: object
                     tolerations:
-                      description: Added to the template's.
+                      description: Tolerations that are added to those of the template.
                       items:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       type: array
                     resources:
                       type: object
-                      description: In place of the trainer container's.
+                      description: Resources that replace those of the trainer container.
                       x-kubernetes-preserve-unknown-fields: true
                   required:
                   - name
@@ -221,21 +227,21 @@ spec:
                     fieldPath: .minReplicas
                 maxItems: 16
                 type: array
-                description: Kinds of worker, the most wanted first. replicas fills their floors, then each group
-                  in turn.
+                description: The kinds of worker, the most wanted first. Each group gets its minReplicas, and the
+                  rest of replicas fills the groups in order.
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
                 - name
               scheduleTimeoutSeconds:
                 default: 60
-                description: A worker group whose pods find no node for this long is passed over, until one does.
-                  An audit waits as long for a node for a third worker.
+                description: A worker group whose pods find no node for this long is passed over, until one of them
+                  does. An audit waits just as long for a node for a third worker.
                 maximum: 2147483647
                 minimum: 1
                 type: integer
               suspend:
                 default: false
-                description: While true, the job is checkpointed and has no pods.
+                description: While this is true, the job is checkpointed and has no pods.
                 type: boolean
               backoffLimit:
                 default: 6
@@ -279,32 +285,34 @@ spec:
                 type: integer
               encrypted:
                 type: boolean
-                description: VirtualFlow's own connections are always encrypted, but NCCL's cannot be. With true,
-                  pods never use NCCL, and with false they always may. Unless the chart sets a default, they use
-                  it only once the job's NetworkPolicy is seen to be enforced. Immutable.
+                description: Whether to avoid NCCL between pods, since it cannot be encrypted. VirtualFlow's own
+                  connections always are. With true, pods never use NCCL, and with false they always may. If it
+                  is unset and the chart sets no default, they use NCCL only once the job's NetworkPolicy is seen
+                  to be enforced. It cannot be changed.
               audit:
+                description: Makes the workers check each other. One that computes wrongly is dropped, and its work
+                  is undone. It cannot be changed.
                 properties:
                   everySteps:
                     default: 100
-                    description: At each such step, one virtual node of each worker is computed again by another,
-                      and their states are compared. With 1, all nodes are, which doubles the work.
+                    description: The number of steps between audits. In an audit, one virtual node of each worker
+                      is computed again by another worker, and their states are compared. With 1, every node is
+                      computed twice, which doubles the work.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   trustPassedAudits:
                     default: false
-                    description: After a fault that a worker repeats every time, go back only to its last passed
-                      audit, and not to before it joined. That loses less work, but keeps wrong results if the fault
-                      came and went before.
+                    description: Whether to go back only to a wrong worker's last passed audit, and not to before
+                      it joined, if it repeats its fault every time. That loses less work, but keeps wrong results
+                      if the fault came and went before.
                     type: boolean
                 type: object
-                description: Have workers check each other, drop one that computes wrongly, and undo what it did.
-                  Immutable.
               pool:
                 maxLength: 63
                 pattern: ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$
                 type: string
-                description: The VirtualFlowPool that decides how many workers the job gets. Immutable.
+                description: The VirtualFlowPool that decides how many workers the job gets. It cannot be changed.
               minReplicas:
                 default: 1
                 description: In a pool, the job gets at least this many workers, or waits. Kueue admits this many
@@ -322,7 +330,6 @@ spec:
             - virtualNodes
             - template
             type: object
-            description: What to run, and on how many workers.
             x-kubernetes-validations:
             - rule: self.replicas <= self.virtualNodes
               messageExpression: '"replicas is %d, but the job has %d virtual nodes and each worker needs one. Scale
@@ -391,8 +398,11 @@ spec:
                 Restore it, or create a new job.
               fieldPath: .checkpoint.name
           status:
+            description: What the job is doing.
             properties:
               phase:
+                description: 'The job''s state in one word: Pending, Running, Resizing, Suspended, Succeeded or
+                  Failed.'
                 enum:
                 - Pending
                 - Running
@@ -401,14 +411,15 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Pending, Running, Resizing, Suspended, Succeeded or Failed.
               conditions:
-                description: Complete and Failed end a job. WorkersReady says what holds up a worker. Others are
-                  warnings.
+                description: The job's conditions. Complete and Failed end a job, WorkersReady says what holds up
+                  a worker, and the others are warnings.
                 items:
+                  description: One fact about a job, in the usual form of a Kubernetes condition.
                   properties:
                     type:
-                      description: Complete, Failed, Suspended, WorkersReady, or the name of a warning.
+                      description: 'The name of the condition: Complete, Failed, Suspended, WorkersReady, or that
+                        of a warning.'
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -418,10 +429,10 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: The cause, in one word.
                       type: string
                     message:
-                      description: Why, for a person.
+                      description: The cause, in words for a person.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -435,16 +446,16 @@ spec:
                   type: object
                 type: array
               observedGeneration:
-                description: The generation of the spec that this status answers.
+                description: The generation of the spec that this status reflects.
                 type: integer
               replicas:
-                description: Workers now in the group. A finished job keeps its last count.
+                description: The number of workers now in the group. A finished job keeps its last count.
                 type: integer
               selector:
                 description: The label selector of the job's pods.
                 type: string
               step:
-                description: Steps taken, over all `fit` calls.
+                description: The number of steps taken, over all `fit` calls.
                 type: integer
               totalSteps:
                 type: integer
@@ -456,47 +467,50 @@ spec:
                 type: object
               examplesPerSecond:
                 type: number
-                description: Recent throughput.
+                description: The recent throughput of the whole job.
               secondsLeft:
                 type: integer
-                description: Until `totalSteps`, at the pace of recent training steps. Validation is not counted.
+                description: The estimated time until `totalSteps`, at the speed of recent training steps. Validation
+                  is not counted.
               digest:
                 type: string
-                description: 'At the end: the SHA-256 of the weights and optimizer state when the last `vf.fit`
-                  returned. What the script does to the model afterwards, such as loading other weights, is not
-                  in it.'
+                description: The SHA-256 of the weights and optimizer state when the last `vf.fit` returned. It
+                  is set when the job succeeds. What the script does to the model afterwards, such as loading other
+                  weights, is not in it.
               workers:
                 description: The members of the group.
                 items:
+                  description: What one worker is and does.
                   properties:
                     name:
                       description: The name of the worker's pod.
                       type: string
                     virtualNodes:
-                      description: 'Its share: how many virtual nodes it runs.'
+                      description: How many virtual nodes the worker runs.
                       type: integer
                     group:
                       type: string
-                      description: Its entry in `spec.workerGroups`.
+                      description: The name of the worker's entry in `spec.workerGroups`.
                     devices:
                       type: string
-                      description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
+                      description: 'What the worker computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
                     engine:
                       type: string
-                      description: 'What carries its gradients: nccl, tcp or zeromq. A worker that trains alone
-                        has none.'
+                      description: 'What carries the worker''s gradients: nccl, tcp or zeromq. A worker that trains
+                        alone has no engine.'
                     speed:
                       type: number
-                      description: Virtual nodes a second, counting its own work and no waiting.
+                      description: How many virtual nodes the worker runs in a second, not counting the time that
+                        it waits.
                     chief:
                       type: boolean
-                      description: True for the worker that writes checkpoints and files.
+                      description: Whether this is the worker that writes checkpoints and files.
                     state:
                       type: string
-                      description: 'For a worker outside the group: what it is doing.'
+                      description: What the worker is doing, if it is outside the group.
                     pid:
                       type: integer
-                      description: Its process id, in a local job.
+                      description: The worker's process id, in a local job.
                   required: &id001
                   - name
                   type: object
@@ -506,59 +520,62 @@ spec:
                 description: The members' devices, in one line.
               engine:
                 type: string
-                description: The members' engine.
+                description: What carries the members' gradients.
               otherWorkers:
-                description: Workers that are starting, leaving or on standby.
+                description: The workers that are starting, leaving or on standby.
                 items:
+                  description: What one worker is and does.
                   properties:
                     name:
                       description: The name of the worker's pod.
                       type: string
                     virtualNodes:
-                      description: 'Its share: how many virtual nodes it runs.'
+                      description: How many virtual nodes the worker runs.
                       type: integer
                     group:
                       type: string
-                      description: Its entry in `spec.workerGroups`.
+                      description: The name of the worker's entry in `spec.workerGroups`.
                     devices:
                       type: string
-                      description: 'What it computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
+                      description: 'What the worker computes on: CPU, or its GPUs, such as `2 x NVIDIA A100`.'
                     engine:
                       type: string
-                      description: 'What carries its gradients: nccl, tcp or zeromq. A worker that trains alone
-                        has none.'
+                      description: 'What carries the worker''s gradients: nccl, tcp or zeromq. A worker that trains
+                        alone has no engine.'
                     speed:
                       type: number
-                      description: Virtual nodes a second, counting its own work and no waiting.
+                      description: How many virtual nodes the worker runs in a second, not counting the time that
+                        it waits.
                     chief:
                       type: boolean
-                      description: True for the worker that writes checkpoints and files.
+                      description: Whether this is the worker that writes checkpoints and files.
                     state:
                       type: string
-                      description: 'For a worker outside the group: what it is doing.'
+                      description: What the worker is doing, if it is outside the group.
                     pid:
                       type: integer
-                      description: Its process id, in a local job.
+                      description: The worker's process id, in a local job.
                   required: *id001
                   type: object
                 type: array
               resizes:
                 description: The latest 20 changes of the group, oldest first.
                 items:
+                  description: One change of a job's group.
                   properties:
                     step:
                       description: The first step of the new group.
                       type: integer
                     from:
-                      description: Workers before.
+                      description: The number of workers before the change.
                       type: integer
                     to:
-                      description: Workers after.
+                      description: The number of workers after the change.
                       type: integer
                     reason:
-                      description: Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered, Moved,
-                        RolledBack, Suspended or Resumed. Scaled is also for a first worker that starts late, and
-                        Preempted for any whose pod is deleted.
+                      description: 'The cause: Scaled, WorkerLost, Preempted, Replaced, Regrouped, Standby, Recovered,
+                        Moved, RolledBack, Suspended or Resumed. Scaled also covers one of the first workers that
+                        starts late, and Preempted any worker whose pod is deleted.'
                       type: string
                     pauseSeconds:
                       description: How long training stood still.
@@ -572,6 +589,7 @@ spec:
                   type: object
                 type: array
               grant:
+                description: The job's share of its pool.
                 properties:
                   workers:
                     description: How many workers the pool lets the job have.
@@ -580,13 +598,13 @@ spec:
                     additionalProperties:
                       type: integer
                     type: object
-                    description: How many of them on each type of GPU, if the pool chooses that.
+                    description: How many of those workers are on each type of GPU, if the pool chooses types.
                   reason:
-                    description: 'Why: FullDemand, Shared, NoGain, Queued, Preempted, NeverFits, NotAllowed, NoResource,
-                      NoPool or Suspended.'
+                    description: 'The cause: FullDemand, Shared, NoGain, Queued, Preempted, NeverFits, NotAllowed,
+                      NoResource, NoPool or Suspended.'
                     type: string
                   message:
-                    description: Why, for a person.
+                    description: The cause, in words for a person.
                     type: string
                   since:
                     description: When the job last got its first worker or lost its last, or else when it was created.
@@ -597,23 +615,24 @@ spec:
                 - reason
                 - since
                 type: object
-                description: The job's share of its pool.
               timings:
-                description: Where a step's time goes, for each of the latest group sizes. Only for a job in a pool.
+                description: Where a step's time goes, for each of the latest group sizes. Only a job in a pool
+                  has these.
                 items:
-                  description: A training step, as a group of one size measured it.
+                  description: Where the time of a training step goes, as a group of one size measured it.
                   properties:
                     workers:
                       description: The size of the group.
                       type: integer
                     nodeSeconds:
-                      description: Running one virtual node.
+                      description: The time to run one virtual node.
                       type: number
                     exchangeSeconds:
-                      description: Exchanging gradients.
+                      description: The time to exchange gradients.
                       type: number
                     otherSeconds:
-                      description: The update and callbacks, which no worker count changes.
+                      description: The time for the update and callbacks, which does not depend on the number of
+                        workers.
                       type: number
                     time:
                       format: date-time
@@ -630,17 +649,18 @@ spec:
                 additionalProperties:
                   type: number
                 type: object
-                description: The time of a virtual node on each type of GPU that the job has had. Only where its
-                  pool chooses types.
+                description: The time of a virtual node on each type of GPU that the job has had. It is set only
+                  if the job's pool chooses types.
               failures:
-                description: Crashes since the job last made progress, with those of one incident counted once.
-                  Above `backoffLimit`, the job fails.
+                description: The number of crashes since the job last made progress. Workers that crash together
+                  count once. The job fails when this exceeds `backoffLimit`.
                 type: integer
               lastFailure:
                 type: string
                 description: What became of the last worker that crashed.
               lastOutputs:
                 items:
+                  description: The last output of a worker whose pod is gone.
                   properties:
                     name:
                       description: The name of the worker's pod.
@@ -653,23 +673,23 @@ spec:
                   - text
                   type: object
                 type: array
-                description: The last output of the latest 8 workers that crashed, or whose pod went with the job's
-                  end. `virtualflow logs` prints it.
+                description: The last output of the latest 8 workers that crashed, or whose pod was removed when
+                  the job ended. `virtualflow logs` prints it.
               wrongWorkers:
                 items:
                   description: A worker that an audit has caught.
                   properties:
                     name:
-                      description: The name of its pod.
+                      description: The name of the worker's pod.
                       type: string
                     node:
                       type: string
-                      description: Where it ran. The job's later pods keep off that node.
+                      description: The node on which the worker ran. The job's later pods keep off that node.
                     gpu:
                       type: string
                       description: The UUID of the GPU, as nvidia-smi gives it.
                     step:
-                      description: At which it was caught.
+                      description: The step at which the worker was caught.
                       type: integer
                   required:
                   - name
@@ -683,7 +703,7 @@ spec:
               checkpointTime:
                 format: date-time
                 type: string
-                description: When the operator learnt of it.
+                description: When the operator learnt of the newest checkpoint.
               startTime:
                 format: date-time
                 type: string
@@ -703,18 +723,20 @@ spec:
                     description: The step from which the next sample is taken.
                     type: integer
                   entries:
-                    description: JSON lines, compressed with zlib, in Base64.
+                    description: The entries as JSON lines, compressed with zlib and encoded in Base64.
                     type: string
                 type: object
               membership:
                 description: The newest membership.
                 properties:
                   number:
-                    description: Rises with each new group. Dismissing donors keeps it.
+                    description: The membership's number, which rises with each new group. Dismissing leaving workers
+                      does not change it.
                     type: integer
                   members:
                     description: The workers that train, in the order in which they hold virtual nodes.
                     items:
+                      description: A worker, and the address at which others reach it.
                       properties:
                         id:
                           description: The worker's number, never reused within a job.
@@ -731,8 +753,9 @@ spec:
                     type: integer
                     description: The member that writes checkpoints and files.
                   donors:
-                    description: Workers that are leaving but still hold the training state.
+                    description: The workers that are leaving but still hold the training state.
                     items:
+                      description: A worker, and the address at which others reach it.
                       properties:
                         id:
                           description: The worker's number, never reused within a job.
@@ -744,8 +767,9 @@ spec:
                       type: object
                     type: array
                   standbys:
-                    description: Workers that would only slow the group, and wait outside it.
+                    description: The workers that would only slow the group, and wait outside it.
                     items:
+                      description: A worker, and the address at which others reach it.
                       properties:
                         id:
                           description: The worker's number, never reused within a job.
@@ -761,14 +785,13 @@ spec:
                     type: integer
                   ncclObstacle:
                     type: string
-                    description: Why the group must not use NCCL, if so.
+                    description: Why the group must not use NCCL, if it must not.
                 type: object
               ledger:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 description: The operator's own records.
             type: object
-            description: What the job is doing.
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: metadata.name is too long to label pods with. Shorten it to 63 characters or fewer.

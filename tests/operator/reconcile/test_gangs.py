@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.operator.reconcile.queued_world import READY_SECONDS, QueuedWorld
-from tests.operator.reconcile.test_audits import disputing, hear
+from tests.operator.reconcile.test_audits import disputing, recompute
 from tests.operator.reconcile.world import KILLED
 from virtualflow_api.status import Gang
 
@@ -100,7 +100,7 @@ def test_each_seat_keeps_its_worker_group():
 
 def test_after_an_audit_a_new_gang_keeps_off_the_wrong_node_and_so_do_its_replacements():
     world = disputing(world=QueuedWorld(3, 3, quota=3, audit={"everySteps": 10}))
-    hear(hear(hear(world, 0, ["bad"] * 4), 1), 2).run()
+    recompute(recompute(recompute(world, 0, ["bad"] * 4), 1), 2).run()
     assert world.gangs == {3: 3, 4: 3, 5: 3}
     world.delete(4)
     assert_settles(world, {3: 3, 5: 3, 6: 3})
