@@ -1,6 +1,5 @@
-"""Every private name and every patch of code that is not ours.
+"""Every use of a private name of TensorFlow or Keras, and every patch of their code.
 
-Each function's docstring states what it assumes, and a test checks that. `versions` has the releases
-that this holds for, and lists the private names. Neither this file nor `python` imports a framework, since the worker
-uses them.
+Each function's docstring states what it assumes, and a test checks that. `versions` has the releases for which this
+holds, and lists the private names. This file imports no framework, so that `versions` can report a missing one.
 """

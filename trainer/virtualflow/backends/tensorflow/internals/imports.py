@@ -1,4 +1,4 @@
-"""Learning that the script has imported a module, for which Python has no hook."""
+"""Notices that the script has imported a module, for which Python has no hook."""
 
 import importlib.machinery
 import sys

@@ -10,7 +10,7 @@ import keras
 from virtualflow.backends.tensorflow.internals.patching import replaced
 
 PER_WORKER_ATTRIBUTES = frozenset({"params", "_model", "min_delta", "monitor_op"})
-"""Each worker sets these for itself. Keras flips the sign of `min_delta` when it first sets `monitor_op`."""
+"""The attributes that each worker sets for itself. Keras flips the sign of `min_delta` when it sets `monitor_op`."""
 
 _BATCH_COUNTERS = {"train": "_global_train_batch", "test": "_global_test_batch"}
 
@@ -23,17 +23,17 @@ def set_batch_count(callback: keras.callbacks.Callback, role: str, count: int) -
 def saves_redirected(
     callback: keras.callbacks.ModelCheckpoint, model: keras.Model, save: Callable[..., None]
 ) -> AbstractContextManager[None]:
-    """Makes it call `save(path, **options)`. Assumes that it writes only through the model's two saving methods."""
+    """Makes the callback call `save(path, **options)`. Assumes that it writes only by the model's saving methods."""
     return replaced(model, "save_weights" if callback.save_weights_only else "save", save)
 
 
 def forget_csv_columns(callback: keras.callbacks.CSVLogger) -> None:
-    """The next row's logs then choose them, as after `on_train_begin`, which would also open the file."""
+    """Lets the next row's logs choose the columns, as `on_train_begin` does, but without opening the file."""
     callback.keys = None
 
 
 def csv_row(callback: keras.callbacks.CSVLogger, with_header: bool, *epoch_and_logs: Any) -> str:
-    """What `on_epoch_end` would add to the file. Assumes that it makes a `writer` for `csv_file` if it has none."""
+    """Returns what `on_epoch_end` would add to the file. Assumes that it makes a `writer` if it has none."""
     text = io.StringIO()
     callback.csv_file, callback.writer, callback.append_header = text, None, with_header
     callback.on_epoch_end(*epoch_and_logs)

@@ -13,7 +13,7 @@ from virtualflow.backends.tensorflow.internals.patching import replaced
 
 
 def compiled_loss(model: keras.Model) -> Any:
-    """None, or the object that takes `(y, y_pred, weights)` and adds up the outputs' losses.
+    """Returns the object that takes `(y, y_pred, weights)` and adds up the outputs' losses, or None.
 
     Its `metrics` track each output's loss, if there are several.
     """
@@ -21,7 +21,7 @@ def compiled_loss(model: keras.Model) -> Any:
 
 
 def output_losses(model: keras.Model) -> Sequence[Any]:
-    """An entry with `loss` and `loss_weights` for each output. Empty until the compiled loss has first been called."""
+    """Returns an entry with `loss` and `loss_weights` for each output, or none before the loss is first called."""
     return (model._compile_loss and model._compile_loss._flat_losses) or ()
 
 
@@ -31,12 +31,12 @@ def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, 
 
 
 def masked_weights(weights: Any, mask: tf.Tensor | None, dtype: tf.DType, reduction: str) -> tf.Tensor:
-    """The weight that a loss gives each of its values. Under `mean_with_sample_weight` it divides by their sum."""
+    """Returns the weight that a loss gives each value. Under `mean_with_sample_weight` it divides by their sum."""
     return apply_mask(weights, mask, dtype, reduction)
 
 
 def wrapped_function(loss_or_metric: Any) -> Any:
-    """The function that Keras has wrapped in a loss or a metric, or None."""
+    """Returns the function that Keras has wrapped in a loss or a metric, or None."""
     return getattr(loss_or_metric, "fn", getattr(loss_or_metric, "_fn", None))
 
 

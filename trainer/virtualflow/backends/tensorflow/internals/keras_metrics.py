@@ -11,12 +11,15 @@ from virtualflow.backends.tensorflow.internals.patching import replaced
 
 
 def loss_tracker(model: keras.Model) -> Any:
-    """The `Mean` that is logged as `loss`, or None. Assumes that each `compile` makes a new one."""
+    """Returns the `Mean` that is logged as `loss`, or None. Assumes that each `compile` makes a new one."""
     return model._loss_tracker
 
 
 def all_metrics(model: keras.Model) -> list[keras.Metric]:
-    """Also those that an overridden `metrics` leaves out, and those inside other metrics. Checkpoints use the order."""
+    """Returns the model's metrics, in an order on which checkpoints depend.
+
+    It includes those that an overridden `metrics` leaves out, and those inside other metrics.
+    """
     found: dict[int, keras.Metric] = {}
     waiting = [*model.metrics, *model._get_own_metrics()]
     waiting += [metric for layer in all_layers(model) for metric in layer._metrics]

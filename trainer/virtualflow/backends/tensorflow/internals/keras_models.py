@@ -1,4 +1,4 @@
-"""What Keras's models and layers keep to themselves."""
+"""The private attributes and methods of Keras's models and layers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -18,17 +18,23 @@ _MAYBE_BUILD, _GET_WEIGHTS = keras.Layer._maybe_build, keras.Layer.get_weights
 
 
 def all_layers(model: keras.Layer, include_self: bool = True) -> list[keras.Layer]:
-    """Every nested layer, once. Fingerprints and stored state assume that the order is the same in every release."""
+    """Returns every nested layer once. Stored state assumes that the order is the same in every release of Keras."""
     return list(model._flatten_layers(include_self=include_self))
 
 
 def last_call(layer: keras.Layer) -> tuple[Sequence[Any], Sequence[Any]] | None:
-    """The symbolic inputs and outputs of a layer's last use in a Functional model. `layer.output` is its first's."""
+    """Returns the symbolic inputs and outputs of a layer's last use in a Functional model.
+
+    `layer.output` would give those of its first use.
+    """
     return next(((node.input_tensors, node.output_tensors) for node in layer._inbound_nodes[-1:]), None)
 
 
 def made_under_strategy(model: keras.Model) -> bool:
-    """Whether it was made in a `tf.distribute` scope. `model.distribute_strategy` falls back to the current scope's."""
+    """Returns whether the model was made in a `tf.distribute` scope.
+
+    `model.distribute_strategy` cannot tell, because it falls back to the current scope's strategy.
+    """
     return model._distribute_strategy is not None
 
 
@@ -59,7 +65,7 @@ def report_weight_reads(report: Callable[[], None]) -> None:
 
 
 def evaluation_result(model: keras.Model, logs: Mapping[str, Any]) -> Any:
-    """What `model.evaluate` returns for these logs: the loss alone, or a list in the order of the metrics."""
+    """Returns what `model.evaluate` would for these logs: the loss alone, or a list in the order of the metrics."""
     return model._flatten_metrics_in_order(logs)
 
 
@@ -69,17 +75,17 @@ def concat_predictions(batches: list[Any]) -> Any:
 
 
 def stop_flag(model: keras.Model, role: str) -> bool:
-    """Whether a callback has asked to stop. `role` is train, test or predict."""
+    """Returns whether a callback has asked to stop. `role` is train, test or predict."""
     return bool(getattr(model, STOP_FLAGS[role], False))
 
 
 def set_stop_flag(model: keras.Model, role: str, value: bool) -> None:
-    """Assumes that the flag is a plain attribute, and skips Keras's slow `__setattr__`."""
+    """Sets the flag without Keras's slow `__setattr__`. Assumes that it is a plain attribute."""
     vars(model)[STOP_FLAGS[role]] = value
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """What `compile` was last given. Assumes that Keras keeps it all, except for `auto_scale_loss`."""
+    """Returns what `compile` was last given. Assumes that Keras keeps it all, except for `auto_scale_loss`."""
     scales = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     return {**model._compile_config.config, "auto_scale_loss": scales}
 
@@ -111,7 +117,7 @@ def layer_calls_wrapped(wrapper: Callable[..., Any]) -> AbstractContextManager[N
 
 
 def preprocesses(layer: keras.Layer) -> bool:
-    """Whether it is one of Keras's own preprocessing or augmentation layers. Assumes that they share one package."""
+    """Returns whether it is one of Keras's preprocessing or augmentation layers. Assumes that they share a package."""
     return type(layer).__module__.startswith("keras.") and ".preprocessing." in type(layer).__module__
 
 
@@ -121,7 +127,7 @@ def holding(owner: object, name: str, value: object) -> AbstractContextManager[N
 
 
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
-    """The mask that a layer or a loss has put on its result."""
+    """Returns the mask that a layer or a loss has put on its result."""
     return masking.get_keras_mask(tensor)
 
 
@@ -130,5 +136,5 @@ def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
 
 
 def copy_mask(source: tf.Tensor, target: tf.Tensor) -> None:
-    """A mask belongs to one Python object, so the result of a TensorFlow operation has none."""
+    """Copies the mask, which belongs to one Python object and so is lost by any TensorFlow operation."""
     set_mask(target, mask_of(source))

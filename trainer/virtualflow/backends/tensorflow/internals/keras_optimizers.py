@@ -14,12 +14,12 @@ GradientPairs = Sequence[tuple[Any, tf.Variable]]
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """The variables that it was built for, in their order."""
+    """Returns the variables that the optimizer was built for, in their order."""
     return list(optimizer._trainable_variables)
 
 
 def slot_owners(optimizer: keras.Optimizer) -> Iterator[tuple[keras.Variable, keras.Variable | None]]:
-    """Each of its own variables, such as a momentum, with the weight that it belongs to, if any.
+    """Yields each of the optimizer's own variables, such as a momentum, with the weight that it belongs to, if any.
 
     Assumes that such a variable's name starts with its weight's path, since nothing else ties the two.
     """
@@ -30,7 +30,7 @@ def slot_owners(optimizer: keras.Optimizer) -> Iterator[tuple[keras.Variable, ke
 
 
 def learning_rate_source(optimizer: keras.Optimizer) -> Any:
-    """The schedule, function or variable. `optimizer.learning_rate` is only its present value."""
+    """Returns the schedule, function or variable of which `optimizer.learning_rate` is only the present value."""
     return optimizer._learning_rate
 
 

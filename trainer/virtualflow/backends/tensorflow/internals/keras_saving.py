@@ -29,7 +29,7 @@ class _RecordingStore(saving_lib.H5IOStore):
 def weights_file_groups(
     model: keras.Model, skipped: Iterable[object], given: Sequence[tuple[keras.Layer, Mapping[str, Any]]] = ()
 ) -> dict[str, dict[str, Any]]:
-    """What `model.save_weights` would write, by HDF5 group and key, without the `skipped` optimizers and metrics.
+    """Returns what `model.save_weights` would write, by HDF5 group and key, without the `skipped` objects.
 
     The layers that are `given` a group are not asked for theirs. Assumes that layers hand the store their variables
     themselves, so that nothing is copied.
@@ -55,5 +55,5 @@ def write_weights_file(path: Path, groups: Mapping[str, Mapping[str, Any]]) -> N
 
 
 def is_remote_path(path: str) -> bool:
-    """Whether Keras would open it with `tf.io.gfile`."""
+    """Returns whether Keras would open the path with `tf.io.gfile`."""
     return bool(file_utils.is_remote_path(path))

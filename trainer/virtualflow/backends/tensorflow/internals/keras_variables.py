@@ -13,7 +13,7 @@ _SEED_NAME = "seed_generator_state"
 
 
 def current_scope() -> keras.StatelessScope | None:
-    """This thread's innermost scope.
+    """Returns this thread's innermost stateless scope.
 
     Assumes that Keras reads a variable through its `get_current_value`, and writes one through its `add_update`.
     """
@@ -21,7 +21,7 @@ def current_scope() -> keras.StatelessScope | None:
 
 
 def stored_value(variable: keras.Variable) -> tf.Variable:
-    """The TensorFlow variable itself, where `variable.value` would ask the current scope.
+    """Returns the TensorFlow variable itself, whereas `variable.value` would ask the current scope.
 
     Assumes that a variable that was made in a scope has none until the outermost scope ends, and makes it now.
     """
@@ -42,23 +42,23 @@ def _outside_any_scope() -> Iterator[None]:
 
 
 def standing_for(variable: tf.Variable, value: tf.Tensor) -> tf.Tensor:
-    """Returns `value`, fit for a scope to give as the variable's. A tape finds a Keras variable by `value.handle`."""
+    """Prepares `value` for a scope to give as the variable's. A tape finds a Keras variable by `value.handle`."""
     value.handle = variable.handle
     return value
 
 
 def is_seed(variable: keras.Variable) -> bool:
-    """Whether it is a `SeedGenerator`'s state: a seed and a counter, which each draw reads and then writes once."""
+    """Returns whether it is a `SeedGenerator`'s state: a seed and a counter, which each draw reads and writes once."""
     return bool(variable.name == _SEED_NAME)
 
 
 def stores_seed(variable: tf.Variable) -> bool:
-    """Whether it is the `stored_value` of such a state. Assumes that it is named after the Keras variable."""
+    """Returns whether it is the `stored_value` of a seed state. Assumes that it is named after the Keras variable."""
     return _SEED_NAME in variable.name
 
 
 def global_seeds() -> keras.Variable:
-    """The state that unseeded draws share. Keras makes it at its first use, which must not be during a trace."""
+    """Returns the state that unseeded draws share. Keras makes it at its first use, which must not be in a trace."""
     return global_seed_generator().state
 
 

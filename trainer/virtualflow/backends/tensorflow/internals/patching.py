@@ -1,4 +1,4 @@
-"""Replacing an attribute for a while. Only this package does that, behind functions that say what they replace."""
+"""Replaces an attribute for a while. Only this package does that, behind functions that say what they replace."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -6,7 +6,7 @@ from tensorflow.python.framework import config
 
 
 def set_determinism(on: bool) -> None:
-    """Only turning it on is public. Assumes that it can be turned off again at any time."""
+    """Turns deterministic kernels on or off. Only turning them on is public. Assumes that both work at any time."""
     if on:
         tf.config.experimental.enable_op_determinism()
     else:
@@ -14,5 +14,5 @@ def set_determinism(on: bool) -> None:
 
 
 def function_config() -> bytes:
-    """The settings with which TensorFlow would run a function, such as soft placement and the graph optimisers."""
+    """Returns the settings with which TensorFlow would run a function, such as soft placement and graph rewrites."""
     return bytes(context.context().function_call_options.config_proto_serialized)

@@ -1,4 +1,4 @@
-"""Looking into TensorFlow's traced graphs, changing them, and calling them."""
+"""Looks into TensorFlow's traced graphs, changes them, and calls them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ from virtualflow.backends.tensorflow.internals.patching import method_wrapped
 
 
 def nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
-    """The type and name of each operation in the graph's branches, loops and nested functions, at any depth.
+    """Yields the type and name of each operation in the graph's branches, loops and nested functions, at any depth.
 
     `graph.as_graph_def()` has them too, but would copy the whole graph with its constants.
     """
@@ -21,9 +21,9 @@ def nested_operations(graph: tf.Graph) -> Iterator[tuple[str, str]]:
 
 
 def loop_counters(inner: tf.Graph, outer: tf.Graph) -> list[tf.Tensor] | None:
-    """For each loop between `outer` and `inner`, the turns that it has made. None if a `tf.function` lies between.
+    """Returns the counter of each loop between `outer` and `inner`, or None if a `tf.function` lies between them.
 
-    Assumes that the count is the first argument of a loop's body and of its condition.
+    Assumes that the counter is the first argument of a loop's body and of its condition.
     """
     counters = []
     while inner is not outer and inner is not None:
@@ -36,7 +36,7 @@ def loop_counters(inner: tf.Graph, outer: tf.Graph) -> list[tf.Tensor] | None:
 
 
 def is_none_spec(spec: tf.TypeSpec) -> bool:
-    """Whether it stands for a None in a dataset's elements. TensorFlow 2.19 does not export the class."""
+    """Returns whether it stands for a None in a dataset's elements. TensorFlow 2.19 does not export the class."""
     return type(spec).__name__ == "NoneTensorSpec"
 
 
@@ -46,7 +46,10 @@ def set_device(operation: tf.Operation, device: str) -> None:
 
 
 def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Copies into the current trace, without control inputs or colocation. Assumes that eager inputs are captured."""
+    """Copies an operation into the current trace, without its control inputs or colocation.
+
+    Assumes that eager inputs are captured.
+    """
     types = [output.dtype for output in operation.outputs]
     graph = tf.compat.v1.get_default_graph()
     name = operation.name.lstrip("_")
@@ -58,7 +61,7 @@ def copy_operation(operation: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.
 
 
 def called_graph(operation: tf.Operation, attribute: str) -> tf.Graph:
-    """The function that a call, a branch or a loop names in this attribute. Its inputs are the operation's."""
+    """Returns the function that a call, a branch or a loop names in this attribute. It takes the operation's inputs."""
     return operation.graph._functions[operation.get_attr(attribute).name].graph
 
 
@@ -75,7 +78,7 @@ def operations_observed(graph: tf.Graph, observe: Callable[[tf.Operation], None]
 
 
 def replace_input(operation: tf.Operation, index: int, tensor: tf.Tensor) -> None:
-    """Assumes that this counts while their graph is still being traced."""
+    """Gives an operation another input. Assumes that this takes effect while the graph is still being traced."""
     operation._update_input(index, tensor)
 
 
@@ -107,24 +110,24 @@ def inlined(traced: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def never_inlined(function: Callable[..., Any], specs: list[tf.TensorSpec]) -> Any:
-    """Traces it. Assumes that TensorFlow leaves a call of a function with this attribute as it is."""
+    """Traces a function whose calls TensorFlow will not inline. Assumes that the attribute `_noinline` does that."""
     marked = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
     with tf.init_scope():
         return marked.get_concrete_function(*specs)
 
 
 def run_after(operation: tf.Operation, earlier: tf.Operation) -> None:
-    """Assumes that this counts while their graph is still being traced."""
+    """Adds a control dependency. Assumes that this takes effect while the graph is still being traced."""
     operation._add_control_input(earlier)
 
 
 def has_own_order(operation: tf.Operation) -> bool:
-    """Whether a trace keeps it in line with other operations that have effects."""
+    """Returns whether a trace keeps the operation in order with others that have effects."""
     return bool(operation._is_stateful) and operation.type not in ("ReadVariableOp", "ResourceGather")
 
 
 def variables_so_far(graph: tf.Graph) -> list[tf.Variable]:
-    """Those that a trace has used. `graph.variables` stays empty until the trace has ended."""
+    """Returns the variables that a trace has used. `graph.variables` stays empty until the trace has ended."""
     return list(graph._watched_variables)
 
 

@@ -16,7 +16,7 @@ _mat_mul = gen_math_ops.mat_mul
 
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
-    """The same value. XLA finishes computing it before it starts on anything that uses it. Only for compiled code."""
+    """Returns the same value, which XLA finishes before it starts on anything that uses it. It works only under XLA."""
     [result] = xla.optimization_barrier(tensor)
     return result
 
@@ -46,5 +46,5 @@ def matrix_product_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContext
 
 
 def uses_onednn() -> bool:
-    """By default TensorFlow does on processors with AVX-512's newer extensions."""
+    """Returns whether TensorFlow uses oneDNN, as it does by default on processors with AVX-512's newer extensions."""
     return bool(_pywrap_util_port.IsMklEnabled())

@@ -1,4 +1,4 @@
-"""Stepping in where `tf.random`, `tf.nn.dropout` and `tf.image.random_*` make their operations."""
+"""Intercepts the operations that `tf.random`, `tf.nn.dropout` and `tf.image.random_*` make."""
 
 import inspect
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The one thing that a `tf.data` shuffle keeps from pass to pass: the generator of each pass's seed.
+"""Exposes the one thing that a `tf.data` shuffle keeps from pass to pass, the generator of each pass's seed.
 
 TensorFlow hides it, and an iterator's state has it only while that shuffle still has elements to give.
 """
@@ -17,7 +17,10 @@ _shuffle = tf.data.Dataset.shuffle
 
 
 class ShuffleSeeds:
-    """Assumes that a shuffle's iterator saves its generator's present count, and sets that count when restored."""
+    """The seed generator of one shuffle, which is read and set through the iterator of a second, tiny shuffle.
+
+    Assumes that a shuffle's iterator saves its generator's present count, and sets that count when it is restored.
+    """
 
     def __init__(self, shuffled: tf.data.Dataset) -> None:
         self._seeds = {"seed": shuffled._seed, "seed2": shuffled._seed2}
@@ -30,7 +33,7 @@ class ShuffleSeeds:
         self.load(0)  # Making the window has taken the seed of the first pass.
 
     def save(self) -> int:
-        """How many numbers it has given."""
+        """Returns how many numbers the generator has given."""
         _, entry = self._state()
         return int(_numbers(entry)[0])
 
@@ -42,14 +45,14 @@ class ShuffleSeeds:
         restore_iterator(self._window, state.SerializeToString())
 
     def _state(self) -> tuple[Any, Any]:
-        """The window's, and the shuffle's own entry in it."""
+        """Returns the tiny iterator's state, and the shuffle's own entry in it."""
         with tf.device(DATA_DEVICE):
             state = _opened(tf.io.parse_tensor(iterator_state(self._window), tf.variant))
         [entry] = [each for each in state.variant_val if b"::Shuffle@@epoch_num_random_samples@@" in each.metadata]
         return state, entry
 
     def applied_to(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        """The same shuffle of another dataset. A pass over either counts for both."""
+        """Applies the same shuffle to another dataset. A pass over either counts for both."""
         return self._shuffle(dataset, self._buffer_size)
 
     def _shuffle(self, dataset: tf.data.Dataset, buffer_size: Any) -> tf.data.Dataset:
@@ -65,7 +68,10 @@ class ShuffleSeeds:
 
 
 def _opened(variants: tf.Tensor) -> Any:
-    """As a `TensorProto` with `variant_val`. Serialized, one variant is its length and itself, as that field is."""
+    """Returns the variants as a `TensorProto` with `variant_val`.
+
+    A serialized variant is its length followed by its bytes, which is also how that field is encoded.
+    """
     proto = _TensorProto(dtype=tf.variant.as_datatype_enum, tensor_shape=variants.shape.as_proto())
     for variant in tf.unstack(variants) if variants.shape.rank else [variants]:
         content = _TensorProto.FromString(tf.io.serialize_tensor(variant).numpy()).tensor_content
@@ -74,7 +80,7 @@ def _opened(variants: tf.Tensor) -> Any:
 
 
 def _numbers(entry: Any) -> list[tf.Tensor]:
-    """Assumes that the entry packs one integer for each name in its metadata."""
+    """Unpacks an entry. Assumes that it holds one integer for each name in its metadata."""
     count = entry.metadata.count(b"@@")
     with tf.device(DATA_DEVICE):
         packed = tf.io.parse_tensor(entry.tensors[0].SerializeToString(), tf.variant)
@@ -83,7 +89,7 @@ def _numbers(entry: Any) -> list[tf.Tensor]:
 
 
 def expose_shuffle_seeds() -> None:
-    """Gives each shuffle that is made from now on, outside a trace, its `seeds_of`. It shuffles as it would have."""
+    """Makes `seeds_of` work for every later shuffle that is made outside a trace. The order does not change."""
 
     @functools.wraps(_shuffle)
     def shuffle(self: tf.data.Dataset, *arguments: Any, **options: Any) -> tf.data.Dataset:

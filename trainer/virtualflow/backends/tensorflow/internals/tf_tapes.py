@@ -17,21 +17,21 @@ class BackwardPass(NamedTuple):
     """One run of the backward function of a `tf.custom_gradient`, in a trace."""
 
     results: list[tf.Tensor]
-    """What the forward function returned."""
+    """The tensors that the forward function returned."""
     upstream: list[tf.Tensor]
     operations: list[tf.Operation]
     gradients: list[tf.Tensor]
 
 
 def is_watched(tensor: tf.Tensor) -> bool:
-    """Whether a tape that is recording now would record an operation on it."""
+    """Returns whether a tape that is recording now would record an operation on the tensor."""
     return bool(record.should_record_backprop([tensor]))
 
 
 def with_gradient(source: tf.Tensor, forwards: Callable[[], tf.Tensor], backwards: Callable[[Any], Any]) -> tf.Tensor:
-    """A copy of `forwards()`, which tapes take for a function of `source` whose gradient is `backwards`.
+    """Returns a copy of `forwards()`, which tapes take for a function of `source` whose gradient is `backwards`.
 
-    Unlike `tf.custom_gradient` it searches the graph for no variables, and takes a variable's handle as its source.
+    Unlike `tf.custom_gradient` it does not search the graph for variables, and `source` may be a variable's handle.
     """
     with record.stop_recording():
         result = tf.identity(forwards())
@@ -88,5 +88,5 @@ def custom_gradients_observed(
 
 
 def has_custom_gradient(operation: tf.Operation) -> bool:
-    """Assumes that `tf.custom_gradient` names its gradient in this attribute."""
+    """Returns whether `tf.custom_gradient` made the operation. Assumes that it names its gradient in an attribute."""
     return "_gradient_op_type" in operation.node_def.attr

@@ -1,4 +1,4 @@
-"""Where KerasTuner keeps a search's files. Nothing here imports it."""
+"""Moves the files of a KerasTuner search. Nothing here imports KerasTuner."""
 
 import functools
 import inspect
@@ -8,11 +8,17 @@ from types import ModuleType
 from typing import Any
 
 Relocate = Callable[[str, bool], tuple[Path, Callable[[], None]] | None]
-"""Gets a project's folder, and whether to overwrite it. May return another folder, and what to do after a search."""
+"""A function of a project's folder and of whether to overwrite it.
+
+It returns None, or another folder and what to do after a search.
+"""
 
 
 def relocate_projects(keras_tuner: ModuleType, relocate: Relocate) -> None:
-    """For all tuners from now on. Assumes that a tuner and its oracle write only under `directory`/`project_name`."""
+    """Lets `relocate` move the project of every later tuner.
+
+    Assumes that a tuner and its oracle write only under `directory`/`project_name`.
+    """
     base = keras_tuner.Tuner.__base__
     construct = base.__init__
 
@@ -36,7 +42,7 @@ def relocate_projects(keras_tuner: ModuleType, relocate: Relocate) -> None:
 
 
 def trial_file(callback: Any) -> Path | None:
-    """Where it writes, if it is the callback with which a tuner keeps a trial's best weights."""
+    """Returns where the callback writes, if it is the one with which a tuner keeps a trial's best weights."""
     kind = type(callback)
     is_saver = kind.__name__ == "SaveBestEpoch" and kind.__module__.startswith("keras_tuner.")
     return Path(callback.filepath) if is_saver else None

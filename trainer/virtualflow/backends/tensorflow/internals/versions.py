@@ -40,7 +40,7 @@ PRIVATE_NAMES = {
     "keras.src.saving.saving_lib": "H5IOStore _save_state",
     "keras.src.utils.file_utils": "is_remote_path",
 }
-"""By module: the names that can be looked up before TensorFlow has started."""
+"""The private names that can be looked up before TensorFlow has started, by their module."""
 
 PRIVATE_INSTANCE_ATTRIBUTES = {
     "keras.Model": "_call_has_training_arg _compile_config _compile_loss _distribute_strategy _loss_tracker",
@@ -57,7 +57,10 @@ PRIVATE_INSTANCE_ATTRIBUTES = {
     "tensorflow.Graph": "_functions _watched_variables",
     "tensorflow.Variable": "_unique_id",
 }
-"""By class: those that only an instance has. Making one would start TensorFlow before `vf.init`, so only tests look."""
+"""The private attributes that only an instance has, by its class.
+
+Making an instance would start TensorFlow before `vf.init`, so only tests check them.
+"""
 
 
 def missing_names() -> list[str]:

@@ -1,7 +1,7 @@
-"""Whether a backward function that the script wrote itself can run on each virtual node.
+"""Decides whether a backward function that the script wrote itself can run on each virtual node separately.
 
 A node's upstream gradient covers only its own rows, and may differ from the whole batch's by a factor that is applied
-after the sum. So the function must keep rows apart, and must be linear in that gradient. Clipping is not.
+after the sum. So the function must keep rows apart, and must be linear in that gradient. Clipping is not linear.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _PRODUCTS = {"Mul", "MulNoNan", "MatMul", "BatchMatMulV2", "BatchMatMulV3", "Ein
 
 
 def can_be_split(backward: BackwardPass, kind_of: Callable[[tf.Tensor], Kind]) -> bool:
-    """`kind_of` tells the kind of each tensor of the forward pass."""
+    """Returns whether each node can run this backward pass alone. `kind_of` gives the kinds of the forward pass."""
     known: dict[int, Kind] = {}
     linear = set(map(id, backward.upstream))
 
@@ -51,7 +51,7 @@ def can_be_split(backward: BackwardPass, kind_of: Callable[[tf.Tensor], Kind]) -
 
 
 def _is_linear(op: tf.Operation, places: set[int]) -> bool:
-    """Whether the operation is linear in the inputs at these places, taken together."""
+    """Returns whether the operation is linear in the inputs at these places, taken together."""
     if terms := (range(1, 3) if op.type in ("Select", "SelectV2") else summands(op)):
         return places <= set(terms) and all(place in places or _is_zero(op.inputs[place]) for place in terms)
     if op.type in _PRODUCTS:

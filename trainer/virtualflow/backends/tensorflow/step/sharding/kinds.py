@@ -1,4 +1,4 @@
-"""How the value that a tensor has on one virtual node relates to its value on the whole batch."""
+"""The kinds of tensors. A kind says how a tensor's value on one virtual node relates to that on the whole batch."""
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
@@ -16,7 +16,7 @@ class Replicated(IntEnum):
     FIXED = auto()
     """It does not depend on the batch, as a weight does not. Each node computes a part of its gradient."""
     FROM_SHAPES = auto()
-    """Like `FIXED`, but each node works it out from the shapes of its own data, as it does a sequence's length."""
+    """It is like `FIXED`, but each node works it out from the shapes of its own data, such as a sequence's length."""
     WHOLE = auto()
     """It is computed from what the nodes have exchanged. Each node holds all of its gradient."""
 
@@ -25,15 +25,19 @@ class Opaque(Enum):
     """No exchange can give the whole batch's value."""
 
     COMPONENT = auto()
-    """One of the tensors that make up a node's rows of a ragged or sparse tensor."""
+    """It is one of the tensors that make up a node's rows of a ragged or sparse tensor."""
     PER_NODE = auto()
-    """It was computed as if the node were the batch, on purpose."""
+    """It was deliberately computed as if the node were the whole batch."""
     UNKNOWN = auto()
+    """No rule could tell what it is."""
 
 
 @dataclass(frozen=True)
 class Order:
-    """Which rows an axis holds, and how. Two tensors line up row by row only if their orders are equal."""
+    """Says which rows an axis holds, and in what order.
+
+    Two tensors line up row by row only if their orders are equal.
+    """
 
     selection: int | None = None
     """Identifies the mask that has picked some of the rows, so that a node may have any number."""
@@ -56,14 +60,17 @@ class Sharded:
 
 @dataclass(frozen=True)
 class RowIndexes:
-    """Indexes along the first axis, counted from the node's first row. Further columns index further axes."""
+    """The tensor holds indexes of rows, counted from the node's first row. Further columns index further axes."""
 
     order: Order = IN_ORDER
 
 
 @dataclass(frozen=True, eq=False)
 class Sizes:
-    """A shape, or a number made of one. The entries marked in `of_rows` add up over the nodes, and the rest agree."""
+    """The tensor is a shape, or a number computed from one.
+
+    The entries that `of_rows` selects add up over the nodes, and the others are equal on all nodes.
+    """
 
     of_rows: np.ndarray
     order: Order = IN_ORDER
@@ -79,16 +86,16 @@ class Averaged:
     """The whole value is the mean of the nodes' values, weighted by their rows."""
 
     fraction: tuple[tf.Tensor, tf.Tensor] | None = None
-    """The sum and the count that it is the quotient of, if it was written as one."""
+    """The sum and the count whose quotient it is, if the script wrote it as a quotient."""
 
 
 @dataclass(frozen=True, eq=False)
 class Ratio:
-    """The whole value is the sum of each node's value times its `weight`, over the sum of `count`."""
+    """The whole value is the sum of each node's value times its `weight`, divided by the sum of `count`."""
 
     count: tf.Tensor
     weight: tf.Tensor
-    """The count, but possibly 1 where that is 0."""
+    """The same as the count, except that it may be 1 where the count is 0."""
     numerator: tf.Tensor | None = None
     """The value times the weight, if the trace holds that already."""
 
@@ -102,12 +109,13 @@ class CrossesRows(Exception):
 
 
 def require(condition: Any) -> None:
+    """Raises `CrossesRows` unless the condition holds."""
     if not condition:
         raise CrossesRows
 
 
 def static(tensor: tf.Tensor) -> np.ndarray:
-    """The value of a constant, or of integers that are computed from constants."""
+    """Returns the value of a constant, or of integers that are computed from constants, or raises `CrossesRows`."""
     if (value := tf.get_static_value(tensor)) is not None:
         return np.asarray(value)
     op = tensor.op
@@ -129,7 +137,7 @@ def rank(tensor: tf.Tensor) -> int:
 
 
 def axes(given: Any, rank: int) -> list[int]:
-    """Takes one axis or several, as numbers or as a constant tensor, and counts them from the front."""
+    """Returns one axis or several, given as numbers or as a constant tensor, counted from the front."""
     return [int(axis) % max(rank, 1) for axis in np.ravel(static(given) if tf.is_tensor(given) else given)]
 
 

@@ -1,4 +1,4 @@
-"""The operations that may work on a node's part of a sum or a mean before the parts have been combined."""
+"""The rules for operations that can work on a node's part of a sum or a mean before the parts are combined."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,21 +25,22 @@ LINEAR = {
     *("Reshape", "Squeeze", "ExpandDims", "Transpose", "BroadcastTo", "Tile", "ReverseV2", "Neg"),
     *("StridedSlice", "Slice", "GatherV2", "Unpack", "SplitV", "Sum", "Mean", "Cumsum"),
 }
-"""In their first input."""
+"""The operations that are linear in their first input."""
 _ADDING = {"Add", "AddV2", "Sub", "AddN", "Pack", "ConcatV2"}
 
 
 def summands(op: tf.Operation) -> range:
-    """The places of the inputs that an operation adds up or joins. Empty if it does something else."""
+    """Returns the places of the inputs that an operation adds up or joins, which are none for other operations."""
     return range(len(op.inputs) - (op.type == "ConcatV2") if op.type in _ADDING else 0)
 
 
 def adds_up(kind: Kind) -> bool:
+    """Returns whether the whole value of this kind is the sum of the nodes' values."""
     return isinstance(kind, Summed) or (isinstance(kind, Sizes) and bool(kind.of_rows.all()))
 
 
 def follow_partial(op: tf.Operation, kinds: Sequence[Kind]) -> Kind:
-    """For an operation of which some input is partial. All its outputs are of one kind."""
+    """Returns the kind of all outputs of an operation that has a `Partial` input, or raises `CrossesRows`."""
     first, source, output = kinds[0], op.inputs[0], op.outputs[0]
     parts = [tensor for tensor, kind in zip(op.inputs, kinds, strict=True) if isinstance(kind, Partial)]
     require(output.shape.is_fully_defined() or not parts[0].shape.is_fully_defined())
@@ -68,7 +69,7 @@ def _scaled(kind: Kind) -> Kind:
 
 
 def _counts_rows(kind: Kind) -> bool:
-    """Whether it is the number of rows, times something that all nodes agree on."""
+    """Returns whether a value of this kind is the number of rows, times something that all nodes agree on."""
     return isinstance(kind, Sizes) and adds_up(kind) and kind.order.selection is None
 
 

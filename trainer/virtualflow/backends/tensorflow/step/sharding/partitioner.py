@@ -1,4 +1,4 @@
-"""Making a virtual node's trace compute its part of what the same code computes on the whole batch.
+"""Makes a virtual node's trace compute its part of what the same code computes on the whole batch.
 
 The partitioner sees each operation as it is traced, and gives each output a `Kind`. If an operation cannot work on its
 inputs as they are, it is given others in their place: sums over the nodes, or all nodes' rows. That happens before a
@@ -56,7 +56,10 @@ class Indivisible(Exception):
 
 
 class Partitioner:
-    """With `divided` false the node is the whole batch. Every tensor then counts as a sum of one part."""
+    """Follows and rewrites one trace of a virtual node. Trace inside `following`, and then call `finish`.
+
+    If `divided` is false, the node is the whole batch, and every tensor counts as a sum of one part.
+    """
 
     def __init__(self, place: tf.Tensor, key: tf.Tensor, leaves: Sequence[Any], divided: bool) -> None:
         """All of the node's random draws must follow from `key`."""
@@ -65,9 +68,9 @@ class Partitioner:
         self._graph, self._key = place.graph, key
         self._kinds: dict[int, Kind] = {}
         self._replaced: dict[tf.Operation, dict[int, tf.Tensor]] = {}
-        """The inputs that operations were traced with, where they now have others."""
+        """The original inputs of the operations that have been given others."""
         self._obstacles: dict[tf.Operation, tf.Operation] = {}
-        """For an operation whose result is of no use, the one that is to blame."""
+        """For each operation whose result would be wrong, the operation that is to blame."""
         self._agreed: set[tf.Operation] = set()
         self._current: tf.Operation | None = None
         self._is_paused = self._is_per_node = False
@@ -77,7 +80,7 @@ class Partitioner:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Surrounds the trace."""
+        """Follows every operation that is traced inside this block."""
         if not self.divided:
             yield
             return
@@ -92,7 +95,7 @@ class Partitioner:
 
     @contextmanager
     def per_node(self, is_per_node: bool = True) -> Iterator[None]:
-        """What crosses rows in here sees only the node's own."""
+        """Lets the operations in this block that cross rows see only the node's own rows."""
         before, self._is_per_node = self._is_per_node, is_per_node
         try:
             yield
@@ -101,7 +104,7 @@ class Partitioner:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For code that sees to the split itself, and marks its results."""
+        """Leaves the operations in this block alone. The code in it must handle the split and `mark` its results."""
         before, self._is_paused = self._is_paused, True
         try:
             yield
@@ -117,6 +120,7 @@ class Partitioner:
         return Averaged() if tensor.shape.is_fully_defined() and tensor.dtype.is_floating else Opaque.UNKNOWN
 
     def mark(self, tensor: tf.Tensor, kind: Kind) -> tf.Tensor:
+        """Sets a tensor's kind, and returns the tensor."""
         if tf.is_symbolic_tensor(tensor):  # The graph keeps it alive, so no other tensor gets its id.
             self._kinds[id(tensor)] = kind
         return tensor
@@ -130,10 +134,11 @@ class Partitioner:
         return self._kinds.get(id(tensor)) is Opaque.PER_NODE
 
     def traced_inputs(self, op: tf.Operation) -> list[tf.Tensor]:
+        """Returns the inputs that an operation had before any were replaced."""
         return [self._replaced.get(op, {}).get(index, tensor) for index, tensor in enumerate(op.inputs)]
 
     def part(self, tensor: Any) -> Any:
-        """What this node contributes to a sum over the nodes that is to be the tensor's value on the whole batch."""
+        """Returns this node's term of a sum over the nodes that equals the tensor's value on the whole batch."""
         if isinstance(tensor, tf.IndexedSlices):
             return scaled(tensor, self.part)
         kind, nodes = self.kind(tensor), self.collectives
@@ -149,7 +154,7 @@ class Partitioner:
         return self.mark(part, Summed())
 
     def numerator(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Of a `Ratio`."""
+        """Returns the numerator of a tensor whose kind is `Ratio`."""
         kind = self.kind(tensor)
         assert isinstance(kind, Ratio)
         with self.paused():
@@ -157,7 +162,7 @@ class Partitioner:
             return tf.cast(numerator, tensor.dtype)
 
     def total(self, count: tf.Tensor) -> tf.Tensor:
-        """The sum over the nodes of something that has no gradient."""
+        """Returns the sum over the nodes of a tensor that has no gradient."""
         with self.paused():
             return self.mark(tf.cast(self.collectives.all_reduce(tf.cast(count, tf.float64)), count.dtype), WHOLE)
 
@@ -180,7 +185,10 @@ class Partitioner:
         return [exchange for exchange in exchanges if exchange.result.op in needed]
 
     def finish_with_rows(self, results: Sequence[tf.Tensor]) -> None:
-        """Like `finish`, for a trace with no exchange, whose nodes' results are joined along the first axis."""
+        """Finishes a trace whose results are to be joined along the first axis.
+
+        Raises `Indivisible` if it needs an exchange, or if a result is not made of rows.
+        """
         for exchange in self.finish(results):
             raise Indivisible(origin(exchange.result.op))
         for result in results if self.divided else ():
@@ -237,7 +245,9 @@ class Partitioner:
         return kinds
 
     def _check_custom_gradient(self, op: tf.Operation, watched_whole: bool) -> None:
-        """`tf.custom_gradient` copies its arguments and results, and its gradient knows of no change between them."""
+        """Notes an obstacle if an input was replaced inside a `tf.custom_gradient`, whose gradient would not know of
+        it.
+        """
         watched = [tensor for tensor in op.inputs if is_watched(tensor)]
         changed = self._replaced.keys() & descendants(op.inputs) if watched else set()
         is_mixed = watched_whole and any(self.kind(tensor) is not WHOLE for tensor in watched)
@@ -249,7 +259,7 @@ class Partitioner:
             self._obstacles.update(dict.fromkeys(backward.operations, backward.operations[0]))
 
     def _add_parts(self, op: tf.Operation) -> bool:
-        """A sum, a mean and a constant can be added on each node, once each is that node's part of a sum."""
+        """Turns each term of an addition into the node's part of a sum, so that sums and means can be added."""
         terms = [(op.inputs[place], self.kind(op.inputs[place])) for place in summands(op)]
         if not any(isinstance(kind, Partial) for _, kind in terms):
             return False
@@ -266,7 +276,7 @@ class Partitioner:
         return self._replace(op, self.of_all_rows, lambda _, kind: isinstance(kind, Sizes))
 
     def _combine_counts(self, op: tf.Operation) -> bool:
-        """What has no gradient, such as a mask's sum, can often be found without running the model."""
+        """Combines the inputs that have no gradient, such as a mask's sum. They often need no run of the model."""
         return self._replace(op, self._whole, lambda tensor, kind: isinstance(kind, Partial) and not is_watched(tensor))
 
     def _combine_parts(self, op: tf.Operation) -> bool:
@@ -286,7 +296,7 @@ class Partitioner:
             replace_input(op, index, tensor)
 
     def of_all_rows(self, sizes: tf.Tensor) -> tf.Tensor:
-        """What `Sizes` are on the whole batch. Call it while paused."""
+        """Returns the value that a tensor of the kind `Sizes` has on the whole batch. Call it while paused."""
         kind, nodes = self.kind(sizes), self.collectives
         assert isinstance(kind, Sizes)
         if kind.order.selection is not None:
@@ -296,7 +306,7 @@ class Partitioner:
         return self.mark(tf.where(kind.of_rows, whole, sizes), FROM_SHAPES)
 
     def _whole(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The tensor's value on the whole batch, for an operation that every node runs alike."""
+        """Returns the tensor's value on the whole batch, for an operation that every node runs alike."""
         kind, nodes = self.kind(tensor), self.collectives
         can_travel = tensor.dtype.is_numeric or tensor.dtype.is_bool
         if kind is WHOLE:
@@ -325,13 +335,13 @@ class Partitioner:
         return self.mark(whole, WHOLE)
 
     def _unavailable(self, tensor: tf.Tensor) -> tf.Tensor:
-        """This is no failure yet, since the result may never be used."""
+        """Returns a substitute for a whole value that cannot be had. The trace fails only if its results need it."""
         copy = tf.identity(tensor)
         self._obstacles[copy.op] = self._current or tensor.op
         return self.mark(copy, WHOLE)
 
     def _draw_alike(self, tensor: tf.Tensor) -> None:
-        """Has every node make the first node's random draws, for those that lead to this tensor."""
+        """Makes every node use the first node's key for the random draws that lead to this tensor."""
         waiting = [tensor]
         while waiting:
             source = waiting.pop()
@@ -353,7 +363,7 @@ class Partitioner:
         *more: Any,
         **named: Any,
     ) -> Any:
-        """Stands for `GradientTape.gradient`, and gives the gradient of the target's value on the whole batch."""
+        """Replaces `GradientTape.gradient`, and gives the gradient of the target's value on the whole batch."""
         if self._is_paused:
             return gradient(target, sources, output_gradients, *more, **named)
         with self.paused():
@@ -378,7 +388,7 @@ class Partitioner:
             return tf.nest.pack_sequence_as(sources, list(map(self._marked_gradient, found, kinds, usable)))
 
     def _upstream(self, target: tf.Tensor, given: Any) -> tf.Tensor | None:
-        """What a node's backward pass starts from."""
+        """Returns the upstream gradient from which a node's backward pass starts."""
         kind, upstream = self.kind(target), None if given is None else tf.convert_to_tensor(given)
         if isinstance(kind, Opaque) or (upstream is not None and self.kind(upstream) not in (FIXED, kind)):
             return self._unavailable(tf.ones_like(target))

@@ -1,4 +1,4 @@
-"""The kinds of an operation's outputs, given those of its inputs. This changes nothing in the graph."""
+"""Finds the kinds of an operation's outputs from those of its inputs, without changing the graph."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -32,7 +32,7 @@ OF_SHAPE_ALONE = {"Shape", "ShapeN", "Size", "Rank", "TensorListLength"}
 
 
 def propagate(op: tf.Operation, kinds: Sequence[Kind]) -> list[Kind]:
-    """Raises `CrossesRows` unless each node can run the operation on these inputs as they are."""
+    """Returns the outputs' kinds. Raises `CrossesRows` unless each node can run the operation on these inputs."""
     count = len(op.outputs)
     if are_replicated(kinds) or not count:
         return [max((kind for kind in kinds if isinstance(kind, Replicated)), default=Replicated.FIXED)] * count
@@ -71,7 +71,7 @@ def _of_shape(question: str, tensor: tf.Tensor, kind: Kind) -> Kind:
 
 
 def _of_cudnn(op: tf.Operation, kinds: Sequence[Kind]) -> list[Kind]:
-    """Its sequences have the rows before or after time, and its states after the layers."""
+    """Follows a cuDNN RNN, whose sequences have the rows before or after time, and whose states have them second."""
     sequences = Sharded(int(op.type == "CudnnRNN" or op.get_attr("time_major")))
     require(kinds[0] == sequences and kinds[1] == Sharded(1) and isinstance(kinds[3], Replicated))
     require(kinds[2] == Sharded(1) or op.get_attr("rnn_mode") != b"lstm")
@@ -80,7 +80,7 @@ def _of_cudnn(op: tf.Operation, kinds: Sequence[Kind]) -> list[Kind]:
 
 
 def _through_functions(op: tf.Operation, kinds: list[Kind]) -> list[Kind]:
-    """Nodes cannot exchange anything within a function, a branch or a loop, and must all take the same way."""
+    """Follows a call, a branch or a loop. Nodes can exchange nothing inside it, and must all take the same path."""
     if op.type in CALLS:
         return _through(called_graph(op, "f"), kinds)
     if op.type in BRANCHES:
@@ -112,10 +112,10 @@ def _through(graph: tf.Graph, given: Sequence[Kind]) -> list[Kind]:
 
 
 def _either(first: Kind, second: Kind, tensor: tf.Tensor) -> Kind:
-    """Of a value that may be of both kinds. It returns `first` itself if that covers both."""
+    """Returns the kind of a value that may be of either kind. It returns `first` itself if that covers both."""
     if isinstance(first, Replicated) and isinstance(second, Replicated):
         return max(first, second)
-    if tensor.dtype == tf.variant and isinstance(first, Replicated):  # A list that was empty.
+    if tensor.dtype == tf.variant and isinstance(first, Replicated):  # The tensor list was empty.
         return second
     if isinstance(first, Sizes) and isinstance(second, Sizes):
         require(first.order == second.order and np.array_equal(first.of_rows, second.of_rows))

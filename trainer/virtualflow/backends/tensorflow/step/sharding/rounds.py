@@ -1,4 +1,4 @@
-"""Running a virtual node's trace in rounds, with the nodes' exchanges between them.
+"""Runs a virtual node's trace in rounds, with the nodes' exchanges between them.
 
 In a round every node computes its contributions to all the exchanges that it can reach. The group adds or joins them,
 and each worker computes once what follows from the results alone, such as a contrastive loss. After the last round the
@@ -25,13 +25,15 @@ from virtualflow.backends.tensorflow.step.sums import Sums
 from virtualflow.core.task import Group
 
 MOST_REPEATS = 2
-"""Up to so many rounds, each computes anew from the data, so that memory holds the activations of one node at a time.
-With more, as under batch normalization, the time would grow with their square, so each node keeps its activations."""
+"""Up to this many rounds, each starts again from the data, so that memory holds the activations of only one node.
+
+With more, as under batch normalization, the time would grow with their square, so each node keeps its activations.
+"""
 
 Values = dict[int, Any]
-"""By the `id` of a tensor of the traced graph."""
+"""The values of tensors of the traced graph, by the `id` of each tensor."""
 Inputs = Callable[[int], list[Any] | None]
-"""A node's place and data, or None if it has no rows."""
+"""A function that returns a node's place and data, or None if the node has no rows."""
 Call = Callable[..., list[tf.Tensor]]
 
 
@@ -42,7 +44,7 @@ class _Program:
     operations: list[tf.Operation]
     inputs: list[tf.Tensor]
     outputs: list[tf.Tensor] = field(default_factory=list)
-    """What later programs take from it."""
+    """The tensors that later programs take from it."""
 
 
 @dataclass
@@ -57,6 +59,8 @@ class _Round:
 
 
 class Rounds:
+    """A trace that has been cut at its exchanges into programs for the nodes and programs for the worker."""
+
     def __init__(
         self,
         traced: Any,
@@ -118,7 +122,10 @@ class Rounds:
     def run(
         self, group: Group, inputs: Inputs, first_place: np.ndarray, words: Sequence[int], agree: Callable[[Any], bool]
     ) -> Callable[[int], list[tf.Tensor]] | None:
-        """Makes all exchanges, unless `agree` declines the members' `words`. Returns what gives a node's results."""
+        """Makes all exchanges, and returns a function that gives a node's results.
+
+        It returns None as soon as `agree` declines the members' control words.
+        """
         batch = _Batch(self, inputs, first_place, NodeFunction.__call__)
         for index, each in enumerate(self.rounds):
             sums: Sums = []
@@ -132,12 +139,12 @@ class Rounds:
                 said, pieces = zip(*group.gather(partial(batch.pieces, index, words)), strict=True)
                 if not agree(list(said)):
                     return None
-            if group.nodes:  # A newcomer that only follows the group has none.
+            if group.nodes:  # A newcomer that is catching up has no nodes.
                 batch.take(index, sums, [piece for piece in pieces if piece is not None])
         return batch.results
 
     def alone(self, inputs: list[Any], call: Call = NodeFunction.__call__) -> list[tf.Tensor]:
-        """The results of a node that is the whole batch. Each program is run as `call(function, *arguments)`."""
+        """Returns the results of a node that is the whole batch. Each program runs as `call(function, *arguments)`."""
         batch = _Batch(self, lambda _: inputs, inputs[0], call)
         for index, each in enumerate(self.rounds):
             batch.take(index, batch.summands(index, 0) if each.added else [], [batch.pieces(index, (), 0)[1]])
@@ -146,8 +153,11 @@ class Rounds:
     def _classify(
         self, operations: list[tf.Operation], exchanges: Collection[tf.Operation]
     ) -> tuple[dict[tf.Operation, int], set[tf.Operation], set[tf.Operation]]:
-        """Returns the number of rounds before each operation, those that need a node's own data, and those that need
-        only the exchanges' results. The rest need only weights, and are repeated wherever they are used."""
+        """Sorts the operations by what they need.
+
+        It returns the number of rounds before each operation, those that need a node's own data, and those that need
+        only the exchanges' results. The rest need only weights, and are repeated wherever they are used.
+        """
         levels: dict[tf.Operation, int] = {}
         local, shared = {argument.op for argument in self._arguments}, set()
         for op in operations:
@@ -168,7 +178,10 @@ class Rounds:
     def _copy(
         self, program: _Program, inputs: Sequence[tf.Tensor], arguments: Sequence[tf.Tensor]
     ) -> Callable[[tf.Tensor], tf.Tensor]:
-        """Into the trace that is under way, with `arguments` for `inputs`. Returns what finds a tensor's copy."""
+        """Copies a program into the current trace, with `arguments` in the place of `inputs`.
+
+        It returns a function that finds a tensor's copy.
+        """
         values = {id(t): _as(argument, t.dtype) for t, argument in zip(inputs, arguments, strict=True)}
         variables = {id(variable.handle): variable for variable in self._traced.variables}
         for op in program.operations:
@@ -217,7 +230,7 @@ class _Node:
 
 
 class _Batch:
-    """One batch on its way through the rounds. A node may start late, as one does that an audit computes again."""
+    """One batch on its way through the rounds. A node may start late, as when an audit computes it again."""
 
     def __init__(self, rounds: Rounds, inputs: Inputs, first_place: np.ndarray, call: Call) -> None:
         self._rounds, self._inputs, self._call = rounds, inputs, call
@@ -245,7 +258,7 @@ class _Batch:
         self._shared.update(zip(map(id, program.outputs), results, strict=False))
 
     def results(self, node: int) -> list[tf.Tensor]:
-        """Empty for a node that has no rows."""
+        """Returns a node's results, which are none if it has no rows."""
         self._advance(node, len(self._rounds.rounds))
         return self._nodes.pop(node).contributions
 
@@ -273,7 +286,10 @@ def _contributions(each: _Round) -> list[tf.Tensor]:
 
 
 def _carrier(dtype: tf.DType) -> tf.DType:
-    """TensorFlow's bare call cannot return an int32 that it takes for a shape."""
+    """Returns the type in which a value passes between programs.
+
+    A bare call of a TensorFlow function cannot return an int32 that it takes for a shape.
+    """
     return tf.int64 if dtype == tf.int32 else dtype
 
 

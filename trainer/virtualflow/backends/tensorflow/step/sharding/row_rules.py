@@ -1,4 +1,4 @@
-"""Following the batch axis through TensorFlow's operations.
+"""The rules that follow the batch axis through TensorFlow's operations.
 
 Each rule takes an operation and the kinds of its inputs, and returns the kind of its outputs or raises `CrossesRows`.
 An operation that has no rule is given the whole batch, so a missing rule costs time and never changes a result.
@@ -53,7 +53,7 @@ def _sharded(kind: Kind) -> Sharded:
 
 
 def _only(kinds: Kinds, place: int = 0) -> Sharded:
-    """The kind of the one input that is not replicated."""
+    """Returns the kind of the input at `place`, which must be the only one that is not replicated."""
     require(are_replicated(kind for index, kind in enumerate(kinds) if index != place))
     return _sharded(kinds[place])
 
@@ -64,7 +64,7 @@ def _common(kinds: Kinds) -> Sharded:
 
 
 def _summed(op: tf.Operation) -> Kind:
-    """A node that has no rows must know the shape of the zeros that it adds."""
+    """Returns `Summed` if the shape is known, because a node that has no rows must add zeros of that shape."""
     require(op.outputs[0].shape.is_fully_defined())
     return Summed()
 
@@ -239,7 +239,7 @@ def _reverse_sequence(op: tf.Operation, kinds: Kinds) -> Kind:
 
 
 def _beside_indexes(op: tf.Operation, kinds: Kinds, axis: int) -> Kind:
-    """Rows' indexes get further columns."""
+    """Follows an operation that adds further columns to indexes of rows."""
     first = kinds[0]
     assert isinstance(first, RowIndexes)
     require(axis == 1 and rank(op.outputs[0]) == 2 and all(kind == Sharded(0, first.order) for kind in kinds[1:]))
@@ -318,13 +318,13 @@ def _strided_slice(op: tf.Operation, kinds: Kinds) -> Kind:
 
     named = sum(not (has("new_axis", index) or has("ellipsis", index)) for index in range(len(strides)))
     axis, shift = 0, 0
-    for index, multi_step in enumerate(strides):
+    for index, stride in enumerate(strides):
         if has("ellipsis", index):
             axis += rank(op.inputs[0]) - named
         elif has("new_axis", index):
             shift += 1
         elif axis == kind.axis:
-            require(has("begin", index) and has("end", index) and multi_step == 1 and not has("shrink_axis", index))
+            require(has("begin", index) and has("end", index) and stride == 1 and not has("shrink_axis", index))
             break
         else:
             axis, shift = axis + 1, shift - has("shrink_axis", index)

@@ -1,4 +1,4 @@
-"""Following the number of rows through arithmetic on shapes."""
+"""The rules that follow the number of rows through arithmetic on shapes."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -29,7 +29,7 @@ _REARRANGING = {
     "Split": slice(1, 2),
     **dict.fromkeys(("StridedSlice", "Slice", "GatherV2", "Unpack", "SplitV", "ReverseV2"), slice(1)),
 }
-"""For each, the inputs whose entries it moves. The others say how."""
+"""For each of these operations, the inputs whose entries it moves. Its other inputs say how."""
 _RESHAPING = {"Identity", "StopGradient", "EnsureShape", "Reshape", "Squeeze", "ExpandDims", "BroadcastTo"}
 
 
@@ -38,14 +38,14 @@ def shape_of(tensor: tf.Tensor, kind: Sharded) -> Sizes:
 
 
 def sharded_by(shape: Kind) -> Sharded:
-    """Of a tensor that is made to have this shape."""
+    """Returns the kind of a tensor that is made to have a shape of this kind."""
     require(isinstance(shape, Sizes) and shape.of_rows.ndim == 1 and shape.of_rows.sum() == 1)
     assert isinstance(shape, Sizes)
     return Sharded(int(shape.of_rows.argmax()), shape.order)
 
 
 def known_entries(vector: tf.Tensor) -> list[int | None]:
-    """None stands for each entry that only a run can tell."""
+    """Returns a vector's entries, with None for each that is known only at run time."""
     with suppress(CrossesRows):
         return list(static(vector).ravel().tolist())
     if vector.op.type in ("Cast", "Identity") or (vector.op.type in ("Pack", "ConcatV2") and _joins_rows(vector.op)):
@@ -60,10 +60,10 @@ def _joins_rows(op: tf.Operation) -> bool:
 
 
 def follow_sizes(op: tf.Operation, kinds: Sequence[Kind]) -> list[Kind]:
-    """For an operation that takes `Sizes`, and otherwise only replicated values."""
-    desired = {kind.order for kind in kinds if isinstance(kind, Sizes)}
-    require(len(desired) == 1 and all(output.shape.is_fully_defined() for output in op.outputs))
-    [order] = desired
+    """Returns the outputs' kinds for an operation that takes `Sizes`, and otherwise only replicated values."""
+    orders = {kind.order for kind in kinds if isinstance(kind, Sizes)}
+    require(len(orders) == 1 and all(output.shape.is_fully_defined() for output in op.outputs))
+    [order] = orders
     return [
         Sizes(np.asarray(marks, bool), order) if np.any(marks) else Replicated.FROM_SHAPES
         for marks in _marks_of_outputs(op, kinds, order)
@@ -71,6 +71,7 @@ def follow_sizes(op: tf.Operation, kinds: Sequence[Kind]) -> list[Kind]:
 
 
 def _marks(tensor: tf.Tensor, kind: Kind) -> np.ndarray:
+    """Returns which entries of the tensor count rows."""
     require(tensor.shape.is_fully_defined())
     return kind.of_rows if isinstance(kind, Sizes) else np.zeros(tensor.shape, bool)
 
@@ -113,7 +114,7 @@ def _marks_of_outputs(op: tf.Operation, kinds: Sequence[Kind], order: Order) -> 
 
 
 def _larger(inputs: list[tf.Tensor], kinds: Sequence[Kind], order: Order, length: int) -> np.ndarray:
-    """Of two shapes that are broadcast. Every node has a row, so the rows are never fewer than 1."""
+    """Returns which entries count rows after two shapes are broadcast. Every node has at least one row."""
     marks, ones = [], []
     for tensor, kind in zip(inputs, kinds, strict=True):
         entries = known_entries(tensor)
