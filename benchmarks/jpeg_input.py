@@ -76,13 +76,16 @@ def contend(options: argparse.Namespace) -> None:
 def seconds_to_go_on(name: str, images: Path, epochs: list[int]) -> list[float]:
     """Returns, for each epoch, the time from loading a data position in its middle until the batch is there."""
     import virtualflow as vf
-    from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
+    from virtualflow.backends.tensorflow.data.sources import Data
+    from virtualflow.core import runtime
     from virtualflow.core.data.cursor import DataCursor
     from virtualflow.core.streams import Stream
 
     def opened() -> DataCursor:
         vf.init()
-        return cursor_over({"train": Data(pipeline(name, images)).open(None, None, True, Stream((0,)), NODES)})
+        return runtime.current().cursor_over(
+            {"train": Data(pipeline(name, images)).open(None, None, True, Stream((0,)), NODES)}
+        )
 
     cursor, steps, seconds = opened(), 0, []
     for epoch in epochs:

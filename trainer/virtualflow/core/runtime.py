@@ -9,20 +9,23 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from virtualflow.core import codec
 from virtualflow.core.backend import Backend
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm.heap import keep_freed_buffers
+from virtualflow.core.data.cursor import DataCursor, SkippedCalls
 from virtualflow.core.data.file_caches import own_cache
+from virtualflow.core.data.source import Source
 from virtualflow.core.errors import FatalError
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.output_folders import unstored_output
 from virtualflow.core.open_call import OpenCall
 from virtualflow.core.replay import Replayer
+from virtualflow.core.state.tracked import TrackedObjects
 from virtualflow.core.task import Task
 from virtualflow.core.worker.worker import ElasticWorker
 from virtualflow_api.messages import IDLE_DEVICES
@@ -49,6 +52,8 @@ class Runtime:
         self.busy = False
         """Whether a `vf` call is running. A call made then, from a callback, runs on this worker alone."""
         self.has_trained = False
+        self.tracked = TrackedObjects()
+        self.skipped_calls = SkippedCalls()
         self.output: Path | None = None
         self.scratch: Path | None = None
         self._weight_reads: set[bool] = set()
@@ -85,6 +90,10 @@ class Runtime:
             self.busy = False
             self._weight_reads.clear()
         self.calls += 1
+
+    def cursor_over(self, sources: Mapping[str, Source]) -> DataCursor:
+        """Returns the cursor for one call's sources, which are given by their roles."""
+        return DataCursor(sources, self.skipped_calls, self.warn)
 
     def note_weight_read(self, is_traced: bool) -> None:
         """Notes that the script has read weights, which it may use to choose the data of its next call."""

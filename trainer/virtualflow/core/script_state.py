@@ -1,7 +1,6 @@
 """State that belongs to the script and not to a model: its global random generators, and what it has tracked."""
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -9,7 +8,6 @@ from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state.global_generators import GlobalGenerators
-from virtualflow.core.state.tracked import TrackedObjects
 from virtualflow.core.streams import Stream
 from virtualflow.core.task import Part
 
@@ -63,14 +61,6 @@ def script_randomness() -> ScriptRandomness:
     return _open_calls[-1]
 
 
-_by_job: "weakref.WeakKeyDictionary[object, TrackedObjects]" = weakref.WeakKeyDictionary()
-
-
-def tracked_objects() -> TrackedObjects:
-    """Returns the objects that this run of the script has given to `vf.track`."""
-    return _by_job.setdefault(runtime.current(), TrackedObjects())
-
-
 def track(state: T) -> T:
     """Makes an object part of the training state from the next `vf` call on, and returns it.
 
@@ -80,5 +70,5 @@ def track(state: T) -> T:
     """
     if runtime.current().busy:
         raise FatalError("vf.track() was called during a vf call. Call it before.")
-    tracked_objects().add(state)
+    runtime.current().tracked.add(state)
     return state

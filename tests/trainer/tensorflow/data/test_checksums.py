@@ -9,7 +9,6 @@ import virtualflow as vf
 from tests.trainer.tensorflow.keras.parity import CLASSES, WEIGHTS, X
 from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.core import runtime
-from virtualflow.core.data import checksums
 from virtualflow.core.streams import Stream
 
 
@@ -63,18 +62,6 @@ def test_files_may_move_to_another_folder():
         return checksums_of(Data(np.array([f"{folder}/{name}-{index}.png" for index in range(9)])))
 
     assert paths("/one", "cat") == paths("/other", "cat") != paths("/one", "dog")
-
-
-def test_of_a_huge_array_only_a_sample_is_read():
-    class Huge:
-        shape, dtype, read = (10**9, 100), np.float32, 0
-
-        def __getitem__(self, rows):
-            self.read += len(rows)
-            return np.zeros((len(rows), 100), np.float32)
-
-    checksums.checksum_of_array(huge := Huge(), range(10**9))
-    assert checksums.SAMPLED_ROWS <= huge.read < 2 * checksums.SAMPLED_ROWS
 
 
 def test_examples_that_differ_at_each_reading_are_not_compared():

@@ -11,8 +11,9 @@ from keras import layers
 
 import virtualflow as vf
 from tests.trainer.tensorflow.keras.one_process_faults import through_codec
-from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
+from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.data.tf_dataset import DatasetReader
+from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError
 from virtualflow.core.streams import Stream
 
@@ -102,7 +103,9 @@ def as_bytes(leaves):
 def opened(build, *arguments):
     vf.init()
     keras.random.normal([])  # Makes the global generator, which a map cannot.
-    return cursor_over({"train": Data(build(*arguments)).open(None, 3, True, Stream((0,)), len(NODES))})
+    return runtime.current().cursor_over(
+        {"train": Data(build(*arguments)).open(None, 3, True, Stream((0,)), len(NODES))}
+    )
 
 
 def take(cursor):
@@ -134,7 +137,7 @@ def test_a_pipeline_gives_tensorflows_own_batches_also_to_a_newcomer(name, folde
     assert obstacle in output if obstacle else "reads and discards" not in output
 
 
-def test_a_position_that_was_saved_without_marks_is_reached_by_replay(folder, capfd):
+def test_a_position_that_was_saved_without_the_sources_state_is_reached_by_replay(folder, capfd):
     cursor = opened(directory, folder)
     for _ in range(9):
         take(cursor)

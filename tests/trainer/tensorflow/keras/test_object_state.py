@@ -1,66 +1,26 @@
 """The script's own state reaches a newcomer whole, or the newcomer is refused."""
 
-import collections
-import dataclasses
-import datetime
-import enum
 import functools
-import itertools
-import pathlib
 import random
 import threading
 
 import keras
 import numpy as np
-import pandas as pd
 import pytest
+import tensorflow as tf
 
 import virtualflow as vf
-from tests.trainer.tensorflow.keras.one_process_faults import Relay, through_codec
+from tests.trainer.core.state.travel import Counting, travel
+from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import VALUES, X, regressor
-from virtualflow.core import runtime
+from virtualflow.core import codec, runtime
 from virtualflow.core.errors import FatalError
-from virtualflow.core.state.carried_state import CarriedState
 from virtualflow.core.state.content_hash import content_hash
+from virtualflow.core.state.flat_values import Flattener
 
 FIT = {"batch_size": 16, "virtual_nodes": 2, "verbose": 0}
 SAME = {"batch_size": 16, "shuffle": False, "verbose": 0}
 STEPS = -(-len(X) // 16)
-Best = collections.namedtuple("Best", "loss epoch")
-Mode = enum.Enum("Mode", "WARM COLD")
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Frozen:
-    value: object
-
-
-class Plain:
-    def __init__(self, value):
-        self.value = value
-
-
-class Counting:
-    def __init__(self):
-        self.numbers, self.taken = itertools.count(), 0
-
-    def take(self):
-        self.taken += 1
-        return next(self.numbers)
-
-    def state_dict(self):
-        return {"taken": self.taken}
-
-    def load_state_dict(self, state):
-        self.numbers, self.taken = itertools.count(state["taken"]), state["taken"]
-
-
-def made_in_a_function():
-    @dataclasses.dataclass
-    class Local:
-        value: int
-
-    return Local(3)
 
 
 @pytest.fixture
@@ -70,56 +30,19 @@ def warnings_given(monkeypatch):
     return given
 
 
-def travel(change, make=lambda: None):
-    sender, receiver = Plain(make()), Plain(make())
-    states = CarriedState.of(sender, ()), CarriedState.of(receiver, ())
-    before = receiver.value
-    change(sender)
-    states[1].load(through_codec(states[0].save()))
-    assert states[1].give_up_pending() == []
-    return sender.value, receiver.value, before
-
-
-NEW_VALUES = {
-    "named tuple": lambda: Best(0.5, [1]),
-    "nested objects": lambda: [Plain(Plain(Frozen({"a": Plain(Best(1, 2))})))],
-    "a function's class": made_in_a_function,
-    "enum": lambda: {Mode.COLD: Mode.WARM},
-    "mappings": lambda: [
-        collections.Counter("aab"),
-        collections.OrderedDict(b=1),
-        collections.defaultdict(list, a=[1]),
-    ],
-    "deque": lambda: collections.deque([1, 2], maxlen=2),
-    "values": lambda: (pathlib.Path("a/b"), datetime.datetime(2030, 1, 2, 3), datetime.timedelta(1, 2), 1j, range(3)),
-    "seeds": lambda: keras.random.SeedGenerator(5),
-    "generators": lambda: [np.random.Generator(np.random.Philox(1)), np.random.RandomState(2), random.Random(3)],
-}
-
-
-@pytest.mark.parametrize("make", NEW_VALUES.values(), ids=NEW_VALUES)
-def test_a_new_value_arrives_with_its_types(make):
-    def change(owner):
-        owner.value = make()
-
-    sent, received, _ = travel(change)
+def test_a_new_seed_generator_arrives_with_its_type():
+    sent, received, _ = travel(lambda owner: setattr(owner, "value", keras.random.SeedGenerator(5)))
     assert type(received) is type(sent)
-    if make is NEW_VALUES["generators"]:
-        assert [each.random() for each in received] == [each.random() for each in sent]
-    else:
-        assert content_hash(received) == content_hash(sent) is not None
+    assert content_hash(received) == content_hash(sent) is not None
 
 
 @pytest.mark.parametrize(
     ("make", "change"),
     [
-        (lambda: np.zeros(400_000), lambda owner: owner.value.fill(2)),
-        (lambda: {"counts": np.zeros(3), "then": print}, lambda owner: owner.value["counts"].fill(2)),
         (lambda: keras.random.SeedGenerator(1), lambda owner: owner.value.next()),
         (keras.metrics.Mean, lambda owner: owner.value.update_state(3.0)),
         (regressor, lambda owner: owner.value.weights[1].assign(np.ones(6))),
         (lambda: keras.optimizers.schedules.CosineDecay(1.0, 5), lambda owner: setattr(owner.value, "alpha", 0.5)),
-        (Counting, lambda owner: owner.value.take()),
     ],
 )
 def test_a_change_in_place_arrives_in_the_object_that_the_script_holds(make, change):
@@ -128,21 +51,22 @@ def test_a_change_in_place_arrives_in_the_object_that_the_script_holds(make, cha
     assert content_hash(received) == content_hash(sent) != content_hash(make())
 
 
-def test_a_replaced_array_does_not_overwrite_the_one_before():
-    _, received, before = travel(lambda owner: setattr(owner, "value", np.ones(3)), lambda: np.zeros(3))
-    assert (received.tolist(), before.tolist()) == ([1, 1, 1], [0, 0, 0])
-
-
-def test_unchanged_data_stays_behind():
-    owner = Plain((np.zeros(400_000), threading.Lock()))
-    assert CarriedState.of(owner, ()).save() == {}
-
-
-def test_a_checkpoint_cannot_make_an_object_of_a_library():
-    owner = Plain(None)
-    state = CarriedState.of(owner, ())
-    state.load({"value": ("instance", ["subprocess:Popen", {"pid": 1}])})
-    assert (owner.value, state.give_up_pending()) == (None, ["value"])
+@pytest.mark.parametrize(
+    ("make", "stored", "prerequisites"),
+    [
+        (lambda: tf.Variable([1.0]), ("variable", np.float32([1])), []),
+        (lambda: tf.constant([1.0]), ("tensor", np.float32([1])), []),
+        (lambda: keras.random.SeedGenerator(5), ("seeds", np.int64([5, 0])), []),
+        (keras.metrics.Sum, ("variables", [np.zeros((), np.float32)]), ["Sum of 1 variables"]),
+        (keras.layers.ReLU, ("local", None), ["ReLU"]),
+        (keras.utils.PyDataset, ("local", None), ["PyDataset"]),
+        (lambda: tf.data.Dataset.range(1), ("local", None), ["_RangeDataset"]),
+    ],
+)
+def test_the_frameworks_objects_keep_their_stored_form(make, stored, prerequisites):
+    flattener = Flattener(trained=())
+    assert codec.to_bytes(flattener(make())) == codec.to_bytes(stored)
+    assert flattener.prerequisites == prerequisites
 
 
 class Nudge(keras.callbacks.Callback):
@@ -329,36 +253,6 @@ def test_globals_closures_class_attributes_and_data_frames_reach_a_newcomer(warn
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-def mixed_frame():
-    columns = {
-        "loss": np.float32([0.5, np.nan]),
-        "name": ["a", None],
-        "count": pd.array([1, None], "Int64"),
-        "kind": pd.Categorical(["y", "x"], ["y", "x"], ordered=True),
-        "when": pd.to_datetime(["2026-01-02", None]),
-        "anything": [[1, 2], {"a": 1}],
-    }
-    return pd.DataFrame(columns, pd.Index(["first", "second"], name="run"))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        mixed_frame,
-        lambda: mixed_frame().set_index("kind", append=True),
-        lambda: mixed_frame()[["loss", "loss"]],
-        lambda: mixed_frame()[:0],
-        lambda: mixed_frame()[[]],
-        lambda: mixed_frame()["count"],
-        lambda: pd.Series([1.0, 2.0], [3, 3]),
-    ],
-)
-def test_a_data_frame_arrives_with_its_types_and_index(make):
-    sent, received, before = travel(lambda owner: setattr(owner, "value", make()), lambda: type(make())())
-    (pd.testing.assert_frame_equal if sent.ndim == 2 else pd.testing.assert_series_equal)(received, sent)
-    assert received is before
-
-
 def test_keras_own_callbacks_give_no_warning(warnings_given, tmp_path):
     callbacks = [
         keras.callbacks.EarlyStopping("loss", patience=5, restore_best_weights=True),
@@ -371,7 +265,7 @@ def test_keras_own_callbacks_give_no_warning(warnings_given, tmp_path):
     assert warnings_given == []
 
 
-@pytest.mark.parametrize("value", [3, (1, 2), iter([1]), threading.Lock()])
+@pytest.mark.parametrize("value", [3, (1, 2), iter([1]), threading.Lock(), tf.constant(1)])
 def test_tracking_what_cannot_be_restored_in_place_is_refused(value):
     with pytest.raises(FatalError, match=f"cannot restore a {type(value).__name__} in place"):
         vf.track(value)

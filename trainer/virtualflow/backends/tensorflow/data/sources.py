@@ -1,8 +1,7 @@
 """Turns the data arguments of `fit`, `evaluate` and `predict` into a source."""
 
 import math
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +20,6 @@ from virtualflow.backends.tensorflow.internals import tf_data
 from virtualflow.backends.tensorflow.step.batch import standard
 from virtualflow.core import codec, runtime
 from virtualflow.core.data.checksums import checksum_of_array, checksum_of_files
-from virtualflow.core.data.cursor import DataCursor, SkippedCalls
 from virtualflow.core.data.indexed import Indexed
 from virtualflow.core.data.iterable import IterableReader
 from virtualflow.core.data.reader import Reader
@@ -30,18 +28,6 @@ from virtualflow.core.data.source import Source
 from virtualflow.core.data.table import Table
 from virtualflow.core.errors import FatalError
 from virtualflow.core.streams import Stream
-
-_by_job: "weakref.WeakKeyDictionary[object, SkippedCalls]" = weakref.WeakKeyDictionary()
-
-
-def _skipped_calls() -> SkippedCalls:
-    return _by_job.setdefault(runtime.current(), SkippedCalls())
-
-
-def cursor_over(sources: Mapping[str, Source]) -> DataCursor:
-    """Returns the cursor for one call's sources, which are given by their roles."""
-    # A bound method of the runtime would keep its entry in `_by_job` alive.
-    return DataCursor(sources, _skipped_calls(), lambda reason, message: runtime.current().warn(reason, message))
 
 
 def _comes_in_batches(data: Any) -> bool:
@@ -135,7 +121,7 @@ class Data:
         if (batched or single) and (self.y is not None or self.sample_weight is not None):
             raise FatalError(f"y and sample_weight cannot go with a {type(x).__name__}. Make it yield (x, y, weight).")
         if batched:
-            _skipped_calls().catch_up()
+            runtime.current().skipped_calls.catch_up()
             source = Sequential(_reader(x, bool(shuffle), stream, virtual_nodes))
             if source.endless and not steps:
                 raise FatalError("The dataset never ends. Pass steps_per_epoch, validation_steps or steps.")

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
+from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.state.fingerprint import describe_values
 from virtualflow.backends.tensorflow.keras.state.randomness import with_own_randomness
@@ -99,7 +99,7 @@ def fit(
     place_stages(model, stages, sources["train"])
     steps = steps_per_epoch or sources["train"].batches
     all_callbacks = Callbacks(callbacks, model, verbose, history=True, epochs=epochs, steps=steps)
-    common = model, cursor_over(sources), all_callbacks, stream, virtual_nodes
+    common = model, runtime.current().cursor_over(sources), all_callbacks, stream, virtual_nodes
     trace = partial(FitTask, *common, schedule, class_weight)
     task = FinishedTask(*common, trace) if build_if_done_with(model, sources["train"], training=True) else trace()
     classes = sorted((int(label), float(weight)) for label, weight in (class_weight or {}).items())

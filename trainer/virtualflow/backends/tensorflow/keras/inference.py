@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.sources import Data, cursor_over
+from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.internals.keras_models import evaluation_result
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.state.randomness import with_own_randomness
@@ -67,7 +67,9 @@ def evaluate(
         steps = probe.limit(steps, source.batches)
     task: KerasTask
     if build_if_done_with(model, source, training=False):
-        task = FinishedTask(model, cursor_over({"test": source}), all_callbacks, stream, virtual_nodes, trace=None)
+        task = FinishedTask(
+            model, runtime.current().cursor_over({"test": source}), all_callbacks, stream, virtual_nodes, trace=None
+        )
     else:
         step = compiled_step(model, "test", source, virtual_nodes)
         task = InferenceTask("test", model, source, step, all_callbacks, stream, virtual_nodes, steps)

@@ -7,7 +7,7 @@ import keras
 
 from virtualflow.backends.tensorflow.internals.keras_variables import global_seeds
 from virtualflow.backends.tensorflow.keras.variables import optimizers_of
-from virtualflow.core.script_state import tracked_objects
+from virtualflow.core import runtime
 from virtualflow.core.state.global_generators import GlobalGenerators
 from virtualflow.core.state.observation import hashes_of, state_of
 
@@ -21,7 +21,7 @@ def _named_state(model: keras.Model, callbacks: Sequence[keras.callbacks.Callbac
     histories = [callback for callback in callbacks if type(callback) is keras.callbacks.History]
     for callback in (callback for callback in callbacks if callback not in histories):
         yield from state_of(callback)
-    yield from ((f"vf.track({type(value).__name__})", value) for value in tracked_objects())
+    yield from ((f"vf.track({type(value).__name__})", value) for value in runtime.current().tracked)
     generators = GlobalGenerators().save()
     yield from {
         "random": generators["python"],

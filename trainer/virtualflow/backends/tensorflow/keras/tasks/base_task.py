@@ -22,7 +22,7 @@ from virtualflow.core.data.cursor import DataCursor
 from virtualflow.core.data.source import Batch
 from virtualflow.core.progress import ThroughputMeter, reportable
 from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS
-from virtualflow.core.script_state import script_randomness, tracked_objects
+from virtualflow.core.script_state import script_randomness
 from virtualflow.core.state.callback_errors import describe_error, rebuild_error
 from virtualflow.core.state.global_generators import GlobalGenerators
 from virtualflow.core.streams import Stream
@@ -66,7 +66,7 @@ class KerasTask(Task):
         """The description of a callback's error that has ended the call. Subclasses save it with their position."""
         self._checksum: Checksum | None = None
         self._data_seen: dict[str, str | None] = {}
-        self._tracked = tracked_objects().part(callbacks.trained)
+        self._tracked = runtime.current().tracked.part(callbacks.trained)
         self._objects = [] if runtime.current().busy else callbacks.states + self._tracked.states
         for label, state in callbacks.states + self._tracked.states:
             state.name = label

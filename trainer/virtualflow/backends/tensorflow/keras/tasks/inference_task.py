@@ -4,11 +4,11 @@ from typing import Any
 
 import keras
 
-from virtualflow.backends.tensorflow.data.sources import cursor_over
 from virtualflow.backends.tensorflow.keras.callbacks.callback_list import Callbacks
 from virtualflow.backends.tensorflow.keras.tasks.base_task import KerasTask
 from virtualflow.backends.tensorflow.keras.tasks.step_loop import Step, StepLoop
 from virtualflow.backends.tensorflow.keras.tracing.prediction import Predictions
+from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.data.source import Source
 from virtualflow.core.progress import reportable
@@ -32,7 +32,7 @@ class InferenceTask(KerasTask):
         limit: int | None,
     ) -> None:
         name = "evaluate" if role == "test" else role
-        super().__init__(name, model, cursor_over({role: source}), callbacks, stream, virtual_nodes)
+        super().__init__(name, model, runtime.current().cursor_over({role: source}), callbacks, stream, virtual_nodes)
         self._loop = self.add(StepLoop(role, model, step, self.cursor, callbacks, stream, virtual_nodes, limit))
         self._period = "new"
         self.parts["position"] = self

@@ -80,7 +80,7 @@ class Collectives:
         return self.all_gather(value[None], 0)[0]
 
     def on_first_node(self, value: tf.Tensor) -> tf.Tensor:
-        """Returns the value on the first node and zeros on the others, so that the sum over all is exactly the value."""
+        """Returns the value on the first node and zeros on the others, so that their sum is exactly the value."""
         return tf.where(self.is_first, value, tf.zeros([], value.dtype))
 
     def by_share(self, value: tf.Tensor) -> tf.Tensor:
