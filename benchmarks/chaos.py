@@ -1,6 +1,6 @@
 """Disturbs a local job at random, then compares its digest with that of an undisturbed run.
 
-    python -m benchmarks.chaos --events 200 --engine tensorflow
+    python -m benchmarks.chaos --events 200 --backend numpy
 
 In the first half any worker may be hit, or all at once. In the second half the oldest is spared, so that one process
 lives through many changes of the group and shows whether they leak.
@@ -21,10 +21,11 @@ from pathlib import Path
 
 import psutil
 
-from testbed.local_job import LocalJob
+from testbed.local_job import NUMPY_SCRIPT, SCRIPT, LocalJob
 from testbed.reference import plain_digest
 
 KINDS = ["kill"] * 4 + ["resize"] * 4 + ["terminate", "freeze", "stutter", "restart", "restart"]
+SCRIPTS = {"tensorflow": SCRIPT, "numpy": NUMPY_SCRIPT}
 MOST_WORKERS = 3
 SAMPLE_EVENTS = 15
 
@@ -103,29 +104,29 @@ def run(job: LocalJob, events: int, seed: int, always_spare: bool = False) -> Fi
     return findings
 
 
-def make_job(path: Path, engine: str) -> LocalJob:
+def make_job(path: Path, script: str) -> LocalJob:
     checkpoint = {"claimName": "local", "everySeconds": 5}
-    return LocalJob(path, engine=engine, checkpoint=checkpoint, silenceSeconds=5, backoffLimit=100)
+    return LocalJob(path, script=script, checkpoint=checkpoint, silenceSeconds=5, backoffLimit=100)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--events", type=int, default=200)
-    parser.add_argument("--engine", choices=["zeromq", "tensorflow"], default="zeromq")
+    parser.add_argument("--backend", choices=SCRIPTS, default="tensorflow")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--always-spare", action="store_true", help="spare the oldest in the first half too")
     arguments = parser.parse_args()
     directory = Path(tempfile.mkdtemp(prefix="virtualflow-chaos-"))
     print(f"Logs are in {directory}.", flush=True)
 
-    job = make_job(directory, arguments.engine)
+    job = make_job(directory, SCRIPTS[arguments.backend])
     try:
         findings = run(job, arguments.events, arguments.seed, arguments.always_spare)
     finally:
         job.destroy()
-    plain = plain_digest(findings.steps)
+    plain = plain_digest(findings.steps, script=job.script)
 
-    print(f"{arguments.engine}: {dict(findings.events)}, {findings.workers} workers, {findings.steps} steps")
+    print(f"{arguments.backend}: {dict(findings.events)}, {findings.workers} workers, {findings.steps} steps")
     if findings.pauses:
         print(f"pause after a loss, with the silence of freezes: median {statistics.median(findings.pauses):.2f} s")
     for groups, descriptors, megabytes in findings.samples:

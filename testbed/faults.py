@@ -7,9 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-import tensorflow as tf
-
-from virtualflow.core import codec, processor, runtime
+from virtualflow.core import codec, runtime
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint import format
 from virtualflow.core.comm.flow import Flow
@@ -56,7 +54,7 @@ def reach(point):
 
 
 def _miss_the_result():
-    """As if the last bucket had reached everyone but this worker before a peer died."""
+    """Acts as if the last chunk had reached everyone but this worker before a peer died."""
     machine = runtime.current().worker.machine
     number = machine.life.newest.number
     machine.wait_until(lambda life: life.is_interrupted(number))
@@ -75,41 +73,10 @@ def _after(owner, name, point, when=lambda result: True):
     setattr(owner, name, wrapper)
 
 
-def pretend_to_have_one_core():
-    processor.cores = lambda: 1
-
-
-def delayed(inputs):
-    """Each virtual node takes as long as the test has asked of this worker."""
-
-    def wait(value):
-        path = CONTROL / f"delay.{me()}"
-        time.sleep(float(path.read_text()) if path.exists() else 0.05)
-        return value
-
-    return tf.ensure_shape(tf.numpy_function(wait, [inputs], inputs.dtype, stateful=False), inputs.shape)
-
-
-def split_the_cpu_in_two():
-    [cpu] = tf.config.list_physical_devices("CPU")
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-
-
-def pretend_to_have_two_gpus():
-    """Also notes where each virtual node's weights and results are."""
-    split_the_cpu_in_two()
-    call = tf.raw_ops.StatefulPartitionedCall
-
-    def noting(args, **options):
-        results = call(args=args, **options)
-        weights = {
-            argument.device[-5:] for argument in args if tf.is_tensor(argument) and argument.dtype == tf.resource
-        }
-        if weights:
-            note("place", [*weights, *{result.backing_device[-5:] for result in results}])
-        return results
-
-    tf.raw_ops.StatefulPartitionedCall = noting
+def wait_as_told():
+    """Sleeps for as long as the test has asked a virtual node to take on this worker."""
+    path = CONTROL / f"delay.{me()}"
+    time.sleep(float(path.read_text()) if path.exists() else 0.05)
 
 
 def install():

@@ -16,6 +16,7 @@ from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.processes import WorkerProcess
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
+NUMPY_SCRIPT = str(Path(__file__).with_name("numpy_train.py"))
 CLI = [sys.executable, "-m", "virtualflow_cli"]
 PATIENCE_SECONDS = 180
 
@@ -41,7 +42,7 @@ def is_running(pid):
 
 
 class LocalJob:
-    """`spec` takes further fields of the manifest. The script finds `control` in $CONTROL.
+    """A job of real processes. `spec` takes further fields of the manifest. The script finds `control` in $CONTROL.
 
     `launcher` holds words to put before the controller's command.
     """
@@ -53,6 +54,7 @@ class LocalJob:
         self.folder = JobFolder(self.path / "run")
         self.control = self.path / "control"
         self.control.mkdir(parents=True, exist_ok=True)
+        self.script = str(script)
         self.command = [sys.executable, str(script), *map(str, arguments)]
         self.engine = engine
         self.launcher = launcher
@@ -90,7 +92,7 @@ class LocalJob:
 
     @property
     def pids(self):
-        """Of the members, by worker id."""
+        """The members' process ids, by worker id."""
         return {int(worker.name.rpartition("-")[2]): worker.pid for worker in self.status.workers}
 
     @property
@@ -166,7 +168,7 @@ class LocalJob:
         return int(fired.suffix[1:])
 
     def notes(self, kind):
-        """What each worker noted, by worker id."""
+        """Returns what each worker has noted, by worker id."""
         paths = self.control.glob(f"notes.{kind}.*")
         return {int(path.suffix[1:]): [json.loads(line) for line in path.read_text().splitlines()] for path in paths}
 

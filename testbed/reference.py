@@ -1,4 +1,4 @@
-"""The digests that the test script has under plain `python train.py`."""
+"""The digests that a test script has under plain `python SCRIPT`. Each is computed once and kept."""
 
 import subprocess
 import sys
@@ -10,26 +10,30 @@ STEPS_PER_EPOCH = 6
 _runs = {}
 
 
-def _plain_run(epochs, virtual_nodes):
-    """Each epoch's digest and loss."""
-    if len(_runs.get(virtual_nodes, ())) < epochs:
-        command = [sys.executable, SCRIPT, f"--epochs={epochs + 100}", f"--virtual-nodes={virtual_nodes}"]
+def _plain_run(script, epochs, virtual_nodes):
+    """Returns the digest and the loss after each of at least so many epochs."""
+    if len(_runs.get(key := (script, virtual_nodes), ())) < epochs:
+        command = [sys.executable, script, f"--epochs={epochs + 100}", f"--virtual-nodes={virtual_nodes}"]
         with tempfile.TemporaryDirectory() as folder:
             run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr
-        _runs[virtual_nodes] = [line.split() for line in run.stdout.splitlines()]
-    return _runs[virtual_nodes]
+        _runs[key] = [line.split() for line in run.stdout.splitlines()]
+    return _runs[key]
 
 
-def plain_digest(step, virtual_nodes=8):
+def plain_digest(step, virtual_nodes=8, script=SCRIPT):
     epochs, rest = divmod(step, STEPS_PER_EPOCH)
     assert epochs and not rest
-    return _plain_run(epochs, virtual_nodes)[epochs - 1][0]
+    return _plain_run(script, epochs, virtual_nodes)[epochs - 1][0]
 
 
 def plain_losses():
-    return [float(loss) for _, loss in _plain_run(2, 8)]
+    return [float(loss) for _, loss in _plain_run(SCRIPT, 2, 8)]
 
 
-def assert_undisturbed(status, virtual_nodes=8):
-    assert status.digest == plain_digest(status.step, virtual_nodes), f"the digests differ at step {status.step}"
+def finish_undisturbed(job):
+    """Lets the job end, checks that it has the digest of its script run alone, and returns its status."""
+    status = job.finish()
+    plain = plain_digest(status.step, job.spec["virtualNodes"], job.script)
+    assert status.digest == plain, f"the digests differ at step {status.step}"
+    return status

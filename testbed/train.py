@@ -7,6 +7,7 @@ import argparse
 import os
 import time
 
+import fake_devices
 import faults
 import keras
 import numpy as np
@@ -22,11 +23,9 @@ arguments = parser.parse_args()
 if (faults.CONTROL / "two-threads").exists():
     tf.config.threading.set_intra_op_parallelism_threads(2)
 if "AS_ON_GPUS" in os.environ:
-    faults.pretend_to_have_two_gpus()
-if "UNEVEN" in os.environ:
-    faults.pretend_to_have_one_core()
+    fake_devices.pretend_to_have_two_gpus()
 if "STAGES" in os.environ:
-    faults.split_the_cpu_in_two()
+    fake_devices.split_the_cpu_in_two()
 vf.init(seed=1, exact="INEXACT" not in os.environ, xla="XLA" in os.environ or None)
 faults.install()
 
@@ -39,7 +38,7 @@ x, y = random.normal(size=(EXAMPLES, 8, 8, 1)).astype("float32"), random.integer
 class NoteTraces(keras.layers.Layer):
     def call(self, inputs):
         faults.note("trace", None)
-        return faults.delayed(inputs) if "UNEVEN" in os.environ else inputs
+        return inputs
 
 
 model = keras.Sequential(

@@ -1,13 +1,14 @@
 import pytest
 
 from benchmarks import chaos
+from testbed.local_job import NUMPY_SCRIPT
 from testbed.reference import plain_digest
 
 
-@pytest.mark.parametrize(("engine", "seed"), [("zeromq", 1), ("tensorflow", 2)])
+@pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.slow
-def test_a_slice_of_the_chaos_run_ends_with_the_undisturbed_digest(tmp_path, engine, seed):
-    job = chaos.make_job(tmp_path, engine)
+def test_a_slice_of_the_chaos_run_ends_with_the_undisturbed_digest(tmp_path, seed):
+    job = chaos.make_job(tmp_path, NUMPY_SCRIPT)
     try:
         findings = chaos.run(job, events=6, seed=seed)
     finally:
@@ -15,4 +16,4 @@ def test_a_slice_of_the_chaos_run_ends_with_the_undisturbed_digest(tmp_path, eng
         print(job.logs())
 
     assert findings.events.total() == 6
-    assert findings.digest == plain_digest(findings.steps)
+    assert findings.digest == plain_digest(findings.steps, script=NUMPY_SCRIPT)

@@ -7,13 +7,12 @@ import h5py
 import numpy as np
 import pytest
 
-from testbed.local_job import virtualflow
-from testbed.reference import assert_undisturbed
+from testbed.local_job import NUMPY_SCRIPT, virtualflow
+from testbed.reference import finish_undisturbed
 
 
-@pytest.mark.slow
 def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(local_job):
-    job = local_job().start(1)
+    job = local_job(script=NUMPY_SCRIPT).start(1)
     job.wait_training(1)
     job.kill(0)
     assert "no checkpoint" in job.wait_condition("StartedOver").message
@@ -30,9 +29,8 @@ def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(l
 
     assert newest.name in job.wait_condition("CheckpointDamaged").message
     job.wait_training(2, without=[1])
-    status = job.finish()
+    finish_undisturbed(job)
     assert min(job.notes("step")[worker][0] for worker in job.pids) == grown + 1
-    assert_undisturbed(status)
 
 
 @pytest.mark.slow
@@ -49,9 +47,8 @@ def test_another_script_stops_at_a_checkpoint_unless_told_to_resume_always(local
     assert set(files) <= set((job.folder.path / "checkpoints").iterdir())
 
     job.spec["checkpoint"] = {"claimName": "local", "resume": "Always"}
-    status = job.start(slow=False).finish()
+    finish_undisturbed(job.start(slow=False))
     assert job.notes("step")[3] == list(range(13, 25))
-    assert_undisturbed(status)
     exported = virtualflow("export", job.folder.path, "-o", job.path / "model.weights.h5")
     assert "at step 24" in exported.stdout, exported.stderr
 
@@ -79,9 +76,8 @@ def test_a_job_on_s3_survives_its_last_workers_preemption_and_uploads_its_output
     job.wait_training(1)
     job.kill(0, number=15)
     job.wait_training(1, without=[0])
-    status = job.finish()
+    status = finish_undisturbed(job)
 
-    assert_undisturbed(status)
     assert job.notes("step")[0] + job.notes("step")[1] == list(range(1, status.step + 1))
     assert (status.last_failure, status.resizes[-1].reason) == (None, "Preempted")
     [saved] = fsspec.open_files(f"{s3_uri}/default/job/*/output/digest.txt", "r")
@@ -92,11 +88,11 @@ def test_a_job_on_s3_survives_its_last_workers_preemption_and_uploads_its_output
 
 
 def test_a_full_disk_costs_a_warning_and_not_the_run(local_job, small_disk):
-    job = local_job(checkpoint={"uri": str(small_disk), "everySeconds": 1}).start(1)
+    job = local_job(script=NUMPY_SCRIPT, checkpoint={"uri": str(small_disk), "everySeconds": 1}).start(1)
 
     assert "No space left" in job.wait_condition("CheckpointFailed").message
     assert list(small_disk.rglob("*.vfckpt"))
     job.wait_training(1)
     shutil.rmtree(next(small_disk.rglob("checkpoints")))
     job.wait(lambda status: status.condition("CheckpointFailed").status == "False", "a checkpoint to succeed")
-    assert_undisturbed(job.finish())
+    finish_undisturbed(job)

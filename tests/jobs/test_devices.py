@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from testbed.local_job import wait_for
-from testbed.reference import STEPS_PER_EPOCH, assert_undisturbed, plain_losses
+from testbed.reference import STEPS_PER_EPOCH, finish_undisturbed, plain_losses
 from tests.harness.manual import ROOT
 
 
@@ -23,7 +23,7 @@ def test_workers_with_two_devices_leave_the_weights_of_plain_python(local_job):
     job.scale(4)
     job.wait_training(4, without=[victim], steps=7)
     job.wait(lambda status: status.condition("IdleDevices").status == "False", "the warning to go")
-    assert_undisturbed(job.finish())
+    finish_undisturbed(job)
 
     # The second device's nodes ran there, on its own copies of the weights.
     for worker in job.pids:
@@ -54,7 +54,7 @@ def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(l
     job.wait_training(1, steps=7)
     job.scale(2)
     job.wait_training(2, steps=7)
-    assert_undisturbed(job.finish())
+    finish_undisturbed(job)
     [homes] = job.notes("homes")[job.chief]
     assert homes == sorted(homes) and set(homes) == {"0", "1"}
 

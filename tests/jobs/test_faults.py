@@ -3,15 +3,15 @@ from itertools import pairwise
 
 import pytest
 
-from testbed.local_job import is_running, wait_for
-from testbed.reference import assert_undisturbed
+from testbed.local_job import NUMPY_SCRIPT, SCRIPT, is_running, wait_for
+from testbed.reference import finish_undisturbed
 
-ENGINES = [pytest.param("zeromq", marks=[pytest.mark.slow, pytest.mark.variant]), "tensorflow"]
+SCRIPTS = [pytest.param(NUMPY_SCRIPT, id="numpy"), pytest.param(SCRIPT, id="keras", marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_kills_at_every_point_leave_the_weights_of_plain_python(local_job, engine):
-    job = local_job(engine=engine, checkpoint={"claimName": "local", "everySeconds": 2}).start(3)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_kills_at_every_point_leave_the_weights_of_plain_python(local_job, script):
+    job = local_job(script=script, checkpoint={"claimName": "local", "everySeconds": 2}).start(3)
     job.wait_training(3)
 
     def replaced(*lost):
@@ -48,14 +48,13 @@ def test_kills_at_every_point_leave_the_weights_of_plain_python(local_job, engin
     replaced(leaver)
     assert f"job-{leaver} " not in job.events()
 
-    # Workers 9 and 10 together: TensorFlow ranks its tasks by their names as strings.
+    # Workers 9 and 10 are together, whose names sort otherwise than their ids.
     assert min(job.pids) < 10 <= max(job.pids)
     job.arm("save")
-    status = job.finish()
+    status = finish_undisturbed(job)
 
     assert job.wait_fired("save") in job.notes("step")
     assert status.digest == (job.folder.path / "output/digest.txt").read_text()
-    assert_undisturbed(status)
     assert len({str(result) for result in job.notes("result").values()}) == 1
     assert "resuming from" not in "".join(map(job.log, range(status.ledger.next_worker)))
     jumps = {worker: {b - a for a, b in pairwise(steps)} - {1} for worker, steps in job.notes("step").items()}
@@ -64,10 +63,9 @@ def test_kills_at_every_point_leave_the_weights_of_plain_python(local_job, engin
     assert not torn.exists()
 
 
-@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.slow
-def test_frozen_and_hung_workers_are_replaced_but_a_slow_one_is_not(local_job, engine):
-    job = local_job(engine=engine, silenceSeconds=4, stepDeadlineSeconds=10).start(2)
+def test_frozen_and_hung_workers_are_replaced_but_a_slow_one_is_not(local_job):
+    job = local_job(script=NUMPY_SCRIPT, silenceSeconds=4, stepDeadlineSeconds=10).start(2)
     job.wait_training(2)
     number = job.status.membership.number
 
@@ -87,7 +85,7 @@ def test_frozen_and_hung_workers_are_replaced_but_a_slow_one_is_not(local_job, e
     status = job.wait_training(2, without=[hung])
     assert status.last_failure == f"job-{hung} spent more than stepDeadlineSeconds (10) on one step."
 
-    assert_undisturbed(job.finish())
+    finish_undisturbed(job)
 
 
 def test_a_newcomer_with_another_model_is_refused_and_the_job_goes_on(local_job):
@@ -99,8 +97,7 @@ def test_a_newcomer_with_another_model_is_refused_and_the_job_goes_on(local_job)
     condition = job.wait_condition("WorkerRefused")
     assert condition.reason == "FingerprintMismatch"
     assert "differs from the rest of the job in: model" in condition.message
-    status = job.finish()
-    assert_undisturbed(status)
+    status = finish_undisturbed(job)
     assert status.failures == 0
 
 
@@ -124,7 +121,7 @@ def test_workers_with_other_numerics_keep_equal_weights(local_job):
 
 
 def test_a_script_that_keeps_failing_fails_the_job_with_its_traceback(local_job):
-    job = local_job(backoffLimit=1)
+    job = local_job(script=NUMPY_SCRIPT, backoffLimit=1)
     job.arm("step", 0, "raise")
     job.arm("step", 1, "raise")
     status = job.start(1).finish(code=1)

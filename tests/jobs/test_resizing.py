@@ -5,20 +5,20 @@ import signal
 import psutil
 import pytest
 
-from testbed.local_job import is_running, virtualflow, wait_for
-from testbed.reference import assert_undisturbed
+from testbed.local_job import NUMPY_SCRIPT, SCRIPT, is_running, virtualflow, wait_for
+from testbed.reference import finish_undisturbed
 
 
 @pytest.mark.parametrize(
-    ("engine", "virtual_nodes", "shares"),
+    ("script", "virtual_nodes", "shares"),
     [
-        pytest.param("zeromq", 6, [2, 1, 1, 1, 1], marks=[pytest.mark.slow, pytest.mark.variant]),
-        ("tensorflow", 8, [2, 2, 2, 1, 1]),
+        pytest.param(NUMPY_SCRIPT, 6, [2, 1, 1, 1, 1], id="numpy"),
+        pytest.param(SCRIPT, 8, [2, 2, 2, 1, 1], id="keras", marks=pytest.mark.slow),
     ],
 )
-def test_resizes_leave_the_weights_of_plain_python(local_job, engine, virtual_nodes, shares):
+def test_resizes_leave_the_weights_of_plain_python(local_job, script, virtual_nodes, shares):
     arguments = ["--virtual-nodes", virtual_nodes]
-    job = local_job(arguments=arguments, virtual_nodes=virtual_nodes, engine=engine).start(1)
+    job = local_job(script=script, arguments=arguments, virtual_nodes=virtual_nodes).start(1)
     job.wait_training(1)
     first, traces = job.pids[0], len(job.notes("trace")[0])
 
@@ -31,9 +31,8 @@ def test_resizes_leave_the_weights_of_plain_python(local_job, engine, virtual_no
         job.wait(
             lambda now, step=status.resizes[-1].step: (now.checkpoint_step or 0) >= step, "the resize's checkpoint"
         )
-    status = job.finish()
+    status = finish_undisturbed(job)
 
-    assert_undisturbed(status, virtual_nodes)
     assert status.last_failure is None
     assert {resize.reason for resize in status.resizes} == {"Scaled"}
     assert [(resize.from_, resize.to) for resize in status.resizes][-3:] == [(5, 3), (3, 1), (1, 2)]
@@ -44,7 +43,7 @@ def test_resizes_leave_the_weights_of_plain_python(local_job, engine, virtual_no
 
 
 def test_ctrl_c_checkpoints_and_a_second_run_resumes_on_another_size(local_job):
-    job = local_job().start(2)
+    job = local_job(script=NUMPY_SCRIPT).start(2)
     job.wait_training(2)
     pids = job.all_pids()
     for pid in [job.controller.pid, *pids]:
@@ -62,14 +61,13 @@ def test_ctrl_c_checkpoints_and_a_second_run_resumes_on_another_size(local_job):
     stopped_at = job.notes("step")[0][-1]
 
     job.start(1).wait_training(1)
-    status = job.finish()
+    status = finish_undisturbed(job)
     assert job.notes("step")[2][0] == stopped_at + 1
-    assert_undisturbed(status)
     assert f"digest: {status.digest}" in virtualflow("status", job.folder.path).stdout
 
 
 def test_training_goes_on_without_the_controller_and_a_loss_waits_for_it(local_job):
-    job = local_job().start(2)
+    job = local_job(script=NUMPY_SCRIPT).start(2)
     job.wait_training(2)
     pids = job.pids
     job.kill_controller()
@@ -83,5 +81,5 @@ def test_training_goes_on_without_the_controller_and_a_loss_waits_for_it(local_j
 
     job.start(1).wait_training(1)
     assert job.pids == {0: pids[0]}
-    assert_undisturbed(status := job.finish())
+    status = finish_undisturbed(job)
     assert job.notes("step")[0] == list(range(1, status.step + 1))

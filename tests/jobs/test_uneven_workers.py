@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from testbed.local_job import CLI, virtualflow, wait_for
-from testbed.reference import assert_undisturbed
+from testbed.local_job import CLI, NUMPY_SCRIPT, virtualflow, wait_for
+from testbed.reference import finish_undisturbed
 from virtualflow_cli.report.history import read_history
 
 
@@ -19,7 +19,7 @@ def stands_by(status, worker):
 
 @pytest.mark.slow
 def test_the_mapping_follows_speed_and_a_standby_comes_and_goes_without_changing_a_bit(local_job):
-    job = local_job(engine="tensorflow", env={"UNEVEN": "1"}).start(2)
+    job = local_job(script=NUMPY_SCRIPT, env={"UNEVEN": "1"}).start(2)
     number = job.wait_training(2).membership.number
     with (job.path / "watch").open("w") as screen:
         watch = subprocess.Popen([*CLI, "status", job.folder.path, "--watch"], stdout=screen)
@@ -56,7 +56,7 @@ def test_the_mapping_follows_speed_and_a_standby_comes_and_goes_without_changing
     wait_for(lambda: sum(map(len, job.notes("result").values())) == 2, "both workers' results")
     [ours], [theirs] = job.notes("result").values()
     (job.control / "linger").unlink()
-    assert_undisturbed(status := job.finish())
+    status = finish_undisturbed(job)
     assert ours == theirs and status.last_failure is None
 
     assert watch.wait(60) == 0
