@@ -77,8 +77,9 @@ class Fit(Task):
         rows = np.random.default_rng(epoch).permutation(EXAMPLES)[batch * BATCH_SIZE : (batch + 1) * BATCH_SIZE]
         rows = rows[node_examples(len(rows), self.virtual_nodes, node)]
         x = X[rows] * (np.random.default_rng([step, node]).random((len(rows), FEATURES)) > 0.3)
-        error = x @ self.model.weights - Y[rows]
-        return [np.append(x.T @ error, np.square(error).sum())]
+        # Unlike a matrix product, einsum starts no threads, which would spin on a busy machine.
+        error = np.einsum("rf,fo->ro", x, self.model.weights) - Y[rows]
+        return [np.append(np.einsum("rf,ro->fo", x, error), np.square(error).sum())]
 
     def advance(self, group):
         model, wants_to_stop = self.model, not (faults.CONTROL / "slow").exists()

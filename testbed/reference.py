@@ -13,7 +13,7 @@ _runs = {}
 def _plain_run(script, epochs, virtual_nodes):
     """Returns the digest and the loss after each of at least so many epochs."""
     if len(_runs.get(key := (script, virtual_nodes), ())) < epochs:
-        command = [sys.executable, script, f"--epochs={epochs + 100}", f"--virtual-nodes={virtual_nodes}"]
+        command = [sys.executable, script, f"--epochs={epochs + 30}", f"--virtual-nodes={virtual_nodes}"]
         with tempfile.TemporaryDirectory() as folder:
             run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr
