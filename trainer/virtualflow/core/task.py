@@ -60,8 +60,6 @@ class Overlap:
 
     buckets: Buckets = ()
     """These vectors may leave while the virtual node still runs."""
-    meanwhile: Callable[[Mapping[int, Any]], None] | None = None
-    """This is given the totals that have arrived, by their index, if the rest is late. The sum may yet fail."""
 
 
 NO_OVERLAP = Overlap()

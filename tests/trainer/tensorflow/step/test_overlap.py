@@ -1,8 +1,4 @@
-"""Gradients that leave during the backward pass, and updates that start before all have arrived."""
-
-import itertools
-import time
-from functools import partial
+"""Gradients that leave during the backward pass."""
 
 import keras
 import numpy as np
@@ -90,34 +86,20 @@ def test_a_node_that_is_cut_into_programs_matches_keras():
     assert {len(variant._programs) for variant in nodes.function._variants.values()} == {len(nodes.buckets) + 1}
 
 
-class SlowWire(SoloGroup):
-    """Totals arrive one by one. Each sum fails once, after all its buckets have arrived."""
+class BreakingWire(SoloGroup):
+    """Each sum of gradients fails once, after all its buckets have been made."""
 
-    model = None
-    changed_early = None
+    failures = 0
 
     def sum(self, compute, words=(), overlap=NO_OVERLAP):
         total = super().sum(compute, words)
-        if not overlap.meanwhile:
-            return total
-        before, arrived = SlowWire.model.layers[-1].kernel.numpy(), {}
-        for place in itertools.chain(*overlap.buckets):
-            arrived[place] = total.sums[place]
-            overlap.meanwhile(arrived)
-        if SlowWire.changed_early is None:
-            deadline = time.monotonic() + SlowWire.timeout
-            while not (changed := np.any(SlowWire.model.layers[-1].kernel.numpy() != before)):
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.01)
-            SlowWire.changed_early = changed
-        self._fails = not getattr(self, "_fails", False)
+        self._fails = bool(overlap.buckets) and not getattr(self, "_fails", False)
         if self._fails:
+            BreakingWire.failures += 1
             raise Interrupted
         return total
 
     def run(self, task):
-        SlowWire.model, SlowWire.changed_early = task.model, None
         task.prepare(lambda: None)
         task.begin(self)
         while not task.done:
@@ -129,23 +111,12 @@ class SlowWire(SoloGroup):
         return task.finish(self)
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "early"),
-    quick_cases(
-        [
-            (lambda: optimizers.AdamW(use_ema=True), True),
-            (lambda: optimizers.Adam(global_clipnorm=0.1), False),
-            (lambda: optimizers.LossScaleOptimizer(optimizers.SGD(momentum=0.9)), False),
-        ],
-        0,
-    ),
-    ids=["AdamW", "a global norm", "a loss scale"],
-)
-def test_an_update_starts_early_if_it_may_and_an_interruption_undoes_it(optimizer, early):
-    SlowWire.timeout = 20 if early else 1
-    script = partial(trained, optimizer, attention=False)
-    assert run_in(SlowWire, script) == run_in(SoloGroup, script)
-    assert SlowWire.changed_early == early
+def test_a_sum_that_is_interrupted_changes_no_weight():
+    def script():
+        return trained(lambda: optimizers.AdamW(use_ema=True), attention=False)
+
+    assert run_in(BreakingWire, script) == run_in(SoloGroup, script)
+    assert BreakingWire.failures == 3
 
 
 @pytest.mark.parametrize("rows", [2, 5, 32])

@@ -1,7 +1,6 @@
 """The exchange through host memory. Each vector leaves as soon as it is made, and ZeroMQ's own thread moves it."""
 
 import struct
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -21,9 +20,6 @@ PART_BYTES = 4 << 20
 """A slice travels in parts, so that a long transfer can be told from a stuck one."""
 CHUNK_ELEMENTS = 1 << 20
 """For the same reason, a long vector is gathered in chunks of this many elements."""
-PATIENCE_SECONDS = 0.003
-EARLY_SHARE = 0.25
-"""An early update costs a copy of the state, so it takes that long a wait with this much of the sums still to come."""
 
 _LABEL = struct.Struct("<5I")  # It holds the vector, the round, the block's first node, the first unit and the part.
 _NUMBER = struct.Struct("<q")
@@ -78,7 +74,7 @@ class MeshExchange(Exchange):
                 summation.put(index, block, vector)
         summation.say(words)
         try:
-            return self._await(summation, overlap)
+            return self._await(summation)
         finally:
             for flow in summation.flows.values():
                 flow.close()
@@ -86,19 +82,13 @@ class MeshExchange(Exchange):
     def _confirm(self) -> None:
         """ZeroMQ delivers a message whole or not at all, so there is nothing to prove."""
 
-    def _await(self, summation: "_Summation", overlap: Overlap) -> tuple[list[Tensor], MemberWords]:
-        flows, patience = summation.flows, time.monotonic() + PATIENCE_SECONDS
-        late, early = EARLY_SHARE * sum(flow.length for flow in flows.values()), False
+    def _await(self, summation: "_Summation") -> tuple[list[Tensor], MemberWords]:
+        flows = summation.flows
         while True:
             if summation.collect():
                 self._on_transfer()
-            totals = {index: flow.total for index, flow in flows.items() if flow.total is not None}
-            if len(totals) == len(flows) and len(summation.words) == self._size:
-                return [totals[index] for index in range(len(flows))], [w for _, w in sorted(summation.words.items())]
-            if overlap.meanwhile and not early and time.monotonic() > patience:
-                early = sum(flow.length for flow in flows.values() if flow.total is None) > late
-            if overlap.meanwhile and early:
-                overlap.meanwhile(totals)
+            if len(summation.words) == self._size and all(flow.total is not None for flow in flows.values()):
+                return [flows[i].total for i in range(len(flows))], [w for _, w in sorted(summation.words.items())]
             self._mesh.wait()
 
 

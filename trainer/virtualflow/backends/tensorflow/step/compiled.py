@@ -14,10 +14,9 @@ from virtualflow.backends.tensorflow.step.multi_step import NOTICEABLE, MultiSte
 from virtualflow.backends.tensorflow.step.node.effects import unique
 from virtualflow.backends.tensorflow.step.node_inputs import node_inputs, node_place, sample_inputs
 from virtualflow.backends.tensorflow.step.observer import StepObserver
-from virtualflow.backends.tensorflow.step.phase import Apply, NodePass, TracedStep
+from virtualflow.backends.tensorflow.step.phase import NodePass, TracedStep
 from virtualflow.backends.tensorflow.step.stages import Stages
 from virtualflow.backends.tensorflow.step.step_statistics import StepStatistics
-from virtualflow.backends.tensorflow.step.streamed_update import StreamedUpdate
 from virtualflow.backends.tensorflow.step.sums import Sums
 from virtualflow.core.data.source import Batch
 from virtualflow.core.executor import Executor
@@ -117,7 +116,7 @@ class CompiledStep:
             agreed = agreed or proceed(said)
             return agreed
 
-        def add(nodes: NodePass, apply: Apply, index: int) -> Sums | None:
+        def add(nodes: NodePass, index: int) -> Sums | None:
             def in_one_go(node: int) -> list[tf.Tensor]:
                 return nodes.function(*given) if (given := inputs(node)) else []
 
@@ -134,21 +133,16 @@ class CompiledStep:
                 observer.on_node(index, node, sums := nodes.packing.nest(results))
                 return sums
 
-            meanwhile = apply.start if isinstance(apply, StreamedUpdate) else None
-            total = group.sum(compute, words, Overlap(nodes.buckets, meanwhile))
+            total = group.sum(compute, words, Overlap(nodes.buckets))
             return total.sums if agree(total.words) else None
 
         undo = [(variable, tf.identity(variable)) for variable in self._changed_early]
         try:
             for index, phase in enumerate(self.phases):
-                try:
-                    if (sums := add(phase.nodes, phase.apply, index)) is None:
-                        return None
-                    observer.on_sums(index, sums)
-                    scalars, *others = phase.apply(*sums)
-                finally:
-                    if isinstance(phase.apply, StreamedUpdate):
-                        phase.apply.cancel()
+                if (sums := add(phase.nodes, index)) is None:
+                    return None
+                observer.on_sums(index, sums)
+                scalars, *others = phase.apply(*sums)
         except BaseException:
             for variable, value in undo:
                 variable.assign(value)

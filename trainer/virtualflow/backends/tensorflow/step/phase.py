@@ -17,13 +17,12 @@ from virtualflow.backends.tensorflow.step.node.effects import Effects
 from virtualflow.backends.tensorflow.step.node.node_scope import Update
 from virtualflow.backends.tensorflow.step.packing import Packing
 from virtualflow.backends.tensorflow.step.sharding.rounds import Rounds
-from virtualflow.backends.tensorflow.step.streamed_update import StreamedUpdate
 from virtualflow.backends.tensorflow.step.sums import Sums
 from virtualflow.backends.tensorflow.step.update.compiled_update import CompiledUpdate
 from virtualflow.backends.tensorflow.step.update.gradients import summed_gradients
 from virtualflow.core.task import Buckets
 
-Apply = Function | StreamedUpdate | CompiledUpdate
+Apply = Function | CompiledUpdate
 """A function that applies a phase's sums. It returns one vector of the scalar logs, and then the other logs."""
 
 

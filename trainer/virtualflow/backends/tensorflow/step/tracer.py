@@ -27,7 +27,6 @@ from virtualflow.backends.tensorflow.step.phase import Apply, NodePass, Phase, T
 from virtualflow.backends.tensorflow.step.sharding.collectives import Collective
 from virtualflow.backends.tensorflow.step.sharding.rounds import Rounds
 from virtualflow.backends.tensorflow.step.stages import Stages
-from virtualflow.backends.tensorflow.step.streamed_update import StreamedUpdate
 from virtualflow.backends.tensorflow.step.update.compiled_update import CompiledUpdate
 from virtualflow.backends.tensorflow.step.update.gradients import Scattered, apply_update, dense_rows, summands
 from virtualflow.core.data.source import Batch
@@ -218,6 +217,4 @@ class StepTracer:
             return CompiledUpdate(partial(apply, "all"), specs, lengths, self._compiler)
         # XLA's function must keep to one device.
         apply = partial(apply, "none" if self._stages else "large variables")
-        if nodes.buckets:
-            return StreamedUpdate(apply, specs, nodes.buckets, nodes.packing.zeros)
         return Function(trace(apply, specs), pure=False)

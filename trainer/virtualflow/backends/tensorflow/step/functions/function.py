@@ -46,17 +46,13 @@ class Function:
     TensorFlow's own way to call a traced function spends several times longer in Python than the bare operation.
     """
 
-    def __init__(
-        self, traced: Any, *, pure: bool, folds_shapes: bool = False, config: bytes = b"", waits: bool = False
-    ) -> None:
+    def __init__(self, traced: Any, *, pure: bool, folds_shapes: bool = False, config: bytes = b"") -> None:
         """A `pure` function writes no variable, so after a failure it can be run again for a better message.
 
         With `folds_shapes` it is called the usual way, which tells the graph optimiser the variables' shapes.
-        One that `waits` for something runs each operation as it becomes ready. Others may run in a fixed order.
         """
         self.traced = traced
         self._pure = pure
-        self._executor = "DEFAULT" if waits else ""
         self._captures = list(traced.captured_inputs)
         self._copies: dict[str, Copies] = {}
         self._types = [output.dtype for output in traced.outputs]
@@ -88,7 +84,7 @@ class Function:
         raise failure
 
     def _call_bare(self, inputs: Sequence[Any], traced: Any = None) -> list[tf.Tensor]:
-        settings = {"Tout": self._types, "config_proto": self._config, "executor_type": self._executor}
+        settings = {"Tout": self._types, "config_proto": self._config}
         return list(tf.raw_ops.StatefulPartitionedCall(args=inputs, f=traced or self.traced, **settings))
 
     def _call_apart(self, inputs: Sequence[Any]) -> list[tf.Tensor]:
