@@ -28,8 +28,10 @@ def run_example(monkeypatch, tmp_path):
     def run(name, *arguments):
         spec = Job.model_validate(yaml.safe_load((EXAMPLES / name / "job.yaml").read_text())).spec
 
+        init = vf.init
+
         def init_as_a_job(seed):
-            vf.init(seed)
+            init(seed)
             runtime.current().virtual_nodes = spec.virtual_nodes
             runtime.current().global_batch_size = spec.global_batch_size
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.devices import names as device_names
+from virtualflow.backends.tensorflow import devices
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers, forget_traced_steps
 from virtualflow.backends.tensorflow.internals.keras_optimizers import slot_owners
 from virtualflow.backends.tensorflow.internals.keras_variables import replace_storage
@@ -29,7 +29,7 @@ def place_stages(model: keras.Model, cuts: Any, source: Source) -> None:
     """Cuts the model as `vf.fit(stages=cuts)` asks. With None, a model that was cut returns to the first device."""
     if cuts is None and not stages_of(model):
         return
-    devices, stages = device_names(), UNCUT
+    names, stages = devices.names(), UNCUT
     if cuts is not None:
         if not has_graph(model):
             raise FatalError(
@@ -38,9 +38,9 @@ def place_stages(model: keras.Model, cuts: Any, source: Source) -> None:
             )
         _build(model, source)
         if len(layers := partition(model, cuts)) > 1:
-            stages = Stages(layers, devices)
+            stages = Stages(layers, names)
     attach(model, "stages", stages)
-    homes = stages.devices or devices
+    homes = stages.devices or names
     if sum(_move(variable, homes[stage]) for variable, stage in _variables(model, stages)):
         _forget_traces()
 
