@@ -73,6 +73,10 @@ class JobCache:
         self._deleted_pods: set[int] = set()
         self._parsed: Job | None = None
 
+    def report_changes_to(self, pool: Callable[[], None]) -> None:
+        """Has this function of the job's pool called whenever the job or its pods change."""
+        self.tell_pool = pool
+
     def parsed(self) -> Job:
         """Returns the job, which must have been seen, as a model. Raises `ValidationError` if it is not valid."""
         if self._parsed is None:

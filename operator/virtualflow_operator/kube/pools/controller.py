@@ -47,7 +47,7 @@ class PoolController:
                 state.recount(allocation)
                 state.stale = True
 
-            cache.tell_pool = changed
+            cache.report_changes_to(changed)
             changed()
         return state.allocations[cache]
 
