@@ -6,6 +6,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, VALUES, X, assert_like_keras, classifier
 from virtualflow.backends.tensorflow.data.sources import Data
@@ -124,11 +125,14 @@ def slices():
 
 @pytest.mark.parametrize(
     ("data", "options"),
-    [
-        (lambda: slices().filter(lambda x, y: y < 2).batch(8), {"class_weight": {0: 2.0, 1: 0.5}}),
-        (lambda: slices().repeat().batch(8), {"steps_per_epoch": 3, "validation_steps": 2}),
-        (Batches, {}),
-    ],
+    quick_cases(
+        [
+            (lambda: slices().filter(lambda x, y: y < 2).batch(8), {"class_weight": {0: 2.0, 1: 0.5}}),
+            (lambda: slices().repeat().batch(8), {"steps_per_epoch": 3, "validation_steps": 2}),
+            (Batches, {}),
+        ],
+        0,
+    ),
     ids=["uncounted", "endless", "PyDataset"],
 )
 @pytest.mark.filterwarnings("ignore:Your input ran out")
@@ -191,16 +195,20 @@ def decoded_records(folder):
 
 @pytest.mark.parametrize(
     ("data", "replays"),
-    [
-        (augmented_dataset, None),
-        (lambda _: Batches(noisy=True), None),
-        (lambda _: grain_batches(), None),
-        (lambda _: iter(grain_batches(epochs=9)), None),
-        (generated, "a generator"),
-        (from_generator, "Dataset.from_generator"),
-        (lambda _: Counting(), None),
-        (decoded_records, None),
-    ],
+    quick_cases(
+        [
+            (augmented_dataset, None),
+            (lambda _: Batches(noisy=True), None),
+            (lambda _: grain_batches(), None),
+            (lambda _: iter(grain_batches(epochs=9)), None),
+            (generated, "a generator"),
+            (from_generator, "Dataset.from_generator"),
+            (lambda _: Counting(), None),
+            (decoded_records, None),
+        ],
+        1,
+        4,
+    ),
     ids=["tf.data", "PyDataset", "Grain", "Grain iterator", "generator", "from_generator", "sequence", "TFRecords"],
 )
 def test_a_newcomer_in_epoch_three_or_in_a_later_call_gets_the_same_data(data, replays, tmp_path, capfd):
@@ -217,6 +225,7 @@ def test_a_newcomer_in_epoch_three_or_in_a_later_call_gets_the_same_data(data, r
     assert f"the state of {replays} cannot be saved" in output if replays else "reads and discards" not in output
 
 
+@pytest.mark.slow
 def test_a_newcomer_fills_a_cache_as_the_call_that_it_skips_did():
     def script():
         model, dataset = classifier(), slices().shuffle(35).batch(16).cache()
@@ -227,6 +236,7 @@ def test_a_newcomer_fills_a_cache_as_the_call_that_it_skips_did():
     assert Relay(9)(script) == Relay()(script)
 
 
+@pytest.mark.slow
 def test_images_from_a_directory(tmp_path):
     for index in range(10):
         (folder := tmp_path / str(index % 2)).mkdir(exist_ok=True)

@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import nullcontext
+from itertools import islice
 
 import keras
 import numpy as np
@@ -94,6 +95,7 @@ PIPELINES = {
     "cache": (lambda f: records(f).map(decode).cache().shuffle(9).batch(4), "cache()"),
     "own generator": (lambda f: with_own_generator(f).batch(4), "a generator of its own"),
 }
+QUICK = "records", "layers on batches", "ragged", "cache", "own generator"
 
 
 def as_bytes(leaves):
@@ -115,7 +117,9 @@ def take(cursor):
     return [tf.concat(leaf, 0) for leaf in zip(*pieces, strict=True)]
 
 
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in PIPELINES]
+)
 def test_a_pipeline_gives_tensorflows_own_batches_also_to_a_newcomer(name, folder, capfd, monkeypatch):
     build, obstacle = PIPELINES[name]
     with monkeypatch.context() as stock:
@@ -123,7 +127,7 @@ def test_a_pipeline_gives_tensorflows_own_batches_also_to_a_newcomer(name, folde
         keras.utils.set_random_seed(0)
         keras.random.normal([])
         plain = build(folder)
-        expected = [as_bytes(batch) for _ in range(7) for batch in plain.take(14)][:14]
+        expected = list(islice((as_bytes(batch) for _ in range(7) for batch in plain.take(14)), 14))
 
     cursor, saved = opened(build, folder), {}
     for step in range(14):

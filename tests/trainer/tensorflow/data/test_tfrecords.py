@@ -27,6 +27,7 @@ def test_plain_compressed_joined_and_empty_files_give_their_records(tmp_path):
         vf.TFRecords(tmp_path / "*.missing")
 
 
+@pytest.mark.slow
 def test_files_on_s3_give_their_records(tmp_path, s3_uri):
     for compression in ("", "GZIP"):
         with fsspec.open(f"{s3_uri}/data/part{compression}", "wb") as file:

@@ -1,6 +1,7 @@
 """Reads the source, to hold private names and patches inside the `internals` packages, and their lists complete."""
 
 import ast
+import functools
 import re
 from collections import defaultdict
 
@@ -28,7 +29,7 @@ LOOK_UPS = {"getattr", "hasattr", "setattr", "delattr", "replaced", "get", "pop"
 def imported(tree):
     """The full name of everything that a module imports, by the name that it has there."""
     names = {}
-    for node in ast.walk(tree):
+    for node in walk(tree):
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             names[alias.asname or alias.name] = f"{node.module}.{alias.name}" if hasattr(node, "module") else alias.name
     return names
@@ -42,18 +43,26 @@ def full_name(node, imports):
 
 
 def is_self(node):
-    return ast.unparse(node) in ("self", "cls", "super()")
+    match node:
+        case ast.Name(id="self" | "cls") | ast.Call(func=ast.Name(id="super"), args=[]):
+            return True
+    return False
+
+
+@functools.cache
+def walk(tree):
+    return list(ast.walk(tree))
 
 
 def set_on_self(tree):
-    stores = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    stores = (node for node in walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
     return {node.attr for node in stores if is_self(node.value)}
 
 
 def defined(tree):
     """The names that a module gives its own functions, classes, variables and attributes."""
     names = set_on_self(tree)
-    for node in ast.walk(tree):
+    for node in walk(tree):
         match node:
             case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
                 names.add(name)
@@ -67,7 +76,7 @@ def private_names(tree, inherited=frozenset()):
     imports, own = imported(tree), defined(tree) | NAMED_TUPLE_METHODS
     found = {name for name in imports.values() if PRIVATE_MODULE.match(name)}
     found |= {name for name in imports.values() if re.match(r"(keras|tensorflow)\b.*\._[a-zA-Z]", name)}
-    for node in ast.walk(tree):
+    for node in walk(tree):
         names = []
         match node:
             case ast.Attribute(value=owner, attr=name):
@@ -88,8 +97,8 @@ def private_names(tree, inherited=frozenset()):
 def patches(tree, own_attributes=frozenset()):
     """The code that writes into an import, gives another object a method, or goes around an object's `__setattr__`."""
     imports = imported(tree)
-    functions = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.col_offset}
-    functions -= {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    functions = {node.name for node in walk(tree) if isinstance(node, ast.FunctionDef) and node.col_offset}
+    functions -= {node.arg for node in walk(tree) if isinstance(node, ast.arg)}
 
     def is_namespace(node):
         return re.fullmatch(r"vars\(.+\)|.+\.__dict__", ast.unparse(node))
@@ -111,7 +120,7 @@ def patches(tree, own_attributes=frozenset()):
             case ast.Call(func=function):
                 return "mock" in full_name(function, imports).split(".")
 
-    return {ast.unparse(node) for node in ast.walk(tree) if is_patch(node)}
+    return {ast.unparse(node) for node in walk(tree) if is_patch(node)}
 
 
 def test_no_private_name_and_no_patch_is_outside_internals():
@@ -167,11 +176,11 @@ def test_the_version_check_lists_exactly_the_private_names_that_internals_use():
     used = set()
     for path, tree in modules().items():
         if path.parent == INTERNALS and path.name.startswith(("keras_", "tf_")):
-            texts = (node.value for node in ast.walk(tree) if isinstance(getattr(node, "value", None), str))
+            texts = (node.value for node in walk(tree) if isinstance(getattr(node, "value", None), str))
             used |= private_names(tree) | set(filter(PRIVATE_NAME.fullmatch, texts)) - FUNCTION_ATTRIBUTES
     in_modules = {name for name in used if name.startswith(("keras.", "tensorflow."))} - tables.keys()
 
     assert in_modules - listed == set()
     assert set(filter(PRIVATE_NAME.fullmatch, used)) == listed_attributes
-    attributes = {node.attr for tree in modules().values() for node in ast.walk(tree) if hasattr(node, "attr")}
+    attributes = {node.attr for tree in modules().values() for node in walk(tree) if hasattr(node, "attr")}
     assert {name.rpartition(".")[2] for name in listed - in_modules} - listed_attributes - attributes == set()

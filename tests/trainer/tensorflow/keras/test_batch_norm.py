@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.one_process_faults import Flaky, Relay, run_in
 from tests.trainer.tensorflow.keras.parity import TOKENS, VALUES, X, assert_like_keras, regressor, step_of
 from virtualflow.core.errors import FatalError
@@ -19,12 +20,13 @@ def normalized(**options):
     )
 
 
-@pytest.mark.parametrize("virtual_nodes", [6, 16])
+@pytest.mark.parametrize("virtual_nodes", quick_cases([6, 16], 0))
 def test_nodes_of_few_rows_normalize_over_the_whole_batch(virtual_nodes):
     model, _ = assert_like_keras(normalized, X, VALUES, virtual_nodes=virtual_nodes, validation_data=(X, VALUES))
     assert (step_of(model).rounds, step_of(model, "test").rounds) == (6, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only_ours", [{}, {"whole_batch_loss": False}])
 def test_a_synchronized_layer_does_so_at_any_size(only_ours):
     options = {"batch_size": 32, "virtual_nodes": 2, "only_ours": only_ours}
@@ -40,6 +42,7 @@ def test_nodes_of_16_rows_keep_to_their_own_and_a_smaller_batch_traces_again():
         np.testing.assert_allclose(layer.moving_variance, variance, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_masked_layers_around_a_recurrent_one():
     def build():
         hidden = layers.BatchNormalization(), layers.GRU(4), layers.BatchNormalization(), layers.Dense(2)
@@ -50,6 +53,7 @@ def test_masked_layers_around_a_recurrent_one():
     assert_like_keras(build, TOKENS[:32], VALUES[:32], epochs=1, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_xla_and_16_bits():
     vf.init(xla=True)
     model, _ = assert_like_keras(lambda: regressor(layers.BatchNormalization()), X[:32], VALUES[:32], virtual_nodes=4)
@@ -59,6 +63,7 @@ def test_xla_and_16_bits():
     assert_like_keras(lambda: regressor(layers.BatchNormalization()), X[:32], VALUES[:32], tolerance=3e-3)
 
 
+@pytest.mark.slow
 def test_the_bits_survive_interruptions_between_its_exchanges_and_a_replaced_worker():
     def script():
         model = regressor(layers.Dropout(0.3), layers.BatchNormalization())

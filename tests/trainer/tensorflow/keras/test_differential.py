@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras import callbacks, layers, optimizers
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.parity import CLASSES, WEIGHTS, X, twins
 
 MIDDLES = [
@@ -77,15 +78,8 @@ def compare(seed):
     np.testing.assert_allclose(*counters, rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", quick_cases(range(30), 0))
 def test_a_combination_trains_as_in_keras(seed):
-    compare(seed)
-
-
-@pytest.mark.slow
-@pytest.mark.variant
-@pytest.mark.parametrize("seed", range(9, 30))
-def test_a_further_combination_trains_as_in_keras(seed):
     compare(seed)
 
 
@@ -99,7 +93,7 @@ class OwnStep(keras.Sequential):
         return {"loss": loss}
 
 
-@pytest.mark.parametrize("kind", [keras.Sequential, OwnStep])
+@pytest.mark.parametrize("kind", quick_cases([keras.Sequential, OwnStep], 0))
 def test_a_loss_scale_that_starts_too_high_falls_until_updates_are_made(kind):
     keras.config.set_dtype_policy("mixed_float16")
 

@@ -6,6 +6,7 @@ from keras import layers, losses, ops
 from packaging.version import Version
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
     TOKENS,
@@ -37,12 +38,13 @@ def test_twenty_sgd_steps_end_within_1e_5_of_keras():
     assert model.optimizer.iterations.numpy() == 20
 
 
-@pytest.mark.parametrize("regularizer", [None, "l2"])
+@pytest.mark.parametrize("regularizer", quick_cases([None, "l2"], 0))
 def test_nodes_with_11_101_and_0_valid_tokens_are_weighted_by_tokens(regularizer):
     tokens = np.random.default_rng(0).integers(1, 9, (3, 101)) * (np.arange(101) < np.array([[11], [101], [0]]))
     assert_like_keras(lambda: tagger(regularizer=regularizer, metrics=["accuracy"]), tokens, tokens, virtual_nodes=3)
 
 
+@pytest.mark.slow
 def test_ignored_classes_do_not_count():
     def build():
         return tagger(losses.SparseCategoricalCrossentropy(ignore_class=0), mask_zero=False)
@@ -50,11 +52,14 @@ def test_ignored_classes_do_not_count():
     assert_like_keras(build, TOKENS, TOKENS, validation_data=(TOKENS, TOKENS))
 
 
-@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", None])
+@pytest.mark.parametrize(
+    "reduction", quick_cases(["sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", None], 2, 3)
+)
 def test_every_reduction_with_sample_weights(reduction):
     assert_like_keras(lambda: regressor(loss=losses.Huber(reduction=reduction)), X, VALUES, sample_weight=WEIGHTS)
 
 
+@pytest.mark.slow
 def test_mask_and_token_weights_together():
     def build():
         return tagger(losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight"))
@@ -77,6 +82,7 @@ def test_regularizers_and_added_means_sums_and_vectors():
     assert_like_keras(build, X, VALUES, validation_split=0.3)
 
 
+@pytest.mark.slow
 def test_a_sum_that_is_added_only_in_training_and_starts_at_zero():
     def build():
         penalty = Penalty(lambda x: ops.sum(x**2), only_training=True)
@@ -106,11 +112,12 @@ def summed(y_true, y_pred):
     return ops.sum(losses.sparse_categorical_crossentropy(y_true, y_pred)) / 32
 
 
-@pytest.mark.parametrize("loss", [masked_mean, valid_tokens_only, summed])
+@pytest.mark.parametrize("loss", quick_cases([masked_mean, valid_tokens_only, summed], 0))
 def test_custom_losses_that_reduce_by_themselves(loss):
     assert_like_keras(lambda: tagger(loss, mask_zero=False), TOKENS, TOKENS)
 
 
+@pytest.mark.slow
 def test_several_inputs_and_outputs_with_different_denominators():
     def build():
         inputs = {"tokens": keras.Input([7], name="tokens"), "numbers": keras.Input([5], name="numbers")}
@@ -151,6 +158,7 @@ def test_a_masked_mean_is_no_plain_mean_though_the_first_batch_has_no_padding():
     assert step_of(model).rounds == 0
 
 
+@pytest.mark.slow
 def test_class_weights_of_negative_labels():
     labels = np.where(VALUES[:, :1] > 0, 1, -1) * np.where(CLASSES[:, None], 1, 2)
 

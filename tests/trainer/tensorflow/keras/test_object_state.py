@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.core.state.travel import Counting, travel
 from tests.trainer.tensorflow.keras.one_process_faults import Relay
 from tests.trainer.tensorflow.keras.parity import VALUES, X, regressor
@@ -110,7 +111,7 @@ def tracking():
     return callback
 
 
-@pytest.mark.parametrize("make", [Seeded, WithStateDict, Shadowing, tracking])
+@pytest.mark.parametrize("make", quick_cases([Seeded, WithStateDict, Shadowing, tracking], 0, 3))
 def test_a_callbacks_state_survives_newcomers(make, warnings_given):
     def script():
         vf.fit(model := regressor(), X, VALUES, epochs=4, callbacks=[make()], **FIT)
@@ -158,7 +159,7 @@ def test_what_cannot_travel_is_named_after_the_first_epoch(warnings_given, tmp_p
     assert "changed Keeper.best and Keeper.rates, which cannot be saved" in warnings_given[0]
 
 
-@pytest.mark.parametrize("where", ["Decay.rates", "the variable rates that Decay uses"])
+@pytest.mark.parametrize("where", quick_cases(["Decay.rates", "the variable rates that Decay uses"], 0))
 def test_a_newcomer_that_cannot_be_given_a_changed_iterator_is_refused(where):
     def script():
         rates = (0.1**power for power in range(9))
@@ -179,6 +180,7 @@ def test_a_newcomer_that_cannot_be_given_a_changed_iterator_is_refused(where):
     assert refusal.value.reason == "StateCannotTravel"
 
 
+@pytest.mark.slow
 def test_files_and_threads_that_only_one_worker_has_keep_no_newcomer_out(tmp_path, warnings_given):
     class Uploader(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):

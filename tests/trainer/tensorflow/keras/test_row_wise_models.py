@@ -8,6 +8,7 @@ from keras import layers, losses, metrics, ops
 
 import virtualflow as vf
 from benchmarks import workloads
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.parity import TOKENS, VALUES, X
 from virtualflow.backends.tensorflow.data.sources import Data
 from virtualflow.backends.tensorflow.keras.tracing.compilation import compiled_step
@@ -194,14 +195,18 @@ GROUPS = {
     ),
     "sparse": lambda: (tf.sparse.from_dense(X), [layers.Dense(2), tf.sparse.to_dense]),
 }
+QUICK = "activations", "core", "normalization", "categories", "text", "indexing", "ragged", "sparse"
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    "group", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in GROUPS]
+)
 def test_layers(group):
     x, functions = GROUPS[group]()
     assert_row_wise(Applying(*functions), x, np.ones((x.shape[0], 1)))
 
 
+@pytest.mark.slow
 def test_lengths_that_vary_from_batch_to_batch():
     tokens = keras.Input([None], dtype="int32")
     hidden = layers.Embedding(9, 4, mask_zero=True)(tokens)
@@ -223,6 +228,7 @@ def own_classes(module, base, *left_out):
     return [kind for kind in kinds if kind is not base and kind.__name__ not in left_out]
 
 
+@pytest.mark.slow
 def test_losses():
     across_rows = "Circle", "Dice", "Tversky", *HINGES
     kinds = own_classes(losses, keras.Loss, "CTC", "CategoricalGeneralizedCrossEntropy", *across_rows)
@@ -233,6 +239,7 @@ def test_losses():
     assert_row_wise(model, X, y, np.ones(35))
 
 
+@pytest.mark.slow
 def test_metrics():
     needs = {"At": (0.5,), "MeanIoU": (3,), "IoU": (3, [0])}
     kinds = own_classes(metrics, keras.Metric, "Mean", "Sum", "MeanMetricWrapper", "BinaryIoU", *HINGES)
@@ -256,13 +263,13 @@ def test_sparse_metrics():
     assert_row_wise(model, TOKENS, TOKENS)
 
 
-@pytest.mark.parametrize("name", ["tiny", "cnn", "transformer"])
+@pytest.mark.parametrize("name", quick_cases(["tiny", "cnn", "transformer"], 0))
 def test_the_benchmarks_models(name):
     workload = workloads.load(name)
     assert_row_wise(workload.model, workload.x, workload.y)
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", quick_cases([False, True], 0))
 def test_a_step_of_ones_own_that_joins_two_batches_and_penalizes_a_gradient(xla):
     class Critic(keras.Sequential):
         def train_step(self, data):
@@ -286,6 +293,7 @@ def test_a_step_of_ones_own_that_joins_two_batches_and_penalizes_a_gradient(xla)
 SMALL = {"num_layers": 1, "hidden_dim": 8, "intermediate_dim": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size"),
     [
@@ -300,6 +308,7 @@ def test_keras_hubs_backbones(name, size):
     assert_row_wise(Applying(backbone), dict.fromkeys(backbone.input, TOKENS), np.ones((35, 1)))
 
 
+@pytest.mark.slow
 def test_keras_hubs_resnet():
     backbone = pytest.importorskip("keras_hub").models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
     assert_row_wise(Applying(backbone), IMAGES, np.ones((32, 1)))

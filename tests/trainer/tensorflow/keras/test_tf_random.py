@@ -49,7 +49,8 @@ class Drawing(keras.Model):
 def test_each_kind_of_draw_keeps_its_distribution_and_differs_by_step_and_node():
     drawn = vf.predict(Drawing(DRAWS), X[:8], batch_size=2, virtual_nodes=2, verbose=0)
     for name, draw in DRAWS.items():
-        theirs = np.concatenate([tf.cast(tf.reshape(draw(), [-1]), tf.float32) for _ in range(2)])
+        stock = tf.function(draw, autograph=False) if "loop" in name else draw  # An eager loop is slow.
+        theirs = np.concatenate([tf.cast(tf.reshape(stock(), [-1]), tf.float32) for _ in range(2)])
         assert drawn[name].shape == (8, N), name
         assert len({row.tobytes() for row in drawn[name]}) == 8, name
         assert abs(drawn[name].mean() - theirs.mean()) < 0.15 * theirs.std(), name

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, losses, ops
 
 import virtualflow as vf
+from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.one_process_faults import Flaky, Relay, run_in
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
@@ -48,12 +49,13 @@ class LearntTemperature(keras.Model):
         return self.body(x)
 
 
-@pytest.mark.parametrize("virtual_nodes", [2, 16])
+@pytest.mark.parametrize("virtual_nodes", quick_cases([2, 16], 1))
 def test_rmse_takes_the_whole_batch_unasked(virtual_nodes):
     build = lambda: regressor(loss=rmse, metrics=["mae"])  # noqa: E731
     assert_like_keras(build, X, VALUES, sample_weight=WEIGHTS, virtual_nodes=virtual_nodes, validation_split=0.2)
 
 
+@pytest.mark.slow
 def test_dice_beside_a_masked_loss_and_a_regularizer():
     def build():
         tokens = keras.Input([7])
@@ -69,7 +71,7 @@ def test_dice_beside_a_masked_loss_and_a_regularizer():
 
 @pytest.mark.parametrize(
     ("build", "y"),
-    [(LearntTemperature, VALUES), (lambda: regressor(loss=hardest_triplet), CLASSES)],
+    quick_cases([(LearntTemperature, VALUES), (lambda: regressor(loss=hardest_triplet), CLASSES)], 0),
     ids=["contrastive", "triplet"],
 )
 def test_a_loss_gets_all_its_negatives_in_one_round(build, y):
@@ -86,6 +88,7 @@ def test_a_loss_for_each_node_can_be_asked_for():
     assert history.history["loss"][0] == pytest.approx(theirs.evaluate(X[:32], VALUES[:32], 16, verbose=0), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_masked_loss_and_a_metric_inside_an_overridden_compute_loss():
     class Rooted(keras.Sequential):
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
@@ -102,6 +105,7 @@ def test_a_masked_loss_and_a_metric_inside_an_overridden_compute_loss():
     assert_like_keras(build, TOKENS, TOKENS)
 
 
+@pytest.mark.slow
 def test_xla_and_16_bits():
     vf.init(xla=True)
     assert_like_keras(lambda: regressor(loss=rmse), X, VALUES)
@@ -110,6 +114,7 @@ def test_xla_and_16_bits():
     assert_like_keras(lambda: regressor(loss=rmse), X, VALUES, tolerance=2e-3)
 
 
+@pytest.mark.slow
 def test_the_bits_survive_interruptions_and_a_replaced_worker():
     def script():
         model = regressor(layers.Dropout(0.3), loss=rmse)
@@ -154,6 +159,7 @@ def test_layers_that_cross_rows_and_keep_state_train_evaluate_and_predict_as_in_
     np.testing.assert_allclose(vf.predict(model, X, 16, verbose=0), model.predict(X, 16, verbose=0), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_python_function_is_not_taken_for_row_wise():
     def ranks(x):
         found = tf.numpy_function(lambda x: x.argsort(0).astype("float32"), [tf.stop_gradient(x)], x.dtype)
@@ -162,6 +168,7 @@ def test_a_python_function_is_not_taken_for_row_wise():
     assert_like_keras(lambda: regressor(Across(ranks)), X, VALUES, epochs=1)
 
 
+@pytest.mark.slow
 def test_a_metric_that_is_a_function_of_the_batch():
     def worst(y_true, y_pred):
         return ops.max(ops.abs(y_true - y_pred)) / ops.std(y_pred)
@@ -180,6 +187,7 @@ def test_every_node_mixes_rows_with_the_same_draws():
     assert total == pytest.approx(X.sum(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_what_no_exchange_can_serve_runs_on_one_node_and_is_named(warnings_given):  # noqa: F811
     class Centering(layers.SimpleRNNCell):
         def call(self, inputs, states, training=False):
@@ -210,16 +218,20 @@ def test_a_custom_gradient_that_spans_an_exchange():
 
 @pytest.mark.parametrize(
     ("backwards", "is_divided"),
-    [
-        (lambda x, upstream: upstream, True),
-        (lambda x, upstream: -upstream * tf.sigmoid(x) / 2, True),
-        (lambda x, upstream: tf.where(tf.abs(x) < 0.5, upstream, tf.zeros_like(upstream)), True),
-        (lambda x, upstream: tf.clip_by_norm(upstream, 0.05), False),
-        (lambda x, upstream: tf.clip_by_value(upstream, -0.01, 0.01), False),
-        (lambda x, upstream: upstream - tf.reduce_mean(upstream, 0), False),
-        (lambda x, upstream: upstream * tf.reduce_max(x), False),
-        (lambda x, upstream: upstream + x / 100, False),
-    ],
+    quick_cases(
+        [
+            (lambda x, upstream: upstream, True),
+            (lambda x, upstream: -upstream * tf.sigmoid(x) / 2, True),
+            (lambda x, upstream: tf.where(tf.abs(x) < 0.5, upstream, tf.zeros_like(upstream)), True),
+            (lambda x, upstream: tf.clip_by_norm(upstream, 0.05), False),
+            (lambda x, upstream: tf.clip_by_value(upstream, -0.01, 0.01), False),
+            (lambda x, upstream: upstream - tf.reduce_mean(upstream, 0), False),
+            (lambda x, upstream: upstream * tf.reduce_max(x), False),
+            (lambda x, upstream: upstream + x / 100, False),
+        ],
+        1,
+        3,
+    ),
 )
 def test_a_backward_function_runs_on_each_node_only_if_it_is_linear_and_keeps_rows_apart(backwards, is_divided):
     @tf.custom_gradient
@@ -230,6 +242,7 @@ def test_a_backward_function_runs_on_each_node_only_if_it_is_linear_and_keeps_ro
     assert step_of(model).divided == is_divided
 
 
+@pytest.mark.slow
 def test_a_backward_function_within_a_traced_function():
     @tf.function(autograph=False)
     @tf.custom_gradient
