@@ -385,7 +385,7 @@ def reachable_transitions():
 
 
 def drawn_transitions():
-    arrows = re.findall(r"(\w+) --> (\w+)", block("docs/internals/architecture.md", "stateDiagram-v2"))
+    arrows = re.findall(r"(\w+) --> (\w+)", block("docs/internals/worker.md", "stateDiagram-v2"))
     sources = {
         "any_stage": [stage.name for stage in Stage if stage != Stage.EXITING],
         "next_role": [before for before, after in arrows if after == "next_role"],
@@ -394,5 +394,5 @@ def drawn_transitions():
     return {(before, after) for before, after in pairs if after not in (before, "next_role")}
 
 
-def test_the_architecture_page_draws_exactly_the_transitions_that_can_happen():
+def test_the_manual_draws_exactly_the_transitions_that_can_happen():
     assert drawn_transitions() == reachable_transitions()
