@@ -39,7 +39,7 @@ def run_batch(seeds: range, processes: int, bug: str | None, kinds: Sequence[str
     return int(failed > 0)
 
 
-def main() -> int:
+def main(words: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m testbed.simulation", description=__doc__)
     parser.add_argument("--histories", type=int, default=10_000, help="how many (default 10000)")
     parser.add_argument("--first", type=int, default=0, metavar="SEED", help="the seed of the first (default 0)")
@@ -47,7 +47,7 @@ def main() -> int:
     parser.add_argument("--replay", type=int, metavar="SEED", help="run one history, and print all that happens")
     parser.add_argument("--faults", nargs="+", choices=KINDS, default=(), help="only these (default: any)")
     parser.add_argument("--bug", choices=old_bugs.BUGS, help="put back a bug that was mended")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     if arguments.histories < 1 or arguments.processes < 1:
         parser.error("--histories and --processes must be at least 1")
     if arguments.replay is None:

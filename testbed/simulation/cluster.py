@@ -15,18 +15,23 @@ from virtualflow_operator.reconcile.view import Exit, Worker
 
 CAUSED_BY_FAULTS = CHECKPOINT_FAILED, OUTPUT_NOT_STORED, PEERS_UNREACHABLE
 NODE_TIMEOUT_SECONDS = 50
-"""Until the pods of a node that has stopped are given up."""
+"""The time after which the pods of a node that has stopped are given up."""
 
 
 class Cluster:
+    """The API server and the kubelets, as far as one job sees them."""
+
     def __init__(self, world: World, network: Network, job: Job, run: Callable[[SimulatedHost], None]) -> None:
         self.job = job
         self.pods: dict[int, Worker] = {}
         self.hosts: dict[int, SimulatedHost] = {}
         self.version = 0
-        """Rises with every change of the job or a pod."""
+        """The resource version, which rises with every change of the job or a pod."""
         self.watchers: list[Callable[[int | None], None]] = []
-        """Told which pod has changed, or None for the job."""
+        """Each is called with the worker whose pod has changed, or with None if the job has."""
+        self.hanging_until = 0.0
+        """A worker that starts before this time never gets as far as `vf.init()`."""
+        self.hung = 0
         self._world = world
         self._network = network
         self._run = run
@@ -44,7 +49,7 @@ class Cluster:
         old, new = self.job.status.membership, status.membership
         if old != new:
             self._world.note(
-                f"membership {new.number}: members {new.member_ids}, chief {new.chief}, donors {new.leaver_ids}, "
+                f"membership {new.number}: members {new.member_ids}, chief {new.chief}, leavers {new.leaver_ids}, "
                 f"standbys {new.standby_ids}, interrupts {new.interrupts}"
             )
         self._store_job(self.job.metadata.generation, status=JobStatus.model_validate_json(status.to_json()))
@@ -56,7 +61,7 @@ class Cluster:
         self._world.loop.call_later(self._world.chance.uniform(0.1, 3), self._start, worker)
 
     def start_keeper(self) -> str | None:
-        """Returns its address, once it runs."""
+        """Returns the keeper's address, or None until it runs."""
         now = self._world.loop.time()
         self._keeper_runs_from = self._keeper_runs_from or now + self._world.chance.uniform(0.1, 5)
         return "keeper" if now >= self._keeper_runs_from else None
@@ -101,7 +106,12 @@ class Cluster:
 
         self._world.note(f"worker {worker} starts")
         host = self.hosts[worker] = SimulatedHost(self._world, self._network, self.hosts, worker, on_exit)
-        host.process.run(lambda: self._run(host))
+        if self._world.loop.time() < self.hanging_until:
+            self._world.note(f"worker {worker} hangs")
+            self.hung += 1
+            host.process.run(lambda: host.clock.wait([], None))
+        else:
+            host.process.run(lambda: self._run(host))
         self._change_pod(worker, address=str(worker))
 
     def _report_exit(self, worker: int, exit: Exit) -> None:

@@ -11,10 +11,12 @@ from greenlet import getcurrent
 from testbed.simulation.world import World
 
 SPARE_BYTES = 100
-"""What a full disk still takes: a trial file, but no checkpoint."""
+"""A full disk still takes a file this small, such as a test of the storage, but no checkpoint."""
 
 
 class Disk:
+    """The files of the object store. Faults change `full` and `slowdown`."""
+
     def __init__(self, world: World) -> None:
         self.files: dict[str, bytes] = {}
         self.generations: Counter[str] = Counter()

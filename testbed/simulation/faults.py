@@ -1,4 +1,4 @@
-"""What can go wrong. Every fault ends by itself, so a job that does not end afterwards has a bug."""
+"""What can go wrong. Every fault ends, by itself or with its worker, so a job that then does not end has a bug."""
 
 import math
 from collections.abc import Callable
@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 from testbed.simulation.cluster import Cluster
 from testbed.simulation.disk import Disk
+from testbed.simulation.host import SimulatedHost
 from testbed.simulation.network import OPERATOR, Network, name
 from testbed.simulation.operator_process import Operator
 from testbed.simulation.world import World
+from testbed.simulation.wrong_results import WrongResults
+from virtualflow_api.job import AuditSpec
 from virtualflow_api.status import Phase
 
 
@@ -21,6 +24,7 @@ class Faults:
     network: Network
     disk: Disk
     operator: Operator
+    wrong: WrongResults
 
     def kill(self, worker: int) -> str:
         self.cluster.kill(worker)
@@ -43,20 +47,31 @@ class Faults:
         return f"worker {worker}, {self._later(threads.thaw)}"
 
     def slow_worker(self, worker: int) -> str:
-        """For long enough that the others can take over its virtual nodes, or send it to stand by."""
+        """It lasts long enough for the others to take over the worker's virtual nodes, or to make it a standby."""
         host, chance = self.cluster.hosts[worker], self.world.chance
         host.slowdown = chance.choice([3, 8, 8])
         self.world.loop.call_later(seconds := chance.uniform(10, 60), setattr, host, "slowdown", 1)
         return f"worker {worker}, {host.slowdown} times, for {seconds:.1f} s"
 
+    def hang_at_start(self, worker: int) -> str:
+        """The worker is killed, and for a while every new one hangs before `vf.init()`, as on a dead mount."""
+        self.cluster.hanging_until = self.world.loop.time() + (seconds := self.world.chance.uniform(3, 10))
+        return f"{self.kill(worker)} is killed, and those that start within {seconds:.1f} s hang"
+
     def compute_wrongly(self, worker: int) -> str:
-        """One worker in a history. It ends with that worker, or after one result if every node is audited."""
-        host, audit = self.cluster.hosts[worker], self.cluster.job.spec.audit
-        if not audit or any(each.is_faulty for each in self.cluster.hosts.values()):
+        """The fault lasts as long as the worker, or may end after one result if every node is audited."""
+        if not (audit := self._make_faulty(host := self.cluster.hosts[worker])):
             return "nobody"
-        host.is_faulty = True
         host.wrong_results = self.world.chance.choice([1, math.inf]) if audit.every_steps == 1 else math.inf
         return f"worker {worker}, {'once' if host.wrong_results == 1 else 'from now on'}"
+
+    def compute_wrongly_at_times(self, worker: int) -> str:
+        """The worker gets one result wrong, is sound for long enough to pass audits, and then fails for good."""
+        if not self._make_faulty(host := self.cluster.hosts[worker]):
+            return "nobody"
+        host.wrong_results, self.wrong.comes_and_goes = 1, True
+        self.world.loop.call_later(seconds := self.world.chance.uniform(2, 4), setattr, host, "wrong_results", math.inf)
+        return f"worker {worker}, once, and always after {seconds:.1f} s"
 
     def lose_one_message(self, worker: int) -> str:
         self.network.to_lose += 1
@@ -117,12 +132,20 @@ class Faults:
         self.cluster.edit_spec(suspend=True)
         return f"{self._later(resume)}{', and until it is Suspended' if waits else ''}"
 
+    def _make_faulty(self, host: SimulatedHost) -> AuditSpec | None:
+        """Returns the job's audits if this may be the history's one faulty worker, and otherwise does nothing."""
+        audit = self.cluster.job.spec.audit
+        if not audit or any(each.is_faulty for each in self.cluster.hosts.values()):
+            return None
+        host.is_faulty = True
+        return audit
+
     def _set(self, target: object, attribute: str, value: float, normal: float) -> str:
         setattr(target, attribute, value)
         return f"{attribute} {value}, {self._later(lambda: setattr(target, attribute, normal))}"
 
     def _later(self, undo: Callable[[], None]) -> str:
-        """As often well within the operator's patience as beyond it."""
+        """Undoes a fault after a time that is as often well within the operator's timeouts as beyond them."""
         seconds = 0.3 * 200 ** self.world.chance.random()
         self.world.loop.call_later(seconds, undo)
         return f"for {seconds:.1f} s"

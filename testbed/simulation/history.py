@@ -19,7 +19,7 @@ from testbed.simulation.faults import Faults
 from testbed.simulation.host import SimulatedHost
 from testbed.simulation.network import Network
 from testbed.simulation.operator_process import ApiUnavailable, Operator
-from testbed.simulation.schedule import Schedule
+from testbed.simulation.schedule import Schedule, draw_kinds
 from testbed.simulation.world import EPOCH, World
 from testbed.simulation.wrong_results import WrongResults
 from virtualflow.core.checkpoint import format
@@ -29,13 +29,14 @@ from virtualflow_api.job import AuditSpec, CheckpointSpec, Job, JobSpec, Metadat
 from virtualflow_api.messages import WorkerConfig
 from virtualflow_api.status import Phase
 from virtualflow_operator.control.storage import storage_under
+from virtualflow_operator.reconcile.failures import START_SECONDS
 
 DEADLINE_SECONDS = 900
-"""After the last fault. An undisturbed job takes under a minute. This is below `stepDeadlineSeconds`, which would end a
-hang in time."""
+"""The time that a job has after its last fault. An undisturbed one takes under a minute. This is less than
+`stepDeadlineSeconds`, which would end a hang and so hide it."""
 CLEAN_UP_SECONDS = NODE_TIMEOUT_SECONDS + 150
 STEP_SECONDS = 0.8
-"""On one worker."""
+"""The time that a step takes on one worker."""
 
 undisturbed = functools.cache(script.undisturbed)
 undisturbed_output = functools.cache(script.undisturbed_output)
@@ -43,24 +44,30 @@ undisturbed_output = functools.cache(script.undisturbed_output)
 
 @dataclass(frozen=True)
 class Result:
+    """What happened in a history, and what was wrong with it."""
+
     seed: int
     violations: list[str]
     trace: list[str]
     counts: Counter[str]
-    """Of faults that fired, what they did to messages, requests and files, and the stages that workers entered."""
+    """How often each fault fired, what faults did to messages, requests and files, and the stages entered."""
     seconds: float
-    """Of simulated time."""
+    """The simulated time that it took."""
 
 
 class History:
+    """One simulated run of a job. `kinds` limits its faults to those named."""
+
     def __init__(self, seed: int, kinds: Sequence[str] = ()) -> None:
         self._seed = seed
         self._world = world = World(seed)
         self._network, self._disk = Network(world), Disk(world)
-        self._cluster = Cluster(world, self._network, self._draw_job(), self._run_worker)
+        kinds = sorted(kinds) or draw_kinds(world.chance)
+        self._cluster = Cluster(world, self._network, self._draw_job(kinds), self._run_worker)
         self._wrong = WrongResults(world, self._cluster)
         self._operator = Operator(world, self._cluster)
-        self._schedule = Schedule(Faults(world, self._cluster, self._network, self._disk, self._operator), kinds)
+        faults = Faults(world, self._cluster, self._network, self._disk, self._operator, self._wrong)
+        self._schedule = Schedule(faults, kinds)
         self._expected = undisturbed(self._cluster.job.spec.virtual_nodes)
         self._saved: dict[str, Tree] = {}
         self._stages: Counter[str] = Counter()
@@ -83,16 +90,20 @@ class History:
         mishaps = self._network.mishaps + self._disk.mishaps + self._operator.mishaps + self._wrong.mishaps
         return Result(self._seed, violations, trace, self._schedule.fired + mishaps + self._stages, world.loop.time())
 
-    def _draw_job(self) -> Job:
-        chance = self._world.chance
+    def _draw_job(self, kinds: Sequence[str]) -> Job:
+        """Draws a job that the faults can harm. Wrong results are pointless unless workers check each other."""
+        chance, goes_wrong = self._world.chance, any(kind.startswith("compute_wrongly") for kind in kinds)
         virtual_nodes = chance.choice([3, 4, 6, 8])
         checkpoint = CheckpointSpec(uri="simulated://store", every_seconds=chance.choice([1, 5, 300]), keep=2)
-        audit = AuditSpec(every_steps=chance.choice([1, 4, 100]), trust_passed_audits=chance.random() < 0.5)
+        audit = AuditSpec(every_steps=chance.choice([1, 4, 100]), trust_passed_audits=chance.random() < 0.3)
+        if "compute_wrongly_at_times" in kinds and chance.random() < 0.8:
+            # That fault shows only if an audit passes and a checkpoint is stored while the worker is sound.
+            audit.every_steps, checkpoint.every_seconds = chance.choice([2, 3]), 1
         spec = JobSpec(
-            replicas=chance.randint(1, min(4, virtual_nodes)),
+            replicas=min(virtual_nodes, chance.choice([2, 2, 3, 4] if goes_wrong else [1, 2, 3, 4])),
             virtual_nodes=virtual_nodes,
             checkpoint=checkpoint if chance.random() < 0.8 else None,
-            audit=audit if chance.random() < 0.5 else None,
+            audit=audit if goes_wrong or chance.random() < 0.3 else None,
             silence_seconds=chance.choice([4, 15]),
             backoff_limit=1000,  # Kills count as crashes, and a history may have any number.
             template={"spec": {"containers": [{"name": "trainer"}]}},
@@ -130,7 +141,7 @@ class History:
                 world.violate(f"chief-only code saved '{name}' with other weights than an undisturbed run")
 
         worker.machine.listeners.append(on_change)
-        host.clock.sleep(world.chance.uniform(0.1, 2))  # Imports.
+        host.clock.sleep(world.chance.uniform(0.1, 2))  # The script imports its libraries.
         backend.start(worker, catches_up=world.chance.random() < 0.7)
         script.train(
             worker,
@@ -146,7 +157,7 @@ class History:
         world, cluster = self._world, self._cluster
         self._operator.start()
         self._schedule.reach(0)
-        while not (cluster.job.status.finished or world.violations or self._schedule.calm_seconds > DEADLINE_SECONDS):
+        while not (cluster.job.status.finished or world.violations or self._schedule.calm_seconds > self._deadline):
             await asyncio.sleep(1)
         if not world.violations:
             self._check_result()
@@ -156,11 +167,16 @@ class History:
             if world.loop.time() > end:
                 world.violate(f"workers {left} are left over")
 
+    @property
+    def _deadline(self) -> int:
+        """A worker that hangs at its start is replaced only after a long wait, since a script may load data then."""
+        return DEADLINE_SECONDS + (START_SECONDS if self._cluster.hung else 0)
+
     def _check_result(self) -> None:
         status, violate = self._cluster.job.status, self._world.violate
         if status.phase != Phase.SUCCEEDED:
             conditions = "; ".join(f"{c.type}={c.status}: {c.message}" for c in status.conditions)
-            late = "" if status.finished else f"{DEADLINE_SECONDS} s after its last fault, "
+            late = "" if status.finished else f"{self._deadline} s after its last fault, "
             return violate(f"{late}the job is {status.phase} at step {status.step}. {conditions}")
         is_right = status.digest == self._expected["final"]["digest"]
         if status.step != script.STEPS or not (is_right or self._wrong.may_be_missed):

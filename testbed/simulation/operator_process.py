@@ -18,13 +18,15 @@ from virtualflow_operator.reconcile.view import Keeper, NetworkTrust, Placement,
 
 
 class ApiUnavailable(Exception):
-    pass
+    """A request to the API server has failed, before or after it took effect."""
 
 
 class Operator:
+    """The operator's process, which faults can stop, start, slow down and cut off."""
+
     def __init__(self, world: World, cluster: Cluster) -> None:
         self.lag = 0.0
-        """Of the watch, in seconds."""
+        """The seconds by which the watch is late."""
         self.failure = 0.0
         """The chance that a request fails, before or after it has taken effect."""
         self.mishaps: Counter[str] = Counter()
@@ -110,6 +112,8 @@ class CachingBackend:
 
     async def emit(self, job: Job, event: Event) -> None:
         self._world.note(f"event {event.reason}: {event.message}")
+        if event.warning:
+            self._world.on_trouble(event.reason)
 
     def record(self, entries: list[Entry]) -> None:
         pass

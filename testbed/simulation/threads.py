@@ -13,13 +13,17 @@ PREEMPTION_SECONDS = 0.02
 
 
 class Thread(greenlet):
+    """A simulated thread, which knows the process that it belongs to."""
+
     owner: "Threads"
 
 
 @dataclass(slots=True)
 class Wait:
+    """One wait of a thread, which only the first wake-up ends."""
+
     thread: greenlet | None
-    """None once it is over."""
+    """The waiting thread, or None once the wait is over."""
 
 
 class Threads:
@@ -69,7 +73,7 @@ class Threads:
         self._end_if_dead()
 
     def wait(self, queue: list[Wait], seconds: float | None) -> None:
-        """Until `wake(queue)`, or for so long."""
+        """Waits until `wake(queue)` is called, or until the seconds have passed."""
         self._end_if_dead()
         queue.append(wait := Wait(getcurrent()))
         timer = None if seconds is None else self.loop.call_later(seconds, self._resume, wait)
@@ -117,7 +121,7 @@ class Threads:
 
 
 class Condition:
-    """As much of `threading.Condition` as a worker uses."""
+    """The part of `threading.Condition` that a worker uses."""
 
     def __init__(self, threads: Threads) -> None:
         self._threads = threads

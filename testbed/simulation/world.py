@@ -22,6 +22,8 @@ class _TimeSkipper(selectors.SelectSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
+    """An event loop whose time passes only when nothing else is left to do."""
+
     def __init__(self) -> None:
         self._skipper = _TimeSkipper()
         super().__init__(self._skipper)
@@ -31,15 +33,19 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class World:
+    """The event loop, the random numbers and the trace of one history."""
+
     def __init__(self, seed: int) -> None:
         self.loop = VirtualLoop()
         self.chance = random.Random(seed)
         self.trace: list[str] = []
         self.violations: list[str] = []
         self.folder: Path
-        """For the workers' own disks, while a history runs."""
+        """The folder that holds the workers' own disks while a history runs."""
+        self.on_trouble: Callable[[str], None] = lambda reason: None
+        """It is called whenever the operator warns the job's owner."""
         self.on_point: Callable[[str, int | None], None] = lambda kind, worker: None
-        """Called wherever a fault can strike, with the kind of place, and the worker or None for the operator."""
+        """It is called wherever a fault can strike, with the kind of place and the worker (None for the operator)."""
 
     def now(self) -> datetime:
         return EPOCH + timedelta(seconds=self.loop.time())

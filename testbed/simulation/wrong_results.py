@@ -12,18 +12,25 @@ from virtualflow.core.protocol.lifecycle import Lifecycle, Stage
 
 
 class WrongResults:
+    """Spoils the results of a faulty worker, and checks that audits blame no other."""
+
     def __init__(self, world: World, cluster: Cluster) -> None:
         self.mishaps: Counter[str] = Counter()
         self._world, self._cluster = world, cluster
+        self.comes_and_goes = False
+        """Whether the faulty worker is sound at times, so that it can pass an audit after a wrong result."""
         self._was_alone = False
         self._first_group: int | None = None
-        """In which a wrong result may have been used."""
+        """The number of the first group that may have used a wrong result."""
         self._broke = self._was_disputed = False
         cluster.watchers.append(self._watch)
 
     @property
     def may_be_missed(self) -> bool:
-        """As the manual says: what a worker does alone, or between its last audit and its loss."""
+        """Whether the manual allows a wrong result to stay, under "What audits can miss"."""
+        audit = self._cluster.job.spec.audit
+        if self.comes_and_goes and audit and audit.every_steps > 1:
+            return self._was_alone or not self._was_disputed or audit.trust_passed_audits
         return self._was_alone or (self._broke and not self._was_disputed)
 
     def device(self, host: SimulatedHost, life: Lifecycle, gradient: np.ndarray) -> np.ndarray:

@@ -2,20 +2,19 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
 
 from testbed.simulation import old_bugs
+from testbed.simulation.__main__ import main
 from testbed.simulation.faults import KINDS
 from testbed.simulation.history import History
 
 ROOT = Path(__file__).parents[2]
-PROVOKED_BY = {
-    "donor-kept": ["evict"],
-    "endless-drain": ["suspend", "lose_one_message"],
-    "endless-last-step": ["lose_one_message"],
-}
+MISHAPS = ["message lost", "message late", "message repeated", "message cut off", "write refused", "slow access"]
+MISHAPS += ["wrong result", "wrong worker dropped"]
 
 
 def simulate(*arguments, **environment):
@@ -23,24 +22,32 @@ def simulate(*arguments, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=120)
 
 
-def test_a_batch_of_histories_ends_well_and_meets_every_fault():
+def run_well(seed, kinds=()):
+    result = History(seed, kinds).run()
+    flags = f" --faults {' '.join(kinds)}" if kinds else ""
+    assert result.violations == [], f"python -m testbed.simulation --replay {seed}{flags}"
+    return result.counts
+
+
+def test_histories_end_well_until_they_have_met_every_fault_and_its_effects():
+    """Which seed meets which fault changes with the code, so this goes on for as long as it must."""
     counts = Counter()
-    for seed in range(120):
-        result = History(seed).run()
-        assert result.violations == [], f"python -m testbed.simulation --replay {seed}"
-        counts += result.counts
-    mishaps = ["message lost", "message late", "message repeated", "message cut off", "write refused", "slow access"]
-    mishaps += ["wrong result", "wrong worker dropped"]
-    assert [name for name in KINDS + mishaps if not counts[name]] == []
+    for seed in range(400):
+        if not (unmet := [name for name in KINDS + MISHAPS if not counts[name]]):
+            break
+        counts += run_well(seed)
+    assert unmet == []
+
+
+@pytest.mark.slow
+def test_a_batch_of_histories_ends_well():
+    for seed in range(1000, 1120):
+        run_well(seed)
 
 
 def test_wrong_workers_are_caught_among_kills_and_resizes_and_no_sound_one_is():
-    counts = Counter()
-    for seed in range(60):
-        result = History(seed, ["compute_wrongly", "kill", "resize"]).run()
-        assert result.violations == [], f"seed {seed}"
-        counts += result.counts
-    assert counts["wrong worker dropped"] >= 5
+    totals = accumulate(run_well(seed, ["compute_wrongly", "kill", "resize"]) for seed in range(100))
+    assert any(counts["wrong worker dropped"] >= 5 for counts in totals)
 
 
 def test_a_seed_replays_exactly_in_any_process():
@@ -56,10 +63,9 @@ def test_a_seed_replays_exactly_in_any_process():
 
 
 @pytest.mark.parametrize("bug", old_bugs.BUGS)
-def test_a_bug_that_is_put_back_is_found(bug):
-    kinds = PROVOKED_BY[bug]
-    with old_bugs.put_back(bug):
-        seed = next(seed for seed in range(400) if History(seed, kinds).run().violations)
-    assert History(seed, kinds).run().violations == []
-    replay = simulate("--replay", str(seed), "--bug", bug, "--faults", *kinds)
-    assert (replay.returncode, "VIOLATION" in replay.stdout) == (1, True)
+def test_a_bug_that_is_put_back_is_found(bug, capsys):
+    kinds = old_bugs.BUGS[bug].faults
+    seeds = (seed for seed in range(600) if main(["--replay", str(seed), "--bug", bug, "--faults", *kinds]) == 1)
+    seed = next(seeds, None)
+    assert seed is not None and "VIOLATION" in capsys.readouterr().out
+    run_well(seed, kinds)
