@@ -1,5 +1,6 @@
 from datetime import timedelta
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -73,6 +74,7 @@ def histories(kinds):
     return st.randoms(use_true_random=True).map(lambda r: [(r.choice(kinds), r.randrange(8)) for _ in range(120)])
 
 
+@pytest.mark.slow
 @settings(deadline=None, max_examples=50)
 @given(st.integers(1, 4), st.sampled_from([None, GROUPS]), histories(ORDINARY + FAULTS + UNEVEN))
 def test_any_order_of_events_ends_with_the_workers_asked_for(replicas, groups, events):
@@ -98,6 +100,7 @@ def test_any_order_of_events_ends_with_the_workers_asked_for(replicas, groups, e
     assert (idle.status, idle.create, idle.remove, idle.events) == (world.status, {}, [], [])
 
 
+@pytest.mark.slow
 @settings(deadline=None, max_examples=50)
 @given(histories([*ORDINARY, "scale", "suspend", "sigterm", "crash", "restart", "slow"]))
 def test_without_a_crash_no_step_is_ever_lost(events):

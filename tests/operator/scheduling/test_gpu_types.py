@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 
 from tests.operator.scheduling.claims import NOW, claim
@@ -60,6 +61,7 @@ def test_jobs_that_wait_for_one_type_hold_up_nobody_who_can_use_another():
     assert carry_out([*pinned, typed("free", demand=1)], v100=1, k80=2)["free"] == {"k80": 1}
 
 
+@pytest.mark.slow
 @settings(deadline=None, max_examples=80)
 @given(SEEDS)
 def test_capacities_floors_and_limits_hold_and_grants_come_to_rest(chance):

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -228,6 +229,7 @@ def test_workers_carry_the_pools_name_and_go_to_its_nodes():
 EVENTS = ["plan"] * 6 + ["proceed"] * 14 + ["work"] * 5 + ["bury", "bury", "run", "scale", "rank", "kill", "restart"]
 
 
+@pytest.mark.slow
 @settings(deadline=None, max_examples=15)
 @given(st.randoms(use_true_random=True), st.sampled_from(["efficient", "fair", "priority"]), st.integers(2, 7))
 def test_a_pool_is_never_oversubscribed_and_ends_at_rest(chance, policy, capacity):
