@@ -116,7 +116,7 @@ def test_a_sum_that_is_interrupted_changes_no_weight():
         return trained(lambda: optimizers.AdamW(use_ema=True), attention=False)
 
     assert run_in(BreakingWire, script) == run_in(SoloGroup, script)
-    assert BreakingWire.failures == 3
+    assert BreakingWire.failures == 2
 
 
 @pytest.mark.parametrize("rows", [2, 5, 32])
