@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest import mock
 
 from greenlet import getcurrent
 
@@ -24,6 +25,7 @@ from testbed.simulation.world import EPOCH, World
 from testbed.simulation.wrong_results import WrongResults
 from virtualflow.core.checkpoint import format
 from virtualflow.core.codec import Tree
+from virtualflow.core.comm import exchange
 from virtualflow.core.worker.worker import ElasticWorker
 from virtualflow_api.job import AuditSpec, CheckpointSpec, Job, JobSpec, Metadata
 from virtualflow_api.messages import WorkerConfig
@@ -75,7 +77,10 @@ class History:
     def run(self) -> Result:
         world = self._world
         world.loop.set_exception_handler(lambda loop, context: world.violate(f"the event loop caught {context}"))
+        # So small a vector would always go whole to every member. In some histories it takes a large one's routes.
+        gather_elements = 0 if self._seed % 4 == 3 else exchange.GATHER_ELEMENTS
         with (
+            mock.patch.object(exchange, "GATHER_ELEMENTS", gather_elements),
             TemporaryDirectory() as folder,
             _logs_in_trace(world),
             asyncio.Runner(loop_factory=lambda: world.loop) as runner,
