@@ -15,7 +15,7 @@ from numpy_training.backend import numpy_backend
 
 from virtualflow.core import runtime
 from virtualflow.core.mapping.mapping import node_examples
-from virtualflow.core.task import Task
+from virtualflow.core.task import StepRecord, Task
 from virtualflow_api.messages import Progress
 
 # An epoch has five batches of 40 and one of 3, which leaves some virtual nodes empty.
@@ -47,6 +47,7 @@ class Fit(Task):
     def __init__(self, model, epochs, virtual_nodes):
         self.model = self.trained_model = model
         self.epochs, self.virtual_nodes = epochs, virtual_nodes
+        self.records = []
         self.fingerprint, self.parts = {"call": "fit"}, {"model": model}
 
     @property
@@ -66,6 +67,10 @@ class Fit(Task):
 
     def prepare(self, ahead):
         faults.note("trace", None)
+
+    def take_step_records(self):
+        records, self.records = self.records, []
+        return records
 
     def dry_run(self):
         self.compute(0, 0)
@@ -88,6 +93,7 @@ class Fit(Task):
         model.momentum = np.float32(0.5) * model.momentum + mean[:-1].reshape(FEATURES, OUTPUTS)
         model.weights = model.weights - np.float32(0.001) * model.momentum
         model.losses.append(float(mean[-1]))
+        self.records.append(StepRecord(self.step, model.losses[-1], 1.0, 0, 0, []))
         if self.step % STEPS_PER_EPOCH == 0:
             model.stopped = any(vote for [vote] in total.words)
             print(model.digest(), model.losses[-1])

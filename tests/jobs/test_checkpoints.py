@@ -9,6 +9,7 @@ import pytest
 
 from testbed.local_job import NUMPY_SCRIPT, virtualflow
 from testbed.reference import finish_undisturbed
+from virtualflow_cli.stored_run import find_run
 
 
 def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(local_job):
@@ -31,6 +32,19 @@ def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(l
     job.wait_training(2, without=[1])
     finish_undisturbed(job)
     assert min(job.notes("step")[worker][0] for worker in job.pids) == grown + 1
+
+
+def test_the_record_keeps_the_steps_from_before_a_grow_though_the_worker_that_took_them_is_killed(local_job):
+    job = local_job(script=NUMPY_SCRIPT).start(1)
+    job.wait_training(1)
+    job.scale(2)
+    grown = job.wait_training(2).resizes[-1].step
+    job.kill(0)
+    job.wait_training(2, without=[0])
+    status = finish_undisturbed(job)
+
+    assert grown > 0 and job.notes("step")[1][0] > 1
+    assert sorted(find_run(str(job.folder.path)).steps.read(0).records) == list(range(1, status.step + 1))
 
 
 @pytest.mark.slow

@@ -61,18 +61,25 @@ class StepRecorder:
                     self._add_note(call, record.step)
                 self._blocks[number][0].append(record)
                 self._unwritten.add(number)
-        if is_chief and self._unwritten and self._clock.now() - self._last >= self._seconds:
-            self._ask()
+        if is_chief and self._clock.now() - self._last >= self._seconds:
+            self.write_soon()
 
     def after_call(self, call: Call, is_chief: bool) -> None:
         self._is_chief = is_chief
         if self._files and call.trained_model is not None:
             self._add_note(call, call.progress.step + 1, with_variables=True, ends_call=True)
 
+    def write_soon(self) -> None:
+        """Starts to write what is left, without waiting for that."""
+        if self._unwritten:
+            with self._changed:
+                self._is_wanted, self._last = True, self._clock.now()
+                self._changed.notify_all()
+
     def flush(self) -> None:
         """Writes what is left, and waits a while for that. Any thread may call this."""
-        if self._is_chief and self._unwritten:
-            self._ask()
+        if self._is_chief:
+            self.write_soon()
         with self._changed:
             self._changed.wait_for(lambda: not (self._is_wanted or self._is_writing), FLUSH_SECONDS)
 
@@ -95,11 +102,6 @@ class StepRecorder:
         self._blocks[number][1][MOST_NOTES - 1 :] = []
         self._blocks[number][1].append(note)
         self._unwritten.add(number)
-
-    def _ask(self) -> None:
-        with self._changed:
-            self._is_wanted, self._last = True, self._clock.now()
-            self._changed.notify_all()
 
     def _work(self) -> None:
         while True:

@@ -46,7 +46,7 @@ class Handshake(Message):
     numerics: dict[str, str]
     summary: JournalSummary
     port: int
-    """Of its engine."""
+    """The port on which the worker's engine listens."""
     nccl: dict[str, str] | None = None
     """What decides whether NCCL can work with it. None without a GPU."""
     timing: list[int] | None = None

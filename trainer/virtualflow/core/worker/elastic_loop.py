@@ -165,6 +165,7 @@ class ElasticLoop:
             return events.GroupFormed()
         if call.iteration and self.is_chief and self.writer:
             self.writer.submit(make_checkpoint(self.journal, call, state))
+            self.recorder.write_soon()  # A newcomer has no record of the steps so far, and may outlive this chief.
         return events.GroupFormed(self._describe_new_group(call, self._group))
 
     def _train(self, call: Call) -> Iterations[WorkerEvent | None]:
@@ -256,6 +257,7 @@ class ElasticLoop:
             is_needed = call.trained_model is not None and call.task.needs_checkpoint
             if self.writer and (is_needed or group is not first_group or self.writer.due):
                 self.writer.submit(make_checkpoint(self.journal, call))
+                self.recorder.write_soon()  # A job that resumes from here does not take the earlier steps again.
                 if is_needed:
                     self.writer.flush(HUNG_SECONDS)
         return group

@@ -11,6 +11,8 @@ def when_imported(name: str, listener: Callable[[ModuleType], None]) -> None:
     """Calls `listener` with a top-level module once that has been imported from `sys.path`, or now if it has been."""
 
     class ImportWatcher:
+        """A finder that lets the usual one find the module, and calls the listener once the module has run."""
+
         def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
             spec: Any = importlib.machinery.PathFinder.find_spec(wanted, path) if wanted == name else None
             if not (spec and spec.loader):
