@@ -18,8 +18,6 @@ log = logging.getLogger("virtualflow.export")  # The trainer's logger, its paren
 
 def export_here(source: str, output: Path) -> str:
     """Writes the weights of the checkpoint or job that `source` names, and returns a line that says so."""
-    if not output.name.endswith(".weights.h5"):
-        raise UserError(f"Keras needs a weights file's name to end in .weights.h5, but got {output}.")
     try:
         checkpoint = _read(source)
         export_weights(last_trained(checkpoint), output)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from virtualflow_api import __version__
 from virtualflow_cli.errors import INTERRUPTED, UserError
 
 COMMANDS = Path(__file__).with_name("commands")
@@ -37,6 +38,7 @@ virtualflow = LazyGroup(
     help="Elastic Keras training that ends with the same weights, bit for bit.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+click.version_option(__version__, message="%(version)s")(virtualflow)
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -8,9 +8,9 @@ import pytest
 import yaml
 from cryptography import x509
 from prometheus_client import generate_latest
-from tests.operator.kube.metrics.test_series import registry
 
 from tests.chart.test_chart import helm, operator, render
+from tests.operator.kube.metrics.test_series import registry
 
 pytestmark = pytest.mark.skipif(not all(map(shutil.which, ("helm", "promtool"))), reason="needs helm and promtool")
 

@@ -24,7 +24,7 @@ def test_the_operator_and_the_commands_install_and_run_without_tensorflow(tmp_pa
     def run(program, *words):
         return subprocess.run([bin / program, *words], cwd=tmp_path, capture_output=True, text=True)
 
-    assert not list(bin.parent.glob("lib/*/site-packages/[tk]e[nr][sa]*"))  # TensorFlow, Keras
+    assert not [path for name in ("tensor", "keras") for path in bin.parent.glob(f"lib/*/site-packages/{name}*")]
     assert run("python", "-m", "virtualflow_operator", "--help").returncode == 0
     assert "median JCT" in run("virtualflow", "simulate", ROOT / "examples/pools/trace.csv", "--gpus", "8").stdout
     assert "needs tensorflow" in run("virtualflow", "export", ".", "-o", "x.weights.h5").stderr

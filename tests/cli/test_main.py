@@ -10,6 +10,7 @@ import yaml
 from testbed.local_job import CLI
 from tests.cli.in_process import call
 from tests.harness.manual import ROOT
+from virtualflow_api import __version__
 from virtualflow_cli.main import COMMANDS
 
 NAMES = sorted(path.stem for path in COMMANDS.glob("[a-z]*.py"))
@@ -27,6 +28,16 @@ def test_the_help_lists_every_command_and_imports_none():
 
     assert "  scale     Resize a job.\n" in shown and all(f"\n  {name} " in shown for name in NAMES)
     assert not modules & {"virtualflow_cli.commands", "pydantic"}
+
+
+def test_the_version_is_printed():
+    assert call("--version").stdout == f"{__version__}\n"
+
+
+def test_export_refuses_a_wrong_suffix_before_it_imports_tensorflow():
+    _, modules = imported_by("from virtualflow_cli.main import main; assert main(['export', '.', '-o', 'a.h5']) == 2")
+
+    assert "tensorflow" not in modules and ".weights.h5" in call("export", ".", "-o", "a.h5").stderr
 
 
 def test_export_and_output_need_nothing_that_the_trainers_image_lacks():

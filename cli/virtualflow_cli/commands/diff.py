@@ -52,7 +52,7 @@ def _compare_records(a: StoredRun, b: StoredRun) -> tuple[bool, list[str]]:
         causes = _settings(*(note.fingerprint if note else {} for note in notes), {}, {})
         same = f"The runs are the same up to step {equal}. A has {ends[0]} step(s), and B {ends[1]}.{gaps}"
         return False, [same, *(f"  {cause}" for cause in causes)]
-    return True, [f"The runs are the same, in all {equal} step(s).{gaps}"]
+    return True, [f"The runs are the same, in {'' if gaps else 'all '}{compared} step(s).{gaps}"]
 
 
 def _edges_that_differ(one: Block, other: Block) -> dict[int, tuple[StepNote, StepNote]]:
@@ -129,8 +129,8 @@ def _compare_ends(*runs: StoredRun) -> tuple[bool, list[str]]:
     one, other = (journal["records"][-1] for journal in journals if journal)
     if all(one["progress"].get(name) == other["progress"].get(name) for name in ("digest", "step")):
         return True, [
-            f"The runs have the same weights after step {one['progress']['step']}. Their steps are not recorded."
+            f"The runs have the same weights after step {one['progress']['step']}. No step is in both records."
         ]
     numerics = [(journal["numerics"] or [{}])[-1] for journal in journals if journal]
     causes = _settings(one["fingerprint"], other["fingerprint"], *numerics)
-    return False, ["The runs end differently, but their steps are not recorded.", *(f"  {cause}" for cause in causes)]
+    return False, ["The runs end differently, and no step is in both records.", *(f"  {cause}" for cause in causes)]

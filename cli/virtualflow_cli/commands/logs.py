@@ -6,6 +6,7 @@ import click
 
 from virtualflow_api.job import Job
 from virtualflow_cli import options
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.job_source import find_on_cluster, follow_folder, open_folder
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.output_lines import Line, print_lines, say
@@ -28,7 +29,9 @@ def command(source: str, follow: bool, worker: int | None, cluster: options.Clus
         print_lines(logs.new_lines(job, whole_only=True))
     print_lines(logs.new_lines(job, whole_only=False))
     if not logs.positions:
-        say(f"There is no such log in {folder.logs}.")
+        if worker is not None:
+            raise UserError(f"Worker {worker} has no log in {folder.logs}.")
+        say(f"There is no log in {folder.logs} yet.")
     return 0
 
 

@@ -67,7 +67,7 @@ def _describe_worker(worker: WorkerStatus, first: int) -> str:
         worker.state or (f"virtual nodes {first}-{last}" if last > first else f"virtual node {first}"),
         worker.devices,
         worker.engine and f"over {worker.engine}",
-        worker.speed and f"{worker.speed:g} a second",
+        worker.speed and f"{worker.speed:g} virtual nodes a second",
         worker.group and f"group {worker.group}",
         worker.chief and "chief",
     ]
