@@ -1,16 +1,21 @@
+import multiprocessing
 import os
 import random
+import signal
 import threading
 import time
 from random import uniform
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 
+from testbed.local_job import is_running, wait_for
 from tests.trainer.tensorflow.data.test_tf_dataset import as_bytes, opened, take
 from tests.trainer.tensorflow.keras.one_process_faults import through_codec
+from virtualflow.backends.tensorflow.data.py_dataset import _adopt
 
 
 class Augmented(keras.utils.PyDataset):
@@ -47,6 +52,32 @@ def test_workers_share_the_batches_and_change_no_bit(use_multiprocessing, tmp_pa
     makers = [path.name.partition("-")[0] for path in tmp_path.iterdir()]
     assert len(set(makers) if use_multiprocessing else makers) >= 4
     assert parallel == batches(opened(Augmented))
+
+
+def test_forked_readers_outlive_the_thread_that_forked_them_and_end_in_order():
+    """One that is killed instead may hold the lock of the pool's queue, for which the others then wait for ever."""
+    before = set(multiprocessing.active_children())
+    cursor = opened(lambda: Augmented(workers=3, use_multiprocessing=True))
+    take(cursor), take(cursor)
+    readers = set(multiprocessing.active_children()) - before
+    cursor.close()
+    assert [reader.exitcode for reader in readers] == [0] * 3
+
+
+def test_a_forked_reader_ends_with_a_worker_that_is_killed():
+    fork = multiprocessing.get_context("fork")
+
+    def worker():
+        parent = os.getpid()
+        fork.Process(target=lambda: (_adopt(None, parent), time.sleep(600))).start()
+        time.sleep(600)
+
+    (process := fork.Process(target=worker)).start()
+    [reader] = wait_for(psutil.Process(process.pid).children, "the reader")
+    os.kill(process.pid, signal.SIGKILL)
+    wait_for(lambda: not is_running(reader.pid), "the reader to end")
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("draw", [lambda: np.random.default_rng(0).normal, lambda: lambda: uniform(0, 1)])

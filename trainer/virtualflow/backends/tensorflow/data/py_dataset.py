@@ -1,8 +1,9 @@
 """Reads a `keras.utils.PyDataset`, whose state is its attributes and its random generators."""
 
-import ctypes
 import multiprocessing
-import signal
+import os
+import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any
@@ -23,17 +24,23 @@ from virtualflow.core.streams import Stream
 MAX_STATE_BYTES = 1 << 30
 MAX_ARRAY_BYTES = 1 << 26
 """A larger array in a dataset is not saved, because comparing it at each checkpoint would take too long."""
-_PR_SET_PDEATHSIG = 1
+PARENT_POLL_SECONDS = 0.5
 
 _of_process: keras.utils.PyDataset
 
 
-def _adopt(data: keras.utils.PyDataset) -> None:
+def _adopt(data: keras.utils.PyDataset, parent: int) -> None:
     """Sets up a forked process, which must not outlive a worker that is killed."""
     global _of_process
     _of_process = data
-    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    # Linux's parent-death signal will not do, since it comes when the thread that forked ends, not its process.
+    while os.getppid() == parent:
+        time.sleep(PARENT_POLL_SECONDS)
+    os._exit(1)
 
 
 def _get_in_process(item: int, stream: Stream) -> Any:
@@ -173,7 +180,7 @@ class PyDatasetReader(Reader):
         if data.use_multiprocessing:
             # The processes are forked for each pass, as in Keras, so that they see what the hooks have done.
             fork = multiprocessing.get_context("fork")
-            self._pool = self._pool or ProcessPoolExecutor(data.workers, fork, _adopt, (data,))
+            self._pool = self._pool or ProcessPoolExecutor(data.workers, fork, _adopt, (data, os.getpid()))
             return self._pool.submit(_get_in_process, item, stream)
 
         def get() -> Any:
