@@ -58,12 +58,22 @@ class Pool:
 
 
 class PodCensus:
-    """Follows every change of a namespace's pods. On leaving, `most` is how many ever were unfinished at once."""
+    """Follows every change of a namespace's worker pods. On leaving, `most` is how many were unfinished at once."""
 
     def __init__(self, kubectl):
         line = '-o=jsonpath={.type} {.object.metadata.name} {.object.status.phase}{"\\n"}'
         target = ["--kubeconfig", kubectl.kubeconfig, "--namespace", kubectl.namespace]
-        command = ["kubectl", *target, "get", "pods", "--watch", "--output-watch-events", line]
+        command = [
+            "kubectl",
+            *target,
+            "get",
+            "pods",
+            "-l",
+            "virtualflow.dev/job",
+            "--watch",
+            "--output-watch-events",
+            line,
+        ]
         self._watch = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.most, self.names = 0, set()
 
