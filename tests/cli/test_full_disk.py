@@ -113,6 +113,7 @@ def test_a_stop_names_the_older_checkpoint_that_is_left(numpy_job, small_disk):
     assert finish(job.start()).digest == DIGEST
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_on_a_full_disk_fails_its_job_with_the_cause(numpy_job, small_disk):
     job = numpy_job(on=small_disk, backoffLimit=1).start()
     train(job, 2)

@@ -51,6 +51,7 @@ def test_every_package_of_the_images_is_pinned():
     assert nvidia and needed | nvidia <= pinned
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_all_well_on_the_cpu(tmp_path):
     done = virtualflow("doctor", cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -25,6 +25,7 @@ def shell(commands, folder):
     return done
 
 
+@pytest.mark.slow
 def test_the_readmes_demo_shows_equal_digests_and_leaves_nothing_behind():
     demo, tests = block("README.md", "make demo").splitlines()
     before = set(ROOT.iterdir())
@@ -42,6 +43,7 @@ def test_the_demo_catches_a_worker_that_flips_bits(tmp_path):
     assert "elastic-0 computed wrongly at step 340" in done.stderr and "the same, bit for bit" in done.stdout
 
 
+@pytest.mark.slow
 def test_the_readmes_script_runs_with_the_local_commands(tmp_path):
     (tmp_path / "train.py").write_text(block("README.md", "import virtualflow"))
     done = shell(block("docs/guides/local.md", "virtualflow run"), tmp_path)

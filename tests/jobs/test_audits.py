@@ -5,6 +5,8 @@ import pytest
 from testbed.local_job import LocalJob, virtualflow
 from tests.jobs.output_files import contents
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("faulty_script.py")
 STEPS = 64
 
@@ -64,7 +66,6 @@ def test_a_wrong_chief_of_two_is_caught_by_a_third_and_a_trusting_job_goes_back_
     assert "Workers that computed wrongly" in page and "job-0 computed wrongly at step 60" in page
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "replicas", "step"),
     [
@@ -86,7 +87,6 @@ def test_a_fault_is_caught(audited, healthy, env, replicas, step):
     assert_ends_as(job, healthy(env.get("KIND", "")))
 
 
-@pytest.mark.slow
 def test_a_fault_that_passed_audits_is_undone_too_and_the_last_checkpoint_is_set_aside(audited, healthy):
     job = audited(every=15, FAULT="recurring", FROM="2", KIND="coupled").start(2)
     assert caught(job) == [("job-0", 30)]
@@ -97,7 +97,6 @@ def test_a_fault_that_passed_audits_is_undone_too_and_the_last_checkpoint_is_set
     assert list(job.folder.void.glob("rollback-*/*.weights.h5"))
 
 
-@pytest.mark.slow
 def test_auditing_every_node_raises_no_false_alarm_through_a_grow_a_kill_and_a_shrink(local_job):
     job = local_job(audit={"everySteps": 1}).start(1)
     assert "it is alone" in job.wait_condition("NotAudited").message

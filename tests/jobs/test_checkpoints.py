@@ -67,6 +67,7 @@ def test_another_script_stops_at_a_checkpoint_unless_told_to_resume_always(local
     assert "at step 24" in exported.stdout, exported.stderr
 
 
+@pytest.mark.slow
 def test_a_loss_that_turns_nan_is_told_everywhere_and_costs_no_good_checkpoint(local_job):
     script = Path(__file__).with_name("diverging_script.py")
     job = local_job(script=script, virtual_nodes=1, checkpoint={"claimName": "local", "everySeconds": 1, "keep": 2})
@@ -83,6 +84,7 @@ def test_a_loss_that_turns_nan_is_told_everywhere_and_costs_no_good_checkpoint(l
         assert np.isfinite(file["layers/dense/vars/0"]).all()
 
 
+@pytest.mark.slow
 def test_a_job_on_s3_survives_its_last_workers_preemption_and_uploads_its_output(
     local_job, s3_uri, s3_environment, tmp_path
 ):

@@ -12,6 +12,8 @@ from testbed.local_job import wait_for
 from testbed.reference import STEPS_PER_EPOCH, finish_undisturbed, plain_losses
 from tests.harness.manual import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def test_workers_with_two_devices_leave_the_weights_of_plain_python(local_job):
     job = local_job(engine="tensorflow", env={"AS_ON_GPUS": "1"}).start(5)
@@ -46,7 +48,6 @@ def test_an_inexact_job_keeps_its_batches_and_equal_workers_through_a_kill(local
     np.testing.assert_allclose(first["loss"][:2], plain_losses()[:2], rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(local_job):
     job = local_job(engine="tensorflow", env={"STAGES": "1"}).start(2)
     job.wait_training(2, steps=7)
@@ -59,7 +60,6 @@ def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(l
     assert homes == sorted(homes) and set(homes) == {"0", "1"}
 
 
-@pytest.mark.slow
 def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local_job):
     job = local_job(env={"XLA": "1"}).start(2)
     job.wait_training(2, steps=7)

@@ -88,6 +88,7 @@ def test_frozen_and_hung_workers_are_replaced_but_a_slow_one_is_not(local_job):
     finish_undisturbed(job)
 
 
+@pytest.mark.slow
 def test_a_newcomer_with_another_model_is_refused_and_the_job_goes_on(local_job):
     job = local_job().start(1)
     job.wait_training(1)
@@ -101,6 +102,7 @@ def test_a_newcomer_with_another_model_is_refused_and_the_job_goes_on(local_job)
     assert status.failures == 0
 
 
+@pytest.mark.slow
 def test_workers_with_other_numerics_keep_equal_weights(local_job):
     job = local_job().start(1)
     job.wait_training(1)
@@ -132,6 +134,7 @@ def test_a_script_that_keeps_failing_fails_the_job_with_its_traceback(local_job)
     assert "in after_step" in failed.message
 
 
+@pytest.mark.slow
 def test_a_script_that_contradicts_its_job_fails_at_once(local_job):
     status = local_job(globalBatchSize=64).start(1).finish(code=1)
 

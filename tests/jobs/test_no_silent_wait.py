@@ -7,6 +7,8 @@ import pytest
 from testbed.local_job import wait_for
 from tests.harness.manual import ROOT
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("awkward_script.py")
 
 

@@ -14,6 +14,8 @@ from tests.cli.test_full_disk import fill
 from tests.jobs.output_files import contents
 from virtualflow_cli.main import main
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("writing_script.py")
 
 

@@ -29,6 +29,7 @@ def run_well(seed, kinds=()):
     return result.counts
 
 
+@pytest.mark.slow
 def test_histories_end_well_until_they_have_met_every_fault_and_its_effects():
     """Which seed meets which fault changes with the code, so this goes on for as long as it must."""
     counts = Counter()
@@ -39,12 +40,13 @@ def test_histories_end_well_until_they_have_met_every_fault_and_its_effects():
     assert unmet == []
 
 
-@pytest.mark.slow
-def test_a_batch_of_histories_ends_well():
-    for seed in range(1000, 1120):
+@pytest.mark.parametrize("seeds", [range(1000, 1020), pytest.param(range(1020, 1120), marks=pytest.mark.slow)])
+def test_a_batch_of_histories_ends_well(seeds):
+    for seed in seeds:
         run_well(seed)
 
 
+@pytest.mark.slow
 def test_wrong_workers_are_caught_among_kills_and_resizes_and_no_sound_one_is():
     totals = accumulate(run_well(seed, ["compute_wrongly", "kill", "resize"]) for seed in range(100))
     assert any(counts["wrong worker dropped"] >= 5 for counts in totals)
@@ -63,6 +65,7 @@ def test_a_seed_replays_exactly_in_any_process():
 
 
 @pytest.mark.parametrize("bug", old_bugs.BUGS)
+@pytest.mark.slow
 def test_a_bug_that_is_put_back_is_found(bug, capsys):
     kinds = old_bugs.BUGS[bug].faults
     seeds = (seed for seed in range(600) if main(["--replay", str(seed), "--bug", bug, "--faults", *kinds]) == 1)

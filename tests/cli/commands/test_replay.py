@@ -11,6 +11,8 @@ import tensorflow as tf
 from tests.cli.in_process import call
 from tests.harness.manual import ROOT
 
+pytestmark = pytest.mark.slow
+
 COMMAND = ["--", sys.executable, "train.py"]
 
 
@@ -92,14 +94,12 @@ def test_diff_finds_the_first_step_and_the_cause(home, tmp_path, change, phrases
     assert len(done.stdout.splitlines()) == 4 + (change != "variable")
 
 
-@pytest.mark.slow
 def test_other_numerics_are_named(home, tmp_path):
     env = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_MAX_CPU_ISA": "SSE41"}
     done = call("replay", home / "job", "--step", 31, env=env)
     assert done.returncode == 0 and "numerics differ from the job's in: TF_ENABLE_ONEDNN_OPTS" in done.stdout
 
 
-@pytest.mark.slow
 def test_the_manuals_example_leads_from_a_spike_to_a_damaged_image(tmp_path):
     shutil.copy(ROOT / "examples/spike/train.py", tmp_path)
     folder = run(tmp_path, "digits", "--virtual-nodes", 8)

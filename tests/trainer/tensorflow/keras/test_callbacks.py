@@ -135,6 +135,7 @@ def two_phases(folder):
 
 
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
+@pytest.mark.slow
 def test_a_two_phase_script_ends_the_same_through_replaced_workers(tmp_path):
     expected = Relay()(lambda: two_phases(tmp_path / "steady"))
     assert len(expected[-1].splitlines()) == 1 + 3 + 2
