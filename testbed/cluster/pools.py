@@ -63,17 +63,8 @@ class PodCensus:
     def __init__(self, kubectl):
         line = '-o=jsonpath={.type} {.object.metadata.name} {.object.status.phase}{"\\n"}'
         target = ["--kubeconfig", kubectl.kubeconfig, "--namespace", kubectl.namespace]
-        command = [
-            "kubectl",
-            *target,
-            "get",
-            "pods",
-            "-l",
-            "virtualflow.dev/job",
-            "--watch",
-            "--output-watch-events",
-            line,
-        ]
+        workers = ["pods", "-l", "virtualflow.dev/job"]
+        command = ["kubectl", *target, "get", *workers, "--watch", "--output-watch-events", line]
         self._watch = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         self.most, self.names = 0, set()
 
