@@ -41,6 +41,7 @@ def test_the_readmes_demo_shows_equal_digests_and_leaves_nothing_behind():
 def test_the_demo_catches_a_worker_that_flips_bits(tmp_path):
     done = shell(block("docs/guides/audits-and-replays.md", "--flip-bits"), tmp_path)
     assert "elastic-0 computed wrongly at step 340" in done.stderr and "the same, bit for bit" in done.stdout
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
