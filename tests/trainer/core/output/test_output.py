@@ -1,3 +1,4 @@
+import errno
 import shutil
 
 from hypothesis import given, settings
@@ -5,6 +6,7 @@ from hypothesis import strategies as st
 
 from testbed.numpy_training.script import files_in
 from tests.trainer.core.checkpoint.test_store import checkpoint, location, output_of, store  # noqa: F401
+from tests.trainer.core.storage.test_retry import retry  # noqa: F401
 from virtualflow.core.checkpoint.store import read_newest
 from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.group.output_sharing import OutputSharing
@@ -82,6 +84,23 @@ def test_a_file_that_cannot_be_uploaded_comes_back_with_the_checkpoint(s3_uri, m
 
     (later := output_of(store(s3_uri, worker=1))).resume(read_newest(ours.folder / "checkpoints", print))
     assert later.finish() and stored_files(ours.folder / "output") == {"refused": b"precious"}
+
+
+def test_a_rollback_on_a_full_disk_waits_for_room(tmp_path, retry, monkeypatch):
+    output = output_of(ours := store(str(tmp_path)), is_audited=True)
+    change(output.open(), "write", "log", b"right")
+    assert CheckpointWriter(ours, Clock(), Reporter(0, Clock()), Journal(), output).write_now(checkpoint(1))
+    change(output.open(), "append", "log", b"wrong")
+    new = output_of(store(str(tmp_path), worker=1, rollbacks=[Rollback(position=[0, 0, 1], first_worker=1)]))
+    create = Folder.create
+
+    def create_once_there_is_room(folder, name):
+        if retry.clock.now() < 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return create(folder, name)
+
+    monkeypatch.setattr(Folder, "create", create_once_there_is_room)
+    assert files_in(retry(new.open)) == {"log": b"right"} and retry.clock.sleeps == [1, 2]
 
 
 def test_a_rollback_sets_the_files_back_once_and_keeps_what_it_takes_out(location):

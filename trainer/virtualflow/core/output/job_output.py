@@ -10,7 +10,7 @@ from virtualflow.core.output.output_copy import FileVersion, OutputCopy
 from virtualflow.core.output.rewinding import KEPT_BYTES, VOID_FOLDER, inherit, list_output, note_dispute, rewind
 from virtualflow.core.output.uploads import Uploads
 from virtualflow.core.protocol.journal import Journal
-from virtualflow.core.storage.outages import may_pass
+from virtualflow.core.storage.outages import is_full, may_pass
 from virtualflow_api.messages import OUTPUT_NOT_STORED
 
 
@@ -60,7 +60,14 @@ class JobOutput:
 
     def rewind(self) -> None:
         """Sets the stored files back after a rollback. It must run before the script writes and before a resume."""
-        if self._store and not self._is_rewound and (lost := rewind(self._store)):
+        try:
+            lost = rewind(self._store) if self._store and not self._is_rewound else []
+        except OSError as error:
+            if not is_full(error):
+                raise
+            # Without its number the error counts as an outage, so a job that has trained waits for room.
+            raise OSError(f"there is no room to set vf.output_dir() back ({error.strerror})") from None
+        if lost:
             self._reporter.warn(
                 "OutputSetAside",
                 "These files of vf.output_dir() were overwritten after the step that the job has gone back to, and "
