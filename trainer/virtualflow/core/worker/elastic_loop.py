@@ -11,6 +11,7 @@ from virtualflow.core.audit.tie_break import Recomputer
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import make_checkpoint
 from virtualflow.core.checkpoint.writer import HUNG_SECONDS, CheckpointWriter
+from virtualflow.core.codec import Tree
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.group.posts import Posts
 from virtualflow.core.group.solo_group import SoloGroup
@@ -164,8 +165,7 @@ class ElasticLoop:
         if not is_new:
             return events.GroupFormed()
         if call.iteration and self.is_chief and self.writer:
-            self.writer.submit(make_checkpoint(self.journal, call, state))
-            self.recorder.write_soon()  # A newcomer has no record of the steps so far, and may outlive this chief.
+            self._submit(self.writer, make_checkpoint(self.journal, call, state))
         return events.GroupFormed(self._describe_new_group(call, self._group))
 
     def _train(self, call: Call) -> Iterations[WorkerEvent | None]:
@@ -256,11 +256,15 @@ class ElasticLoop:
             self.history.note(progress)
             is_needed = call.trained_model is not None and call.task.needs_checkpoint
             if self.writer and (is_needed or group is not first_group or self.writer.due):
-                self.writer.submit(make_checkpoint(self.journal, call))
-                self.recorder.write_soon()  # A job that resumes from here does not take the earlier steps again.
+                self._submit(self.writer, make_checkpoint(self.journal, call))
                 if is_needed:
                     self.writer.flush(HUNG_SECONDS)
         return group
+
+    def _submit(self, writer: CheckpointWriter, checkpoint: Tree) -> None:
+        """Starts to write a checkpoint, and the record of the steps before it, which no later worker takes again."""
+        writer.submit(checkpoint)
+        self.recorder.write_soon()
 
     def _hand_to_caller(self, call: Call, group: Group) -> Iterations[None]:
         if not call.can_rewind:
