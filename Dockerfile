@@ -29,10 +29,11 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends dataset-fashion-mnist \
     && rm -rf /var/lib/apt/lists/*
 ARG TENSORFLOW=tensorflow-cpu
-COPY requirements/pins.txt requirements/common.txt requirements/trainer.txt requirements/storage.txt /requirements/
+COPY requirements/pins.txt requirements/common.txt requirements/trainer.txt requirements/keras.txt \
+     requirements/storage.txt /requirements/
 # TensorFlow 2.21.0 leaves cuSOLVER's wheel out of its search path, and then skips all GPUs.
 RUN pip install --compile -c /requirements/pins.txt -r /requirements/common.txt -r /requirements/trainer.txt \
-        -r /requirements/storage.txt "$TENSORFLOW" tensorboard \
+        -r /requirements/keras.txt -r /requirements/storage.txt "$TENSORFLOW" tensorboard \
     && find /opt/venv -path '*/nvidia/cusolver/lib' > /etc/ld.so.conf.d/cusolver.conf \
     && ldconfig
 # Where GKE mounts the driver.

@@ -11,6 +11,7 @@ VERSION_TESTS := $(addprefix tests/trainer/tensorflow/,internals \
 	keras/test_stages.py::test_each_stage_computes_its_own_gradients_and_update \
 	$(addprefix step/test_xla.py::test_,a_cnn_with_max_pooling_is_compiled_and_matches_keras repeated_rows_give_what_merged_rows_give)) \
 	tests/jobs/test_released_formats.py
+TORCH_TESTS := tests/trainer/torch
 CLUSTER_TESTS := tests/cluster
 
 .PHONY: install demo test test-slow test-long test-gpu test-versions test-oldest test-newest test-cluster simulate lint crds reference
@@ -36,16 +37,25 @@ TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/de
 	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow.backends.tensorflow.public, pytest'  # Compiles what is used.
 	touch $@
 
+# PyTorch has an environment of its own, which shows that it needs no TensorFlow.
+.venv-torch/.installed: $(REQUIREMENTS)
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint requirements/pins.txt --editable './core[torch]' \
+		--requirement requirements/torch-examples.txt $(shell grep -E '^(pytest|hypothesis|pillow|greenlet)' requirements/dev.txt)
+	touch $@
+
 demo: $(INSTALLED)
 	$(BIN)/virtualflow demo
 
-test: $(INSTALLED)
+test: $(INSTALLED) .venv-torch/.installed
 	$(BIN)/python $(PYTEST) -m 'not slow and not gpu and not cluster' $(PYTEST_ARGS)
+	.venv-torch/bin/python $(PYTEST) -m 'not slow' $(TORCH_TESTS) $(PYTEST_ARGS)
 
 test-slow: test-long test-gpu test-versions
 
-test-long: $(INSTALLED)
+test-long: $(INSTALLED) .venv-torch/.installed
 	$(BIN)/python $(PYTEST) -m slow $(PYTEST_ARGS)
+	.venv-torch/bin/python $(PYTEST) -m slow $(TORCH_TESTS) $(PYTEST_ARGS)
 
 test-gpu: .venv-cuda/.installed
 	.venv-cuda/bin/python $(PYTEST) tests/gpu $(PYTEST_ARGS)

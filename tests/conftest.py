@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -6,7 +7,10 @@ import pytest
 from testbed.local_job import LocalJob
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same results on any machine. The tests of GPUs bring their own.
-pytest_plugins = ["tests.harness.cpu_devices", "tests.harness.storage"]
+pytest_plugins = ["tests.harness.storage"]
+if importlib.util.find_spec("tensorflow"):
+    pytest_plugins.append("tests.harness.cpu_devices")
+    collect_ignore = ["trainer/torch"]  # A process has one back end. The Makefile runs these in .venv-torch.
 
 
 @pytest.hookimpl(wrapper=True)
