@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 OPERATOR_IMAGE = os.environ.get("VIRTUALFLOW_TEST_OPERATOR_IMAGE", "localhost/virtualflow-operator:dev")
 TRAINER_IMAGE = os.environ.get("VIRTUALFLOW_TEST_TRAINER_IMAGE", "localhost/virtualflow-trainer:dev")
+TORCH_IMAGE = os.environ.get("VIRTUALFLOW_TEST_TORCH_IMAGE", "localhost/virtualflow-trainer-torch:dev")
 PATIENCE_SECONDS = 180
 
 
