@@ -1,12 +1,12 @@
 """Batches of examples that are read by their index, so that a worker reads only its own virtual nodes' examples."""
 
-import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 
 import numpy as np
 
 from virtualflow.core.data.leaves import Leaves, checksum
+from virtualflow.core.data.order import Order
 from virtualflow.core.data.source import Batch, SourceState
 from virtualflow.core.data.table import Indexes, Table, evenly_spaced
 from virtualflow.core.errors import FatalError
@@ -17,8 +17,7 @@ from virtualflow.core.streams import Stream
 class Indexed:
     """A `Source` over a `Table`. A batch depends only on its pass and its index, so nothing ever has to be replayed.
 
-    With `shuffle=True` each pass takes the examples in a new order, and with `"batch"` only the rows within each batch
-    are shuffled.
+    `Order` says what `shuffle` means.
     """
 
     state: SourceState | None = None
@@ -29,14 +28,13 @@ class Indexed:
             raise FatalError("The data has no examples. Check its path, and validation_split.")
         self.layout = table.layout
         self.batch_size = batch_size
-        self.batches: int | None = math.ceil(len(table) / batch_size)
+        self._order = Order(len(table), batch_size, shuffle, stream)
+        self.batches: int | None = self._order.batches
         self.size = f"{len(table)} examples"
         self.checksums: dict[str, str] = {}
         self._table = table
-        self._shuffle = shuffle
         self._stream = stream
         self._virtual_nodes = virtual_nodes
-        self._order: tuple[int, Indexes] | None = None
         self._reader = ThreadPoolExecutor(1, "virtualflow-input")
         self._fetched: dict[tuple[int, int, int], Future[Leaves]] = {}
 
@@ -44,7 +42,7 @@ class Indexed:
         return self._table.take(evenly_spaced(len(self._table), rows), Stream(()))
 
     def read(self, pass_index: int, index: int, nodes: range) -> Batch:
-        indexes = self._indexes(pass_index, index)
+        indexes = self._order.indexes(pass_index, index)
         take = partial(self._take, indexes, pass_index, index)
         if self._table.in_memory:
             return Batch(len(indexes), take, lambda: self._checksum, indexes=indexes)
@@ -65,7 +63,7 @@ class Indexed:
         count = min(most, (self.batches or 0) - 1 - index)
         if not self._table.in_memory or count < 2:
             return None
-        indexes = np.concatenate([self._indexes(pass_index, each) for each in range(index, index + count)])
+        indexes = np.concatenate([self._order.indexes(pass_index, each) for each in range(index, index + count)])
         leaves = self._table.take(indexes, self._stream)
         if any(leaf.dtype.kind == "O" for leaf in leaves):
             return None
@@ -86,7 +84,7 @@ class Indexed:
         return checksum(table.take(evenly_spaced(len(table), 256 if table.in_memory else 32), Stream(())))
 
     def _fetch(self, pass_index: int, index: int, nodes: range) -> dict[tuple[int, int, int], Future[Leaves]]:
-        indexes = self._indexes(pass_index, index)
+        indexes = self._order.indexes(pass_index, index)
         return {
             (pass_index, index, node): self._fetched.get((pass_index, index, node))
             or self._reader.submit(self._take, indexes, pass_index, index, node)
@@ -97,14 +95,3 @@ class Indexed:
     def _take(self, indexes: Indexes, pass_index: int, index: int, node: int) -> Leaves:
         rows = node_examples(len(indexes), self._virtual_nodes, node)
         return self._table.take(indexes[rows.start : rows.stop], self._stream.at(pass_index, index, node))
-
-    def _indexes(self, pass_index: int, index: int) -> Indexes:
-        start = index * self.batch_size
-        stop = min(start + self.batch_size, len(self._table))
-        if not self._shuffle:
-            return np.arange(start, stop)
-        if self._shuffle == "batch":
-            return start + self._stream.at("order", pass_index, index).permutation(stop - start)
-        if self._order is None or self._order[0] != pass_index:
-            self._order = pass_index, self._stream.at("order", pass_index).permutation(len(self._table))
-        return self._order[1][start:stop]

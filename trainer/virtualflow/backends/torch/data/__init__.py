@@ -1,0 +1,1 @@
+"""`vf.DataLoader`, which gives every worker the same batches and has each load only its own rows."""
