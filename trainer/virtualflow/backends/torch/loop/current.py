@@ -1,0 +1,80 @@
+"""What the running `vf.epochs` call offers to `vf.backward` and to the loader."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from virtualflow.core import runtime
+from virtualflow.core.codec import Tree
+from virtualflow.core.errors import FatalError
+from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.streams import Stream
+from virtualflow.core.task import Group
+
+
+class Loader(Protocol):
+    """What the loop needs of a data loader, whose `__iter__` returns `passes.Pass(self)`. It keeps no position."""
+
+    @property
+    def fingerprint(self) -> Mapping[str, str]:
+        """What must be equal on all workers and in a resumed job, under names that are fit for an error message."""
+
+    def batches(self, stream: Stream, epoch: int, start: int) -> Iterator[Any]:
+        """Yields one pass's batches from number `start` on. They depend on nothing but the arguments.
+
+        `stream` is another for each pass. `epoch` is the one that `vf.epochs` has yielded, for a sampler's `set_epoch`.
+        A pass that is left early is dropped, or closed if it is a generator.
+        """
+
+
+class Training(Protocol):
+    """A `vf.epochs` call, as the body of its loop sees it."""
+
+    parameters: dict[str, torch.Tensor]
+    """Every parameter of the state, frozen ones too, once each and in the same order on every worker."""
+    modules: dict[str, torch.nn.Module]
+    """Every module of the state, with all submodules, once each."""
+    notes: dict[str, Tree]
+    """Small plain values that are part of the training state."""
+
+    @property
+    def group(self) -> Group | None:
+        """The group of the iteration under way, or None while this worker has none. See `group_for`."""
+
+    @property
+    def step(self) -> int:
+        """How many iterations before this one have called `vf.backward`."""
+
+    def next_stream(self) -> Stream:
+        """Returns the randomness of one `vf.backward`, which calls this once."""
+
+    def report(self, loss: torch.Tensor, rows: int, sums: Sequence[Any] = (), data: int = 0) -> None:
+        """Notes a `vf.backward`'s loss, the rows of its batch, its sums and its batch's checksum.
+
+        It must be called before the script gets the gradients, since it may change them in place.
+        """
+
+
+running: Training | None = None
+"""The `vf.epochs` call that the script is in, if any."""
+
+
+def training() -> Training:
+    """Returns the `vf.epochs` call that the script is in, or raises an error if there is none."""
+    if running is None:
+        raise FatalError(
+            "vf.backward() was called outside vf.epochs(). Write the loop as "
+            "`for epoch in vf.epochs(n, state=[model, optimizer]):`, so that a worker can join it."
+        )
+    return running
+
+
+def group_for(virtual_nodes: int) -> Group:
+    """Returns the group that shares a batch of so many virtual nodes now. Outside a job's loop, it is this worker."""
+    return (running and running.group) or SoloGroup(virtual_nodes, runtime.current().executor)
+
+
+def own_nodes(virtual_nodes: int) -> range:
+    """Returns the virtual nodes whose rows a loader should prefetch. They change between iterations."""
+    return group_for(virtual_nodes).nodes

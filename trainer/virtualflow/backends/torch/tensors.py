@@ -1,0 +1,54 @@
+"""PyTorch's tensor operations, as the core's `Tensors`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+_NUMPY_TYPES = {
+    getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "float16", "int32", "int64", "uint8")
+}
+_TORCH_TYPES = {of_numpy: of_torch for of_torch, of_numpy in _NUMPY_TYPES.items()}
+
+
+class TorchTensors:
+    """Implements `Tensors`."""
+
+    def add(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return left + right
+
+    def merge_rows(self, indexes: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        # The core merges two lists of distinct rows, so a sum has two terms at most, and their order does not matter.
+        distinct, places = torch.unique(indexes, return_inverse=True)
+        return distinct, values.new_zeros((len(distinct), *values.shape[1:])).index_add_(0, places, values)
+
+    def join(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(pieces))
+
+    def split(self, vector: torch.Tensor, lengths: Sequence[int]) -> list[torch.Tensor]:
+        return list(vector.split_with_sizes(list(lengths)))
+
+    def cut(self, tensor: torch.Tensor, start: int, count: int) -> torch.Tensor:
+        return tensor[start : start + count]
+
+    def reshape(self, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        return tensor.reshape(tuple(shape))
+
+    def is_finite(self, vector: torch.Tensor) -> bool:
+        return bool(vector.isfinite().all())
+
+    def dtype(self, tensor: torch.Tensor) -> np.dtype[Any]:
+        return _NUMPY_TYPES[tensor.dtype]
+
+    def to_host(self, tensor: torch.Tensor) -> np.ndarray:
+        array: np.ndarray = tensor.numpy(force=True)
+        return array
+
+    def from_host(self, array: np.ndarray) -> torch.Tensor:
+        # A sum becomes a `.grad`, which the script changes in place, so it cannot stay in a read-only buffer.
+        return torch.from_numpy(np.require(array, requirements="CAW"))
+
+    def empty_on_host(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, np.ndarray]:
+        tensor = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device="cpu")
+        return tensor, tensor.numpy().reshape(-1).view(np.uint8)
