@@ -235,7 +235,7 @@ class Metadata(Model):
 
 
 class Job(Model):
-    """An elastic Keras training job. Resize it or kill its workers, and it ends with the same weights."""
+    """An elastic training job. Resize it or kill its workers, and it ends with the same weights."""
 
     api_version: Literal["virtualflow.dev/v1alpha1"] = "virtualflow.dev/v1alpha1"
     kind: Literal["VirtualFlowJob"] = "VirtualFlowJob"

@@ -192,7 +192,7 @@ class Progress(Model):
     total_steps: Count | None = None
     examples_per_second: Annotated[float, Field(ge=0)] | None = None
     digest: Digest | None = None
-    """The model's digest at the moment when the last `fit` returned."""
+    """The model's digest at the moment when the last call that trains ended."""
     non_finite_step: Count | None = None
     """The step at which the loss last turned NaN or infinite."""
     metrics: Annotated[dict[Name, float], Field(max_length=MAX_METRICS)] = Field(default_factory=dict)

@@ -254,9 +254,9 @@ class JobStatus(Model):
     selector: str = ""
     """The label selector of the job's pods."""
     step: int = 0
-    """The number of steps taken, over all `fit` calls."""
+    """The number of steps taken, over all calls that train."""
     total_steps: int | None = None
-    """The step at which the current `fit` call will end, if known."""
+    """The step at which the current call of `vf.fit` or `vf.epochs` will end, if known."""
     metrics: dict[str, float] = Field(default_factory=dict)
     """The latest training logs. Values that are not finite are left out."""
     examples_per_second: float | None = None
@@ -264,8 +264,8 @@ class JobStatus(Model):
     seconds_left: int | None = None
     """The estimated time until `totalSteps`, at the speed of recent training steps. Validation is not counted."""
     digest: str | None = None
-    """The SHA-256 of the weights and optimizer state when the last `vf.fit` returned. It is set when the job succeeds.
-    What the script does to the model afterwards, such as loading other weights, is not in it."""
+    """The SHA-256 of the weights and optimizer state when the last `vf.fit` or `vf.epochs` ended. It is set when the
+    job succeeds. What the script does to the model afterwards, such as loading other weights, is not in it."""
     workers: list[WorkerStatus] = Field(default_factory=list)
     """The members of the group."""
     devices: str | None = None

@@ -1,16 +1,16 @@
 """Exports the weights of a checkpoint that this machine can read."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
-import virtualflow.backends.tensorflow.public  # noqa: F401  This import explains a missing or unusable TensorFlow.
-from virtualflow.backends.tensorflow.keras.state.export import export_weights
 from virtualflow.core.checkpoint import format
 from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
 from virtualflow.core.checkpoint.store import AFTER_NAN, SUFFIX, VOID, checkpoint_names, newest_jobs_first, read_newest
 from virtualflow.core.checkpoint.weights import are_finite, last_trained
 from virtualflow.core.codec import Tree
 from virtualflow.core.storage.folder import Folder
+from virtualflow_cli import frameworks
 from virtualflow_cli.errors import UserError
 
 log = logging.getLogger("virtualflow.export")  # The trainer's logger, its parent, writes to standard error.
@@ -18,6 +18,7 @@ log = logging.getLogger("virtualflow.export")  # The trainer's logger, its paren
 
 def export_here(source: str, output: Path) -> str:
     """Writes the weights of the checkpoint or job that `source` names, and returns a line that says so."""
+    export_weights = _exporter(output)
     try:
         checkpoint = _read(source)
         export_weights(last_trained(checkpoint), output)
@@ -28,6 +29,18 @@ def export_here(source: str, output: Path) -> str:
     except (ValueError, ImportError) as error:
         raise UserError(str(error)) from None
     return f"Wrote the weights at step {checkpoint['step']} to {output}"
+
+
+def _exporter(output: Path) -> Callable[[Tree, Path], None]:
+    """Imports the back end that writes a file of this name, and returns its function for that."""
+    if frameworks.of_weights_file(output) == frameworks.TORCH:
+        from virtualflow.backends.torch import export as torch_export
+
+        return torch_export.export_weights
+    import virtualflow.backends.tensorflow.public  # noqa: F401  This import explains a missing or unusable TensorFlow.
+    from virtualflow.backends.tensorflow.keras.state.export import export_weights
+
+    return export_weights
 
 
 def _read(source: str) -> Tree:
@@ -47,7 +60,7 @@ def _read(source: str) -> Tree:
             return _newest_usable(folder)
     raise UserError(
         f"There is no checkpoint in {source}. Give a job's folder, or a {SUFFIX} file. A job writes its first at the "
-        "end of a fit, when it is stopped, or after --checkpoint-every seconds."
+        "end of training, when it is stopped, or after --checkpoint-every seconds."
     )
 
 

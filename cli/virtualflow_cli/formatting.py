@@ -4,7 +4,7 @@ from virtualflow_api.job import Job
 from virtualflow_api.status import Condition
 from virtualflow_cli.plain_text import one_line
 
-DIGEST_MEANING = "the model as the last vf.fit left it, whatever the script loaded or changed afterwards"
+DIGEST_MEANING = "the model as the last vf.fit or vf.epochs left it, whatever the script loaded or changed afterwards"
 
 
 def printable(text: str) -> str:

@@ -35,7 +35,7 @@ class LazyGroup(click.Group):
 
 
 virtualflow = LazyGroup(
-    help="Elastic Keras training that ends with the same weights, bit for bit.",
+    help="Elastic Keras and PyTorch training that ends with the same weights, bit for bit.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 click.version_option(__version__, message="%(version)s")(virtualflow)
@@ -56,7 +56,7 @@ def main(words: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UserError, OSError, ModuleNotFoundError) as error:
-        if isinstance(error, ModuleNotFoundError) and error.name not in ("tensorflow", "keras"):
+        if isinstance(error, ModuleNotFoundError) and error.name not in ("tensorflow", "keras", "torch", "safetensors"):
             raise
         print(f"virtualflow: {error}", file=sys.stderr)
         return 2

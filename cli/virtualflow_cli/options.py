@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import click
 
+from virtualflow_cli.frameworks import FRAMEWORKS
+
 JOB = "a local job's DIR, or vfj/NAME"
 SOURCE = f"{JOB}, or - for the output of `kubectl get vfj NAME -o json` on standard input"
 STORED_RUN = "a local job's DIR, or the folder or URL of a job's checkpoints"
@@ -21,6 +23,11 @@ resume = click.option(
 audit_every = click.option(
     "--audit-every", type=int, metavar="N", help="have workers check each other at every Nth step; 100 is usual"
 )
+
+
+def framework(help: str) -> Callable[[Function], Function]:
+    """Adds `--framework`, which the function gets as the name of the framework's module, or None."""
+    return click.option("--framework", type=click.Choice([each.module for each in FRAMEWORKS]), help=help)
 
 
 def script(help: str) -> Callable[[Function], Function]:

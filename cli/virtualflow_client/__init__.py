@@ -1,4 +1,4 @@
-"""Submits and manages jobs on a cluster, from notebooks and pipelines. It needs no TensorFlow."""
+"""Submits and manages jobs on a cluster, from notebooks and pipelines. It needs no TensorFlow or PyTorch."""
 
 from virtualflow_cli.remote.cluster import Cluster
 from virtualflow_cli.remote.connection import ClusterError

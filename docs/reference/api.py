@@ -1,8 +1,10 @@
 """Prints docs/reference/api.md, from the models, the public functions, the commands' flags and the metrics."""
 
+import ast
 import inspect
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -50,8 +52,37 @@ def entry(title: str, name: str, thing: Any) -> str:
 
 
 def functions() -> Iterator[str]:
+    yield "For Keras, after `import virtualflow as vf`."
     for name in vf.__all__:
         yield entry(f"### vf.{name}\n\n", f"vf.{name}", getattr(vf, name))
+
+
+def definition(module: str, name: str) -> ast.FunctionDef | ast.ClassDef:
+    """Finds a name's definition through the imports in the source, since PyTorch need not be installed here."""
+    path = Path(vf.__file__).parents[1].joinpath(*module.split("."))
+    source = ast.parse((path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text())
+    for node in reversed(source.body):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
+            return node
+    imports = (node for node in ast.walk(source) if isinstance(node, ast.ImportFrom))
+    return next(definition(node.module, a.name) for node in imports for a in node.names if (a.asname or a.name) == name)
+
+
+def torch_functions() -> Iterator[str]:
+    yield "After `import virtualflow.torch as vf`. [PyTorch](../guides/pytorch.md) shows them in use."
+    source = ast.parse(Path(vf.__file__).with_name("torch.py").read_text())
+    [names] = [
+        node.value for node in source.body if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"
+    ]
+    for name in ast.literal_eval(names):
+        function = found = definition("virtualflow.torch", name)
+        if isinstance(found, ast.ClassDef):
+            [function] = [node for node in found.body if getattr(node, "name", "") == "__init__"]
+            del function.args.args[0]
+        for node in ast.walk(function.args):
+            if isinstance(node, ast.arg):
+                node.annotation = None
+        yield f"### virtualflow.torch.{name}\n\n`vf.{name}({ast.unparse(function.args)})`\n\n{ast.get_docstring(found)}"
 
 
 def client() -> Iterator[str]:
@@ -91,6 +122,7 @@ def render() -> str:
         *("## VirtualFlowJob", *resource(definitions.job_schema())),
         *("## VirtualFlowPool", *resource(definitions.pool_schema())),
         *("## Python", *functions()),
+        *("## Python for PyTorch", *torch_functions()),
         *("## The Python client", *client()),
         *("## The command", *commands()),
         "## Metrics",

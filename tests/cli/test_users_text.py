@@ -67,7 +67,7 @@ def test_the_one_digest_line_is_the_runners_and_is_explained(numpy_job, tmp_path
     assert status.endswith(f"\ndigest: {DIGEST}\n")
     call("report", job.folder.path, "-o", tmp_path / "job.html")
     for text in (run.stderr, status, (tmp_path / "job.html").read_text()):
-        assert "as the last vf.fit left it" in text
+        assert "as the last vf.fit or vf.epochs left it" in text
 
 
 @pytest.mark.parametrize(

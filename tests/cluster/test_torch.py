@@ -27,7 +27,8 @@ def digest_of_the_plain_script(kubectl):
     kubectl("run", "plain", f"--image={TORCH_IMAGE}", "--restart=Never", "--command", "--", "sh", "-c", script)
     eventually(lambda: kubectl.get("pod", "plain")["status"]["phase"] in ("Succeeded", "Failed"), "the plain script")
     logs = kubectl("logs", "plain")
-    assert (digest := re.search(r"^digest: (\w{64})$", logs, re.MULTILINE)), logs
+    digest = re.search(r"^digest: (\w{64})$", logs, re.MULTILINE)
+    assert digest, logs
     return digest[1]
 
 

@@ -1,4 +1,7 @@
-"""Elastic Keras training that ends with the same weights, bit for bit, on any number of workers."""
+"""Elastic Keras training that ends with the same weights, bit for bit, on any number of workers.
+
+For PyTorch, import `virtualflow.torch` instead.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -66,7 +66,7 @@ spec:
     schema:
       openAPIV3Schema:
         type: object
-        description: An elastic Keras training job. Resize it or kill its workers, and it ends with the same weights.
+        description: An elastic training job. Resize it or kill its workers, and it ends with the same weights.
         required:
         - spec
         properties:
@@ -455,11 +455,11 @@ spec:
                 description: The label selector of the job's pods.
                 type: string
               step:
-                description: The number of steps taken, over all `fit` calls.
+                description: The number of steps taken, over all calls that train.
                 type: integer
               totalSteps:
                 type: integer
-                description: The step at which the current `fit` call will end, if known.
+                description: The step at which the current call of `vf.fit` or `vf.epochs` will end, if known.
               metrics:
                 additionalProperties:
                   type: number
@@ -474,9 +474,9 @@ spec:
                   is not counted.
               digest:
                 type: string
-                description: The SHA-256 of the weights and optimizer state when the last `vf.fit` returned. It
-                  is set when the job succeeds. What the script does to the model afterwards, such as loading other
-                  weights, is not in it.
+                description: The SHA-256 of the weights and optimizer state when the last `vf.fit` or `vf.epochs`
+                  ended. It is set when the job succeeds. What the script does to the model afterwards, such as
+                  loading other weights, is not in it.
               workers:
                 description: The members of the group.
                 items:

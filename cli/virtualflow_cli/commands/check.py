@@ -15,13 +15,13 @@ UNSAFE = 1
 MAX_ALSO = 4
 CURES = (
     "Keep a callback's state in its attributes, as plain values and arrays. Give anything else state_dict() and "
-    "load_state_dict(), and pass it to vf.track()."
+    "load_state_dict(), and pass it to vf.track(), or in the `state` of vf.epochs."
 )
 
 
 @click.command(help=__doc__)
 @click.option("--virtual-nodes", type=int, metavar="V", help="slices of each batch (default: the script's, or else 2)")
-@click.option("--epochs", default=4, metavar="N", help="the most epochs to run of each fit (default 4)")
+@click.option("--epochs", default=4, metavar="N", help="the most epochs to run of each call that trains (default 4)")
 @click.option("--steps", default=3, metavar="N", help="the most steps to run of each epoch (default 3)")
 @click.option("--in-place", is_flag=True, help="run in this folder, not in a copy of it")
 @options.script("the command that runs the script")
@@ -38,7 +38,7 @@ def _check(runner: ScriptRunner) -> int:
     print("Running the script briefly, undisturbed.", flush=True)
     steady = runner.run_undisturbed()
     if not (takeovers := _takeovers(steady.observations)):
-        raise UserError("The script took no step in vf.fit or vf.train, so there is nothing to check.")
+        raise UserError("The script took no step in vf.fit, vf.train or vf.epochs, so there is nothing to check.")
     calls = " and ".join(str(call + 1) for call, _ in takeovers)
     print(f"Running it again. In vf call {calls}, a new worker joins and takes over.", flush=True)
     elastic = runner.run(takeovers)
@@ -68,8 +68,8 @@ def _check(runner: ScriptRunner) -> int:
 def _takeovers(observations: list[Observation]) -> list[tuple[int, int]]:
     """Chooses the calls and iterations at which a new worker takes over.
 
-    One is past the middle of the first `fit`. The other is past the middle of the last `fit`, which comes after all the
-    code between them.
+    One is past the middle of the first call that trains. The other is past the middle of the last, which comes after
+    all the code between them.
     """
     # A call's last observation is of its end, and the worker that leaves needs an iteration to do so.
     iterations = {seen.call: seen.iteration - 1 for seen in observations if seen.trains and seen.iteration > 2}

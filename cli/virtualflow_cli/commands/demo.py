@@ -13,12 +13,13 @@ import click
 
 from virtualflow_api.job import trainer_container
 from virtualflow_api.status import JobStatus, Phase
+from virtualflow_cli import frameworks, options
 from virtualflow_cli.errors import INTERRUPTED, UserError
 from virtualflow_cli.local import controller
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.job_spec import job_of_command, revised
 
-SCRIPT = Path(__file__).parents[1] / "demo/train.py"
+SCRIPTS = Path(__file__).parents[1] / "demo"
 VIRTUAL_NODES = 8
 AUDIT_STEPS = 20
 FAULTY_FROM_STEP = 333
@@ -26,23 +27,26 @@ FAULTY_FROM_STEP = 333
 
 @click.command(help=__doc__)
 @click.option("--flip-bits", is_flag=True, help="instead of resizing and killing, have an audit catch a faulty worker")
-def command(flip_bits: bool) -> int:
+@options.framework("the one to train with (default: the first of these that is installed)")
+def command(flip_bits: bool, framework: str | None) -> int:
+    chosen = frameworks.installed(framework)[0]
+    script = SCRIPTS / f"{chosen.module}_train.py"
     with tempfile.TemporaryDirectory(prefix="virtualflow-demo-") as directory:
         steady, elastic = JobFolder(Path(directory, "steady")), JobFolder(Path(directory, "elastic"))
         slow = Path(directory, "slow")
 
-        print("Training a CNN on the UCI handwritten digits, on one worker.", flush=True)
-        first = _train(steady, slow)
+        print(f"Training a CNN on the UCI handwritten digits with {chosen.title}, on one worker.", flush=True)
+        first = _train(script, steady, slow)
         if first.phase != Phase.SUCCEEDED:
             return 1 if first.finished else INTERRUPTED
 
         if flip_bits:
-            return _show_an_audit(elastic, slow, first)
+            return _show_an_audit(script, elastic, slow, first)
 
         print("\nTraining it again, while growing to 3 workers, killing the chief and shrinking to 2.", flush=True)
         slow.touch()
         threading.Thread(target=_disturb, args=[elastic, slow], daemon=True).start()
-        second = _train(elastic, slow)
+        second = _train(script, elastic, slow)
         if second.phase != Phase.SUCCEEDED:
             return 1 if second.finished else INTERRUPTED
 
@@ -54,10 +58,10 @@ def command(flip_bits: bool) -> int:
     return _compare(first, second)
 
 
-def _show_an_audit(folder: JobFolder, slow: Path, first: JobStatus) -> int:
+def _show_an_audit(script: Path, folder: JobFolder, slow: Path, first: JobStatus) -> int:
     print(f"\nTraining it again on two workers, with an audit every {AUDIT_STEPS} steps.", flush=True)
     print(f"From step {FAULTY_FROM_STEP} on, the chief flips bits, and raises no error.", flush=True)
-    second = _train(folder, slow, faulty=True)
+    second = _train(script, folder, slow, faulty=True)
     if second.phase != Phase.SUCCEEDED:
         return 1 if second.finished else INTERRUPTED
     print(f"\none sound worker:  {first.digest}\nafter the fault:   {second.digest}")
@@ -72,8 +76,8 @@ def _compare(first: JobStatus, second: JobStatus) -> int:
     return int(first.digest != second.digest)
 
 
-def _train(folder: JobFolder, slow: Path, faulty: bool = False) -> JobStatus:
-    job = job_of_command([sys.executable, str(SCRIPT), str(slow)], folder.path)
+def _train(script: Path, folder: JobFolder, slow: Path, faulty: bool = False) -> JobStatus:
+    job = job_of_command([sys.executable, str(script), str(slow)], folder.path)
     job.spec = revised(job.spec, virtual_nodes=VIRTUAL_NODES)
     if faulty:
         trainer_container(job.spec.template)["env"] = [{"name": "FAULTY_FROM_STEP", "value": str(FAULTY_FROM_STEP)}]

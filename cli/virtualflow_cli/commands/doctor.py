@@ -1,6 +1,5 @@
 """Check this environment's devices, NCCL and equal bits, and print a report. Exits 0 if all is well."""
 
-import importlib.util
 import json
 import os
 import platform
@@ -15,7 +14,7 @@ import click
 
 from virtualflow_api import __version__
 from virtualflow_api.status import Phase
-from virtualflow_cli.errors import UserError
+from virtualflow_cli import frameworks, options
 from virtualflow_cli.formatting import notable_conditions, printable
 from virtualflow_cli.local import controller
 from virtualflow_cli.local.folder import JobFolder
@@ -24,7 +23,7 @@ from virtualflow_cli.local.job_spec import job_of_command, revised
 VIRTUAL_NODES = 4
 TIMEOUT_SECONDS = 600
 SCRIPTS = Path(__file__).parents[1] / "doctor"
-"""TensorFlow runs only in these scripts' processes, so that a crash of it is just one more finding."""
+"""A framework runs only in these scripts' processes, so that a crash of it is just one more finding."""
 
 
 class Finding(NamedTuple):
@@ -40,25 +39,30 @@ class Crashed(Exception):
 
 
 @click.command(help=__doc__)
-def command() -> int:
-    if not importlib.util.find_spec("tensorflow"):
-        raise UserError("The doctor checks the trainer, and this environment has no TensorFlow. Install `virtualflow`.")
+@options.framework("the one to check (default: each that is installed)")
+def command(framework: str | None) -> int:
+    chosen = frameworks.installed(framework)
     print(f"virtualflow doctor: {__version__}, Python {platform.python_version()}, {platform.platform()}", flush=True)
     failed = []
-    with tempfile.TemporaryDirectory(prefix="virtualflow-doctor-") as folder:
-        for finding in _examine(Path(folder)):
-            detail = finding.detail.strip().replace("\n", "\n" + " " * 10)
-            print(printable(f"{f'[{finding.verdict}]':<10}{finding.name}: {detail}"), flush=True)
-            failed += [finding.name] * (finding.verdict == "FAILED")
+    for each in chosen:
+        whose = f" with {each.title}" * (len(chosen) > 1)
+        if whose:
+            print(f"{each.title}:", flush=True)
+        with tempfile.TemporaryDirectory(prefix="virtualflow-doctor-") as folder:
+            for finding in _examine(each, Path(folder)):
+                detail = finding.detail.strip().replace("\n", "\n" + " " * 10)
+                print(printable(f"{f'[{finding.verdict}]':<10}{finding.name}: {detail}"), flush=True)
+                failed += [finding.name + whose] * (finding.verdict == "FAILED")
     print(f"Failed: {', '.join(failed)}." if failed else "All is well.")
     return int(bool(failed))
 
 
-def _examine(folder: Path) -> Iterator[Finding]:
+def _examine(framework: frameworks.Framework, folder: Path) -> Iterator[Finding]:
+    probe, train = (SCRIPTS / f"{framework.module}_{name}.py" for name in ("probe", "train"))
     try:
-        seen = _run("probe.py", folder)
+        seen = _run(probe, folder)
     except Crashed as error:
-        yield Finding("FAILED", "TensorFlow", str(error))
+        yield Finding("FAILED", framework.title, str(error))
         return
     for name, value in seen["settings"].items():
         print(printable(f"  {name}: {value}"))
@@ -68,9 +72,9 @@ def _examine(folder: Path) -> Iterator[Finding]:
         return
     gpus: list[str] = seen["gpus"]
     try:
-        runs = {"one device": _run("train.py", folder, *gpus[:1])}
+        runs = {"one device": _run(train, folder, *gpus[:1])}
         if len(gpus) > 1:
-            runs[f"{len(gpus)} GPUs in one worker"] = _run("train.py", folder)
+            runs[f"{len(gpus)} GPUs in one worker"] = _run(train, folder)
     except Crashed as error:
         yield Finding("FAILED", "training", str(error))
         return
@@ -80,7 +84,7 @@ def _examine(folder: Path) -> Iterator[Finding]:
     said = f"the loss went from {losses[0]:.4g} to {losses[-1]:.4g}{'' if computes else ', by wrong arithmetic'}"
     yield Finding("ok" if sound else "FAILED", "training", said)
     digests = {name: run["digest"] for name, run in runs.items()}
-    yield from _examine_job(folder, len(gpus), digests)
+    yield from _examine_job(train, folder, len(gpus), digests)
     told = "".join(f"\n{digest[:16]} on {name}" for name, digest in digests.items())
     if len(set(digests.values())) > 1:
         yield Finding("FAILED", "equal bits", f"the weights differ{told}")
@@ -90,10 +94,10 @@ def _examine(folder: Path) -> Iterator[Finding]:
         yield Finding("skipped", "equal bits", "a failure above leaves nothing to compare")
 
 
-def _examine_job(folder: Path, gpus: int, digests: dict[str, str]) -> Iterator[Finding]:
+def _examine_job(script: Path, folder: Path, gpus: int, digests: dict[str, str]) -> Iterator[Finding]:
     """Trains as a job of several workers, yields the findings, and adds the job's digest to `digests`."""
     workers, run = min(max(gpus, 2), VIRTUAL_NODES), JobFolder(folder / "job")
-    job = job_of_command([sys.executable, str(SCRIPTS / "train.py"), os.devnull, str(run.path)], run.path)
+    job = job_of_command([sys.executable, str(script), os.devnull, str(run.path)], run.path)
     limits = {"backoff_limit": 0, "active_deadline_seconds": TIMEOUT_SECONDS, "silence_seconds": 60}
     job.spec = revised(job.spec, virtual_nodes=VIRTUAL_NODES, replicas=workers, **limits)
     job = controller.run(job, run, "tensorflow" if gpus > 1 else "zeromq", echo=False)
@@ -113,11 +117,11 @@ def _examine_job(folder: Path, gpus: int, digests: dict[str, str]) -> Iterator[F
         )
 
 
-def _run(script: str, folder: Path, only_gpu: str | None = None) -> Any:
+def _run(script: Path, folder: Path, only_gpu: str | None = None) -> Any:
     """Runs one of the doctor's scripts, and returns the JSON that it wrote."""
     result = folder / "result.json"
     env = os.environ | ({"CUDA_VISIBLE_DEVICES": only_gpu} if only_gpu else {})
-    command = [sys.executable, str(SCRIPTS / script), str(result)]
+    command = [sys.executable, str(script), str(result)]
     try:
         done = subprocess.run(command, env=env, capture_output=True, errors="replace", timeout=TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:

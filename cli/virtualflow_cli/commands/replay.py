@@ -16,6 +16,7 @@ from virtualflow_api.job import trainer_container
 from virtualflow_cli import options, replay_findings
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.formatting import printable
+from virtualflow_cli.frameworks import FRAMEWORKS
 from virtualflow_cli.local.job_spec import job_of_command
 from virtualflow_cli.local.launch import launch_settings, require_program
 from virtualflow_cli.stored_run import StoredRun, find_run
@@ -25,7 +26,7 @@ UNEXPLAINED = 1
 
 @click.command(help=__doc__)
 @click.argument("source", help=options.STORED_RUN)
-@click.option("--step", required=True, type=int, metavar="N", help="the step, counted from 1 over all fit calls")
+@click.option("--step", required=True, type=int, metavar="N", help="the step, counted from 1 over all calls that train")
 @click.option("--json", "as_json", is_flag=True, help="print the findings as JSON")
 @click.option("--save", type=Path, metavar="DIR", help="a folder for the step's batch, and the weights before it")
 @options.script("the command that runs the script (default: the one of the job in DIR)")
@@ -44,9 +45,15 @@ def command(source: str, step: int, as_json: bool, save: Path | None, script: tu
     if as_json:
         print(json.dumps(replay_findings.as_json(request.step, findings), indent=2))
     lines = replay_findings.verdict(findings.check) if as_json else replay_findings.describe(request.step, findings)
-    saved = [f"Saved batch.npz and before.weights.h5 in {save}."] if save else []
+    saved = [f"Saved batch.npz and {_saved_weights(save)} in {save}."] if save else []
     print(printable("\n".join([*lines, *saved])), file=sys.stderr if as_json else sys.stdout)
     return UNEXPLAINED if findings.check.first_other_step and not findings.check.other_numerics else 0
+
+
+def _saved_weights(folder: Path) -> str:
+    """Returns the name of the weights file that the replay has written, whose suffix is its framework's."""
+    paths = [path for each in FRAMEWORKS if (path := folder / f"before{each.weights_suffix}").exists()]
+    return max(paths, key=lambda path: path.stat().st_mtime).name if paths else "no weights"
 
 
 def _request(run: StoredRun, step: int, save: Path | None, scratch: Path) -> ReplayRequest:

@@ -64,7 +64,10 @@ class RemoteJob:
         write_report(self._reader.read, None, Path(path))
 
     def export(self, path: str | os.PathLike[str]) -> str:
-        """Writes the newest checkpoint's model to a `.weights.h5` file, and returns what `virtualflow export` says."""
+        """Writes the newest checkpoint's model to a file, and returns what `virtualflow export` says.
+
+        The name ends in `.weights.h5` for a Keras job, and in `.safetensors` for a PyTorch job.
+        """
         return export_through_a_pod(self._connection, self._reader.read(), Path(path), log.warning)
 
     def output(self, path: str | os.PathLike[str]) -> str:

@@ -18,6 +18,8 @@ from virtualflow_api.atomic_file import atomic_write
 from virtualflow_api.job import Job
 from virtualflow_api.messages import KEEPER_FOLDER, KEPT_RESULTS
 from virtualflow_api.status import Phase
+from virtualflow_cli import frameworks
+from virtualflow_cli.errors import UserError
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.kube.client import PODS, Object
@@ -27,7 +29,6 @@ from virtualflow_operator.kube.pods.side_pods import SCRATCH, build_side_pod
 from virtualflow_operator.kube.pods.status import read_worker
 from virtualflow_operator.kube.pods.volumes import CLAIM_MOUNT, mount_claim
 
-SUFFIX = ".weights.h5"
 LIFE_SECONDS = 7200
 START_SECONDS = 900
 # Each of these two commands makes the file $1 from the job's folder $0.
@@ -41,11 +42,13 @@ Warn = Callable[[str], None]
 
 def export_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Warn) -> str:
     """Writes the job's newest weights to `output`, and returns what `virtualflow export` said in the pod."""
-    if not output.name.endswith(SUFFIX):
-        raise ClusterError(f"Keras needs a weights file's name to end in {SUFFIX}, but got {output}.", 0)
+    try:
+        suffix = frameworks.of_weights_file(output).weights_suffix
+    except UserError as error:
+        raise ClusterError(str(error), 0) from None
     if not output.parent.is_dir():
         raise ClusterError(f"The weights are to go to {output}, but there is no folder {output.parent}.", 0)
-    made = f"{SCRATCH}/{secrets.token_hex(4)}{SUFFIX}"
+    made = f"{SCRATCH}/{secrets.token_hex(4)}{suffix}"
     with atomic_write(output) as file:
         said = _fetch(connection, job, EXPORT, made, file, warn)
     return said.replace(made, str(output))

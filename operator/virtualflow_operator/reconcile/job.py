@@ -56,7 +56,8 @@ def reconcile(job: Job, granted: int, view: View, now: datetime) -> Decision:
                 summary.record_checkpoint(round, outcome.progress.step)
         round.clear_condition(OUTPUT_NOT_STORED, "Uploaded")
         round.clear_condition(CHECKPOINT_FAILED, "CheckpointWritten")
-        hint = "" if round.status.step else " Only those of vf.fit and vf.train count, and only they are elastic."
+        calls = "vf.fit, vf.train and vf.epochs"
+        hint = "" if round.status.step else f" Only those of {calls} count, and only they are elastic."
         return _end(round, Phase.SUCCEEDED, "Completed", f"The script ended after {round.status.step} steps.{hint}")
     failure = failures.account(round) or deadline.check(round)
     if failure := failure or (audits.settle(round, dispute) if dispute else stalls.watch(round)):

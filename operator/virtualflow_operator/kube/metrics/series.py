@@ -43,7 +43,7 @@ JOB_GAUGES: dict[str, tuple[str, Callable[[Job], float | None]]] = {
     ),
     "standbys": ("Workers that are too slow for the group.", lambda job: len(job.status.membership.standbys)),
     "steps": ("Steps taken.", lambda job: job.status.step),
-    "planned_steps": ("The step at which the current fit call ends.", lambda job: job.status.total_steps),
+    "planned_steps": ("The step at which the current training call ends.", lambda job: job.status.total_steps),
     "examples_per_second": ("Recent throughput.", lambda job: job.status.examples_per_second),
     "failures": ("Crashes since the job last made progress.", lambda job: job.status.failures),
     "checkpoint_age_seconds": ("Time since the job's last checkpoint, or its start if that is later.", _checkpoint_age),

@@ -14,7 +14,7 @@ from virtualflow_operator.kube.pods.worker import key_variable
 from virtualflow_operator.reconcile.view import Keeper, Obstacle
 
 REQUESTS = {"cpu": "100m", "memory": "128Mi"}
-"""The most that a keeper requests. Its limits stay those of a worker, since an export loads TensorFlow in it."""
+"""The most that a keeper requests. Its limits stay those of a worker, since an export loads the model in it."""
 
 
 def keeper_name(job: Job) -> str:

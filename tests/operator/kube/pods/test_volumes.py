@@ -37,7 +37,9 @@ def test_a_claim_that_the_template_reads_stays_read_only_there_and_takes_checkpo
     pod = {"volumes": [volume], "initContainers": [{"name": "check", **mounts}]}
     spec = build_pod(job(mounts, pod, checkpoint={"claimName": "shared"}), 0, "secret")["spec"]
 
-    assert spec["volumes"] == [{"name": "data", "persistentVolumeClaim": {"claimName": "shared"}}]
+    shared_memory = {"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}}
+    assert spec["volumes"] == [{"name": "data", "persistentVolumeClaim": {"claimName": "shared"}}, shared_memory]
     theirs = {"name": "data", "mountPath": "/data", "readOnly": True}
-    assert spec["containers"][0]["volumeMounts"] == [theirs, {"name": "data", "mountPath": "/virtualflow"}]
+    ours = [{"name": "data", "mountPath": "/virtualflow"}, {"name": "virtualflow-shm", "mountPath": "/dev/shm"}]
+    assert spec["containers"][0]["volumeMounts"] == [theirs, *ours]
     assert spec["initContainers"][0]["volumeMounts"] == [theirs]

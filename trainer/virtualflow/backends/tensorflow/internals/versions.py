@@ -88,6 +88,7 @@ def check_versions() -> None:
     for name in TESTED:
         if not importlib.util.find_spec(name):
             cure = "To train, install `virtualflow`, or `virtualflow-core[trainer]` beside your own TensorFlow."
+            cure += " A PyTorch script has `import virtualflow.torch as vf` instead."
             raise ModuleNotFoundError(f"This needs {name}, which is not installed. {cure}", name=name)
     if untested := " and ".join(untested_versions()):
         if missing := missing_names():

@@ -1,11 +1,10 @@
-"""The doctor's training script. Its arguments are a file for the result and, in a job, the job's folder.
+"""The doctor's Keras script. Its arguments are a file for the result and, in a job, the job's folder.
 
 The model has each kind of layer whose kernels could add in another order from run to run.
 """
 
 import json
 import sys
-import time
 from pathlib import Path
 
 import keras
@@ -13,14 +12,7 @@ import numpy as np
 from keras import layers
 
 import virtualflow as vf
-from virtualflow_cli.local.folder import JobFolder
-
-
-def wait_for_all_workers(batch: int, logs: object) -> None:
-    """Slows the steps down until all workers have joined, since this model trains faster than a worker starts."""
-    job = JobFolder(Path(sys.argv[2])).store.read()
-    if job.status.replicas < job.spec.replicas:
-        time.sleep(2)
+from virtualflow_cli.doctor.shared_checks import wait_for_all_workers
 
 
 def main() -> None:
@@ -33,7 +25,7 @@ def main() -> None:
     hidden = layers.Dropout(0.1)(layers.Dense(256, activation="relu")(hidden))
     model = keras.Model(inputs, layers.Dense(4)(hidden))
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=wait_for_all_workers)] if sys.argv[2:] else []
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: wait_for_all_workers())]
     options = {"batch_size": 32, "epochs": 3, "virtual_nodes": 4, "whole_batch_loss": False, "verbose": 0}
     history = vf.fit(model, tokens, tokens[:, 0] % 4, callbacks=callbacks, **options)  # type: ignore[arg-type]
     Path(sys.argv[1]).write_text(json.dumps({"digest": vf.digest(model), "losses": history.history["loss"]}))

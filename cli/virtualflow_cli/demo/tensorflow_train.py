@@ -1,4 +1,4 @@
-"""The demo's training script: a CNN with batch norm and dropout, on the UCI handwritten digits (see README.md)."""
+"""The demo's Keras script: a CNN with batch norm and dropout, on the UCI handwritten digits (see README.md)."""
 
 import os
 import sys
