@@ -9,10 +9,12 @@ if not importlib.util.find_spec("torch"):
 
 from virtualflow.backends.torch.loop.epochs import epochs
 from virtualflow.backends.torch.startup import init
+from virtualflow.backends.torch.step.backward import backward
 from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
 from virtualflow.core.script_state import track
 
 __all__ = [
+    "backward",
     "epochs",
     "init",
     "is_chief",

@@ -14,7 +14,7 @@ import numpy as np
 from virtualflow.core.task import Summands
 
 Tensor = Any
-"""A tensor of the framework's own type. The core reads only its `shape`, and never changes it in place."""
+"""A tensor of the framework's own type. The core reads only its `shape`, and changes it only if `Overlap.in_place`."""
 
 
 class Tensors(Protocol):

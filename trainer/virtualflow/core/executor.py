@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 import uuid
 from collections import deque
@@ -82,11 +83,17 @@ class Executor:
         return self._each(self._runs(nodes), lambda _, node: compute(node))
 
     def sums(
-        self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int, offer: Offer | None = None
+        self,
+        compute: Callable[[int], Summands],
+        nodes: range,
+        virtual_nodes: int,
+        offer: Offer | None = None,
+        in_place: bool = False,
     ) -> list[Summands]:
         """Returns the sum of each block of the tree that `nodes` hold whole, or one sum of all if it need not be exact.
 
         Each dense vector goes to `offer` as soon as it is whole, which may be during the last nodes' backward passes.
+        If `in_place`, the nodes' vectors may be overwritten.
         """
         if len(nodes) == 1 and not offer:
             return [compute(nodes[0])]
@@ -105,7 +112,8 @@ class Executor:
 
         # Each device adds up its own run of nodes as far as it can, and the first device does the rest.
         home = Tally(joint.partners, self._add_at_home if len(runs) > 1 else self._add, keep)
-        tallies = [Tally(pairs.partners, self._add, bring_home if i else home.put) for i, pairs in enumerate(own)]
+        add = self._add_in_place if in_place else self._add
+        tallies = [Tally(pairs.partners, add, bring_home if i else home.put) for i, pairs in enumerate(own)]
         # Only a node that nothing follows on its thread gains by handing its gradients over early.
         last = self.count if len(runs) == 1 else int(self.has_gpus)
 
@@ -185,6 +193,9 @@ class Executor:
             f"A worker has {devices} devices but {len(nodes)} virtual node(s), so the rest stand idle. "
             "Give the job no more GPUs than virtual nodes."
         )
+
+    def _add_in_place(self, left: Tensor | Rows, right: Tensor | Rows) -> Tensor | Rows:
+        return self._add(left, right) if isinstance(left, Rows) else operator.iadd(left, right)
 
     def _add_at_home(self, left: Tensor | Rows, right: Tensor | Rows) -> Tensor | Rows:
         with self._devices.using(0):

@@ -60,6 +60,8 @@ class Overlap:
 
     buckets: Buckets = ()
     """These vectors may leave while the virtual node still runs."""
+    in_place: bool = False
+    """Whether the nodes give their vectors away, so that the worker may add into them with `+=` and save memory."""
 
 
 NO_OVERLAP = Overlap()

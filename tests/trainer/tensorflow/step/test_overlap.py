@@ -10,7 +10,7 @@ import virtualflow as vf
 from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.one_process_faults import run_in
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
-from virtualflow.backends.tensorflow.step import packing, tracer
+from virtualflow.backends.tensorflow.step import tracer
 from virtualflow.backends.tensorflow.step.functions import substitutes
 from virtualflow.backends.tensorflow.step.functions.xla import PLAIN
 from virtualflow.core import runtime
@@ -24,7 +24,7 @@ TOKENS, LABELS = RANDOM.integers(0, 50, (40, 6)), RANDOM.integers(0, 3, 40)
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(packing, "_LEAST_BUCKET", 256)
+    monkeypatch.setattr("virtualflow.core.buckets._LEAST_BUCKET", 256)
     monkeypatch.setattr(tracer, "LEAST_COMPILED_BUCKET", 1024)
 
 

@@ -77,7 +77,8 @@ class ConnectedGroup:
                     failures.append(failure)
 
         with self.stopwatch.timing("compute"):
-            partials = self._executor.sums(compute, self.nodes, self._virtual_nodes, offer if overlap.buckets else None)
+            early = offer if overlap.buckets else None
+            partials = self._executor.sums(compute, self.nodes, self._virtual_nodes, early, overlap.in_place)
             self._executor.finish()
         if failures:
             raise failures.pop()

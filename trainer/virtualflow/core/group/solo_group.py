@@ -28,7 +28,7 @@ class SoloGroup:
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         with self.stopwatch.timing("compute"):
-            [sums] = self._executor.sums(compute, self.nodes, len(self.nodes))
+            [sums] = self._executor.sums(compute, self.nodes, len(self.nodes), in_place=overlap.in_place)
             self._executor.finish()
         return Total(sums, [list(words)])
 

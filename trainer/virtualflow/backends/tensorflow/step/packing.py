@@ -11,36 +11,15 @@ import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.stages import Stages
 from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core.buckets import lay_out
 from virtualflow.core.summands import Rows
 from virtualflow.core.task import Buckets
-
-_OWN_VECTOR = 1 << 18
-"""A tensor of this many elements travels by itself, which saves copying it twice."""
-_LEAST_BUCKET = 1 << 16
-_BUCKETS = 8
 
 
 def _carrier(dtype: tf.DType) -> tf.DType:
     if dtype == tf.float64:
         return dtype
     return tf.float32 if dtype.is_floating else tf.int64
-
-
-def _buckets(sizes: dict[int, int]) -> dict[int, int]:
-    """Returns each gradient's bucket, in the order of the backward pass. Those that are made last get none."""
-    least = max(sum(sizes.values()) // _BUCKETS, _LEAST_BUCKET)
-    buckets: list[list[int]] = [[]]
-    for index in reversed(sizes):
-        filled = sum(sizes[earlier] for earlier in buckets[-1])
-        if filled >= _LEAST_BUCKET and filled + sizes[index] > least + _LEAST_BUCKET:
-            buckets.append([])
-        buckets[-1].append(index)
-    numbers: dict[int, int] = {}
-    for number, bucket in enumerate(buckets[:-1]):
-        # A few biases beside large tensors are not worth a message of their own.
-        small = sum(sizes[index] for index in bucket if sizes[index] < _OWN_VECTOR)
-        numbers |= {index: number for index in bucket if sizes[index] >= _OWN_VECTOR or small >= _LEAST_BUCKET // 2}
-    return numbers
 
 
 class Packing:
@@ -58,25 +37,13 @@ class Packing:
         self._shapes = {index: tensor.shape.as_list() for index, tensor in dense.items()}
         self._dtypes = {index: tensor.dtype for index, tensor in dense.items()}
         self._sizes = {index: math.prod(shape) for index, shape in self._shapes.items()}
-        buckets = _buckets({index: size for index, size in self._sizes.items() if index in gradients})
-        vectors: dict[tuple[tf.DType, int, int | None, int | None], list[int]] = {(tf.float32, 0, None, None): []}
-        for index, size in self._sizes.items():
-            key = (
-                _carrier(self._dtypes[index]),
-                homes[index],
-                index if size >= _OWN_VECTOR else None,
-                buckets.get(index),
-            )
-            vectors.setdefault(key, []).append(index)
-        self.members = list(vectors.values())
-        self.buckets = [
-            [place for place, key in enumerate(vectors) if key[-1] == n] for n in sorted({*buckets.values()})
-        ]
+        kinds = {index: (_carrier(dtype), homes[index]) for index, dtype in self._dtypes.items()}
+        vectors, self.members, self.buckets = lay_out(self._sizes, kinds, gradients, (tf.float32, 0))
         self._row_kinds = [type(tensors[index]) for index in self._tables]
-        self._homes = [home for _, home, *_ in vectors] + [homes[index] for index in self._tables]
+        self._homes = [home for _, home in vectors] + [homes[index] for index in self._tables]
         self.specs: list[Any] = [
             tf.TensorSpec([sum(self._sizes[index] for index in members) if members else 1], dtype)
-            for (dtype, *_), members in vectors.items()
+            for (dtype, _), members in zip(vectors, self.members, strict=True)
         ]
         for index, kind in zip(self._tables, self._row_kinds, strict=True):
             self.specs.append(kind(*(tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in tensors[index])))

@@ -1,0 +1,34 @@
+"""Private names of `torch.compile`: the settings that make its kernels a function of their inputs alone."""
+
+import functools
+import sys
+
+import torch
+
+RECOMPILE_LIMIT = 256
+
+
+def fix_compilation() -> None:
+    """Makes `torch.compile` compile for each shape, and fail where it would fall back to eager kernels.
+
+    Kernels for dynamic shapes are tuned to the first shape that a process has seen, and eager ones round otherwise, so
+    with either the bits would depend on a worker's past. It does nothing until the compiler has been imported, or if
+    determinism is off.
+    """
+    if "torch._dynamo" in sys.modules and torch.are_deterministic_algorithms_enabled():
+        _configure()
+
+
+@functools.cache
+def _configure() -> None:
+    config = torch._dynamo.config
+    config.automatic_dynamic_shapes = False
+    config.suppress_errors = False
+    config.fail_on_recompile_limit_hit = True
+    config.recompile_limit = max(config.recompile_limit, RECOMPILE_LIMIT)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 16 * RECOMPILE_LIMIT)
+
+
+def is_recompile_limit(error: BaseException) -> bool:
+    """Returns whether the compiler has raised this error at its limit of recompilations."""
+    return type(error).__name__ == "FailOnRecompileLimitHit"

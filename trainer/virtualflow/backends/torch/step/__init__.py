@@ -1,0 +1,1 @@
+"""`vf.backward`: running virtual nodes, and adding up their gradients and their changes to buffers."""

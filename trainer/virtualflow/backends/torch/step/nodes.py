@@ -1,0 +1,121 @@
+"""The context in which a script's function runs for one virtual node: its random numbers, and its errors."""
+
+import random
+import re
+import traceback
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from virtualflow.backends.torch.internals import compiler
+from virtualflow.core.errors import FatalError
+from virtualflow.core.own_code import innermost_line
+from virtualflow.core.streams import Stream
+
+GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+
+_spare_bit_generators: list[np.random.BitGenerator] = []
+
+
+class NodeContext:
+    """Surrounds the runs of a function for some virtual nodes, one after another.
+
+    Call `seed` before each run. At the end all generators are as they were, however many nodes this worker has run.
+    """
+
+    def __init__(self, stream: Stream, own_generators: Sequence[Any] = ()) -> None:
+        """`stream` must differ for each step and call. `own_generators` are the script's, in a fixed order."""
+        self._stream = stream
+        self._own = own_generators
+        self._of_torch = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            self._of_torch += torch.cuda.default_generators
+
+    def __enter__(self) -> Self:
+        compiler.fix_compilation()
+        self._states = [(each, _state(each)) for each in (*self._of_torch, random, *self._own)]
+        # Lending NumPy another bit generator costs far less than copying its state out and back in.
+        self._numpy = np.random.get_bit_generator()
+        np.random.set_bit_generator(_spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0))
+        return self
+
+    def seed(self, node: int) -> None:
+        """Seeds every generator from the step and the node."""
+        stream = self._stream.at(node)
+        stream.seed_globals()
+        # PyTorch and NumPy have the same algorithm, and must not start it from the same seed.
+        high, low = stream.at("torch").key()
+        for generator in self._of_torch:
+            generator.manual_seed(high << 31 | low)
+        for number, generator in enumerate(self._own):
+            _seed(generator, stream.at("own", number))
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        _spare_bit_generators.append(np.random.get_bit_generator())
+        np.random.set_bit_generator(self._numpy)
+        for generator, state in self._states:
+            _set_state(generator, state)
+        if isinstance(error, Exception) and (advice := _explain(error)):
+            raise refusal(advice, error) from error
+
+
+def refusal(message: str, cause: BaseException | None = None) -> FatalError:
+    """Returns an error that begins with the script's own line: that of the cause, or else the one that is running."""
+    frames = reversed(list(traceback.walk_tb(cause.__traceback__))) if cause else ()
+    line = innermost_line(frames) or innermost_line(traceback.walk_stack(None))
+    return FatalError(f"{line}: {message}" if line else message)
+
+
+def _explain(error: Exception) -> str | None:
+    """Returns what to do about an error that a plain loop would not have had."""
+    text = str(error)
+    if found := re.search(r"(\S+).*? does not have a deterministic implementation", text):
+        return (
+            f"The operation {found[1]} has no deterministic kernel on this device, so its bits would vary from run to "
+            "run. Use another operation, or give up equal bits with vf.init(exact=False)."
+        )
+    if compiler.is_recompile_limit(error):
+        return (
+            "torch.compile has reached its limit of recompilations. It compiles for each shape, since other kernels "
+            "would give a worker other bits. Pad the inputs to a few lengths, raise "
+            "torch._dynamo.config.recompile_limit, or give up equal bits with vf.init(exact=False)."
+        )
+    if text.startswith("Trying to backward through the graph a second time"):
+        return (
+            "The loss depends on a tensor whose graph an earlier backward pass has freed. The function runs once for "
+            "each virtual node, so compute that tensor within the function, or detach it."
+        )
+    return None
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator | np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def _seed(generator: Any, stream: Stream) -> None:
+    high, low = stream.key()
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(high << 31 | low).state
+    elif isinstance(generator, np.random.RandomState):
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        generator.set_state(np.random.RandomState(kind(high << 31 | low)).get_state(legacy=False))
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(high << 31 | low)
+    else:
+        generator.seed(high << 31 | low)
