@@ -7,6 +7,7 @@ if not importlib.util.find_spec("torch"):
         "virtualflow.torch needs PyTorch. In VirtualFlow's folder, run: pip install '.[torch]'", name="torch"
     )
 
+from virtualflow.backends.torch.data.loader import DataLoader
 from virtualflow.backends.torch.loop.epochs import epochs
 from virtualflow.backends.torch.startup import init
 from virtualflow.backends.torch.step.backward import backward
@@ -14,6 +15,7 @@ from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_i
 from virtualflow.core.script_state import track
 
 __all__ = [
+    "DataLoader",
     "backward",
     "epochs",
     "init",

@@ -7,6 +7,7 @@ from torch.utils.data import default_collate
 
 from virtualflow.backends.torch.data.batch import Batch
 from virtualflow.backends.torch.data.positions import Positions
+from virtualflow.backends.torch.loop import current
 from virtualflow.core import runtime
 from virtualflow.core.arguments import agreed
 from virtualflow.core.data.order import Order
@@ -36,7 +37,7 @@ class DataLoader:
         return Order(len(self.dataset), self.batch_size, False, Stream(()), self.drop_last).batches
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.outside_loop()
+        return current.running.read(self) if current.running else self.outside_loop()
 
     def outside_loop(self) -> Iterator[Batch]:
         """Makes a pass on this worker alone."""

@@ -1,6 +1,6 @@
-"""What the running `vf.epochs` call offers to `vf.backward` and to the loader."""
+"""What the running `vf.epochs` call offers to `vf.backward`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,21 +11,6 @@ from virtualflow.core.errors import FatalError
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group
-
-
-class Loader(Protocol):
-    """What the loop needs of a data loader, whose `__iter__` returns `passes.Pass(self)`. It keeps no position."""
-
-    @property
-    def fingerprint(self) -> Mapping[str, str]:
-        """What must be equal on all workers and in a resumed job, under names that are fit for an error message."""
-
-    def batches(self, stream: Stream, epoch: int, start: int) -> Iterator[Any]:
-        """Yields one pass's batches from number `start` on. They depend on nothing but the arguments.
-
-        `stream` is another for each pass. `epoch` is the one that `vf.epochs` has yielded, for a sampler's `set_epoch`.
-        A pass that is left early is dropped, or closed if it is a generator.
-        """
 
 
 class Training(Protocol):
@@ -45,6 +30,9 @@ class Training(Protocol):
     @property
     def step(self) -> int:
         """How many iterations before this one have called `vf.backward`."""
+
+    def read(self, loader: Any) -> Iterator[Any]:
+        """Returns the iterator of a `vf.DataLoader` over which the script makes a pass."""
 
     def next_stream(self) -> Stream:
         """Returns the randomness of one `vf.backward`, which calls this once."""
@@ -73,8 +61,3 @@ def training() -> Training:
 def group_for(virtual_nodes: int) -> Group:
     """Returns the group that shares a batch of so many virtual nodes now. Outside a job's loop, it is this worker."""
     return (running and running.group) or SoloGroup(virtual_nodes, runtime.current().executor)
-
-
-def own_nodes(virtual_nodes: int) -> range:
-    """Returns the virtual nodes whose rows a loader should prefetch. They change between iterations."""
-    return group_for(virtual_nodes).nodes

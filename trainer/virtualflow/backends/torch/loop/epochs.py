@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from virtualflow.backends.torch.data.positions import Positions
 from virtualflow.backends.torch.loop import current
 from virtualflow.core import runtime
 from virtualflow.core.streams import Stream
@@ -18,6 +19,7 @@ class _Loop(Task):
         self.parameters, self.modules = dict(roots.named_parameters()), dict(roots.named_modules())
         self.notes: dict[str, Any] = {}
         self.fingerprint, self.parts = {"call": "epochs"}, {}
+        self.positions = Positions(Stream((runtime.current().seed, runtime.current().calls, "data")))
         self.group: Any = None
         self.call: Any = None
         self.step = self._backwards = 0
@@ -35,6 +37,17 @@ class _Loop(Task):
         self.step, self._backwards = self.step + bool(self._backwards), 0
         group = self.call.next_iteration()
         self.group = group if runtime.current().worker else None
+
+    def read(self, loader: Any) -> Iterator[Any]:
+        self.positions.restart("0")
+        while True:
+            self.next_iteration()
+            if (batch := self.positions.read("0", loader, current.group_for(loader.virtual_nodes))) is None:
+                return
+            is_last = self.positions.consume("0")
+            yield batch
+            if is_last:
+                return
 
     def next_stream(self) -> Stream:
         self._backwards += 1
