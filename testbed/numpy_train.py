@@ -12,6 +12,7 @@ from functools import partial
 import faults
 import numpy as np
 from numpy_training.backend import numpy_backend
+from numpy_training.stand_in_gpu import StandInGpu
 
 from virtualflow.core import runtime
 from virtualflow.core.mapping.mapping import node_examples
@@ -112,7 +113,8 @@ parser.add_argument("--epochs", type=int)
 parser.add_argument("--virtual-nodes", type=int, default=8)
 arguments = parser.parse_args()
 
-running = runtime.start(numpy_backend(), seed=0, worker=runtime.find_worker(exact=True))
+backend = numpy_backend(StandInGpu() if "ON_STAND_IN" in os.environ else None)
+running = runtime.start(backend, seed=0, worker=runtime.find_worker(exact=True))
 faults.install()
 model = Model()
 running.run(Fit(model, arguments.epochs, arguments.virtual_nodes), arguments.virtual_nodes)

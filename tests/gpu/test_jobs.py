@@ -75,7 +75,8 @@ def test_workers_between_which_nccl_cannot_work_use_the_host_and_say_why(gpu_job
 def test_an_nccl_that_cannot_start_is_explained_in_the_status(gpu_job):
     env = {"TF_FORCE_GPU_ALLOW_GROWTH": "false", "TF_DEVICE_MIN_SYS_MEMORY_IN_MB": 1536}  # TensorFlow's own reserve.
     job = gpu_job(2, env, script=SCRIPT).start(2)
-    assert "out of memory" in job.wait_condition("NotConnected").message
+    assert "out of memory" in job.wait_condition("NcclUnused").message
+    assert job.wait_training(2).engine == "tcp"
 
 
 def test_an_inexact_job_uses_nccls_all_reduce(gpu_job, stand_in):

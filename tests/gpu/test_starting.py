@@ -25,6 +25,7 @@ def test_a_plain_install_finds_the_gpu_and_its_numerics_name_what_chooses_kernel
     assert device.endswith("GPU:0") and changed == ["TF32"]
     assert "processor" not in numerics and numerics["driver"] == "575.0.0 (CUDA 12.9)"
     assert numerics["cuDNN"].startswith("9.") and numerics["cuBLAS"].startswith("12.")
+    assert numerics["TF_CUDNN_WORKSPACE_LIMIT_IN_MB"] == "1024"
     assert numerics["XLA_FLAGS"].index("autotune_level=0") < numerics["XLA_FLAGS"].index("autotune_level=1")
 
 

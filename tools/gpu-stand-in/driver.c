@@ -51,6 +51,7 @@ DRIVER(cuDevicePrimaryCtxRetain, (CUcontext *primary, CUdevice gpu), *primary = 
 DRIVER(cuDevicePrimaryCtxGetState, (CUdevice gpu, unsigned *flags, int *active), *flags = *active = 0)
 DRIVER(cuCtxSetCurrent, (CUcontext next), context = next; current_gpu = next ? (intptr_t)next - 1 : 0)
 DRIVER(cuCtxGetCurrent, (CUcontext *current), *current = context)
+DRIVER(cuCtxSynchronize, (void), wait_for_gpu())
 DRIVER(cuCtxGetDevice, (CUdevice *gpu), *gpu = current_gpu)
 DRIVER(cuCtxGetStreamPriorityRange, (int *least, int *greatest), *least = *greatest = 0)
 

@@ -17,7 +17,7 @@
 
 #define NCCL(name, ...) CALL(ncclResult_t, name, __VA_ARGS__)
 
-enum { CHUNK = 1 << 18, MAX_RANKS = 64, MAX_MESSAGES = 4096, BUFFERS = 640 << 20 };
+enum { CHUNK = 1 << 18, MAX_RANKS = 64, MAX_MESSAGES = 4096 };
 
 // What one rank sends to another passes through here.
 struct mailbox {
@@ -70,6 +70,19 @@ static const char *last_error = "";
 
 int stream_is_busy(void *stream) { return stream && busy_stream == stream; }
 
+void wait_for_gpu(void) {
+    while (busy_stream) usleep(200);
+}
+
+// While the file that a variable names exists, the fault is on.
+static int has_fault(const char *variable) { return getenv(variable) && !access(getenv(variable), F_OK); }
+
+// As on an NVSwitch: some memory for the rings, and more for each peer and channel.
+static size_t buffer_bytes(int ranks) {
+    int channels = atoi(getenv("NCCL_MAX_P2P_NCHANNELS") ?: "32");
+    return (528 + 14UL * (channels < 32 ? channels : 32) * (ranks - 1)) << 20;
+}
+
 // Like NCCL, it does not notice a dead peer: only an abort ends the wait.
 static int meet(ncclComm_t comm) {
     comm->board->arrivals++;
@@ -89,8 +102,12 @@ static ncclResult_t refuse(ncclResult_t result, const char *why) {
 static ncclResult_t connect_ranks(ncclComm_t comm) {
     const char *given = getenv("GPU_STAND_IN_NCCL_START_SECONDS");
     if (strstr(gpu_name(), "MIG")) return refuse(ncclInvalidUsage, "NCCL does not work between MIG slices");
-    if (!(comm->buffers = allocate(BUFFERS, comm->gpu))) return refuse(ncclUnhandledCudaError, "out of memory");
+    if (!(comm->buffers = allocate(buffer_bytes(comm->size), comm->gpu)))
+        return refuse(ncclUnhandledCudaError, "out of memory");
     cuDeviceGetUuid(&comm->board->gpus[comm->rank], comm->gpu);
+    // NCCL tells GPUs apart by their host too, and this variable names the host.
+    for (const char *host = getenv("NCCL_HOSTID") ?: ""; *host; host++)
+        comm->board->gpus[comm->rank].bytes[0] = comm->board->gpus[comm->rank].bytes[0] * 31 + *host;
     for (double left = given ? atof(given) : 0; left > 0 && !comm->aborted; left -= 0.01) usleep(10000);
     if (comm->aborted || !meet(comm)) return ncclRemoteError;
     for (int rank = 0; rank < comm->size; rank++)
@@ -213,7 +230,8 @@ static ncclResult_t start(ncclComm_t *result, int size, ncclUniqueId id, int ran
     snprintf(comm->path, sizeof comm->path, "%s/%s", folder ? folder : "/dev/shm", id.internal);
     size_t bytes = sizeof(struct board) + (size_t)size * size * sizeof(struct mailbox);
     int file = open(comm->path, O_RDWR | O_CREAT, 0600);
-    if (file < 0) return refuse(ncclSystemError, "cannot reach the other ranks");
+    if (file < 0 || has_fault("GPU_STAND_IN_NCCL_UNREACHABLE_WHILE"))
+        return close(file), refuse(ncclSystemError, "cannot reach the other ranks");
     comm->board = ftruncate(file, bytes) ? MAP_FAILED : mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     if (comm->board == MAP_FAILED) return ncclSystemError;
@@ -268,7 +286,11 @@ static ncclResult_t end(ncclComm_t comm) {
 
 const char *ncclGetErrorString(ncclResult_t error) { return error ? "failed in the GPU stand-in" : "no error"; }
 const char *ncclGetLastError(ncclComm_t comm) { return last_error; }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) { return *error = comm->state, ncclSuccess; }
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
+    while (has_fault("GPU_STAND_IN_NCCL_STUCK_WHILE")) usleep(1000);
+    return *error = comm->state, ncclSuccess;
+}
 
 NCCL(ncclGetVersion, (int *version), *version = NCCL_VERSION_CODE)
 NCCL(ncclGetUniqueId, (ncclUniqueId *id), struct timespec now; clock_gettime(CLOCK_REALTIME, &now);

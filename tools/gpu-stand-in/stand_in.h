@@ -37,6 +37,7 @@ int installed_index(int gpu);
 const char *gpu_name(void);
 size_t free_memory(int gpu);
 int stream_is_busy(void *stream);
+void wait_for_gpu(void);
 void *reserve(size_t size, int gpu);
 void *new_handle(void);
 void *allocate(size_t size, int gpu);

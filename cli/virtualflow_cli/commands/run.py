@@ -15,7 +15,6 @@ from virtualflow_cli import options
 from virtualflow_cli.errors import INTERRUPTED, UserError
 from virtualflow_cli.formatting import DIGEST_MEANING
 from virtualflow_cli.local import controller
-from virtualflow_cli.local.backend import EngineName
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.job_spec import job_of_command, revised
 from virtualflow_cli.plain_text import one_line
@@ -41,12 +40,13 @@ from virtualflow_cli.plain_text import one_line
 @options.audit_every
 @click.option(
     "--engine",
-    type=click.Choice(["zeromq", "tensorflow"]),
+    type=click.Choice(["zeromq", "nccl", "tensorflow"]),
     default="zeromq",
-    help="tensorflow uses NCCL between GPUs, and otherwise TCP on loopback (default zeromq, on Unix sockets)",
+    help="nccl, or its older name tensorflow, uses NCCL between GPUs, and otherwise TCP on loopback "
+    "(default zeromq, on Unix sockets)",
 )
 @options.script("the command that each worker runs")
-def command(directory: Path, file: str | None, engine: EngineName, script: tuple[str, ...], **flags: Any) -> int:
+def command(directory: Path, file: str | None, engine: str, script: tuple[str, ...], **flags: Any) -> int:
     folder = JobFolder(directory)
     if bool(file) == bool(script):
         raise UserError("Give either a manifest (-f job.yaml) or a command (-- python train.py).")
@@ -59,7 +59,7 @@ def command(directory: Path, file: str | None, engine: EngineName, script: tuple
     else:
         job = job_of_command(script, folder.path)
     job.spec = _overridden(job.spec, folder, **flags)
-    return _tell_outcome(controller.run(job, folder, engine), folder)
+    return _tell_outcome(controller.run(job, folder, "zeromq" if engine == "zeromq" else "tensorflow"), folder)
 
 
 def _overridden(

@@ -9,6 +9,7 @@ from virtualflow.backends.tensorflow import gpu_usability, memory_pools
 from virtualflow.backends.tensorflow.devices import names as device_names
 from virtualflow.backends.tensorflow.internals import versions
 from virtualflow.core import processor, runtime
+from virtualflow.core.cuda import presence
 from virtualflow_cli.doctor.shared_checks import Finding, exact_product, write_findings
 
 
@@ -22,7 +23,7 @@ def frameworks() -> Finding:
 def devices() -> Finding:
     if tf.config.get_visible_devices("GPU"):
         return "ok", "devices", runtime.current().executor.backend.devices.description
-    if gpu_usability.seems_present():
+    if presence.seems_present():
         return (
             "FAILED",
             "devices",

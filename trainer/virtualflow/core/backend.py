@@ -61,6 +61,13 @@ class Tensors(Protocol):
 class Cuda(Protocol):
     """What NCCL and audits need to know of a worker whose devices are NVIDIA GPUs. NCCL uses the first of them."""
 
+    @property
+    def nvlink_advice(self) -> str:
+        """A sentence on how a job of this framework gets several GPUs of one machine into one pod."""
+
+    def make_room(self) -> None:
+        """Returns to the driver what memory it can, since NCCL is about to allocate beside the framework's pool."""
+
     def ordinal(self, device: int) -> int:
         """Returns the number by which CUDA's driver knows this device."""
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import operator
 import os
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -240,7 +239,7 @@ class Executor:
 @functools.cache
 def _uuid(ordinal: int) -> str:
     """Returns a GPU's UUID in the form that nvidia-smi prints."""
-    return f"GPU-{uuid.UUID(Gpu(ordinal).uuid)}"
+    return Gpu(ordinal).label
 
 
 @functools.lru_cache(256)

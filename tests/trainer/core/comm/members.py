@@ -87,6 +87,9 @@ class AsNccl:
     def padded(self, vector, length):
         return self._tensors.from_host(np.pad(self._tensors.to_host(vector), (0, length - vector.shape[0])))
 
+    def note_success(self):
+        pass
+
     def confirm(self, words=()):
         rows = self.all_gather(self._tensors.from_host(np.array([0, *words], np.int64)))
         return [self._tensors.to_host(row).tolist()[1:] for row in rows]

@@ -19,6 +19,10 @@ _EXACT_GPU_FLAGS = (
     "--xla_gpu_enable_triton_gemm=false",
 )
 
+CUDNN_WORKSPACE_MEGABYTES = 1024
+"""Outside XLA, a convolution takes the first algorithm whose workspace it can get. With TensorFlow's own limit of
+several GB, that would follow the free memory, and so the worker."""
+
 xla_choice: bool | None = None
 """What the script passed to `vf.init` as `xla`."""
 
@@ -42,3 +46,4 @@ def configure(exact: bool, xla: bool | None = None) -> None:
     if exact and tf.config.get_visible_devices("GPU"):
         given = [flag for flag in os.environ.get("XLA_FLAGS", "").split(" ") if flag and flag not in _EXACT_GPU_FLAGS]
         os.environ["XLA_FLAGS"] = " ".join([*given, *_EXACT_GPU_FLAGS])  # Of two values, the last counts.
+        os.environ.setdefault("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", str(CUDNN_WORKSPACE_MEGABYTES))

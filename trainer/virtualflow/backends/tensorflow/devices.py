@@ -35,6 +35,11 @@ def ordinal_of(gpu: tf.config.PhysicalDevice) -> int:
 class TensorFlowCuda:
     """Implements `Cuda`."""
 
+    nvlink_advice = "GPUs within one worker do use it, so give the job fewer workers with several GPUs each."
+
+    def make_room(self) -> None:
+        """Does nothing. TensorFlow's pool never shrinks, so `memory_pools` keeps the room out of it."""
+
     def ordinal(self, device: int) -> int:
         visible = tf.config.get_visible_devices("GPU")
         logical = [gpu for gpu in visible for _ in tf.config.get_logical_device_configuration(gpu) or [None]]

@@ -8,8 +8,9 @@ from virtualflow.backends.tensorflow.devices import ordinal_of
 from virtualflow.core.cuda.driver import Gpu
 
 RESERVE_VARIABLE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
-RESERVE_MEGABYTES = 2560
-"""TensorFlow leaves up to 1.8 GB for kernels and libraries. NCCL allocates beside them, whenever a group forms."""
+RESERVE_MEGABYTES = 3072
+"""TensorFlow leaves up to 1.8 GB for kernels and libraries. NCCL allocates beside them, whenever a group forms: among 8
+GPUs, about 0.8 GB for the channels that the core allows it, and some more for its rings."""
 
 
 def leave_room_for_nccl() -> None:

@@ -1,48 +1,37 @@
 """An engine on NCCL, with one communicator for each group. Tensors go from GPU to GPU."""
 
 import os
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from virtualflow.core.backend import Backend, Tensor
 from virtualflow.core.comm.flow import ALIGNMENT, Slice
-from virtualflow.core.cuda import nccl
+from virtualflow.core.comm.nccl_choice import Credentials
+from virtualflow.core.comm.nccl_watchdog import Watchdog
+from virtualflow.core.cuda import management, nccl
 from virtualflow.core.cuda.driver import Gpu
 from virtualflow.core.errors import EngineError
 
 CONNECT_SECONDS = 180
-ABORT_SECONDS = 30
-"""A worker whose aborted transfer has not ended after this long exits."""
 MAX_WORDS = 1024
-
-Credentials = dict[str, str]
-"""What a worker tells the others of its GPU, so that all can tell whether NCCL will work between them."""
+P2P_CHANNELS = 8
+"""NCCL takes about 14 MB of the GPU for each peer and channel. On an NVSwitch it would choose 32 channels, which among
+8 GPUs come to 3.3 GB."""
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+"""It is equal in all containers of one machine."""
 
 
 def keep_on_loopback() -> None:
     """Keeps a local job off the network. Left to itself, NCCL listens on the first interface, and admits anybody."""
     os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
     os.environ.pop("NCCL_COMM_ID", None)
-
-
-def obstacle(members: Mapping[int, Credentials | None]) -> str | None:
-    """Returns why these workers cannot use NCCL, or None if they can. All of them come to the same answer."""
-    holders: dict[str, int] = {}
-    for worker, own in members.items():
-        if own is None:
-            return f"worker {worker} has no GPU"
-        if "obstacle" in own:
-            return f"worker {worker} {own['obstacle']}"
-        if (first := holders.setdefault(own["uuid"], worker)) != worker:
-            return f"workers {first} and {worker} share a GPU"
-    versions = sorted({own["version"] for own in members.values() if own})
-    return f"the workers have NCCL {' and '.join(versions)}" if len(versions) > 1 else None
 
 
 class NcclEngine:
@@ -58,19 +47,26 @@ class NcclEngine:
         self._gpu = Gpu(self._cuda.ordinal(0))
         self._on_connecting = on_connecting
         self._on_hang = on_hang
-        self._communicator: nccl.Communicator | None = None
+        self._watchdog: Watchdog | None = None
+        self._error: str | None = None
         self._aborted = -1
+        self.has_worked = False
+        """Whether NCCL has ever carried a result of this worker's."""
+        self.failures: list[list[int]] = []
+        """The members of each group that has tried NCCL since it last did. The connector adds them."""
         self._held: dict[int, tuple[int, Tensor, Tensor]] = {}
         self._arriving: list[Slice] = []
+        os.environ.setdefault("NCCL_MAX_P2P_NCHANNELS", str(P2P_CHANNELS))
 
     def credentials(self) -> Credentials:
-        """Returns what `obstacle` needs to know of this worker."""
+        """Returns what `nccl_choice` needs to know of this worker."""
         if self._gpu.is_mig:
             return {"obstacle": "has a MIG slice"}
         try:
-            return {"uuid": self._gpu.uuid, "version": nccl.version()}
+            own = {"uuid": self._gpu.uuid, "version": nccl.version()}
         except OSError as error:
             return {"obstacle": f"cannot load it: {error}"}
+        return own | self._nvlink | ({"error": self._error} if self._error else {})
 
     def invite(self) -> bytes:
         """Returns what the members meet by. One of them calls this, and all pass the result to `form`."""
@@ -78,38 +74,42 @@ class NcclEngine:
             with self._gpu.current():
                 return nccl.unique_id()
         except OSError as error:
-            raise EngineError(str(error)) from None
+            raise self._failure(str(error)) from None
 
     def form(self, number: int, size: int, rank: int, invitation: bytes) -> None:
         """Starts the communicator of the group with this number, and returns when all members have done so."""
         self.release()
         self._number, self._size, self._confirmations = number, size, 0
         self._words_address, self._words = self._cuda.pin(self._cuda.empty((size + 1) * MAX_WORDS, np.dtype(np.int64)))
-        self._communicator = nccl.Communicator(self._gpu, size, self._watch)
+        self._cuda.make_room()
+        self._watchdog = Watchdog(number, self._gpu, nccl.Communicator(self._gpu, size, self._watch), self._on_hang)
         with self._transferring() as communicator:
             communicator.start(invitation, rank)
 
     def release(self) -> None:
         """Frees the last group's communicator. Its other members must be past their last transfer, or interrupted."""
-        communicator, self._communicator = self._communicator, None
-        if communicator:
-            watchdog = threading.Timer(ABORT_SECONDS, self._on_hang)
-            watchdog.start()
-            with self._gpu.current():
-                communicator.abort()  # If this fails, the GPU is in no state to go on, and the worker crashes.
-            watchdog.cancel()
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog:
+            watchdog.end()
         self._held, self._arriving = {}, []
 
     def abort(self, number: int) -> None:
         """Fails the present and future transfers of groups up to this number. Any thread may call it."""
         self._aborted = max(self._aborted, number)
+        if (watchdog := self._watchdog) and watchdog.number <= number:
+            watchdog.end_soon()
+
+    def note_success(self) -> None:
+        """Call this when a whole result has been confirmed. A start and a few words prove too little."""
+        self.has_worked, self.failures, self._error = True, [], None
 
     def all_gather(self, vector: Tensor) -> list[Tensor]:
         """Returns each member's vector, in the order of the ranks. All have the same length."""
         width, dtype = vector.shape[0], self._tensors.dtype(vector)
+        result = self._cuda.empty(self._size * width, dtype)
+        source, target = self._hold(vector), self._hold(result)
         with self._transferring() as communicator:
-            result = self._cuda.empty(self._size * width, dtype)
-            communicator.all_gather(self._hold(vector), self._hold(result), width * dtype.itemsize)
+            communicator.all_gather(source, target, width * dtype.itemsize)
         self._arriving = [Slice(result, rank * width, width) for rank in range(self._size)]
         return self.wait()
 
@@ -121,9 +121,10 @@ class NcclEngine:
     def start_all_reduce(self, vector: Tensor) -> Tensor:
         """Starts NCCL's own sum, whose order is not fixed. The result must not be used before `wait`."""
         length, dtype = vector.shape[0], self._tensors.dtype(vector)
+        total = self._cuda.empty(length, dtype)
+        source, target = self._hold(vector), self._hold(total)
         with self._transferring() as communicator:
-            total = self._cuda.empty(length, dtype)
-            communicator.all_reduce(self._hold(vector), self._hold(total), length, dtype.name)
+            communicator.all_reduce(source, target, length, dtype.name)
         return total
 
     def start(self, sends: Sequence[tuple[int, Slice]], receives: Sequence[tuple[int, int, np.dtype[Any]]]) -> None:
@@ -133,10 +134,11 @@ class NcclEngine:
         for _, length, dtype in receives:
             starts.append(lengths[dtype])
             lengths[dtype] += length + -length % ALIGNMENT
+        rooms = {dtype: self._cuda.empty(length, dtype) for dtype, length in lengths.items()}
+        arriving = [(rank, Slice(rooms[t], at, n)) for (rank, n, t), at in zip(receives, starts, strict=True)]
+        messages = [[self._message(*each) for each in side] for side in (sends, arriving)]
         with self._transferring() as communicator:
-            rooms = {dtype: self._cuda.empty(length, dtype) for dtype, length in lengths.items()}
-            arriving = [(rank, Slice(rooms[t], at, n)) for (rank, n, t), at in zip(receives, starts, strict=True)]
-            communicator.swap(*([self._message(*each) for each in side] for side in (sends, arriving)))
+            communicator.swap(*messages)
         self._arriving = [piece for _, piece in arriving]
 
     def wait(self) -> list[Tensor]:
@@ -173,6 +175,17 @@ class NcclEngine:
         everyones: list[list[int]] = heard[:, 1:, 1].tolist()
         return everyones
 
+    @cached_property
+    def _nvlink(self) -> Credentials:
+        """Names the machine, if the GPU has NVLink."""
+        is_linked = _BOOT_ID.exists() and management.has_nvlink(self._gpu.label)
+        return {"nvlink": _BOOT_ID.read_text().strip()} if is_linked else {}
+
+    def _failure(self, text: str) -> EngineError:
+        """Keeps an error of NCCL's own for the credentials, since the other members see only an interruption."""
+        self._error = text
+        return EngineError(text)
+
     def _message(self, rank: int, piece: Slice) -> nccl.Message:
         size = self._tensors.dtype(piece.vector).itemsize
         return rank, self._hold(piece.vector) + piece.start * size, piece.length * size
@@ -185,18 +198,21 @@ class NcclEngine:
 
     @contextmanager
     def _transferring(self) -> Iterator[nccl.Communicator]:
-        """Surrounds calls of NCCL. Whatever goes wrong, the transfer has stopped before its tensors can be freed."""
-        if self._communicator is None:
+        """Surrounds calls of NCCL. Whatever goes wrong, the transfer has stopped before its tensors can be freed.
+
+        Nothing within may wait for the framework's kernels, or the watchdog would take a long one for a hang.
+        """
+        if (watchdog := self._watchdog) is None:
             raise EngineError("the group was interrupted")
         self._since = time.monotonic()
         try:
-            self._watch(False)
-            with self._gpu.current():
-                yield self._communicator
+            with watchdog.lock, self._gpu.current():
+                self._watch(False)
+                yield watchdog.communicator
         except BaseException as error:
             self.release()
             if isinstance(error, nccl.NcclError):
-                raise EngineError(str(error)) from None
+                raise self._failure(str(error)) from None
             raise
 
     def _watch(self, connecting: bool) -> None:
@@ -204,5 +220,5 @@ class NcclEngine:
             raise EngineError("the group was interrupted")
         if connecting:
             if (seconds := time.monotonic() - self._since) > CONNECT_SECONDS:
-                raise EngineError(f"NCCL did not connect to the other workers within {CONNECT_SECONDS} s")
+                raise self._failure(f"NCCL did not connect to the other workers within {CONNECT_SECONDS} s")
             self._on_connecting(seconds)

@@ -84,7 +84,7 @@ class NcclExchange(Exchange):
                 [(other, ALIGNMENT, ranks.dtype) for other in range(size)],
             )
             swapped = self._engine.wait()
-        self._confirm()
+        self._engine.confirm()
         return np.array_equal(list(map(tensors.to_host, gathered + swapped)), [*ranks, *(ranks * size + rank)])
 
     def _gather(self, vector: Tensor, length: int) -> list[Tensor]:
@@ -111,10 +111,13 @@ class NcclExchange(Exchange):
             for lengths, chunks in progress.bundles:
                 vectors = self._tensors.split(self._tensors.join([total() for total in chunks]), list(lengths.values()))
                 totals |= zip(lengths, vectors, strict=True)
-        return [totals[place] for place in range(len(columns))], self._engine.confirm(words)
+        all_words = self._engine.confirm(words)
+        self._engine.note_success()
+        return [totals[place] for place in range(len(columns))], all_words
 
     def _confirm(self) -> None:
         self._engine.confirm()
+        self._engine.note_success()
 
     def _send(self, progress: _Progress, bucket: Mapping[int, Sequence[Tensor]]) -> None:
         progress.buckets += 1

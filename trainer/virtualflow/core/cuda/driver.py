@@ -1,6 +1,7 @@
 """The few calls of CUDA's driver API that NCCL and the choice of an engine need."""
 
 import ctypes
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
@@ -39,9 +40,14 @@ class Gpu:
 
     @property
     def uuid(self) -> str:
-        uuid = ctypes.create_string_buffer(16)
-        call("cuDeviceGetUuid", uuid, self._device)
-        return uuid.raw.hex()
+        raw = ctypes.create_string_buffer(16)
+        call("cuDeviceGetUuid", raw, self._device)
+        return raw.raw.hex()
+
+    @property
+    def label(self) -> str:
+        """The UUID in the form that nvidia-smi prints."""
+        return f"GPU-{uuid.UUID(self.uuid)}"
 
     @property
     def is_mig(self) -> bool:

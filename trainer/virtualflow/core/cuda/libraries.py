@@ -22,7 +22,12 @@ _DRIVER_PARTS = (MANAGEMENT, "libnvidia-ptxjitcompiler.so.1", "libnvidia-gpucomp
 
 @functools.cache
 def load(name: str) -> ctypes.CDLL:
-    """Loads a library from LD_LIBRARY_PATH, NVIDIA's wheels or the system, in that order, or raises `OSError`."""
+    """Loads a library from LD_LIBRARY_PATH, NVIDIA's wheels or the system, in that order, or raises `OSError`.
+
+    A copy that the process has already comes before all those, so PyTorch's own NCCL never gets a second beside it.
+    """
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
     wheels = importlib.util.find_spec("nvidia")
     folders = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     folders += [lib for top in (wheels and wheels.submodule_search_locations) or () for lib in Path(top).glob("*/lib")]
@@ -30,10 +35,13 @@ def load(name: str) -> ctypes.CDLL:
 
 
 def preload() -> None:
-    """Loads what TensorFlow would not find. Call it before TensorFlow's one search for GPUs."""
+    """Loads what a framework would not find. Call it before the framework's one search for GPUs. It starts no CUDA."""
     with contextlib.suppress(OSError):  # With no driver there is nothing to do, and a back end reports other faults.
         _load_driver()
-        load(CUSOLVER)  # TensorFlow 2.21.0 leaves this one wheel out of its search path.
+        # TensorFlow 2.21.0 leaves this one wheel out of its search path. PyTorch finds its own, and another cuSOLVER
+        # would bring another cuBLAS with it.
+        if importlib.util.find_spec("tensorflow"):
+            load(CUSOLVER)
 
 
 def _load_driver() -> None:

@@ -12,7 +12,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from virtualflow.core.cuda import libraries
 from virtualflow.core.cuda.driver import Gpu
 
-DATA_TYPES = {"int32": 2, "int64": 4, "float32": 7, "float64": 8}
+DATA_TYPES = {"int32": 2, "int64": 4, "float16": 6, "float32": 7, "float64": 8}
 _BYTE = 1
 _SUM = 0
 _IN_PROGRESS = 7
@@ -53,7 +53,7 @@ def unique_id() -> bytes:
 class Communicator:
     """One rank of an NCCL communicator.
 
-    Use it from one thread, within `gpu.current()`. After any exception, only `abort` may be called.
+    Use it from one thread at a time, within `gpu.current()`. After any exception, only `abort` may be called.
 
     `start` and `wait` call `watch(connecting)` all the while, which may raise. NCCL is `connecting` to its peers at the
     start, and again whenever it first needs another route. Each transfer must be waited for before the next.

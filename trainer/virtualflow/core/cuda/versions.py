@@ -1,18 +1,17 @@
 """The versions of NVIDIA's software that this process has loaded."""
 
-import ctypes
 import functools
 from ctypes import byref, c_int
 
-from virtualflow.core.cuda import driver, libraries
+from virtualflow.core.cuda import driver, libraries, management
 
 
 @functools.cache
-def loaded() -> dict[str, str]:
+def loaded(cuda_major: int = 12) -> dict[str, str]:
     """Returns the versions that choose a GPU's kernels. A framework knows only what it was compiled against."""
     return {
         "driver": _driver(),
-        "cuBLAS": _property(libraries.CUBLAS, "cublasGetProperty"),
+        "cuBLAS": _property(f"libcublas.so.{cuda_major}", "cublasGetProperty"),
         "cuDNN": _property(libraries.CUDNN, "cudnnGetProperty"),
     }
 
@@ -28,14 +27,6 @@ def _property(library: str, function: str) -> str:
 
 
 def _driver() -> str:
-    cuda, release = c_int(), ctypes.create_string_buffer(b"unknown", 80)
+    cuda = c_int()
     driver.call("cuDriverGetVersion", byref(cuda))
-    try:
-        management = libraries.load(libraries.MANAGEMENT)
-    except OSError:  # A container has it only with the `utility` capability.
-        pass
-    else:
-        if management.nvmlInit_v2() == 0:
-            management.nvmlSystemGetDriverVersion(release, len(release))
-            management.nvmlShutdown()
-    return f"{release.value.decode()} (CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10})"
+    return f"{management.driver_release()} (CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10})"

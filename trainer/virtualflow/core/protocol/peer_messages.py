@@ -49,6 +49,8 @@ class Handshake(Message):
     """The port on which the worker's engine listens."""
     nccl: dict[str, str] | None = None
     """What decides whether NCCL can work with it. None without a GPU."""
+    nccl_failures: list[list[int]] | None = None
+    """The members of each group with which it has tried NCCL, since NCCL last carried a result."""
     timing: list[int] | None = None
     """Its last `TimingSummary` in an earlier group, for the same work."""
     audit: AuditTerms | None = None

@@ -32,7 +32,7 @@ from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.protocol.peer_messages import CallState, Handshake, PostKey
 from virtualflow.core.protocol.state_copy import plan_state_copy
 from virtualflow.core.task import Interrupted
-from virtualflow_api.messages import NCCL_UNUSED, NOT_CONNECTED, Membership
+from virtualflow_api.messages import NOT_CONNECTED, Membership
 
 log = logging.getLogger(__name__)
 
@@ -179,7 +179,7 @@ class Formation:
             group = self._connect_to_others(call, membership, handshakes)
         else:
             group = self.solo_group()
-            self.reporter.withdraw(NCCL_UNUSED)
+            self.connector.go_alone()
         self.reporter.withdraw(NOT_CONNECTED)
         return group
 
