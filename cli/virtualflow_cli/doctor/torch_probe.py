@@ -1,13 +1,12 @@
 """Examines PyTorch, the devices and their arithmetic, and writes the findings as JSON to the given file."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import torch
 
 import virtualflow.torch as vf
+from virtualflow.backends.torch import gpu_setup
 from virtualflow.core import processor, runtime
+from virtualflow.core.cuda import presence
 from virtualflow_cli.doctor.shared_checks import Finding, exact_product, write_findings
 
 OLDEST = (2, 11)
@@ -22,18 +21,10 @@ def version() -> Finding:
 def devices() -> Finding:
     if torch.cuda.is_available():
         return "ok", "devices", runtime.current().executor.backend.devices.description
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if named not in ("", "-1") and (named or any(Path("/dev").glob("nvidia[0-9]*"))):
-        return "FAILED", "devices", f"a GPU is present or named in the environment, but {_obstacle()}"
+    if presence.seems_present():
+        cause = gpu_setup.obstacle()
+        return "FAILED", "devices", f"a GPU is present or named in the environment, but PyTorch cannot use it. {cause}"
     return "ok", "devices", f"{processor.cores()} CPU core(s); no GPU is visible"
-
-
-def _obstacle() -> str:
-    try:
-        torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # A build for CPUs raises the first.
-        return f"PyTorch cannot use it. {error}"
-    return "PyTorch finds none."
 
 
 def arithmetic(device: str) -> Finding:

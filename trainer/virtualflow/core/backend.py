@@ -98,7 +98,7 @@ class Devices(Protocol):
 
     @property
     def cuda(self) -> Cuda | None:
-        """Access to the devices as GPUs, or None if they are not."""
+        """Access to the devices as GPUs, or None if they are not. It turns to None if a model stays on the CPU."""
 
     def using(self, device: int) -> AbstractContextManager[object]:
         """Makes this thread compute on a device, with the weights as they now are. Such contexts may be nested."""

@@ -5,12 +5,13 @@ import random
 import numpy as np
 import torch
 
-from virtualflow.backends.torch import numerics
+from virtualflow.backends.torch import gpu_setup, numerics
 from virtualflow.backends.torch.devices import TorchDevices
 from virtualflow.backends.torch.tensors import TorchTensors
 from virtualflow.core import processor, runtime
 from virtualflow.core.backend import Backend
 from virtualflow.core.errors import FatalError
+from virtualflow_api.messages import GPU_UNUSED
 
 
 def init(seed: int = 0, exact: bool = True) -> None:
@@ -24,11 +25,17 @@ def init(seed: int = 0, exact: bool = True) -> None:
     worker = runtime.find_worker(exact)
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise FatalError(f"seed is {seed!r}. Pass a whole number from 0 to 2**32 - 1.")
+    unused = gpu_setup.check(given=bool(worker and worker.config.given_gpu))
     _configure(exact)
+    gpu_setup.configure(exact)
     random.seed(seed := int(seed))
     np.random.seed(seed)
     torch.manual_seed(seed)
-    runtime.start(Backend(TorchTensors(), TorchDevices(), numerics.describe, processor.describe, exact), seed, worker)
+    devices = TorchDevices()
+    backend = Backend(TorchTensors(devices), devices, numerics.describe, processor.describe, exact)
+    job = runtime.start(backend, seed, worker)
+    if unused:
+        job.warn(GPU_UNUSED, unused)
 
 
 def _configure(exact: bool) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from virtualflow.backends.torch.devices import TorchDevices
+
 _NUMPY_TYPES = {
     getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "float16", "int32", "int64", "uint8")
 }
@@ -13,18 +15,23 @@ _TORCH_TYPES = {of_numpy: of_torch for of_torch, of_numpy in _NUMPY_TYPES.items(
 
 
 class TorchTensors:
-    """Implements `Tensors`."""
+    """Implements `Tensors`. What arrives from a peer may lie in host memory, and goes to the model's GPU when used."""
+
+    def __init__(self, devices: TorchDevices | None = None) -> None:
+        self._devices = devices or TorchDevices()
 
     def add(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        left, right = self._together([left, right])
         return left + right
 
     def merge_rows(self, indexes: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         # The core merges two lists of distinct rows, so a sum has two terms at most, and their order does not matter.
+        indexes, values = self._together([indexes, values])
         distinct, places = torch.unique(indexes, return_inverse=True)
         return distinct, values.new_zeros((len(distinct), *values.shape[1:])).index_add_(0, places, values)
 
     def join(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-        return torch.cat(list(pieces))
+        return torch.cat(self._together(pieces))
 
     def split(self, vector: torch.Tensor, lengths: Sequence[int]) -> list[torch.Tensor]:
         return list(vector.split_with_sizes(list(lengths)))
@@ -52,3 +59,9 @@ class TorchTensors:
     def empty_on_host(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, np.ndarray]:
         tensor = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device="cpu")
         return tensor, tensor.numpy().reshape(-1).view(np.uint8)
+
+    def _together(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the tensors on one device. All workers must add on the same kind, since their NaNs differ in bits."""
+        gpu = next((each.device for each in tensors if each.is_cuda), None) or next(iter(self._devices.gpus), None)
+        # A copy from memory that is not pinned has read its source when it returns, but waits for no kernel.
+        return [each.to(gpu, non_blocking=True) for each in tensors] if gpu else list(tensors)

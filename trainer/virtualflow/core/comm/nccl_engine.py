@@ -60,6 +60,8 @@ class NcclEngine:
 
     def credentials(self) -> Credentials:
         """Returns what `nccl_choice` needs to know of this worker."""
+        if not self._devices.cuda:
+            return {"obstacle": "keeps its model on the CPU"}
         if self._gpu.is_mig:
             return {"obstacle": "has a MIG slice"}
         try:

@@ -50,11 +50,15 @@ class Gpu:
         return f"GPU-{uuid.UUID(self.uuid)}"
 
     @property
-    def is_mig(self) -> bool:
-        """Whether this is a MIG slice of a GPU. NCCL does not work between such slices."""
+    def name(self) -> str:
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), self._device)
-        return b"MIG" in name.value
+        return name.value.decode()
+
+    @property
+    def is_mig(self) -> bool:
+        """Whether this is a MIG slice of a GPU. NCCL does not work between such slices."""
+        return "MIG" in self.name
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from virtualflow.backends.torch import gpu_setup
 from virtualflow.backends.torch.data.positions import Positions
 from virtualflow.backends.torch.loop import current
 from virtualflow.core import runtime
@@ -60,6 +61,7 @@ class _Loop(Task):
 def epochs(n: int, state: Sequence[Any]) -> Iterator[int]:
     """Like `range(n)`. A newcomer starts in the epoch and at the batch where the group is."""
     job, loop = runtime.current(), _Loop(state)
+    gpu_setup.follow(list(loop.parameters.values()))
     with job.open(loop, job.virtual_nodes or 1) as loop.call:
         current.running = loop
         try:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from virtualflow.backends.torch import gpu_setup
 from virtualflow.backends.torch.internals import compiler
 from virtualflow.core.errors import FatalError
 from virtualflow.core.own_code import innermost_line
@@ -36,6 +37,7 @@ class NodeContext:
 
     def __enter__(self) -> Self:
         compiler.fix_compilation()
+        gpu_setup.stop_benchmarking()
         self._states = [(each, _state(each)) for each in (*self._of_torch, random, *self._own)]
         # Lending NumPy another bit generator costs far less than copying its state out and back in.
         self._numpy = np.random.get_bit_generator()
