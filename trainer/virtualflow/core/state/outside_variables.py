@@ -70,7 +70,7 @@ def _reached_from(holder: Any) -> Iterator[Any]:
     """Yields a `Place` for each outside variable, and anything else as it is."""
     kind = type(holder)
     if kind is FunctionType:
-        yield from _places_used_by(holder) if is_own_function(holder) else ()
+        yield from places_used_by(holder) if is_own_function(holder) else ()
     elif issubclass(kind, type):
         for base in filter(is_own_class, holder.__mro__):
             for name, value in vars(base).items():
@@ -88,10 +88,11 @@ def _reached_from(holder: Any) -> Iterator[Any]:
 
 def variables_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     """Yields the name and value of each global and enclosing variable that this one function uses."""
-    return ((place.name, place.value) for place in _places_used_by(function) if place.value is not UNSET)
+    return ((place.name, place.value) for place in places_used_by(function) if place.value is not UNSET)
 
 
-def _places_used_by(function: FunctionType) -> Iterator[Place]:
+def places_used_by(function: FunctionType) -> Iterator[Place]:
+    """Yields each global and enclosing variable that this one function uses."""
     read, written, attribute_names = _names_in(function.__code__)
     names = sorted(written | (read & function.__globals__.keys()))
     used = [_global(name, function.__globals__, name) for name in names]

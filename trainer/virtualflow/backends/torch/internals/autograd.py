@@ -1,7 +1,6 @@
 """Private names of autograd: a tensor's version and hooks, and the nodes of a graph."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,22 +15,35 @@ def marks(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
     return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns 1 more than the number of writes in place. A tensor made in inference mode does not count them."""
+    return 1 if tensor.is_inference() else 1 + tensor._version
+
+
 def has_hooks(leaf: torch.Tensor) -> bool:
     """Returns whether `register_hook` or `register_post_accumulate_grad_hook` has given the tensor a hook."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 
 
-@contextmanager
-def hooks_suspended(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Keeps these tensors' present hooks from running. It assumes that autograd reads two dicts when it runs them."""
-    tables = [table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
-    kept = [dict(table) for table in tables]
-    for table in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in zip(tables, kept, strict=True):
+class HooksSuspended:
+    """A context in which some tensors' present hooks do not run. Such contexts may overlap in any order.
+
+    It assumes that autograd reads a tensor's two dicts of hooks each time that it runs them.
+    """
+
+    def __init__(self, leaves: Iterable[torch.Tensor]) -> None:
+        tables = (table for leaf in leaves for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks))
+        self._tables = [(table, dict(table)) for table in tables if table]
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        for table, _ in self._tables:
+            table.clear()
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        for table, hooks in () if self._depth else self._tables:
             table.update(hooks)
 
 
@@ -61,8 +73,3 @@ def graph_of(loss: torch.Tensor) -> Graph:
                 seen.add(earlier)
                 nodes.append(earlier)
     return Graph(leaves, is_complete)
-
-
-def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
-    """Returns the dict in which a module keeps its own buffers. Assigning to it replaces one, and runs no hook."""
-    return module._buffers

@@ -7,6 +7,8 @@ import torch
 
 RECOMPILE_LIMIT = 256
 
+_dynamic: list[bool] = []
+
 
 def fix_compilation() -> None:
     """Makes `torch.compile` compile for each shape, and fail where it would fall back to eager kernels.
@@ -17,6 +19,8 @@ def fix_compilation() -> None:
     """
     if "torch._dynamo" in sys.modules and torch.are_deterministic_algorithms_enabled():
         _configure()
+        if _note_dynamic_shapes not in torch._dynamo.callback_handler.start_callbacks:  # A reset removes it.
+            torch._dynamo.on_compile_start(_note_dynamic_shapes)
 
 
 @functools.cache
@@ -27,6 +31,19 @@ def _configure() -> None:
     config.fail_on_recompile_limit_hit = True
     config.recompile_limit = max(config.recompile_limit, RECOMPILE_LIMIT)
     config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 16 * RECOMPILE_LIMIT)
+
+
+def _note_dynamic_shapes(_: object) -> None:
+    """It assumes that `dynamic=True` turns this setting off for as long as its function runs."""
+    if torch.are_deterministic_algorithms_enabled() and not torch._dynamo.config.assume_static_by_default:
+        _dynamic.append(True)
+
+
+def has_compiled_dynamically() -> bool:
+    """Returns whether code has been compiled with `dynamic=True` since this was last asked."""
+    found = bool(_dynamic)
+    _dynamic.clear()
+    return found
 
 
 def is_recompile_limit(error: BaseException) -> bool:

@@ -40,6 +40,7 @@ def backward(
                 return step.contribution(function(part), rows / batch.rows)
 
         total = step.sum(compute)
+        step.refuse_side_effects()
     loss = step.deposit(total)
     training.report(loss, batch.rows)
     return loss

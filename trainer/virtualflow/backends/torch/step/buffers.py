@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from virtualflow.backends.torch.internals.autograd import buffers_of, marks
+from virtualflow.backends.torch.internals.autograd import marks
+from virtualflow.backends.torch.internals.modules import buffers_of
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.packing import Slot, carrier, vector_slot
 

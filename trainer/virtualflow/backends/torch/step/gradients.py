@@ -7,7 +7,7 @@ from operator import is_
 
 import torch
 
-from virtualflow.backends.torch.internals.autograd import has_hooks, hooks_suspended, marks
+from virtualflow.backends.torch.internals.autograd import HooksSuspended, graph_of, has_hooks, marks
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.packing import carrier
 from virtualflow.core.summands import RepeatedRows, Rows
@@ -22,10 +22,15 @@ class Gradients:
         self._parameters = parameters
         self.names = [name for name, each in parameters.items() if each.requires_grad]
         self.trainable = [parameters[name] for name in self.names]
+        if not self.trainable:
+            raise refusal("No parameter in the state of vf.epochs requires a gradient. List the model in `state`.")
+        self.device = self.trainable[0].device
+        self.dtype = torch.float64 if any(each.dtype is torch.float64 for each in self.trainable) else torch.float32
+        """The type in which losses are added up."""
         self._before = [each.grad for each in self.trainable]
         self._held = [each for each in self._before if each is not None and not each.is_sparse]
         self._marks = marks([*parameters.values(), *self._held])
-        self._hooked = [each for each in self.trainable if has_hooks(each)]
+        self._without_hooks = HooksSuspended(self.trainable)
 
     def refuse_changes(self) -> None:
         """Raises an error if the function has changed a parameter or its `.grad`."""
@@ -43,8 +48,18 @@ class Gradients:
             "must only return the loss. Call zero_grad() before vf.backward, which runs the backward pass."
         )
 
+    def refuse_strangers(self, loss: torch.Tensor) -> None:
+        """Raises an error if the loss depends on a parameter that is not in the state."""
+        known = set(map(id, self.trainable))
+        for leaf in graph_of(loss).leaves:
+            if isinstance(leaf, torch.nn.Parameter) and id(leaf) not in known:
+                raise refusal(
+                    f"The function trains a parameter of shape {list(leaf.shape)} that is not in the state of "
+                    "vf.epochs. List its module in `state`, or freeze it with requires_grad_(False)."
+                )
+
     def of(
-        self, loss: torch.Tensor, groups: Sequence[Sequence[int]], on_ready: Callable[[int], None]
+        self, loss: torch.Tensor, groups: Sequence[Sequence[int]] = (), on_ready: Callable[[int], None] | None = None
     ) -> list[Gradient]:
         """Runs a backward pass, and returns the gradients.
 
@@ -55,18 +70,19 @@ class Gradients:
             if before is not None:
                 parameter.grad = None
         try:
-            with ExitStack() as stack:
-                if self._hooked:
-                    stack.enter_context(hooks_suspended(self._hooked))  # They are for the whole batch's gradient.
-                if groups:
+            with self._for_one_node() as stack:
+                if on_ready:
                     stack.enter_context(self._announcing(groups, on_ready))
-                if torch.is_autocast_enabled(loss.device.type):
-                    stack.enter_context(torch.autocast(loss.device.type, enabled=False))
                 torch.autograd.backward(loss)
             return [each.grad for each in self.trainable]
         finally:
             for parameter, before in zip(self.trainable, self._before, strict=True):
                 parameter.grad = before
+
+    def apart(self, loss: torch.Tensor) -> list[Gradient]:
+        """Like `of`, but without `.grad`, so that other nodes can run in the middle of it."""
+        with self._for_one_node():
+            return list(torch.autograd.grad(loss, self.trainable, allow_unused=True))
 
     def deposit(self, gradients: Sequence[Gradient]) -> None:
         """Adds gradients to `.grad`, and runs the parameters' hooks. A `.grad` that is None takes over the memory."""
@@ -82,6 +98,13 @@ class Gradients:
                 through_autograd[parameter] = gradient
         if through_autograd:
             torch.autograd.backward(list(through_autograd), list(through_autograd.values()))
+
+    def _for_one_node(self) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(self._without_hooks)  # They are for the whole batch's gradient.
+        if torch.is_autocast_enabled(self.device.type):
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+        return stack
 
     @contextmanager
     def _announcing(self, groups: Sequence[Sequence[int]], on_ready: Callable[[int], None]) -> Iterator[None]:

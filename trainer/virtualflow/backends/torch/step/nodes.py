@@ -1,9 +1,11 @@
 """The context in which a script's function runs for one virtual node: its random numbers, and its errors."""
 
+import functools
 import random
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
 
@@ -13,10 +15,12 @@ import torch
 from virtualflow.backends.torch import gpu_setup
 from virtualflow.backends.torch.internals import compiler
 from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.global_random import generators_of_thread
 from virtualflow.core.own_code import innermost_line
 from virtualflow.core.streams import Stream
 
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+NUMPY_GENERATOR = np.random.random.__self__  # type: ignore[attr-defined]
 
 _spare_bit_generators: list[np.random.BitGenerator] = []
 
@@ -24,13 +28,14 @@ _spare_bit_generators: list[np.random.BitGenerator] = []
 class NodeContext:
     """Surrounds the runs of a function for some virtual nodes, one after another.
 
-    Call `seed` before each run. At the end all generators are as they were, however many nodes this worker has run.
+    At the end all generators are as they were, however many nodes this worker has run.
     """
 
-    def __init__(self, stream: Stream, own_generators: Sequence[Any] = ()) -> None:
-        """`stream` must differ for each step and call. `own_generators` are the script's, in a fixed order."""
+    def __init__(self, stream: Stream, own_generators: Mapping[str, Any] = {}) -> None:
+        """`stream` must differ for each step and call. `own_generators` are the script's, by name."""
         self._stream = stream
         self._own = own_generators
+        self._of_step = stream.key()[0]
         self._of_torch = [torch.default_generator]
         if torch.cuda.is_initialized():
             self._of_torch += torch.cuda.default_generators
@@ -38,22 +43,25 @@ class NodeContext:
     def __enter__(self) -> Self:
         compiler.fix_compilation()
         gpu_setup.stop_benchmarking()
-        self._states = [(each, _state(each)) for each in (*self._of_torch, random, *self._own)]
+        self._states = [(each, _state(each)) for each in (*self._of_torch, random, *self._own.values())]
         # Lending NumPy another bit generator costs far less than copying its state out and back in.
         self._numpy = np.random.get_bit_generator()
         np.random.set_bit_generator(_spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0))
         return self
 
-    def seed(self, node: int) -> None:
-        """Seeds every generator from the step and the node."""
+    def node(self, node: int) -> AbstractContextManager[None]:
+        """Surrounds a run. It seeds every generator from the step and the node.
+
+        A single number from `random` or `numpy.random` is a choice for the whole batch, so all nodes draw the same.
+        """
         stream = self._stream.at(node)
-        stream.seed_globals()
-        # PyTorch and NumPy have the same algorithm, and must not start it from the same seed.
-        high, low = stream.at("torch").key()
+        random.seed(self._of_step)
+        NUMPY_GENERATOR.seed(stream.key()[0])
         for generator in self._of_torch:
-            generator.manual_seed(high << 31 | low)
-        for number, generator in enumerate(self._own):
-            _seed(generator, stream.at("own", number))
+            _seed(generator, stream.at("torch"))  # NumPy has the same algorithm, so this must be another seed.
+        for name, generator in self._own.items():
+            _seed(generator, (self._stream if isinstance(generator, random.Random) else stream).at("own", name))
+        return generators_of_thread(None, _NumpyDraws(self._stream))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         _spare_bit_generators.append(np.random.get_bit_generator())
@@ -62,6 +70,31 @@ class NodeContext:
             _set_state(generator, state)
         if isinstance(error, Exception) and (advice := _explain(error)):
             raise refusal(advice, error) from error
+        if compiler.has_compiled_dynamically() and not error:
+            raise refusal(
+                "torch.compile(dynamic=True) tunes its kernels to the first shapes that a process sees, so workers "
+                "would get different bits. Leave that argument out, or give up equal bits with vf.init(exact=False)."
+            )
+
+
+class _NumpyDraws:
+    """Stands in for NumPy's global generator. Arrays come from that, and single values from the step's stream."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    @functools.cached_property
+    def _of_step(self) -> np.random.RandomState:
+        return np.random.RandomState(self._stream.key())
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def draw(*arguments: Any, **options: Any) -> Any:
+            drawn = getattr(NUMPY_GENERATOR, name)(*arguments, **options)
+            if drawn is None or isinstance(drawn, np.ndarray) or name == "get_state":
+                return drawn
+            return getattr(self._of_step, name)(*arguments, **options)
+
+        return draw
 
 
 def refusal(message: str, cause: BaseException | None = None) -> FatalError:

@@ -1,0 +1,133 @@
+"""A function that does more than compute a loss is right, or is refused by name."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import virtualflow.torch as vf
+from tests.trainer.torch.step.scripts import assert_like_plain, examples, mlp, ordinary, train
+from virtualflow.core.errors import FatalError
+
+
+def run_with(effect):
+    """Trains a model whose function also calls `effect(model, loss)`, and adds what that returns to the loss."""
+
+    def script():
+        model = mlp()
+
+        def loss_of(batch):
+            loss = model(batch[0]).square().mean()
+            extra = effect(model, loss)
+            return loss + extra if torch.is_tensor(extra) and extra.requires_grad else loss
+
+        return ordinary(model, loss_of)
+
+    return train(script)
+
+
+def effects():
+    losses, stats, meter, count = [], {}, SimpleNamespace(total=torch.zeros(())), 0
+    confusion, numbers = np.zeros(3), itertools.count()
+
+    def counts(model, loss):
+        nonlocal count
+        count += 1
+
+    return {
+        "changes losses": lambda model, loss: losses.append(1),
+        r"changes stats\['best'\]": lambda model, loss: stats.update(best=0.5),
+        "changes meter.total": lambda model, loss: meter.total.add_(1),
+        "changes confusion": lambda model, loss: np.add.at(confusion, 0, 1),
+        "changes count": counts,
+        "the iterator numbers": lambda model, loss: next(numbers),
+        r"changes a \.grad": lambda model, loss: loss.backward(retain_graph=True),
+        r"changes the parameter \S*2.bias": lambda model, loss: model[2].bias.detach().zero_(),
+    }
+
+
+@pytest.mark.parametrize("message", effects())
+def test_what_would_depend_on_the_mapping_is_refused(message):
+    with pytest.raises(FatalError, match=rf"\.py:\d+: .*{message}"):
+        run_with(effects()[message])
+
+
+def test_a_trainable_tensor_outside_the_state_is_refused():
+    temperature = torch.ones((), requires_grad=True)
+    with pytest.raises(FatalError, match=r"trains temperature, which is not in the state"):
+        run_with(lambda model, loss: 2 * temperature)
+    hidden = iter([nn.Parameter(torch.ones(()))]).__reduce__  # Only the graph leads to it.
+    with pytest.raises(FatalError, match=r"a parameter of shape \[\] that is not in the state"):
+        run_with(lambda model, loss: 2 * hidden()[1][0][0])
+
+
+def test_a_graph_from_outside_the_function_is_refused():
+    def script():
+        model = mlp()
+        penalty = model[0].weight.square().sum()
+        return ordinary(model, lambda batch: model(batch[0]).mean() + penalty)
+
+    with pytest.raises(FatalError, match="compute that tensor within the function"):
+        train(script)
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.length, self.seen = None, 0, None
+
+    def forward(self, x):
+        if self.length < x.shape[1]:
+            self.table, self.length = torch.arange(x.shape[1]), x.shape[1]
+        self.seen = x
+        return x * self.table / 8
+
+
+def test_caches_and_stored_activations_are_allowed():
+    def script():
+        model, features = mlp(Caching()), {}
+        model[0].register_forward_hook(lambda module, inputs, output: features.update(first=output))
+        return ordinary(model, lambda batch: (model(batch[0]).sum(1) + features["first"].sum(1)).square().mean() / 50)
+
+    assert_like_plain(script)
+
+
+def test_a_stored_activation_cannot_be_used_later():
+    def script():
+        state, step = ordinary(model := mlp(Caching()))
+        return state, lambda backward, batch: (step(backward, batch), torch.mean(model[2].seen))
+
+    with pytest.raises(FatalError, match=r"2\.seen was stored by the function"):
+        train(script)
+
+
+def test_a_state_that_a_module_carries_to_the_next_batch_is_refused():
+    class Carrying(nn.Module):
+        hidden = 0
+
+        def forward(self, x):
+            x = x + self.hidden
+            self.hidden = x.detach()
+            return x
+
+    with pytest.raises(FatalError, match=r"2\.hidden"):
+        train(lambda: ordinary(mlp(Carrying())), examples(16))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model, batch: vf.backward(lambda part: model(part[0]), batch), r"one float, not .* shape \[2, 3\]"),
+        (lambda model, batch: vf.backward(lambda part: None, batch), "one float, not NoneType"),
+        (lambda model, batch: vf.backward(lambda part: part[0].mean(), batch), "depends on no trainable parameter"),
+        (lambda model, batch: vf.backward(model, batch.whole()), "just as vf.DataLoader yields it"),
+        (lambda model, batch: vf.backward(torch.ones(()), batch), "takes a function"),
+    ],
+)
+def test_bad_arguments(call, message):
+    model = mlp()
+    with pytest.raises(FatalError, match=message):
+        train(lambda: ([model], lambda backward, batch: call(model, batch)))

@@ -1,0 +1,23 @@
+"""Private names of `torch.nn.Module`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Returns the dict in which a module keeps its own buffers. Assigning to it replaces one, and runs no hook."""
+    return module._buffers
+
+
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the plain attributes. It assumes that `Module.__init__` sets all those that PyTorch keeps for itself."""
+    return {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+
+
+def forward_hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """Returns the hooks that run before and after a module's forward pass."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

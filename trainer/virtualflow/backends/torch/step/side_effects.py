@@ -1,0 +1,124 @@
+"""What a function does to the script's objects, besides computing a loss.
+
+A worker runs it for its own nodes only, so whatever it counts, collects or leaves behind would depend on the mapping.
+When something has changed, one node is run twice more, and the second run shows what kind of change it is:
+
+- A value that grows or changes again is refused.
+- A tensor that is stored again, such as an activation that a hook keeps, is the node's own. It is replaced after each
+  step by a `Leftover`, which refuses to be used.
+- What the second run leaves alone is a cache, and stays. A plain number counts as one only on a module, as the length
+  of a cached table does, since elsewhere it is most likely a result.
+"""
+
+from collections.abc import Callable, Mapping
+from operator import is_
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from virtualflow.backends.torch.step.nodes import refusal
+from virtualflow.backends.torch.step.surroundings import Surroundings
+
+_NUMBERS = int, float, complex, np.number, np.bool_
+_ADVICE = (
+    "It runs once for each virtual node, on whichever worker has that node, so {} would depend on the workers. Do that "
+    "in the loop's body, or compute metrics with vf.evaluate. A model's own state belongs in a buffer."
+)
+
+_is_leftover: dict[tuple[object, str], bool] = {}
+"""For each function and variable that has been found harmless, whether the variable holds a node's own tensor."""
+
+
+class Leftover:
+    """Stands where a function has stored a tensor of one virtual node."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<{self._name}, which only the function of vf.backward can use>"
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise refusal(
+            f"{self._name} was stored by the function of vf.backward, and would hold only the last virtual node's "
+            "rows. Compute it again where it is needed, within the function or in vf.evaluate."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, function: object, types: object, args: Any = (), kwargs: Any = None) -> NoReturn:
+        flat = [*args, *(kwargs or {}).values()]
+        flat += [item for each in flat if isinstance(each, list | tuple) for item in each]
+        next(each for each in flat if isinstance(each, cls))._refuse()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = __pow__ = _refuse
+    __getitem__ = __iter__ = __float__ = __int__ = __neg__ = __lt__ = __gt__ = __array__ = _refuse
+
+
+class SideEffects:
+    """Watches the script's objects during one step."""
+
+    def __init__(
+        self, function: object, parameters: Mapping[str, torch.Tensor], modules: Mapping[str, torch.nn.Module]
+    ) -> None:
+        self._look = lambda: Surroundings(function, parameters, modules)
+        self._code = getattr(function, "__code__", type(function))
+        self._before = self._look()
+        self.generators = self._before.generators
+        """The script's own random generators that the function can reach, by name."""
+        for name in self._before.iterators:
+            raise refusal(f"The function uses the iterator {name}. " + _ADVICE.format("what it yields"))
+
+    def settle(self, run_again: Callable[[], None]) -> None:
+        """Refuses what the nodes have changed, unless it is harmless. `run_again` runs the same node each time."""
+        now = self._look()
+        if not (changed := _changes(self._before, now)):
+            return
+        for name in changed:
+            value = now.find(name)
+            if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
+                raise refusal(
+                    f"The function trains {name}, which is not in the state of vf.epochs. List it or its module in "
+                    "`state`, or freeze it with requires_grad_(False)."
+                )
+        if unknown := [name for name in changed if (self._code, name) not in _is_leftover]:
+            now = self._judge(unknown, run_again)
+        for name in changed:
+            if _is_leftover[self._code, name] and name in now.holders:
+                now.assign(name, Leftover(name))
+
+    def _judge(self, names: list[str], run_again: Callable[[], None]) -> Surroundings:
+        run_again()
+        first = self._look()
+        tensors = {name: each.detach().clone() for name in names if torch.is_tensor(each := first.find(name))}
+        run_again()
+        second = self._look()
+        for name in sorted(names, key=len):
+            old, new = first.find(name), second.find(name)
+            if isinstance(new, _NUMBERS):
+                holder = second.holders[name][0]
+                is_harmless = old == new and isinstance(new, int) and isinstance(holder, torch.nn.Module)
+            elif torch.is_tensor(new):
+                is_harmless = old is not new or torch.allclose(tensors[name], new, atol=0, equal_nan=True)
+            else:
+                is_harmless = first.contents.get(name) == second.contents.get(name)
+            if not is_harmless:
+                raise refusal(f"The function changes {name}. " + _ADVICE.format("its value"))
+            is_stored = old is not new and (torch.is_tensor(new) or isinstance(new, tuple | np.ndarray))
+            _is_leftover[self._code, name] = is_stored
+        return second
+
+
+def _changes(before: Surroundings, after: Surroundings) -> list[str]:
+    """Returns the names whose values are other objects, or have changed in place."""
+    values = before.values
+    is_same = len(values) == len(after.values) and all(map(is_, values.values(), after.values.values()))
+    if is_same and before.contents == after.contents:
+        return []
+    names = [name for name, value in after.values.items() if name not in values or values[name] is not value]
+    return names + [name for name, mark in after.contents.items() if before.contents.get(name, mark) != mark]

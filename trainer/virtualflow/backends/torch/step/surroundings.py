@@ -1,0 +1,145 @@
+"""Finding the script's variables that a function can change, cheaply enough to do so around every step."""
+
+import functools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from io import IOBase
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from virtualflow.backends.torch.internals.autograd import version_of
+from virtualflow.backends.torch.internals.modules import buffers_of, forward_hooks_of, own_attributes
+from virtualflow.backends.torch.step.nodes import GENERATORS, NUMPY_GENERATOR
+from virtualflow.core.own_code import is_own_function
+from virtualflow.core.state.flat_values import is_own_class
+from virtualflow.core.state.outside_variables import UNSET, places_used_by
+
+_MOST_ITEMS = 64
+"""Of a longer collection only the length is watched."""
+_MOST_BYTES = 1 << 16
+"""A larger array is not watched."""
+_PLAIN = {int, float, bool, str, bytes, type(None), ModuleType}
+_GLOBAL_GENERATORS = torch.default_generator, random.random.__self__, NUMPY_GENERATOR  # type: ignore[attr-defined]
+
+
+class Surroundings:
+    """The values that a function can reach now, by names such as `stats['loss']`.
+
+    It follows the script's own functions and classes, collections, and modules. Of the state's modules it follows
+    only the script's own, since libraries keep in buffers whatever a forward pass carries over.
+    """
+
+    def __init__(
+        self, function: object, parameters: Mapping[str, torch.Tensor], modules: Mapping[str, torch.nn.Module]
+    ) -> None:
+        self.values: dict[str, Any] = {}
+        self.contents: dict[str, object] = {}
+        """For each value that can change in place, something that then differs."""
+        self.holders: dict[str, tuple[Any, Any]] = {}
+        """For each value, the object and the key under which it lies, or else None and a function that assigns it."""
+        self.objects: dict[str, Any] = {}
+        """Every value that is no plain one, under the first name by which it was reached."""
+        self.generators: dict[str, Any] = {}
+        self.iterators: list[str] = []
+        self._seen = {
+            *map(id, parameters.values()),
+            *map(id, modules.values()),
+            *map(id, _GLOBAL_GENERATORS),
+            id(UNSET),
+        }
+        self._places: set[object] = set()
+        self._waiting: list[tuple[str, Any]] = [("function", function)]
+        for name, module in modules.items():
+            if _is_own(type(module)):
+                self._add_attributes(name or "model", module, own_attributes(module))
+            self._waiting += [("hook", hook) for hook in forward_hooks_of(module)]
+        for name, value in self._waiting:
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                self.objects[name] = value
+                self._visit(name, value)
+
+    def find(self, name: str) -> Any:
+        return self.values.get(name, self.objects.get(name))
+
+    def assign(self, name: str, value: Any) -> None:
+        holder, key = self.holders[name]
+        if holder is None:
+            key(value)
+        elif isinstance(holder, dict | list | deque):
+            holder[key] = value
+        elif not isinstance(holder, tuple):
+            vars(holder)[key] = value
+
+    def _add(self, name: str, value: Any, holder: Any, key: Any) -> None:
+        while name in self.values:
+            name += " (another)"
+        self.values[name], self.holders[name] = value, (holder, key)
+        if type(value) not in _PLAIN:
+            self._waiting.append((name, value))
+
+    def _add_attributes(self, name: str, owner: object, attributes: Mapping[str, Any]) -> None:
+        for key, value in attributes.items():
+            self._add(f"{name}.{key}", value, owner, key)
+        self._waiting.append(("class", type(owner)))
+
+    def _visit(self, name: str, value: Any) -> None:
+        kind = type(value)  # `isinstance` would ask a proxy for its class.
+        if kind is FunctionType:
+            self._visit_function(name, value)
+        elif issubclass(kind, torch.Tensor):
+            self.contents[name] = version_of(value), value.is_leaf and value.grad is not None and version_of(value.grad)
+        elif issubclass(kind, type):
+            self._waiting += [(name, method) for method in _methods(value)] if _is_own(value) else []
+        elif issubclass(kind, dict | list | tuple | deque | set):
+            self.contents[name] = len(value)
+            if len(value) <= _MOST_ITEMS and not issubclass(kind, set):
+                for key, item in list(value.items() if issubclass(kind, dict) else enumerate(value)):
+                    self._add(f"{name}[{key!r}]", item, value, key)
+        elif issubclass(kind, torch.nn.Module):
+            self._add_attributes(name, value, own_attributes(value))
+            members = *value.named_children(), *value.named_parameters(recurse=False), *buffers_of(value).items()
+            self._waiting += [(f"{name}.{key}", member) for key, member in members]
+        elif kind is np.ndarray:
+            self.contents[name] = value.tobytes() if value.nbytes <= _MOST_BYTES else None
+        elif issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom):
+            self.generators[name] = value
+        elif kind is MethodType:
+            self._waiting += [("self", value.__self__), (name, value.__func__)]
+        elif kind is functools.partial:
+            self._waiting += [(name, value.func), ("arguments", value.args), ("keywords", value.keywords)]
+        elif kind is SimpleNamespace or _is_own(kind):
+            self._add_attributes(name, value, getattr(value, "__dict__", {}))
+
+    def _visit_function(self, name: str, function: FunctionType) -> None:
+        if wrapped := vars(function).get("__wrapped__"):
+            self._waiting.append((name, wrapped))
+        if not is_own_function(function):
+            return
+        self._waiting += [(f"a default of {function.__name__}", value) for value in function.__defaults__ or ()]
+        for place in places_used_by(function):
+            if place.key not in self._places:
+                self._places.add(place.key)
+                self._add(place.name, place.value, None, place.assign)
+                if _is_iterator(type(place.value)):
+                    self.iterators.append(place.name)
+
+
+_is_own: Callable[[type], bool] = functools.lru_cache(1024)(is_own_class)
+
+
+@functools.lru_cache(1024)
+def _is_iterator(kind: type) -> bool:
+    return issubclass(kind, Iterator) and not issubclass(kind, IOBase)
+
+
+@functools.lru_cache(1024)
+def _methods(kind: type) -> list[FunctionType]:
+    """Returns the methods that the script has written for a class, but for the one that has run long ago."""
+    members = [each for base in filter(is_own_class, kind.__mro__) for each in vars(base).items()]
+    found = [getattr(member, "__func__", member) for name, member in members if name != "__init__"]
+    return [each for each in found if isinstance(each, FunctionType)]
