@@ -65,6 +65,10 @@ class DataCursor:
             with globals_kept():
                 self.go_to(saved, self._states)
 
+    def position(self, role: str) -> tuple[int, int]:
+        """Returns the index of the present pass, and that of the next batch within it."""
+        return self._at[role]
+
     def read(self, role: str, nodes: range) -> Batch:
         """Returns the batch at the present position, without moving past it."""
         self.arrive()

@@ -1,40 +1,189 @@
 """One global batch, as `vf.DataLoader` yields it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, Protocol
 
-from torch.utils._pytree import tree_leaves
+import torch
 
+from virtualflow.backends.torch.data.cutting import Collated, Layout, axes_in, joined
+from virtualflow.backends.torch.data.nesting import arrays_in, copy_of_leaf, is_dense, leaves, mapped
+from virtualflow.backends.torch.internals import autograd
+from virtualflow.core import runtime
+from virtualflow.core.arguments import agreed
 from virtualflow.core.audit.data_checksum import node_checksum
+from virtualflow.core.errors import FatalError
 from virtualflow.core.mapping.mapping import node_examples
+
+_CHANGES = {"pop", "popitem", "update", "setdefault", "clear", "append", "extend", "insert", "remove", "sort"}
+_CHANGED = (
+    "The script changes a batch in place before vf.backward has cut it, and the virtual nodes would not see that. "
+    "Make the change within the function that you pass to vf.backward."
+)
+
+
+class Contents(Protocol):
+    """The rows of a batch, which may be loaded when they are first asked for. Nobody changes what it returns."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def rows_of(self, node: int) -> int: ...
+
+    def part(self, node: int) -> Collated: ...
+
+    def whole(self) -> Collated: ...
+
+
+class Cut:
+    """The `Contents` of a batch that is collated as a whole. If that cannot be cut, the first node has all rows."""
+
+    def __init__(self, load: Callable[[], Collated], virtual_nodes: int, on_obstacle: Callable[[str], None]) -> None:
+        self.whole = load
+        self._on_obstacle = on_obstacle
+        self._virtual_nodes = virtual_nodes
+
+    @property
+    def rows(self) -> int:
+        return self.whole().rows
+
+    def rows_of(self, node: int) -> int:
+        return len(self._rows(node))
+
+    def part(self, node: int) -> Collated:
+        whole, rows = self.whole(), self._rows(node)
+        if whole.obstacle and self._virtual_nodes > 1:
+            self._on_obstacle(whole.obstacle)
+        return Collated(whole.cut(rows), len(rows), whole.layout)
+
+    def _rows(self, node: int) -> range:
+        whole = self.whole()
+        if whole.obstacle:
+            return range(0 if node else whole.rows)
+        return node_examples(whole.rows, self._virtual_nodes, node)
 
 
 class Batch:
-    """A global batch, whose rows are loaded only for the virtual nodes that ask for them."""
+    """A global batch, to be passed to `vf.backward`, which gives its function the rows of one virtual node at a time.
 
-    def __init__(self, rows: int, virtual_nodes: int, load: Callable[[range], Any], agreement: int) -> None:
-        self.rows = rows
+    Used in any other way, as in `x, y = batch` or `batch["labels"]`, it stands for all its rows, which this worker then
+    has to load.
+    """
+
+    def __init__(
+        self, contents: Contents, virtual_nodes: int, agreement: int, batch_size: int | None, is_pinned: bool
+    ) -> None:
         self.virtual_nodes = virtual_nodes
         self.agreement = agreement
         """A word that is equal on all workers whose data agree."""
-        self._load = load
+        self._contents = contents
+        self._batch_size = batch_size
+        self._copy: Callable[[Any], Any] = _pinned_copy if is_pinned else copy_of_leaf
+        self._layout: Layout = None
+        self._lent: list[tuple[list[torch.Tensor], object]] = []
+        """The tensors that the script has taken from the batch itself, with their versions then."""
+
+    @property
+    def rows(self) -> int:
+        return self._contents.rows
 
     def rows_of(self, node: int) -> int:
-        return len(node_examples(self.rows, self.virtual_nodes, node))
+        """Returns how many rows a virtual node has, which may be 0."""
+        return self._contents.rows_of(node)
 
-    def part(self, node: int) -> Any:
-        """Returns the collated rows of any virtual node that has some. The caller may change them."""
-        return self._load(node_examples(self.rows, self.virtual_nodes, node))
-
-    def row_axes(self, part: Any) -> list[tuple[Any, int | None]]:
-        """Returns each tensor of a `part` with the axis that holds its rows, or None if all nodes have it whole."""
-        return [(leaf, 0) for leaf in tree_leaves(part) if hasattr(leaf, "numpy")]
+    def part(self, node: int, times: int = 1) -> Any:
+        """Returns a copy of the collated rows of any virtual node that has some, repeated so many times."""
+        part = self._contents.part(node)
+        self._layout = part.layout
+        return mapped(self._copy, part.value if times == 1 else joined([part.value] * times, part.layout))
 
     def whole(self) -> Any:
-        """Returns all rows, collated together."""
-        return self._load(range(self.rows))
+        """Returns a copy of all rows, collated together."""
+        whole = self._contents.whole()
+        self._layout = whole.layout
+        return mapped(self._copy, whole.value)
+
+    def row_axes(self, part: Any) -> list[tuple[torch.Tensor, int | None]]:
+        """Returns each tensor of a `part` with the axis that holds its rows, or None if all nodes have it whole.
+
+        Tensors in a list with an item for each row, such as a detector's images, are left out.
+        """
+        return list(axes_in(part, self._layout))
 
     def checksum(self, node: int) -> int:
         """Returns the checksum of a virtual node's rows, for the step's record."""
-        leaves = tree_leaves(self.part(node)) if self.rows_of(node) else []
-        return node_checksum((leaf.float().numpy() for leaf in leaves if hasattr(leaf, "numpy")), node)
+        return node_checksum(arrays_in(self._contents.part(node).value) if self.rows_of(node) else (), node)
+
+    def check_for_training(self) -> None:
+        """Raises an error if its size is not the job's, or if the script has changed it."""
+        if self._batch_size:
+            agreed("batch_size", self._batch_size, "globalBatchSize", runtime.current().global_batch_size)
+        if any(autograd.marks(tensors) != versions for tensors, versions in self._lent):
+            raise FatalError(_CHANGED)
+
+    def to(self, *arguments: Any, **options: Any) -> "Batch":
+        """Returns the batch with `Tensor.to` applied to its tensors. In a container, integers keep their type."""
+
+        def moved(leaf: Any) -> Any:
+            if not isinstance(leaf := self._copy(leaf), torch.Tensor):
+                return leaf
+            result = leaf.to(*arguments, **options)
+            keeps_type = result.dtype != leaf.dtype and not leaf.is_floating_point() and other._layout != 0
+            return leaf.to(result.device) if keeps_type else result
+
+        other = Batch(self._contents, self.virtual_nodes, self.agreement, self._batch_size, False)
+        other._copy, other._lent = moved, list(self._lent)
+        return other
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> "Batch":
+        return self.to("cuda" if device is None else device, non_blocking=non_blocking)
+
+    @cached_property
+    def _value(self) -> Any:
+        value = self.whole()
+        tensors = [leaf for leaf in leaves(value) if is_dense(leaf) and not leaf.is_inference()]
+        self._lent.append((tensors, autograd.marks(tensors)))
+        return value
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._value)
+
+    def __len__(self) -> int:
+        return len(self._value)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._value
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._value[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise FatalError(_CHANGED)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or hasattr(Batch, name):
+            return object.__getattribute__(self, name)
+        if name in _CHANGES and not isinstance(self._value, torch.Tensor):
+            raise FatalError(_CHANGED)
+        return getattr(self._value, name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        def unwrapped(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(unwrapped, value))
+            return value._value if isinstance(value, Batch) else value
+
+        return function(*unwrapped(arguments), **{name: unwrapped(each) for name, each in (options or {}).items()})
+
+    def __repr__(self) -> str:
+        return f"<a batch of vf.DataLoader, for {self.virtual_nodes} virtual nodes>"
+
+
+def _pinned_copy(leaf: Any) -> Any:
+    if is_dense(leaf) and leaf.is_cpu:
+        return torch.empty(leaf.shape, dtype=leaf.dtype, pin_memory=True).copy_(leaf)
+    return copy_of_leaf(leaf)

@@ -28,6 +28,7 @@ def backward(
             f"vf.backward takes a batch just as vf.DataLoader yields it, not a {type(batch).__name__}. "
             "Unpack and change it within the function."
         )
+    batch.check_for_training()
     training, group = current.training(), current.group_for(batch.virtual_nodes)
     stream = training.next_stream()
     with Step(function, batch, scaler, group, stream, training.parameters, training.modules, training.notes) as step:
