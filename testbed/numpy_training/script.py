@@ -44,12 +44,12 @@ def train(
     """
     model = LinearModel()
 
-    def run(task: Task) -> Tree:
+    def run(task: Fit | Score) -> Tree:
         if not owns_loop:
             return runner.run(task)
         with runner.open(task) as call:
             for group in call:
-                task.advance(group)
+                task.loop_body(group)
         return call.result
 
     def write(name: str, text: str) -> None:

@@ -71,6 +71,10 @@ class _Steps(Task):
     def dry_run(self) -> None:
         self._work()
 
+    def loop_body(self, group: Group) -> None:
+        """Runs an iteration for a script that owns its loop."""
+        self.advance(group)
+
     @property
     def done(self) -> bool:
         return self.data_position >= self._steps
@@ -101,12 +105,33 @@ class Fit(_Steps):
         self.parts = {"model": model, "position": Arrays(step=self._position)}
 
     def advance(self, group: Group) -> None:
+        self._update(group.sum(functools.partial(self._compute, self.data_position)).sums[0])
+        self._position += 1
+        self._end_step()
+
+    def loop_body(self, group: Group) -> None:
+        """Gives the bits of `advance`, but could not be run again: it changes the state before and between its sums."""
+        step = self.data_position
+        self._position += 1
+        [total] = group.sum(functools.partial(self._compute, step)).sums
+        self._update(total)
+        if step % 3 == 0:
+            weights = self._model.weights
+            group.sum(lambda node: [self._device(weights * np.float32(node))])
+        total[...] = 0
+        self._end_step()
+
+    @property
+    def epoch(self) -> int:
+        return self.data_position // STEPS_PER_EPOCH
+
+    def _update(self, total: np.ndarray) -> None:
         model = self._model
-        [total] = group.sum(functools.partial(self._compute, self.data_position)).sums
         model.momentum[...] = np.float32(0.5) * model.momentum + total[:FEATURES]
         model.weights -= self._rate * model.momentum
         model.uses += total[FEATURES:]
-        self._position += 1
+
+    def _end_step(self) -> None:
         if self.data_position % STEPS_PER_EPOCH == 0:
             self._after_epoch(self.data_position // STEPS_PER_EPOCH)
 

@@ -40,6 +40,9 @@ CLEAN_UP_SECONDS = NODE_TIMEOUT_SECONDS + 150
 STEP_SECONDS = 0.8
 """The time that a step takes on one worker."""
 
+RECOVERIES = {"result fetched": "another member's result", "step finished alone": "alone, since the next group"}
+"""Ways in which a script's own loop gets past a broken exchange, and the words by which a worker's log shows them."""
+
 undisturbed = functools.cache(script.undisturbed)
 undisturbed_output = functools.cache(script.undisturbed_output)
 
@@ -92,7 +95,8 @@ class History:
             for host in self._cluster.hosts.values():
                 host.clock.kill()
                 host.clock.unwind()
-        mishaps = self._network.mishaps + self._disk.mishaps + self._operator.mishaps + self._wrong.mishaps
+        recoveries = Counter(name for line in trace for name, words in RECOVERIES.items() if words in line)
+        mishaps = recoveries + self._network.mishaps + self._disk.mishaps + self._operator.mishaps + self._wrong.mishaps
         return Result(self._seed, violations, trace, self._schedule.fired + mishaps + self._stages, world.loop.time())
 
     def _draw_job(self, kinds: Sequence[str]) -> Job:
@@ -155,7 +159,7 @@ class History:
             save,
             lambda gradient: self._wrong.device(host, worker.machine.life, gradient),
             worker.open_output,
-            owns_loop=not job.spec.audit and self._seed % 2 == 1,
+            owns_loop=self._seed % 2 == 1,
         )
 
     async def _play(self) -> None:

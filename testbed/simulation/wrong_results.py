@@ -41,6 +41,8 @@ class WrongResults:
         if life.stage == Stage.TRAINING:
             self._was_alone |= len(life.membership.members) == 1
             self._first_group = self._first_group or life.membership.number
+        elif life.holds_state and life.stage != Stage.DISPUTING:
+            self._was_alone = True  # It is finishing an iteration of the script's own loop.
         return flipped(gradient)
 
     def _watch(self, pod: int | None) -> None:

@@ -1,7 +1,14 @@
 """The NumPy script that owns its loop, as a worker. It waits at the step in the file `until`, and injects faults.
 
-The file `kill.WORKER` names a step in whose second sum that worker dies. With `miss.WORKER`, that worker loses the
-result of that step's first sum, which the others have got.
+A file `FAULT.WORKER` names the step at which that worker has the fault:
+
+- `kill`: it dies in the step's second sum.
+- `miss`: it loses the result of the step's first sum, which the others have got.
+- `linger`: it ends the step only when its group has been interrupted, while the others have begun the next.
+- `wrong`: its device flips a bit of every gradient from then on, and `nan`: it spoils one gradient altogether.
+- `drift`: it changes its weights, as chief-only code might.
+- `other`: it has other numerics, and rounds every update in its own way from then on.
+- `raise.any`: every virtual node raises an error.
 """
 
 import json
@@ -10,16 +17,22 @@ import signal
 import time
 from pathlib import Path
 
-from testbed.numpy_training import backend, own_loop
+import numpy as np
+
+from testbed.numpy_training import own_loop
+from testbed.numpy_training.backend import Cpu, NumPyTensors
+from testbed.numpy_training.tasks import flipped
+from virtualflow.core import runtime
+from virtualflow.core.backend import Backend
 from virtualflow.core.group import catch_up_client
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.task import Interrupted
-from virtualflow.core.worker.worker import ElasticWorker
 
 CONTROL = Path(os.environ["CONTROL"])
-catch_up_client.TIMEOUT_SECONDS = 0.5  # The group stands still for the test, so a newcomer need not wait for it.
-worker = ElasticWorker.from_environment()
-me = worker.config.id
+# Where the group stands still for the test, a newcomer need not wait for it.
+catch_up_client.TIMEOUT_SECONDS = float(os.environ.get("CATCH_UP_SECONDS", "0.5"))
+worker = runtime.find_worker(exact=True)
+me, is_replay = worker.config.id, not hasattr(worker, "machine")
 
 
 def note(kind, value):
@@ -27,14 +40,18 @@ def note(kind, value):
         print(json.dumps(value), file=file)
 
 
-def fires(fault):
-    """A fault that is due fires once the other members have begun the step's second sum."""
-    path, step = CONTROL / f"{fault}.{me}", worker.progress.step + 1
-    if is_due := path.exists() and int(path.read_text()) == step:
-        for other in set(worker.machine.life.membership.member_ids) - {me}:
-            while json.dumps([step, 1]) not in (CONTROL / f"notes.node.{other}").read_text():
+def armed(fault):
+    path = CONTROL / f"{fault}.{me}"
+    return int(path.read_text()) if path.exists() else own_loop.STEPS + 1
+
+
+def fires(fault, others_reach=None):
+    """A fault that is due fires once the other members have run a node for the sum that `others_reach`."""
+    if is_due := armed(fault) == worker.progress.step + 1:
+        for other in set(worker.machine.life.membership.member_ids) - {me} if others_reach else ():
+            while json.dumps(others_reach) not in (CONTROL / f"notes.node.{other}").read_text():
                 time.sleep(0.02)
-        path.rename(CONTROL / f"fired.{fault}.{me}")
+        (CONTROL / f"{fault}.{me}").rename(CONTROL / f"fired.{fault}.{me}")
     return is_due
 
 
@@ -44,26 +61,45 @@ def may_go_on(life):
 
 
 def work(step, half):
+    if (path := CONTROL / "raise.any").exists() and int(path.read_text()) == step:
+        raise ZeroDivisionError("injected")
+    if is_replay:
+        return
     while not may_go_on(worker.machine.life):
         worker.machine.wait_until(may_go_on, 0.05)
-    note("node", [step, half])
-    if half and fires("kill"):
+    note("node" if worker.machine.life.holds_state else "warm-up", [step, half])
+    if half and fires("kill", [step, 1]):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def log(step, digest):
-    note("step", [step, digest])
+def device(gradient):
+    if is_replay:
+        return gradient
+    if fires("nan"):
+        return gradient * np.nan
+    return flipped(gradient) if armed("wrong") <= worker.progress.step + 1 else gradient
+
+
+def log(step, model):
+    if is_replay:
+        return
+    if fires("drift") or armed("other") <= step:
+        model.weights *= np.float32(1.001)
+    note("step", [step, model.digest])
     if worker.is_chief():
         note("chief", step)
+    if fires("linger"):
+        worker.machine.wait_until(lambda life: life.is_interrupted(life.membership.number))
 
 
 def sum_or_miss(*arguments):
     total = whole_sum(*arguments)
-    if fires("miss"):
+    if fires("miss", [worker.progress.step + 1, 1]):
         raise Interrupted("the result was lost")
     return total
 
 
 whole_sum, ConnectedGroup.sum = ConnectedGroup.sum, sum_or_miss
-backend.start(worker)
-own_loop.train(worker, worker.config.virtual_nodes, work, log)
+numerics = {"rounding": "other" if (CONTROL / f"other.{me}").exists() else "usual"}
+runtime.start(Backend(NumPyTensors(), Cpu(), lambda: numerics), 0, worker)
+own_loop.train(worker, worker.config.virtual_nodes, work, log, device)

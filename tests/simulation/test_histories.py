@@ -14,7 +14,7 @@ from testbed.simulation.history import History
 
 ROOT = Path(__file__).parents[2]
 MISHAPS = ["message lost", "message late", "message repeated", "message cut off", "write refused", "slow access"]
-MISHAPS += ["wrong result", "wrong worker dropped"]
+MISHAPS += ["wrong result", "wrong worker dropped", "result fetched", "step finished alone"]
 
 
 def simulate(*arguments, **environment):

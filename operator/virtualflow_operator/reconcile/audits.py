@@ -128,7 +128,7 @@ def _conclude(round: Round, case: OpenDispute, found: list[Culprit]) -> Failure 
     ledger.last_step = step
     if ledger.repeats > MAX_REPEATS:
         cause = f"That has happened {ledger.repeats} times in a row, each time with new workers."
-        hint = "Look for code that depends on the worker, such as a callback that changes weights only on the chief."
+        hint = "Look for code that depends on the worker, such as code that changes weights only on the chief."
         return _stop(round, case, "ResultsNotRepeatable", f"{cause} {hint}")
     if found:
         _drop(round, case, found[0])

@@ -31,7 +31,7 @@ class Tensors(Protocol):
         """Returns each distinct index once, with the sum of its rows of `values`. Equal inputs must give equal bits."""
 
     def join(self, pieces: Sequence[Tensor]) -> Tensor:
-        """Concatenates one or more tensors along the first axis."""
+        """Concatenates one or more tensors along the first axis. If tensors can change, the result is always a copy."""
 
     def split(self, vector: Tensor, lengths: Sequence[int]) -> list[Tensor]:
         """Cuts a vector into consecutive pieces of these lengths."""
@@ -123,4 +123,7 @@ class Backend:
     exact: bool = True
     """Whether sums keep the tree's order. Otherwise they are added in whichever order is quickest."""
     catch_up_bytes: int = 32 << 20
-    """A newcomer copies a state of at least this size while the group trains on. For less, the group pauses."""
+    """A newcomer copies a state of at least this size while the group trains on. For less, the group pauses.
+
+    This does not bear on a loop of the script's own, whose newcomers always copy while the group trains on.
+    """

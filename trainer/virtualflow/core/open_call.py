@@ -31,9 +31,10 @@ class OpenCall:
     them. An iteration lasts until the next is asked for. The loop ends when the task is `done`, so a script that stops
     early must make it so, on every worker alike.
 
-    Within an iteration nothing is loaded, the body may change the parts at any time, and no exchange raises
-    `Interrupted`. A broken one is redone in another group before it returns. So `compute` may be called again, and for
-    virtual nodes that are not in `group.nodes`, and a total's `words` may lack those of other members.
+    Within an iteration nothing is loaded, the body may change the parts and the totals at any time, and no exchange
+    raises `Interrupted`. A broken one is redone in another group before it returns, and a total's `words` may then lack
+    those of other members. Until an exchange returns, its `compute` may be called for any virtual node, and again, as
+    in a redo or an audit. It may also never be called, as on a newcomer that replays the group's results.
     """
 
     def __init__(self, iterations: Iterations[Tree]) -> None:

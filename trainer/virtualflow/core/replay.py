@@ -4,8 +4,9 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from virtualflow.core.audit.inspection import Inspector
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.resumption import Resumption
 from virtualflow.core.checkpoint.step_records import Block, StepFiles, block_of, differ, other_data
@@ -62,6 +63,8 @@ class Replayer:
         self._script = fingerprint.of_script()
         self._record, self._block = StepFiles(self._store.folder), (-1, Block({}, []))
         self._found = RecordCheck()
+        self.inspector: Inspector | None = None
+        """While the body of the script's own loop runs the requested step, what takes the back end's notes on it."""
         self._calls = 0
         self._told = self._clock.now()
 
@@ -95,14 +98,15 @@ class Replayer:
         return path
 
     def run(self, task: Task) -> Tree:
-        return run_to_end(task, self._iterations(task))
+        return run_to_end(task, self._iterations(task, can_rewind=True))
 
     def open(self, task: Task) -> OpenCall:
-        return OpenCall(self._iterations(task))
+        return OpenCall(self._iterations(task, can_rewind=False))
 
-    def _iterations(self, task: Task) -> Iterations[Tree]:
+    def _iterations(self, task: Task, can_rewind: bool) -> Iterations[Tree]:
         index, journal, script = self._calls, self._journal, self._script | fingerprint.of_modules()
         call = Call(index, task, self._trained_models.of(task.trained_model, index), script, journal.progress)
+        call.can_rewind = can_rewind
         self._calls += 1
         saved = self._resumption.resume(call)
         if journal.has_finished(index):
@@ -131,17 +135,30 @@ class Replayer:
 
     def _iteration(self, call: Call, group: SoloGroup) -> Iterations[None]:
         task, step = call.task, self.request.step
-        is_next = call.trained_model is not None and task.trains_next and call.progress.step + 1 == step
-        found = task.inspect_step(group, self.request.save_in) if is_next else None
-        if not found:
+        is_next, found = call.trained_model is not None and call.progress.step + 1 == step, None
+        if is_next and not call.can_rewind:
+            found = yield from self._inspect_body(call, group)
+        elif is_next and task.trains_next:
+            found = task.inspect_step(group, self.request.save_in)
+        else:
             yield group
         call.observe()
         self._compare(call)
         if found and (call.progress.step == step or any(node.error for node in found["virtual_nodes"])):
-            self._end(StepInspection(call=call.index + 1, **found))
+            self._end(call, found)
         if self._clock.now() - self._told > TELL_SECONDS:
             self._told = self._clock.now()
             log.info(f"at step {call.progress.step}, on the way to step {step}")
+
+    def _inspect_body(self, call: Call, group: SoloGroup) -> Iterations[dict[str, Any]]:
+        self.inspector = inspector = Inspector(self.config.virtual_nodes, self.request.save_in)
+        epoch = {"epoch": call.task.epoch + 1}
+        try:
+            # A node's error ends the process on the spot, since the script could catch it on its way up.
+            yield inspector.around(group, lambda: self._end(call, epoch | inspector.findings()))
+        finally:
+            self.inspector = None
+        return epoch | inspector.findings()
 
     def _compare(self, call: Call) -> None:
         found = self._found
@@ -162,9 +179,9 @@ class Replayer:
             self._found.other_settings = fingerprint.differences(call.fingerprint, note.fingerprint)
             self._found.other_numerics = fingerprint.differences(self._numerics(), note.numerics)
 
-    def _end(self, inspection: StepInspection) -> NoReturn:
+    def _end(self, call: Call, found: dict[str, Any]) -> NoReturn:
         """Writes the findings and exits at once, since neither the rest of the script nor its `finally` may run."""
-        findings = Findings(inspection=inspection, check=self._found)
+        findings = Findings(inspection=StepInspection(call=call.index + 1, **found), check=self._found)
         (self.request.scratch / FINDINGS).write_text(findings.model_dump_json(), encoding="utf-8")
         sys.stdout.flush()
         sys.stderr.flush()

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from virtualflow.core import codec
+from virtualflow.core.audit.inspection import Inspector
 from virtualflow.core.backend import Backend
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm.heap import keep_freed_buffers
@@ -91,6 +92,11 @@ class Runtime:
             self._weight_reads.clear()
         self.calls += 1
 
+    @property
+    def inspector(self) -> Inspector | None:
+        """What takes notes on the step under way in the script's own loop, if `virtualflow replay` has asked for it."""
+        return self.worker.inspector if isinstance(self.worker, Replayer) else None
+
     def cursor_over(self, sources: Mapping[str, Source]) -> DataCursor:
         """Returns the cursor for one call's sources, which are given by their roles."""
         return DataCursor(sources, self.skipped_calls, self.warn)
@@ -130,7 +136,7 @@ _runtime: Runtime | None = None
 def current() -> Runtime:
     """Returns the runtime, or raises an error if the script has not called `vf.init()`."""
     if _runtime is None:
-        raise FatalError("Call vf.init() at the top of the script, before TensorFlow is first used.")
+        raise FatalError("Call vf.init() at the top of the script, before any model or tensor is made.")
     return _runtime
 
 
@@ -167,7 +173,7 @@ def start(backend: Backend, seed: int, worker: ElasticWorker | Replayer | None) 
 def is_chief() -> bool:
     """Whether this worker should write files here. Code under it runs at least once, though chiefs can change.
 
-    In a callback, the other workers wait here until the chief has finished the hook, so that one can take its place.
+    In a callback or a loop, the others wait here until the chief is past that code, so that one can take its place.
     """
     worker = current().worker
     return worker.is_chief() if worker else True

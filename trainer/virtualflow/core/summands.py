@@ -36,6 +36,14 @@ def add(tensors: Tensors, left: Tensor | Rows, right: Tensor | Rows) -> Tensor |
     return Rows(*tensors.merge_rows(indexes, values))
 
 
+def copy(tensors: Tensors, summands: Summands) -> Summands:
+    """Returns the same values in memory of their own, on the device where they are."""
+    return [
+        type(each)(*(tensors.join([field]) for field in each)) if isinstance(each, Rows) else tensors.join([each])
+        for each in summands
+    ]
+
+
 def to_tree(tensors: Tensors, summands: Summands) -> Tree:
     """Returns the summands as arrays in host memory, which the codec can send or make a checksum of."""
     return [

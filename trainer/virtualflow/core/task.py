@@ -101,9 +101,25 @@ class GroupWrapper:
     """A base class for groups that pass their exchanges on to another group, and look at the results."""
 
     def __init__(self, group: Group) -> None:
-        self.size, self.rank, self.chief_rank = group.size, group.rank, group.chief_rank
-        self.nodes = group.nodes
         self.inner = group
+
+    # These follow the inner group, which a redo replaces in the middle of an iteration.
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    @property
+    def rank(self) -> int:
+        return self.inner.rank
+
+    @property
+    def chief_rank(self) -> int:
+        return self.inner.chief_rank
+
+    @property
+    def nodes(self) -> range:
+        return self.inner.nodes
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
         return self.inner.gather(compute)
@@ -153,6 +169,11 @@ class Task(ABC):
     @abstractmethod
     def progress(self) -> Progress:
         """How far the call is, which is read after each iteration. Only this call's training steps count."""
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are over. When an iteration of the script's own loop ends one, members compare states."""
+        return 0
 
     # Running the call.
 
@@ -251,7 +272,10 @@ class Task(ABC):
         """Raises an error if a step's words show that members' data differ, so that no audit blames their devices."""
 
     def run_sample(self) -> tuple[str, list[Summands]]:
-        """Runs one virtual node on a sample of the data, changing nothing. Returns its checksum, and the results."""
+        """Runs one virtual node on a sample of the data, changing nothing. Returns its checksum, and the results.
+
+        A loop of the script's own needs none, since its nodes are run again within their exchanges.
+        """
         return "", []
 
     def observe(self) -> dict[str, str | None]:
@@ -259,5 +283,8 @@ class Task(ABC):
         return {name: codec.checksum(part.save()) for name, part in self.parts.items()}
 
     def inspect_step(self, group: Group, save_in: Path | None) -> dict[str, Any]:
-        """Runs a step in place of `advance`, in a group of one. Returns a `StepInspection`'s fields, but for `call`."""
+        """Runs a step in place of `advance`, in a group of one. Returns a `StepInspection`'s fields, but for `call`.
+
+        A loop of the script's own needs none. Its back end shows the step to the runtime's `inspector`.
+        """
         raise FatalError("This kind of vf call cannot be replayed.")

@@ -19,6 +19,7 @@ from virtualflow.core.protocol.events import (
     DryRunEnded,
     EndProcess,
     ErrorCaught,
+    ExchangeFailed,
     FellBehind,
     GroupBroke,
     GroupFormed,
@@ -344,6 +345,28 @@ def test_an_impossible_event_raises(rows, event, message):
         advance(life, event)
 
 
+@pytest.mark.parametrize(
+    ("roles", "superseded", "stage"),
+    [
+        ({"members": [OTHER, ME]}, False, Stage.TRAINING),
+        ({"members": [OTHER, ME]}, True, Stage.FORMING),
+        ({"members": [ME]}, False, Stage.FORMING),
+        ({"members": [OTHER, ME, 4]}, False, Stage.FORMING),
+        ({"members": [THIRD, ME], "leavers": [OTHER]}, False, Stage.FORMING),
+        ({"members": [OTHER, THIRD], "leavers": [ME]}, False, Stage.HANDING_OVER),
+    ],
+)
+def test_an_own_loop_goes_on_to_its_next_exchange_only_if_the_survivors_can_regroup_there(roles, superseded, stage):
+    life = Lifecycle(ME, has_storage=True)
+    for event in ordered(1, members=[OTHER, ME, THIRD]), CallPrepared(), StateAcquired(), GroupFormed():
+        life, _ = advance(life, event)
+    assert advance(life, ExchangeFailed("lost")) == (life, [ReportBroken(1, "lost")])
+    life, _ = advance(life, ordered(2, interrupts=1, **roles))
+
+    assert advance(life, IterationEnded(superseded, can_redo=True))[0].stage == stage
+    assert advance(life, IterationEnded(superseded))[0].stage != Stage.TRAINING
+
+
 def reachable_transitions():
     """Tries every event in every state that a worker reaches through two memberships."""
     roles = [
@@ -360,7 +383,7 @@ def reachable_transitions():
         *(kind(flag) for kind in (CallPrepared, IterationEnded, SaveEnded, DryRunEnded) for flag in (False, True)),
         *(kind() for kind in (Terminated, HandoverOverdue, OperatorLost, Idle, StateAcquired, GroupFormed)),
         *(GroupBroke(), CallEnded(), CallFailed(OSError()), ScriptEnded(), LeftToOthers(), FellBehind()),
-        *(ResultsDiffered(), ErrorCaught(), StateUnusable()),
+        *(ResultsDiffered(), ErrorCaught(), StateUnusable(), ExchangeFailed()),
         DesiredStateArrived(
             desired(2, members=[OTHER, ME]).model_copy(update={"tie_break": TieBreak(source=OTHER, members=[ME])})
         ),

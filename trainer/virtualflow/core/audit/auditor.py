@@ -1,27 +1,35 @@
-"""Members that check each other's results, before any of them is used."""
+"""Members that check each other's results, before any of them is used.
+
+The body of a script's own loop runs only once, and may change the state at any time. So for such a loop, states are
+compared before the iteration, and everything else happens within its exchanges, where a node can be run again.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 from virtualflow.core import codec
 from virtualflow.core.audit.audited_groups import Checked, NotFinite, Watched
+from virtualflow.core.audit.epoch_vote import weights_mismatch
 from virtualflow.core.audit.turns import turn_of
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.connected_group import ConnectedGroup
+from virtualflow.core.group.results import Result, copy_of, to_value
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.open_call import Iterations
 from virtualflow.core.protocol.audit import AuditTerms, Statement, find_dispute
 from virtualflow.core.protocol.journal import Journal
-from virtualflow.core.protocol.peer_messages import Handshake
+from virtualflow.core.protocol.peer_messages import CallState, Handshake
 from virtualflow.core.task import Group, Interrupted, Task
 from virtualflow_api.audit import Dispute
 from virtualflow_api.messages import NOT_AUDITED, WorkerConfig
 
 MOST_JOINS_KEPT = 4
+ITERATIONS_TO_A_STEP = 3
+"""A task may run iterations that do not train, but reaches a training step within this many."""
 
 Advance = Callable[[Group], Iterations[None]]
 
@@ -29,9 +37,11 @@ Advance = Callable[[Group], Iterations[None]]
 class Disagreement(Interrupted):
     """An audit has found results that differ. It carries the results of the iteration's earlier exchanges."""
 
-    def __init__(self, dispute: Dispute, exchanges: list[Tree]) -> None:
+    def __init__(self, dispute: Dispute, exchanges: list[Tree], start: CallState | None) -> None:
         self.dispute = dispute
         self.exchanges = exchanges
+        self.start = start
+        """In the body of the script's own loop, the state from before the iteration if that has been kept."""
 
 
 class Auditor:
@@ -53,6 +63,12 @@ class Auditor:
         self._all_passed: list[int] | None = None
         self._next_passed: list[int] | None = None
         """The position of the oldest audit since which some device has not been checked."""
+        self._trains = False
+        self._earlier: list[Result] = []
+        self._start: CallState | None = None
+        self._is_all_checked = True
+        """Whether all the nodes of the group's last step were checked, if that was a step of the script's own loop."""
+        self._iterations_stayed = 0
 
     @property
     def terms(self) -> AuditTerms | None:
@@ -73,7 +89,8 @@ class Auditor:
         terms = [handshake.audit for handshake in handshakes.values()]
         self._kinds = [each.kind if each else "" for each in terms]
         self._steps = min(each.steps if each else 0 for each in terms)
-        self._is_due, self._was_finite = True, True
+        self._is_due = self._was_finite = self._is_all_checked = True
+        self._iterations_stayed = 0
         self._since = self._since or self._position(call)
         self._note_joins([*self._joins, self._position(call)])
         self._reporter.update(since=self._since)
@@ -85,28 +102,60 @@ class Auditor:
 
     def iteration(self, call: Call, group: Group, advance: Advance) -> Iterations[None]:
         """Has `advance` run the iteration, and raises `Disagreement` if that must not count."""
+        self._trains = False
         if not (self._own_steps and call.trained_model is not None):
             return (yield from advance(group))
-        trains = call.task.trains_next
+        self._trains = trains = call.task.trains_next
         self._fully_checked &= not trains or (self._steps == 1 and self._kinds.count(self.kind) > 1)
         if not (self._steps and isinstance(group, ConnectedGroup)):
             return (yield from advance(group))
+        step = self._step if call.can_rewind else self._step_once
         try:
-            yield from self._step(call, group, advance) if trains else advance(group)
+            yield from step(call, group, advance) if trains else advance(group)
         except FatalError as error:
-            if error.reason == WEIGHTS_MISMATCH:
+            if error.reason == WEIGHTS_MISMATCH and call.can_rewind:
+                self._earlier = []
                 self.close(call, group)
             raise
+        finally:
+            self._earlier, self._start = [], None
+
+    def note_result(self, result: Result) -> None:
+        """Takes the result of each exchange of the script's own loop, in whichever group it was made."""
+        if self._start:
+            self._earlier.append(copy_of(result, self._executor))
+
+    def around_rest(self, call: Call, group: Group) -> Group:
+        """Returns the group for the rest of an iteration, given the one that has taken a broken group's place."""
+        if self._trains and self._steps == 1 and isinstance(group, ConnectedGroup):
+            self._fully_checked &= self._kinds.count(self.kind) > 1
+            return self._checked(call, group, whole=True)
+        self._fully_checked &= not self._trains
+        return group
+
+    def after_epoch(self, call: Call, group: ConnectedGroup) -> None:
+        """Compares the members' states in a loop of the script's own, whether or not the job has audits."""
+        if len(set(group.poll(int(call.task.state_checksum()[:11], 16)))) > 1:
+            self.close(call, group)
+            raise weights_mismatch(f"after step {call.progress.step}", "Code in the loop")
+
+    def lets_members_leave(self) -> bool:
+        """Is asked after each iteration of a superseded group. The script's own loop must first have a step checked."""
+        self._iterations_stayed += 1
+        return self._is_all_checked or self._iterations_stayed > ITERATIONS_TO_A_STEP
 
     def close(self, call: Call, group: Group) -> None:
         """Audits before a call ends or members leave, since a fault may have begun after the last audit."""
         if not (self._steps and call.trained_model is not None and isinstance(group, ConnectedGroup)):
             return
+        if not call.can_rewind:
+            self._compare(group, call.progress.step, {"state": call.task.state_checksum()})
+            return
         task, gpus = call.task, self._executor.gpus()
         samples = [self._executor.on_device(device, partial(self.sample, task)) for device in range(len(gpus))]
         results = [(checksum, gpu) for (_, checksum), gpu in zip(samples, gpus, strict=True)]
         said = {"state": task.state_checksum(), "sample_data": samples[0][0], "samples": results}
-        self._pass(call, self._compare(group, call.progress.step, said, []), range(len(gpus)))
+        self._pass(call, self._compare(group, call.progress.step, said), range(len(gpus)))
 
     def sample(self, task: Task) -> tuple[str, str]:
         """Runs the task's sample, and returns the checksums of its data and of its results."""
@@ -117,26 +166,49 @@ class Auditor:
         is_whole = self._steps == 1
 
         def run(checks: bool, whole: bool, must_be_finite: bool) -> Iterations[bool]:
-            checked = self._checked(call, group, whole) if checks else None
-            yield from advance(seen := Watched(checked or group, self._executor, must_be_finite))
+            checked, self._earlier = self._checked(call, group, whole) if checks else None, []
+            yield from advance(seen := Watched(checked or group, self._executor, _rewind if must_be_finite else None))
             if checked:
-                devices = {self._executor.device_of(node, group.nodes) for node in checked.turn.own}
-                self._pass(call, checked.statements, devices)
+                self._pass_nodes(call, checked)
             return seen.is_finite
 
-        is_due = self._is_due or (call.progress.step + 1) % self._steps == 0
         try:
-            self._was_finite = yield from run(is_due, is_whole, self._was_finite and not is_whole)
+            self._was_finite = yield from run(self._is_due_at(call), is_whole, self._was_finite and not is_whole)
         except NotFinite:
             # After this step, all results might be NaN alike.
-            is_finite = yield from run(checks=True, whole=True, must_be_finite=False)
-            if is_finite:
-                self._reporter.warn(
-                    "ResultNotRepeated",
-                    f"Step {call.progress.step + 1} was not finite, but was when it was run again. So a worker has "
-                    "computed wrongly once, and it is not known which. The job goes on with the second result.",
-                )
-            self._was_finite = is_finite
+            self._was_finite = yield from run(checks=True, whole=True, must_be_finite=False)
+            if self._was_finite:
+                self._warn_not_repeated(call)
+
+    def _step_once(self, call: Call, group: ConnectedGroup, advance: Advance) -> Iterations[None]:
+        step, kinds = call.progress.step + 1, self._kinds
+        # No node can be run between iterations, so the last step before members leave takes the place of a sample.
+        self._is_all_checked = whole = self._steps == 1 or group.superseded or step == call.progress.total_steps
+        checked = None
+        if whole or self._is_due_at(call):
+            self._compare(group, step, {"state": call.task.state_checksum()})
+            # A pair's third is a newcomer, which has to run the body from its start. A member is at the exchange.
+            self._start = call.save() if kinds.count(self.kind) == 2 else None
+            checked = self._checked(call, group, whole)
+        second_try = partial(self._checked, call, group, whole=True) if self._was_finite and not whole else None
+        yield from advance(seen := Watched(checked or group, self._executor, second_try))
+        if group.is_broken:
+            return  # The group that has taken its place has begun its audits afresh.
+        if checked:
+            self._pass_nodes(call, checked)
+        self._was_finite = seen.is_finite
+        if seen.has_tried_again and seen.is_finite:
+            self._warn_not_repeated(call)
+
+    def _is_due_at(self, call: Call) -> bool:
+        return self._is_due or (call.progress.step + 1) % self._steps == 0
+
+    def _warn_not_repeated(self, call: Call) -> None:
+        self._reporter.warn(
+            "ResultNotRepeated",
+            f"Step {call.progress.step + 1} was not finite, but was when it was run again. So a worker has "
+            "computed wrongly once, and it is not known which. The job goes on with the second result.",
+        )
 
     def _checked(self, call: Call, group: ConnectedGroup, whole: bool) -> Checked:
         step, task, gpus = call.progress.step + 1, call.task, self._executor.gpus()
@@ -145,13 +217,18 @@ class Auditor:
         def gpu(node: int) -> str | None:
             return gpus[self._executor.device_of(node, group.nodes if node in group.nodes else turn.checked)]
 
-        def compare(checksums: Mapping[int, str], earlier: list[Tree]) -> list[Statement]:
+        def compare(checksums: Mapping[int, str]) -> list[Statement]:
             nodes = {node: (checksum, gpu(node)) for node, checksum in checksums.items()}
-            return self._compare(group, step, {"state": task.state_checksum(), "nodes": nodes}, earlier)
+            state = task.state_checksum() if call.can_rewind else None
+            return self._compare(group, step, {"state": state, "nodes": nodes})
 
-        return Checked(group, turn, self._executor, task.refuse_other_data, compare)
+        def on_result(result: Result) -> None:
+            if call.can_rewind:
+                self._earlier.append(result)
 
-    def _compare(self, group: ConnectedGroup, step: int, said: dict[str, Any], earlier: list[Tree]) -> list[Statement]:
+        return Checked(group, turn, self._executor, task.refuse_other_data, compare, on_result)
+
+    def _compare(self, group: ConnectedGroup, step: int, said: dict[str, Any]) -> list[Statement]:
         assert self._since
         used = {self._executor.device_of(node, group.nodes) for node in group.nodes}
         ours = Statement(
@@ -164,8 +241,13 @@ class Auditor:
         )
         statements = list(map(Statement.model_validate, group.share(ours.to_tree())))
         if dispute := find_dispute(statements, step):
-            raise Disagreement(dispute, earlier)
+            raise Disagreement(dispute, [to_value(each, self._executor) for each in self._earlier], self._start)
         return statements
+
+    def _pass_nodes(self, call: Call, checked: Checked) -> None:
+        if checked.statements:
+            devices = {self._executor.device_of(node, checked.nodes) for node in checked.turn.own}
+            self._pass(call, checked.statements, devices)
 
     def _pass(self, call: Call, statements: list[Statement], devices: Iterable[int]) -> None:
         position = self._position(call)
@@ -181,3 +263,7 @@ class Auditor:
 
     def _position(self, call: Call) -> list[int]:
         return [self._journal.generation, call.index, call.iteration]
+
+
+def _rewind() -> NoReturn:
+    raise NotFinite

@@ -34,7 +34,10 @@ def batch_checksum(shares: Iterable[int]) -> int:
 
 
 class ChecksummingGroup(GroupWrapper):
-    """A group for one step, in which each member adds the checksum of the rows that it has read to its exchanges."""
+    """A group for one step, in which each member adds the checksum of the rows that it has read to its exchanges.
+
+    Every sum's `compute` must note its node's rows, since a redo gives a member nodes that it has not run before.
+    """
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -45,8 +48,12 @@ class ChecksummingGroup(GroupWrapper):
 
     def note_rows(self, node: int, arrays: Iterable[np.ndarray]) -> None:
         """Takes a node's rows, at the latest while it runs. Rows of other members' nodes, or repeats, are not read."""
+        self.note_node(node, lambda: node_checksum(arrays, node))
+
+    def note_node(self, node: int, checksum: Callable[[], int]) -> None:
+        """Does as `note_rows`, for a back end that makes a node's checksum itself."""
         if node in self.nodes and node not in self._of_nodes:
-            self._of_nodes[node] = node_checksum(arrays, node)
+            self._of_nodes[node] = checksum()
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
@@ -55,8 +62,10 @@ class ChecksummingGroup(GroupWrapper):
 
         def compute_and_note(node: int) -> Summands:
             result = compute(node)
+            # A redo changes this worker's nodes, and only those that it has now may count.
             with self._lock:
-                said[-1] = sum(list(self._of_nodes.values())) & MAX_WORD
+                if nodes := self.nodes:
+                    said[len(words) :] = [sum(self._of_nodes.get(each, 0) for each in nodes) & MAX_WORD]
             return result
 
         total = self.inner.sum(compute_and_note, said, overlap)

@@ -14,9 +14,14 @@ def vote_after_epoch(task: Task, group: Group, epoch: int, wants_to_stop: bool, 
     state = codec.checksum(list(task.variable_checksums().values()))[:6] if group.size > 1 else "0"
     words = group.sum(lambda node: zero, [int(wants_to_stop), int(state, 16)]).words
     if len({state for _, state in words}) > 1:
-        raise FatalError(
-            f"The workers' weights differ after epoch {epoch + 1}. A callback that changes weights or the "
-            "learning rate must do the same on every worker: keep it clear of vf.is_chief() and of the clock.",
-            WEIGHTS_MISMATCH,
-        )
+        raise weights_mismatch(f"after epoch {epoch + 1}", "A callback")
     return any(stop for stop, _ in words)
+
+
+def weights_mismatch(when: str, code: str) -> FatalError:
+    """Returns the error for members whose weights differ. `code` names the part of the script that may be at fault."""
+    return FatalError(
+        f"The workers' weights differ {when}. {code} that changes weights or the learning rate must do the same on "
+        "every worker: keep it clear of vf.is_chief() and of the clock.",
+        WEIGHTS_MISMATCH,
+    )

@@ -4,8 +4,9 @@ import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,12 +23,16 @@ class _NodesFailed(Exception):
     """Ends a step in which some virtual nodes have raised errors, once those are noted."""
 
 
+def _break_off() -> NoReturn:
+    raise _NodesFailed from None
+
+
 class _EachNodeTried(GroupWrapper):
     """A group that, when a sum fails, runs each node again to find all those that raise an error."""
 
-    def __init__(self, group: Group, errors: dict[int, str]) -> None:
+    def __init__(self, group: Group, errors: dict[int, str], end: Callable[[], NoReturn]) -> None:
         super().__init__(group)
-        self._errors = errors
+        self._errors, self._end = errors, end
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
@@ -42,16 +47,18 @@ class _EachNodeTried(GroupWrapper):
                     lines = str(getattr(error, "message", error)).split("[[")[0].strip().splitlines()
                     self._errors[node] = f"{type(error).__name__}: {lines[-1].strip()[:MAX_ERROR] if lines else ''}"
             if self._errors:
-                raise _NodesFailed from None
+                self._end()
             raise
 
 
 class Inspector:
-    """Collects what a back end notes about one step, which `run` takes, and sums it up in `findings`."""
+    """Collects what a back end notes about one step, and sums it up in `findings`."""
 
-    def __init__(self, virtual_nodes: int) -> None:
+    def __init__(self, virtual_nodes: int, save_in: Path | None = None) -> None:
+        self.save_in = save_in
+        """The folder in which the back end is to save the batch, and the weights before the step."""
         self._virtual_nodes = virtual_nodes
-        self._batch_rows = 0
+        self._rows = [range(0)] * virtual_nodes
         self._examples: np.ndarray | None = None
         self._errors: dict[int, str] = {}
         self._losses: dict[int, float] = defaultdict(float)
@@ -61,15 +68,23 @@ class Inspector:
     def run(self, step: Callable[[Group], object], group: Group) -> None:
         """Runs the step. Errors of virtual nodes end it, and become findings."""
         with contextlib.suppress(_NodesFailed):
-            step(_EachNodeTried(group, self._errors))
+            step(self.around(group, _break_off))
 
-    def note_batch(self, rows: int, examples: np.ndarray | None) -> None:
-        """Takes the batch's count of rows, and their indexes in the data if they have any. Call this first."""
-        self._batch_rows, self._examples = rows, examples
+    def around(self, group: Group, end: Callable[[], NoReturn]) -> Group:
+        """Returns the group for the step. If virtual nodes raise errors, it notes them and calls `end`."""
+        return _EachNodeTried(group, self._errors, end)
+
+    def note_batch(self, rows: int | Sequence[int], examples: np.ndarray | None) -> None:
+        """Takes the batch's count of rows, or each node's, and their indexes in the data if any. Call this first."""
+        if isinstance(rows, Sequence):
+            self._rows = [range(start, stop) for start, stop in pairwise(accumulate(rows, initial=0))]
+        else:
+            self._rows = [node_examples(rows, self._virtual_nodes, node) for node in range(self._virtual_nodes)]
+        self._examples = examples
 
     def rows(self, node: int) -> range:
         """Returns the rows of the batch that a virtual node has."""
-        return node_examples(self._batch_rows, self._virtual_nodes, node)
+        return self._rows[node]
 
     @property
     def nodes_with_rows(self) -> list[int]:
@@ -77,7 +92,7 @@ class Inspector:
 
     def share(self, node: int) -> float:
         """Returns the fraction of the batch that a virtual node has."""
-        return 1 if node == WHOLE_BATCH else len(self.rows(node)) / self._batch_rows
+        return 1 if node == WHOLE_BATCH else len(self.rows(node)) / self._rows[-1].stop
 
     def note_gradients(
         self, node: int, phase: int, loss: float, gradients: Iterable[tuple[str, np.ndarray]], scale: float = 1

@@ -3,6 +3,9 @@
 It copies a snapshot of the state from a few members, and then runs the iterations since, with the group's recorded
 results in place of virtual nodes and exchanges. Equal bits make that exact. Whatever goes wrong, it only falls back to
 the copy for which the group pauses.
+
+A script that owns its loop shows what a virtual node computes only by running the loop's body. So its newcomers catch
+up whatever the state's size, and warm up on one node in the first step that they replay.
 """
 
 import logging
@@ -71,6 +74,8 @@ class CatchUpClient:
         """How many further results the last source had, besides those that it sent."""
         self._timeout: float = TIMEOUT_SECONDS
         self._began = math.inf
+        self._is_warm = True
+        self._was_refused = False
         self.has_skipped_chief_code = False
         """Whether its last iteration had chief-only code, which the group's chief may not have lived to finish."""
 
@@ -83,15 +88,21 @@ class CatchUpClient:
         life = self.machine.life
         if life.reported != State.STARTING or call.trained_model is None or not life.newest.members:
             return
-        if codec.size(call.save().to_tree()) < self.executor.backend.catch_up_bytes:
+        if call.can_rewind and codec.size(call.save().to_tree()) < self.executor.backend.catch_up_bytes:
             return
+        self._is_warm, self._was_refused = call.can_rewind, False
+        yield from self._follow(call)
+        if self._was_refused and self._is_warm and not (call.can_rewind or call.task.done):
+            yield from self._follow(call)  # Warming up may take longer than the members keep their results.
+
+    def _follow(self, call: Call) -> Iterations[None]:
         try:
             self._copy(call)
             least, gainless = math.inf, 0
             while self._sources and not call.task.done and gainless < GAINLESS_ANSWERS:
                 self._fetch()
                 least, gainless = min(least, gap := self._behind + len(self._results)), (gainless + 1) * (gap >= least)
-                is_close = not self._behind and self._results[-1].iteration == call.iteration
+                is_close = self._is_warm and not self._behind and self._results[-1].iteration == call.iteration
                 while self._results:
                     yield from self._iteration(call)
                 if is_close:
@@ -172,7 +183,8 @@ class CatchUpClient:
     def _iteration(self, call: Call) -> Iterations[None]:
         if not self._results:
             self._fetch()
-        group = _Replay(self._results[0].size, call.iteration, self._take, self.executor)
+        warms_up = not self._is_warm and call.task.trains_next
+        group = _Replay(self._results[0].size, call.iteration, self._take, self.executor, warms_up)
         unbroken = None if call.can_rewind else UnbrokenGroup(group, lambda cause: self.solo_group())
         call.begin(group)
         self.has_skipped_chief_code = False
@@ -184,8 +196,9 @@ class CatchUpClient:
             raise
         call.iteration += 1
         call.observe()
+        self._is_warm |= group.has_warmed_up
         if unbroken and unbroken.cause is not None:
-            raise Interrupted(unbroken.cause)
+            raise unbroken.cause
 
     def _take(self) -> Exchanged:
         if not self._results:
@@ -224,19 +237,24 @@ class CatchUpClient:
         received = self.peers.ask(sources, question, self._wait_for(sources, until_named))
         answers = [CATCH_UP_ANSWER.validate_python(answer) for answer in received]
         if refusals := [answer for answer in answers if isinstance(answer, NoCatchUpLog)]:
+            self._was_refused = True
             raise Interrupted(refusals[0].cause)
         return answers
 
 
 class _Replay:
-    """A group in which this worker has no virtual node and no say."""
+    """A group in which this worker has no virtual node and no say. If it `warms_up`, it runs one for each sum."""
 
     rank = -1
     chief_rank = 0
     nodes = range(0)
 
-    def __init__(self, size: int, iteration: int, take: Callable[[], Exchanged], executor: Executor) -> None:
+    def __init__(
+        self, size: int, iteration: int, take: Callable[[], Exchanged], executor: Executor, warms_up: bool
+    ) -> None:
         self.size = size
+        self.has_warmed_up = False
+        self._warms_up = warms_up
         self._iteration, self._take, self._executor = iteration, take, executor
         self._count = 0
 
@@ -246,6 +264,9 @@ class _Replay:
         result = self._next()
         if result.words is None or all(list(words) != said[: len(words)] for said in result.words):
             raise Interrupted("it would have told the group something that no member did")
+        if self._warms_up:
+            self._executor.warm(lambda: compute(0))
+            self.has_warmed_up = True
         return Total(self._executor.from_tree(result.value), result.words)
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:

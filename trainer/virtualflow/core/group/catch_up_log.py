@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from virtualflow.core import codec
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.posts import Posts
+from virtualflow.core.group.results import Result, copy_of, to_message
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.protocol.message import Message
 from virtualflow.core.protocol.peer_messages import (
@@ -67,7 +67,7 @@ class CatchUpLog:
             self._prepare(call)
         self.is_in_use = bool(self._places)
         try:
-            yield _Recorded(group, call.iteration, self._note, self._executor) if self.is_in_use else group
+            yield _Recorded(group, call, self._note, self._executor) if self.is_in_use else group
         except BaseException:
             self.drop()
             raise
@@ -152,23 +152,24 @@ class CatchUpLog:
 class _Recorded(GroupWrapper):
     """A group whose exchanges' results are also given to `note`."""
 
-    def __init__(self, group: Group, iteration: int, note: Callable[[Exchanged], None], executor: Executor) -> None:
+    def __init__(self, group: Group, call: Call, note: Callable[[Exchanged], None], executor: Executor) -> None:
         super().__init__(group)
-        self._iteration, self._note, self._executor = iteration, note, executor
+        self._call, self._note, self._executor = call, note, executor
         self._count = 0
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
         total = self.inner.sum(compute, words, overlap)
-        self._keep(self._executor.to_tree(total.sums), total.words)
+        self._keep(total)
         return total
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
         results = self.inner.gather(compute)
-        self._keep(results, None)
+        self._keep(results)
         return results
 
-    def _keep(self, value: Any, words: list[list[int]] | None) -> None:
-        self._note(Exchanged(iteration=self._iteration, index=self._count, size=self.size, value=value, words=words))
+    def _keep(self, result: Result) -> None:
+        kept = result if self._call.can_rewind else copy_of(result, self._executor)
+        self._note(to_message(kept, self._call.iteration, self._count, self.size, self._executor))
         self._count += 1

@@ -49,6 +49,7 @@ class ConnectedGroup:
         self._machine = machine
         self._reporter = reporter
         self._offering = threading.Lock()
+        self._broken_by: str | None = None
         self._adopt_mapping()
 
     def check(self) -> None:
@@ -62,9 +63,18 @@ class ConnectedGroup:
             self._adopt_mapping()
         return moved
 
+    @property
+    def is_broken(self) -> bool:
+        return self._broken_by is not None
+
+    def break_off(self, cause: str) -> None:
+        """Makes all later exchanges fail at once, for a member that goes on with its iteration after one has failed."""
+        self._broken_by = cause
+
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
     ) -> Total:
+        self._require_whole()
         failures: list[BaseException] = []
 
         def offer(block: int, vectors: dict[int, Any]) -> None:
@@ -87,6 +97,7 @@ class ConnectedGroup:
         return Total(sums, self._hear(packed))
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
+        self._require_whole()
         return [result for member in self.share(self._executor.map(compute, self.nodes)) for result in member]
 
     def share(self, value: Tree) -> list[Tree]:
@@ -99,9 +110,14 @@ class ConnectedGroup:
 
     def poll(self, number: int) -> list[int]:
         """Returns each member's number, which may have 47 bits."""
+        self._require_whole()
         with self._exchanging():
             packed = self._exchange.share_words(self._control_words(divmod(number, MAX_WORD)))
         return [high * MAX_WORD + low for high, low in self._hear(packed)]
+
+    def _require_whole(self) -> None:
+        if self._broken_by is not None:
+            raise Interrupted(self._broken_by)
 
     def _adopt_mapping(self) -> None:
         self.stopwatch = Stopwatch(self._clock)

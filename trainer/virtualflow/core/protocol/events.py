@@ -74,6 +74,15 @@ class IterationEnded:
 
     superseded: bool = False
     """The iteration's exchange showed that every member has been sent a newer membership."""
+    can_redo: bool = False
+    """Whether the next iteration would redo a broken exchange in another group, as the script's own loop does."""
+
+
+@dataclass(frozen=True)
+class ExchangeFailed:
+    """An exchange has failed, but the worker stays in its group while it looks for a member that has the result."""
+
+    cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -141,6 +150,7 @@ WorkerEvent = (
     | StateUnusable
     | GroupFormed
     | IterationEnded
+    | ExchangeFailed
     | GroupBroke
     | ResultsDiffered
     | SaveEnded

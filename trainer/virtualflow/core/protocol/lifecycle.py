@@ -138,7 +138,9 @@ def advance(life: Lifecycle, event: WorkerEvent) -> Transition:
 
 def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
     match life.stage, event:
-        case Stage.TRAINING, events.IterationEnded(superseded):
+        case Stage.TRAINING, events.IterationEnded(superseded, can_redo):
+            if can_redo and not superseded and _regroups_within_iteration(life):
+                return life, []
             return _next_role(life) if _group_is_over(life, superseded) else (life, [])
 
         case _, events.DesiredStateArrived(desired):
@@ -163,6 +165,8 @@ def _react(life: Lifecycle, event: WorkerEvent) -> Transition:
         case Stage.FORMING, events.GroupFormed(formed):
             joined = replace(life, stage=Stage.TRAINING, in_group=True, reported=State.JOINED)
             return joined, [events.ReportState(State.JOINED, formed)] if formed else []
+        case Stage.TRAINING, events.ExchangeFailed(cause):
+            return life, _report_broken(life, cause)
         case Stage.FORMING | Stage.TRAINING, events.GroupBroke(cause):
             return _leave_broken_group(life, cause)
         case Stage.TRAINING, events.ResultsDiffered():
@@ -237,10 +241,27 @@ def _group_is_over(life: Lifecycle, superseded: bool) -> bool:
     return superseded if len(group.members) > 1 else life.newest.number > group.number
 
 
-def _leave_broken_group(life: Lifecycle, cause: str) -> Transition:
+def can_form_within_iteration(membership: Membership, broken: Membership) -> bool:
+    """Whether a membership's group can take over from a broken one at an exchange, where no state can be copied."""
+    # A chief that hands over finishes its iteration as chief, so no other may be chief in the same iteration.
+    return set(membership.member_ids) <= set(broken.member_ids) and broken.chief not in membership.leaver_ids
+
+
+def _regroups_within_iteration(life: Lifecycle) -> bool:
+    """Other survivors may have begun the next iteration and cannot go back, so all meet at its first exchange."""
+    newest = life.newest
+    is_among_several = len(newest.members) > 1 and life.worker in newest.member_ids
+    return is_among_several and not life.must_stop and can_form_within_iteration(newest, life.membership)
+
+
+def _report_broken(life: Lifecycle, cause: str) -> list[Effect]:
     number = life.membership.number
-    effects: list[Effect] = [] if life.is_interrupted(number) else [events.ReportBroken(number, cause)]
-    life, more = _next_role(replace(life, in_group=False, last_stale=number))
+    return [] if life.is_interrupted(number) else [events.ReportBroken(number, cause)]
+
+
+def _leave_broken_group(life: Lifecycle, cause: str) -> Transition:
+    effects = _report_broken(life, cause)
+    life, more = _next_role(replace(life, in_group=False, last_stale=life.membership.number))
     return life, effects + more
 
 

@@ -69,6 +69,10 @@ class Evidence(Message):
     exchanges: list[Tree]
     """The results of the iteration's exchanges before the one in dispute."""
     virtual_node: int | None
+    section: Section | None = None
+    """If the members have stopped within the body of the script's own loop, the section that ends at that exchange."""
+    has_state: bool = True
+    """Whether the state from before the iteration is published. Within a body, it is only if it was kept for this."""
 
 
 class AskStatus(Message):
@@ -111,6 +115,17 @@ class AskRedo(Message):
     about: Literal["redo"] = "redo"
     membership: int
     section: Section
+
+
+class AskResult(Message):
+    """Asks whether a member has the result of the exchange that ends this section.
+
+    This is answered at once, with a `Posted` that holds None if not, and else True or a `KeptResult`.
+    """
+
+    about: Literal["result"] = "result"
+    section: Section
+    wants_it: bool
 
 
 class AskSnapshot(Message):
@@ -188,6 +203,14 @@ class Exchanged(Message):
     words: list[list[int]] | None
 
 
+class KeptResult(Message):
+    """The result of a member's last exchange, for one that has missed it."""
+
+    result: Exchanged
+    superseded: bool
+    """Whether that exchange showed that every member has been sent a newer membership."""
+
+
 class Exchanges(Message):
     """The next results in a catch-up log, and how many `more` it has."""
 
@@ -255,6 +278,7 @@ Question = (
     | AskSnapshot
     | AskState
     | AskRedo
+    | AskResult
     | AskExchanges
     | AskSection
     | AskFiles

@@ -14,6 +14,7 @@ from virtualflow.core.checkpoint.writer import HUNG_SECONDS, CheckpointWriter
 from virtualflow.core.codec import Tree
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.group.posts import Posts
+from virtualflow.core.group.results import Result
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.group.unbroken_group import UnbrokenGroup
 from virtualflow.core.host.clock import Clock
@@ -29,6 +30,7 @@ from virtualflow.core.task import Group, Interrupted
 from virtualflow.core.worker.chief_sections import ChiefSections
 from virtualflow.core.worker.formation import Formation, FormedGroup
 from virtualflow.core.worker.history import HistoryFile
+from virtualflow.core.worker.missed_result import MissedResult
 from virtualflow.core.worker.probe import Probe
 from virtualflow.core.worker.redo import Redo
 from virtualflow.core.worker.standby import Standby
@@ -60,6 +62,7 @@ class ElasticLoop:
     recorder: StepRecorder
     sections: ChiefSections
     redo: Redo
+    missed_result: MissedResult
 
     def __post_init__(self) -> None:
         self._executor = self.formation.executor
@@ -81,6 +84,7 @@ class ElasticLoop:
         finally:
             self.formation.catch_up_client.stop()
             self.formation.catch_up_log.drop()
+            self.missed_result.drop()
             self.reporter.start_timer(None)
 
     def accept_stop(self) -> None:
@@ -183,6 +187,7 @@ class ElasticLoop:
             raise
 
     def _advance(self, call: Call, group: FormedGroup) -> Iterations[WorkerEvent | None]:
+        auditor, epoch = self.formation.auditor, call.task.epoch
         if not call.task.done:
             self.recorder.before_iteration(call)
             group = yield from self._iteration(call, group)
@@ -190,10 +195,14 @@ class ElasticLoop:
                 return None  # It has finished the iteration alone, and is in its next stage already.
             if self.probe:
                 self.probe.after_iteration(call, group.size, self.machine)
-        if call.task.done or group.superseded:
-            self.formation.auditor.close(call, group)
+        trains_itself = not call.can_rewind and call.trained_model is not None
+        if trains_itself and isinstance(group, ConnectedGroup) and (call.task.done or call.task.epoch != epoch):
+            auditor.after_epoch(call, group)
+        is_over = group.superseded and auditor.lets_members_leave()
+        if call.task.done or is_over:
+            auditor.close(call, group)
         if not call.task.done:
-            return events.IterationEnded(group.superseded)
+            return events.IterationEnded(is_over, can_redo=not call.can_rewind)
         self.sections.open(Section(call.index, call.iteration, 0))
         record = self._finish(call, group)
         self.sections.close(whole_call=True)
@@ -269,23 +278,42 @@ class ElasticLoop:
     def _hand_to_caller(self, call: Call, group: Group) -> Iterations[None]:
         if not call.can_rewind:
             self.redo.begin_iteration(call)
-            group = UnbrokenGroup(group, partial(self._replace_group, call), self.redo.note_result)
+            group = UnbrokenGroup(group, partial(self._replace_group, call), self._note_result)
         with self.formation.catch_up_log.recording(call, group, not self.formation.mixed) as recorded:
             yield self.sections.around(call, recorded)
         self.sections.close()
 
-    def _replace_group(self, call: Call, cause: str) -> Group:
+    def _note_result(self, result: Result) -> None:
+        if self.machine.life.in_group and isinstance(self._group, ConnectedGroup):
+            self.missed_result.keep(self.redo.section, result, self._group)
+        self.formation.auditor.note_result(result)
+        self.redo.note_result()
+        self.reporter.note_progress()  # One iteration may hold a whole evaluation.
+
+    def _replace_group(self, call: Call, cause: Interrupted) -> Group:
         """Returns the group in which to redo a broken exchange, in the middle of an iteration."""
+        broken, section, auditor = self._group, self.redo.section, self.formation.auditor
+        assert isinstance(broken, ConnectedGroup)
+        is_first_break = not broken.is_broken
+        broken.break_off(str(cause))
         self.formation.catch_up_log.drop()
-        if group := self.redo.regroup(call, cause):
-            self._group = group
-            self.machine.handle(events.GroupFormed(self._describe_new_group(call, group)))
-            self.sections.enter(group)
-        else:
+        group: Group | None = None
+        if isinstance(cause, Disagreement):
+            self.recomputer.report(call, cause, section)
+            self.machine.handle(events.ResultsDiffered())
+        elif is_first_break and (group := self.missed_result.fetch(section, broken, str(cause))):
+            pass
+        elif formed := self.redo.regroup(call, str(cause)):
+            self._group, group = formed, auditor.around_rest(call, formed)
+            self.machine.handle(events.GroupFormed(self._describe_new_group(call, formed)))
+            self.sections.enter(formed)
+        if self.machine.life.stage == Stage.DISPUTING and (group := self.recomputer.attend_within(call, section)):
+            return group
+        if not group:
             log.info(f"finishing step {call.progress.step + 1} alone, since the next group cannot form within it")
             self.formation.has_gone_alone = True
         self.reporter.start_timer("busy_seconds")
-        return group or self.formation.solo_group()
+        return group or auditor.around_rest(call, self.formation.solo_group())
 
     def _finish(self, call: Call, group: FormedGroup) -> CallRecord:
         self.reporter.start_timer(None)

@@ -1,9 +1,10 @@
 """Finding a group in which to redo a broken exchange, for a worker that cannot rewind its iteration.
 
 In the middle of an iteration, the state can be neither copied nor replaced. So a group can form there only if all its
-members have broken off at the very same exchange, which is the usual case after a worker is lost. In any other case,
-such as when a member has the result already or a newcomer is to join, the worker finishes its iteration alone. That
-takes longer but gives the same bits, and the group then forms between iterations as always.
+members have broken off at the very same exchange. They get there after a worker is lost, since one that is behind
+fetches the result that it has missed, and one that is between two iterations begins the next. In any other case, such
+as when a newcomer is to join, the worker finishes its iteration alone. That takes longer but gives the same bits, and
+the group then forms between iterations as always.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from virtualflow.core.group.peer_server import PeerServer
 from virtualflow.core.group.posts import Posts
 from virtualflow.core.host.state_machine import StateMachine
 from virtualflow.core.protocol import events
-from virtualflow.core.protocol.lifecycle import Stage
+from virtualflow.core.protocol.lifecycle import Stage, can_form_within_iteration
 from virtualflow.core.protocol.peer_messages import AskRedo, Handshake, Posted, Section
 from virtualflow.core.task import Interrupted
 from virtualflow.core.worker.formation import Formation, FormedGroup
@@ -36,17 +37,17 @@ class Redo:
     formation: Formation
 
     def __post_init__(self) -> None:
-        self._section = Section(-1, 0, 0)
+        self.section = Section(-1, 0, 0)
         """The code that this worker is in, or whose closing exchange it is in."""
         self._offer: _Offer | None = None
         self._is_regrouping = self._is_awaited = False
         self.server.route(AskRedo, self._answer)
 
     def begin_iteration(self, call: Call) -> None:
-        self._section = Section(call.index, call.iteration, 0)
+        self.section = Section(call.index, call.iteration, 0)
 
     def note_result(self) -> None:
-        self._section = self._section._replace(exchanges=self._section.exchanges + 1)
+        self.section = self.section._replace(exchanges=self.section.exchanges + 1)
         if self._is_awaited:
             self._is_awaited = False
             self.server.refresh()
@@ -72,10 +73,9 @@ class Redo:
 
     def _form(self, call: Call, broken: Membership) -> FormedGroup | None:
         membership, me = self.machine.life.membership, self.machine.life.worker
-        # A chief that hands over finishes its iteration as chief, so no other may be chief in the same iteration.
-        if not set(membership.member_ids) <= set(broken.member_ids) or broken.chief in membership.leaver_ids:
+        if not can_form_within_iteration(membership, broken):
             return None
-        question = AskRedo(membership=membership.number, section=self._section)
+        question = AskRedo(membership=membership.number, section=self.section)
         self._offer = offer = _Offer(question, self.formation.handshake(call, None))
         self.server.refresh()
         others = [peer for peer in membership.members if peer.id != me]
@@ -86,7 +86,9 @@ class Redo:
             return None
         handshakes = {peer.id: Handshake.model_validate(each) for peer, each in zip(others, answers, strict=True)}
         handshakes[me] = offer.handshake
-        return self.formation.connect(call, membership, {each: handshakes[each] for each in membership.member_ids})
+        members = {each: handshakes[each] for each in membership.member_ids}
+        self.formation.auditor.enter(call, members)
+        return self.formation.connect(call, membership, members)
 
     def _answer(self, question: AskRedo) -> Posted | None:
         self._is_awaited = True
@@ -94,5 +96,5 @@ class Redo:
         number, is_regrouping, offer = self.machine.life.membership.number, self._is_regrouping, self._offer
         if offer and offer.question.membership == question.membership:
             return Posted(value=offer.handshake.to_tree() if offer.question == question else None)
-        will_not = self._section > question.section or (number >= question.membership and not is_regrouping)
+        will_not = self.section > question.section or (number >= question.membership and not is_regrouping)
         return Posted(value=None) if will_not else None

@@ -42,6 +42,7 @@ from virtualflow.core.worker.ending import Ending, leave
 from virtualflow.core.worker.formation import Formation
 from virtualflow.core.worker.history import HistoryFile
 from virtualflow.core.worker.last_writes import LastWrites
+from virtualflow.core.worker.missed_result import MissedResult
 from virtualflow.core.worker.operator_link import OperatorLink
 from virtualflow.core.worker.probe import Probe
 from virtualflow.core.worker.redo import Redo
@@ -150,6 +151,7 @@ class ElasticWorker:
             recorder=recorder,
             sections=ChiefSections(clock, machine, server, peers, output, reporter),
             redo=Redo(machine, server, posts, formation),
+            missed_result=MissedResult(machine, server, peers, executor, reporter),
         )
 
         leave_job = partial(leave, host, writer, recorder)
@@ -182,11 +184,6 @@ class ElasticWorker:
 
     def open(self, task: Task) -> OpenCall:
         """Opens a call whose iterations are the body of the script's own loop."""
-        if self.config.audit_steps and task.trained_model is not None:
-            raise FatalError(
-                "The job has audits, which run a step again, but the script's own loop cannot be rewound. "
-                "Remove `audit` from the job."
-            )
         return OpenCall(self._calls.iterations(task, can_rewind=False))
 
     def is_chief(self) -> bool:
