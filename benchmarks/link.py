@@ -15,6 +15,15 @@ import time
 from collections import deque
 from pathlib import Path
 
+LINKS = {
+    "loopback": (0, 0),
+    "half a step": (0.5, 0),
+    "a whole step": (1, 0),
+    "half a step, 3 ms": (0.5, 0.003),
+    "four steps": (4, 0),
+}
+"""The wire's time as a share of a step, and the delay."""
+
 _INSIDE = "VIRTUALFLOW_BENCHMARK_NAMESPACE"
 _DEVICE = "delayed"
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001

@@ -10,21 +10,12 @@ import argparse
 import statistics
 
 from benchmarks import workloads
-from benchmarks.link import Link
-from benchmarks.race import Contender, best_of_each_kind, ratios, spread, started
+from benchmarks.link import LINKS, Link
+from benchmarks.race import Contender, best_of_each_kind, race_on_links, ratios, spread
 from benchmarks.scaling import Traffic, step_seconds
 from benchmarks.shapes import SHAPES
 from benchmarks.speed import add_peer_options, two_worker_peers
 from virtualflow.core.mapping.mapping import Mapping
-
-LINKS = {
-    "loopback": (0, 0),
-    "half a step": (0.5, 0),
-    "a whole step": (1, 0),
-    "half a step, 3 ms": (0.5, 0.003),
-    "four steps": (4, 0),
-}
-"""The wire's time as a share of a step, and the delay."""
 
 
 def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
@@ -35,16 +26,7 @@ def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
     ours = Contender("ours", ["--cores", 1, "--virtual-nodes", nodes, "--even"], options.workers, "tensorflow")
     peers = two_worker_peers(nodes, options) if options.workers == 2 and not options.alone else []
     contenders, links = [ours, *peers], {name: LINKS[name] for name in ("loopback", *options.links)}
-    results: dict[str, list[list[dict[str, float]]]] = {name: [[] for _ in contenders] for name in links}
-    link.shape(None)
-    with started(workload, contenders, warm_ups=2):
-        step = statistics.median(ours.take_turn()["step_seconds"] for _ in range(5))
-        for _ in range(options.rounds):
-            for name, (share, delay) in links.items():
-                link.shape(share and sent / (share * step), delay)
-                for contender, kept in zip(contenders, results[name], strict=True):
-                    kept.append(contender.take_turn())
-        link.shape(None)
+    step, results = race_on_links(link, workload, contenders, links, sent, options.rounds)
     unshaped = [result["step_seconds"] for result in results["loopback"][0]]
     for name, (share, delay) in links.items():
         for contender, kept in zip(contenders, results[name], strict=True):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.link import Link
 from testbed.local_job import LocalJob, wait_for
 
 ROOT = Path(__file__).parents[1]
@@ -138,6 +139,26 @@ def race(workload: str, contenders: Sequence[Contender], rounds: int, warm_ups: 
             best = best_of_each_kind(contenders)
             contenders = [c for c in contenders if c is contenders[0] or c.median < HOPELESS * best[c.kind].median]
     return best
+
+
+def race_on_links(
+    link: Link, workload: str, contenders: Sequence[Contender], links: dict[str, tuple], sent: float, rounds: int
+) -> tuple[float, dict[str, list[list[dict[str, float]]]]]:
+    """Returns the first contender's step on loopback, and for each link each contender's results.
+
+    A link's rate is such that `sent` bytes need its share of that step.
+    """
+    results: dict[str, list[list[dict[str, float]]]] = {name: [[] for _ in contenders] for name in links}
+    link.shape(None)
+    with started(workload, contenders, warm_ups=2):
+        step = statistics.median(contenders[0].take_turn()["step_seconds"] for _ in range(5))
+        for _ in range(rounds):
+            for name, (share, delay) in links.items():
+                link.shape(share and sent / (share * step), delay)
+                for contender, kept in zip(contenders, results[name], strict=True):
+                    kept.append(contender.take_turn())
+        link.shape(None)
+    return step, results
 
 
 def ratios(ours: Contender, theirs: Contender, name: str = "step_seconds") -> list[float]:

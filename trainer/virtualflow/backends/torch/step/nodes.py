@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from virtualflow.backends.torch import gpu_setup
+from virtualflow.backends.torch.generators import seed, set_state, state_of
 from virtualflow.backends.torch.internals import compiler
 from virtualflow.core.errors import FatalError
 from virtualflow.core.internals.global_random import generators_of_thread
 from virtualflow.core.own_code import innermost_line
 from virtualflow.core.streams import Stream
 
-GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 NUMPY_GENERATOR = np.random.random.__self__  # type: ignore[attr-defined]
 
 _spare_bit_generators: list[np.random.BitGenerator] = []
@@ -43,7 +43,7 @@ class NodeContext:
     def __enter__(self) -> Self:
         compiler.fix_compilation()
         gpu_setup.stop_benchmarking()
-        self._states = [(each, _state(each)) for each in (*self._of_torch, random, *self._own.values())]
+        self._states = [(each, state_of(each)) for each in (*self._of_torch, random, *self._own.values())]
         # Lending NumPy another bit generator costs far less than copying its state out and back in.
         self._numpy = np.random.get_bit_generator()
         np.random.set_bit_generator(_spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0))
@@ -56,18 +56,19 @@ class NodeContext:
         """
         stream = self._stream.at(node)
         random.seed(self._of_step)
-        NUMPY_GENERATOR.seed(stream.key()[0])
+        of_numpy, of_torch = stream.key()  # They have the same algorithm, so they need different seeds.
+        NUMPY_GENERATOR.seed(of_numpy)
         for generator in self._of_torch:
-            _seed(generator, stream.at("torch"))  # NumPy has the same algorithm, so this must be another seed.
+            generator.manual_seed(of_torch)
         for name, generator in self._own.items():
-            _seed(generator, (self._stream if isinstance(generator, random.Random) else stream).at("own", name))
+            seed(generator, (self._stream if isinstance(generator, random.Random) else stream).at("own", name))
         return generators_of_thread(None, _NumpyDraws(self._stream))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         _spare_bit_generators.append(np.random.get_bit_generator())
         np.random.set_bit_generator(self._numpy)
         for generator, state in self._states:
-            _set_state(generator, state)
+            set_state(generator, state)
         if isinstance(error, Exception) and (advice := _explain(error)):
             raise refusal(advice, error) from error
         if compiler.has_compiled_dynamically() and not error:
@@ -124,33 +125,3 @@ def _explain(error: Exception) -> str | None:
             "each virtual node, so compute that tensor within the function, or detach it."
         )
     return None
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.get_state() if isinstance(generator, torch.Generator) else generator.getstate()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, torch.Generator | np.random.RandomState):
-        generator.set_state(state)
-    else:
-        generator.setstate(state)
-
-
-def _seed(generator: Any, stream: Stream) -> None:
-    high, low = stream.key()
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(high << 31 | low).state
-    elif isinstance(generator, np.random.RandomState):
-        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
-        generator.set_state(np.random.RandomState(kind(high << 31 | low)).get_state(legacy=False))
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(high << 31 | low)
-    else:
-        generator.seed(high << 31 | low)

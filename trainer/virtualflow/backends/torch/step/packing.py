@@ -54,14 +54,18 @@ class Packing:
     def vector(self, place: int, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """Returns one vector. A large tensor's is its own memory, and None stands for zeros."""
         dtype, device = self._kinds[place]
-        pieces = [
-            torch.zeros(self._sizes[index], dtype=dtype, device=device)
-            if (tensor := tensors[index]) is None
-            else _flat(tensor, self._slots[index], dtype)
-            for index in self.members[place]
-        ]
-        # A small tensor is copied even if it is alone, since sums overwrite their vectors and it may be used again.
-        return pieces[0] if len(pieces) == 1 and len(pieces[0]) >= 1 << 16 else torch.cat(pieces)
+        pieces = []
+        for index in self.members[place]:
+            tensor, slot, size = tensors[index], self._slots[index], self._sizes[index]
+            if tensor is None:
+                tensor = torch.zeros(size, dtype=dtype, device=device)
+            elif tensor.dtype is not dtype or tensor.stride() != slot.strides:
+                tensor = _converted(tensor, slot, dtype)
+            elif len(slot.strides) != 1:
+                tensor = tensor.as_strided((size,), (1,))
+            pieces.append(tensor)
+        # The first vector is always a copy, since sums overwrite their vectors and its flags are used again.
+        return pieces[0] if place and len(pieces) == 1 else torch.cat(pieces)
 
     def unpack(self, vectors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the tensors in their carriers' precision. They are views of the vectors, if they can be."""
@@ -86,11 +90,10 @@ def packing_of(slots: tuple[Slot, ...], first_gradient: int) -> Packing:
     return Packing(slots, first_gradient)
 
 
-def _flat(tensor: torch.Tensor, slot: Slot, dtype: torch.dtype) -> torch.Tensor:
-    if tensor.stride() != slot.strides:
-        tensor = tensor.new_empty_strided(slot.shape, slot.strides).copy_(tensor)
-    if len(slot.shape) != 1:
-        tensor = tensor.as_strided((tensor.numel(),), (1,))
-    if tensor.dtype is dtype:
-        return tensor
-    return (torch.view_as_real(tensor.resolve_conj()).view(-1) if tensor.is_complex() else tensor).to(dtype)
+def _converted(tensor: torch.Tensor, slot: Slot, dtype: torch.dtype) -> torch.Tensor:
+    """Returns a flat copy of the tensor, in the slot's order and in the carrier's type."""
+    kind = slot.dtype if slot.dtype.is_complex else dtype
+    flat = (
+        tensor.new_empty_strided(slot.shape, slot.strides, dtype=kind).copy_(tensor).as_strided((tensor.numel(),), (1,))
+    )
+    return torch.view_as_real(flat).view(-1) if kind.is_complex else flat

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from virtualflow.backends.torch.generators import GENERATORS
 from virtualflow.backends.torch.internals.autograd import version_of
 from virtualflow.backends.torch.internals.modules import buffers_of, forward_hooks_of, own_attributes
-from virtualflow.backends.torch.step.nodes import GENERATORS, NUMPY_GENERATOR
+from virtualflow.backends.torch.step.nodes import NUMPY_GENERATOR
 from virtualflow.core.own_code import is_own_function
 from virtualflow.core.state.flat_values import is_own_class
 from virtualflow.core.state.outside_variables import UNSET, places_used_by
