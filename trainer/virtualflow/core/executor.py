@@ -18,6 +18,7 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.cuda.driver import Gpu
 from virtualflow.core.mapping.mapping import Mapping
 from virtualflow.core.mapping.tally import Tally, pairing
+from virtualflow.core.mapping.tree import fold
 from virtualflow.core.summands import Rows
 from virtualflow.core.task import Summands
 
@@ -96,6 +97,9 @@ class Executor:
         """
         if len(nodes) == 1 and not offer:
             return [compute(nodes[0])]
+        if in_place and self.exact and self.count == 1 and not offer:  # Nothing comes out of order, or needs freeing.
+            singles = ((single, compute(single.start)) for single in _singles(nodes))
+            return [sums for _, sums in fold(singles, virtual_nodes, self._add_all_in_place)]
         runs = self._runs(nodes)
         own = [pairing(_singles(run), virtual_nodes, self.exact) for run in runs]
         joint = pairing(tuple(top for pairs in own for top in pairs.tops), virtual_nodes, self.exact)
@@ -195,6 +199,9 @@ class Executor:
 
     def _add_in_place(self, left: Tensor | Rows, right: Tensor | Rows) -> Tensor | Rows:
         return self._add(left, right) if isinstance(left, Rows) else operator.iadd(left, right)
+
+    def _add_all_in_place(self, left: Summands, right: Summands) -> Summands:
+        return list(map(self._add_in_place, left, right))
 
     def _add_at_home(self, left: Tensor | Rows, right: Tensor | Rows) -> Tensor | Rows:
         with self._devices.using(0):

@@ -37,7 +37,12 @@ def effects():
         nonlocal count
         count += 1
 
+    class Calls:
+        made = 0
+
     return {
+        "changes Calls.made": lambda model, loss: setattr(Calls, "made", Calls.made + 1),
+        r"changes the parameter \S*0.weight": lambda model, loss: model[0].weight.data.mul_(0.99),
         "changes losses": lambda model, loss: losses.append(1),
         r"changes stats\['best'\]": lambda model, loss: stats.update(best=0.5),
         "changes meter.total": lambda model, loss: meter.total.add_(1),

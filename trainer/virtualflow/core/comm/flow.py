@@ -102,4 +102,6 @@ class Flow:
                 self._send(transfer, Slice(piece, 0, len(self.elements(units))))
         self._pieces |= pieces
         if len(self._pieces) == len(self._wanted):
-            self.total = self._tensors.join([self._pieces.pop(units) for units in self._wanted])
+            whole = [self._pieces.pop(units) for units in self._wanted]
+            # A direct sum is new and is sent nowhere, so it needs no copy.
+            self.total = whole[0] if self._itinerary.routes.direct and whole else self._tensors.join(whole)

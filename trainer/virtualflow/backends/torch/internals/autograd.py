@@ -20,6 +20,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 1 if tensor.is_inference() else 1 + tensor._version
 
 
+def overwrite(tensors: Iterable[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Copies values into tensors with few kernels. No write is counted, so a graph that has saved them stays usable."""
+    torch._foreach_copy_([tensor.data for tensor in tensors], values)
+
+
 def has_hooks(leaf: torch.Tensor) -> bool:
     """Returns whether `register_hook` or `register_post_accumulate_grad_hook` has given the tensor a hook."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)

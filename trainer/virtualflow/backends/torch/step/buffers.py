@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from virtualflow.backends.torch.internals.autograd import marks
+from virtualflow.backends.torch.internals.autograd import marks, overwrite
 from virtualflow.backends.torch.internals.modules import buffers_of
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.packing import Slot, carrier, vector_slot
@@ -37,14 +37,12 @@ class _Joined:
         self._kept = self._pieces(self.before)
 
     def read(self) -> torch.Tensor:
-        vector = torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in self.tensors])
+        vector = torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in self.tensors]).detach()
         return torch.view_as_real(vector).view(-1) if vector.is_complex() else vector
 
     def write(self, vector: torch.Tensor | None = None) -> None:
-        """Writes these values, or those from before the step. A graph that has saved a buffer stays usable."""
-        pieces = self._kept if vector is None else self._pieces(vector.to(self.before.dtype))
-        for tensor, piece in zip(self.tensors, pieces, strict=True):
-            tensor.data.copy_(piece)
+        """Writes these values, or those from before the step."""
+        overwrite(self.tensors, self._kept if vector is None else self._pieces(vector.to(self.before.dtype)))
 
     def _pieces(self, vector: torch.Tensor) -> list[torch.Tensor]:
         if self.tensors[0].is_complex():
@@ -99,7 +97,7 @@ class Buffers:
             self._settle()
             for joined in self._joined:
                 values = joined.read().to(carrier(joined.before.dtype))
-                tensors += [values if is_first else None, values * share if values.is_floating_point() else values + 0]
+                tensors += [values if is_first else None, values * share if values.is_floating_point() else values]
                 joined.write()
         return tensors
 

@@ -59,13 +59,14 @@ class Packing:
             tensor, slot, size = tensors[index], self._slots[index], self._sizes[index]
             if tensor is None:
                 tensor = torch.zeros(size, dtype=dtype, device=device)
-            elif tensor.dtype is not dtype or tensor.stride() != slot.strides:
-                tensor = _converted(tensor, slot, dtype)
+            elif slot.dtype.is_complex or tensor.stride() != slot.strides:
+                tensor = _flat_copy(tensor, slot)
             elif len(slot.strides) != 1:
                 tensor = tensor.as_strided((size,), (1,))
             pieces.append(tensor)
         # The first vector is always a copy, since sums overwrite their vectors and its flags are used again.
-        return pieces[0] if place and len(pieces) == 1 else torch.cat(pieces)
+        vector = pieces[0] if place and len(pieces) == 1 else torch.cat(pieces)
+        return vector if vector.dtype is dtype else vector.to(dtype)
 
     def unpack(self, vectors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the tensors in their carriers' precision. They are views of the vectors, if they can be."""
@@ -90,10 +91,7 @@ def packing_of(slots: tuple[Slot, ...], first_gradient: int) -> Packing:
     return Packing(slots, first_gradient)
 
 
-def _converted(tensor: torch.Tensor, slot: Slot, dtype: torch.dtype) -> torch.Tensor:
-    """Returns a flat copy of the tensor, in the slot's order and in the carrier's type."""
-    kind = slot.dtype if slot.dtype.is_complex else dtype
-    flat = (
-        tensor.new_empty_strided(slot.shape, slot.strides, dtype=kind).copy_(tensor).as_strided((tensor.numel(),), (1,))
-    )
-    return torch.view_as_real(flat).view(-1) if kind.is_complex else flat
+def _flat_copy(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:
+    """Returns the tensor's real numbers as a vector, in the slot's order."""
+    flat = tensor.new_empty_strided(slot.shape, slot.strides).copy_(tensor).as_strided((tensor.numel(),), (1,))
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

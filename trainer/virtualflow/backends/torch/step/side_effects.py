@@ -69,6 +69,8 @@ class SideEffects:
         self._look = lambda: Surroundings(function, parameters, modules)
         self._code = getattr(function, "__code__", type(function))
         self._before = self._look()
+        self._parameters = parameters if self._before.mentions_data else {}
+        self._sums = _sums(self._parameters)
         self.generators = self._before.generators
         """The script's own random generators that the function can reach, by name."""
         for name in self._before.iterators:
@@ -76,6 +78,9 @@ class SideEffects:
 
     def settle(self, run_again: Callable[[], None]) -> None:
         """Refuses what the nodes have changed, unless it is harmless. `run_again` runs the same node each time."""
+        for name, before, after in zip(self._parameters, self._sums, _sums(self._parameters), strict=True):
+            if before != after:
+                raise refusal(f"The function changes the parameter {name}. " + _ADVICE.format("its value"))
         now = self._look()
         if not (changed := _changes(self._before, now)):
             return
@@ -122,3 +127,13 @@ def _changes(before: Surroundings, after: Surroundings) -> list[str]:
         return []
     names = [name for name, value in after.values.items() if name not in values or values[name] is not value]
     return names + [name for name, mark in after.contents.items() if before.contents.get(name, mark) != mark]
+
+
+def _sums(parameters: Mapping[str, torch.Tensor]) -> list[float]:
+    """Returns a number for each parameter that changes with its values."""
+    if not parameters:
+        return []
+    tensors = [
+        torch.view_as_real(each.detach()) if each.is_complex() else each.detach() for each in parameters.values()
+    ]
+    return torch.stack([each.sum(dtype=torch.float64).to(tensors[0].device) for each in tensors]).nan_to_num().tolist()

@@ -46,6 +46,8 @@ class Surroundings:
         """Every value that is no plain one, under the first name by which it was reached."""
         self.generators: dict[str, Any] = {}
         self.iterators: list[str] = []
+        self.mentions_data = False
+        """Whether the script's code may write through a tensor's `data`, which PyTorch does not count as a write."""
         self._seen = {
             *map(id, parameters.values()),
             *map(id, modules.values()),
@@ -95,7 +97,10 @@ class Surroundings:
         elif issubclass(kind, torch.Tensor):
             self.contents[name] = version_of(value), value.is_leaf and value.grad is not None and version_of(value.grad)
         elif issubclass(kind, type):
-            self._waiting += [(name, method) for method in _methods(value)] if _is_own(value) else []
+            methods, attributes = _members(value)
+            self._waiting += [("method", method) for method in methods]
+            for key in attributes:
+                self._add(f"{value.__name__}.{key}", getattr(value, key), None, functools.partial(setattr, value, key))
         elif issubclass(kind, dict | list | tuple | deque | set):
             self.contents[name] = len(value)
             if len(value) <= _MOST_ITEMS and not issubclass(kind, set):
@@ -121,6 +126,7 @@ class Surroundings:
             self._waiting.append((name, wrapped))
         if not is_own_function(function):
             return
+        self.mentions_data |= "data" in function.__code__.co_names
         self._waiting += [(f"a default of {function.__name__}", value) for value in function.__defaults__ or ()]
         for place in places_used_by(function):
             if place.key not in self._places:
@@ -139,8 +145,9 @@ def _is_iterator(kind: type) -> bool:
 
 
 @functools.lru_cache(1024)
-def _methods(kind: type) -> list[FunctionType]:
-    """Returns the methods that the script has written for a class, but for the one that has run long ago."""
-    members = [each for base in filter(is_own_class, kind.__mro__) for each in vars(base).items()]
-    found = [getattr(member, "__func__", member) for name, member in members if name != "__init__"]
-    return [each for each in found if isinstance(each, FunctionType)]
+def _members(kind: type) -> tuple[list[FunctionType], list[str]]:
+    """Returns the methods that the script has written for a class, but for `__init__`, and its other attributes."""
+    members = [member for base in filter(is_own_class, kind.__mro__) for member in vars(base).items()]
+    methods = [getattr(each, "__func__", each) for name, each in members if name != "__init__"]
+    plain = [name for name, each in members if not name.startswith("__") and not hasattr(each, "__get__")]
+    return [each for each in methods if isinstance(each, FunctionType)], plain
