@@ -52,6 +52,8 @@ class Runtime:
         """The index of the next `vf` call. Calls made inside another do not count."""
         self.busy = False
         """Whether a `vf` call is running. A call made then, from a callback, runs on this worker alone."""
+        self.is_repeating = False
+        """Whether the script is running code that the job has run already, on its way to where the group is."""
         self.has_trained = False
         self.tracked = TrackedObjects()
         self.skipped_calls = SkippedCalls()
@@ -175,8 +177,8 @@ def is_chief() -> bool:
 
     In a callback or a loop, the others wait here until the chief is past that code, so that one can take its place.
     """
-    worker = current().worker
-    return worker.is_chief() if worker else True
+    runtime = current()
+    return not runtime.is_repeating and (runtime.worker.is_chief() if runtime.worker else True)
 
 
 def output_dir() -> Path:

@@ -7,6 +7,7 @@ import torch
 
 from virtualflow.backends.torch import gpu_setup, numerics
 from virtualflow.backends.torch.devices import TorchDevices
+from virtualflow.backends.torch.internals import compiler
 from virtualflow.backends.torch.tensors import TorchTensors
 from virtualflow.core import processor, runtime
 from virtualflow.core.backend import Backend
@@ -28,6 +29,7 @@ def init(seed: int = 0, exact: bool = True) -> None:
     unused = gpu_setup.check(given=bool(worker and worker.config.given_gpu))
     _configure(exact)
     gpu_setup.configure(exact)
+    compiler.fix_compilation()
     random.seed(seed := int(seed))
     np.random.seed(seed)
     torch.manual_seed(seed)

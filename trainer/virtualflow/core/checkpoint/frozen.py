@@ -10,6 +10,8 @@ from virtualflow.core.checkpoint import format
 from virtualflow.core.codec import Frozen, Tree
 from virtualflow.core.storage.folder import Folder
 
+FROZEN_BYTES = 1 << 16
+"""Smaller weights are not worth a name and a file of their own."""
 COPY_THEM = "Copy the folder frozen/ along with the checkpoints."
 TRUSTED_SECONDS = 3600
 """A file that was found whole, and has not been written since, is read again after this long."""

@@ -17,6 +17,13 @@ def last_trained(checkpoint: Tree) -> Tree:
 
 def are_finite(checkpoint: Tree) -> bool:
     """Tells whether the last model has no NaN and no infinity. Frozen weights are not read, since they never change."""
-    leaves = (leaf for _, leaf in codec.leaves(last_trained(checkpoint).get(MODEL_PART)))
-    arrays = (leaf for leaf in leaves if isinstance(leaf, np.ndarray | np.generic))
-    return all(np.isfinite(array).all() for array in arrays if array.dtype.kind not in "OSU")
+    leaves = codec.leaves(last_trained(checkpoint).get(MODEL_PART))
+    arrays = ((path, leaf) for path, leaf in leaves if isinstance(leaf, np.ndarray | np.generic))
+    return all(_is_finite(path, array) for path, array in arrays if array.dtype.kind not in "OSU")
+
+
+def _is_finite(path: codec.Path, array: np.ndarray | np.generic) -> bool:
+    """NumPy has no bfloat16 of its own, so its bits may be saved as integers, under that name."""
+    if path[-1:] == ("bfloat16",):
+        return bool(np.all(np.asarray(array) & 0x7F80 != 0x7F80))
+    return bool(np.isfinite(array).all())

@@ -18,7 +18,7 @@ import sys
 import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -95,8 +95,7 @@ def _name_of(kind: type) -> str:
 
 
 def _is_handle(kind: type) -> bool:
-    package = kind.__module__.split(".")[0]
-    return package in _HANDLES or savers.is_framework_package(package)
+    return kind.__module__.split(".")[0] in _HANDLES or savers.is_of_framework_package(kind)
 
 
 @dataclass
@@ -104,7 +103,10 @@ class Flattener:
     """Turns a value into a flat value when called, and notes what it meets on the way. It does not copy arrays."""
 
     trained: Container[int]
-    """The ids of the variables that are in other parts of the training state."""
+    """The ids of the variables that are in other parts of the training state.
+
+    If it maps them to names, they may be objects of any kind, and a newcomer must have the same one in the same place.
+    """
     lasting: Container[int] = ()
     """The ids of arrays that the script may hold too, so that they are restored in place."""
     most_bytes: float = math.inf
@@ -167,10 +169,13 @@ class Flattener:
 
     def _object(self, value: Any, above: tuple[int, ...]) -> Tree:
         kind = type(value)
+        if isinstance(self.trained, Mapping) and id(value) in self.trained:
+            return self._described(self.trained[id(value)])
+        saver = savers.saver_of(value)
         if has_state_dict(value):
-            self.prerequisites.append(kind.__name__)
+            self.prerequisites.append((saver and saver.identity(value)) or kind.__name__)
             return "state dict", self(value.state_dict(), above)
-        if saver := savers.saver_of(value):
+        if saver:
             return self._of_a_framework(value, saver)
         if isinstance(value, io.IOBase):
             return self._local(value)
@@ -189,9 +194,13 @@ class Flattener:
 
     def _of_a_framework(self, value: Any, saver: savers.Saver) -> Tree:
         if (contents := saver.save(value, self.trained)) is None:
-            return self._local(value)
+            return self._described(identity) if (identity := saver.identity(value)) else self._local(value)
         if prerequisite := saver.prerequisite(value):
             self.prerequisites.append(prerequisite)
+        if saver.is_array:
+            self.arrays.append(value)
+            if id(value) not in self.lasting:
+                return "new", (saver.kind, contents)
         return saver.kind, contents
 
     def _frame(self, value: Any, above: tuple[int, ...]) -> Tree:
@@ -220,8 +229,11 @@ class Flattener:
         return LOCAL
 
     def _opaque(self, value: Any) -> Tree:
+        return self._described(f"{type(value).__name__} {content_hash(value) or uuid.uuid4()}")
+
+    def _described(self, description: str) -> Tree:
         self.met_opaque = True
-        self.prerequisites.append(f"{type(value).__name__} {content_hash(value) or uuid.uuid4()}")
+        self.prerequisites.append(description)
         return LOCAL
 
 
@@ -248,7 +260,7 @@ def is_only_local(flat: Tree) -> bool:
 
 def restores_in_place(value: object) -> bool:
     """Returns whether restoring would change this very object, and not put a new one in its place."""
-    flat = Flattener(trained=())(value)
+    flat = Flattener(trained=(), lasting={id(value)})(value)
     if not isinstance(flat, tuple):
         return False
     saver = savers.saver_named(flat[0])
@@ -275,6 +287,8 @@ class Restorer:
                 old[...] = contents
             case "array" | "array in place":
                 return contents.copy()
+            case "new":
+                return self(contents)
             case "generator" | "random state" | "random":
                 return _restore_generator(kind, contents, old)
             case "data frame" if "pandas" in sys.modules:

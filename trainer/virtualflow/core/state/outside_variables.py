@@ -4,9 +4,9 @@ import dis
 import enum
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from virtualflow.core.own_code import is_own_function, own_file
@@ -14,6 +14,8 @@ from virtualflow.core.state.flat_values import attributes_of, has_state_dict, is
 from virtualflow.core.state.savers import is_callback, saver_of
 
 UNSET = object()
+_MOST_ITEMS = 64
+"""A longer collection is taken to hold data, and is not searched."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,62 @@ class Place:
     """A global, a variable of an enclosing function, or a class attribute."""
 
     name: str
-    value: Any
-    """Its value, or `UNSET` if nothing has been assigned to it yet."""
-    key: object
-    """An identity that is the same for all code that shares the variable."""
+    read: Callable[[], Any]
+    key: tuple[object, str]
+    """What holds the variable, and its name there. It is the same for all code that shares the variable."""
     assign: Callable[[Any], None]
+
+    @property
+    def value(self) -> Any:
+        """Its value, or `UNSET` if nothing has been assigned to it yet."""
+        return self.read()
+
+
+class Reach:
+    """All that some code can get at, through the script's own functions, classes, objects and short collections."""
+
+    def __init__(self, roots: Iterable[Any], written: Set[str] = set(), attribute_names: Set[str] = set()) -> None:
+        """A root is a `Place` or any value. The sets are those names that the code itself writes or takes."""
+        self.places: dict[str, Place] = {}
+        self.values: dict[int, tuple[str, Any]] = {}
+        """Each object by its id, with the name of the variable through which it was first reached."""
+        self.written, self.attribute_names = set(written), set(attribute_names)
+        waiting, keys = [("", root) for root in roots], set()
+        for name, found in waiting:
+            if type(found) is Place:
+                if found.key in keys:
+                    continue
+                keys.add(found.key)
+                name = found.name
+                while name in self.places:
+                    name += " (another)"
+                if not isinstance(found.key[0], type) or _is_data(found.value):
+                    self.places[name] = found
+                found = found.value
+            if id(found) not in self.values:
+                self.values[id(found)] = name, found
+                waiting += self._within(name, found)
+
+    def _within(self, name: str, holder: Any) -> list[tuple[str, Any]]:
+        kind = type(holder)
+        if kind is FunctionType and is_own_function(holder):
+            self.written |= _names_in(holder.__code__)[1]
+            self.attribute_names |= _names_in(holder.__code__)[2]
+        if issubclass(kind, dict | list | tuple):
+            items = holder.items() if issubclass(kind, dict) else enumerate(holder)
+            keyed = (
+                [(key, item) for key, item in items if type(key) in (int, str)] if len(holder) <= _MOST_ITEMS else []
+            )
+            return [(f"{name}.{key}", item) for key, item in keyed]
+        if kind is functools.partial:
+            return [(name, each) for each in (holder.func, *holder.args, *holder.keywords.values())]
+        if kind is MethodType:
+            return [(name, holder.__func__), (name, holder.__self__)]
+        if kind is FunctionType and hasattr(holder, "__wrapped__"):
+            return [(name, each) for each in (holder.__wrapped__, *_reached_from(holder))]
+        if kind is SimpleNamespace or (is_own_class(kind) and not issubclass(kind, type) and not _is_closed(holder)):
+            return [(name, kind), *((f"{name}.{key}", value) for key, value in attributes_of(holder).items())]
+        return [(name, each) for each in _reached_from(holder)]
 
 
 def places_of(owner: object) -> dict[str, Place]:
@@ -77,7 +130,11 @@ def _reached_from(holder: Any) -> Iterator[Any]:
                 if name.startswith(("__", "_abc_")) or issubclass(base, enum.Enum):
                     yield value
                 else:
-                    yield Place(f"{base.__name__}.{name}", value, (base, name), functools.partial(setattr, base, name))
+                    read, assign = (
+                        functools.partial(vars(base).get, name, UNSET),
+                        functools.partial(setattr, base, name),
+                    )
+                    yield Place(f"{base.__name__}.{name}", read, (base, name), assign)
     elif issubclass(kind, staticmethod | classmethod) or inspect.ismethod(holder):
         yield holder.__func__
     elif issubclass(kind, functools.partial):
@@ -93,12 +150,18 @@ def variables_used_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 def places_used_by(function: FunctionType) -> Iterator[Place]:
     """Yields each global and enclosing variable that this one function uses."""
-    read, written, attribute_names = _names_in(function.__code__)
-    names = sorted(written | (read & function.__globals__.keys()))
-    used = [_global(name, function.__globals__, name) for name in names]
-    used += map(_enclosed, function.__code__.co_freevars, function.__closure__ or ())
-    yield from used
+    enclosed = map(_enclosed, function.__code__.co_freevars, function.__closure__ or ())
+    return places_named(function.__globals__, *_names_in(function.__code__), enclosed)
+
+
+def places_named(
+    namespace: dict[str, Any], read: Set[str], written: Set[str], attribute_names: Set[str], others: Iterable[Place]
+) -> Iterator[Place]:
+    """Yields the globals that code uses by these names, its `others`, and what it takes from the script's modules."""
+    used = [_global(name, namespace, name) for name in sorted(written | (read & namespace.keys()))]
+    used += others
     modules = [place.value for place in used if isinstance(place.value, ModuleType)]
+    yield from used
     for module in modules:
         members = vars(module) if own_file(module.__name__) else {}
         for name in sorted(attribute_names & members.keys()):
@@ -107,15 +170,18 @@ def places_used_by(function: FunctionType) -> Iterator[Place]:
 
 
 def _global(shown: str, members: dict[str, Any], name: str) -> Place:
-    return Place(shown, members.get(name, UNSET), (id(members), name), functools.partial(members.__setitem__, name))
+    read, assign = functools.partial(members.get, name, UNSET), functools.partial(members.__setitem__, name)
+    return Place(shown, read, (id(members), name), assign)
 
 
 def _enclosed(name: str, cell: CellType) -> Place:
-    try:
-        value = cell.cell_contents
-    except ValueError:
-        value = UNSET
-    return Place(name, value, id(cell), functools.partial(setattr, cell, "cell_contents"))
+    def read() -> Any:
+        try:
+            return cell.cell_contents
+        except ValueError:
+            return UNSET
+
+    return Place(name, read, (id(cell), ""), functools.partial(setattr, cell, "cell_contents"))
 
 
 @functools.cache

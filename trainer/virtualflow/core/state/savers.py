@@ -23,6 +23,11 @@ class Saver:
     """The name that a checkpoint stores beside the contents, and by which the saver is found again. Never change it."""
     restores_in_place = True
     """Whether `restore` changes the object that it is given. `vf.track` accepts only such objects."""
+    is_array = False
+    """Whether the objects are values that code both replaces and changes in place, as it does arrays.
+
+    `restore` is then given an old one only if the saved one has been there from the start, and so may have other names.
+    """
 
     def save(self, value: Any, trained: Container[int]) -> Tree:
         """Returns the object's state as plain values and arrays, or None if there is nothing to save.
@@ -39,6 +44,10 @@ class Saver:
 
     def prerequisite(self, value: Any) -> str | None:
         """Describes the object that a newcomer must have made for itself, if `restore` cannot make one."""
+        return None
+
+    def identity(self, value: Any) -> str | None:
+        """Describes an object that is never saved, but with whose replacement training would go otherwise."""
         return None
 
     def hashed(self, value: Any, variables: bool) -> Any:
@@ -66,7 +75,8 @@ def register(savers: Iterable[Saver], callbacks: Mapping[type, Set[str]] = {}, p
 
     If several savers fit an object, the first one is used. `callbacks` gives each base class of callbacks, whose
     attributes are their state, with the names of the attributes that every worker sets for itself. `packages` names the
-    top-level packages whose other objects belong to one process, as a file does, and are never saved.
+    top-level packages whose other objects belong to one process, as a file does, and are never saved. With a module's
+    full name, that holds for the module's classes and their subclasses.
     """
     _savers.extend(savers)
     _callbacks.update(callbacks)
@@ -90,5 +100,6 @@ def per_worker_attributes(value: object) -> set[str]:
     return {name for base, names in _callbacks.items() if issubclass(type(value), base) for name in names}
 
 
-def is_framework_package(name: str) -> bool:
-    return name in _packages
+def is_of_framework_package(kind: type) -> bool:
+    modules = (base.__module__ for base in kind.__mro__ if "." in base.__module__)
+    return kind.__module__.split(".")[0] in _packages or not _packages.isdisjoint(modules)

@@ -13,11 +13,9 @@ from virtualflow.backends.tensorflow.step.functions.function import Function, tr
 from virtualflow.backends.tensorflow.step.node.effects import unique
 from virtualflow.backends.tensorflow.step.sums import address_of
 from virtualflow.core import codec
+from virtualflow.core.checkpoint.frozen import FROZEN_BYTES
 from virtualflow.core.codec import Frozen, Tree
 from virtualflow.core.errors import FatalError
-
-FROZEN_BYTES = 1 << 16
-"""Smaller weights are not worth a name and a file of their own."""
 
 
 def _read(variable: Any) -> tf.Tensor:

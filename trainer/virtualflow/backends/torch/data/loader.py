@@ -1,5 +1,6 @@
 """`vf.DataLoader`."""
 
+import inspect
 import itertools
 import os
 import traceback
@@ -16,11 +17,12 @@ from virtualflow.backends.torch.data.map_source import MapSource
 from virtualflow.backends.torch.data.positions import LoaderSource
 from virtualflow.backends.torch.data.processes import Settings
 from virtualflow.backends.torch.data.readers import Recipe
-from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.loop.passes import Pass
 from virtualflow.core import runtime
 from virtualflow.core.arguments import agreed, positive
 from virtualflow.core.errors import FatalError
 from virtualflow.core.own_code import is_own_file
+from virtualflow.core.state.for_statement import Site
 from virtualflow.core.streams import Stream
 
 _OF_JOB: Any = object()
@@ -75,7 +77,7 @@ class DataLoader(torch.utils.data.DataLoader):
         return dict(self._description.fingerprint)
 
     def __iter__(self) -> Iterator[Batch]:
-        return current.running.read(self) if current.running else self.outside_loop()
+        return Pass(self, Site.of(inspect.currentframe().f_back))  # type: ignore[union-attr, arg-type]
 
     def open(self, stream: Stream) -> LoaderSource:
         """Returns the batches, in an order and with random numbers that follow from `stream`."""

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+COMPILED_PREFIX = "_orig_mod."
+"""It is assumed that `torch.compile` wraps a module in another, under this name."""
+
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
@@ -21,3 +24,8 @@ def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
 def forward_hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """Returns the hooks that run before and after a module's forward pass."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    """Returns whether a buffer is in the state dict. It assumes that the module lists those that are not."""
+    return buffer not in module._non_persistent_buffers_set

@@ -1,6 +1,7 @@
 """What the running `vf.epochs` call offers to `vf.backward`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -20,8 +21,14 @@ class Training(Protocol):
     """Every parameter of the state, frozen ones too, once each and in the same order on every worker."""
     modules: dict[str, torch.nn.Module]
     """Every module of the state, with all submodules, once each."""
-    notes: dict[str, Tree]
-    """Small plain values that are part of the training state."""
+
+    @property
+    def notes(self) -> dict[str, Tree]:
+        """Small plain values that are part of the training state."""
+
+    @property
+    def is_seeking(self) -> bool:
+        """Whether the script is repeating code on its way to the group's position. All that it changes is undone."""
 
     @property
     def group(self) -> Group | None:
@@ -31,17 +38,20 @@ class Training(Protocol):
     def step(self) -> int:
         """How many iterations before this one have called `vf.backward`."""
 
-    def read(self, loader: Any) -> Iterator[Any]:
-        """Returns the iterator of a `vf.DataLoader` over which the script makes a pass."""
-
     def next_stream(self) -> Stream:
         """Returns the randomness of one `vf.backward`, which calls this once."""
 
-    def report(self, loss: torch.Tensor, rows: int, sums: Sequence[Any] = (), data: int = 0) -> None:
-        """Notes a `vf.backward`'s loss, the rows of its batch, its sums and its batch's checksum.
+    def report(self, loss: torch.Tensor, rows: int) -> None:
+        """Notes a `vf.backward`'s loss and the rows of its batch, for the job's status."""
 
-        It must be called before the script gets the gradients, since it may change them in place.
-        """
+    def evaluation(self, evaluate: Callable[[Stream], dict[str, Any]]) -> dict[str, Any]:
+        """Returns the result of a `vf.evaluate`, which is the group's if this worker is only repeating the code."""
+
+    def next_batch(self, reader: Any, caller: FrameType) -> Any:
+        """Returns the next batch of a `Pass`, or raises `StopIteration`."""
+
+    def note_dropped(self, reader: Any) -> None:
+        """Is told when the script lets go of a leading `Pass`, as it does at a `break`."""
 
 
 running: Training | None = None

@@ -1,74 +1,103 @@
 """`vf.epochs`."""
 
+import contextlib
+import functools
+import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
-import torch
-
-from virtualflow.backends.torch import gpu_setup
-from virtualflow.backends.torch.data.positions import Positions
 from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.loop.driver import Driver
 from virtualflow.core import runtime
-from virtualflow.core.streams import Stream
-from virtualflow.core.task import Task
-from virtualflow_api.messages import Progress
+from virtualflow.core.errors import FatalError
+from virtualflow.core.internals.frames import before_next_statement
+from virtualflow.core.state.for_statement import ForStatement, Site
 
 
-class _Loop(Task):
-    def __init__(self, state: Sequence[Any]) -> None:
-        roots = torch.nn.ModuleList(each for each in state if isinstance(each, torch.nn.Module))
-        self.parameters, self.modules = dict(roots.named_parameters()), dict(roots.named_modules())
-        self.notes: dict[str, Any] = {}
-        self.fingerprint, self.parts = {"call": "epochs"}, {}
-        self.positions = Positions(Stream((runtime.current().seed, runtime.current().calls, "data")))
-        self.group: Any = None
-        self.call: Any = None
-        self.step = self._backwards = 0
-        self.has_ended = False
+def epochs(n: int, state: Any = ()) -> "Epochs":
+    """Like `range(n)`. A newcomer starts in the epoch and at the batch where the group is.
 
-    @property
-    def done(self) -> bool:
-        return self.has_ended
-
-    @property
-    def progress(self) -> Progress:
-        return Progress(step=self.step)
-
-    def next_iteration(self) -> None:
-        self.step, self._backwards = self.step + bool(self._backwards), 0
-        group = self.call.next_iteration()
-        self.group = group if runtime.current().worker else None
-
-    def read(self, loader: Any) -> Iterator[Any]:
-        self.positions.restart("0")
-        while True:
-            self.next_iteration()
-            if (batch := self.positions.read("0", loader, current.group_for(loader.virtual_nodes))) is None:
-                return
-            is_last = self.positions.consume("0")
-            yield batch
-            if is_last:
-                return
-
-    def next_stream(self) -> Stream:
-        self._backwards += 1
-        return Stream((runtime.current().seed, runtime.current().calls, "step", self.step, self._backwards - 1))
-
-    def report(self, loss: torch.Tensor, rows: int, sums: Sequence[Any] = (), data: int = 0) -> None:
-        pass
+    `state` lists what the loop trains: modules, optimizers, schedulers, and whatever `vf.track` takes. Other modules
+    and optimizers that the loop uses are carried too, and so are the variables that it changes. Leave the loop early
+    with `break`, on a condition that is the same on all workers.
+    """
+    if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
+        raise FatalError(f"The number of epochs is {n!r}. Pass a whole number of at least 0.")
+    return Epochs(int(n), list(state) if isinstance(state, list | tuple) else [state])
 
 
-def epochs(n: int, state: Sequence[Any]) -> Iterator[int]:
-    """Like `range(n)`. A newcomer starts in the epoch and at the batch where the group is."""
-    job, loop = runtime.current(), _Loop(state)
-    gpu_setup.follow(list(loop.parameters.values()))
-    with job.open(loop, job.virtual_nodes or 1) as loop.call:
-        current.running = loop
+class Epochs:
+    """The epochs of a training loop. Each `for` statement over them is one `vf` call."""
+
+    def __init__(self, count: int, state: Sequence[Any]) -> None:
+        self._count, self._state = count, state
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        return _Iterator(self._count, self._state, Site.of(inspect.currentframe().f_back))  # type: ignore[union-attr, arg-type]
+
+
+class _Iterator:
+    """It is no generator, because Python ignores the errors of one that `break` closes, and tells it of no error."""
+
+    def __init__(self, count: int, state: Sequence[Any], made: Site) -> None:
+        self._count, self._state, self._made = count, state, made
+        self._loop: ForStatement | None = None
+        self._driver: Driver | None = None
+        self._yielded = 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        if self._loop is None:
+            self._loop = ForStatement(inspect.currentframe().f_back)  # type: ignore[union-attr, arg-type]
+            self._driver = self._open(self._loop)
+        if not (driver := self._driver):
+            raise StopIteration
+        self._driver = None
         try:
-            for epoch in range(n):
-                loop.next_iteration()
-                yield epoch
-        except GeneratorExit:
-            pass
-        finally:
-            current.running, loop.has_ended = None, True
+            epoch = driver.next_epoch()
+        except BaseException as error:
+            driver.fail(error)
+            raise
+        if epoch is None:
+            raise StopIteration
+        self._loop.skip(self, self._made, epoch - self._yielded)
+        self._driver, self._yielded = driver, epoch + 1
+        return epoch
+
+    def __del__(self) -> None:
+        if (driver := self._driver) and self._loop:
+            is_unwinding = self._loop.is_unwinding()
+            if self._loop.is_running():
+                before_next_statement(self._loop.frame, is_unwinding, functools.partial(_leave, driver, is_unwinding))
+
+    def _open(self, loop: ForStatement) -> Driver:
+        job = runtime.current()
+        if current.running or job.busy:
+            raise FatalError(f"{loop.line}: vf.epochs() is used within another. Use range() for the inner loop.")
+        if obstacle := loop.obstacle(self, self._made, may_be_kept=False):
+            raise FatalError(
+                f"{loop.line}: The epochs come through {obstacle}, where a new worker cannot start midway. Write "
+                "`for epoch in vf.epochs(...)`, with enumerate or tqdm if you like."
+            )
+        if statement := loop.other_exit():
+            raise FatalError(
+                f"{loop.line}: A worker that joins after this loop goes on from its end, and would miss {statement}. "
+                "Set a variable and use a plain `break` instead."
+            )
+        if job.probe:
+            job.probe.count_fit()
+        return Driver(min(self._count, job.probe.epochs) if job.probe else self._count, self._state, loop)
+
+
+def _leave(driver: Driver, is_unwinding: bool, error: BaseException | None) -> None:
+    if is_unwinding and (error is None or isinstance(error, SystemExit)):
+        # An error that ends the script is reported in its own right, so this one shows only after an exit.
+        with contextlib.suppress(FatalError):
+            driver.fail(FatalError("The script has exited within its vf.epochs() loop. Leave the loop with `break`."))
+    else:
+        driver.leave(error)

@@ -1,0 +1,71 @@
+"""The iterator of a `vf.DataLoader`, which tells the running loop from where in the script each batch is asked for."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, Self
+
+from virtualflow.backends.torch.loop import current
+from virtualflow.core import runtime
+from virtualflow.core.errors import FatalError
+from virtualflow.core.state.for_statement import ForStatement, Site
+
+
+class Pass:
+    """One pass over a loader.
+
+    It leads if a `for` statement reads it that a newcomer can enter midway. Each of its batches then begins an
+    iteration. The batches of any other pass belong to the iteration under way.
+    """
+
+    def __init__(self, loader: Any, made: Site) -> None:
+        self.loader, self.made = loader, made
+        self.role = ""
+        """Its name among the call's data positions, from its first batch on."""
+        self.number = 0
+        """If it leads, its number among the epoch's passes. Otherwise, that among the iterators in its role."""
+        self.count = 0
+        """How many batches it has yielded."""
+        self.has_ended = False
+        self.statement: ForStatement | None = None
+        """The statement that reads it, if it leads."""
+        self.followers = 0
+        """How many other passes are zipped with it."""
+        self._call: int | None = None
+        self._alone: Iterator[Any] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __next__(self) -> Any:
+        running, job = current.running, runtime.current()
+        if running and self._call is None and not self._alone:
+            self._call = job.calls
+        if self._call != (job.calls if running else None) and not self.has_ended:
+            raise FatalError(
+                "An iterator of a vf.DataLoader is read both within a vf.epochs() loop and outside it, where a worker "
+                "that joins later would be at another batch. Call iter(loader) again."
+            )
+        if running:
+            return running.next_batch(self, inspect.currentframe().f_back)  # type: ignore[union-attr, arg-type]
+        self._alone = self._alone or (iter(()) if self.has_ended else self.loader.outside_loop())
+        return next(self._alone)
+
+    def __del__(self) -> None:
+        if self.statement and current.running:
+            current.running.note_dropped(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With this, an iterator that the script keeps in a variable reaches a newcomer."""
+        return {
+            "role": self.role,
+            "number": self.number,
+            "count": self.count,
+            "ended": self.has_ended,
+            "call": self._call,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)

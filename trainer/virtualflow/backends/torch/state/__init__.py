@@ -1,0 +1,1 @@
+"""Saving and loading what a PyTorch script trains: its modules, its optimizers, and their settings."""
