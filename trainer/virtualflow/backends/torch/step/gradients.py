@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import is_
+from typing import TypeAlias
 
 import torch
 
@@ -12,7 +13,7 @@ from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.packing import carrier
 from virtualflow.core.summands import RepeatedRows, Rows
 
-Gradient = torch.Tensor | None
+Gradient: TypeAlias = torch.Tensor | None
 
 
 class Gradients:

@@ -45,8 +45,9 @@ class NodeContext:
         gpu_setup.stop_benchmarking()
         self._states = [(each, state_of(each)) for each in (*self._of_torch, random, *self._own.values())]
         # Lending NumPy another bit generator costs far less than copying its state out and back in.
-        self._numpy = np.random.get_bit_generator()
-        np.random.set_bit_generator(_spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0))
+        self._numpy = _swap_bit_generator(
+            _spare_bit_generators.pop() if _spare_bit_generators else np.random.MT19937(0)
+        )
         return self
 
     def node(self, node: int) -> AbstractContextManager[None]:
@@ -65,8 +66,7 @@ class NodeContext:
         return generators_of_thread(None, _NumpyDraws(self._stream))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        _spare_bit_generators.append(np.random.get_bit_generator())
-        np.random.set_bit_generator(self._numpy)
+        _spare_bit_generators.append(_swap_bit_generator(self._numpy))
         for generator, state in self._states:
             set_state(generator, state)
         if isinstance(error, Exception) and (advice := _explain(error)):
@@ -96,6 +96,14 @@ class _NumpyDraws:
             return getattr(self._of_step, name)(*arguments, **options)
 
         return draw
+
+
+def _swap_bit_generator(new: np.random.BitGenerator) -> np.random.BitGenerator:
+    """Gives NumPy's global generator another source of bits, and returns the one that it had."""
+    module: Any = np.random  # Its stubs do not export these two functions.
+    old: np.random.BitGenerator = module.get_bit_generator()
+    module.set_bit_generator(new)
+    return old
 
 
 def refusal(message: str, cause: BaseException | None = None) -> FatalError:

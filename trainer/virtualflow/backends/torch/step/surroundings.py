@@ -3,7 +3,7 @@
 import functools
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from io import IOBase
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -104,8 +104,8 @@ class Surroundings:
         elif issubclass(kind, dict | list | tuple | deque | set):
             self.contents[name] = len(value)
             if len(value) <= _MOST_ITEMS and not issubclass(kind, set):
-                for key, item in list(value.items() if issubclass(kind, dict) else enumerate(value)):
-                    self._add(f"{name}[{key!r}]", item, value, key)
+                for index, item in list(value.items() if issubclass(kind, dict) else enumerate(value)):
+                    self._add(f"{name}[{index!r}]", item, value, index)
         elif issubclass(kind, torch.nn.Module):
             self._add_attributes(name, value, own_attributes(value))
             members = *value.named_children(), *value.named_parameters(recurse=False), *buffers_of(value).items()
@@ -132,16 +132,15 @@ class Surroundings:
             if place.key not in self._places:
                 self._places.add(place.key)
                 self._add(place.name, place.value, None, place.assign)
-                if _is_iterator(type(place.value)):
+                if _is_iterator(place.value):
                     self.iterators.append(place.name)
 
 
 _is_own: Callable[[type], bool] = functools.lru_cache(1024)(is_own_class)
 
 
-@functools.lru_cache(1024)
-def _is_iterator(kind: type) -> bool:
-    return issubclass(kind, Iterator) and not issubclass(kind, IOBase)
+def _is_iterator(value: object) -> bool:
+    return hasattr(type(value), "__next__") and not issubclass(type(value), IOBase)
 
 
 @functools.lru_cache(1024)
