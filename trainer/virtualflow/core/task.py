@@ -172,7 +172,7 @@ class Task(ABC):
 
     @property
     def epoch(self) -> int:
-        """How many epochs are over. When an iteration of the script's own loop ends one, members compare states."""
+        """How many epochs are over. In a loop of the script's own, members compare their states between epochs."""
         return 0
 
     # Running the call.
@@ -247,7 +247,10 @@ class Task(ABC):
 
     @property
     def trains_next(self) -> bool:
-        """Whether the next iteration is a training step. Only a task with a `trained_model` is asked."""
+        """Whether the next iteration is a training step. It must follow from `parts` alone.
+
+        Only a task with a `trained_model` is asked.
+        """
         return True
 
     @property

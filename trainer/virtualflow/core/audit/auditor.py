@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from virtualflow.core import codec
 from virtualflow.core.audit.audited_groups import Checked, NotFinite, Watched
-from virtualflow.core.audit.epoch_vote import weights_mismatch
+from virtualflow.core.audit.epoch_vote import is_due, weights_mismatch
 from virtualflow.core.audit.turns import turn_of
 from virtualflow.core.call import Call
 from virtualflow.core.codec import Tree
@@ -135,7 +135,8 @@ class Auditor:
 
     def after_epoch(self, call: Call, group: ConnectedGroup) -> None:
         """Compares the members' states in a loop of the script's own, whether or not the job has audits."""
-        if len(set(group.poll(int(call.task.state_checksum()[:11], 16)))) > 1:
+        task = call.task
+        if is_due(task) and len(set(group.poll(int(task.state_checksum()[:11], 16)))) > 1:
             self.close(call, group)
             raise weights_mismatch(f"after step {call.progress.step}", "Code in the loop")
 
@@ -181,20 +182,20 @@ class Auditor:
                 self._warn_not_repeated(call)
 
     def _step_once(self, call: Call, group: ConnectedGroup, advance: Advance) -> Iterations[None]:
-        step, kinds = call.progress.step + 1, self._kinds
+        step, steps_before = call.progress.step + 1, call.task.progress.step
         # No node can be run between iterations, so the last step before members leave takes the place of a sample.
         self._is_all_checked = whole = self._steps == 1 or group.superseded or step == call.progress.total_steps
         checked = None
         if whole or self._is_due_at(call):
             self._compare(group, step, {"state": call.task.state_checksum()})
             # A pair's third is a newcomer, which has to run the body from its start. A member is at the exchange.
-            self._start = call.save() if kinds.count(self.kind) == 2 else None
+            self._start = call.save() if self._kinds.count(self.kind) == 2 else None
             checked = self._checked(call, group, whole)
         second_try = partial(self._checked, call, group, whole=True) if self._was_finite and not whole else None
         yield from advance(seen := Watched(checked or group, self._executor, second_try))
         if group.is_broken:
             return  # The group that has taken its place has begun its audits afresh.
-        if checked:
+        if checked and call.task.progress.step != steps_before:  # A body may skip its batch, and then proves nothing.
             self._pass_nodes(call, checked)
         self._was_finite = seen.is_finite
         if seen.has_tried_again and seen.is_finite:

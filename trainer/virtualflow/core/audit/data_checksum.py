@@ -36,11 +36,13 @@ def batch_checksum(shares: Iterable[int]) -> int:
 class ChecksummingGroup(GroupWrapper):
     """A group for one step, in which each member adds the checksum of the rows that it has read to its exchanges.
 
-    Every sum's `compute` must note its node's rows, since a redo gives a member nodes that it has not run before.
+    `checksum_of` returns a node's checksum. Without it, every sum's `compute` must call `note_rows`, since a redo gives
+    a member nodes that it has not run before.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, checksum_of: Callable[[int], int] | None = None) -> None:
         super().__init__(group)
+        self._checksum_of = checksum_of
         self.checksum = 0
         """The whole batch's checksum, once an exchange has returned."""
         self._of_nodes: dict[int, int] = {}
@@ -48,12 +50,8 @@ class ChecksummingGroup(GroupWrapper):
 
     def note_rows(self, node: int, arrays: Iterable[np.ndarray]) -> None:
         """Takes a node's rows, at the latest while it runs. Rows of other members' nodes, or repeats, are not read."""
-        self.note_node(node, lambda: node_checksum(arrays, node))
-
-    def note_node(self, node: int, checksum: Callable[[], int]) -> None:
-        """Does as `note_rows`, for a back end that makes a node's checksum itself."""
-        if node in self.nodes and node not in self._of_nodes:
-            self._of_nodes[node] = checksum()
+        if self._lacks(node):
+            self._of_nodes[node] = node_checksum(arrays, node)
 
     def sum(
         self, compute: Callable[[int], Summands], words: Sequence[int] = (), overlap: Overlap = NO_OVERLAP
@@ -62,6 +60,8 @@ class ChecksummingGroup(GroupWrapper):
 
         def compute_and_note(node: int) -> Summands:
             result = compute(node)
+            if self._checksum_of and self._lacks(node):
+                self._of_nodes[node] = self._checksum_of(node)
             # A redo changes this worker's nodes, and only those that it has now may count.
             with self._lock:
                 if nodes := self.nodes:
@@ -71,3 +71,6 @@ class ChecksummingGroup(GroupWrapper):
         total = self.inner.sum(compute_and_note, said, overlap)
         self.checksum = batch_checksum(member[-1] for member in total.words)
         return Total(total.sums, [member[: len(words)] for member in total.words])
+
+    def _lacks(self, node: int) -> bool:
+        return node in self.nodes and node not in self._of_nodes

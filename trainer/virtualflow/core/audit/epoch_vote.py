@@ -4,6 +4,17 @@ from virtualflow.core import codec
 from virtualflow.core.errors import WEIGHTS_MISMATCH, FatalError
 from virtualflow.core.task import Group, Summands, Task
 
+STEPS_TO_A_VOTE = 100
+"""In a loop of the script's own, an epoch may be a single step, and a vote reads the whole state."""
+
+
+def is_due(task: Task) -> bool:
+    """Whether members compare their states after the epoch that the script's own loop has just ended."""
+    epoch, steps = task.epoch, task.progress.step
+    if task.done or not epoch & (epoch - 1):  # That is 1, 2, 4 and so on, so that a mistake shows early.
+        return True
+    return not epoch % max(1, STEPS_TO_A_VOTE * epoch // max(steps, 1))
+
 
 def vote_after_epoch(task: Task, group: Group, epoch: int, wants_to_stop: bool, zero: Summands) -> bool:
     """Returns whether any member wants to stop. Raises `FatalError` if their weights differ.
