@@ -1,6 +1,7 @@
 import errno
 import shutil
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +15,7 @@ from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.output.output_copy import OutputCopy
 from virtualflow.core.output.rewinding import note_dispute
+from virtualflow.core.output.uploads import INDEX
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.storage.folder import Folder
 from virtualflow_api.audit import Rollback
@@ -84,6 +86,26 @@ def test_a_file_that_cannot_be_uploaded_comes_back_with_the_checkpoint(s3_uri, m
 
     (later := output_of(store(s3_uri, worker=1))).resume(read_newest(ours.folder / "checkpoints", print))
     assert later.finish() and stored_files(ours.folder / "output") == {"refused": b"precious"}
+
+
+@pytest.mark.parametrize("late_index", [False, True])
+def test_files_that_a_worker_one_step_behind_uploads_late_are_mended_by_the_checkpoint(s3_uri, late_index):
+    output, old = output_of(ours := store(s3_uri)), {"log": b"1", "latest": b"zzz", "removed": b"old"}
+    for name, data in old.items():
+        change(output.open(), "write", name, data)
+    assert output.upload()
+    index = ours.folder.open(INDEX).read()
+    for each in [("append", "log", b"2"), ("write", "latest", b"new"), ("remove", "removed", b"")]:
+        change(output.open(), *each)
+    assert CheckpointWriter(ours, Clock(), Reporter(0, Clock()), Journal(), output).write_now(checkpoint(1))
+    late = {f"output/{name}": data for name, data in old.items()} | ({INDEX: index} if late_index else {})
+    for name, data in late.items():
+        with ours.folder.create(name) as file:
+            file.write(data)
+    assert stored_files(ours.folder / "output") == old
+
+    (later := output_of(store(s3_uri, worker=1))).resume(read_newest(ours.folder / "checkpoints", print))
+    assert later.finish() and stored_files(ours.folder / "output") == {"log": b"12", "latest": b"new"}
 
 
 def test_a_rollback_on_a_full_disk_waits_for_room(tmp_path, retry, monkeypatch):

@@ -11,8 +11,8 @@ class OutputHooks(Protocol):
     def listed(self) -> Tree:
         """Returns the entries that a checkpoint of this moment needs in order to set the files back later."""
 
-    def store_for_checkpoint(self) -> Tree:
-        """Uploads the files, and returns entries that let the checkpoint carry those whose upload failed."""
+    def store_for_checkpoint(self, is_leaving: bool) -> Tree:
+        """Uploads the files, and returns entries that let the checkpoint carry those that may not be stored."""
 
     def stop(self) -> None:
         """Stops all uploads, because an audit has found results that differ and the files may be wrong."""

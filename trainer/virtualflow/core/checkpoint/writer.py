@@ -64,9 +64,9 @@ class CheckpointWriter:
                     "is slow or hangs. Training goes on, and older checkpoints are kept.",
                 )
 
-    def submit(self, checkpoint: Tree, confirms: bool = False) -> None:
+    def submit(self, checkpoint: Tree, confirms: bool = False, is_leaving: bool = False) -> None:
         """Queues a checkpoint and returns at once. With `confirms`, it is read back after it is written."""
-        self._start(partial(self._write, checkpoint | self._output.listed(), confirms))
+        self._start(partial(self._write, checkpoint | self._output.listed(), confirms, is_leaving))
 
     def retract(self, rollback: Rollback) -> None:
         """Removes the checkpoints that a rollback makes void, once any write under way has ended."""
@@ -92,8 +92,8 @@ class CheckpointWriter:
             self._changed.wait_for(lambda: not self._busy, seconds)
 
     def write_now(self, checkpoint: Tree) -> bool:
-        """Writes a checkpoint, waits for that, and returns whether it is stored."""
-        self.submit(checkpoint)
+        """Writes the checkpoint of a worker that leaves, waits for that, and returns whether it is stored."""
+        self.submit(checkpoint, is_leaving=True)
         self.flush()
         return self._written == position_of(checkpoint)
 
@@ -119,9 +119,9 @@ class CheckpointWriter:
                 self._usual_seconds = self._clock.now() - began
                 self._changed.notify_all()
 
-    def _write(self, checkpoint: Tree, confirms: bool) -> None:
+    def _write(self, checkpoint: Tree, confirms: bool, is_leaving: bool) -> None:
         try:
-            checkpoint |= self._output.store_for_checkpoint()
+            checkpoint |= self._output.store_for_checkpoint(is_leaving)
             self._archive(checkpoint)
             self._store.write(checkpoint)
             if confirms:

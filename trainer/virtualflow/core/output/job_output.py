@@ -7,7 +7,15 @@ from virtualflow.core.checkpoint.store import Store
 from virtualflow.core.codec import Tree
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.output.output_copy import FileVersion, OutputCopy
-from virtualflow.core.output.rewinding import KEPT_BYTES, VOID_FOLDER, inherit, list_output, note_dispute, rewind
+from virtualflow.core.output.rewinding import (
+    KEPT_BYTES,
+    VOID_FOLDER,
+    inherit,
+    latest_files,
+    list_output,
+    note_dispute,
+    rewind,
+)
 from virtualflow.core.output.uploads import Uploads
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.storage.outages import is_full, may_pass
@@ -80,7 +88,10 @@ class JobOutput:
         self._fetch()
         unstored = checkpoint.get("unstored_output", {})
         for name, version in self.copy.newer_in({name: FileVersion(*each[0]) for name, each in unstored.items()}):
-            self.copy.take_whole(name, version.number, [unstored[name][1]])
+            if version.is_file:
+                self.copy.take_whole(name, version.number, [unstored[name][1]])
+            else:
+                self.copy.take(name, version, lambda start: ())
 
     def listed(self) -> Tree:
         """Returns what a checkpoint of this moment needs for a rollback."""
@@ -88,13 +99,19 @@ class JobOutput:
             return {}
         return {"output": list_output(self.copy.path, self.copy.versions(look_again=True))}
 
-    def store_for_checkpoint(self) -> Tree:
-        """Uploads, and returns what the checkpoint must hold of files that failed. A resumed job would lack them."""
-        if self.upload() or not (unstored := self._unstored):
-            return {}
-        if sum(version.size for version in unstored.values()) > KEPT_BYTES:
+    def store_for_checkpoint(self, is_leaving: bool) -> Tree:
+        """Uploads, and returns what the checkpoint must hold of files that a resumed job might lack.
+
+        Those are the files that failed and, if this worker is leaving, the latest ones. Other workers leave at the same
+        time, perhaps from the iteration before, and an object store keeps whichever upload ends last.
+        """
+        held = {} if self.upload() else self._unstored
+        if (room := KEPT_BYTES - sum(version.size for version in held.values())) < 0:
             raise OSError(f"it would lack files that are not stored. {self.failure.rstrip('.')}") from self._error
-        return {"unstored_output": {n: [list(v), self.copy.read(n, 0, v.size)] for n, v in unstored.items()}}
+        if is_leaving and self._uploads:
+            held = held | latest_files(self.copy.versions(), room)
+        files = {name: [list(version), self.copy.read(name, 0, version.size)] for name, version in held.items()}
+        return {"unstored_output": files} if files else {}
 
     def note_backlog(self, has_backlog: bool) -> None:
         if self.has_backlog and not (has_backlog or self._unstored):

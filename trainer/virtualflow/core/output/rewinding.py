@@ -21,15 +21,22 @@ KEPT_BYTES = 64 << 20
 """The most bytes of output files that a checkpoint holds."""
 
 
+def latest_files(versions: dict[str, FileVersion], room: int) -> dict[str, FileVersion]:
+    """Returns the newest versions that fit into `room` bytes together."""
+    latest = {}
+    for name in sorted(versions, key=versions.__getitem__, reverse=True):
+        if versions[name].size <= room:
+            latest[name], room = versions[name], room - versions[name].size
+    return latest
+
+
 def list_output(folder: Path, versions: dict[str, FileVersion]) -> Tree:
     """Returns a checkpoint's `output`. It holds the latest files whole, since those are the next to be overwritten."""
     files = {name: version for name, version in versions.items() if version.is_file}
-    contents, room = {}, KEPT_BYTES
-    for name in sorted(files, key=files.__getitem__, reverse=True):
-        if files[name].size <= room:
-            with contextlib.suppress(OSError), (folder / name).open("rb") as file:
-                contents[name] = file.read(files[name].size)
-                room -= files[name].size
+    contents = {}
+    for name in latest_files(files, KEPT_BYTES):
+        with contextlib.suppress(OSError), (folder / name).open("rb") as file:
+            contents[name] = file.read(files[name].size)
     return {"files": {name: [each.size, each.checksum] for name, each in files.items()}, "contents": contents}
 
 

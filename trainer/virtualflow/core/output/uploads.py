@@ -36,7 +36,8 @@ class Uploads:
                 del known[name]
         own = self._copy.versions()
         for name in sorted(stamps.keys() - known.keys()):
-            number = index[name][0].number if name in index else 0
+            # The file may be an older one that was uploaded late, so the version that the index names outranks it.
+            number = max(index[name][0].number - 1, 0) if name in index else 0
             if name not in own or own[name].number < number:
                 self._copy.take_whole(name, number, self._pieces(name, 0))
 
