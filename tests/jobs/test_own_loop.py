@@ -134,6 +134,17 @@ def test_the_last_step_is_audited_and_a_sum_that_is_not_finite_is_made_again(mak
 
 
 @pytest.mark.slow
+def test_a_worker_that_leaves_has_a_step_audited_first(make_job):
+    job = make_job(until=0, audit={"everySteps": 100})
+    job.arm("wrong", 1, 4)
+    train(job.start(2), until=5, workers=2)
+    job.scale(1)
+    job.wait(lambda status: status.wrong_workers, "the verdict")
+
+    assert [wrong.name for wrong in finish_undisturbed(job).wrong_workers] == ["job-1"]
+
+
+@pytest.mark.slow
 def test_an_audit_names_a_worker_whose_state_differs_from_most(make_job):
     job = make_job(until=0, audit={"everySteps": 100})
     job.arm("drift", 2, 6)

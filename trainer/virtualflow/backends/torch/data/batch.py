@@ -76,6 +76,8 @@ class Batch:
         self.virtual_nodes = virtual_nodes
         self.agreement = agreement
         """A word that is equal on all workers whose data agree."""
+        self.example_indexes: list[Any] | None = None
+        """What the sampler has yielded for the rows, if the dataset is read by index."""
         self._contents = contents
         self._batch_size = batch_size
         self._copy: Callable[[Any], Any] = _pinned_copy if is_pinned else copy_of_leaf
@@ -133,6 +135,7 @@ class Batch:
 
         other = Batch(self._contents, self.virtual_nodes, self.agreement, self._batch_size, False)
         other._copy, other._lent = moved, list(self._lent)
+        other.example_indexes = self.example_indexes
         return other
 
     def cuda(self, device: Any = None, non_blocking: bool = False) -> "Batch":

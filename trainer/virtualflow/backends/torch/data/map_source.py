@@ -122,7 +122,9 @@ class MapSource:
             contents = _Picked(self._recipe, self._tensors, fetch.indexes)
         else:
             contents = fetch if self._is_apart else self._description.cut(fetch.whole)
-        return self._description.batch(contents, lambda: checksum(list(arrays_in(fetch.indexes))))
+        batch = self._description.batch(contents, lambda: checksum(list(arrays_in(fetch.indexes))))
+        batch.example_indexes = fetch.indexes
+        return batch
 
 
 class _Fetch:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -12,6 +12,9 @@ from virtualflow.core.errors import FatalError
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group
+
+if TYPE_CHECKING:
+    from virtualflow.backends.torch.loop.recording import Recording
 
 
 class Training(Protocol):
@@ -33,6 +36,10 @@ class Training(Protocol):
     @property
     def group(self) -> Group | None:
         """The group of the iteration under way, or None while this worker has none. See `group_for`."""
+
+    @property
+    def recording(self) -> "Recording | None":
+        """What measures the steps for the job's record. There is none without a `group`."""
 
     @property
     def step(self) -> int:

@@ -19,6 +19,7 @@ from virtualflow.backends.torch.internals import compiler
 from virtualflow.backends.torch.loop import current, randomness
 from virtualflow.backends.torch.loop.checks import Checks
 from virtualflow.backends.torch.loop.passes import Pass
+from virtualflow.backends.torch.loop.recording import Recording
 from virtualflow.backends.torch.loop.task import LoopTask
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
@@ -68,6 +69,10 @@ class Driver:
     @property
     def group(self) -> Group | None:
         return self._group if self._job.worker and not self.is_seeking else None
+
+    @property
+    def recording(self) -> Recording | None:
+        return self.task.recording if self.group else None
 
     @property
     def step(self) -> int:
@@ -270,6 +275,7 @@ class Driver:
     def _end_step(self) -> None:
         position = self._position
         position.step += self._backwards > 0
+        self.task.recording.end_step(position.step)
         if self._loss is not None and self._job.worker:
             before, loss = position.metrics.get("loss", 0.0), float(self._loss)
             position.metrics["loss"] = loss

@@ -8,6 +8,7 @@ import torch
 from virtualflow.backends.torch import numerics
 from virtualflow.backends.torch.data.positions import Positions
 from virtualflow.backends.torch.loop.position import Position, Trail
+from virtualflow.backends.torch.loop.recording import Recording
 from virtualflow.backends.torch.state import arrays
 from virtualflow.backends.torch.state.attributes import Attributes
 from virtualflow.backends.torch.state.digest import digest, note_optimizers
@@ -22,7 +23,7 @@ from virtualflow.core.protocol.fingerprint import STARTING_WEIGHTS
 from virtualflow.core.state.for_statement import ForStatement
 from virtualflow.core.state.script_variables import ScriptVariables, reach_of
 from virtualflow.core.streams import Stream
-from virtualflow.core.task import Group, Part, Task
+from virtualflow.core.task import Group, Part, StepRecord, Task
 from virtualflow_api.messages import Progress
 
 _ON_ARRIVAL = "variables", "settings"
@@ -63,6 +64,7 @@ class LoopTask(Task):
         self.data = Positions(Stream((job.seed, job.calls, "data")))
         self.variables = ScriptVariables(loop, reach, inventory.objects, inventory.held)
         self.weights = Weights(inventory)
+        self.recording = Recording(inventory, self.weights)
         self.loaded: dict[str, Tree] = {}
         """The state that the core has loaded, until the script has come to its position."""
         self.caught: BaseException | None = None
@@ -175,6 +177,16 @@ class LoopTask(Task):
     def take_up(self, saved_fingerprint: Mapping[str, str]) -> list[str]:
         """The changes take effect in `arrive`, on every worker that is given this state."""
         return [f"the settings of {name}" for name in self._settings.changed_since(self.loaded["settings"])]
+
+    def dry_run(self) -> None:
+        self.recording.dry_run()
+
+    @property
+    def watched(self) -> Sequence[str]:
+        return self.recording.watched
+
+    def take_step_records(self) -> list[StepRecord]:
+        return self.recording.take()
 
     def checksum(self) -> int:
         return int(self.state_checksum()[:11], 16)

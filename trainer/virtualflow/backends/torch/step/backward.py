@@ -32,6 +32,7 @@ def backward(
     training, group = current.training(), current.group_for(batch.virtual_nodes)
     stream = training.next_stream()
     with Step(function, batch, scaler, group, stream, training.parameters, training.modules, training.notes) as step:
+        record = training.recording and training.recording.follow(step)
 
         def compute(node: int) -> Summands:
             if not (rows := batch.rows_of(node)):
@@ -43,5 +44,7 @@ def backward(
         total = step.sum(compute)
         step.refuse_side_effects()
     loss = step.deposit(total)
+    if record:
+        record(total, loss)
     training.report(loss, batch.rows)
     return loss

@@ -56,6 +56,8 @@ class Step:
         # This also gives the scaler its scale on a worker whose nodes are all empty.
         self.scale = scaler.scale(torch.ones((), device=self.device)) if scaler and scaler.is_enabled() else None
         """The factor by which the gradients are scaled, if any."""
+        self.weight: float | torch.Tensor = 1.0
+        """The weight of the latest contribution."""
         name = getattr(function, "__qualname__", type(function).__name__)
         self._notes, self._key = notes, f"plan of {name}"
         self._is_new = self._key not in notes
@@ -104,7 +106,7 @@ class Step:
         """
         self.check(loss)
         loss = (loss.reshape(()) if loss.dim() else loss).to(self.device, self.dtype) * weight
-        made = Contribution(self._form)
+        self.weight, made = weight, Contribution(self._form)
         gradients: list[Gradient] = [None] * len(self._gradients.trainable)
         if loss.requires_grad:
             scaled = loss if self.scale is None else loss * self.scale
@@ -157,8 +159,11 @@ class Step:
     def read(self, summands: Summands) -> tuple[torch.Tensor, list[tuple[str, torch.Tensor]]]:
         """Returns the loss and the named gradients in a contribution to the latest `sum`, or in its total."""
         total = self._form.read(summands)
+        return total.loss, self.named_gradients(total)
+
+    def named_gradients(self, total: Sum) -> list[tuple[str, torch.Tensor]]:
         pairs = zip(self._gradients.names, total.gradients, strict=True)
-        return total.loss, [(name, gradient) for name, gradient in pairs if gradient is not None]
+        return [(name, gradient) for name, gradient in pairs if gradient is not None]
 
     def refuse_side_effects(self) -> None:
         """Raises an error if the function has changed the script's objects in a way that depends on the mapping."""

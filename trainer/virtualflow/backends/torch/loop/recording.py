@@ -1,0 +1,134 @@
+"""The record of a loop's steps, in the rows that `core.audit.step_statistics` describes.
+
+A step is measured on its device while it runs, and its row is fetched once, at its end.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from virtualflow.backends.torch.loop.inspection import Inspection
+from virtualflow.backends.torch.state.inventory import Inventory
+from virtualflow.backends.torch.step.contributions import Sum
+from virtualflow.backends.torch.step.step import Step
+from virtualflow.core import runtime
+from virtualflow.core.audit.data_checksum import ChecksummingGroup, batch_checksum
+from virtualflow.core.audit.step_statistics import SAMPLE, WHOLE_NORM, RowReader, choose_watched, norm_stride
+from virtualflow.core.task import Part, StepRecord
+
+_MOST_RATES = 2
+_reader = functools.lru_cache(16)(RowReader)
+_stride = functools.lru_cache(1024)(norm_stride)
+
+
+class _Measured(NamedTuple):
+    """What one `vf.backward` adds to its step's record."""
+
+    values: torch.Tensor
+    data: int
+
+
+class Recording:
+    """Measures each `vf.backward` in a job, and keeps the steps' records until the core takes them."""
+
+    def __init__(self, inventory: Inventory, weights: Part) -> None:
+        self.dry_run: Callable[[], object] = lambda: None
+        """Runs one virtual node of the last `vf.backward` again, and changes nothing."""
+        self._inventory, self._weights = inventory, weights
+        self._optimizers = dict(list(inventory.optimizers.items())[:_MOST_RATES])
+        rates = [f"{name}'s learning rate" for name in self._optimizers]
+        self.watched = choose_watched([name for name, each in inventory.parameters.items() if _is_plain(each)], rates)
+        self._parameters = self.watched[: len(self.watched) - len(rates)]
+        self._before: list[torch.Tensor] = []
+        self._rates: list[float | torch.Tensor] = []
+        self._sizes: tuple[int, ...] = ()
+        self._measured: list[_Measured] = []
+        self._records: list[StepRecord] = []
+
+    def follow(self, step: Step) -> Callable[[Sum, torch.Tensor], None]:
+        """Is called before a step's sums. Returns what takes the total and the loss, before the script gets them."""
+        if not self._measured:
+            self._sample_variables()
+        step.group = group = ChecksummingGroup(step.group, step.batch.checksum)
+        inspector = runtime.current().inspector
+        inspection = inspector and Inspection(inspector, step, len(self._measured), self._weights)
+
+        def note(total: Sum, loss: torch.Tensor) -> None:
+            self._measured.append(_Measured(_measure(loss, total.gradients, step.scale), group.checksum))
+            if inspection:
+                inspection.note_total(total, loss)
+
+        return note
+
+    def end_step(self, number: int) -> None:
+        """Makes the record of the step with this number, if the iteration has had any `vf.backward`."""
+        measured, self._measured = self._measured, []
+        if not measured:
+            return
+        rates = np.array([float(rate) for rate in self._rates], np.float32)
+        pieces = [np.zeros(1, np.float32), *map(_fetch, self._before), rates, *(_fetch(m.values) for m in measured)]
+        reader = _reader(self._sizes, tuple(len(each.values) for each in measured))
+        data = batch_checksum(each.data for each in measured)
+        self._records += reader.records(number, np.concatenate(pieces)[None], [data])
+
+    def take(self) -> list[StepRecord]:
+        taken, self._records = self._records, []
+        return taken
+
+    def _sample_variables(self) -> None:
+        parameters = self._inventory.parameters
+        with torch.no_grad():
+            samples = [_first(parameters[name]) for name in self._parameters]
+            self._before = [_joined(samples, samples[0].device)] if samples else []
+        rates = [each.param_groups[0].get("lr") or 0.0 for each in self._optimizers.values()]
+        self._rates = [rate.detach().clone() if torch.is_tensor(rate) else rate for rate in rates]
+        self._sizes = *map(len, samples), *[1] * len(rates)
+
+
+def _is_plain(parameter: torch.Tensor) -> bool:
+    """Whether a parameter is trained, and its values can be read as they lie in memory."""
+    if type(parameter) not in (torch.Tensor, torch.nn.Parameter) or parameter.layout is not torch.strided:
+        return False
+    return parameter.requires_grad and parameter.is_floating_point() and parameter.numel() > 0
+
+
+def _measure(loss: torch.Tensor, gradients: Sequence[torch.Tensor | None], scale: torch.Tensor | None) -> torch.Tensor:
+    """Returns the loss, the gradients' norm, and the first values of some gradients."""
+    with torch.no_grad():
+        dense = [_as_dense(each) for each in gradients if each is not None]
+        norms = [_norm(each) for each in dense if each.numel() > WHOLE_NORM]
+        small = [each for each in dense if each.numel() <= WHOLE_NORM]
+        norms += [torch.nn.utils.get_total_norm(small)] if small else []
+        norm = torch.linalg.vector_norm(_joined([each.reshape(1) for each in norms], loss.device))
+        head = [loss.reshape(1), (norm if scale is None else norm / scale).reshape(1)]
+        return _joined([*head, *map(_first, choose_watched(dense, []))], loss.device)
+
+
+def _as_dense(gradient: torch.Tensor) -> torch.Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def _norm(gradient: torch.Tensor) -> torch.Tensor:
+    stride = _stride(gradient.numel())
+    sample = gradient.as_strided((gradient.numel() // stride,), (stride,))
+    norm: torch.Tensor = torch.linalg.vector_norm(sample) * math.sqrt(stride)
+    return norm
+
+
+def _first(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the first values in memory, since to flatten a channels-last tensor would copy it."""
+    return tensor.as_strided((min(tensor.numel(), SAMPLE),), (1,))
+
+
+def _joined(vectors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    return torch.cat([each if each.device == device else each.to(device) for each in vectors]).float()
+
+
+def _fetch(vector: torch.Tensor) -> np.ndarray:
+    array: np.ndarray = vector.numpy(force=True)
+    return array
