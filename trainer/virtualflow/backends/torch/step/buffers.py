@@ -81,6 +81,8 @@ class Buffers:
         self._has_compared = False
         self.changed = [False] * len(self.watched)
         """Which of the watched buffers a node of this worker has changed."""
+        self.just_changed = [False] * len(self.watched)
+        """Which of them the latest node has changed."""
 
     @property
     def slots(self) -> list[Slot]:
@@ -133,12 +135,14 @@ class Buffers:
             table[key] = tensor
         if not self.watched:
             return
-        pairs = zip(self.watched.values(), self._copies, self._marks, marks(self.watched.values()), strict=True)
-        for index, (tensor, copy, before, after) in enumerate(pairs):
+        before, self._marks = self._marks, marks(self.watched.values())
+        for index, (tensor, copy) in enumerate(zip(self.watched.values(), self._copies, strict=True)):
             # Only the values show a write through `data`. To compare them for one node spares the host more waits.
-            if self.changed[index] or before != after or not (self._has_compared or _is_same(tensor, copy)):
+            is_suspect = self.changed[index] or before[index] != self._marks[index] or not self._has_compared
+            self.just_changed[index] = is_suspect and not _is_same(tensor, copy)
+            if self.just_changed[index]:
                 self.changed[index] = True
-                tensor.data.copy_(copy)
+                overwrite([tensor], [copy])
         self._has_compared = True
 
 

@@ -110,7 +110,7 @@ class Contribution:
     def finish(self, numbers: torch.Tensor, buffers: list[Gradient], gradients: list[Gradient]) -> Summands:
         kinds = bytes([0 if each is None else SPARSE if each.is_sparse else DENSE for each in gradients])
         self._form.kinds.add(kinds)
-        flags = _flags(kinds, bytes(self._form.buffers.changed), numbers.device)
+        flags = _flags(kinds, bytes(self._form.buffers.just_changed), numbers.device)
         return self.pack([flags, numbers, *buffers], gradients)
 
     def pack(self, others: list[Gradient], gradients: list[Gradient]) -> Summands:
