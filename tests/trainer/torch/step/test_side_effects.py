@@ -61,9 +61,11 @@ def test_what_would_depend_on_the_mapping_is_refused(message):
 
 
 def test_a_trainable_tensor_outside_the_state_is_refused():
-    temperature = torch.ones((), requires_grad=True)
-    with pytest.raises(FatalError, match=r"trains temperature, which is not in the state"):
-        run_with(lambda model, loss: 2 * temperature)
+    def effect(model, loss, temperature=torch.ones((), requires_grad=True)):  # noqa: B008 (`vf.epochs` adopts a variable.)
+        return 2 * temperature
+
+    with pytest.raises(FatalError, match=r"trains a default of effect, which is not in the state"):
+        run_with(effect)
     hidden = iter([nn.Parameter(torch.ones(()))]).__reduce__  # Only the graph leads to it.
     with pytest.raises(FatalError, match=r"a parameter of shape \[\] that is not in the state"):
         run_with(lambda model, loss: 2 * hidden()[1][0][0])

@@ -41,6 +41,10 @@ class _Tensor(Saver):
         arrays.load_into(old, contents)
         return old
 
+    def prerequisite(self, value: Any) -> str | None:
+        """An optimizer may hold a tensor that is trained, so no new one can take its place."""
+        return f"trained tensor of {tuple(value.shape)}" if value.requires_grad and value.is_leaf else None
+
     def hashed(self, value: Any, variables: bool) -> Any:
         is_left_out = value.is_meta or (isinstance(value, torch.nn.Parameter) and not variables)
         return "tensor" if is_left_out or torch.nn.parameter.is_lazy(value) else arrays.checksum(value)

@@ -199,7 +199,7 @@ class Flattener:
             self.prerequisites.append(prerequisite)
         if saver.is_array:
             self.arrays.append(value)
-            if id(value) not in self.lasting:
+            if id(value) not in self.lasting and not prerequisite:
                 return "new", (saver.kind, contents)
         return saver.kind, contents
 

@@ -1,10 +1,8 @@
 """The script's `for` statement that draws from one of our iterators, and whether a newcomer can enter it midway."""
 
-import ast
 import gc
 import inspect
 import itertools
-import linecache
 import os
 from collections.abc import Callable, Iterator
 from types import FrameType, GeneratorType
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from virtualflow.core.internals.bytecode import program_of
 from virtualflow.core.internals.frames import advance_count
+from virtualflow.core.state.loop_source import obstacle_in
 
 _PROGRESS_BARS = {"tqdm", "rich", "fastprogress", "alive_progress"}
 _WRAPPERS = {enumerate, zip, map, filter, GeneratorType} | {x for x in vars(itertools).values() if isinstance(x, type)}
@@ -20,7 +19,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 T = TypeVar("T")
 
 _known: dict[object, Any] = {}
-"""What has been found out about each statement, since looking takes a scan of all objects or of the source."""
+"""What has been found out about each statement, since looking takes a scan of all objects."""
 
 
 class Site(NamedTuple):
@@ -81,9 +80,10 @@ class ForStatement:
             if type(wrapper) is enumerate:
                 advance_count(wrapper, items)
 
-    def other_exit(self) -> str | None:
-        """Names a statement by which the loop may go on elsewhere than it does after its last item."""
-        return self._once("exit", self._find_other_exit)
+    def source_obstacle(self) -> str | None:
+        """Explains a statement in the loop at which workers would part, or returns None."""
+        code, positions = self.frame.f_code, self.instruction.positions
+        return obstacle_in(code, code.co_filename, (positions and positions.lineno) or 0)
 
     def _once(self, question: object, find: Callable[[], T]) -> T:
         if (key := (self.program, self.offset, question)) not in _known:
@@ -95,20 +95,6 @@ class ForStatement:
         """Returns whether the statement itself has made the iterator, so that nothing can lie between them."""
         before = {each.opname for each in self.program.between(made.offset, self.offset)} - {"EXTENDED_ARG"}
         return made.frame == id(self.frame) and before == {"GET_ITER"}
-
-    def _find_other_exit(self) -> str | None:
-        source = "".join(linecache.getlines(self.frame.f_code.co_filename, self.frame.f_globals))
-        line = self.instruction.positions and self.instruction.positions.lineno
-        try:
-            blocks = [(node, block) for node in ast.walk(ast.parse(source)) for _, block in ast.iter_fields(node)]
-        except SyntaxError:
-            return None
-        for owner, block in blocks:
-            for index, loop in enumerate(block if isinstance(block, list) else ()):
-                if isinstance(loop, ast.For) and loop.lineno <= (line or 0) <= (loop.iter.end_lineno or 0):
-                    ending = [ast.Return(None)] if isinstance(owner, ast.FunctionDef) else []
-                    return _other_exit(loop, [*block[index + 1 :], *ending][:1])
-        return None
 
     def _find_obstacle(self, iterator: object, made: Site, may_be_kept: bool) -> str | None:
         if not self.is_loop:
@@ -168,16 +154,3 @@ def _sources(wrapper: object) -> list[Any]:
     """Returns the iterators that a built-in one draws from. `zip` and `map` hold theirs in a tuple."""
     held = gc.get_referents(wrapper)
     return list(next(each for each in held if type(each) is tuple)) if type(wrapper) in (zip, map) else held
-
-
-def _other_exit(loop: ast.For, following: list[ast.stmt]) -> str | None:
-    waiting = [(statement, True) for statement in loop.body]
-    for node, is_own in waiting:
-        if isinstance(node, ast.Return) and (loop.orelse or [ast.dump(node)] != list(map(ast.dump, following))):
-            return f"the `return` in line {node.lineno}"
-        if isinstance(node, ast.Break) and is_own and loop.orelse:
-            return f"the `break` in line {node.lineno}, which skips the loop's `else`"
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            inner = node.body if isinstance(node, ast.For | ast.While) else []
-            waiting += [(child, is_own and child not in inner) for child in ast.iter_child_nodes(node)]  # type: ignore[misc]
-    return None

@@ -181,7 +181,7 @@ class Driver:
             raise StopIteration
         if reader.statement:
             self._lead(reader, reader.statement)
-        elif reader.number and reader.number != self._position.iterators.get(reader.role):
+        elif reader.number not in (0, self._position.iterators.get(reader.role)) and not self.is_seeking:
             raise FatalError(
                 "The loop goes on with an iterator of a vf.DataLoader after it has begun another on the same loader. "
                 "Make a second DataLoader for it."

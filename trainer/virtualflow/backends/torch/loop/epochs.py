@@ -23,7 +23,8 @@ def epochs(n: int, state: Any = ()) -> "Epochs":
     """
     if isinstance(n, bool) or not hasattr(n, "__index__") or n < 0:
         raise FatalError(f"The number of epochs is {n!r}. Pass a whole number of at least 0.")
-    return Epochs(int(n), list(state) if isinstance(state, list | tuple) else [state])
+    named = state if isinstance(state, list | tuple) else [state]
+    return Epochs(int(n), [each for each in named if each is not None])
 
 
 class Epochs:
@@ -84,11 +85,8 @@ class _Iterator:
                 f"{loop.line}: The epochs come through {obstacle}, where a new worker cannot start midway. Write "
                 "`for epoch in vf.epochs(...)`, with enumerate or tqdm if you like."
             )
-        if statement := loop.other_exit():
-            raise FatalError(
-                f"{loop.line}: A worker that joins after this loop goes on from its end, and would miss {statement}. "
-                "Set a variable and use a plain `break` instead."
-            )
+        if explanation := loop.source_obstacle():
+            raise FatalError(f"{loop.line}: {explanation}")
         if job.probe:
             job.probe.count_fit()
         return Driver(min(self._count, job.probe.epochs) if job.probe else self._count, self._state, loop)

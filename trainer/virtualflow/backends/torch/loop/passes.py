@@ -30,7 +30,8 @@ class Pass:
         """The statement that reads it, if it leads."""
         self.followers = 0
         """How many other passes are zipped with it."""
-        self._call: int | None = None
+        self.call: int | None = None
+        """The `vf` call that reads it, if any."""
         self._alone: Iterator[Any] | None = None
 
     def __iter__(self) -> Self:
@@ -39,11 +40,14 @@ class Pass:
     def __len__(self) -> int:
         return len(self.loader)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __next__(self) -> Any:
         running, job = current.running, runtime.current()
-        if running and self._call is None and not self._alone:
-            self._call = job.calls
-        if self._call != (job.calls if running else None) and not self.has_ended:
+        if running and self.call is None and not self._alone:
+            self.call = job.calls
+        if self.call != (job.calls if running else None) and not self.has_ended:
             raise FatalError(
                 "An iterator of a vf.DataLoader is read both within a vf.epochs() loop and outside it, where a worker "
                 "that joins later would be at another batch. Call iter(loader) again."
@@ -59,13 +63,8 @@ class Pass:
 
     def state_dict(self) -> dict[str, Any]:
         """With this, an iterator that the script keeps in a variable reaches a newcomer."""
-        return {
-            "role": self.role,
-            "number": self.number,
-            "count": self.count,
-            "ended": self.has_ended,
-            "call": self._call,
-        }
+        return {name: getattr(self, name) for name in ("role", "number", "count", "has_ended", "call")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        for name, value in state.items():
+            setattr(self, name, value)

@@ -54,7 +54,8 @@ class Position:
         return copy.deepcopy(vars(self))
 
     def load(self, saved: Tree) -> None:
-        vars(self).update(copy.deepcopy(saved))
+        for name, value in copy.deepcopy(saved).items():
+            setattr(self, name, value)
 
 
 class Trail:

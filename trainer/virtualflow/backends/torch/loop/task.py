@@ -12,7 +12,7 @@ from virtualflow.backends.torch.loop.recording import Recording
 from virtualflow.backends.torch.state import arrays
 from virtualflow.backends.torch.state.attributes import Attributes
 from virtualflow.backends.torch.state.digest import digest, note_optimizers
-from virtualflow.backends.torch.state.inventory import Inventory, parameters_of
+from virtualflow.backends.torch.state.inventory import Inventory, parameters_of, unpacked
 from virtualflow.backends.torch.state.optimizers import Optimizers, Settings, named_state
 from virtualflow.backends.torch.state.weights import Gradients, Weights, named_buffers
 from virtualflow.core import codec, runtime
@@ -56,7 +56,7 @@ class LoopTask(Task):
 
     def __init__(self, epochs: int, state: Sequence[Any], loop: ForStatement) -> None:
         job = runtime.current()
-        state = [*state, *job.tracked]
+        state = unpacked([*state, *job.tracked])
         reach = reach_of(loop, state)
         self.epochs = epochs
         self.inventory = inventory = Inventory(state, reach)

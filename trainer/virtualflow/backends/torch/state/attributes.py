@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from virtualflow.backends.torch.internals.modules import own_attributes
+from virtualflow.backends.torch.internals.modules import forward_hooks_of, own_attributes
 from virtualflow.backends.torch.state.inventory import Inventory
 from virtualflow.core import codec
 from virtualflow.core.codec import Tree
@@ -34,6 +34,7 @@ class Attributes:
         self._of_datasets = {name: _set_through(each, named_by_loop) for name, each in inventory.datasets.items()}
         self._first = {(name, key): value for name, key, value in self._all()}
         watched = {place: value for place, value in self._first.items() if self._may_change_in_place(place, value)}
+        self._hooks = self._count_hooks()
         self._lasting = set(map(id, watched.values()))
         self._checksums = {place: codec.checksum(self._flatten(value)[0]) for place, value in watched.items()}
 
@@ -45,7 +46,8 @@ class Attributes:
                 values[name, key] = flat
             elif name in self._of_datasets or (callable(value) and key != "step"):  # A scheduler wraps `step`.
                 needs[name, key] = prerequisites
-        return {"values": copy.deepcopy(values), "needs": needs}
+        hooks = {name: count for name, count in self._count_hooks().items() if count != self._hooks[name]}
+        return {"values": copy.deepcopy(values), "needs": needs, "hooks": hooks}
 
     def load(self, saved: Tree) -> None:
         for name, key, value in list(self._changed()):
@@ -59,13 +61,20 @@ class Attributes:
 
     def require(self, saved: Tree) -> None:
         """Raises `FatalError` unless this worker has itself made what the loop has set and could not be saved."""
+        hooks = self._count_hooks()
+        lacking = [f"the hooks of {name}" for name, count in saved["hooks"].items() if hooks.get(name, count) != count]
         for (name, key), need in saved["needs"].items():
             if name in self._owners and self._flatten(vars(self._owners[name]).get(key))[1] != need:
-                raise FatalError(
-                    f"The loop has changed {name}.{key}, which cannot be given to a worker that joins or resumes the "
-                    "job. Set it at the top of every epoch, or keep the choice in a plain value.",
-                    REASON,
-                )
+                lacking.append(f"{name}.{key}")
+        if lacking:
+            raise FatalError(
+                f"The loop has changed {lacking[0]}, which cannot be given to a worker that joins or resumes the job. "
+                "Set it at the top of every epoch, or keep the choice in a plain value.",
+                REASON,
+            )
+
+    def _count_hooks(self) -> dict[str, int]:
+        return {name: len(forward_hooks_of(each)) for name, each in self._owners.items() if isinstance(each, Module)}
 
     def _assign(self, name: str, key: str, value: Any) -> None:
         if (owner := self._owners.get(name)) is not None:

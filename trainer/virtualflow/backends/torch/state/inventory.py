@@ -127,6 +127,13 @@ class Inventory:
         return name
 
 
+def unpacked(state: Sequence[Any]) -> list[Any]:
+    """Adds the modules and optimizers that its lists and dicts hold. It leaves out loaders, whose places are kept."""
+    held = (each.values() if isinstance(each, dict) else each for each in state if isinstance(each, list | dict))
+    everything = [*state, *(item for items in held for item in items if _is_trained(item))]
+    return [each for each in everything if not isinstance(each, data.DataLoader)]
+
+
 def _is_trained(value: Any) -> bool:
     kind = type(value)
     is_leaf = issubclass(kind, torch.Tensor) and value.requires_grad and value.is_leaf

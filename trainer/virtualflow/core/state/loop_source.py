@@ -1,0 +1,79 @@
+"""What the source of a script's loop shows of ways in which workers would part, before any has."""
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Iterator
+from types import CodeType
+
+_CLOCK = re.compile(r"time|clock|perf_counter|monotonic|\bnow\b")
+_OTHER_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
+
+
+@functools.lru_cache(64)
+def obstacle_in(code: CodeType, file: str, line: int) -> str | None:
+    """Explains what is wrong with the `for` statement at this line. Without its source, nothing is found."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return None
+    for owner in ast.walk(tree):
+        for block in (value for _, value in ast.iter_fields(owner) if isinstance(value, list)):
+            for index, loop in enumerate(block):
+                if isinstance(loop, ast.For) and loop.lineno <= line <= (loop.iter.end_lineno or 0):
+                    ending = [ast.Return(None)] if isinstance(owner, ast.FunctionDef) else []
+                    following = [*block[index + 1 :], *ending][:1]
+                    return next(_other_exits(loop, following), None) or next(_chiefs_decisions(loop), None)
+    return None
+
+
+def _other_exits(loop: ast.For, following: list[ast.stmt]) -> Iterator[str]:
+    """A worker that finds the loop finished goes on from its end, wherever the others went."""
+    missed = "A worker that joins after this loop goes on from its end, and would miss {}. Use a plain `break`."
+    for node, loops, _ in _statements(loop):
+        if isinstance(node, ast.Return) and (loop.orelse or [ast.dump(node)] != list(map(ast.dump, following))):
+            yield missed.format(f"the `return` in line {node.lineno}")
+        if isinstance(node, ast.Break) and loops == 0 and loop.orelse:
+            yield missed.format(f"that the `break` in line {node.lineno} skips the loop's `else`")
+
+
+def _chiefs_decisions(loop: ast.For) -> Iterator[str]:
+    """Finds a `break` that only the chief takes, and a best value that only it keeps, which the next chief lacks."""
+    statements = list(_statements(loop))
+    assigned = [(node, tests) for node, _, tests in statements if isinstance(node, ast.Assign)]
+    clocks = {name for node, _ in assigned if _CLOCK.search(ast.unparse(node.value)) for name in _targets(node)}
+    for node, loops, tests in statements:
+        if not (chiefs := [depth for test, depth in tests if "is_chief" in ast.unparse(test)]):
+            continue
+        if isinstance(node, ast.Break) and loops == chiefs[-1]:
+            yield f"Only the chief takes the `break` in line {node.lineno}. Decide that on all workers."
+        if isinstance(node, ast.Assign) and not clocks & (_targets(node) | _names(node.value)):
+            compared = {name for test, _ in tests for name in _names(test)}
+            for name in sorted(_targets(node) & compared):
+                if not any(name in _targets(each) and each.lineno < node.lineno for each, _ in assigned):
+                    yield (
+                        f"Only the chief changes {name}, in line {node.lineno}, so a worker that takes its place would "
+                        "decide by an old value. Change it on all workers, and keep only the saving under is_chief()."
+                    )
+
+
+def _statements(loop: ast.For) -> Iterator[tuple[ast.AST, int, list[tuple[ast.expr, int]]]]:
+    """Yields each statement of the body, the number of inner loops around it, and its `if` tests with theirs."""
+    waiting: list[tuple[ast.AST, int, list[tuple[ast.expr, int]]]] = [(each, 0, []) for each in loop.body]
+    for node, loops, tests in waiting:
+        yield node, loops, tests
+        for child in () if isinstance(node, _OTHER_SCOPES) else ast.iter_child_nodes(node):
+            if isinstance(node, ast.If) and child in node.body:
+                waiting.append((child, loops, [*tests, (node.test, loops)]))
+            elif not isinstance(child, ast.expr):
+                waiting.append((child, loops + (isinstance(node, ast.For | ast.While) and child in node.body), tests))
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _targets(node: ast.Assign) -> set[str]:
+    names = (each for target in node.targets for each in ast.walk(target) if isinstance(each, ast.Name))
+    return {each.id for each in names if isinstance(each.ctx, ast.Store)}
