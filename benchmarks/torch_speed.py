@@ -29,10 +29,10 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 64 <<
 """Our workers set these for themselves, and they are as good for the peers."""
 
 
-def job(virtual_nodes: int, workers: int, *flags: object) -> Contender:
-    """Returns a job whose workers exchange over encrypted TCP, as they do in a cluster."""
+def job(virtual_nodes: int, workers: int, *flags: object, engine: str = "nccl") -> Contender:
+    """Returns a job. On CPUs the engine `nccl` is encrypted TCP, as in a cluster, and `zeromq` is Unix sockets."""
     program = [sys.executable, str(Path(__file__).with_name("torch_contender.py"))]
-    return Contender("ours", ["--virtual-nodes", virtual_nodes, *flags], workers, "nccl", program)
+    return Contender("ours", ["--virtual-nodes", virtual_nodes, *flags], workers, engine, program)
 
 
 def show(title: str, ours: Contender, peer: Contender) -> None:
@@ -56,11 +56,18 @@ def one_worker(workload: str, options: argparse.Namespace) -> None:
 def two_workers(link: Link | None, workload: str, options: argparse.Namespace) -> None:
     size = sum(4 * each.numel() for each in nn.Sequential(*layers_of(workload)).parameters())
     for nodes in options.virtual_nodes or (2,):
-        ours, flags = job(nodes, 2), ["--accumulate", nodes // 2, "--bucket-mb"]
+        ours, flags = (
+            job(nodes, 2, engine="zeromq" if options.unix_sockets else "nccl"),
+            ["--accumulate", nodes // 2, "--bucket-mb"],
+        )
         peers = [Contender("DDP", [*flags, megabytes], 2, program=PEER) for megabytes in (1, 25)]
         title, rounds = f"{workload}, two workers, V = {nodes}", options.rounds or 5
         if not link:
-            show(f"{title}, loopback", ours, race(workload, [ours, *peers], rounds)["DDP"])
+            show(
+                f"{title}, {'Unix sockets' if options.unix_sockets else 'loopback'}",
+                ours,
+                race(workload, [ours, *peers], rounds)["DDP"],
+            )
             continue
         links = {name: LINKS[name] for name in ("loopback", *options.links)}
         step, results = race_on_links(link, workload, [ours, *peers], links, size, rounds)
@@ -117,8 +124,9 @@ def main() -> None:
     parser.add_argument("--virtual-nodes", type=int, nargs="+", help="by default 1 and 8 for one worker, 2 for two")
     parser.add_argument("--cores", type=int, default=1, help="the cores and threads of one worker and its plain loop")
     parser.add_argument("--links", nargs="*", choices=LINKS, default=list(LINKS)[1:4], metavar="NAME")
+    parser.add_argument("--unix-sockets", action="store_true", help="two workers as in a local job, with no links")
     options = parser.parse_args()
-    link = Link() if "two-workers" in options.only and options.links else None
+    link = Link() if "two-workers" in options.only and options.links and not options.unix_sockets else None
     os.environ.update({name: str(value) for name, value in ALLOCATOR.items()})
     tables = {"one-worker": one_worker, "two-workers": lambda *each: two_workers(link, *each), "grow": grow}
     for table in options.only:
