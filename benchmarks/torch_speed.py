@@ -49,7 +49,7 @@ def one_worker(workload: str, options: argparse.Namespace) -> None:
             Contender("plain", ["--alone", "--accumulate", nodes, *cores], program=PEER),
             job(nodes, 1, *cores),
         )
-        race(workload, [plain, ours], options.rounds or 9)
+        race(workload, [plain, ours], options.rounds or 5)
         show(f"{workload}, one worker on {options.cores} core(s), V = {nodes}", ours, plain)
 
 
@@ -61,7 +61,7 @@ def two_workers(link: Link | None, workload: str, options: argparse.Namespace) -
             ["--accumulate", nodes // 2, "--bucket-mb"],
         )
         peers = [Contender("DDP", [*flags, megabytes], 2, program=PEER) for megabytes in (1, 25)]
-        title, rounds = f"{workload}, two workers, V = {nodes}", options.rounds or 5
+        title, rounds = f"{workload}, two workers, V = {nodes}", options.rounds or 3
         if not link:
             show(
                 f"{title}, {'Unix sockets' if options.unix_sockets else 'loopback'}",
@@ -120,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=["cnn", "transformer", "mlp-3m"])
-    parser.add_argument("--rounds", type=int, help="by default 9, 5 and 3 for the three tables")
+    parser.add_argument("--rounds", type=int, help="by default 5 for one worker, and otherwise 3")
     parser.add_argument("--virtual-nodes", type=int, nargs="+", help="by default 1 and 8 for one worker, 2 for two")
     parser.add_argument("--cores", type=int, default=1, help="the cores and threads of one worker and its plain loop")
     parser.add_argument("--links", nargs="*", choices=LINKS, default=list(LINKS)[1:4], metavar="NAME")
