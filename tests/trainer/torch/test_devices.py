@@ -81,3 +81,23 @@ def test_no_kernel_is_chosen_by_its_timing_or_by_the_free_memory(monkeypatch):
         for batch in vf.DataLoader(torch.ones(2, 1), batch_size=2, virtual_nodes=1):
             vf.backward(lambda x: seen.append(torch.backends.cudnn.benchmark) or model(x).mean(), batch)
     assert seen and not any(seen)
+
+
+def test_a_dataset_that_draws_on_a_gpu_gives_a_node_the_same_rows_whatever_was_loaded_before(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "default_generators", (torch.Generator(),))
+
+    class Noise(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return torch.rand(1, generator=torch.cuda.default_generators[0])
+
+    def last_rows(nodes):
+        vf.init()
+        batch = next(iter(vf.DataLoader(Noise(), batch_size=4, virtual_nodes=2)))
+        return [batch.part(node) for node in nodes][-1]
+
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: None)
+    assert torch.equal(last_rows([0, 1]), last_rows([1]))

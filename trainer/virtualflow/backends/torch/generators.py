@@ -12,6 +12,11 @@ from virtualflow.core.streams import Stream
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
+def defaults_of_torch() -> list[torch.Generator]:
+    """Returns the CPU's default generator and each GPU's. A forked process has only the first."""
+    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+
+
 def own_generators(root: object) -> list[Any]:
     """Returns the generators that `root` can reach, in a fixed order, without the global ones."""
     shared = torch.default_generator, random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]

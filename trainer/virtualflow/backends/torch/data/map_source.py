@@ -216,6 +216,6 @@ class _Picked:
     def _pick(self, rows: range) -> Collated:
         if rows not in self._picked:
             places = self._places[rows.start : rows.stop]
-            value = [tensor.index_select(0, places.to(tensor.device)) for tensor in self._tensors]
+            value = [tensor.index_select(0, places.to(tensor.device, non_blocking=True)) for tensor in self._tensors]
             self._picked[rows] = Collated(value, len(rows), dict.fromkeys(range(len(value)), 0))
         return self._picked[rows]

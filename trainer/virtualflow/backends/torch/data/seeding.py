@@ -13,7 +13,10 @@ from virtualflow.core.streams import GLOBAL_GENERATORS, Stream
 
 T = TypeVar("T")
 
-_GLOBAL = [torch.default_generator, random, np.random.random.__self__]  # type: ignore[attr-defined]
+
+def _globals() -> list[Any]:
+    """A dataset that keeps its examples on a GPU augments them with that GPU's generator."""
+    return [*generators.defaults_of_torch(), random, np.random.random.__self__]  # type: ignore[attr-defined]
 
 
 class Seeder:
@@ -28,7 +31,8 @@ class Seeder:
     def seed(self, stream: Stream) -> None:
         """Call this only within `run`."""
         stream.seed_globals()
-        generators.seed(torch.default_generator, stream.at("torch"))
+        for generator in generators.defaults_of_torch():
+            generators.seed(generator, stream.at("torch"))
         for number, generator in enumerate(self._own or ()):
             generators.seed(generator, stream.at("own", number))
 
@@ -52,14 +56,15 @@ class Draws:
     def __init__(self, stream: Stream) -> None:
         with borrowed():
             Seeder().seed(stream)
-            self._states = list(map(generators.state_of, _GLOBAL))
+            self._generators = _globals()
+            self._states = list(map(generators.state_of, self._generators))
 
     def run(self, work: Callable[[], T]) -> T:
         with borrowed():
-            for generator, state in zip(_GLOBAL, self._states, strict=True):
+            for generator, state in zip(self._generators, self._states, strict=True):
                 generators.set_state(generator, state)
             result = work()
-            self._states = list(map(generators.state_of, _GLOBAL))
+            self._states = list(map(generators.state_of, self._generators))
         return result
 
 
@@ -67,10 +72,10 @@ class Draws:
 def borrowed(own: Sequence[Any] = ()) -> Iterator[None]:
     """Surrounds code that reads data, so that it makes no difference where in the script it runs."""
     with GLOBAL_GENERATORS, contextlib.ExitStack() as stack:
-        for generator in (*_GLOBAL, *own):
+        for generator in (*_globals(), *own):
             stack.callback(generators.set_state, generator, generators.state_of(generator))
-        if torch.is_autocast_enabled("cpu"):
-            stack.enter_context(torch.autocast("cpu", enabled=False))
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         if (threads := torch.get_num_threads()) > 1:  # A loader process has one, and more would give other bits.
             stack.callback(torch.set_num_threads, threads)
             torch.set_num_threads(1)

@@ -3,13 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
+from virtualflow.backends.torch.generators import defaults_of_torch
 from virtualflow.core.streams import GLOBAL_GENERATORS, Stream, globals_kept
-
-
-def _generators() -> list[torch.Generator]:
-    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 
 
 def seed_globals(stream: Stream) -> None:
@@ -17,14 +12,14 @@ def seed_globals(stream: Stream) -> None:
     high, low = stream.at("torch").key()
     with GLOBAL_GENERATORS:
         stream.seed_globals()
-        for generator in _generators():
+        for generator in defaults_of_torch():
             generator.manual_seed(high << 31 | low)
 
 
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
     """Puts them back afterwards, so that the script goes on to draw the same numbers as on a worker that skips this."""
-    states = [(generator, generator.get_state()) for generator in _generators()]
+    states = [(generator, generator.get_state()) for generator in defaults_of_torch()]
     try:
         with globals_kept():
             yield

@@ -10,10 +10,9 @@ from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from virtualflow.backends.torch import gpu_setup
-from virtualflow.backends.torch.generators import seed, set_state, state_of
+from virtualflow.backends.torch.generators import defaults_of_torch, seed, set_state, state_of
 from virtualflow.backends.torch.internals import compiler
 from virtualflow.core.errors import FatalError
 from virtualflow.core.internals.global_random import generators_of_thread
@@ -36,9 +35,7 @@ class NodeContext:
         self._stream = stream
         self._own = own_generators
         self._of_step = stream.key()[0]
-        self._of_torch = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            self._of_torch += torch.cuda.default_generators
+        self._of_torch = defaults_of_torch()
 
     def __enter__(self) -> Self:
         compiler.fix_compilation()
