@@ -1,6 +1,7 @@
 """Keeping `vf.output_dir()` for the job. Chief-only code counts as done only once its files are stored."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from virtualflow.core.checkpoint.store import Store
@@ -88,10 +89,9 @@ class JobOutput:
         self._fetch()
         unstored = checkpoint.get("unstored_output", {})
         for name, version in self.copy.newer_in({name: FileVersion(*each[0]) for name, each in unstored.items()}):
-            if version.is_file:
-                self.copy.take_whole(name, version.number, [unstored[name][1]])
-            else:
-                self.copy.take(name, version, lambda start: ())
+            contents = unstored[name][1]
+            if not self.copy.take(name, version, partial(_from_offset, contents)):  # It changed as it was read.
+                self.copy.take_whole(name, version.number, [contents])
 
     def listed(self) -> Tree:
         """Returns what a checkpoint of this moment needs for a rollback."""
@@ -175,3 +175,7 @@ class JobOutput:
         # A job that resumes an earlier one carries on from its files, and leaves the originals alone.
         if self._store and (origin := self._store.origin()) and origin.url != self._store.folder.url:
             inherit(origin, self.copy.path)
+
+
+def _from_offset(contents: bytes, start: int) -> list[bytes]:
+    return [contents[start:]]
