@@ -101,11 +101,12 @@ volumePluginDir: /run/flex
 imageGCHighThresholdPercent: 100
 evictionHard: {nodefs.available: "0%", nodefs.inodesFree: "0%", imagefs.available: "0%", imagefs.inodesFree: "0%"}
 E
-  mkdir /var/lib/containerd
-  [ -n "${CLUSTER_IMAGES_ON_DISK:-}" ] || mount -t tmpfs tmpfs /var/lib/containerd   # on disk, unpacking and deleting images is slow
+  mkdir /var/lib/containerd; mount -t tmpfs tmpfs /var/lib/containerd
   bg containerd$i containerd --config containerd.toml
   retry 20 test -S containerd.sock
   for name in pause busybox ${CLUSTER_IMAGES:-}; do ctr -a containerd.sock -n k8s.io images import "$S/images/$name.tar"; done
+  # The archives are hollow (see hollow.py), so all nodes read one copy of each layer.
+  for f in /var/lib/containerd/*.overlayfs/snapshots/*/fs/.layer; do mount --bind -o ro "$(cat "$f")" "${f%/*}"; done
   bg kubelet$i kubelet --config kubelet.yaml --kubeconfig "$R/node$i.kubeconfig" --node-ip $IP
   bg proxy$i kube-proxy --kubeconfig "$R/proxy.kubeconfig" --proxy-mode iptables --cluster-cidr 10.244.0.0/16 --bind-address $IP \
     --conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 --oom-score-adj 0

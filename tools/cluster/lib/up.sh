@@ -35,4 +35,4 @@ k() { inside kubectl --kubeconfig "$KUBECONFIG" --request-timeout 5s "$@"; }
 retry 60 test -e api.ready; echo "apiserver ready $(since $t0)"
 retry 60 k get serviceaccount default; echo "controllers ready $(since $t0)"
 ready() { [ "$(k get nodes -o jsonpath='{range .items[*]}{.status.conditions[?(@.type=="Ready")].status}{.spec.taints}{"\n"}{end}' | grep -cx True)" = "$NODES" ]; }
-if ((NODES)); then retry 900 ready; echo "$NODES node(s) ready $(since $t0)"; fi
+if ((NODES)); then retry 300 ready; echo "$NODES node(s) ready $(since $t0)"; fi
