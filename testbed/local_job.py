@@ -17,8 +17,14 @@ from virtualflow_cli.local.processes import WorkerProcess
 
 SCRIPT = str(Path(__file__).with_name("train.py"))
 NUMPY_SCRIPT = str(Path(__file__).with_name("numpy_train.py"))
+STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
 CLI = [sys.executable, "-m", "virtualflow_cli"]
 PATIENCE_SECONDS = 180
+
+
+def python_path(*folders):
+    """Returns a PYTHONPATH with these folders before this process's own."""
+    return os.pathsep.join(map(str, filter(None, [*folders, os.environ.get("PYTHONPATH")])))
 
 
 def virtualflow(*words, **options):
@@ -65,7 +71,8 @@ class LocalJob:
     def start(self, replicas=1, slow=True):
         """While `slow`, the test script dawdles and does not end."""
         self.slow(slow)
-        env = [{"name": name, "value": value} for name, value in self.env.items()]
+        paths = {"PYTHONPATH": python_path(self.env["PYTHONPATH"])} if "PYTHONPATH" in self.env else {}
+        env = [{"name": name, "value": value} for name, value in (self.env | paths).items()]
         template = {"spec": {"containers": [{"name": "trainer", "command": self.command, "env": env}]}}
         manifest = {
             "apiVersion": "virtualflow.dev/v1alpha1",

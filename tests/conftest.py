@@ -1,12 +1,21 @@
 import gc
 import importlib.util
 import os
+import runpy
+import sys
 
 import pytest
 
-from testbed.local_job import LocalJob
+from testbed.local_job import STARTUP, LocalJob, python_path
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same results on any machine. The tests of GPUs bring their own.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and the tests fill the cores without them.
+os.environ["PYTHONPATH"] = python_path(STARTUP.parent)
+runpy.run_path(str(STARTUP))
+# Else each of hundreds of processes would compile what it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 pytest_plugins = ["tests.harness.storage"]
 if importlib.util.find_spec("tensorflow"):
     pytest_plugins.append("tests.harness.cpu_devices")

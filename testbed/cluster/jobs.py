@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from testbed.cluster.kubectl import ROOT, TRAINER_IMAGE, Refusal, eventually
+from testbed.local_job import STARTUP
 
 SCRIPT = Path(__file__).with_name("paced_script.py")
 STEPS = 320
@@ -38,7 +39,7 @@ class Job:
         cls, kubectl, name, sidecars=(), light=False, container=None, pod=None, labels=None, metadata=None, **spec
     ):
         """Starts a job that trains slowly until `finish` is called."""
-        paths = [SCRIPT, SCRIPT.with_name("light_script.py"), *ROOT.glob("testbed/numpy_training/*.py")]
+        paths = [SCRIPT, SCRIPT.with_name("light_script.py"), STARTUP, *ROOT.glob("testbed/numpy_training/*.py")]
         files = {path.name: path.read_text() for path in paths}
         kubectl.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "script"}, "data": files})
         items = [{"key": path.name, "path": str(path.relative_to(ROOT))} for path in paths]
@@ -50,8 +51,9 @@ class Job:
             "command": LIGHT if light else ["python", f"/script/{SCRIPT.relative_to(ROOT)}"],
             "volumeMounts": mounts,
         }
+        folders = f"/script:/script/{STARTUP.parent.relative_to(ROOT)}"
         # The GPUs that some tests advertise are only a count.
-        trainer["env"] = [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}, {"name": "PYTHONPATH", "value": "/script"}]
+        trainer["env"] = [{"name": "CUDA_VISIBLE_DEVICES", "value": ""}, {"name": "PYTHONPATH", "value": folders}]
         resource = manifest(
             name, trainer | (container or {}), {"volumes": volumes} | (pod or {}), globalBatchSize=32, **spec
         )
@@ -61,10 +63,10 @@ class Job:
         return cls.apply(kubectl, resource)
 
     def status(self):
-        return self.kubectl.get("vfj", self.name).get("status", {})
+        return self.kubectl.job(self.name).get("status", {})
 
     def pods(self):
-        return {p["metadata"]["name"]: p for p in self.kubectl.items("pods", "-l", f"virtualflow.dev/job={self.name}")}
+        return {p["metadata"]["name"]: p for p in self.kubectl.pods(f"virtualflow.dev/job={self.name}")}
 
     def uids(self):
         return {name: pod["metadata"]["uid"] for name, pod in self.pods().items()}
@@ -96,7 +98,7 @@ class Job:
 
     def await_status(self, check, what):
         def look():
-            resource = self.kubectl.get("vfj", self.name)
+            resource = self.kubectl.job(self.name)
             status = resource.get("status", {})
             if status.get("observedGeneration") == resource["metadata"]["generation"] and check(status):
                 return status

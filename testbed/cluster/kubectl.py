@@ -1,6 +1,7 @@
-"""The test cluster, driven as a user would drive it: through kubectl and helm."""
+"""The test cluster, driven as a user would drive it: through kubectl and helm. Only polls bypass them."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -8,7 +9,10 @@ import subprocess
 import time
 from pathlib import Path
 
+import kubernetes
 import pytest
+
+from virtualflow_api.job import GROUP, PLURAL, VERSION
 
 ROOT = Path(__file__).parents[2]
 OPERATOR_IMAGE = os.environ.get("VIRTUALFLOW_TEST_OPERATOR_IMAGE", "localhost/virtualflow-operator:dev")
@@ -37,6 +41,11 @@ class Refusal(Exception):
     pass
 
 
+@functools.cache
+def _client(kubeconfig):
+    return kubernetes.config.new_client_from_config(str(kubeconfig))
+
+
 class Kubectl:
     """Acts in one namespace, and only ever with the kubeconfig that it is given."""
 
@@ -62,6 +71,17 @@ class Kubectl:
 
     def items(self, *arguments):
         return (self.get(*arguments) or {"items": []})["items"]
+
+    def job(self, name):
+        """Asks the API server directly, because starting kubectl for each poll would keep half a core busy."""
+        api = kubernetes.client.CustomObjectsApi(_client(self.kubeconfig))
+        return api.get_namespaced_custom_object(GROUP, VERSION, self.namespace, PLURAL, name, _request_timeout=60)
+
+    def pods(self, selector):
+        client = _client(self.kubeconfig)
+        api = kubernetes.client.CoreV1Api(client)
+        found = api.list_namespaced_pod(self.namespace, label_selector=selector, _request_timeout=60)
+        return client.sanitize_for_serialization(found.items)
 
     def _run(self, program, arguments, stdin):
         command = [program, "--kubeconfig", self.kubeconfig, "--namespace", self.namespace, *map(str, arguments)]
@@ -90,7 +110,7 @@ class Release:
         eventually(lambda: all("deletionTimestamp" not in p["metadata"] for p in self.pods()), "old replicas to end")
 
     def pods(self):
-        return self.kubectl.items("pods", "-l", "app.kubernetes.io/component=operator")
+        return self.kubectl.pods("app.kubernetes.io/component=operator")
 
     def leader(self):
         """The pod that the Lease names."""

@@ -1,12 +1,12 @@
 """What the tests of `virtualflow run` do with their jobs."""
 
 import json
-import os
 
+from testbed.local_job import python_path
 from testbed.numpy_training import script
 from tests.harness.manual import ROOT
 
-PYTHON_PATH = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+PYTHON_PATH = python_path(ROOT)
 """With this path, a worker can import the NumPy back end."""
 DIGEST = script.undisturbed(2)["final"]["digest"]
 

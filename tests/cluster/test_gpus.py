@@ -13,6 +13,7 @@ from benchmarks.gpu_counts import read_counts
 from testbed.cluster.jobs import Job, condition, manifest
 from testbed.cluster.kubectl import ROOT, TRAINER_IMAGE, setting
 from testbed.cluster.pools import advertised, gpus
+from testbed.local_job import STARTUP
 from tests.harness.manual import block
 
 pytestmark = pytest.mark.cluster
@@ -27,15 +28,12 @@ def nodes(release):
 @pytest.fixture
 def firewall(release):
     """Does to the operator's packets what a network plugin would make of a job's NetworkPolicy."""
-    iptables = [
-        *shlex.split(setting("FILTER_COMMAND", "what runs iptables on a node, before the node's name")),
-        "node1",
-    ]
+    iptables = shlex.split(setting("FILTER_COMMAND", "what runs iptables on a node, before the node's name"))
     ports = ["-p", "tcp", "-m", "multiport", "!", "--dports", "7470,7471", "-d", "10.244.0.0/16", "--syn", "-j", "DROP"]
-    rules = [["FORWARD", "-s", pod["status"]["podIP"], *ports] for pod in release.pods()]
-    yield lambda: [subprocess.run([*iptables, "-I", *rule], check=True) for rule in rules]
-    for rule in rules:
-        subprocess.run([*iptables, "-D", *rule], capture_output=True)
+    rules = [(pod["spec"]["nodeName"], ["FORWARD", "-s", pod["status"]["podIP"], *ports]) for pod in release.pods()]
+    yield lambda: [subprocess.run([*iptables, node, "-I", *rule], check=True) for node, rule in rules]
+    for node, rule in rules:
+        subprocess.run([*iptables, node, "-D", *rule], capture_output=True)
 
 
 @pytest.mark.gpu
@@ -44,6 +42,7 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
     on_nodes = setting("SHARED_PATH", "a folder that is the same on all nodes")
     here = Path(setting("SHARED_PATH_HERE", "that folder's path on this machine"), kubectl.namespace)
     shutil.copytree(setting("STAND_IN", "what `gpu-stand-in build` prints"), here / "driver", symlinks=True)
+    shutil.copy(STARTUP, here)
     for folder in (here / "driver", here):
         folder.chmod(0o777)
 
@@ -56,7 +55,9 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
         "GPU_STAND_IN_NCCL_FOLDER": "/meeting",
         "GPU_STAND_IN_NCCL_START_SECONDS": "3",
         "GPU_STAND_IN_SLOW_WHILE": "/meeting/slow",
-        "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
+        "XLA_FLAGS": (ROOT / "tools/gpu-stand-in/xla-flags").read_text().strip(),
+        "TF_XLA_FLAGS": "--tf_xla_persistent_cache_directory=/meeting",
+        "PYTHONPATH": "/meeting",
     }
     pod["containers"][0] |= gpus(1) | {
         "image": image,

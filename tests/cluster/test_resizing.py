@@ -35,7 +35,9 @@ def test_survivors_keep_their_pods_through_3_1_2_and_events_tell_each_resize(job
     assert status["failures"] == 0 and status["metrics"]["loss"] > 0 and status["examplesPerSecond"] > 0
 
 
-def test_quick_patches_end_with_exactly_the_last_size(job):
+def test_quick_patches_end_with_exactly_the_last_size(kubectl):
+    job = Job.train(kubectl, "patched", light=True, replicas=2)  # A job of its own, whose workers start at little cost.
+    job.await_group(2)
     for size in (2, 8, 1, 4):
         job.patch(replicas=size)
     status = job.await_group(4)

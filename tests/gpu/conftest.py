@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from benchmarks.gpu_counts import ROOT, STAND_IN, read_counts
+from testbed.local_job import python_path
 
 
 class StandIn:
@@ -16,7 +17,7 @@ class StandIn:
     def launcher(self, gpus, **env):
         """Words to put before a command."""
         flags = ["--python", sys.executable, "--gpus", str(gpus), "--counts", str(self.folder)]
-        settings = {"GPU_STAND_IN_NCCL_FOLDER": self.folder, "PYTHONPATH": ROOT} | env
+        settings = {"GPU_STAND_IN_NCCL_FOLDER": self.folder, "PYTHONPATH": python_path(ROOT)} | env
         return [str(STAND_IN), "run", *flags, "env", *(f"{name}={value}" for name, value in settings.items())]
 
     def python(self, gpus, *words, **env):
@@ -34,6 +35,14 @@ def libraries():
     if not importlib.util.find_spec("nvidia"):
         pytest.skip("needs TensorFlow's CUDA build: run `make test-gpu`")
     return os.fsdecode(subprocess.check_output([STAND_IN, "build", "--python", sys.executable]).strip())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_once(tmp_path_factory):
+    """The first process to need a program compiles it. Further GPUs, workers and tests load it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TF_XLA_FLAGS", f"--tf_xla_persistent_cache_directory={tmp_path_factory.mktemp('xla')}")
+        yield
 
 
 @pytest.fixture

@@ -80,7 +80,8 @@ def test_an_nccl_that_cannot_start_is_explained_in_the_status(gpu_job):
 
 
 def test_an_inexact_job_uses_nccls_all_reduce(gpu_job, stand_in):
-    job = gpu_job(2, {"INEXACT": 1}, script=SCRIPT).start(2)
+    # It compiles with other flags, which the cache of programs would not notice.
+    job = gpu_job(2, {"INEXACT": 1, "TF_XLA_FLAGS": ""}, script=SCRIPT).start(2)
     job.wait_training(2)
     assert stand_in.counts(job.pids[0])["ncclAllReduce"] >= 2
     job.finish()
