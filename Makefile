@@ -13,48 +13,62 @@ VERSION_TESTS := $(addprefix tests/trainer/tensorflow/,internals \
 	tests/jobs/test_released_formats.py
 TORCH_TESTS := tests/trainer/torch
 CLUSTER_TESTS := tests/cluster
+ENVIRONMENTS := $(INSTALLED) $(foreach name,torch cuda cpu oldest newest,.venv-$(name)/.installed)
+# Installing compiles no bytecode, since most of it is never used. Python must then keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-long test-gpu test-versions test-oldest test-newest test-cluster simulate lint crds reference
+.PHONY: install environments demo simulate lint crds reference test test-main test-torch test-slow test-long test-long-main \
+	test-long-torch test-gpu test-versions test-oldest test-newest test-seeds test-cluster
 
 install: $(INSTALLED)
 
+environments: $(ENVIRONMENTS)
+
 $(INSTALLED): $(REQUIREMENTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint requirements/pins.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -q api trainer operator cli
+	$(BIN)/python -m pip install --quiet --no-compile --constraint requirements/pins.txt --editable '.[dev]'
 	touch $@
 
-# Further environments, in .venv-NAME: TensorFlow's CUDA build, and the least and the most that our requirements allow.
+# Further environments, in .venv-NAME: TensorFlow's CUDA build, the least and the most that our requirements allow,
+# and TensorFlow's CPU build, which tools/test-on-cluster lends to an image.
 PACKAGES_cuda := --constraint requirements/pins.txt --editable '.[cuda]'
 PACKAGES_oldest := --resolution lowest-direct --editable .
 PACKAGES_newest := --upgrade --editable .
+PACKAGES_cpu := --constraint requirements/pins.txt tensorflow-cpu
 # With no lower bound, the oldest TensorBoard would be chosen, and would rule out the oldest TensorFlow.
 TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/dev.txt) 'tensorboard>=2.19'
 
 .venv-%/.installed: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $(TEST_TOOLS)
-	env -u PYTHONDONTWRITEBYTECODE $(@D)/bin/python -c 'import virtualflow.backends.tensorflow.public, pytest'  # Compiles what is used.
 	touch $@
 
 # PyTorch has an environment of its own, which shows that it needs no TensorFlow.
 .venv-torch/.installed: $(REQUIREMENTS)
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --constraint requirements/pins.txt --editable './core[torch]' \
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint requirements/pins.txt --editable './core[torch]' \
 		--requirement requirements/torch-examples.txt $(shell grep -E '^(pytest|hypothesis|pillow|greenlet)' requirements/dev.txt)
 	touch $@
 
 demo: $(INSTALLED)
 	$(BIN)/virtualflow demo
 
-test: $(INSTALLED) .venv-torch/.installed
+test: test-main test-torch
+
+test-main: $(INSTALLED)
 	$(BIN)/python $(PYTEST) -m 'not slow and not gpu and not cluster' $(PYTEST_ARGS)
+
+test-torch: .venv-torch/.installed
 	.venv-torch/bin/python $(PYTEST) -m 'not slow' $(TORCH_TESTS) $(PYTEST_ARGS)
 
 test-slow: test-long test-gpu test-versions
 
-test-long: $(INSTALLED) .venv-torch/.installed
-	$(BIN)/python $(PYTEST) -m slow $(PYTEST_ARGS)
+test-long: test-long-main test-long-torch
+
+test-long-main: $(INSTALLED)
+	$(BIN)/python $(PYTEST) -m 'slow and not gpu and not cluster' $(PYTEST_ARGS)
+
+test-long-torch: .venv-torch/.installed
 	.venv-torch/bin/python $(PYTEST) -m slow $(TORCH_TESTS) $(PYTEST_ARGS)
 
 test-gpu: .venv-cuda/.installed
@@ -63,7 +77,10 @@ test-gpu: .venv-cuda/.installed
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/.installed
-	.venv-$*/bin/python $(PYTEST) -m 'not slow' $(VERSION_TESTS) $(PYTEST_ARGS)
+	.venv-$*/bin/python $(PYTEST) -m 'not slow or versions' $(VERSION_TESTS) $(PYTEST_ARGS)
+
+test-seeds: $(INSTALLED)
+	VIRTUALFLOW_TEST_ALL_SEEDS=1 $(BIN)/python $(PYTEST) -m sweep $(PYTEST_ARGS)
 
 # Pods choose their own BLAS kernels, so the digests that they are compared with must too.
 test-cluster: $(INSTALLED)

@@ -32,7 +32,7 @@ jobs:
     timeout-minutes: 60
     strategy:
       matrix:
-        target: [test-long, test-gpu, test-versions]
+        target: [test-long-main, test-long-torch, test-gpu, test-versions, test-seeds]
     steps:
       - uses: actions/checkout@v5
         with:
@@ -49,3 +49,4 @@ jobs:
       - uses: actions/checkout@v5
       - run: docker build --target operator .
       - run: docker build --target trainer .
+      - run: docker build --target trainer-torch .

@@ -54,6 +54,7 @@ def temporary_files(job):
     return [path for path in job.folder.path.rglob("*") if ".partial" in path.name or ".json." in path.name]
 
 
+@pytest.mark.slow
 def test_status_and_scale_go_on_and_all_recovers_when_there_is_room(numpy_job, small_disk):
     job = numpy_job(on=small_disk, checkpoint=EVERY_SECOND).start()
     train(job, 2)
@@ -95,6 +96,7 @@ def test_a_stop_says_that_there_is_no_checkpoint(numpy_job, small_disk):
     assert shown.startswith("job: Stopped, 0 of 1") and "CheckpointFailed=True" in shown
 
 
+@pytest.mark.slow
 def test_a_stop_names_the_older_checkpoint_that_is_left(numpy_job, small_disk):
     job = numpy_job(on=small_disk).start()
     train(job, 2)
@@ -126,6 +128,7 @@ def test_a_script_that_ends_on_a_full_disk_fails_its_job_with_the_cause(numpy_jo
 
 
 @pytest.mark.parametrize("temporary_too", [False, True])
+@pytest.mark.slow
 def test_a_job_that_stores_elsewhere_replaces_a_worker_and_succeeds(numpy_job, tmp_path, temporary_too):
     with tempfile.TemporaryDirectory(dir="/tmp") as short, mounted(Path(short)) as disk:
         job = numpy_job(on=disk, checkpoint={"uri": str(tmp_path / "store")})
@@ -161,6 +164,7 @@ def test_a_disk_that_is_full_from_the_start_is_refused(small_disk):
     assert [path.name for path in (small_disk / "run").rglob("*") if path.is_file() and path.suffix != ".lock"] == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_checkpoints_even_if_no_status_can_be_stored(numpy_job, small_disk, tmp_path):
     job = numpy_job(on=small_disk, checkpoint={"uri": str(tmp_path / "store")}).start()
     train(job, 2)

@@ -13,6 +13,7 @@ from testbed.local_job import virtualflow
 from tests.harness.manual import ROOT
 
 
+@pytest.mark.slow
 def test_the_operator_and_the_commands_install_and_run_without_tensorflow(tmp_path):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info")
     clone = shutil.copytree(ROOT, tmp_path / "clone", symlinks=True, ignore=ignored)

@@ -44,6 +44,7 @@ def run_example(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_cnn_learns_from_tfrecords(run_example):
     assert run_example("tfrecords") == ["model.keras"]
 

@@ -3,10 +3,10 @@ import pytest
 from benchmarks import chaos
 from testbed.local_job import NUMPY_SCRIPT
 from testbed.reference import plain_digest
+from tests.harness.sampling import sweep
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.slow
+@pytest.mark.parametrize("seed", sweep(3, quick=[], slow=[1]))
 def test_a_slice_of_the_chaos_run_ends_with_the_undisturbed_digest(tmp_path, seed):
     job = chaos.make_job(tmp_path, NUMPY_SCRIPT)
     try:

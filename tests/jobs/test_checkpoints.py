@@ -12,6 +12,7 @@ from testbed.reference import finish_undisturbed
 from virtualflow_cli.stored_run import find_run
 
 
+@pytest.mark.slow
 def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(local_job):
     job = local_job(script=NUMPY_SCRIPT).start(1)
     job.wait_training(1)
@@ -34,6 +35,7 @@ def test_with_every_worker_lost_the_job_resumes_from_the_last_whole_checkpoint(l
     assert min(job.notes("step")[worker][0] for worker in job.pids) == grown + 1
 
 
+@pytest.mark.slow
 def test_the_record_keeps_the_steps_from_before_a_grow_though_the_worker_that_took_them_is_killed(local_job):
     job = local_job(script=NUMPY_SCRIPT).start(1)
     job.wait_training(1)
@@ -103,6 +105,7 @@ def test_a_job_on_s3_survives_its_last_workers_preemption_and_uploads_its_output
     assert f"at step {status.step}" in exported.stdout, exported.stderr
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_a_warning_and_not_the_run(local_job, small_disk):
     job = local_job(script=NUMPY_SCRIPT, checkpoint={"uri": str(small_disk), "everySeconds": 1}).start(1)
 

@@ -66,6 +66,7 @@ def test_a_job_that_grows_loses_its_chief_and_shrinks_ends_undisturbed_without_t
     ],
     ids=["between workers", "with the operator"],
 )
+@pytest.mark.slow
 def test_a_newcomer_of_another_version_is_refused_by_name_and_its_process_ends(job, setting, value, reason, phrases):
     train(job.start(2), until=3, workers=2)
     group = job.pids
@@ -83,6 +84,7 @@ def test_a_newcomer_of_another_version_is_refused_by_name_and_its_process_ends(j
     finish_undisturbed(job)
 
 
+@pytest.mark.slow
 def test_a_newcomer_with_too_few_open_files_says_so_and_the_group_trains_on(job):
     job.tell("open-files", limit := files_needed(1))
     train(job.start(2), until=3, workers=2)
@@ -99,6 +101,7 @@ def test_a_newcomer_with_too_few_open_files_says_so_and_the_group_trains_on(job)
     finish_undisturbed(job)
 
 
+@pytest.mark.slow
 def test_a_member_with_too_few_open_files_for_a_larger_group_says_so_and_keeps_its_state(job):
     job.tell("open-files", files_needed(0))
     train(job.start(1), until=3, workers=1)
@@ -115,6 +118,7 @@ def test_a_member_with_too_few_open_files_for_a_larger_group_says_so_and_keeps_i
     finish_undisturbed(job)
 
 
+@pytest.mark.slow
 def test_a_group_of_another_protocol_than_the_operators_is_left_to_train_to_its_end(job):
     train(job.start(2), until=3, workers=2)
     job.tell("group-protocol", PROTOCOL + 1)
@@ -136,6 +140,7 @@ def test_a_script_under_a_shell_hands_over_when_the_shell_is_terminated(job):
     assert finish_undisturbed(job).last_failure is None
 
 
+@pytest.mark.slow
 def test_storage_that_is_away_at_the_start_and_at_the_end_costs_no_failure(job, picky_s3, s3_uri):
     job.spec |= {"checkpoint": {"uri": s3_uri}, "backoffLimit": 0}
     job.env |= picky_s3.environment
@@ -154,6 +159,7 @@ def test_storage_that_is_away_at_the_start_and_at_the_end_costs_no_failure(job, 
 
 
 @pytest.mark.parametrize("kind", ["gcs", "azure"])
+@pytest.mark.slow
 def test_a_job_resumes_from_a_bucket_of_another_cloud(job, kind, request):
     job.spec["checkpoint"] = {"uri": request.getfixturevalue(f"{kind}_uri")}
     train(job.start(1), until=3, workers=1)
@@ -162,6 +168,7 @@ def test_a_job_resumes_from_a_bucket_of_another_cloud(job, kind, request):
     assert finish_undisturbed(job).last_failure is None
 
 
+@pytest.mark.slow
 def test_a_volume_that_hangs_is_named_and_stops_neither_steps_nor_resizes(job, freezing_disk):
     job.spec["checkpoint"] = {"uri": str(freezing_disk.path), "everySeconds": 1}
     job.tell("hung-seconds", 2)

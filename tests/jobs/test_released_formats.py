@@ -12,8 +12,11 @@ import keras
 import numpy as np
 import pytest
 
+from testbed.local_job import STARTUP
 from virtualflow.core.checkpoint import format
 from virtualflow_cli.main import main
+
+pytestmark = pytest.mark.versions
 
 SCRIPT = Path(__file__).with_name("format-1") / "train.py"
 # The script had these losses when the releases that wrote the checkpoints ran it undisturbed.
@@ -36,8 +39,9 @@ def checkpoint(request):
     return path
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_each_format_resumes_in_the_middle_of_a_second_fit(local_job, checkpoint, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(NORMS_OF_THOSE_RELEASES)
+    (tmp_path / "sitecustomize.py").write_text(STARTUP.read_text() + NORMS_OF_THOSE_RELEASES)
     path = os.pathsep.join([str(tmp_path), *sys.path])
     job = local_job(script=SCRIPT, virtual_nodes=2, env={"PYTHONPATH": path})
     (job.folder.path / "checkpoints").mkdir(parents=True)
@@ -61,6 +65,7 @@ def test_a_checkpoint_of_each_format_exports_the_weights_that_its_script_had(tmp
         np.testing.assert_array_equal(loaded, expected)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, tmp_path, capsys):
     stored = Path(__file__).with_name("format-4")
     job = local_job(script=stored / "train.py", virtual_nodes=2)
@@ -77,6 +82,7 @@ def test_a_checkpoint_that_names_frozen_weights_resumes_and_exports(local_job, t
     np.testing.assert_array_equal(model.layers[0].kernel, np.eye(128))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_after_a_caught_error_and_a_callbacks_compile_resumes(local_job):
     stored = Path(__file__).with_name("format-5")
     job = local_job(script=stored / "train.py", virtual_nodes=2)

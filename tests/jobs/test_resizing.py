@@ -42,6 +42,7 @@ def test_resizes_leave_the_weights_of_plain_python(local_job, script, virtual_no
     assert len(job.notes("result")[0][0]["loss"]) == status.step / 6
 
 
+@pytest.mark.slow
 def test_ctrl_c_checkpoints_and_a_second_run_resumes_on_another_size(local_job):
     job = local_job(script=NUMPY_SCRIPT).start(2)
     job.wait_training(2)
@@ -67,6 +68,7 @@ def test_ctrl_c_checkpoints_and_a_second_run_resumes_on_another_size(local_job):
     assert f"digest: {status.digest}" in virtualflow("status", job.folder.path).stdout
 
 
+@pytest.mark.slow
 def test_training_goes_on_without_the_controller_and_a_loss_waits_for_it(local_job):
     job = local_job(script=NUMPY_SCRIPT).start(2)
     job.wait_training(2)

@@ -11,6 +11,7 @@ from testbed.simulation import old_bugs
 from testbed.simulation.__main__ import main
 from testbed.simulation.faults import KINDS
 from testbed.simulation.history import History
+from tests.harness.sampling import sweep
 
 ROOT = Path(__file__).parents[2]
 MISHAPS = ["message lost", "message late", "message repeated", "message cut off", "write refused", "slow access"]
@@ -40,9 +41,9 @@ def test_histories_end_well_until_they_have_met_every_fault_and_its_effects():
     assert unmet == []
 
 
-@pytest.mark.parametrize("seeds", [range(1000, 1020), pytest.param(range(1020, 1120), marks=pytest.mark.slow)])
-def test_a_batch_of_histories_ends_well(seeds):
-    for seed in seeds:
+@pytest.mark.parametrize("batch", sweep(24, quick=[0], slow=[1, 2, 3, 4, 16]))
+def test_a_batch_of_histories_ends_well(batch):
+    for seed in range(1000 + 5 * batch, 1005 + 5 * batch):
         run_well(seed)
 
 
@@ -52,6 +53,7 @@ def test_wrong_workers_are_caught_among_kills_and_resizes_and_no_sound_one_is():
     assert any(counts["wrong worker dropped"] >= 5 for counts in totals)
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly_in_any_process():
     History(1).run()  # What ran before must not matter.
     traces = ((seed, History(seed).run().trace) for seed in range(75, 100))

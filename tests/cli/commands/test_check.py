@@ -24,6 +24,7 @@ def check(folder, broken, *flags):
         ("no seed", 1, ["NOT SAFE: even two undisturbed runs end with other weights."]),
     ],
 )
+@pytest.mark.slow
 def test_the_verdict_tells_state_that_does_not_travel_from_state_that_always_differs(tmp_path, mistake, code, phrases):
     env = {"MISTAKE": mistake, "PYTHONPATH": PYTHON_PATH}
     result = call("check", "--", sys.executable, SCRIPT.with_name("numpy_checked_script.py"), cwd=tmp_path, env=env)

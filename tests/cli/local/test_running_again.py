@@ -51,6 +51,7 @@ def test_the_flag_sets_resume_and_a_job_with_no_checkpoint_has_nothing_to_export
     assert exported.returncode == 2 and "There is no checkpoint in" in exported.stderr
 
 
+@pytest.mark.slow
 def test_never_gives_the_next_job_a_later_folder_under_a_uri(numpy_job, tmp_path):
     job = numpy_job(checkpoint={"uri": str(tmp_path / "store"), "resume": "Never"})
     finish(job.start())
@@ -63,6 +64,7 @@ def test_never_gives_the_next_job_a_later_folder_under_a_uri(numpy_job, tmp_path
     assert older == first and contents(first / "checkpoints") == checkpoints and contents(newer / "checkpoints")
 
 
+@pytest.mark.slow
 def test_never_passes_over_checkpoints_whose_job_file_is_gone(numpy_job):
     job = numpy_job(checkpoint=NEVER)
     finish(job.start())
@@ -73,6 +75,7 @@ def test_never_passes_over_checkpoints_whose_job_file_is_gone(numpy_job):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
+@pytest.mark.slow
 def test_never_resumes_a_job_that_has_not_ended(numpy_job, number):
     job = numpy_job(checkpoint=NEVER | {"everySeconds": 1}).start()
     train(job, 3)
@@ -88,6 +91,7 @@ def test_never_resumes_a_job_that_has_not_ended(numpy_job, number):
 
 
 @pytest.mark.parametrize("first", ["IfSame", "Never"])
+@pytest.mark.slow
 def test_never_starts_a_stopped_job_afresh_with_a_changed_script(numpy_job, first):
     job = numpy_job(checkpoint=NEVER | {"resume": first}).start()
     train(job, 3)
@@ -117,6 +121,7 @@ def test_export_gives_the_weights_of_the_job_that_started_afresh(local_job, tmp_
         assert f"at step {step} " in exported.stdout, exported.stderr
 
 
+@pytest.mark.slow
 def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
     def shown():
         as_json = Job.model_validate(json.loads(call("status", job.folder.path, "--json").stdout)).status
@@ -152,6 +157,7 @@ def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
     assert "RunnerGone" not in shown()[0]
 
 
+@pytest.mark.slow
 def test_a_worker_logs_on_without_its_runner_and_nothing_outlasts_the_job(numpy_job):
     job = numpy_job().start()
     train(job, 3)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.harness.sampling import quick_cases
 from virtualflow.core import codec
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint import format
@@ -26,7 +27,7 @@ from virtualflow.core.storage.folder import Folder
 from virtualflow_api.messages import Progress, Storage
 
 
-@pytest.fixture(params=["volume", "s3", "gcs", "azure"])
+@pytest.fixture(params=quick_cases(["volume", "s3", "gcs", "azure"], 0, 2))
 def location(request, tmp_path):
     return str(tmp_path) if request.param == "volume" else request.getfixturevalue(f"{request.param}_uri")
 

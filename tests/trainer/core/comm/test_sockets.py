@@ -82,6 +82,7 @@ def be_the_peers(folder):
     sys.stdin.read()
 
 
+@pytest.mark.slow
 def test_a_worker_that_starts_with_the_usual_soft_limit_forms_groups_with_hundreds_of_peers():
     if 0 <= (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < PEERS_FILES:
         pytest.skip(f"the peers need {PEERS_FILES} open files, and the hard limit is {hard}")

@@ -76,6 +76,7 @@ def test_an_upload_removes_what_the_script_has_and_mends_what_a_former_chief_ove
     assert stored_files(ours.folder / "output") == {"kept": b"old", "folder/latest": b"new"}
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_be_uploaded_comes_back_with_the_checkpoint(s3_uri, monkeypatch):
     output, create = output_of(ours := store(s3_uri)), Folder.create
     change(output.open(), "write", "refused", b"precious")

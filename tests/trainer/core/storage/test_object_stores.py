@@ -6,6 +6,7 @@ import sys
 import fsspec
 import pytest
 
+from tests.harness.sampling import quick_cases
 from tests.trainer.core.checkpoint.test_store import checkpoint, store
 from virtualflow.core.storage.folder import Folder
 from virtualflow.core.storage.outages import may_pass
@@ -27,6 +28,7 @@ def write(environment, *words):
     return subprocess.run([sys.executable, "-c", WRITE, *words], env=os.environ | environment, timeout=200).returncode
 
 
+@pytest.mark.slow
 def test_a_store_that_wants_equal_parts_and_no_checksum_header_takes_a_large_file(picky_s3, s3_uri):
     assert write(picky_s3.environment, s3_uri, "large") == 0
     [parts] = picky_s3.parts.values()
@@ -35,6 +37,7 @@ def test_a_store_that_wants_equal_parts_and_no_checksum_header_takes_a_large_fil
     assert fsspec.filesystem("s3").size(f"{s3_uri}/large") == 113 << 17
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_killed_upload_go_with_the_next_checkpoint(s3_environment, s3_uri):
     ours = store(s3_uri, worker=1)
     name = "call-000000-tick-000000000010-worker-0.vfckpt"
@@ -44,7 +47,7 @@ def test_the_parts_of_a_killed_upload_go_with_the_next_checkpoint(s3_environment
     assert not list(ours.folder.unfinished())
 
 
-@pytest.mark.parametrize("kind", ["s3", "gcs", "azure"])
+@pytest.mark.parametrize("kind", quick_cases(["s3", "gcs", "azure"], 1))
 def test_a_bucket_that_does_not_exist_is_no_outage(kind, request):
     uri = request.getfixturevalue(f"{kind}_uri").replace("training", "no_such" if kind == "s3" else "absent")
     with pytest.raises(Exception) as caught, Folder(uri).create("file") as file:

@@ -56,6 +56,7 @@ class Gan(keras.Model):
         return {"critic": self.tracker.result(), "generator": generator_loss}
 
 
+@pytest.mark.slow
 def test_a_gan_with_two_optimizers_matches_keras():
     model, _ = assert_like_keras(Gan, X, VALUES)
     assert step_of(model).rounds == 0

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras import callbacks, layers, optimizers
 
 import virtualflow as vf
-from tests.harness.sampling import quick_cases
+from tests.harness.sampling import quick_cases, sweep
 from tests.trainer.tensorflow.keras.parity import CLASSES, WEIGHTS, X, twins
 
 MIDDLES = [
@@ -78,7 +78,8 @@ def compare(seed):
     np.testing.assert_allclose(*counters, rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", quick_cases(range(30), 0))
+# Between them, these seeds make every choice above.
+@pytest.mark.parametrize("seed", sweep(30, quick=[0], slow=[1, 2, 3, 5, 6, 7, 14, 24]))
 def test_a_combination_trains_as_in_keras(seed):
     compare(seed)
 

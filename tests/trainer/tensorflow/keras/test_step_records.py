@@ -100,6 +100,7 @@ def test_a_steps_own_loss_and_gradient_norm_are_kerass(tasks, case, monkeypatch)
         assert [node.loss, node.gradient_norm] == pytest.approx(expected[1], 1e-5)
 
 
+@pytest.mark.slow
 def test_many_steps_in_one_execution_record_what_single_ones_do_and_recording_changes_no_bit(tasks, monkeypatch):
     monkeypatch.setattr(step_loop, "QUICK_SECONDS", 60)
     monkeypatch.setattr(step_loop, "QUICK_STEPS_FIRST", 2)

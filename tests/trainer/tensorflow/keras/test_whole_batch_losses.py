@@ -150,6 +150,7 @@ def attending(x):
     return ops.softmax(x @ ops.transpose(x)) @ x
 
 
+@pytest.mark.slow
 def test_layers_that_cross_rows_and_keep_state_train_evaluate_and_predict_as_in_keras():
     def build():
         return regressor(Across(lambda x: x - ops.mean(x, 0)), layers.Dense(6), Across(attending))

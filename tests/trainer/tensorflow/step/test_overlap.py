@@ -111,6 +111,7 @@ class BreakingWire(SoloGroup):
         return task.finish(self)
 
 
+@pytest.mark.slow
 def test_a_sum_that_is_interrupted_changes_no_weight():
     def script():
         return trained(lambda: optimizers.AdamW(use_ema=True), attention=False)

@@ -42,6 +42,8 @@ def compiled(model):
     return [*step_of(model).compiled, step_of(model).phases[0].apply.compiled]
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_a_cnn_with_max_pooling_is_compiled_and_matches_keras():
     def build():
         stack = [layers.Conv2D(4, 2), layers.MaxPooling2D(), layers.Flatten(), layers.Dense(3, "softmax")]
