@@ -40,6 +40,12 @@ def test_the_listener_hears_the_main_threads_exit_code_and_the_process_still_exi
     assert (done.stdout.strip(), done.returncode) == (heard, status), done.stderr
 
 
+@pytest.mark.parametrize("ending", ["sys.exit(3)", "leave(3)"])
+def test_it_is_heard_in_a_script_that_has_frozen_the_collector(ending):
+    done = run(f"import gc; gc.freeze()\non_script_end(print)\n{ending}")
+    assert (done.stdout, done.returncode) == ("3\n", 3), done.stderr
+
+
 def test_from_python_3_12_on_nothing_of_the_interpreters_is_replaced():
     done = run("""
 before = sys.exit, vars(SystemExit)["code"]

@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn, cast
 
 
@@ -79,7 +79,9 @@ def _make_exit_raise_an_instance() -> None:
         raise SystemExit(code)
 
     # Changing `sys` is not enough, since a module may have done `from sys import exit`.
-    for names in gc.get_referrers(original):
+    # The collector does not know of the modules that were there at a `gc.freeze()`.
+    modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+    for names in [*gc.get_referrers(original), *(object.__getattribute__(each, "__dict__") for each in modules)]:
         if isinstance(names, dict) and "__name__" in names:
             names.update({name: exit_script for name, value in list(names.items()) if value is original})
 
