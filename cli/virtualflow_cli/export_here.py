@@ -1,5 +1,6 @@
 """Exports the weights of a checkpoint that this machine can read."""
 
+import importlib.util
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -21,23 +22,31 @@ def export_here(source: str, output: Path) -> str:
     export_weights = _exporter(output)
     try:
         checkpoint = _read(source)
-        export_weights(last_trained(checkpoint), output)
+        written = export_weights(last_trained(checkpoint), output) or [output]
     except Incomplete as error:
         raise UserError(f"{source} is not whole: {error}. {COPY_THEM}") from None
     except format.Corrupt as error:
         raise UserError(f"{source} is damaged, or is no checkpoint: {error}") from None
     except (ValueError, ImportError) as error:
         raise UserError(str(error)) from None
-    return f"Wrote the weights at step {checkpoint['step']} to {output}"
+    return f"Wrote the weights at step {checkpoint['step']} to {' and '.join(map(str, written))}"
 
 
-def _exporter(output: Path) -> Callable[[Tree, Path], None]:
-    """Imports the back end that writes a file of this name, and returns its function for that."""
+def _exporter(output: Path) -> Callable[[Tree, Path], list[Path] | None]:
+    """Imports the back end that writes a file of this name, and returns its function for that.
+
+    PyTorch's writes a file for each model, and returns their paths.
+    """
     if frameworks.of_weights_file(output) == frameworks.TORCH:
         from virtualflow.backends.torch import export as torch_export
 
         return torch_export.export_weights
-    import virtualflow.backends.tensorflow.public  # noqa: F401  This import explains a missing or unusable TensorFlow.
+    if not importlib.util.find_spec("tensorflow"):
+        raise UserError(
+            "A .weights.h5 file is for Keras, and needs tensorflow, which is not installed. Install `virtualflow`, or "
+            f"for a PyTorch job name a {frameworks.TORCH.weights_suffix} file."
+        )
+    import virtualflow.backends.tensorflow.public  # noqa: F401  This import explains an unusable TensorFlow.
     from virtualflow.backends.tensorflow.keras.state.export import export_weights
 
     return export_weights

@@ -89,7 +89,7 @@ def main():
         logs = vf.evaluate(metrics_of, test_loader)
         print(f"epoch {epoch + 1}: test accuracy {logs['accuracy']:.4f}")
 
-    print(f"digest: {vf.digest(model, optimizer)}")
+    print(f"digest: {vf.digest(model)}")
     if vf.is_chief():
         torch.save(model.state_dict(), vf.output_dir() / "model.pt")
 

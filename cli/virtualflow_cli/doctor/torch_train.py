@@ -37,7 +37,7 @@ def main() -> None:
             losses[epoch] += float(vf.backward(loss_of, batch)) / len(loader)
             optimizer.step()
             wait_for_all_workers()
-    Path(sys.argv[1]).write_text(json.dumps({"digest": vf.digest(model, optimizer), "losses": losses}))
+    Path(sys.argv[1]).write_text(json.dumps({"digest": vf.digest(model), "losses": losses}))
 
 
 if __name__ == "__main__":

@@ -31,9 +31,11 @@ from virtualflow_operator.kube.pods.volumes import CLAIM_MOUNT, mount_claim
 
 LIFE_SECONDS = 7200
 START_SECONDS = 900
-# Each of these two commands makes the file $1 from the job's folder $0.
+# Each of these commands makes the file $1 from the job's folder $0.
 EXPORT = 'python3 -m virtualflow_cli export "$0" -o "$1"'
-OUTPUT = 'python3 -m virtualflow_cli output "$0" -o "$1.d" && python3 -m virtualflow.bundle "$1.d" "$1"'
+BUNDLE = 'python3 -m virtualflow.bundle "$1.d" "$1"'
+EXPORT_MODELS = f'mkdir "$1.d" && python3 -m virtualflow_cli export "$0" -o "$1.d/model.safetensors" && {BUNDLE}'
+OUTPUT = f'python3 -m virtualflow_cli output "$0" -o "$1.d" && {BUNDLE}'
 # This ends with the file's checksum on standard error, since a stream that is cut off looks like one that has ended.
 SEND = 'trap \'rm -rf "$1" "$1.d"\' EXIT; {{ {make}; }} >&2 && cat "$1" && sha256sum "$1" >&2'
 
@@ -43,15 +45,30 @@ Warn = Callable[[str], None]
 def export_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Warn) -> str:
     """Writes the job's newest weights to `output`, and returns what `virtualflow export` said in the pod."""
     try:
-        suffix = frameworks.of_weights_file(output).weights_suffix
+        framework = frameworks.of_weights_file(output)
     except UserError as error:
         raise ClusterError(str(error), 0) from None
     if not output.parent.is_dir():
         raise ClusterError(f"The weights are to go to {output}, but there is no folder {output.parent}.", 0)
-    made = f"{SCRATCH}/{secrets.token_hex(4)}{suffix}"
+    made = f"{SCRATCH}/{secrets.token_hex(4)}{framework.weights_suffix}"
+    if framework == frameworks.TORCH:
+        return _export_models(connection, job, made, output, warn)
     with atomic_write(output) as file:
         said = _fetch(connection, job, EXPORT, made, file, warn)
     return said.replace(made, str(output))
+
+
+def _export_models(connection: ApiServer, job: Job, made: str, output: Path, warn: Warn) -> str:
+    """Fetches a file for each model of a PyTorch job. Whatever the pod sends, their names start as `output`'s does."""
+    with tempfile.TemporaryDirectory(dir=output.parent) as folder, tempfile.TemporaryFile(dir=folder) as file:
+        said = _fetch(connection, job, EXPORT_MODELS, made, file, warn)
+        file.seek(0)
+        unpack(file, Path(folder))
+        stem = output.name.removesuffix(".safetensors")
+        for path in Path(folder).glob("model.*"):
+            if path.suffix == ".safetensors":
+                path.replace(output.with_name(stem + path.name.removeprefix("model")))
+    return said.replace(f"{made}.d/model", str(output).removesuffix(".safetensors"))
 
 
 def output_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Warn) -> str:

@@ -33,7 +33,10 @@ def export_weights(parts: Mapping[str, Tree], path: Path) -> list[Path]:
     """
     model, path = parts.get(MODEL_PART), Path(path)
     if not isinstance(model, dict) or "torch" not in model:
-        raise ValueError("The saved state holds no PyTorch model. Choose a checkpoint of a job that uses vf.epochs.")
+        raise ValueError(
+            "The saved state holds no PyTorch model. Choose a checkpoint of a job that uses vf.epochs, or export a "
+            "Keras job to a .weights.h5 file."
+        )
     if model["torch"] != FORMAT:
         raise ValueError("A newer release of VirtualFlow has saved this model. Upgrade, and export it again.")
     tensors = model["tensors"]

@@ -52,7 +52,10 @@ def export_weights(parts: Mapping[str, Tree], path: Path) -> None:
     """Writes a call's saved model as a file for `model.load_weights`. The optimizer's state is left out."""
     model = parts.get("model")
     if not isinstance(model, dict) or "weights_file" not in model:
-        raise ValueError("The saved state holds no model. Choose a checkpoint that was written during or after vf.fit.")
+        raise ValueError(
+            "The saved state holds no model of Keras's. Choose a checkpoint that was written during or after vf.fit, "
+            "or export a PyTorch job to a .safetensors file."
+        )
     values = model["values"]
 
     def arrays(entries: Tree) -> dict[str, np.ndarray]:
