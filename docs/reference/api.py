@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,8 @@ def torch_functions() -> Iterator[str]:
         for node in ast.walk(function.args):
             if isinstance(node, ast.arg):
                 node.annotation = None
-        yield f"### virtualflow.torch.{name}\n\n`vf.{name}({ast.unparse(function.args)})`\n\n{ast.get_docstring(found)}"
+        arguments = re.sub(r"=_\w+", "=...", ast.unparse(function.args))
+        yield f"### virtualflow.torch.{name}\n\n`vf.{name}({arguments})`\n\n{ast.get_docstring(found)}"
 
 
 def client() -> Iterator[str]:

@@ -46,7 +46,7 @@ def test_the_demo_catches_a_worker_that_flips_bits(tmp_path):
 
 @pytest.mark.slow
 def test_the_readmes_script_runs_with_the_local_commands(tmp_path):
-    (tmp_path / "train.py").write_text(block("README.md", "import virtualflow"))
+    (tmp_path / "train.py").write_text(block("README.md", "import virtualflow as"))
     done = shell(block("docs/guides/local.md", "virtualflow run"), tmp_path)
     assert "Succeeded" in done.stdout and "digest: " in done.stdout
     assert all((tmp_path / name).exists() for name in ("runs/first/output/model.keras", "model.weights.h5"))
