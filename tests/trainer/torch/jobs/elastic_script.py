@@ -1,9 +1,5 @@
-"""A script as users write one, with a little of all that must reach a newcomer. It notes each step's digest.
+"""A script as users write one, with a little of all that must reach a newcomer. It notes each step's loss."""
 
-With --large it has a state that a newcomer copies while the group trains.
-"""
-
-import argparse
 import json
 import random
 import time
@@ -16,10 +12,7 @@ from torch import nn
 import virtualflow.torch as vf
 from testbed import faults
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--epochs", type=int, default=12)
-parser.add_argument("--large", action="store_true")
-arguments = parser.parse_args()
+EPOCHS = 12
 
 vf.init(seed=1)
 faults.install()
@@ -37,12 +30,11 @@ class Noisy(torch.utils.data.Dataset):
 
 
 # Sixteen batches of 64 and one of 3, which leaves a virtual node empty.
-loader = vf.DataLoader(Noisy(1027), batch_size=64, shuffle=True, virtual_nodes=4, num_workers=int(arguments.large))
+loader = vf.DataLoader(Noisy(1027), batch_size=64, shuffle=True, virtual_nodes=4, num_workers=1)
 validation = vf.DataLoader(Noisy(70), batch_size=64, virtual_nodes=4)
 layers = [nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Dropout(0.3)]
 model = nn.Sequential(*layers, nn.Linear(144, 128), nn.ReLU(), nn.Linear(128, 10))
-if arguments.large:
-    model.backbone = nn.Parameter(torch.zeros(9 << 20), requires_grad=False)
+memory = torch.zeros(9 << 20)  # With 36 MB, the state counts as large.
 optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
@@ -52,7 +44,7 @@ def loss_of(batch):
 
 
 step, best, losses = 0, float("inf"), []
-for epoch in vf.epochs(arguments.epochs, state=[model, optimizer, scheduler]):
+for epoch in vf.epochs(EPOCHS, state=[model, optimizer, scheduler, memory]):
     model.train()
     for batch in loader:
         optimizer.zero_grad()
@@ -61,11 +53,12 @@ for epoch in vf.epochs(arguments.epochs, state=[model, optimizer, scheduler]):
         optimizer.step()
         scheduler.step()
         step += 1
+        memory[step] = loss
         faults.note("step", [step, loss.item()])
         faults.reach("step")
         # The pauses grow towards the end, so that the job outlasts a test's faults on any machine.
         if (faults.CONTROL / "slow").exists() and not faults.is_following():
-            time.sleep(50 / (arguments.epochs * len(loader) + 1 - step))
+            time.sleep(50 / (EPOCHS * len(loader) + 1 - step))
     model.eval()
     losses.append(vf.evaluate(lambda batch: {"loss": loss_of(batch)}, validation)["loss"])
     best = min(best, losses[-1])
@@ -75,4 +68,5 @@ for epoch in vf.epochs(arguments.epochs, state=[model, optimizer, scheduler]):
 if vf.is_chief():
     torch.save(model.state_dict(), vf.output_dir() / "model.pt")
     result = {"digest": vf.digest(model, optimizer), "step": step, "best": best, "losses": losses}
+    result["memory"] = memory[: step + 1].tolist()
     (vf.output_dir() / "result.json").write_text(json.dumps(result))
