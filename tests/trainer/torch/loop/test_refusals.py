@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+import time
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.trainer.torch.loop.one_process import DATA, Worker
 from tests.trainer.torch.loop.test_joining import set_up
 from virtualflow.backends.torch.loop import current
 from virtualflow.core.errors import FatalError
+from virtualflow.core.group.solo_group import SoloGroup
 
 
 def draws_from_a_generator(model, loader):
@@ -76,6 +78,14 @@ def lets_the_chief_stop(model, loader):
             break
 
 
+def stops_by_the_clock(model, loader):
+    started = time.monotonic()
+    for _ in vf.epochs(2, model):
+        elapsed = time.monotonic() - started
+        if elapsed > 60:
+            break
+
+
 def zips_the_epochs(model, loader):
     for _ in zip(vf.epochs(2, model), [0.1, 0.2], strict=True):
         pass
@@ -114,6 +124,7 @@ REFUSALS = {
     skips_an_else: "skips the loop's `else`",
     lets_the_chief_keep_the_best: "Only the chief changes best",
     lets_the_chief_stop: "Only the chief takes the `break`",
+    stops_by_the_clock: "depends on a clock",
     zips_the_epochs: r"come through zip\(\)",
     keeps_the_epochs: "kept in a variable",
     nests_the_epochs: "within another",
@@ -164,6 +175,22 @@ def test_a_newcomer_that_cannot_get_to_its_batch_says_so():
 
     with pytest.raises(FatalError, match="pass 1 of epoch 0, but on the way there its script left the loop"):
         Worker(Worker()(script), (0, 0), (0, 2))(script)
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_workers_that_disagree_on_a_break_stop(leaves, monkeypatch):
+    def script():
+        model, _, loader, _ = set_up(vf)
+        for _ in vf.epochs(2, model):
+            for _ in loader:
+                pass
+            monkeypatch.setattr(SoloGroup, "gather", lambda self, compute: [compute(0), not compute(1)])
+            if leaves:
+                break
+
+    with pytest.raises(FatalError, match="Only some workers have left the loop in epoch 0"):
+        Worker()(script)
+    assert current.running is None
 
 
 @pytest.mark.parametrize("error", [KeyError("pruned"), KeyboardInterrupt(), SystemExit(0)])

@@ -54,7 +54,7 @@ class TorchTensors:
 
     def from_host(self, array: np.ndarray) -> torch.Tensor:
         # A sum becomes a `.grad`, which the script changes in place, so it cannot stay in a read-only buffer.
-        return torch.from_numpy(np.require(array, requirements="CAW"))
+        return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))
 
     def empty_on_host(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, np.ndarray]:
         tensor = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device="cpu")

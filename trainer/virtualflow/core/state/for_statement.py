@@ -126,8 +126,8 @@ class ForStatement:
         if self._is_direct(made):
             return []
         candidates = [each for each in gc.get_objects() if type(each) in _WRAPPERS]
-        chain = [each for each in candidates if type(each) is GeneratorType and each.gi_running]
-        chain = [iterator, *(each for each in chain if id(each.gi_frame) in self._bars)]
+        running = [each for each in candidates if type(each) is GeneratorType and each.gi_running]
+        chain = [iterator, *(each for each in running if id(each.gi_frame) in self._bars)]
         candidates = [each for each in candidates if type(each) is not GeneratorType]
         for inner in chain:
             outer = (each for each in candidates if any(source is inner for source in _sources(each)))

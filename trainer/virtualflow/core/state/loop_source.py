@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from types import CodeType
 
-_CLOCK = re.compile(r"time|clock|perf_counter|monotonic|\bnow\b")
+_CLOCK = re.compile(r"\b((time|perf_counter|monotonic)(_ns)?|now|utcnow|default_timer)\(")
 _OTHER_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
@@ -24,7 +24,7 @@ def obstacle_in(code: CodeType, file: str, line: int) -> str | None:
                 if isinstance(loop, ast.For) and loop.lineno <= line <= (loop.iter.end_lineno or 0):
                     ending = [ast.Return(None)] if isinstance(owner, ast.FunctionDef) else []
                     following = [*block[index + 1 :], *ending][:1]
-                    return next(_other_exits(loop, following), None) or next(_chiefs_decisions(loop), None)
+                    return next(_other_exits(loop, following), None) or next(_lone_decisions(loop), None)
     return None
 
 
@@ -38,13 +38,19 @@ def _other_exits(loop: ast.For, following: list[ast.stmt]) -> Iterator[str]:
             yield missed.format(f"that the `break` in line {node.lineno} skips the loop's `else`")
 
 
-def _chiefs_decisions(loop: ast.For) -> Iterator[str]:
-    """Finds a `break` that only the chief takes, and a best value that only it keeps, which the next chief lacks."""
+def _lone_decisions(loop: ast.For) -> Iterator[str]:
+    """Finds a `break` that not all workers take, and a best value that only the chief keeps, which the next lacks."""
     statements = list(_statements(loop))
     assigned = [(node, tests) for node, _, tests in statements if isinstance(node, ast.Assign)]
     clocks = {name for node, _ in assigned if _CLOCK.search(ast.unparse(node.value)) for name in _targets(node)}
     for node, loops, tests in statements:
         if not (chiefs := [depth for test, depth in tests if "is_chief" in ast.unparse(test)]):
+            is_timed = any(_CLOCK.search(ast.unparse(test)) or clocks & _names(test) for test, _ in tests)
+            if isinstance(node, ast.Break) and is_timed:
+                yield (
+                    f"The `break` in line {node.lineno} depends on a clock, so workers would stop at different steps. "
+                    "Stop after a number of steps, or suspend the job from outside."
+                )
             continue
         if isinstance(node, ast.Break) and loops == chiefs[-1]:
             yield f"Only the chief takes the `break` in line {node.lineno}. Decide that on all workers."

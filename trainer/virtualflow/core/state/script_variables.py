@@ -58,7 +58,7 @@ class ScriptVariables(ObjectState):
         self._large: set[str] = set()
         self._left_out: Collection[str] = ()
         self._of_pass: dict[str, object] = {}
-        super().__init__(self, {id(value): name for name, value in reversed(held.items())}, math.inf)
+        super().__init__(self, {id(value): name for name, value in reversed(list(held.items()))}, math.inf)
         self.set_baseline(())
 
     def stand_in(self, frame: FrameType) -> None:

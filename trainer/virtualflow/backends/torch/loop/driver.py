@@ -116,6 +116,7 @@ class Driver:
             raise self._lost("came to the end of the epoch")
         if not self.is_seeking:
             is_plain = self._epoch >= 0 and not self._passes
+            self._agree(leaves=False)
             self._end_step()
             position.enter_epoch(self._epoch + 1)
             task.variables.stand_in(self._loop.frame)
@@ -150,6 +151,12 @@ class Driver:
             raise lost from error
         task.variables.stand_in(self._loop.frame)
         if self._group and not self._has_failed:
+            try:
+                if not error:
+                    self._agree(leaves=True)
+            except BaseException as failure:
+                self._close(failure)
+                raise
             self._end_step()
             position.has_left = True
             if isinstance(error, Exception) and not isinstance(error, FatalError):
@@ -160,6 +167,14 @@ class Driver:
         """Ends the call with an error that the script cannot survive."""
         if current.running is self:
             self._close(error)
+
+    def _agree(self, leaves: bool) -> None:
+        """Ends an epoch that has had passes. Otherwise those workers that go on would wait for those that have left."""
+        if self._passes and (group := self.group) and len(set(group.gather(lambda node: leaves))) > 1:
+            raise FatalError(
+                f"{self._loop.line}: Only some workers have left the loop in epoch {self._epoch}. Decide on `break` by "
+                "what all have alike, such as the step or a result of vf.evaluate, and not by a clock or a file."
+            )
 
     def _close(self, error: BaseException | None = None) -> None:
         try:

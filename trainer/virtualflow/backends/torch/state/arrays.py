@@ -75,4 +75,4 @@ def checksum(tensor: torch.Tensor) -> str:
 
 def _on_host(tree: Tree) -> torch.Tensor:
     kind, array = next(iter(tree.items()))
-    return torch.from_numpy(np.require(np.asarray(array), requirements="CAW")).view(getattr(torch, kind))
+    return torch.from_numpy(np.require(np.asarray(array), requirements=["C", "A", "W"])).view(getattr(torch, kind))

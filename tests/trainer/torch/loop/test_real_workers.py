@@ -1,0 +1,30 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.harness.manual import ROOT
+from tests.trainer.torch.loop import stopping_script
+
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+
+
+@pytest.mark.slow
+def test_a_newcomer_passes_a_caught_error_and_finishes_a_loop_that_stops_early(local_job, tmp_path, monkeypatch):
+    job = local_job(script=Path(stopping_script.__file__), virtual_nodes=4, env=ENVIRONMENT).start(1)
+    job.wait(lambda status: status.step > 30, "the second loop")
+    first = job.chief
+    job.scale(2)
+    job.wait_training(2)
+    job.kill(first)
+    job.scale(1)
+    job.wait_training(1, without=[first])
+    status = job.finish()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(stopping_script.faults, "install", lambda: None)
+    stopping_script.main()
+    expected = json.loads((tmp_path / "output/result.json").read_text())
+    assert json.loads((job.folder.path / "output/result.json").read_text()) == expected
+    assert [status.digest, status.step, 13] == expected[:3]
