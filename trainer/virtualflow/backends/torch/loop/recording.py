@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from virtualflow.backends.torch.internals.foreach import norms_of
 from virtualflow.backends.torch.loop.inspection import Inspection
 from virtualflow.backends.torch.state.inventory import Inventory
 from virtualflow.backends.torch.step.contributions import Sum
@@ -21,6 +22,8 @@ from virtualflow.core.audit.step_statistics import SAMPLE, WHOLE_NORM, RowReader
 from virtualflow.core.task import Part, StepRecord
 
 _MOST_RATES = 2
+_SAMPLED_GRADIENTS = 4
+"""So many gradients give values to a step's checksum. The norm, which covers the others, goes into it too."""
 _reader = functools.lru_cache(16)(RowReader)
 _stride = functools.lru_cache(1024)(norm_stride)
 
@@ -36,23 +39,27 @@ class Recording:
     """Measures each `vf.backward` in a job, and keeps the steps' records until the core takes them."""
 
     def __init__(self, inventory: Inventory, weights: Part) -> None:
-        self.dry_run: Callable[[], object] = lambda: None
-        """Runs one virtual node of the last `vf.backward` again, and changes nothing."""
+        self.dry_runs: dict[str, Callable[[], None]] = {}
+        """For each function of the latest step, what runs one of its virtual nodes again and changes nothing."""
         self._inventory, self._weights = inventory, weights
         self._optimizers = dict(list(inventory.optimizers.items())[:_MOST_RATES])
         rates = [f"{name}'s learning rate" for name in self._optimizers]
         self.watched = choose_watched([name for name, each in inventory.parameters.items() if _is_plain(each)], rates)
         self._parameters = self.watched[: len(self.watched) - len(rates)]
+        self._views: tuple[list[int], list[torch.Tensor]] = [], []
+        """The watched parameters' addresses, and views of their first values, which last while the addresses do."""
         self._before: list[torch.Tensor] = []
         self._rates: list[float | torch.Tensor] = []
         self._sizes: tuple[int, ...] = ()
         self._measured: list[_Measured] = []
         self._records: list[StepRecord] = []
 
-    def follow(self, step: Step) -> Callable[[Sum, torch.Tensor], None]:
+    def follow(self, step: Step, dry_run: Callable[[], None]) -> Callable[[Sum, torch.Tensor], None]:
         """Is called before a step's sums. Returns what takes the total and the loss, before the script gets them."""
         if not self._measured:
+            self.dry_runs.clear()
             self._sample_variables()
+        self.dry_runs[getattr(step.function, "__qualname__", "")] = dry_run
         step.group = group = ChecksummingGroup(step.group, step.batch.checksum)
         inspector = runtime.current().inspector
         inspection = inspector and Inspection(inspector, step, len(self._measured), self._weights)
@@ -80,13 +87,14 @@ class Recording:
         return taken
 
     def _sample_variables(self) -> None:
-        parameters = self._inventory.parameters
-        with torch.no_grad():
-            samples = [_first(parameters[name]) for name in self._parameters]
-            self._before = [_joined(samples, samples[0].device)] if samples else []
+        parameters = [self._inventory.parameters[name] for name in self._parameters]
+        if (addresses := [each.data_ptr() for each in parameters]) != self._views[0]:
+            self._views = addresses, [_first(each.detach()) for each in parameters]
+        samples = self._views[1]
+        self._before = [_joined(samples, samples[0].device)] if samples else []
         rates = [each.param_groups[0].get("lr") or 0.0 for each in self._optimizers.values()]
-        self._rates = [rate.detach().clone() if torch.is_tensor(rate) else rate for rate in rates]
-        self._sizes = *map(len, samples), *[1] * len(rates)
+        self._rates = [rate.detach().clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
+        self._sizes = *(each.numel() for each in samples), *[1] * len(rates)
 
 
 def _is_plain(parameter: torch.Tensor) -> bool:
@@ -100,12 +108,11 @@ def _measure(loss: torch.Tensor, gradients: Sequence[torch.Tensor | None], scale
     """Returns the loss, the gradients' norm, and the first values of some gradients."""
     with torch.no_grad():
         dense = [_as_dense(each) for each in gradients if each is not None]
-        norms = [_norm(each) for each in dense if each.numel() > WHOLE_NORM]
-        small = [each for each in dense if each.numel() <= WHOLE_NORM]
-        norms += [torch.nn.utils.get_total_norm(small)] if small else []
-        norm = torch.linalg.vector_norm(_joined([each.reshape(1) for each in norms], loss.device))
+        large = [_sampled_norm(each) for each in dense if each.numel() > WHOLE_NORM]
+        parts = [*large, *norms_of([each for each in dense if each.numel() <= WHOLE_NORM])]
+        norm = torch.linalg.vector_norm(torch.stack(_on(loss.device, parts)))
         head = [loss.reshape(1), (norm if scale is None else norm / scale).reshape(1)]
-        return _joined([*head, *map(_first, choose_watched(dense, []))], loss.device)
+        return _joined([*head, *map(_first, dense[:: -(-len(dense) // _SAMPLED_GRADIENTS)])], loss.device)
 
 
 def _as_dense(gradient: torch.Tensor) -> torch.Tensor:
@@ -113,7 +120,7 @@ def _as_dense(gradient: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(values) if values.is_complex() else values
 
 
-def _norm(gradient: torch.Tensor) -> torch.Tensor:
+def _sampled_norm(gradient: torch.Tensor) -> torch.Tensor:
     stride = _stride(gradient.numel())
     sample = gradient.as_strided((gradient.numel() // stride,), (stride,))
     norm: torch.Tensor = torch.linalg.vector_norm(sample) * math.sqrt(stride)
@@ -126,7 +133,11 @@ def _first(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _joined(vectors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    return torch.cat([each if each.device == device else each.to(device) for each in vectors]).float()
+    return torch.cat(_on(device, vectors)).float()
+
+
+def _on(device: torch.device, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [each if each.device == device else each.to(device) for each in tensors]
 
 
 def _fetch(vector: torch.Tensor) -> np.ndarray:

@@ -179,7 +179,8 @@ class LoopTask(Task):
         return [f"the settings of {name}" for name in self._settings.changed_since(self.loaded["settings"])]
 
     def dry_run(self) -> None:
-        self.recording.dry_run()
+        for run in self.recording.dry_runs.values():
+            run()
 
     @property
     def watched(self) -> Sequence[str]:

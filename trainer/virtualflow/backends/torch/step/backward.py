@@ -7,9 +7,11 @@ import torch
 
 from virtualflow.backends.torch.data.batch import Batch
 from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.step.contributions import Sum
+from virtualflow.backends.torch.step.dry_run import Notes, dry_run_of
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.step import Step
-from virtualflow.core.task import Summands
+from virtualflow.core.task import Group, Summands
 
 
 def backward(
@@ -31,9 +33,11 @@ def backward(
     batch.check_for_training()
     training, group = current.training(), current.group_for(batch.virtual_nodes)
     stream = training.next_stream()
-    with Step(function, batch, scaler, group, stream, training.parameters, training.modules, training.notes) as step:
-        record = training.recording and training.recording.follow(step)
 
+    def make_step(group: Group, notes: Notes) -> Step:
+        return Step(function, batch, scaler, group, stream, training.parameters, training.modules, notes)
+
+    def add_up(step: Step, notes: Notes) -> Sum:
         def compute(node: int) -> Summands:
             if not (rows := batch.rows_of(node)):
                 return step.nothing()
@@ -43,6 +47,12 @@ def backward(
 
         total = step.sum(compute)
         step.refuse_side_effects()
+        return total
+
+    with make_step(group, training.notes) as step:
+        recording = training.recording
+        record = recording and recording.follow(step, dry_run_of(make_step, add_up, training.notes))
+        total = add_up(step, training.notes)
     loss = step.deposit(total)
     if record:
         record(total, loss)
