@@ -120,12 +120,13 @@ class AskRedo(Message):
 class AskResult(Message):
     """Asks whether a member has the result of the exchange that ends this section.
 
-    This is answered at once, with a `Posted` that holds None if not, and else True or a `KeptResult`.
+    The answer is a `Posted` with True or a `KeptResult`, or with None once it is certain to have none.
     """
 
     about: Literal["result"] = "result"
+    membership: int
     section: Section
-    wants_it: bool
+    wants_it: bool = False
 
 
 class AskSnapshot(Message):
