@@ -13,11 +13,14 @@ from virtualflow.backends.tensorflow.internals import versions
 
 CORE_INTERNALS = ROOT / "trainer/virtualflow/core/internals"
 INTERNALS = ROOT / "trainer/virtualflow/backends/tensorflow/internals"
+TORCH_INTERNALS = ROOT / "trainer/virtualflow/backends/torch/internals"
 INTERPRETER = ROOT / "trainer/virtualflow/core/host/interpreter.py"
 PRIVATE_MODULE = re.compile(
     r"(keras\.(src|_(?!_version__)\w+)|tensorflow\.(python|compiler|core|_(?!_version__)\w+)|"
     r"virtualflow\.[\w.]+\.internals\.patching)\b"
 )
+# PyTorch's documented way to change these is to assign to them.
+PUBLIC_SETTING = re.compile(r"torch\.(backends|utils\.deterministic)(\.[a-z]\w*)+$")
 PRIVATE_NAME = re.compile(r"_[a-zA-Z]\w*")
 NAMED_TUPLE_METHODS = {"_replace", "_asdict", "_make", "_fields"}
 PUBLIC_IN_PYTHON = {"os._exit"}
@@ -75,7 +78,9 @@ def private_names(tree, inherited=frozenset()):
     """Those that a module uses and does not define. It may use the `inherited` ones on `self`."""
     imports, own = imported(tree), defined(tree) | NAMED_TUPLE_METHODS
     found = {name for name in imports.values() if PRIVATE_MODULE.match(name)}
-    found |= {name for name in imports.values() if re.match(r"(keras|tensorflow)\b.*\._[a-zA-Z]", name)}
+    found |= {
+        name for name in imports.values() if re.match(r"(keras|tensorflow|torch|transformers)\b.*\._[a-zA-Z]", name)
+    }
     for node in walk(tree):
         names = []
         match node:
@@ -106,7 +111,7 @@ def patches(tree, own_attributes=frozenset()):
     def is_patch(node):
         match node:
             case ast.Attribute(ctx=ast.Store() | ast.Del()):
-                return full_name(node, imports)
+                return (full := full_name(node, imports)) and not PUBLIC_SETTING.match(full)
             case ast.Assign(targets=[ast.Attribute(attr=name)], value=value) if name not in own_attributes:
                 return isinstance(value, ast.Lambda) or (isinstance(value, ast.Name) and value.id in functions)
             case ast.Subscript(value=owner, ctx=ast.Store() | ast.Del()):
@@ -127,7 +132,7 @@ def test_no_private_name_and_no_patch_is_outside_internals():
     trees = {
         path: tree
         for path, tree in modules().items()
-        if not {path, path.parent} & {INTERNALS, CORE_INTERNALS, INTERPRETER}
+        if not {path, path.parent} & {INTERNALS, TORCH_INTERNALS, CORE_INTERNALS, INTERPRETER}
     }
     names, attributes = defaultdict(set), defaultdict(set)
     for path, tree in trees.items():
@@ -156,6 +161,8 @@ def test_no_private_name_and_no_patch_is_outside_internals():
         "from virtualflow.backends.tensorflow.internals import patching",
         "import sys; sys.exit = print",
         "from keras import Model; Model.fit = fit",
+        "import torch; torch.Tensor.backward = backward",
+        "from torch.utils.data._utils import worker",
         "layer.call = lambda x: x",
         "def f():\n def call(): ...\n layer.call = call",
         "setattr(layer, name, call)",

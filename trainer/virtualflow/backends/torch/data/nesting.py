@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from virtualflow.core.internals.attributes import restore_attribute
 from virtualflow.core.state.flat_values import is_own_class
 
 SCALARS = {type(None), bool, int, float, str, bytes}
@@ -45,7 +46,8 @@ def rebuilt(container: Any, contents: dict[Any, Any]) -> Any:
         for key, item in contents.items():
             result[key] = item
     else:
-        vars(result).update(contents)
+        for name, item in contents.items():
+            restore_attribute(result, name, item)
     return result
 
 

@@ -65,6 +65,11 @@ running: Training | None = None
 """The `vf.epochs` call that the script is in, if any."""
 
 
+def set_running(call: Training | None) -> None:
+    global running
+    running = call
+
+
 def training() -> Training:
     """Returns the `vf.epochs` call that the script is in, or raises an error if there is none."""
     if running is None:

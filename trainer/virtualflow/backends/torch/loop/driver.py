@@ -58,7 +58,7 @@ class Driver:
         self._context.enter_context(randomness.kept())
         self._context.callback(task.data.close)
         self._call = self._context.enter_context(job.open(task, job.virtual_nodes or 1))
-        current.running = self
+        current.set_running(self)
 
     # What `vf.backward` and `vf.evaluate` use.
 
@@ -184,7 +184,8 @@ class Driver:
                 self._context.close()
                 self.task.arrive(self._has_moved)
         finally:
-            current.running, self._job.is_repeating = None, False
+            current.set_running(None)
+            self._job.is_repeating = False
 
     # Passes over loaders.
 

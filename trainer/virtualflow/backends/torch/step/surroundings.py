@@ -15,6 +15,7 @@ from virtualflow.backends.torch.generators import GENERATORS
 from virtualflow.backends.torch.internals.autograd import version_of
 from virtualflow.backends.torch.internals.modules import buffers_of, forward_hooks_of, own_attributes
 from virtualflow.backends.torch.step.nodes import NUMPY_GENERATOR
+from virtualflow.core.internals.attributes import restore_attribute
 from virtualflow.core.own_code import is_own_function
 from virtualflow.core.state.flat_values import is_own_class
 from virtualflow.core.state.outside_variables import UNSET, places_used_by
@@ -76,7 +77,7 @@ class Surroundings:
         elif isinstance(holder, dict | list | deque):
             holder[key] = value
         elif not isinstance(holder, tuple):
-            vars(holder)[key] = value
+            restore_attribute(holder, key, value)
 
     def _add(self, name: str, value: Any, holder: Any, key: Any) -> None:
         while name in self.values:
