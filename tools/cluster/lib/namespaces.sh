@@ -19,6 +19,8 @@ case $1 in
 enter)
   while read -r d; do mkdir "$d"
     case $d in */cpuset/*) for f in cpus mems; do cat "$d/../cpuset.$f" > "$d/cpuset.$f"; done;; esac
+    # By default all of the cluster would weigh as much as one busy thread beside it, and its pods would start in minutes.
+    [ ! -e "$d/cpu.shares" ] || echo 2048 > "$d/cpu.shares"; [ ! -e "$d/cpu.weight" ] || echo 200 > "$d/cpu.weight"
     echo $$ > "$d/cgroup.procs"
   done < "$2"; shift 2
   exec unshare --net --mount --pid --uts --ipc --cgroup --fork --kill-child --mount-proc "$0" "$@";;
