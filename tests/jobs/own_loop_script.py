@@ -9,6 +9,8 @@ A file `FAULT.WORKER` names the step at which that worker has the fault:
 - `drift`: it changes its weights, as chief-only code might.
 - `other`: it has other numerics, and rounds every update in its own way from then on.
 - `raise.any`: every virtual node raises an error.
+
+While the file `cold` exists a newcomer's warm-up lasts, and while `forget` does the members forget newcomers at once.
 """
 
 import json
@@ -24,7 +26,7 @@ from testbed.numpy_training.backend import Cpu, NumPyTensors
 from testbed.numpy_training.tasks import flipped
 from virtualflow.core import runtime
 from virtualflow.core.backend import Backend
-from virtualflow.core.group import catch_up_client
+from virtualflow.core.group import catch_up_client, catch_up_log
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.task import Interrupted
 
@@ -68,6 +70,8 @@ def work(step, half):
     while not may_go_on(worker.machine.life):
         worker.machine.wait_until(may_go_on, 0.05)
     note("node" if worker.machine.life.holds_state else "warm-up", [step, half])
+    while not worker.machine.life.holds_state and (CONTROL / "cold").exists():
+        time.sleep(0.02)
     if half and fires("kill", [step, 1]):
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -85,6 +89,7 @@ def log(step, model):
         return
     if fires("drift") or armed("other") <= step:
         model.weights *= np.float32(1.001)
+    catch_up_log.FORGET_SECONDS = -1 if (CONTROL / "forget").exists() else 120
     note("step", [step, model.digest])
     if worker.is_chief():
         note("chief", step)

@@ -1,5 +1,6 @@
 """A script that owns its loop, in real processes: no body of the loop is broken off or run twice."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -92,21 +93,36 @@ def test_it_ends_undisturbed_through_a_grow_a_kill_a_missed_sum_and_a_shrink(mak
 
 
 @pytest.mark.slow
-def test_a_newcomer_replays_sums_and_warms_up_on_one_node_before_the_group_waits_for_it(make_job):
-    job = make_job(until=0, env={"CATCH_UP_SECONDS": "60"})
+def test_a_newcomer_warms_up_on_one_node_and_replays_sums_before_the_group_waits_for_it(make_job):
+    job, steps = make_job(until=0, env={"CATCH_UP_SECONDS": "60"}), iter(range(3, own_loop.STEPS))
+
+    def step_until(condition):
+        for step in steps:
+            job.tell("until", step)
+            job.wait(lambda status, step=step: status.step >= step, f"step {step}")
+            with contextlib.suppress(TimeoutError):
+                return wait_for(condition, "the newcomer", seconds=2)
+
     train(job.start(1), until=2, workers=1)
+    job.tell("cold", "")
     job.scale(2)
     wait_for(lambda: (job.folder.logs / "worker-1.log").exists() and "catching up" in job.log(1), "the newcomer")
-    for step in range(3, own_loop.STEPS):
-        job.tell("until", step)
-        job.wait(lambda status, step=step: status.step >= step, f"step {step}")
-        if "caught up with the group" in job.log(1):
-            break
+    step_until(lambda: job.notes("warm-up"))
+    # The warm-up outlasts the members' patience, so the newcomer has to start again.
+    job.tell("forget", "")
+    for _ in range(2):
+        step_until(lambda: True)
+    (job.control / "forget").unlink()
+    step_until(lambda: True)
+    (job.control / "cold").unlink()
+    step_until(lambda: "caught up with the group" in job.log(1))
     finish_undisturbed(job)
 
-    replayed = [step for step, _ in job.notes("step")[1]]
-    assert job.notes("warm-up") == {1: [[replayed[0], 0], [replayed[0], 1]]}
-    assert job.notes("node")[1][0][0] > replayed[0] and "caught up with the group" in job.log(1)
+    first, *later = (step for step, _ in job.notes("step")[1])
+    assert job.log(1).count("catching up, while") == 2 and "caught up with the group" in job.log(1)
+    warm_ups = job.notes("warm-up")[1]
+    assert warm_ups.count([first, 0]) == 1 and {step for step, _ in warm_ups} == {first}
+    assert len(later) < own_loop.STEPS - first and job.notes("node")[1][0][0] - 1 in later
     assert all(EXPECTED[step] == after for step, after in job.notes("step")[1])
     assert job.notes("chief") == {0: list(EXPECTED)}
 
