@@ -31,11 +31,15 @@ def run_with(effect):
 
 def effects():
     losses, stats, meter, count = [], {}, SimpleNamespace(total=torch.zeros(())), 0
-    confusion, numbers = np.zeros(3), itertools.count()
+    confusion, numbers, rare = np.zeros(3), itertools.count(), []
 
     def counts(model, loss):
         nonlocal count
         count += 1
+
+    def notes_a_rare_event(model, loss):
+        if not rare:
+            rare.append("once")
 
     class Calls:
         made = 0
@@ -48,6 +52,7 @@ def effects():
         "changes meter.total": lambda model, loss: meter.total.add_(1),
         "changes confusion": lambda model, loss: np.add.at(confusion, 0, 1),
         "changes count": counts,
+        "changes rare": notes_a_rare_event,
         "the iterator numbers": lambda model, loss: next(numbers),
         r"changes a \.grad": lambda model, loss: loss.backward(retain_graph=True),
         r"changes the parameter \S*2.bias": lambda model, loss: model[2].bias.detach().zero_(),
@@ -98,6 +103,20 @@ def test_caches_and_stored_activations_are_allowed():
         model, features = mlp(Caching()), {}
         model[0].register_forward_hook(lambda module, inputs, output: features.update(first=output))
         return ordinary(model, lambda batch: (model(batch[0]).sum(1) + features["first"].sum(1)).square().mean() / 50)
+
+    assert_like_plain(script)
+
+
+def test_a_list_that_each_run_fills_anew_is_allowed():
+    def script():
+        model, features = mlp(), []
+        model[0].register_forward_hook(lambda module, inputs, output: features.append(output))
+
+        def loss_of(batch):
+            features.clear()
+            return model(batch[0]).mean() + features[0].square().mean()
+
+        return ordinary(model, loss_of)
 
     assert_like_plain(script)
 

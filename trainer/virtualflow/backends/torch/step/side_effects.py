@@ -103,15 +103,20 @@ class SideEffects:
         tensors = {name: each.detach().clone() for name in names if torch.is_tensor(each := first.find(name))}
         run_again()
         second = self._look()
+        again = _changes(first, second)
         for name in sorted(names, key=len):
             old, new = first.find(name), second.find(name)
+            is_steady = first.contents.get(name) == second.contents.get(name)
             if isinstance(new, _NUMBERS):
                 holder = second.holders[name][0]
                 is_harmless = old == new and isinstance(new, int) and isinstance(holder, torch.nn.Module)
+            elif new is not self._before.find(name) or isinstance(new, dict):
+                is_harmless = is_steady or old is not new
             elif torch.is_tensor(new):
-                is_harmless = old is not new or torch.allclose(tensors[name], new, atol=0, equal_nan=True)
+                # What is changed in place is no cache. It must be scratch space, which every run fills anew.
+                is_harmless = name in again and torch.allclose(tensors[name], new, atol=0, equal_nan=True)
             else:
-                is_harmless = first.contents.get(name) == second.contents.get(name)
+                is_harmless = is_steady and any(each.startswith(f"{name}[") for each in again)
             if not is_harmless:
                 raise refusal(f"The function changes {name}. " + _ADVICE.format("its value"))
             is_stored = old is not new and (torch.is_tensor(new) or isinstance(new, tuple | np.ndarray))
