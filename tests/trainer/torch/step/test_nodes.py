@@ -34,13 +34,14 @@ def test_nodes_and_steps_draw_other_arrays_but_nodes_make_the_same_choices():
     own = torch.Generator()
 
     def draws(step, node):
-        with NodeContext(Stream((0, step)), {"own": own}) as context, context.node(node):
-            arrays = torch.rand(1).item(), torch.rand(1, generator=own).item(), np.random.rand(1)[0]
-            return arrays, (random.random(), np.random.beta(1, 1))
+        with NodeContext(Stream((0, step)), {"own": own}) as context:
+            context.seed(node)
+            arrays = torch.rand(1).item(), torch.rand(1, generator=own).item()
+            return arrays, (random.random(), np.random.beta(1, 1), np.random.rand(1)[0])
 
     first, other_node, other_step = draws(0, 0), draws(0, 1), draws(1, 0)
     assert draws(0, 0) == first
-    assert len({*first[0], *other_node[0], *other_step[0]}) == 9
+    assert len({*first[0], *other_node[0], *other_step[0]}) == 6
     assert first[1] == other_node[1] and not {*first[1]} & {*other_step[1]}
 
 

@@ -54,7 +54,8 @@ def effects():
         "changes count": counts,
         "changes rare": notes_a_rare_event,
         "the iterator numbers": lambda model, loss: next(numbers),
-        r"changes a \.grad": lambda model, loss: loss.backward(retain_graph=True),
+        r"calls backward\(\)": lambda model, loss: loss.backward(retain_graph=True),
+        r"changes a \.grad": lambda model, loss: setattr(model[2].bias, "grad", torch.ones(3)),
         r"changes the parameter \S*2.bias": lambda model, loss: model[2].bias.detach().zero_(),
     }
 
@@ -146,7 +147,7 @@ def test_a_state_that_a_module_carries_to_the_next_batch_is_refused():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model, batch: vf.backward(lambda part: model(part[0]), batch), r"one float, not .* shape \[2, 3\]"),
+        (lambda model, batch: vf.backward(lambda part: model(part[0]), batch), r"one float, not .* shape \[8, 3\]"),
         (lambda model, batch: vf.backward(lambda part: None, batch), "one float, not NoneType"),
         (lambda model, batch: vf.backward(lambda part: part[0].mean(), batch), "depends on no trainable parameter"),
         (lambda model, batch: vf.backward(model, batch.whole()), "just as vf.DataLoader yields it"),

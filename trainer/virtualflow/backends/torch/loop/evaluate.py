@@ -1,7 +1,6 @@
 """`vf.evaluate`, which gives each virtual node whole batches in turn, and combines their means."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from virtualflow.backends.torch.data.batch import Batch
 from virtualflow.backends.torch.data.loader import DataLoader
 from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.rows.evaluation import measure
 from virtualflow.backends.torch.state import arrays
 from virtualflow.backends.torch.state.weights import named_buffers
 from virtualflow.backends.torch.step.nodes import NodeContext, refusal
@@ -63,7 +63,7 @@ class _Evaluation(Task):
         self._batches: Any = None
         self._nodes, self._read = range(0), 0
         self._first, self._is_done = 0, False
-        self._sums: dict[str, tuple[np.ndarray, float]] = {}
+        self._sums: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self.parts = {"sums": self}
         self.fingerprint = {"call": "evaluate", "function": getattr(function, "__name__", type(function).__name__)}
         if runtime.current().worker and not current.running:
@@ -89,8 +89,8 @@ class _Evaluation(Task):
             def compute(node: int) -> Tree:
                 if node >= len(batches):
                     return None
-                with context.node(node):
-                    return _measure(self._function, batches[node])
+                context.seed(node)
+                return measure(self._function, batches[node])
 
             with context:
                 results = group.gather(compute)
@@ -104,7 +104,7 @@ class _Evaluation(Task):
 
     def finish(self, group: Group) -> Tree:
         with np.errstate(invalid="ignore"):
-            means = {name: np.asarray(total / weight) for name, (total, weight) in self._sums.items()}
+            means = {name: np.asarray((total / weight).sum(0)) for name, (total, weight) in self._sums.items()}
         return {name: mean.copy() if mean.ndim else float(mean) for name, mean in means.items()}
 
     def close(self) -> None:
@@ -153,12 +153,3 @@ def _modules_of(function: Function) -> dict[str, torch.nn.Module]:
     named = [*(current.running.modules.items() if current.running else ())]
     named += [inner for name, each in reached for inner in each.named_modules(prefix=name or type(each).__name__)]
     return dict({id(module): (name, module) for name, module in named}.values())
-
-
-def _measure(function: Function, batch: Batch) -> dict[str, tuple[np.ndarray, float]]:
-    """Returns each of a batch's means times its weight, and that weight."""
-    means = function(batch.whole())
-    if not isinstance(means, Mapping):
-        raise refusal(f"vf.evaluate's function returned a {type(means).__name__}. Return a dict of means.")
-    as_array = functools.partial(torch.as_tensor, dtype=torch.float64, device="cpu")
-    return {name: (as_array(mean).numpy(force=True) * batch.rows, float(batch.rows)) for name, mean in means.items()}

@@ -7,11 +7,11 @@ import torch
 
 from virtualflow.backends.torch.data.batch import Batch
 from virtualflow.backends.torch.loop import current
-from virtualflow.backends.torch.step.contributions import Sum
+from virtualflow.backends.torch.rows.training import Outcome, whole_batch_sum
 from virtualflow.backends.torch.step.dry_run import Notes, dry_run_of
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.step import Step
-from virtualflow.core.task import Group, Summands
+from virtualflow.core.task import Group
 
 
 def backward(
@@ -37,24 +37,21 @@ def backward(
     def make_step(group: Group, notes: Notes) -> Step:
         return Step(function, batch, scaler, group, stream, training.parameters, training.modules, notes)
 
-    def add_up(step: Step, notes: Notes) -> Sum:
-        def compute(node: int) -> Summands:
-            if not (rows := batch.rows_of(node)):
-                return step.nothing()
-            part = batch.part(node)
-            with step.node(node):
-                return step.contribution(function(part), rows / batch.rows)
-
-        total = step.sum(compute)
+    def add_up(step: Step, notes: Notes) -> Outcome:
+        outcome = whole_batch_sum(step, notes, f"division {stream.path[-1]} of {_name(function)}")
         step.refuse_side_effects()
-        return total
+        return outcome
 
     with make_step(group, training.notes) as step:
         recording = training.recording
         record = recording and recording.follow(step, dry_run_of(make_step, add_up, training.notes))
-        total = add_up(step, training.notes)
-    loss = step.deposit(total)
+        total, factor = add_up(step, training.notes)
+    loss = step.deposit(total, factor)
     if record:
         record(total, loss)
     training.report(loss, batch.rows)
     return loss
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)

@@ -97,6 +97,7 @@ class Buffers:
         tensors: list[torch.Tensor | None] = []
         with torch.no_grad():
             self._settle()
+            self._has_compared = True
             for joined in self._joined:
                 values = joined.read().to(carrier(joined.before.dtype))
                 tensors += [values if is_first else None, values * share if values.is_floating_point() else values]
@@ -143,7 +144,6 @@ class Buffers:
             if self.just_changed[index]:
                 self.changed[index] = True
                 overwrite([tensor], [copy])
-        self._has_compared = True
 
 
 def _is_same(tensor: torch.Tensor, copy: torch.Tensor) -> bool:

@@ -1,21 +1,19 @@
 """The context in which a script's function runs for one virtual node: its random numbers, and its errors."""
 
-import functools
 import random
 import re
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from virtualflow.backends.torch import gpu_setup
 from virtualflow.backends.torch.generators import defaults_of_torch, seed, set_state, state_of
 from virtualflow.backends.torch.internals import compiler
 from virtualflow.core.errors import FatalError
-from virtualflow.core.internals.global_random import generators_of_thread
 from virtualflow.core.own_code import innermost_line
 from virtualflow.core.streams import Stream
 
@@ -47,20 +45,27 @@ class NodeContext:
         )
         return self
 
-    def node(self, node: int) -> AbstractContextManager[None]:
-        """Surrounds a run. It seeds every generator from the step and the node.
+    def seed(self, node: int) -> None:
+        """Seeds every generator before a run: PyTorch's from the step and the node, and the others from the step.
 
-        A single number from `random` or `numpy.random` is a choice for the whole batch, so all nodes draw the same.
+        What Python and NumPy draw is a choice for the whole batch, so all nodes draw the same. A function that makes
+        an array of theirs into rows is given the whole batch.
         """
         stream = self._stream.at(node)
         random.seed(self._of_step)
-        of_numpy, of_torch = stream.key()  # They have the same algorithm, so they need different seeds.
-        NUMPY_GENERATOR.seed(of_numpy)
+        NUMPY_GENERATOR.seed(self._of_step)
         for generator in self._of_torch:
-            generator.manual_seed(of_torch)
+            generator.manual_seed(stream.key()[1])
         for name, generator in self._own.items():
-            seed(generator, (self._stream if isinstance(generator, random.Random) else stream).at("own", name))
-        return generators_of_thread(None, _NumpyDraws(self._stream))
+            seed(generator, (stream if isinstance(generator, torch.Generator) else self._stream).at("own", name))
+
+    def states(self) -> list[tuple[Any, Any]]:
+        """Returns where all generators are, for a node that lets another run in the middle of its own run."""
+        return [(each, state_of(each)) for each in (*self._of_torch, random, NUMPY_GENERATOR, *self._own.values())]
+
+    def set_states(self, states: list[tuple[Any, Any]]) -> None:
+        for generator, state in states:
+            set_state(generator, state)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         _spare_bit_generators.append(_swap_bit_generator(self._numpy))
@@ -73,26 +78,6 @@ class NodeContext:
                 "torch.compile(dynamic=True) tunes its kernels to the first shapes that a process sees, so workers "
                 "would get different bits. Leave that argument out, or give up equal bits with vf.init(exact=False)."
             )
-
-
-class _NumpyDraws:
-    """Stands in for NumPy's global generator. Arrays come from that, and single values from the step's stream."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-
-    @functools.cached_property
-    def _of_step(self) -> np.random.RandomState:
-        return np.random.RandomState(self._stream.key())
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def draw(*arguments: Any, **options: Any) -> Any:
-            drawn = getattr(NUMPY_GENERATOR, name)(*arguments, **options)
-            if drawn is None or isinstance(drawn, np.ndarray) or name == "get_state":
-                return drawn
-            return getattr(self._of_step, name)(*arguments, **options)
-
-        return draw
 
 
 def _swap_bit_generator(new: np.random.BitGenerator) -> np.random.BitGenerator:

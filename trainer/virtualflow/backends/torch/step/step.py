@@ -14,7 +14,6 @@ loss = step.deposit(total)
 """
 
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from types import TracebackType
@@ -64,16 +63,16 @@ class Step:
         self._plan = Plan.guess(parameters, modules) if self._is_new else Plan.from_tree(notes[self._key])
         self._buffers = Buffers(modules, self._plan.large_buffers)
         self._effects = SideEffects(function, parameters, modules)
-        self._context = NodeContext(stream, self._effects.generators)
-        self._running: dict[int, tuple[float, bool]] = {}
-        """For each thread that is within `node`, the node's share of the rows, and whether it is the first."""
+        self.context = NodeContext(stream, self._effects.generators)
+        self._running: tuple[float, bool] | None = None
+        """Within `node`, the node's share of the rows, and whether it is the first."""
 
     def __enter__(self) -> Self:
-        self._context.__enter__()
+        self.context.__enter__()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._context.__exit__(kind, error, trace)
+        self.context.__exit__(kind, error, trace)
 
     @contextmanager
     def node(self, node: int, whole: bool = False) -> Iterator[None]:
@@ -81,14 +80,15 @@ class Step:
 
         The run gets the node's random numbers, and the buffers as they were before the step. It may be repeated.
         """
-        thread, rows_of = threading.get_ident(), self.batch.rows_of
+        rows_of = self.batch.rows_of
         is_first = whole or not any(map(rows_of, range(node)))
-        self._running[thread] = 1.0 if whole else rows_of(node) / self.batch.rows, is_first
+        self._running = 1.0 if whole else rows_of(node) / self.batch.rows, is_first
         try:
-            with self._context.node(node):
-                yield
+            self.context.seed(node)
+            yield
         finally:
-            if self._running.pop(thread, None):  # No contribution has put the buffers back.
+            if self._running:  # No contribution has put the buffers back.
+                self._running = None
                 self._buffers.restore()
 
     def contribution(
@@ -97,28 +97,29 @@ class Step:
         weight: float | torch.Tensor = 1.0,
         numbers: Sequence[float | torch.Tensor] = (),
         value: torch.Tensor | None = None,
-        interleaved: bool = False,
+        gradients: list[Gradient] | None = None,
     ) -> Summands:
         """Runs the backward pass of `weight * loss`, and returns what the node adds to `sum`. It ends a `node`.
 
-        The node adds `weight * loss` to the total's loss, or else `value`. A backward pass during which other nodes may
-        run must be called `interleaved`.
+        The node adds `weight * loss` to the total's loss, or else `value`. If that pass has been run already,
+        `gradients` gives its result.
         """
         self.check(loss)
-        loss = (loss.reshape(()) if loss.dim() else loss).to(self.device, self.dtype) * weight
+        loss = self._weighted(loss, weight)
         self.weight, made = weight, Contribution(self._form)
-        gradients: list[Gradient] = [None] * len(self._gradients.trainable)
-        if loss.requires_grad:
-            scaled = loss if self.scale is None else loss * self.scale
-            if interleaved:
-                gradients = self._gradients.apart(scaled)
-            elif listener := current_listener():
-                gradients = self._gradients.of(scaled, *made.buckets(loss, listener))
-            else:
-                gradients = self._gradients.of(scaled)
-        buffers = self._buffers.take(*self._running.pop(threading.get_ident()))
+        if gradients is None and loss.requires_grad:
+            listener = current_listener()
+            gradients = self._gradients.of(self._scaled(loss), *(made.buckets(loss, listener) if listener else ()))
+        gradients = gradients or [None] * len(self._gradients.trainable)
+        assert self._running, "A contribution is made within `node`."
+        running, self._running = self._running, None
+        buffers = self._buffers.take(*running)
         head = [self._number(each) for each in (loss if value is None else value, *numbers)]
         return made.finish(torch.cat(head) if numbers else head[0], buffers, gradients)
+
+    def gradients(self, loss: torch.Tensor, weight: float) -> list[Gradient] | None:
+        """Runs a backward pass during which other nodes may run, and returns the gradients for `contribution`."""
+        return self._gradients.apart(self._scaled(self._weighted(loss, weight))) if loss.requires_grad else None
 
     def check(self, loss: torch.Tensor) -> None:
         """Raises an error if what the function has returned is no loss, or if it has done more than compute that."""
@@ -194,6 +195,12 @@ class Step:
         self._gradients.deposit(total.gradients)
         # A loss that shared its vector's memory would keep that alive for as long as the script keeps the loss.
         return total.loss.clone() if factor is None else total.loss * factor
+
+    def _weighted(self, loss: torch.Tensor, weight: float | torch.Tensor) -> torch.Tensor:
+        return (loss.reshape(()) if loss.dim() else loss).to(self.device, self.dtype) * weight
+
+    def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.scale is None else loss * self.scale
 
     def _number(self, number: float | torch.Tensor) -> torch.Tensor:
         if isinstance(number, torch.Tensor):

@@ -1,0 +1,139 @@
+"""Running a function only to trace it, in such a way that nothing that the script can see is changed."""
+
+import gc
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from virtualflow.backends.torch.data.batch import Batch
+from virtualflow.backends.torch.internals import tracing
+from virtualflow.backends.torch.rows.analysis.lengths import len_through_size
+from virtualflow.backends.torch.rows.analysis.recorder import Recorder
+from virtualflow.backends.torch.rows.analysis.trace import Trace
+from virtualflow.backends.torch.step.buffers import SMALL
+from virtualflow.core.errors import FatalError
+
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A function, and the virtual node on whose rows it is traced."""
+
+    function: Callable[[Any], Any]
+    batch: Batch
+    node: int
+    context: Callable[[], AbstractContextManager[Any]]
+    """Surrounds each run, and gives it the same random numbers."""
+    modules: Mapping[str, torch.nn.Module]
+
+    def trace(self, times: int) -> Trace:
+        """Returns the trace of a run on the node's rows, so many times over."""
+        try:
+            return self._trace(times, saves=False)
+        except (FatalError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            pass  # It may take gradients of its own. The handler's frames would keep the run's tensors alive.
+        return self._trace(times, saves=True)
+
+    def _trace(self, times: int, saves: bool) -> Trace:
+        recorder = Recorder()
+        trace = recorder.trace
+        with self.context(), _attributes_restored(trace), warnings.catch_warnings(action="ignore"):
+            try:
+                self._run(recorder, times, saves)
+            finally:
+                recorder.undo()
+                torch.clear_autocast_cache()
+            if recorder.living_storages() - trace.outside:
+                gc.collect()
+            trace.kept = recorder.living_storages() - trace.outside
+            for module in self.modules.values():
+                for buffer in module.buffers(recurse=False):
+                    if (storage := recorder.storage_number(buffer)) is not None:
+                        trace.buffers[storage] = buffer.numel() <= SMALL
+        return trace
+
+    def _run(self, recorder: Recorder, times: int, saves: bool) -> None:
+        part = self.batch.part(self.node, times)
+        tensors = [tensor for tensor, axis in self.batch.row_axes(part) if axis is not None]
+        recorder.note_inputs(tensors)
+        if _has_numbers(part, self.batch.rows_of(self.node) * times):
+            recorder.trace.flags.add("has numbers")
+        torch.clear_autocast_cache()  # Otherwise only the first run would cast the weights.
+        with ExitStack() as stack:
+            stack.enter_context(tracing.uncompiled())
+            stack.enter_context(len_through_size())
+            if not saves:  # Twice a node's activations might not fit.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_saved))
+            with recorder.recording():
+                loss = self.function(part)
+                if torch.is_tensor(loss):
+                    _run_custom_backwards(recorder, loss)
+        recorder.trace.loss = recorder.describe(loss)
+        if torch.is_tensor(loss) and tracing.has_module_hooks(loss):
+            recorder.trace.flags.add("module hooks")
+        if torch.is_tensor(loss) and tracing.has_token_count(loss):
+            recorder.trace.flags.add("counts in graph")
+
+
+def _run_custom_backwards(recorder: Recorder, loss: torch.Tensor) -> None:
+    """Traces the backward passes that PyTorch does not derive, since they could mix rows where the forward did not."""
+    with torch.no_grad():
+        for name, backward, zeros in tracing.custom_backwards(loss):
+            recorder.trace.flags.add("custom backward")
+            recorder.note(f"{name}.backward", "backward", given=zeros, made=tracing.tree_leaves(backward(*zeros)))
+
+
+def _not_saved(packed: None) -> torch.Tensor:
+    raise RuntimeError("This run has saved no tensors for a backward pass.")
+
+
+def _has_numbers(value: Any, rows: int) -> bool:
+    """Returns whether a part has numbers for each row in a list or an array, which Python can use unseen."""
+    if isinstance(value, np.ndarray):
+        return rows in value.shape and value.dtype.kind in "biufc"
+    if isinstance(value, Mapping):
+        return any(_has_numbers(each, rows) for each in value.values())
+    if not isinstance(value, list | tuple):
+        return False
+    if len(value) == rows and all(
+        isinstance(each, int | float | np.number | np.ndarray | torch.Tensor) for each in tracing.tree_leaves(value)
+    ):
+        return True
+    return any(_has_numbers(each, rows) for each in value)
+
+
+@contextmanager
+def _attributes_restored(trace: Trace) -> Iterator[None]:
+    """Notes whether the run assigns to attributes of modules, and undoes that afterwards."""
+    assign = torch.nn.Module.__setattr__
+    before: dict[tuple[int, str], list[tuple[dict[str, Any], Any]]] = {}
+
+    def noting(module: torch.nn.Module, name: str, value: Any) -> None:
+        # A module that the run makes, as in `nn.MSELoss()(a, b)`, is its own.
+        if sys._getframe(1).f_code.co_name != "__init__":
+            tables = tracing.attribute_tables(module)
+            before.setdefault((id(module), name), [(table, table.get(name, _MISSING)) for table in tables])
+            if not isinstance(value, torch.Tensor) and vars(module).get(name, _MISSING) is not value:
+                trace.flags.add("sets attributes")
+        assign(module, name, value)
+
+    torch.nn.Module.__setattr__ = noting
+    try:
+        yield
+    finally:
+        torch.nn.Module.__setattr__ = assign
+        for (_, name), entries in before.items():
+            for table, value in entries:
+                if value is _MISSING:
+                    table.pop(name, None)
+                else:
+                    table[name] = value
