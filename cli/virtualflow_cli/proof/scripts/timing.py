@@ -36,7 +36,8 @@ class Workload:
 
 
 def resnet(size: str, device: str) -> Workload:
-    batch_size, pixels = {"large": (256, 224), "small": (64, 224), "cpu": (16, 16)}[size]
+    # With fewer than 16 rows in a node, batch norm would see the whole batch, which the plain loop's does not.
+    batch_size, pixels = {"large": (256, 224), "small": (128, 224), "cpu": (128, 8)}[size]
     model = (ResNet(4, (1, 1)) if size == "cpu" else ResNet()).to(device, memory_format=torch.channels_last)
     images = torch.randn(batch_size, pixels, pixels, 3, device=device)
 

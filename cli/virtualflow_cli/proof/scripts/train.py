@@ -17,7 +17,7 @@ import virtualflow.torch as vf
 from virtualflow_cli.proof.scripts.models import Gpt, ResNet
 from virtualflow_cli.proof.scripts.reporting import report
 
-CLASSES, STEPS_PER_EPOCH = 8, 10
+CLASSES, BATCH_SIZE, STEPS_PER_EPOCH = 8, 64, 10
 
 
 class Both(nn.Module):
@@ -55,12 +55,12 @@ def main() -> None:
         # A shared cache would hide a compiler that chooses other kernels each time.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(vf.scratch_dir() / "inductor")
         os.environ["TRITON_CACHE_DIR"] = str(vf.scratch_dir() / "triton")
-    batch_size, width, pixels, length = (64, 128, 64, 256) if options.device == "cuda" else (8, 8, 8, 4)
-    rows = batch_size * STEPS_PER_EPOCH
+    width, pixels, length = (128, 64, 256) if options.device == "cuda" else (8, 8, 4)
+    rows = BATCH_SIZE * STEPS_PER_EPOCH
     images, tokens = torch.randn(rows, 3, pixels, pixels), torch.randint(64, (rows, length))
     labels = torch.randint(CLASSES, (rows,))
     data = torch.utils.data.TensorDataset(images + labels.view(-1, 1, 1, 1) / 2, tokens, labels)
-    loader = vf.DataLoader(data, batch_size=batch_size, shuffle=True, virtual_nodes=4)
+    loader = vf.DataLoader(data, batch_size=BATCH_SIZE, shuffle=True, virtual_nodes=4)
     model = Both(width, length).to(options.device)
     forward = torch.compile(model) if options.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
