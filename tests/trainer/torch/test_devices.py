@@ -52,7 +52,8 @@ def test_a_loop_whose_model_is_on_the_cpu_of_a_gpu_machine_warns_and_has_the_num
     on_a_cpu = runtime.current().executor.backend.numerics()
     vf.init()
     assert runtime.current().executor.backend.devices.cuda
-    assert list(vf.epochs(1, state=[torch.nn.Linear(1, 1)])) == [0]
+    for _ in vf.epochs(1, state=[torch.nn.Linear(1, 1)]):
+        assert runtime.current().executor.backend.devices.cuda is None
     assert "keeps its model on the CPU" in caplog.text and runtime.current().executor.backend.numerics() == on_a_cpu
 
 
@@ -76,11 +77,16 @@ def test_no_kernel_is_chosen_by_its_timing_or_by_the_free_memory(monkeypatch):
         assert compiler.deterministic and os.environ["CUDNN_CONV_WSCAP_DBG"] == "1024"
 
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    model, seen = torch.nn.Linear(1, 1), []
+    model = torch.nn.Linear(1, 1)
+
+    def loss_of(x):
+        assert not torch.backends.cudnn.benchmark
+        return model(x).mean()
+
     for _ in vf.epochs(1, state=[model]):
         for batch in vf.DataLoader(torch.ones(2, 1), batch_size=2, virtual_nodes=1):
-            vf.backward(lambda x: seen.append(torch.backends.cudnn.benchmark) or model(x).mean(), batch)
-    assert seen and not any(seen)
+            vf.backward(loss_of, batch)
+    assert model.weight.grad is not None
 
 
 def test_a_dataset_that_draws_on_a_gpu_gives_a_node_the_same_rows_whatever_was_loaded_before(monkeypatch):
