@@ -1,6 +1,7 @@
 """Elastic PyTorch training that ends with the same weights, bit for bit, on any number of workers."""
 
 import importlib.util
+from typing import TYPE_CHECKING, Any
 
 if not importlib.util.find_spec("torch"):
     raise ModuleNotFoundError(
@@ -17,8 +18,12 @@ from virtualflow.backends.torch.step.backward import backward
 from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
 from virtualflow.core.script_state import track
 
+if TYPE_CHECKING:
+    from virtualflow.backends.torch.huggingface.trainer import Trainer
+
 __all__ = [
     "DataLoader",
+    "Trainer",
     "backward",
     "digest",
     "epochs",
@@ -32,3 +37,16 @@ __all__ = [
 ]
 
 savers.register()
+
+
+def __getattr__(name: str) -> Any:
+    """Loads `Trainer` when it is first used, since transformers is optional and takes seconds to import."""
+    if name != "Trainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if missing := [each for each in ("transformers", "accelerate") if not importlib.util.find_spec(each)]:
+        raise ModuleNotFoundError(
+            f"vf.Trainer needs more packages. Run: pip install {' '.join(missing)}", name=missing[0]
+        )
+    from virtualflow.backends.torch.huggingface.trainer import Trainer
+
+    return Trainer

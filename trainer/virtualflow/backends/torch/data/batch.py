@@ -63,6 +63,23 @@ class Cut:
         return node_examples(whole.rows, self._virtual_nodes, node)
 
 
+class SideBySide:
+    """The `Contents` of several batches that are computed at once, each by one virtual node."""
+
+    def __init__(self, batches: list[Collated]) -> None:
+        self.rows = sum(batch.rows for batch in batches)
+        self._batches = batches
+
+    def rows_of(self, node: int) -> int:
+        return self._batches[node].rows if node < len(self._batches) else 0
+
+    def part(self, node: int) -> Collated:
+        return self._batches[node]
+
+    def whole(self) -> Collated:
+        return Collated([batch.value for batch in self._batches], self.rows)
+
+
 class Batch:
     """A global batch, to be passed to `vf.backward`, which gives its function the rows of one virtual node at a time.
 
@@ -78,6 +95,8 @@ class Batch:
         """A word that is equal on all workers whose data agree."""
         self.example_indexes: list[Any] | None = None
         """What the sampler has yielded for the rows, if the dataset is read by index."""
+        self.is_side_by_side = isinstance(contents, SideBySide)
+        """Whether each node's part is a batch of its own, so that no rows meet and the nodes' losses add up."""
         self._contents = contents
         self._batch_size = batch_size
         self._copy: Callable[[Any], Any] = _pinned_copy if is_pinned else copy_of_leaf
@@ -115,6 +134,16 @@ class Batch:
     def checksum(self, node: int) -> int:
         """Returns the checksum of a virtual node's rows, for the step's record."""
         return node_checksum(arrays_in(self._contents.part(node).value) if self.rows_of(node) else (), node)
+
+    def micro_batches(self) -> list[Collated]:
+        """Returns what `InMicroBatches` has made of the rows. Nobody may change it."""
+        return list(self._contents.whole().value)
+
+    def with_contents(self, contents: Contents, start: int) -> "Batch":
+        """Returns a batch whose contents were made from some of these rows, the first of which is `start`."""
+        other = Batch(contents, self.virtual_nodes, self.agreement, None, self._copy is _pinned_copy)
+        other.example_indexes = self.example_indexes and self.example_indexes[start : start + contents.rows]
+        return other
 
     def check_for_training(self) -> None:
         """Raises an error if its size is not the job's, or if the script has changed it."""

@@ -68,13 +68,13 @@ class DataLoader(torch.utils.data.DataLoader):
         settings = Settings(
             self.num_workers, self.prefetch_factor or 0, self.multiprocessing_context, self.worker_init_fn, self.timeout
         )
-        self._description = Description(self, recipe, settings)
+        self.description = Description(self, recipe, settings)
         self._passes_alone = job.calls, 0
 
     @property
     def fingerprint(self) -> dict[str, str]:
         """What must be equal on all workers and in a resumed job."""
-        return dict(self._description.fingerprint)
+        return dict(self.description.fingerprint)
 
     def __iter__(self) -> Iterator[Batch]:
         return Pass(self, Site.of(inspect.currentframe().f_back))  # type: ignore[union-attr, arg-type]
@@ -82,7 +82,7 @@ class DataLoader(torch.utils.data.DataLoader):
     def open(self, stream: Stream) -> LoaderSource:
         """Returns the batches, in an order and with random numbers that follow from `stream`."""
         kind = IterableSource if isinstance(self.dataset, IterableDataset) else MapSource
-        return kind(self, self._description, stream)
+        return kind(self, self.description, stream)
 
     def outside_loop(self) -> Iterator[Batch]:
         """Makes a pass on this worker alone, which changes nothing for those within `vf.epochs`."""

@@ -97,6 +97,7 @@ class _Process:
         context = settings.context or multiprocessing.get_context("fork")
         self._number, self._timeout = number, settings.timeout or None
         self._waiting: collections.deque[list[Any]] = collections.deque()
+        self._connection: Connection
         self._connection, theirs = context.Pipe()
         arguments = theirs, reader, settings.init, settings.count, stream, number
         self._process = context.Process(target=_serve, args=arguments, name=f"loader-{number}", daemon=True)

@@ -29,6 +29,26 @@ class Recipe:
     """Whether each virtual node's rows are collated by themselves."""
 
 
+@dataclass(frozen=True)
+class InMicroBatches:
+    """A `collate_fn` for gradient accumulation, which collates each run of `size` examples by itself."""
+
+    collate: Callable[[Any], Any]
+    size: int | None
+    drop_last: bool
+    are_cut: bool
+    """Whether a micro-batch will be cut into virtual nodes."""
+
+    def __call__(self, examples: list[Any]) -> list[Collated]:
+        size = self.size or len(examples)
+        runs = (examples[start : start + size] for start in range(0, len(examples), size))
+        return [
+            by_trial(self.collate, run) if self.are_cut else Collated(self.collate(run), len(run))
+            for run in runs
+            if len(run) == size or not self.drop_last
+        ]
+
+
 def base_of(dataset: Any, indexes: Any) -> tuple[Any, Any]:
     """Returns the dataset under any `Subset`s, and the indexes into it."""
     while type(dataset) is Subset:
@@ -64,7 +84,8 @@ class Reader:
             given = [mapped(_contiguous, example) for example in examples]
             if recipe.is_batched:
                 return by_first_axis(seeded(given[0]))
-            return by_trial(seeded, given) if recipe.virtual_nodes > 1 else Collated(seeded(given), len(given))
+            is_cut = recipe.virtual_nodes > 1 and not isinstance(recipe.collate, InMicroBatches)
+            return by_trial(seeded, given) if is_cut else Collated(seeded(given), len(given))
 
         return self._collating.run(collate)
 

@@ -30,9 +30,12 @@ class Seeder:
 
     def seed(self, stream: Stream) -> None:
         """Call this only within `run`."""
-        stream.seed_globals()
+        # This runs for each example, and NumPy takes one number far quicker than two. PyTorch needs another.
+        of_numpy, of_torch = stream.key()
+        random.seed(of_numpy << 31 | of_torch)
+        np.random.seed(of_numpy)
         for generator in generators.defaults_of_torch():
-            generators.seed(generator, stream.at("torch"))
+            generator.manual_seed(of_torch)
         for number, generator in enumerate(self._own or ()):
             generators.seed(generator, stream.at("own", number))
 

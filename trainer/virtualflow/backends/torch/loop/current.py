@@ -45,6 +45,9 @@ class Training(Protocol):
     def step(self) -> int:
         """How many iterations before this one have called `vf.backward`."""
 
+    def expect_steps(self, most: int) -> None:
+        """Notes for the job's status that the loop will end after so many steps at the latest."""
+
     def next_stream(self) -> Stream:
         """Returns the randomness of one `vf.backward`, which calls this once."""
 

@@ -82,6 +82,9 @@ class Driver:
     def notes(self) -> dict[str, Tree]:
         return self._position.notes
 
+    def expect_steps(self, most: int) -> None:
+        self.task.most_steps = most
+
     def next_stream(self) -> Stream:
         self._backwards += 1
         return self._stream.at("step", self.step, self._backwards - 1)

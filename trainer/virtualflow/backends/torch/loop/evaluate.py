@@ -18,6 +18,7 @@ from virtualflow.backends.torch.step.nodes import NodeContext, refusal
 from virtualflow.backends.torch.step.side_effects import SideEffects
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
+from virtualflow.core.errors import data_mismatch
 from virtualflow.core.state.outside_variables import Reach
 from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group, Task
@@ -89,13 +90,15 @@ class _Evaluation(Task):
             def compute(node: int) -> Tree:
                 if node >= len(batches):
                     return None
-                context.seed(node)
-                return measure(self._function, batches[node])
+                context.seed(node, has_whole_batch=True)
+                return batches[node].agreement, measure(self._function, batches[node])
 
             with context:
                 results = group.gather(compute)
                 effects.settle(lambda: compute(0))
-        for means in (each for each in results if each is not None):
+        if [each[0] for each in results if each] != [batch.agreement for batch in batches]:
+            raise data_mismatch("evaluation data differ")
+        for _, means in filter(None, results):
             for name, (total, weight) in means.items():
                 before = self._sums.get(name, (0.0, 0.0))
                 self._sums[name] = np.asarray(before[0] + total), before[1] + weight

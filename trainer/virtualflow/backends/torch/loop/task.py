@@ -59,6 +59,7 @@ class LoopTask(Task):
         state = unpacked([*state, *job.tracked])
         reach = reach_of(loop, state)
         self.epochs = epochs
+        self.most_steps: int | None = None
         self.inventory = inventory = Inventory(state, reach)
         self.position, self.trail = Position(), Trail()
         self.data = Positions(Stream((job.seed, job.calls, "data")))
@@ -153,6 +154,7 @@ class LoopTask(Task):
         position, total = self.position, None
         if position.steps_per_epoch:
             total = position.step_at_top + position.steps_per_epoch * (self.epochs - position.epoch)
+        total = min(filter(None, (total, self.most_steps)), default=None)
         return Progress(
             step=position.step,
             total_steps=position.step if self.done else total and max(total, position.step),

@@ -38,6 +38,8 @@ class Outcome(NamedTuple):
 def whole_batch_sum(step: Step, notes: MutableMapping[str, Any], key: str) -> Outcome:
     """Returns the sum that a plain loop would have got. The last division is kept in `notes[key]`."""
     batch = step.batch
+    if batch.is_side_by_side:
+        return Outcome(step.sum(partial(_own_batch, step)))
     first = next((node for node in range(batch.virtual_nodes) if batch.rows_of(node)), 0)
     if batch.rows_of(first) == batch.rows:
         return Outcome(step.sum(partial(_undivided, step, first, partial(batch.part, first))))
@@ -53,6 +55,14 @@ def whole_batch_sum(step: Step, notes: MutableMapping[str, Any], key: str) -> Ou
         warn_of_undivided(division.cause)
     # The nodes have gone different ways, as when only some have selected anything, or no node has a token.
     return outcome or Outcome(step.sum(partial(_undivided, step, first, batch.whole)))
+
+
+def _own_batch(step: Step, node: int) -> Summands:
+    if not step.batch.rows_of(node):
+        return step.nothing()
+    rows = step.batch.part(node)
+    with step.node(node):
+        return step.contribution(step.function(rows))
 
 
 def _undivided(step: Step, first: int, load: Any, node: int) -> Summands:

@@ -45,19 +45,20 @@ class NodeContext:
         )
         return self
 
-    def seed(self, node: int) -> None:
+    def seed(self, node: int, has_whole_batch: bool = False) -> None:
         """Seeds every generator before a run: PyTorch's from the step and the node, and the others from the step.
 
         What Python and NumPy draw is a choice for the whole batch, so all nodes draw the same. A function that makes
-        an array of theirs into rows is given the whole batch.
+        an array of theirs into rows is given the whole batch. A node that has a batch of its own draws its own.
         """
         stream = self._stream.at(node)
-        random.seed(self._of_step)
-        NUMPY_GENERATOR.seed(self._of_step)
+        of_batch = stream if has_whole_batch else self._stream
+        random.seed(number := stream.key()[0] if has_whole_batch else self._of_step)
+        NUMPY_GENERATOR.seed(number)
         for generator in self._of_torch:
             generator.manual_seed(stream.key()[1])
         for name, generator in self._own.items():
-            seed(generator, (stream if isinstance(generator, torch.Generator) else self._stream).at("own", name))
+            seed(generator, (stream if isinstance(generator, torch.Generator) else of_batch).at("own", name))
 
     def states(self) -> list[tuple[Any, Any]]:
         """Returns where all generators are, for a node that lets another run in the middle of its own run."""

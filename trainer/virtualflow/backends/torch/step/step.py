@@ -84,7 +84,7 @@ class Step:
         is_first = whole or not any(map(rows_of, range(node)))
         self._running = 1.0 if whole else rows_of(node) / self.batch.rows, is_first
         try:
-            self.context.seed(node)
+            self.context.seed(node, self.batch.is_side_by_side)
             yield
         finally:
             if self._running:  # No contribution has put the buffers back.

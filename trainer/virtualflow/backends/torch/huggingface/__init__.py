@@ -1,0 +1,1 @@
+"""`vf.Trainer`, which runs the steps of `transformers.Trainer` within `vf.epochs`."""
