@@ -21,9 +21,9 @@ def sequences(rows=23):
     return TensorDataset(x, labels, torch.randint(CLASSES, (rows,), generator=random))
 
 
-def noting_divisions(divisions, model, loss_of):
+def noting_divisions(divisions, model, loss_of, rate=0.1):
     """Returns the state and the step of the usual loop, which adds each step's division to the list."""
-    state, step = ordinary(model, loss_of)
+    state, step = ordinary(model, loss_of, torch.optim.SGD(model.parameters(), rate))
     training.known.clear()  # As in a new process.
 
     def noting(backward, batch):

@@ -124,7 +124,8 @@ def outcome(seed):
                 h = layer(model, h, y, axis)
             return end(*(term(model, h, y) for term in terms))
 
-        state, step = noting_divisions(divisions, model, loss_of)
+        # At a higher rate some programs diverge, which magnifies their rounding.
+        state, step = noting_divisions(divisions, model, loss_of, rate=0.002)
         return state, lambda *arguments: (step(*arguments), turns.pop(0))[0]
 
     theirs = train(script, data, batch_size, plain_backward)
@@ -132,7 +133,7 @@ def outcome(seed):
     lines = [[each.__code__.co_firstlineno for each in (*dict(layers), *terms, end)] for layers, terms, end in programs]
     context = f"Seed {seed}, with the lines {lines} and the axes {[axis for _, axis in first[0]]}: {divisions}"
     torch.testing.assert_close(
-        ours[:2], theirs[:2], rtol=1e-7, atol=1e-8, equal_nan=True, msg=f"{{}}\n{context}".format
+        ours[:2], theirs[:2], rtol=1e-7, atol=1e-10, equal_nan=True, msg=f"{{}}\n{context}".format
     )
     return divisions[0].way.value
 

@@ -59,6 +59,12 @@ def filled_in_place(model, x, y, z):
     return outputs.square().mean()
 
 
+def first_row_cleared(model, x, y, z):
+    outputs = model(x)
+    outputs[0] = 0
+    return outputs.square().mean()
+
+
 def two_batches_in_one(model, x, y, z):
     first, second = model(torch.cat([x[:, 0], x[:, 1]])).chunk(2)
     return (first - second).square().mean()
@@ -142,6 +148,7 @@ MEET = {
 }
 WHOLE = {
     "matmul": contrastive,
+    "assignment": first_row_cleared,
     "item": lambda m, x, y, z: m(x).square().sum() / (y >= 0).sum().item(),
     "numpy": lambda m, x, y, z: m(x).square().mean() * float(np.median(x.numpy())),
     "tolist": lambda m, x, y, z: m(x).square().mean() * max(z.tolist()),
