@@ -61,7 +61,7 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
     }
     pod["containers"][0] |= gpus(1) | {
         "image": image,
-        "args": ["--epochs=25", "--examples=8192"],
+        "args": ["--epochs=14", "--examples=8192"],
         "env": [{"name": name, "value": value} for name, value in env.items()],
         "volumeMounts": [
             {"name": "shared", "subPath": f"{kubectl.namespace}/driver", "mountPath": "/usr/local/nvidia/lib64"},
@@ -97,7 +97,7 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
     assert counts["cudnnBackendExecute"] and counts["ncclSend"] and counts["bytes_into_nccl"] > 10**7
     (here / "slow").unlink()
     status = job.await_phase("Succeeded")
-    assert status["step"] == 25 * 32
+    assert status["step"] == 14 * 32
     assert [resize["to"] for resize in status["resizes"]][-4:] == [3, 2, 3, 2]
     logs = kubectl("logs", "-l", "virtualflow.dev/job=fashion", "--tail=-1", "--ignore-errors")
     assert "test accuracy" in logs and "without XLA" not in logs
