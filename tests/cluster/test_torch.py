@@ -18,7 +18,7 @@ PACE = """
 import os, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-register_optimizer_step_post_hook(lambda *_: time.sleep(0 if os.path.exists({hurry!r}) else 2))
+register_optimizer_step_post_hook(lambda *_: time.sleep(0 if os.path.exists({hurry!r}) else 4))
 """
 
 
@@ -43,13 +43,14 @@ def test_the_example_ends_with_its_own_digest_after_two_resizes_and_a_deleted_po
 
     (tmp_path / "train.py").write_text(PACE.format(hurry=hurry) + (ROOT / "examples/torch-cnn/train.py").read_text())
     flags = ["--name=cnn", f"--image={TORCH_IMAGE}", "--virtual-nodes=8", "--code=.", f"--checkpoint={claim}"]
+    expected = digest_of_the_plain_script(kubectl)  # First, so that the job's slow steps are all left for the resizes.
     run("submit", *flags, "--", "python", "train.py", *FLAGS)
     job = Job(kubectl, "cnn")
-    expected = digest_of_the_plain_script(kubectl)
+    job.await_group(1)
     job.await_progress()
 
     run("scale", "vfj/cnn", 3)
-    [chief] = [worker["name"] for worker in job.await_group(3)["workers"] if worker["chief"]]
+    [chief] = [worker["name"] for worker in job.await_group(3)["workers"] if worker.get("chief")]
     job.await_progress()
     run("scale", "vfj/cnn", 2)
     before = members(job.await_group(2))

@@ -30,15 +30,16 @@ scratch() { local c; c=$(b from "${POLICY[@]}" scratch); b add -q "$c" "$2" / >/
   b config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin --cmd "$3" "$c"
   b commit -q --rm "${POLICY[@]}" "$c" "localhost/$1:dev" >/dev/null; save "$1"; }
 bud() { local t=$EPOCHREALTIME name=$1 context=$2 top=$I/$1.lent packages= site=/opt/venv/lib/python3.11/site-packages; shift 2
+  local lent=/opt/venv/lent/site-packages   # by that name, the trainer tells libraries from a script's own code
   rm -rf "$top" "$I/$name.tar"; mkdir -p "$top"
   while [ "${1:-}" = --lend ]; do
     if "$2" -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11))'; then   # as the base image's
-      read -ra wanted <<< "$3"; packages+=$("$2" "$LIB/lend.py" "$top/opt/venv/lent" "${wanted[@]}")$'\n'
+      read -ra wanted <<< "$3"; packages+=$("$2" "$LIB/lend.py" "$top$lent" "${wanted[@]}")$'\n'
     fi; shift 3
   done
   if [ -n "$packages" ]; then
-    mkdir -p "$top$site"; echo /opt/venv/lent > "$top$site/lent.pth"
-    LENT+=(-v "$top/opt/venv/lent:/opt/venv/lent:ro" -v "$top$site/lent.pth:$site/lent.pth:ro")
+    mkdir -p "$top$site"; echo $lent > "$top$site/lent.pth"
+    LENT+=(-v "$top$lent:$lent:ro" -v "$top$site/lent.pth:$site/lent.pth:ro")
   fi
   # A cached layer lacks what was lent when it was built.
   [ ! -e "$W/$name.lent" ] || cmp -s "$W/$name.lent" <(echo "$packages") || LENT+=(--no-cache)
