@@ -10,6 +10,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from virtualflow.backends.torch.internals.trainer import TrainerParts
 from virtualflow.core import runtime
+from virtualflow.core.internals.attributes import restore_attribute
 
 _OF_WORKER = {"best_model_checkpoint", "stateful_callbacks"}
 
@@ -74,8 +75,10 @@ class Progress:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
-        trainer.state.__dict__.update(copy.deepcopy(self._first | saved["state"]))
-        trainer.control.__dict__.update(saved["control"])
+        for name, value in copy.deepcopy(self._first | saved["state"]).items():
+            restore_attribute(trainer.state, name, value)
+        for name, value in saved["control"].items():
+            restore_attribute(trainer.control, name, value)
         trainer.set_counters(saved["counters"])
         self.micro_batches, self.norm, self.rate = saved["epoch"]
         self._set_best_step(saved["best_step"])
