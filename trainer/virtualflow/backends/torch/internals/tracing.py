@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -59,11 +59,12 @@ def has_own_backward(frame: FrameType) -> bool:
     return place in (("torch.autograd.function", "apply"), ("torch.utils.checkpoint", "checkpoint"))
 
 
-def caller_of_mode(frame: FrameType) -> FrameType:
-    """Takes the frame above a mode's `__torch_function__`, and returns the one that has called the public function.
+def caller_of_mode() -> FrameType:
+    """Is called by a mode's `__torch_function__`, and returns the frame that has called the public function.
 
     It assumes that a function written in Python reaches the mode through `handle_torch_function`.
     """
+    frame = sys._getframe(2)
     if frame.f_code.co_name == "handle_torch_function" and frame.f_back and frame.f_back.f_back:
         return frame.f_back.f_back
     return frame
@@ -133,6 +134,32 @@ def custom_backwards(loss: torch.Tensor) -> Iterator[tuple[str, Callable[..., An
                 yield custom._forward_cls.__name__, custom.apply, zeros
 
 
-def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """Returns the dicts in which an assignment to a module's attribute may end up."""
-    return [vars(module), *(vars(module).get(name, {}) for name in ("_buffers", "_parameters", "_modules"))]
+@contextmanager
+def attributes_restored(on_setting: Callable[[], None]) -> Iterator[None]:
+    """Undoes all assignments to attributes of modules. `on_setting` is told of each new value that is no tensor.
+
+    It assumes that an assignment ends up in the module's own dict, or in one of the three that are named below.
+    """
+    assign, missing = torch.nn.Module.__setattr__, object()
+    before: dict[tuple[int, str], list[tuple[dict[str, Any], Any]]] = {}
+
+    def noting(module: torch.nn.Module, name: str, value: Any) -> None:
+        # A module that is made meanwhile, as in `nn.MSELoss()(a, b)`, keeps its attributes.
+        if sys._getframe(1).f_code.co_name != "__init__":
+            tables = [vars(module), *(vars(module).get(each, {}) for each in ("_buffers", "_parameters", "_modules"))]
+            before.setdefault((id(module), name), [(table, table.get(name, missing)) for table in tables])
+            if not isinstance(value, torch.Tensor) and vars(module).get(name, missing) is not value:
+                on_setting()
+        assign(module, name, value)
+
+    torch.nn.Module.__setattr__ = noting
+    try:
+        yield
+    finally:
+        torch.nn.Module.__setattr__ = assign
+        for (_, name), entries in before.items():
+            for table, value in entries:
+                if value is missing:
+                    table.pop(name, None)
+                else:
+                    table[name] = value

@@ -186,10 +186,27 @@ class _Origins(TorchFunctionMode):
         return any(torch.is_tensor(each) and each.dtype is torch.bool and self.of(each) for each in indexes)
 
 
+def _arithmetic(name: str) -> tuple[Any, Any]:
+    """Returns the methods of `_Float` for an operator: the plain one, and the reflected one."""
+
+    def compute(number: "_Float", pair: tuple[Any, Any]) -> Any:
+        if not all(isinstance(each, int | float) for each in pair):
+            return NotImplemented
+        origin = number.origins.combined(name, pair) or _Data.STATISTIC
+        return number.origins.number(getattr(operator, name)(*map(float, pair)), origin)
+
+    return lambda self, other: compute(self, (self, other)), lambda self, other: compute(self, (other, self))
+
+
 class _Float(float):
     """A result of `item()` that tells of its arithmetic. A count is one too: `100.0 * count` asks no int."""
 
     origins: _Origins
+    __add__, __radd__ = _arithmetic("add")
+    __sub__, __rsub__ = _arithmetic("sub")
+    __mul__, __rmul__ = _arithmetic("mul")
+    __truediv__, __rtruediv__ = _arithmetic("truediv")
+    __pow__, __rpow__ = _arithmetic("pow")
 
     def __index__(self) -> int:
         if not self.is_integer():
@@ -198,19 +215,3 @@ class _Float(float):
 
     def __reduce__(self) -> Any:
         return float, (float(self),)
-
-
-def _arithmetic(name: str, is_reversed: bool) -> Callable[[_Float, Any], Any]:
-    def compute(number: _Float, other: Any) -> Any:
-        if not isinstance(other, int | float):
-            return NotImplemented
-        pair = (other, number) if is_reversed else (number, other)
-        origin = number.origins.combined(name, pair) or _Data.STATISTIC
-        return number.origins.number(getattr(operator, name)(*map(float, pair)), origin)
-
-    return compute
-
-
-for _name in "add", "sub", "mul", "truediv", "pow":
-    setattr(_Float, f"__{_name}__", _arithmetic(_name, False))
-    setattr(_Float, f"__r{_name}__", _arithmetic(_name, True))

@@ -1,6 +1,5 @@
 """The mode under which a node runs when it must act at a site, or tell whether the function is still the same."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -100,7 +99,7 @@ class Watcher(TorchFunctionMode):
         elif torch.compiler.is_compiling() or func.__name__ not in self._names:
             result = func(*args, **kwargs)
         else:
-            site = self._sites.get(self._places.next(func.__name__, tracing.caller_of_mode(sys._getframe(1))))
+            site = self._sites.get(self._places.next(func.__name__, tracing.caller_of_mode()))
             result = self._actor.act(site, func, args, kwargs) if site else func(*args, **kwargs)
         if not torch.compiler.is_compiling():
             for observer in self._observers:

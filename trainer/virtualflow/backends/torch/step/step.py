@@ -114,7 +114,12 @@ class Step:
         assert self._running, "A contribution is made within `node`."
         running, self._running = self._running, None
         buffers = self._buffers.take(*running)
-        head = [self._number(each) for each in (loss if value is None else value, *numbers)]
+        head = [self._number(loss if value is None else value)]
+        if self.device.type == "cpu" and numbers and not any(map(torch.is_tensor, numbers)):
+            # On a GPU this copy would make the host wait.
+            head.append(torch.tensor(numbers, dtype=self.dtype, device=self.device))
+        else:
+            head += map(self._number, numbers)
         return made.finish(torch.cat(head) if numbers else head[0], buffers, gradients)
 
     def gradients(self, loss: torch.Tensor, weight: float) -> list[Gradient] | None:

@@ -18,27 +18,25 @@ OnComparison = Callable[[int, float], None]
 """Takes an axis, and the number with which its length has been compared."""
 
 
+def _comparison(compare: Callable[[Any, Any], bool]) -> Any:
+    def method(length: "Length", other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        other = int(other) if isinstance(other, int) else other
+        length.tell(length.axis, other)
+        return compare(int(length), other)
+
+    return method
+
+
 class Length(int):
     """The length of an axis, which tells of each comparison."""
 
     axis: int
     tell: OnComparison
+    __eq__, __ne__, __lt__ = _comparison(operator.eq), _comparison(operator.ne), _comparison(operator.lt)
+    __le__, __gt__, __ge__ = _comparison(operator.le), _comparison(operator.gt), _comparison(operator.ge)
     __hash__ = int.__hash__
-
-
-def _comparison(name: str) -> Callable[[Length, Any], Any]:
-    def compare(length: Length, other: Any) -> Any:
-        if not isinstance(other, int | float):
-            return NotImplemented
-        other = int(other) if isinstance(other, int) else other
-        length.tell(length.axis, other)
-        return getattr(operator, name)(int(length), other)
-
-    return compare
-
-
-for _name in "eq", "ne", "lt", "le", "gt", "ge":
-    setattr(Length, f"__{_name}__", _comparison(_name))
 
 
 def watched(size: int | torch.Size, axis: int, tell: OnComparison) -> Any:

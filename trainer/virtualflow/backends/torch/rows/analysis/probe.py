@@ -1,10 +1,9 @@
 """Running a function only to trace it, in such a way that nothing that the script can see is changed."""
 
 import gc
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +17,6 @@ from virtualflow.backends.torch.rows.analysis.recorder import Recorder
 from virtualflow.backends.torch.rows.analysis.trace import Trace
 from virtualflow.backends.torch.step.buffers import SMALL
 from virtualflow.core.errors import FatalError
-
-_MISSING = object()
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,8 @@ class Probe:
     def _trace(self, times: int, saves: bool) -> Trace:
         recorder = Recorder()
         trace = recorder.trace
-        with self.context(), _attributes_restored(trace), warnings.catch_warnings(action="ignore"):
+        restored = tracing.attributes_restored(lambda: trace.flags.add("sets attributes"))
+        with self.context(), restored, warnings.catch_warnings(action="ignore"):
             try:
                 self._run(recorder, times, saves)
             finally:
@@ -109,31 +107,3 @@ def _has_numbers(value: Any, rows: int) -> bool:
     ):
         return True
     return any(_has_numbers(each, rows) for each in value)
-
-
-@contextmanager
-def _attributes_restored(trace: Trace) -> Iterator[None]:
-    """Notes whether the run assigns to attributes of modules, and undoes that afterwards."""
-    assign = torch.nn.Module.__setattr__
-    before: dict[tuple[int, str], list[tuple[dict[str, Any], Any]]] = {}
-
-    def noting(module: torch.nn.Module, name: str, value: Any) -> None:
-        # A module that the run makes, as in `nn.MSELoss()(a, b)`, is its own.
-        if sys._getframe(1).f_code.co_name != "__init__":
-            tables = tracing.attribute_tables(module)
-            before.setdefault((id(module), name), [(table, table.get(name, _MISSING)) for table in tables])
-            if not isinstance(value, torch.Tensor) and vars(module).get(name, _MISSING) is not value:
-                trace.flags.add("sets attributes")
-        assign(module, name, value)
-
-    torch.nn.Module.__setattr__ = noting
-    try:
-        yield
-    finally:
-        torch.nn.Module.__setattr__ = assign
-        for (_, name), entries in before.items():
-            for table, value in entries:
-                if value is _MISSING:
-                    table.pop(name, None)
-                else:
-                    table[name] = value

@@ -1,7 +1,6 @@
 """Recording a run of a function: its calls of public functions, and the ATen operations within each."""
 
 import inspect
-import sys
 import traceback
 import weakref
 import zlib
@@ -211,9 +210,9 @@ class Recorder:
         if self._call:
             self._call.ops.append(op)
         else:
-            self._append(Call(op.name, "", "", [], ops=[op], outputs=op.outputs), sys._getframe())
+            self._append(Call(op.name, "", "", [], ops=[op], outputs=op.outputs), inspect.currentframe())
 
-    def _append(self, call: Call, caller: FrameType) -> None:
+    def _append(self, call: Call, caller: FrameType | None) -> None:
         stack = list(traceback.walk_stack(caller))
         call.line = innermost_line(stack) or ""
         call.is_shortcut = any(tracing.is_shortcut(frame) for frame, _ in stack[:3])
@@ -259,7 +258,7 @@ class _Functions(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._recorder.call(func, args, kwargs or {}, tracing.caller_of_mode(sys._getframe(1)))
+        return self._recorder.call(func, args, kwargs or {}, tracing.caller_of_mode())
 
 
 class _Operations(tracing.TorchDispatchMode):
