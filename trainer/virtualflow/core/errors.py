@@ -27,3 +27,11 @@ def data_mismatch(finding: str) -> FatalError:
         "seed every shuffle and random generator, and do not read the dataset in chief-only code.",
         "DataMismatch",
     )
+
+
+def out_of_step(finding: str) -> FatalError:
+    """Returns the error for workers whose scripts have taken different branches. `finding` says how that has shown."""
+    return FatalError(
+        f"{finding}. Decide on `break`, `continue` and evaluations by what all workers have alike, such as the step or "
+        "a result of vf.evaluate, and not by a clock, a file or vf.is_chief()."
+    )

@@ -28,3 +28,11 @@ def test_a_newcomer_passes_a_caught_error_and_finishes_a_loop_that_stops_early(l
     expected = json.loads((tmp_path / "output/result.json").read_text())
     assert json.loads((job.folder.path / "output/result.json").read_text()) == expected
     assert [status.digest, status.step, 13] == expected[:3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["pass", "epochs"])
+def test_a_break_on_the_chief_alone_fails_the_job_and_says_why(local_job, loop):
+    job = local_job(script=Path(__file__).with_name("disagreeing_script.py"), arguments=[loop], virtual_nodes=2)
+    message = job.start(2, slow=False).finish(code=1).condition("Failed").message
+    assert "at different places in the script's loop" in message and "not by a clock" in message

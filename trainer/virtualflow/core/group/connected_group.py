@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from virtualflow.core import codec
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm.connector import Connection
-from virtualflow.core.errors import EngineError
+from virtualflow.core.errors import EngineError, out_of_step
 from virtualflow.core.executor import Executor
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
@@ -50,6 +51,7 @@ class ConnectedGroup:
         self._reporter = reporter
         self._offering = threading.Lock()
         self._broken_by: str | None = None
+        self._place: Callable[[], Sequence[int]] | None = None
         self._adopt_mapping()
 
     def check(self) -> None:
@@ -62,6 +64,18 @@ class ConnectedGroup:
         if moved := self.balancer.review():
             self._adopt_mapping()
         return moved
+
+    @contextlib.contextmanager
+    def comparing(self, place: Callable[[], Sequence[int]]) -> Iterator[None]:
+        """Makes each exchange raise `FatalError` unless all members make the same kind, at the same `place()`.
+
+        A member that wants only words gets them whatever the others send. So it notices while they still wait for sums.
+        """
+        self._place = place
+        try:
+            yield
+        finally:
+            self._place = None
 
     @property
     def is_broken(self) -> bool:
@@ -93,7 +107,7 @@ class ConnectedGroup:
         if failures:
             raise failures.pop()
         with self._exchanging():
-            sums, packed = self._exchange.sum(partials, self._control_words(words), overlap)
+            sums, packed = self._exchange.sum(partials, self._control_words("sum", words), overlap)
         return Total(sums, self._hear(packed))
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:
@@ -112,7 +126,7 @@ class ConnectedGroup:
         """Returns each member's number, which may have 47 bits."""
         self._require_whole()
         with self._exchanging():
-            packed = self._exchange.share_words(self._control_words(divmod(number, MAX_WORD)))
+            packed = self._exchange.share_words(self._control_words("poll", divmod(number, MAX_WORD)))
         return [high * MAX_WORD + low for high, low in self._hear(packed)]
 
     def _require_whole(self) -> None:
@@ -134,13 +148,17 @@ class ConnectedGroup:
             raise Interrupted(str(error)) from None
         self._reporter.start_timer("busy_seconds")
 
-    def _control_words(self, words: Sequence[int]) -> list[int]:
+    def _control_words(self, kind: str, words: Sequence[int]) -> list[int]:
+        if self._place:
+            words = [zlib.crc32(f"{kind} {list(self._place())}".encode()) & MAX_WORD, *words]
         return ControlWords(self._machine.life.newest.number > self._number, self.balancer.posted, words).pack()
 
     def _hear(self, packed: list[list[int]]) -> list[list[int]]:
         """Acts on all members' control words, and returns the words of their tasks."""
         members = [ControlWords.unpack(member) for member in packed]
+        if self._place and len({tuple(member.task[:1]) for member in members}) > 1:
+            raise out_of_step("The workers are at different places in the script's loop")
         # It takes everyone's word, so that no member stops to wait for a membership that it was never sent.
         self.superseded = all(member.has_newer_membership for member in members)
         self.balancer.hear([member.timing for member in members])
-        return [list(member.task) for member in members]
+        return [list(member.task[1:] if self._place else member.task) for member in members]

@@ -1,5 +1,6 @@
 """The elastic loop, which runs one `vf` call to its end, by doing the work of whichever stage the worker is in."""
 
+import contextlib
 import logging
 from dataclasses import dataclass
 from functools import partial
@@ -178,7 +179,8 @@ class ElasticLoop:
         self.sections.enter(group)
         call.begin(group)
         try:
-            return (yield from self._advance(call, group))
+            with _comparing_places(call, group):
+                return (yield from self._advance(call, group))
         except Exception as error:
             if call.task.stop_for(error):
                 self.reporter.iterations += 1
@@ -362,3 +364,10 @@ class ElasticLoop:
             f"{group.nodes[0]}-{group.nodes[-1]} in a group of {group.size}"
             f"{f' over {group.engine}' if group.engine else ''}{', as chief' if self.is_chief else ''}"
         )
+
+
+def _comparing_places(call: Call, group: FormedGroup) -> contextlib.AbstractContextManager[None]:
+    """A loop of the script's own can take another branch on one member, for which the others would wait in vain."""
+    if call.can_rewind or not isinstance(group, ConnectedGroup):
+        return contextlib.nullcontext()
+    return group.comparing(lambda: (call.index, call.iteration, int(call.task.epoch), int(call.task.done)))

@@ -23,7 +23,7 @@ from virtualflow.backends.torch.loop.recording import Recording
 from virtualflow.backends.torch.loop.task import LoopTask
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
-from virtualflow.core.errors import FatalError, data_mismatch
+from virtualflow.core.errors import FatalError, data_mismatch, out_of_step
 from virtualflow.core.protocol.fingerprint import differences
 from virtualflow.core.state.callback_errors import describe_error, rebuild_error
 from virtualflow.core.state.for_statement import ForStatement
@@ -172,12 +172,9 @@ class Driver:
             self._close(error)
 
     def _agree(self, leaves: bool) -> None:
-        """Ends an epoch that has had passes. Otherwise those workers that go on would wait for those that have left."""
-        if self._passes and (group := self.group) and len(set(group.gather(lambda node: leaves))) > 1:
-            raise FatalError(
-                f"{self._loop.line}: Only some workers have left the loop in epoch {self._epoch}. Decide on `break` by "
-                "what all have alike, such as the step or a result of vf.evaluate, and not by a clock or a file."
-            )
+        """Ends an epoch that has had passes, or a pass that was left early, with an exchange that cannot hang."""
+        if self._passes and (group := self.group) and any(its is not leaves for its in group.gather(lambda _: leaves)):
+            raise out_of_step(f"{self._loop.line}: Only some workers have left the loop in epoch {self._epoch}")
 
     def _close(self, error: BaseException | None = None) -> None:
         try:
@@ -240,6 +237,8 @@ class Driver:
                 self.task.data.restart(reader.role)
             return
         if (is_same or not leader) and not (obstacle := statement.obstacle(reader, reader.made)):
+            if not position.is_exhausted:
+                self._agree(leaves=False)
             self._passes += 1
             self._leader, reader.statement, reader.number = weakref.ref(reader), statement, self._passes
             reader.role = f"loop over {name}" if name else f"loop {self._passes}"
