@@ -10,11 +10,11 @@ if not importlib.util.find_spec("torch"):
 
 from virtualflow.backends.torch import savers
 from virtualflow.backends.torch.data.loader import DataLoader
+from virtualflow.backends.torch.loop.backward import backward
 from virtualflow.backends.torch.loop.epochs import epochs
 from virtualflow.backends.torch.loop.evaluate import evaluate
 from virtualflow.backends.torch.startup import init
 from virtualflow.backends.torch.state.digest import digest
-from virtualflow.backends.torch.step.backward import backward
 from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
 from virtualflow.core.script_state import track
 

@@ -16,8 +16,8 @@ from virtualflow.backends.torch.huggingface.evaluation import Evaluation
 from virtualflow.backends.torch.huggingface.state import ElasticState, Progress
 from virtualflow.backends.torch.internals.trainer import TrainerParts, attribute_names, use_one_gpu
 from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.loop.backward import backward
 from virtualflow.backends.torch.loop.epochs import epochs
-from virtualflow.backends.torch.step.backward import backward
 from virtualflow.core import runtime
 from virtualflow.core.arguments import agreed
 from virtualflow.core.errors import FatalError

@@ -50,7 +50,7 @@ class _Kept:
 
 
 class LoopTask(Task):
-    """The state of one `vf.epochs` call. `Driver` runs its iterations."""
+    """The state of one `vf.epochs` call. `Iterations` runs it."""
 
     script_parts = "position", "variables"
 

@@ -119,10 +119,8 @@ def _merged(tree: Any, ours: Mapping[codec.Path, Any], theirs: Mapping[codec.Pat
         elif isinstance(now[path], float) and theirs[path]:
             changes[path] = now[path] * ours[path] / theirs[path]
     for path in _changes(ours, theirs):
-        rate = (
-            *path[:-1],
-            "lr",
-        )  # A warm-up begins at 0 whatever the rate, so only the scheduler's note of it differs.
+        # A warm-up begins at 0 whatever the rate, so only the scheduler's note of it differs.
+        rate = (*path[:-1], "lr")
         if path[-1] == "initial_lr" and theirs[path] and rate in now:
             changes[rate] = now[rate] * ours[path] / theirs[path]
     return codec.replaced(tree, changes)
