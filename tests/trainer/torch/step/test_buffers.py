@@ -14,6 +14,7 @@ from tests.trainer.torch.step.scripts import (
     ordinary,
     train,
 )
+from virtualflow.backends.torch.step.buffers import Buffers
 from virtualflow.core.errors import FatalError
 
 
@@ -60,6 +61,20 @@ def test_batch_norm_takes_the_mean_of_the_nodes_statistics_by_their_rows():
     torch.testing.assert_close(values["0.0.running_mean"], 0.1 * data.tensors[0].mean(0))
     torch.testing.assert_close(values["0.0.running_var"], 0.9 + 0.1 * sum(len(x) * x.var(0) for x in parts) / 66)
     assert values["0.0.num_batches_tracked"] == 1
+
+
+@pytest.mark.parametrize("writers", [{2}, {0, 2}])
+def test_a_nodes_write_through_data_is_seen_whatever_ran_before_it(writers):
+    model = mlp()
+    model.register_buffer("large", torch.zeros(20_000))
+    buffers = Buffers({"": model}, travelling=())
+    for nodes in (range(4), range(2, 4), range(1, 3)):
+        for node in nodes:
+            if node in writers:
+                model.large.data.add_(1)
+            buffers.take(0.25, is_first=not node)
+            assert list(buffers.changed) == [node in writers]
+            assert not model.large.any()
 
 
 def test_a_buffer_that_grows_is_refused():

@@ -90,3 +90,20 @@ def test_compiled_code_never_falls_back_to_other_kernels():
 def test_dynamic_shapes_are_refused():
     with pytest.raises(FatalError, match=r"dynamic=True.*exact=False"):
         train(compiled([], dynamic=True))
+
+
+@pytest.mark.parametrize("mark", ["mark_dynamic", "maybe_mark_dynamic"])
+def test_an_axis_that_is_marked_as_dynamic_is_refused(mark):
+    def script():
+        torch.compiler.reset()
+        model = mlp()
+        fast = torch.compile(model, backend="eager")
+
+        def loss_of(batch):
+            getattr(torch._dynamo, mark)(batch[0], 0)
+            return fast(batch[0]).square().mean()
+
+        return ordinary(model, loss_of)
+
+    with pytest.raises(FatalError, match=r"mark_dynamic.*exact=False"):
+        train(script, batch_size=19)

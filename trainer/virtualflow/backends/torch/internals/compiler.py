@@ -1,7 +1,9 @@
 """Private names of `torch.compile`: the settings that make its kernels a function of their inputs alone."""
 
 import functools
+import importlib
 import sys
+from typing import Any
 
 import torch
 
@@ -31,6 +33,24 @@ def _configure() -> None:
     config.fail_on_recompile_limit_hit = True
     config.recompile_limit = max(config.recompile_limit, RECOMPILE_LIMIT)
     config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 16 * RECOMPILE_LIMIT)
+    _watch_marked_inputs()
+
+
+def _watch_marked_inputs() -> None:
+    """Notes when an input has an axis that `mark_dynamic` or `maybe_mark_dynamic` has marked.
+
+    It assumes that these leave the attributes below, and that each input passes through `_automatic_dynamic`.
+    """
+    builder: Any = importlib.import_module("torch._dynamo.variables.builder")
+    choose_axes = builder._automatic_dynamic
+
+    def noting(tensor: Any, *arguments: Any, **options: Any) -> Any:
+        is_marked = any(getattr(tensor, f"_dynamo_{kind}_indices", None) for kind in ("dynamic", "weak_dynamic"))
+        if is_marked and torch.are_deterministic_algorithms_enabled():
+            _dynamic.append(True)
+        return choose_axes(tensor, *arguments, **options)
+
+    builder._automatic_dynamic = noting
 
 
 def _note_dynamic_shapes(_: object) -> None:
@@ -40,7 +60,7 @@ def _note_dynamic_shapes(_: object) -> None:
 
 
 def has_compiled_dynamically() -> bool:
-    """Returns whether code has been compiled with `dynamic=True` since this was last asked."""
+    """Returns whether code has been compiled with `dynamic=True` or a marked axis since this was last asked."""
     found = bool(_dynamic)
     _dynamic.clear()
     return found

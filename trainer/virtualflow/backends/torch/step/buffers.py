@@ -5,11 +5,12 @@ weighted by their rows. Where the nodes agree to rounding it has the first node'
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 
-from virtualflow.backends.torch.internals.autograd import marks, overwrite
+from virtualflow.backends.torch.internals.autograd import overwrite
 from virtualflow.backends.torch.internals.modules import buffers_of
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.packing import Slot, carrier, vector_slot
@@ -77,12 +78,8 @@ class Buffers:
         with torch.no_grad():
             self._joined = [_Joined(list(each), list(each.values())) for each in kinds.values()]
             self._copies = [tensor.clone() for tensor in self.watched.values()]
-        self._marks = marks(self.watched.values())
-        self._has_compared = False
-        self.changed = [False] * len(self.watched)
-        """Which of the watched buffers a node of this worker has changed."""
-        self.just_changed = [False] * len(self.watched)
-        """Which of them the latest node has changed."""
+        self.changed = bytes(len(self.watched))
+        """Which of the watched buffers the latest run of a node has changed."""
 
     @property
     def slots(self) -> list[Slot]:
@@ -97,7 +94,6 @@ class Buffers:
         tensors: list[torch.Tensor | None] = []
         with torch.no_grad():
             self._settle()
-            self._has_compared = True
             for joined in self._joined:
                 values = joined.read().to(carrier(joined.before.dtype))
                 tensors += [values if is_first else None, values * share if values.is_floating_point() else values]
@@ -134,16 +130,11 @@ class Buffers:
                 )
             tensor.copy_(now)
             table[key] = tensor
-        if not self.watched:
-            return
-        before, self._marks = self._marks, marks(self.watched.values())
-        for index, (tensor, copy) in enumerate(zip(self.watched.values(), self._copies, strict=True)):
-            # Only the values show a write through `data`. To compare them for one node spares the host more waits.
-            is_suspect = self.changed[index] or before[index] != self._marks[index] or not self._has_compared
-            self.just_changed[index] = is_suspect and not _is_same(tensor, copy)
-            if self.just_changed[index]:
-                self.changed[index] = True
-                overwrite([tensor], [copy])
+        # Only the values show a write through `data`, and any node may be the only one to make it.
+        pairs = list(zip(self.watched.values(), self._copies, strict=True))
+        self.changed = bytes(not _is_same(tensor, copy) for tensor, copy in pairs)
+        for tensor, copy in compress(pairs, self.changed):
+            overwrite([tensor], [copy])
 
 
 def _is_same(tensor: torch.Tensor, copy: torch.Tensor) -> bool:

@@ -56,6 +56,8 @@ class Contributions:
         self.packing = packing_of((*slots, *[slot_like(self.trainable[index]) for index in self.dense]), len(slots))
         self.kinds: set[bytes] = set()
         """The kinds of gradient of each contribution that this worker has made."""
+        self.changes: set[bytes] = set()
+        """For each of those, which watched buffers it has changed."""
 
     def nothing(self) -> Summands:
         """Returns a contribution of zeros."""
@@ -67,8 +69,8 @@ class Contributions:
         length, count = len(self.trainable), self.first_gradient - 2
         kinds: Sequence[int]
         if is_own:
-            kinds = functools.reduce(int.__or__, map(int.from_bytes, self.kinds), 0).to_bytes(length)
-            changed = self.buffers.changed
+            kinds = _union(self.kinds, length)
+            changed = list(map(bool, _union(self.changes, len(self.buffers.watched))))
         else:
             counts = flags.tolist()
             pairs = zip(counts[:length], counts[length:], strict=False)
@@ -110,7 +112,8 @@ class Contribution:
     def finish(self, numbers: torch.Tensor, buffers: list[Gradient], gradients: list[Gradient]) -> Summands:
         kinds = bytes([0 if each is None else SPARSE if each.is_sparse else DENSE for each in gradients])
         self._form.kinds.add(kinds)
-        flags = _flags(kinds, bytes(self._form.buffers.just_changed), numbers.device)
+        self._form.changes.add(changed := self._form.buffers.changed)
+        flags = _flags(kinds, changed, numbers.device)
         return self.pack([flags, numbers, *buffers], gradients)
 
     def pack(self, others: list[Gradient], gradients: list[Gradient]) -> Summands:
@@ -127,6 +130,10 @@ class Contribution:
             self._vectors[place] = vector.clone() if storage in self._storages else vector
             self._storages.add(storage)
         return self._vectors[place]
+
+
+def _union(flags: set[bytes], length: int) -> bytes:
+    return functools.reduce(int.__or__, map(int.from_bytes, flags), 0).to_bytes(length)
 
 
 def _if_dense(gradient: Gradient) -> Gradient:

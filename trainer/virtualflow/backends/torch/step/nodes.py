@@ -76,8 +76,9 @@ class NodeContext:
             raise refusal(advice, error) from error
         if compiler.has_compiled_dynamically() and not error:
             raise refusal(
-                "torch.compile(dynamic=True) tunes its kernels to the first shapes that a process sees, so workers "
-                "would get different bits. Leave that argument out, or give up equal bits with vf.init(exact=False)."
+                "With dynamic=True or mark_dynamic, torch.compile tunes its kernels to the first shapes that a process "
+                "sees, so workers would get different bits. Leave that out, or give up equal bits with "
+                "vf.init(exact=False)."
             )
 
 
