@@ -98,8 +98,7 @@ class Executor:
         if len(nodes) == 1 and not offer:
             return [compute(nodes[0])]
         if in_place and self.exact and self.count == 1 and not offer:  # Nothing comes out of order, or needs freeing.
-            singles = ((single, compute(single.start)) for single in _singles(nodes))
-            return [sums for _, sums in fold(singles, virtual_nodes, self._add_all_in_place)]
+            return self._sums_in_turn(compute, nodes, virtual_nodes)
         runs = self._runs(nodes)
         own = [pairing(_singles(run), virtual_nodes, self.exact) for run in runs]
         joint = pairing(tuple(top for pairs in own for top in pairs.tops), virtual_nodes, self.exact)
@@ -200,8 +199,14 @@ class Executor:
     def _add_in_place(self, left: Tensor | Rows, right: Tensor | Rows) -> Tensor | Rows:
         return self._add(left, right) if isinstance(left, Rows) else operator.iadd(left, right)
 
-    def _add_all_in_place(self, left: Summands, right: Summands) -> Summands:
-        return list(map(self._add_in_place, left, right))
+    def _sums_in_turn(self, compute: Callable[[int], Summands], nodes: range, virtual_nodes: int) -> list[Summands]:
+        """Takes each vector up all the levels that a node completes before the next, while it is still in the cache."""
+        add_lazily = functools.partial(map, self._add_in_place)
+        stack: list[tuple[range, Any]] = []
+        for single in _singles(nodes):
+            stack = fold([*stack, (single, compute(single.start))], virtual_nodes, add_lazily)
+            stack[-1] = stack[-1][0], list(stack[-1][1])
+        return [sums for _, sums in stack]
 
     def _add_at_home(self, left: Tensor | Rows, right: Tensor | Rows) -> Tensor | Rows:
         with self._devices.using(0):

@@ -10,6 +10,8 @@ from torch import nn
 
 import virtualflow.torch as vf
 from tests.trainer.torch.step.scripts import assert_like_plain, examples, mlp, ordinary, train
+from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.step.nodes import NodeContext
 from virtualflow.core.errors import FatalError
 
 
@@ -158,3 +160,27 @@ def test_bad_arguments(call, message):
     model = mlp()
     with pytest.raises(FatalError, match=message):
         train(lambda: ([model], lambda backward, batch: call(model, batch)))
+
+
+@pytest.mark.parametrize("layer", [0, -1])
+def test_a_parameter_that_one_node_changes_in_a_later_step_is_refused(layer, monkeypatch):
+    """Autograd itself notices a change to the last layer's weight, which it has saved, but not to the first's."""
+
+    def script():
+        model = mlp()
+
+        def loss_of(batch):
+            loss = model(batch[0]).square().mean()
+            if torch.initial_seed() == 1:
+                with torch.no_grad():
+                    model[layer].weight.mul_(0.5)
+            return loss
+
+        return ordinary(model, loss_of)
+
+    def seed(context, node, has_whole_batch):
+        torch.manual_seed(node * current.training().step)
+
+    monkeypatch.setattr(NodeContext, "seed", seed)  # This lets the function tell the second step's second node.
+    with pytest.raises(FatalError, match=r"changes the parameter .*weight"):
+        train(script)

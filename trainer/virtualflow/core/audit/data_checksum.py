@@ -46,6 +46,7 @@ class ChecksummingGroup(GroupWrapper):
         self.checksum = 0
         """The whole batch's checksum, once an exchange has returned."""
         self._of_nodes: dict[int, int] = {}
+        self._run: set[int] = set()
         self._lock = threading.Lock()
 
     def note_rows(self, node: int, arrays: Iterable[np.ndarray]) -> None:
@@ -60,11 +61,13 @@ class ChecksummingGroup(GroupWrapper):
 
         def compute_and_note(node: int) -> Summands:
             result = compute(node)
-            if self._checksum_of and self._lacks(node):
-                self._of_nodes[node] = self._checksum_of(node)
             # A redo changes this worker's nodes, and only those that it has now may count.
             with self._lock:
-                if nodes := self.nodes:
+                self._run.add(node)
+                # All at once, since a node's run drives this code out of the processor's caches.
+                if (nodes := self.nodes) and self._run.issuperset(nodes):
+                    if self._checksum_of:
+                        self._of_nodes |= {each: self._checksum_of(each) for each in nodes if self._lacks(each)}
                     said[len(words) :] = [sum(self._of_nodes.get(each, 0) for each in nodes) & MAX_WORD]
             return result
 

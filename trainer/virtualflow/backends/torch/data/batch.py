@@ -42,6 +42,7 @@ class Cut:
         self.whole = load
         self._on_obstacle = on_obstacle
         self._virtual_nodes = virtual_nodes
+        self._parts: dict[int, Collated] = {}
 
     @property
     def rows(self) -> int:
@@ -51,10 +52,12 @@ class Cut:
         return len(self._rows(node))
 
     def part(self, node: int) -> Collated:
-        whole, rows = self.whole(), self._rows(node)
-        if whole.obstacle and self._virtual_nodes > 1:
-            self._on_obstacle(whole.obstacle)
-        return Collated(whole.cut(rows), len(rows), whole.layout)
+        if node not in self._parts:
+            whole, rows = self.whole(), self._rows(node)
+            if whole.obstacle and self._virtual_nodes > 1:
+                self._on_obstacle(whole.obstacle)
+            self._parts[node] = Collated(whole.cut(rows), len(rows), whole.layout)
+        return self._parts[node]
 
     def _rows(self, node: int) -> range:
         whole = self.whole()
@@ -98,19 +101,22 @@ class Batch:
         self.is_side_by_side = isinstance(contents, SideBySide)
         """Whether each node's part is a batch of its own, so that no rows meet and the nodes' losses add up."""
         self._contents = contents
+        self._rows_of: dict[int, int] = {}
         self._batch_size = batch_size
         self._copy: Callable[[Any], Any] = _pinned_copy if is_pinned else copy_of_leaf
         self._layout: Layout = None
         self._lent: list[tuple[list[torch.Tensor], object]] = []
         """The tensors that the script has taken from the batch itself, with their versions then."""
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return self._contents.rows
 
     def rows_of(self, node: int) -> int:
         """Returns how many rows a virtual node has, which may be 0."""
-        return self._contents.rows_of(node)
+        if node not in self._rows_of:
+            self._rows_of[node] = self._contents.rows_of(node)
+        return self._rows_of[node]
 
     def part(self, node: int, times: int = 1) -> Any:
         """Returns a copy of the collated rows of any virtual node that has some, repeated so many times."""

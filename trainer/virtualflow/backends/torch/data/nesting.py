@@ -36,6 +36,8 @@ _PLAIN = object.__new__, types.SimpleNamespace.__new__
 
 def rebuilt(container: Any, contents: dict[Any, Any]) -> Any:
     """Returns a copy of a container, with other contents in the place of its `children`."""
+    if type(container) is list:
+        return list(contents.values())
     if isinstance(container, tuple):
         is_named = hasattr(container, "_fields")
         return type(container)(*contents.values()) if is_named else type(container)(contents.values())

@@ -1,7 +1,7 @@
 """A node's backward pass, which leaves `.grad` alone, and adding the whole batch's gradient to `.grad`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from operator import is_
 from typing import TypeAlias
@@ -14,6 +14,8 @@ from virtualflow.backends.torch.step.packing import carrier
 from virtualflow.core.summands import RepeatedRows, Rows
 
 Gradient: TypeAlias = torch.Tensor | None
+
+_NOTHING = nullcontext()
 
 
 class Gradients:
@@ -31,10 +33,15 @@ class Gradients:
         self._before = [each.grad for each in self.trainable]
         self._held = [each for each in self._before if each is not None and not each.is_sparse]
         self._marks = marks([*parameters.values(), *self._held])
-        self._without_hooks = HooksSuspended(self.trainable)
+        self._without_hooks = HooksSuspended(self.trainable)  # They are for the whole batch's gradient.
 
-    def refuse_changes(self) -> None:
-        """Raises an error if the function has changed a parameter or its `.grad`."""
+    def refuse_changes(self, in_place_too: bool = True) -> None:
+        """Raises an error if the function has changed a parameter or its `.grad`.
+
+        A write in place stays visible, so it need not be looked for after every node.
+        """
+        if not in_place_too and all(map(is_, [each.grad for each in self.trainable], self._before)):
+            return
         now = marks([*self._parameters.values(), *self._held])
         if now == self._marks and all(map(is_, [each.grad for each in self.trainable], self._before)):
             return
@@ -71,9 +78,8 @@ class Gradients:
             if before is not None:
                 parameter.grad = None
         try:
-            with self._for_one_node() as stack:
-                if on_ready:
-                    stack.enter_context(self._announcing(groups, on_ready))
+            announcing = self._announcing(groups, on_ready) if on_ready else _NOTHING
+            with self._without_hooks, self._without_autocast(), announcing:
                 torch.autograd.backward(loss)
             return [each.grad for each in self.trainable]
         finally:
@@ -82,7 +88,7 @@ class Gradients:
 
     def apart(self, loss: torch.Tensor) -> list[Gradient]:
         """Like `of`, but without `.grad`, so that other nodes can run in the middle of it."""
-        with self._for_one_node():
+        with self._without_hooks, self._without_autocast():
             return list(torch.autograd.grad(loss, self.trainable, allow_unused=True))
 
     def deposit(self, gradients: Sequence[Gradient]) -> None:
@@ -100,12 +106,9 @@ class Gradients:
         if through_autograd:
             torch.autograd.backward(list(through_autograd), list(through_autograd.values()))
 
-    def _for_one_node(self) -> ExitStack:
-        stack = ExitStack()
-        stack.enter_context(self._without_hooks)  # They are for the whole batch's gradient.
-        if torch.is_autocast_enabled(self.device.type):
-            stack.enter_context(torch.autocast(self.device.type, enabled=False))
-        return stack
+    def _without_autocast(self) -> AbstractContextManager[object]:
+        kind = self.device.type
+        return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _NOTHING
 
     @contextmanager
     def _announcing(self, groups: Sequence[Sequence[int]], on_ready: Callable[[int], None]) -> Iterator[None]:

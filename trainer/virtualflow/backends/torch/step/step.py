@@ -131,7 +131,7 @@ class Step:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = f"{loss.dtype} of shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise refusal(f"The function of vf.backward must return the loss as a tensor of one float, not {found}.")
-        self._gradients.refuse_changes()
+        self._gradients.refuse_changes(in_place_too=self._is_new)
         if self._is_new:
             self._gradients.refuse_strangers(loss)
 
@@ -148,7 +148,14 @@ class Step:
 
         def noting(node: int) -> Summands:
             ran.add(node)
-            return compute(node)
+            try:
+                summands = compute(node)
+            except RuntimeError:
+                self._gradients.refuse_changes()  # Autograd objects to a changed parameter in its own words.
+                raise
+            if node not in self.group.nodes[:-1]:
+                self._gradients.refuse_changes()
+            return summands
 
         while True:
             ran.clear()
