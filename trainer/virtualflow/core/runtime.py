@@ -11,6 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import cast
 
 from virtualflow.core import codec
 from virtualflow.core.audit.inspection import Inspector
@@ -26,6 +27,7 @@ from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.output_folders import unstored_output
 from virtualflow.core.open_call import OpenCall
 from virtualflow.core.replay import Replayer
+from virtualflow.core.state.live_answer import LiveAnswer
 from virtualflow.core.state.tracked import TrackedObjects
 from virtualflow.core.task import Task
 from virtualflow.core.worker.worker import ElasticWorker
@@ -59,6 +61,8 @@ class Runtime:
         self.skipped_calls = SkippedCalls()
         self.output: Path | None = None
         self.scratch: Path | None = None
+        self._has_missed_setup = False
+        """Whether this worker was not the chief before the first call, and has not been since."""
         self._weight_reads: set[bool] = set()
         """Holds, for each way in which weights have been read since the last call ended, whether it was in a trace."""
         self._traces_weights = False
@@ -98,6 +102,19 @@ class Runtime:
     def inspector(self) -> Inspector | None:
         """What takes notes on the step under way in the script's own loop, if `virtualflow replay` has asked for it."""
         return self.worker.inspector if isinstance(self.worker, Replayer) else None
+
+    def is_chief(self) -> bool:
+        """Returns whether this worker is to run chief-only code now."""
+        is_chief = not self.is_repeating and (self.worker.is_chief() if self.worker else True)
+        if self.worker and not self.busy and not self.calls:
+            self._has_missed_setup = not is_chief
+        elif is_chief and self._has_missed_setup:
+            self._has_missed_setup = False
+            log.info(
+                "now the chief, but it has skipped the chief-only code at the top of the script. It lacks whatever "
+                "that code has made, such as an open file or a SummaryWriter, so make those where they are used."
+            )
+        return is_chief
 
     def cursor_over(self, sources: Mapping[str, Source]) -> DataCursor:
         """Returns the cursor for one call's sources, which are given by their roles."""
@@ -176,9 +193,9 @@ def is_chief() -> bool:
     """Whether this worker should write files here. Code under it runs at least once, though chiefs can change.
 
     In a callback or a loop, the others wait here until the chief is past that code, so that one can take its place.
+    If you keep the result, as in `is_main = vf.is_chief()`, each `if is_main:` asks again.
     """
-    runtime = current()
-    return not runtime.is_repeating and (runtime.worker.is_chief() if runtime.worker else True)
+    return cast(bool, LiveAnswer(current().is_chief))
 
 
 def output_dir() -> Path:

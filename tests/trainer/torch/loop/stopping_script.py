@@ -19,6 +19,7 @@ class Pruned(Exception):
 def main():
     vf.init()
     faults.install()
+    is_main = vf.is_chief()  # The worker that ends the job is not the chief here.
     data = torch.utils.data.TensorDataset(torch.randn(200, 4), torch.randn(200, 1))
     loader, model = vf.DataLoader(data, batch_size=8, shuffle=True, virtual_nodes=4), nn.Linear(4, 1)
     optimizer, step, means = torch.optim.Adam(model.parameters()), 0, []
@@ -49,7 +50,7 @@ def main():
         means += [train_once(), vf.evaluate(lambda batch: {"loss": loss_of(batch)}, loader)["loss"]]
         if epoch == 13:
             break
-    if vf.is_chief():
+    if is_main:
         (vf.output_dir() / "result.json").write_text(json.dumps([vf.digest(model), step, epoch, means]))
 
 

@@ -29,6 +29,7 @@ from virtualflow.core.internals.attributes import is_attachment, restore_attribu
 from virtualflow.core.own_code import is_own_function, own_file
 from virtualflow.core.state import data_frames, savers
 from virtualflow.core.state.content_hash import content_hash
+from virtualflow.core.state.live_answer import LiveAnswer
 from virtualflow.core.state.savers import CannotRestore
 
 LOCAL = ("local", None)
@@ -124,6 +125,8 @@ class Flattener:
     def __call__(self, value: Any, above: tuple[int, ...] = ()) -> Tree:
         if isinstance(value, enum.Enum):
             return "enum", [_name_of(type(value)), self(value.value)]
+        if isinstance(value, LiveAnswer):
+            return self._local(value)
         if value is None or isinstance(value, bool | int | float | str | bytes | np.generic):
             return value
         if id(value) in above:

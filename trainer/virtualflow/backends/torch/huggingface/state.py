@@ -20,7 +20,7 @@ class ElasticState(transformers.TrainerState):
 
     @property
     def is_world_process_zero(self) -> bool:
-        return runtime.is_chief()
+        return bool(runtime.is_chief())
 
     @is_world_process_zero.setter
     def is_world_process_zero(self, value: bool) -> None:

@@ -104,7 +104,7 @@ class Trainer(TrainerParts):
                 self.on_best_model()  # Within the loop, so that the job's digest and `export` have those weights.
                 break
         best = self.state.best_model_checkpoint
-        return self.end_training(samples, may_delete=runtime.is_chief() and bool(best) and os.path.isdir(best))
+        return self.end_training(samples, may_delete=bool(runtime.is_chief() and best and os.path.isdir(best)))
 
     def _step(self, model: torch.nn.Module, batch: Batch, rounds: list[tuple[Batch, int]]) -> None:
         args, handler, progress = self.args, self.callback_handler, self._progress
@@ -182,7 +182,7 @@ class Trainer(TrainerParts):
 
     def is_world_process_zero(self) -> bool:
         """Returns whether this worker is the chief."""
-        return runtime.is_chief()
+        return bool(runtime.is_chief())
 
     def _adapt_to_job(self) -> None:
         if runtime.is_in_job():

@@ -38,7 +38,7 @@ class OnChief:
         span, edge = _SPANS.get(hook, ("", ""))
         writes_batch = hook.endswith("batch_end") and getattr(self._callback, "update_freq", "epoch") != "epoch"
         if edge == "end" or writes_batch:
-            self.follow(runtime.is_chief())
+            self.follow(bool(runtime.is_chief()))
         if edge == "begin":
             self._open[span] = arguments
         # A worker that skipped an iteration by loading state has missed the hooks in it.
