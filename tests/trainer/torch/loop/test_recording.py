@@ -10,6 +10,7 @@ import virtualflow.torch as vf
 from tests.trainer.torch.loop.one_process import VIRTUAL_NODES, Worker, saved_parts
 from virtualflow.backends.torch.internals.foreach import norms_of
 from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.loop.recording import _sampled_norm
 from virtualflow.core import codec
 
 TOKENS = torch.arange(16) % 10
@@ -88,3 +89,11 @@ def test_a_dry_run_computes_one_node_as_the_step_did_and_changes_nothing(capsys)
 def test_one_call_gives_the_norms_of_tensors_of_different_types():
     tensors = [torch.tensor([3.0, 4.0]), torch.ones(2, 2, dtype=torch.float64), torch.zeros(0)]
     assert list(map(float, norms_of(tensors))) == [5, 2, 0]
+
+
+@pytest.mark.parametrize("shape", [(576, 576), (1000, 147), (2048, 1024)])
+def test_a_large_gradients_norm_is_estimated_from_all_over_it(shape):
+    random = torch.Generator().manual_seed(0)
+    rows, columns = (torch.linspace(0, 1, length) for length in shape)
+    gradient = torch.randn(shape, generator=random) * rows[:, None] * columns
+    torch.testing.assert_close(_sampled_norm(gradient), gradient.norm(), rtol=0.05, atol=0)

@@ -24,6 +24,8 @@ from virtualflow.core.task import Part, StepRecord
 _MOST_RATES = 2
 _SAMPLED_GRADIENTS = 4
 """So many gradients give values to a step's checksum. The norm, which covers the others, goes into it too."""
+_CACHE_LINE = 16
+"""A line of the processor's cache holds so many float32 values."""
 _reader = functools.lru_cache(16)(RowReader)
 _stride = functools.lru_cache(1024)(norm_stride)
 
@@ -122,7 +124,12 @@ def _as_dense(gradient: torch.Tensor) -> torch.Tensor:
 
 def _sampled_norm(gradient: torch.Tensor) -> torch.Tensor:
     stride = _stride(gradient.numel())
-    sample = gradient.as_strided((gradient.numel() // stride,), (stride,))
+    count = gradient.numel() // stride
+    if gradient.is_cpu and stride < 4 * _CACHE_LINE:
+        # Single values this close together would bring much of the gradient into the cache. Whole lines are cheaper.
+        sample = gradient.as_strided((count // _CACHE_LINE, _CACHE_LINE), (stride * _CACHE_LINE, 1)).contiguous()
+    else:
+        sample = gradient.as_strided((count,), (stride,))
     norm: torch.Tensor = torch.linalg.vector_norm(sample) * math.sqrt(stride)
     return norm
 
