@@ -43,6 +43,7 @@ class Reach:
         self.values: dict[int, tuple[str, Any]] = {}
         """Each object by its id, with the name of the variable through which it was first reached."""
         self.written, self.attribute_names = set(written), set(attribute_names)
+        self._named_by_code = attribute_names
         waiting, keys = [("", root) for root in roots], set()
         for name, found in waiting:
             if type(found) is Place:
@@ -58,6 +59,15 @@ class Reach:
             if id(found) not in self.values:
                 self.values[id(found)] = name, found
                 waiting += self._within(name, found)
+
+    def attribute_names_outside(self, *kinds: type) -> set[str]:
+        """Returns the `attribute_names` without those that only the methods of such classes take."""
+        values = [value for _, value in self.values.values()]
+        classes = [each for each in values if issubclass(type(each), type) and issubclass(each, kinds)]
+        methods = {id(member) for each in classes for base in each.__mro__ for member in vars(base).values()}
+        functions = [each for each in values if type(each) is FunctionType and id(each) not in methods]
+        names = (_names_in(each.__code__)[2] for each in functions if is_own_function(each))
+        return set(self._named_by_code).union(*names)
 
     def _within(self, name: str, holder: Any) -> list[tuple[str, Any]]:
         kind = type(holder)

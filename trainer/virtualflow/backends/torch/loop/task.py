@@ -70,7 +70,7 @@ class LoopTask(Task):
         """The state that the core has loaded, until the script has come to its position."""
         self.caught: BaseException | None = None
         """The error that has left the loop, if it is the script's own."""
-        self._attributes, self._settings = Attributes(inventory, reach.attribute_names), Settings(inventory)
+        self._attributes, self._settings = Attributes(inventory, reach), Settings(inventory)
         self._optimizers = Optimizers(inventory)
         self._own_parts: dict[str, Part] = {
             "position": self.position,

@@ -39,6 +39,7 @@ class Inventory:
         self._gather(found)
         self.loaders = self._reached(data.DataLoader)
         self.datasets = dict(self._datasets())
+        """The datasets and the samplers."""
         self.objects = {f"{name} (in state)": each for name, each in declared.items() if not _is_trained(each)}
         """The rest of `state`, which is saved with the script's variables."""
         for each in self.objects.values():
@@ -106,7 +107,11 @@ class Inventory:
 
     def _datasets(self) -> Iterator[tuple[str, Any]]:
         yield from self._reached(data.Dataset).items()
+        yield from self._reached(data.Sampler).items()
         for name, each in self.loaders.items():
+            inner = getattr(each.batch_sampler, "sampler", each.sampler)
+            samplers = {f"{name}.sampler": inner, f"{name}.batch_sampler": each.batch_sampler}
+            yield from ((key, its) for key, its in samplers.items() if isinstance(its, data.Sampler))
             while (each := vars(each).get("dataset")) is not None and hasattr(each, "__dict__"):
                 name += ".dataset"
                 yield name, each
