@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import runpy
 import types
 
 import numpy as np
@@ -286,3 +287,14 @@ def test_the_jobs_sizes_apply_and_bind_only_training():
 def test_arguments_that_cannot_work_are_refused(options, message):
     with pytest.raises(FatalError, match=message):
         vf.DataLoader(range(9), **options)
+
+
+def test_a_loader_is_the_same_one_after_its_line_has_moved(tmp_path):
+    """Otherwise a resumed job would not replay the earlier passes of a sampler that keeps state."""
+    origins = []
+    for name, gap in [("before.py", ""), ("after.py", "\n\n")]:
+        making = "first = vf.DataLoader(range(4))\nsecond = vf.DataLoader(range(4))\n"
+        (script := tmp_path / name).write_text(gap + making)
+        made = runpy.run_path(str(script), {"vf": vf})
+        origins.append((made["first"].origin, made["second"].origin))
+    assert origins[0] == origins[1] and len(set(origins[0])) == 2

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-import os
+import linecache
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,7 +18,7 @@ from virtualflow.backends.torch.data.positions import LoaderSource
 from virtualflow.backends.torch.data.processes import Settings
 from virtualflow.backends.torch.data.readers import Recipe
 from virtualflow.backends.torch.loop.passes import Pass
-from virtualflow.core import runtime
+from virtualflow.core import codec, runtime
 from virtualflow.core.arguments import agreed, positive
 from virtualflow.core.errors import FatalError
 from virtualflow.core.own_code import is_own_file
@@ -62,7 +62,7 @@ class DataLoader(torch.utils.data.DataLoader):
         _refuse_sharding(self, dataset)
         self.virtual_nodes = agreed("virtual_nodes", virtual_nodes, "virtualNodes", job.virtual_nodes) or 1
         self.origin = None if job.busy else _origin()
-        """Where the script made it, or None if that was within a `vf` call."""
+        """A checksum of where the script made it, or None if that was within a `vf` call."""
         per_node = collate_per_node or self.collate_fn is default_collate
         recipe = Recipe(dataset, self.collate_fn, self.virtual_nodes, self.batch_sampler is None, per_node)
         settings = Settings(
@@ -119,6 +119,7 @@ def _refuse_sharding(loader: torch.utils.data.DataLoader, dataset: Any) -> None:
 
 
 def _origin() -> str:
-    """Returns the script's own lines that are running, such as `train.py:12 < train.py:40`."""
+    """Returns the script's own lines that are running. They go by their text, since a resumed script may move them."""
     lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-    return " < ".join(f"{os.path.basename(path)}:{line}" for path, line in lines if is_own_file(path)) or "a library"
+    texts = (linecache.getline(path, line).strip() or str(line) for path, line in lines if is_own_file(path))
+    return codec.checksum(list(texts))
