@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,7 +12,8 @@ from tests.trainer.torch.loop.one_process import VIRTUAL_NODES, Worker, saved_pa
 from virtualflow.backends.torch.internals.foreach import norms_of
 from virtualflow.backends.torch.loop import current
 from virtualflow.backends.torch.loop.recording import _sampled_norm
-from virtualflow.core import codec
+from virtualflow.core import codec, runtime
+from virtualflow.core.audit.inspection import Inspector
 
 TOKENS = torch.arange(16) % 10
 
@@ -97,3 +99,32 @@ def test_a_large_gradients_norm_is_estimated_from_all_over_it(shape):
     rows, columns = (torch.linspace(0, 1, length) for length in shape)
     gradient = torch.randn(shape, generator=random) * rows[:, None] * columns
     torch.testing.assert_close(_sampled_norm(gradient), gradient.norm(), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_the_status_the_record_and_a_replay_cover_all_calls_of_a_step(accumulates, monkeypatch, tmp_path):
+    inspector = Inspector(VIRTUAL_NODES, tmp_path)
+    monkeypatch.setattr(type(runtime.current()), "inspector", inspector)
+
+    def script():
+        (model, optimizer, loader), losses = set_up(), []
+        batches = list(loader)
+        for _ in vf.epochs(1, state=[model, optimizer]):
+            for batch in batches:
+                losses.append(vf.backward(model, batch).item())
+                if not accumulates:
+                    optimizer.step()
+        return sum(losses) if accumulates else losses[-1]
+
+    worker = Worker()(script)
+    task, found = worker.tasks[0], inspector.findings()
+    (record,) = task.take_step_records()
+
+    assert [task.position.metrics["loss"], record.loss, found["batch"].loss] == pytest.approx([worker.returned] * 3)
+    assert np.mean([node.loss for node in found["virtual_nodes"]]) == pytest.approx(worker.returned)
+    assert task.position.examples == 16
+    assert [node.examples for node in found["virtual_nodes"]] == [
+        [0, 1, 2, 3, 8, 9, 10, 11],
+        [4, 5, 6, 7, 12, 13, 14, 15],
+    ]
+    assert np.load(tmp_path / "batch-2.npz")["examples"].tolist() == list(range(8, 16))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import virtualflow.torch as vf
 from tests.trainer.torch.step.scripts import assert_like_plain, examples, mlp, ordinary, train
@@ -152,7 +153,8 @@ def test_a_state_that_a_module_carries_to_the_next_batch_is_refused():
         (lambda model, batch: vf.backward(lambda part: model(part[0]), batch), r"one float, not .* shape \[8, 3\]"),
         (lambda model, batch: vf.backward(lambda part: None, batch), "one float, not NoneType"),
         (lambda model, batch: vf.backward(lambda part: part[0].mean(), batch), "depends on no trainable parameter"),
-        (lambda model, batch: vf.backward(model, batch.whole()), "just as vf.DataLoader yields it"),
+        (lambda model, batch: vf.backward(model, batch.whole()), r"just as vf.DataLoader yields it.*batch\.to\("),
+        (lambda model, batch: vf.backward(lambda part: (model(part[0]).mean(), 1), batch), "not tuple.* a buffer"),
         (lambda model, batch: vf.backward(torch.ones(()), batch), "takes a function"),
     ],
 )
@@ -184,3 +186,68 @@ def test_a_parameter_that_one_node_changes_in_a_later_step_is_refused(layer, mon
     monkeypatch.setattr(NodeContext, "seed", seed)  # This lets the function tell the second step's second node.
     with pytest.raises(FatalError, match=r"changes the parameter .*weight"):
         train(script)
+
+
+def keeps_output(module, inputs, output):
+    module.last = output.detach()
+
+
+@pytest.mark.parametrize("hook", [keeps_output, lambda module, _, output: setattr(module, "LAST".lower(), output)])
+def test_rows_that_a_hook_stores_on_a_librarys_module_cannot_be_used_later(hook):
+    def script():
+        state, step = ordinary(model := mlp())
+        model[0].register_forward_hook(hook)
+        return state, lambda backward, batch: (step(backward, batch), len(model[0].last))
+
+    with pytest.raises(FatalError, match=r"0\.last was stored by the function"):
+        train(script)
+
+
+def test_a_pruned_weight_can_be_used_later():
+    def script():
+        model = mlp()
+        prune.l1_unstructured(model[0], "weight", 0.5)
+        state, step = ordinary(model, lambda batch: model(batch[0]).square().mean() + model[0].weight.square().sum())
+        return state, lambda backward, batch: (step(backward, batch), (model[0].weight == 0).sum())
+
+    assert_like_plain(script)
+
+
+@pytest.mark.parametrize("start", [0, torch.zeros(8, 3)])
+def test_a_state_that_a_variable_carries_is_refused_in_the_first_step(start, capsys):
+    def script():
+        model, hidden = mlp(), start
+
+        def loss_of(batch):
+            nonlocal hidden
+            output = model(batch[0]) + hidden
+            hidden = output.detach()
+            return output.square().mean()
+
+        return ordinary(model, loss_of)
+
+    with pytest.raises(FatalError, match=r"hidden was stored by the function.* from batch to batch"):
+        train(script, examples(8))
+    assert "plain loop's" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [torch.mean, lambda out: out.square().mean().sqrt(), lambda out: (out @ out.T).mean()],
+    ids=["apart", "meet", "whole"],
+)
+def test_a_buffer_gives_the_whole_batchs_accuracy(reduce):
+    def script():
+        model = mlp()
+        model.register_buffer("accuracy", torch.zeros(()), persistent=False)
+
+        def loss_of(batch):
+            logits = model(batch[0])
+            model.accuracy.copy_((logits.argmax(1) == batch[1]).float().mean())
+            return reduce(logits)
+
+        state, step = ordinary(model, loss_of)
+        return state, lambda backward, batch: (step(backward, batch), model.accuracy.item())
+
+    ours, _ = assert_like_plain(script)
+    assert any(0 < accuracy < 1 for _, accuracy in ours[0])

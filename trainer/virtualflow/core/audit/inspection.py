@@ -61,7 +61,11 @@ class Inspector:
         self._rows = [range(0)] * virtual_nodes
         self._examples: np.ndarray | None = None
         self._errors: dict[int, str] = {}
-        self._losses: dict[int, float] = defaultdict(float)
+        self._batches: list[tuple[list[range], np.ndarray | None]] = []
+        """The nodes' rows and the examples of each batch of the step, the last of which is the present one."""
+        self._accumulating: set[int] = set()
+        self._losses: dict[int, dict[int, float]] = defaultdict(dict)
+        """The losses, by node and by phase."""
         self._squares: dict[int, dict[int, dict[str, float]]] = defaultdict(dict)
         """The squared gradient norms, by node, by phase, and by layer in the order of the backward pass."""
 
@@ -75,12 +79,20 @@ class Inspector:
         return _EachNodeTried(group, self._errors, end)
 
     def note_batch(self, rows: int | Sequence[int], examples: np.ndarray | None) -> None:
-        """Takes the batch's count of rows, or each node's, and their indexes in the data if any. Call this first."""
+        """Takes the batch's count of rows, or each node's, and their indexes in the data if any.
+
+        Call this first, and again before each further batch of the step.
+        """
         if isinstance(rows, Sequence):
             self._rows = [range(start, stop) for start, stop in pairwise(accumulate(rows, initial=0))]
         else:
             self._rows = [node_examples(rows, self._virtual_nodes, node) for node in range(self._virtual_nodes)]
         self._examples = examples
+        self._batches.append((self._rows, examples))
+
+    def note_accumulation(self, phase: int) -> None:
+        """Notes that a phase's loss adds to the loss before it. Otherwise it takes that one's place."""
+        self._accumulating.add(phase)
 
     def rows(self, node: int) -> range:
         """Returns the rows of the batch that a virtual node has."""
@@ -106,24 +118,29 @@ class Inspector:
         for layer, gradient in gradients:
             norm = float(np.linalg.norm(gradient.astype(np.float64))) / scale
             squares[layer] += norm * norm
-        self._losses[node], self._squares[node][phase] = loss, squares
+        self._losses[node][phase], self._squares[node][phase] = loss, squares
 
     def save_batch(self, folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-        """Writes the batch's arrays to `batch.npz`, with each row's virtual node and its index in the data."""
+        """Writes the batch's arrays to `batch.npz`, with each row's virtual node and its index in the data.
+
+        A step's further batches go to `batch-2.npz` and so on.
+        """
         nodes = np.array([node for node in range(self._virtual_nodes) for _ in self.rows(node)])
         contents: dict[str, Any] = {**arrays, "virtual_node": nodes}
         if self._examples is not None:
             contents["examples"] = self._examples
-        np.savez(folder / "batch.npz", **contents)
+        number = len(self._batches)
+        np.savez(folder / (f"batch-{number}.npz" if number > 1 else "batch.npz"), **contents)
 
     def findings(self) -> dict[str, Any]:
         """Returns the fields `batch` and `virtual_nodes` of a `StepInspection`."""
 
         def of_node(node: int) -> NodeGradients:
-            rows = self.rows(node)
-            examples = None if self._examples is None else self._examples[rows.start : rows.stop].tolist()
+            count = sum(len(rows[node]) for rows, _ in self._batches)
+            known = [each[rows[node].start : rows[node].stop] for rows, each in self._batches if each is not None]
+            examples = np.concatenate(known).tolist() if known and len(known) == len(self._batches) else None
             return NodeGradients(
-                **dict(self._gradients(node)), rows=len(rows), examples=examples, error=self._errors.get(node)
+                **dict(self._gradients(node)), rows=count, examples=examples, error=self._errors.get(node)
             )
 
         return {"batch": self._gradients(WHOLE_BATCH), "virtual_nodes": list(map(of_node, range(self._virtual_nodes)))}
@@ -137,4 +154,7 @@ class Inspector:
         broken = (layer for layer, value in squares.items() if not math.isfinite(value))
         worst = next(broken, None) or max(squares, key=squares.__getitem__, default=None)
         norm, own = math.sqrt(sum(squares.values())), math.sqrt(squares[worst]) if worst else 0
-        return Gradients(loss=self._losses[node], gradient_norm=norm, layer=worst, layer_norm=own)
+        loss = 0.0
+        for phase, value in self._losses[node].items():
+            loss = loss + value if phase in self._accumulating else value
+        return Gradients(loss=loss, gradient_norm=norm, layer=worst, layer_norm=own)

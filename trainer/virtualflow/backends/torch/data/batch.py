@@ -151,6 +151,10 @@ class Batch:
         other.example_indexes = self.example_indexes and self.example_indexes[start : start + contents.rows]
         return other
 
+    def has_rows_of(self, other: "Batch") -> bool:
+        """Returns whether both are the same batch, though one may have been moved."""
+        return self._contents is other._contents
+
     def check_for_training(self) -> None:
         """Raises an error if its size is not the job's, or if the script has changed it."""
         if self._batch_size:

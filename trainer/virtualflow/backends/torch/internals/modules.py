@@ -21,6 +21,11 @@ def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
 
 
+def is_derived_weight(module: torch.nn.Module, name: str) -> bool:
+    """Returns whether a hook computes this attribute. It assumes the names that pruning and weight norms give."""
+    return f"{name}_orig" in module._parameters or f"{name}_g" in module._parameters
+
+
 def forward_hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
     """Returns the hooks that run before and after a module's forward pass."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

@@ -28,11 +28,12 @@ def backward(
     if not isinstance(batch, Batch):
         raise refusal(
             f"vf.backward takes a batch just as vf.DataLoader yields it, not a {type(batch).__name__}. "
-            "Unpack and change it within the function."
+            "Unpack and change it within the function. To move it in the loop, write batch.to(device)."
         )
     batch.check_for_training()
     training, group = current.training(), current.group_for(batch.virtual_nodes)
-    stream = training.next_stream()
+    stream, tally = training.next_stream(), training.tally
+    tally.begin(batch)
 
     def make_step(group: Group, notes: Notes) -> Step:
         return Step(function, batch, scaler, group, stream, training.parameters, training.modules, notes)
@@ -44,12 +45,13 @@ def backward(
 
     with make_step(group, training.notes) as step:
         recording = training.recording
-        record = recording and recording.follow(step, dry_run_of(make_step, add_up, training.notes))
+        record = recording and recording.follow(step, tally, dry_run_of(make_step, add_up, training.notes))
         total, factor = add_up(step, training.notes)
     loss = step.deposit(total, factor)
+    tally.add(loss, (training.parameters[name] for name, _ in step.named_gradients(total)))
     if record:
         record(total, loss)
-    training.report(loss, batch.rows)
+    training.report(batch.rows)
     return loss
 
 

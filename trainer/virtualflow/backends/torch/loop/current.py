@@ -15,6 +15,7 @@ from virtualflow.core.task import Group
 
 if TYPE_CHECKING:
     from virtualflow.backends.torch.loop.recording import Recording
+    from virtualflow.backends.torch.loop.tally import Tally
 
 
 class Training(Protocol):
@@ -51,8 +52,12 @@ class Training(Protocol):
     def next_stream(self) -> Stream:
         """Returns the randomness of one `vf.backward`, which calls this once."""
 
-    def report(self, loss: torch.Tensor, rows: int) -> None:
-        """Notes a `vf.backward`'s loss and the rows of its batch, for the job's status."""
+    @property
+    def tally(self) -> "Tally":
+        """What this iteration's calls of `vf.backward` amount to."""
+
+    def report(self, rows: int) -> None:
+        """Notes the rows of a `vf.backward`'s batch, for the job's status."""
 
     def evaluation(self, evaluate: Callable[[Stream], dict[str, Any]]) -> dict[str, Any]:
         """Returns the result of a `vf.evaluate`, which is the group's if this worker is only repeating the code."""

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-import torch
-
 from virtualflow.backends.torch import gpu_setup
 from virtualflow.backends.torch.internals import compiler
 from virtualflow.backends.torch.loop import current
@@ -13,6 +11,7 @@ from virtualflow.backends.torch.loop.iterations import Iterations
 from virtualflow.backends.torch.loop.passes import Pass
 from virtualflow.backends.torch.loop.reading import Reading
 from virtualflow.backends.torch.loop.recording import Recording
+from virtualflow.backends.torch.loop.tally import Tally
 from virtualflow.backends.torch.loop.task import LoopTask
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
@@ -70,10 +69,13 @@ class Driver:
         iterations.backwards += 1
         return iterations.stream.at("step", self.step, iterations.backwards - 1)
 
-    def report(self, loss: torch.Tensor, rows: int) -> None:
+    @property
+    def tally(self) -> Tally:
+        return self._iterations.tally
+
+    def report(self, rows: int) -> None:
         iterations, reading = self._iterations, self._reading
-        self._position.examples += rows if iterations.loss is None else 0
-        iterations.loss = loss.detach().clone()
+        self._position.examples += rows if iterations.tally.has_new_rows else 0
         if iterations.backwards >= _LONG_ITERATION and reading.obstacle and self._job.worker and not reading.leading():
             self._job.warn("LongIterations", reading.obstacle)
             reading.obstacle = None

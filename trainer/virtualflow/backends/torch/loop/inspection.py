@@ -8,6 +8,7 @@ import torch
 
 from virtualflow.backends.torch.data.nesting import children, is_dense
 from virtualflow.backends.torch.export import export_weights
+from virtualflow.backends.torch.loop.tally import Tally
 from virtualflow.backends.torch.step.contributions import Sum
 from virtualflow.backends.torch.step.step import Step
 from virtualflow.core.audit.inspection import WHOLE_BATCH, Inspector
@@ -18,21 +19,24 @@ from virtualflow.core.task import NO_OVERLAP, GroupWrapper, Overlap, Part, Summa
 class Inspection(GroupWrapper):
     """Takes the place of a step's group, and passes on what each node adds to its sums.
 
-    `phase` counts the iteration's calls of `vf.backward`. The first notes the batch, and saves it if that is wanted.
+    `phase` counts the iteration's calls of `vf.backward`. Each new batch is noted, and saved if that is wanted.
     """
 
-    def __init__(self, inspector: Inspector, step: Step, phase: int, weights: Part) -> None:
+    def __init__(self, inspector: Inspector, step: Step, tally: Tally, phase: int, weights: Part) -> None:
         super().__init__(step.group)
         step.group = self
         self._inspector, self._step, self._phase = inspector, step, phase
         self._scale = 1.0 if step.scale is None else float(step.scale)
-        if phase:
+        if tally.accumulates:
+            inspector.note_accumulation(phase)
+        if not tally.has_new_rows:
             return
         batch = step.batch
         examples = np.asarray(batch.example_indexes) if _are_numbers(batch.example_indexes, batch.rows) else None
         inspector.note_batch([batch.rows_of(node) for node in range(batch.virtual_nodes)], examples)
         if folder := inspector.save_in:
-            export_weights({MODEL_PART: weights.save()}, folder / "before.safetensors")
+            if not phase:
+                export_weights({MODEL_PART: weights.save()}, folder / "before.safetensors")
             inspector.save_batch(folder, dict(_named_arrays(batch.whole())))
 
     def sum(

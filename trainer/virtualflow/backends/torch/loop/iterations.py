@@ -8,10 +8,9 @@ there, the state is loaded again, which undoes whatever that code has done.
 import contextlib
 import math
 
-import torch
-
 from virtualflow.backends.torch.loop import current, randomness
 from virtualflow.backends.torch.loop.checks import Checks
+from virtualflow.backends.torch.loop.tally import Tally
 from virtualflow.backends.torch.loop.task import LoopTask
 from virtualflow.core import runtime
 from virtualflow.core.errors import FatalError, out_of_step
@@ -33,8 +32,7 @@ class Iterations:
         self.granted: Group | None = None
         """The group that the core has given for the next iteration, or None if the call has ended."""
         self.backwards = 0
-        self.loss: torch.Tensor | None = None
-        """That of this iteration's last `vf.backward`."""
+        self.tally = Tally()
         self._has_moved = self.seeks_from_top = self.has_failed = False
         self._context = contextlib.ExitStack()
         self._context.enter_context(randomness.kept())
@@ -71,12 +69,12 @@ class Iterations:
         position = self._position
         position.step += self.backwards > 0
         self.task.recording.end_step(position.step)
-        if self.loss is not None and self._job.worker:
-            before, loss = position.metrics.get("loss", 0.0), float(self.loss)
+        if self.tally.loss is not None and self._job.worker:
+            before, loss = position.metrics.get("loss", 0.0), float(self.tally.loss)
             position.metrics["loss"] = loss
             if math.isfinite(before) and not math.isfinite(loss):
                 position.non_finite_step = position.step
-        self.backwards, self.loss = 0, None
+        self.backwards, self.tally = 0, Tally()
 
     def advance(self) -> None:
         """Ends the iteration. If the core loads a state before the next, the script is seeking from then on."""
@@ -92,7 +90,7 @@ class Iterations:
             self.task.arrive(self._has_moved)
             self.checks.forget_pass()
             self._job.is_repeating = self.seeks_from_top = self.has_failed = False
-            self.backwards, self.loss = 0, None
+            self.backwards, self.tally = 0, Tally()
         position = self._position
         self._seed(position.passes, None if position.is_exhausted else position.batch)
 

@@ -13,6 +13,7 @@ import torch
 
 from virtualflow.backends.torch.internals.foreach import norms_of
 from virtualflow.backends.torch.loop.inspection import Inspection
+from virtualflow.backends.torch.loop.tally import Tally
 from virtualflow.backends.torch.state.inventory import Inventory
 from virtualflow.backends.torch.step.contributions import Sum
 from virtualflow.backends.torch.step.step import Step
@@ -56,7 +57,7 @@ class Recording:
         self._measured: list[_Measured] = []
         self._records: list[StepRecord] = []
 
-    def follow(self, step: Step, dry_run: Callable[[], None]) -> Callable[[Sum, torch.Tensor], None]:
+    def follow(self, step: Step, tally: Tally, dry_run: Callable[[], None]) -> Callable[[Sum, torch.Tensor], None]:
         """Is called before a step's sums. Returns what takes the total and the loss, before the script gets them."""
         if not self._measured:
             self.dry_runs.clear()
@@ -64,10 +65,11 @@ class Recording:
         self.dry_runs[getattr(step.function, "__qualname__", "")] = dry_run
         step.group = group = ChecksummingGroup(step.group, step.batch.checksum)
         inspector = runtime.current().inspector
-        inspection = inspector and Inspection(inspector, step, len(self._measured), self._weights)
+        inspection = inspector and Inspection(inspector, step, tally, len(self._measured), self._weights)
 
         def note(total: Sum, loss: torch.Tensor) -> None:
-            self._measured.append(_Measured(_measure(loss, total.gradients, step.scale), group.checksum))
+            assert tally.loss is not None
+            self._measured.append(_Measured(_measure(tally.loss, total.gradients, step.scale), group.checksum))
             if inspection:
                 inspection.note_total(total, loss)
 

@@ -52,6 +52,7 @@ def whole_batch_sum(step: Step, notes: MutableMapping[str, Any], key: str) -> Ou
         assert division
         outcome = _attempt(step, division, planner, first, is_sure=True)
     if division.way is Way.WHOLE:
+        step.refuse_side_effects()  # The warning promises a plain loop's result.
         warn_of_undivided(division.cause)
     # The nodes have gone different ways, as when only some have selected anything, or no node has a token.
     return outcome or Outcome(step.sum(partial(_undivided, step, first, batch.whole)))

@@ -5,12 +5,13 @@ When something has changed, one node is run twice more, and the second run shows
 
 - A value that grows or changes again is refused.
 - A tensor that is stored again, such as an activation that a hook keeps, is the node's own. It is replaced after each
-  step by a `Leftover`, which refuses to be used.
+  step by a `Leftover`, which refuses to be used. A third run, with that in its place, refuses a function that reads it.
 - What the second run leaves alone is a cache, and stays. A plain number counts as one only on a module, as the length
   of a cached table does, since elsewhere it is most likely a result.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from operator import is_
 from typing import Any, NoReturn
 
@@ -19,6 +20,7 @@ import torch
 
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.surroundings import Surroundings
+from virtualflow.core.state.outside_variables import UNSET
 
 _NUMBERS = int, float, complex, np.number, np.bool_
 _ADVICE = (
@@ -42,7 +44,8 @@ class Leftover:
     def _refuse(self, *arguments: object) -> NoReturn:
         raise refusal(
             f"{self._name} was stored by the function of vf.backward, and would hold only the last virtual node's "
-            "rows. Compute it again where it is needed, within the function or in vf.evaluate."
+            "rows. Compute it again where it is needed, within the function or in vf.evaluate. Rows cannot carry a "
+            "state from batch to batch: start it anew in the function, or make it part of the batch."
         )
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -58,6 +61,7 @@ class Leftover:
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = __pow__ = _refuse
     __getitem__ = __iter__ = __float__ = __int__ = __neg__ = __lt__ = __gt__ = __array__ = _refuse
+    __len__ = __rtruediv__ = __rmatmul__ = __le__ = __ge__ = __abs__ = __round__ = _refuse
 
 
 class SideEffects:
@@ -103,7 +107,7 @@ class SideEffects:
         tensors = {name: each.detach().clone() for name in names if torch.is_tensor(each := first.find(name))}
         run_again()
         second = self._look()
-        again = _changes(first, second)
+        again, stored = _changes(first, second), []
         for name in sorted(names, key=len):
             old, new = first.find(name), second.find(name)
             is_steady = first.contents.get(name) == second.contents.get(name)
@@ -119,9 +123,29 @@ class SideEffects:
                 is_harmless = is_steady and any(each.startswith(f"{name}[") for each in again)
             if not is_harmless:
                 raise refusal(f"The function changes {name}. " + _ADVICE.format("its value"))
-            is_stored = old is not new and (torch.is_tensor(new) or isinstance(new, tuple | np.ndarray))
-            _is_leftover[self._code, name] = is_stored
+            if old is not new and (torch.is_tensor(new) or isinstance(new, tuple | np.ndarray)):
+                stored.append(name)
+        if held := [name for name in stored if name in second.holders]:
+            for name in held:
+                second.assign(name, Leftover(name))
+            run_again()  # If it reads one of those, each node has read what the node before it stored.
+            second = self._look()
+        _is_leftover.update({(self._code, name): name in stored for name in names})
         return second
+
+
+@contextmanager
+def stored_tensors_undone(function: object, modules: Mapping[str, torch.nn.Module]) -> Iterator[None]:
+    """Gives back their values to the script's variables in which a function stores tensors meanwhile."""
+    before = Surroundings(function, {}, modules)
+    try:
+        yield
+    finally:
+        after = Surroundings(function, {}, modules)
+        for name, old in before.values.items():
+            new = after.values.get(name, old)
+            if new is not old and old is not UNSET and issubclass(type(new), torch.Tensor | tuple):
+                before.assign(name, old)
 
 
 def _changes(before: Surroundings, after: Surroundings) -> list[str]:

@@ -15,7 +15,7 @@ loss = step.deposit(total)
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -32,6 +32,11 @@ from virtualflow.core.errors import data_mismatch
 from virtualflow.core.executor import current_listener
 from virtualflow.core.streams import Stream
 from virtualflow.core.task import Group, Overlap, Summands
+
+_METRICS = (
+    " For a metric such as accuracy, copy its mean over the rows into a buffer of the model, which holds the whole "
+    "batch's mean after vf.backward, or use vf.evaluate."
+)
 
 
 class Step:
@@ -130,7 +135,10 @@ class Step:
         """Raises an error if what the function has returned is no loss, or if it has done more than compute that."""
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = f"{loss.dtype} of shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise refusal(f"The function of vf.backward must return the loss as a tensor of one float, not {found}.")
+            advice = _METRICS if isinstance(loss, tuple | list | Mapping) else ""
+            raise refusal(
+                f"The function of vf.backward must return the loss as a tensor of one float, not {found}.{advice}"
+            )
         self._gradients.refuse_changes(in_place_too=self._is_new)
         if self._is_new:
             self._gradients.refuse_strangers(loss)
@@ -182,11 +190,14 @@ class Step:
         """Raises an error if the function has changed the script's objects in a way that depends on the mapping."""
 
         def run_again() -> None:
+            if self.batch.rows_of(0) >= 2:  # Batch norm refuses a single row.
+                # A function may need the whole batch. Any other error comes again below.
+                with suppress(Exception), self.node(0, whole=True):
+                    self.function(self.batch.part(0))
+                    return
             with self.node(0, whole=True):
-                self.function(part())
+                self.function(self.batch.whole())
 
-        is_cut = self.batch.rows_of(0) >= 2  # Batch norm refuses a single row.
-        part = (lambda: self.batch.part(0)) if is_cut else self.batch.whole
         self._effects.settle(run_again)
 
     def deposit(self, total: Sum, factor: float | torch.Tensor | None = None) -> torch.Tensor:

@@ -5,7 +5,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Mapping
 from io import IOBase
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from virtualflow.backends.torch.generators import GENERATORS
 from virtualflow.backends.torch.internals.autograd import version_of
-from virtualflow.backends.torch.internals.modules import buffers_of, forward_hooks_of, own_attributes
+from virtualflow.backends.torch.internals.modules import buffers_of, forward_hooks_of, is_derived_weight, own_attributes
 from virtualflow.backends.torch.step.nodes import NUMPY_GENERATOR
 from virtualflow.core.internals.attributes import restore_attribute
 from virtualflow.core.own_code import is_own_function
@@ -31,8 +31,9 @@ _GLOBAL_GENERATORS = torch.default_generator, random.random.__self__, NUMPY_GENE
 class Surroundings:
     """The values that a function can reach now, by names such as `stats['loss']`.
 
-    It follows the script's own functions and classes, collections, and modules. Of the state's modules it follows
-    only the script's own, since libraries keep in buffers whatever a forward pass carries over.
+    It follows the script's own functions and classes, collections, and modules. Of a library's module in the state
+    it follows only the attributes that the script's code names, since libraries keep in buffers whatever a forward pass
+    carries over.
     """
 
     def __init__(
@@ -56,16 +57,18 @@ class Surroundings:
             id(UNSET),
         }
         self._places: set[object] = set()
+        self._mentioned: set[str] = set()
         self._waiting: list[tuple[str, Any]] = [("function", function)]
         for name, module in modules.items():
             if _is_own(type(module)):
                 self._add_attributes(name or "model", module, own_attributes(module))
             self._waiting += [("hook", hook) for hook in forward_hooks_of(module)]
-        for name, value in self._waiting:
-            if id(value) not in self._seen:
-                self._seen.add(id(value))
-                self.objects[name] = value
-                self._visit(name, value)
+        self._visit_waiting()
+        for name, module in modules.items():
+            keys = vars(module).keys()
+            if ("setattr" in self._mentioned or not keys.isdisjoint(self._mentioned)) and not _is_own(type(module)):
+                self._add_mentioned(name or "model", module)
+        self._visit_waiting()
 
     def find(self, name: str) -> Any:
         return self.values.get(name, self.objects.get(name))
@@ -90,6 +93,20 @@ class Surroundings:
         for key, value in attributes.items():
             self._add(f"{name}.{key}", value, owner, key)
         self._waiting.append(("class", type(owner)))
+
+    def _add_mentioned(self, name: str, module: torch.nn.Module) -> None:
+        for key, value in own_attributes(module).items():
+            is_meant = key in self._mentioned or ("setattr" in self._mentioned and not key.startswith("_"))
+            if is_meant and not is_derived_weight(module, key):
+                self._add(f"{name}.{key}", value, module, key)
+
+    def _visit_waiting(self) -> None:
+        for name, value in self._waiting:
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                self.objects[name] = value
+                self._visit(name, value)
+        self._waiting.clear()
 
     def _visit(self, name: str, value: Any) -> None:
         kind = type(value)  # `isinstance` would ask a proxy for its class.
@@ -127,6 +144,7 @@ class Surroundings:
             self._waiting.append((name, wrapped))
         if not is_own_function(function):
             return
+        self._mentioned |= _words_in(function.__code__)
         self.mentions_data |= "data" in function.__code__.co_names
         self._waiting += [(f"a default of {function.__name__}", value) for value in function.__defaults__ or ()]
         for place in places_used_by(function):
@@ -138,6 +156,13 @@ class Surroundings:
 
 
 _is_own: Callable[[type], bool] = functools.lru_cache(1024)(is_own_class)
+
+
+@functools.lru_cache(1024)
+def _words_in(code: CodeType) -> frozenset[str]:
+    """Returns the names and strings with which code may refer to an attribute."""
+    inner = [_words_in(each) for each in code.co_consts if isinstance(each, CodeType)]
+    return frozenset(code.co_names).union((each for each in code.co_consts if isinstance(each, str)), *inner)
 
 
 def _is_iterator(value: object) -> bool:

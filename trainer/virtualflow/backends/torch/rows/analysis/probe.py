@@ -16,6 +16,7 @@ from virtualflow.backends.torch.rows.analysis.lengths import len_through_size
 from virtualflow.backends.torch.rows.analysis.recorder import Recorder
 from virtualflow.backends.torch.rows.analysis.trace import Trace
 from virtualflow.backends.torch.step.buffers import SMALL
+from virtualflow.backends.torch.step.side_effects import stored_tensors_undone
 from virtualflow.core.errors import FatalError
 
 
@@ -44,7 +45,8 @@ class Probe:
         recorder = Recorder()
         trace = recorder.trace
         restored = tracing.attributes_restored(lambda: trace.flags.add("sets attributes"))
-        with self.context(), restored, warnings.catch_warnings(action="ignore"):
+        undone = stored_tensors_undone(self.function, self.modules)
+        with self.context(), restored, undone, warnings.catch_warnings(action="ignore"):
             try:
                 self._run(recorder, times, saves)
             finally:

@@ -1,0 +1,37 @@
+"""What the calls of `vf.backward` in one step amount to, for the job's status, its records and replays."""
+
+from collections.abc import Iterable
+
+import torch
+
+from virtualflow.backends.torch.data.batch import Batch
+from virtualflow.backends.torch.internals.autograd import version_of
+
+
+class Tally:
+    """The loss of a step's last update, which is the sum over the calls that have accumulated its gradient."""
+
+    def __init__(self) -> None:
+        self.loss: torch.Tensor | None = None
+        self.accumulates = False
+        """Whether the latest call adds to the gradient of the one before it."""
+        self.has_new_rows = False
+        """Whether the latest call has another batch than the one before it."""
+        self._batch: Batch | None = None
+        self._witness: tuple[torch.Tensor, object] | None = None
+        """A parameter to which the last call gave a gradient, and its mark then."""
+
+    def begin(self, batch: Batch) -> None:
+        self.accumulates = self._witness is not None and _mark(self._witness[0]) == self._witness[1]
+        self.has_new_rows = self._batch is None or not batch.has_rows_of(self._batch)
+        self._batch = batch
+
+    def add(self, loss: torch.Tensor, trained: Iterable[torch.Tensor]) -> None:
+        """Takes a call's loss, and the parameters to which it has given gradients."""
+        self.loss = loss + self.loss.to(loss.device) if self.accumulates and self.loss is not None else loss.clone()
+        self._witness = next(((each, _mark(each)) for each in trained), None)
+
+
+def _mark(parameter: torch.Tensor) -> object:
+    """Returns something that an optimizer's `step` or `zero_grad` changes."""
+    return version_of(parameter), None if parameter.grad is None else version_of(parameter.grad)
