@@ -114,14 +114,17 @@ def test_the_status_the_record_and_a_replay_cover_all_calls_of_a_step(accumulate
                 losses.append(vf.backward(model, batch).item())
                 if not accumulates:
                     optimizer.step()
-        return sum(losses) if accumulates else losses[-1]
+        gradients = [each.grad.to_dense() for each in model.parameters() if each.grad is not None]
+        return sum(losses) if accumulates else losses[-1], torch.nn.utils.get_total_norm(gradients).item()
 
     worker = Worker()(script)
     task, found = worker.tasks[0], inspector.findings()
-    (record,) = task.take_step_records()
+    (record,), (loss, norm) = task.take_step_records(), worker.returned
 
-    assert [task.position.metrics["loss"], record.loss, found["batch"].loss] == pytest.approx([worker.returned] * 3)
-    assert np.mean([node.loss for node in found["virtual_nodes"]]) == pytest.approx(worker.returned)
+    assert [task.position.metrics["loss"], record.loss, found["batch"].loss] == pytest.approx([loss] * 3)
+    assert np.mean([node.loss for node in found["virtual_nodes"]]) == pytest.approx(loss)
+    if accumulates:
+        assert [record.gradient_norm, found["batch"].gradient_norm] == pytest.approx([norm, norm], 0.05)
     assert task.position.examples == 16
     assert [node.examples for node in found["virtual_nodes"]] == [
         [0, 1, 2, 3, 8, 9, 10, 11],

@@ -91,7 +91,11 @@ class Inspector:
         self._batches.append((self._rows, examples))
 
     def note_accumulation(self, phase: int) -> None:
-        """Notes that a phase's loss adds to the loss before it. Otherwise it takes that one's place."""
+        """Notes that a phase's loss adds to the loss before it. Otherwise it takes that one's place.
+
+        The gradients of the `WHOLE_BATCH` in such a phase must be the accumulated ones.
+        """
+        self._squares[WHOLE_BATCH].pop(phase - 1, None)
         self._accumulating.add(phase)
 
     def rows(self, node: int) -> range:

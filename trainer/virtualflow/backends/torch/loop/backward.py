@@ -48,7 +48,7 @@ def backward(
         record = recording and recording.follow(step, tally, dry_run_of(make_step, add_up, training.notes))
         total, factor = add_up(step, training.notes)
     loss = step.deposit(total, factor)
-    tally.add(loss, (training.parameters[name] for name, _ in step.named_gradients(total)))
+    tally.add(loss, {name: training.parameters[name] for name, _ in step.named_gradients(total)})
     if record:
         record(total, loss)
     training.report(batch.rows)

@@ -25,7 +25,7 @@ class Inspection(GroupWrapper):
     def __init__(self, inspector: Inspector, step: Step, tally: Tally, phase: int, weights: Part) -> None:
         super().__init__(step.group)
         step.group = self
-        self._inspector, self._step, self._phase = inspector, step, phase
+        self._inspector, self._step, self._tally, self._phase = inspector, step, tally, phase
         self._scale = 1.0 if step.scale is None else float(step.scale)
         if tally.accumulates:
             inspector.note_accumulation(phase)
@@ -50,7 +50,7 @@ class Inspection(GroupWrapper):
         return self.inner.sum(noting, words, overlap)
 
     def note_total(self, total: Sum, loss: torch.Tensor) -> None:
-        self._note(WHOLE_BATCH, loss, self._step.named_gradients(total), 1.0)
+        self._note(WHOLE_BATCH, loss, self._tally.accumulated() or self._step.named_gradients(total), 1.0)
 
     def _note(self, node: int, loss: torch.Tensor, named: Iterable[tuple[str, torch.Tensor]], weight: float) -> None:
         gradients = ((name.rpartition(".")[0] or name, _values(each)) for name, each in reversed(list(named)))

@@ -69,7 +69,11 @@ class Recording:
 
         def note(total: Sum, loss: torch.Tensor) -> None:
             assert tally.loss is not None
-            self._measured.append(_Measured(_measure(tally.loss, total.gradients, step.scale), group.checksum))
+            if (accumulated := [each for _, each in tally.accumulated()]) and self._measured:
+                self._measured[-1].values[1] = 0  # This call's norm includes that one's gradient.
+            self._measured.append(
+                _Measured(_measure(tally.loss, accumulated or total.gradients, step.scale), group.checksum)
+            )
             if inspection:
                 inspection.note_total(total, loss)
 

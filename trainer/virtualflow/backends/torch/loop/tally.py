@@ -1,7 +1,5 @@
 """What the calls of `vf.backward` in one step amount to, for the job's status, its records and replays."""
 
-from collections.abc import Iterable
-
 import torch
 
 from virtualflow.backends.torch.data.batch import Batch
@@ -18,6 +16,7 @@ class Tally:
         self.has_new_rows = False
         """Whether the latest call has another batch than the one before it."""
         self._batch: Batch | None = None
+        self._trained: dict[str, torch.Tensor] = {}
         self._witness: tuple[torch.Tensor, object] | None = None
         """A parameter to which the last call gave a gradient, and its mark then."""
 
@@ -26,10 +25,17 @@ class Tally:
         self.has_new_rows = self._batch is None or not batch.has_rows_of(self._batch)
         self._batch = batch
 
-    def add(self, loss: torch.Tensor, trained: Iterable[torch.Tensor]) -> None:
+    def add(self, loss: torch.Tensor, trained: dict[str, torch.Tensor]) -> None:
         """Takes a call's loss, and the parameters to which it has given gradients."""
         self.loss = loss + self.loss.to(loss.device) if self.accumulates and self.loss is not None else loss.clone()
-        self._witness = next(((each, _mark(each)) for each in trained), None)
+        self._witness = next(((each, _mark(each)) for each in trained.values() if each.grad is not None), None)
+        self._trained = self._trained | trained if self.accumulates else trained
+
+    def accumulated(self) -> list[tuple[str, torch.Tensor]]:
+        """Returns the named gradients that several calls have added up, or nothing if the latest stands alone."""
+        if not self.accumulates:
+            return []
+        return [(name, each.grad) for name, each in self._trained.items() if each.grad is not None]
 
 
 def _mark(parameter: torch.Tensor) -> object:
