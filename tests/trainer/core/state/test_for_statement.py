@@ -73,16 +73,19 @@ def test_a_variable_is_live_if_it_may_be_read_before_it_is_written():
         written = loop.program.names(loop.program.body(loop.offset))[1]
         return written, {name for name in written if loop.program.is_live(name, loop.offset)}
 
-    total = failures = last = 0
-    for found in Items(on_next):
-        assert found == ({"found", "temporary", "total", "failures", "last"}, {"total", "failures", "last"})
-        try:
-            temporary = last = 1
-            total += temporary
-        except KeyError:
-            failures += 1
-    after = last
-    assert after == 1
+    def script(seen):  # It has no assert, for which pytest would add variables and a call of `locals`.
+        total = failures = last = 0
+        for found in Items(on_next):
+            seen.append(found)
+            try:
+                temporary = last = 1
+                total += temporary
+            except KeyError:
+                failures += 1
+        return last
+
+    assert script(seen := []) == 1
+    assert seen == 2 * [({"found", "temporary", "total", "failures", "last"}, {"total", "failures", "last"})]
 
 
 def test_the_next_statement_learns_how_the_loop_was_left():
