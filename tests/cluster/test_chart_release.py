@@ -32,7 +32,7 @@ def test_workers_have_no_credentials_and_pass_the_restricted_level(kubectl):
     context["seccompProfile"] = {"type": "RuntimeDefault"}
     kubectl.apply(manifest("confined", {"securityContext": context}))
     (pod,) = job.await_running_pods(1).values()
-    assert pod["spec"]["volumes"] == [{"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}}]
+    assert "volumes" not in pod["spec"]
 
 
 def test_a_chart_for_chosen_namespaces_serves_those_alone(release, kubectl):

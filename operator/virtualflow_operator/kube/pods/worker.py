@@ -76,7 +76,8 @@ def build_pod(
         mount_claim(spec, trainer, checkpoint.claim_name)
     elif checkpoint and checkpoint.uri and not job.status.membership.number:  # A job that trains needs its workers.
         require_lasting(checkpoint.uri, spec, trainer)
-    _mount_shared_memory(spec, trainer)
+    if _has_gpu(trainer):
+        _mount_shared_memory(spec, trainer)
     if avoid_nodes:
         _avoid(spec, avoid_nodes)
     if job.status.wrong_nodes:
@@ -137,8 +138,14 @@ def _limited(trainer: Object) -> list[str]:
     return [name for name, count in limits.items() if str(count) != "0"]
 
 
+def _has_gpu(trainer: Object) -> bool:
+    """Returns whether the container may have a GPU. Any claim counts, since what it holds is not known here."""
+    claims = (trainer.get("resources") or {}).get("claims")
+    return bool(claims) or any("gpu" in name or name.startswith("nvidia.com/") for name in _limited(trainer))
+
+
 def _mount_shared_memory(spec: Object, trainer: Object) -> None:
-    """Mounts a larger /dev/shm, because NCCL and PyTorch's loader workers need more than a container's 64 MB."""
+    """Mounts a larger /dev/shm, because NCCL needs more than the 64 MB that a container gets."""
     if all(mount.get("mountPath", "").rstrip("/") != "/dev/shm" for mount in trainer.get("volumeMounts") or []):
         _append(spec, "volumes", {"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}})
         _append(trainer, "volumeMounts", {"name": "virtualflow-shm", "mountPath": "/dev/shm"})

@@ -37,9 +37,7 @@ def test_a_claim_that_the_template_reads_stays_read_only_there_and_takes_checkpo
     pod = {"volumes": [volume], "initContainers": [{"name": "check", **mounts}]}
     spec = build_pod(job(mounts, pod, checkpoint={"claimName": "shared"}), 0, "secret")["spec"]
 
-    shared_memory = {"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}}
-    assert spec["volumes"] == [{"name": "data", "persistentVolumeClaim": {"claimName": "shared"}}, shared_memory]
+    assert spec["volumes"] == [{"name": "data", "persistentVolumeClaim": {"claimName": "shared"}}]
     theirs = {"name": "data", "mountPath": "/data", "readOnly": True}
-    ours = [{"name": "data", "mountPath": "/virtualflow"}, {"name": "virtualflow-shm", "mountPath": "/dev/shm"}]
-    assert spec["containers"][0]["volumeMounts"] == [theirs, *ours]
+    assert spec["containers"][0]["volumeMounts"] == [theirs, {"name": "data", "mountPath": "/virtualflow"}]
     assert spec["initContainers"][0]["volumeMounts"] == [theirs]

@@ -93,14 +93,13 @@ def test_the_kubelet_expands_nothing_in_a_uri():
 def test_a_claim_that_the_template_mounts_is_listed_once():
     volumes = [{"name": "mine", "persistentVolumeClaim": {"claimName": "data"}}]
     pod = pod_of(pod={"volumes": volumes}, checkpoint={"claimName": "data"})
-    assert pod["spec"]["volumes"] == [*volumes, {"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}}]
-    shared_memory = {"name": "virtualflow-shm", "mountPath": "/dev/shm"}
-    assert trainer(pod)["volumeMounts"] == [{"name": "mine", "mountPath": "/virtualflow"}, shared_memory]
+    assert pod["spec"]["volumes"] == volumes
+    assert trainer(pod)["volumeMounts"] == [{"name": "mine", "mountPath": "/virtualflow"}]
 
 
-def test_a_pod_without_shared_memory_gets_it():
+def test_only_a_gpu_pod_without_shared_memory_gets_it():
     assert pod_of(GPU)["spec"]["volumes"] == [{"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}}]
-    assert pod_of()["spec"]["volumes"] == [{"name": "virtualflow-shm", "emptyDir": {"medium": "Memory"}}]
+    assert "volumes" not in pod_of()["spec"]
     assert "volumes" not in pod_of(GPU | {"volumeMounts": [{"name": "mine", "mountPath": "/dev/shm"}]})["spec"]
 
 
