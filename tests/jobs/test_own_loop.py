@@ -199,5 +199,5 @@ def test_a_replay_shows_each_nodes_part_in_a_step_and_the_errors_of_a_step_that_
 
     assert "match the job's record" in said and (found["step"], found["epoch"]) == (6, 2)
     assert sum(node["loss"] for node in found["virtualNodes"]) == pytest.approx(found["loss"])
-    assert [len(node["examples"]) for node in found["virtualNodes"]] == [2] * VIRTUAL_NODES
+    assert [len(node["examples"]) for node in found["virtualNodes"]] == [4] * VIRTUAL_NODES  # Of two batches.
     assert {node["error"] for node in crashed["virtualNodes"]} == {"ZeroDivisionError: injected"}
