@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.harness.manual import ROOT, block
+from tests.harness.manual import ROOT, block, patched
 from virtualflow_api.job import JobSpec
 from virtualflow_api.pool import Pool
 
@@ -55,13 +55,7 @@ def test_the_readmes_script_runs_with_the_local_commands(tmp_path):
 
 def ported_tutorial_script():
     """Returns the tutorial's plain script with the changes of its second step."""
-    script = block(TUTORIAL, "model.compile(")
-    for hunk in block(TUTORIAL, "+import virtualflow").split("@@\n"):
-        lines = hunk.splitlines(keepends=True)
-        before, after = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
-        assert before in script
-        script = script.replace(before, after)
-    return script
+    return patched(block(TUTORIAL, "model.compile("), block(TUTORIAL, "+import virtualflow"))
 
 
 @pytest.mark.slow

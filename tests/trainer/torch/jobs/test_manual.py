@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import virtualflow.torch as vf
-from tests.harness.manual import ROOT, block
+from tests.harness.manual import ROOT, block, patched
 from virtualflow.core import runtime
 from virtualflow_api.job import Job
 
@@ -27,13 +27,7 @@ EXAMPLE = ROOT / "examples/torch-cnn"
 
 def ported_script():
     """Returns the guide's plain script with the changes that the guide shows."""
-    script = block(GUIDE, "# train.py, in plain PyTorch")
-    for hunk in block(GUIDE, "+import virtualflow.torch").split("@@\n"):
-        lines = hunk.splitlines(keepends=True)
-        before, after = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
-        assert before in script
-        script = script.replace(before, after)
-    return script
+    return patched(block(GUIDE, "# train.py, in plain PyTorch"), block(GUIDE, "+import virtualflow.torch"))
 
 
 def test_the_guides_script_trains_as_it_did_before_it_was_ported(tmp_path, monkeypatch):

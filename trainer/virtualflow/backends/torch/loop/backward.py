@@ -39,7 +39,7 @@ def backward(
         return Step(function, batch, scaler, group, stream, training.parameters, training.modules, notes)
 
     def add_up(step: Step, notes: Notes) -> Outcome:
-        outcome = whole_batch_sum(step, notes, f"division {stream.path[-1]} of {_name(function)}")
+        outcome = whole_batch_sum(step, notes, f"division {stream.path[-1]} of {step.name}")
         step.refuse_side_effects()
         return outcome
 
@@ -53,7 +53,3 @@ def backward(
         record(total, loss)
     training.report(batch.rows)
     return loss
-
-
-def _name(function: Callable[..., Any]) -> str:
-    return getattr(function, "__qualname__", type(function).__name__)

@@ -62,8 +62,9 @@ class Step:
         """The factor by which the gradients are scaled, if any."""
         self.weight: float | torch.Tensor = 1.0
         """The weight of the latest contribution."""
-        name = getattr(function, "__qualname__", type(function).__name__)
-        self._notes, self._key = notes, f"plan of {name}"
+        self.name: str = getattr(function, "__qualname__", type(function).__name__)
+        """The function's name, under which `notes` keep what is known of it."""
+        self._notes, self._key = notes, f"plan of {self.name}"
         self._is_new = self._key not in notes
         self._plan = Plan.guess(parameters, modules) if self._is_new else Plan.from_tree(notes[self._key])
         self._buffers = Buffers(modules, self._plan.large_buffers)
