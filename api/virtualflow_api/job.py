@@ -155,7 +155,7 @@ class JobSpec(Model):
         if self.replicas > self.virtual_nodes:
             raise ValueError(
                 f"replicas is {self.replicas}, but the job has {self.virtual_nodes} virtual nodes and each worker "
-                f"needs one. Scale to {self.virtual_nodes} or fewer."
+                f"needs one. Use {self.virtual_nodes} replicas or fewer."
             )
         if self.global_batch_size is not None and self.global_batch_size < self.virtual_nodes:
             raise ValueError(
@@ -168,7 +168,7 @@ class JobSpec(Model):
             if self.replicas > (most := sum(group.max_replicas for group in groups)):
                 raise ValueError(
                     f"replicas is {self.replicas}, but the workerGroups allow {most} together. "
-                    "Scale to that or fewer, or raise a group's maxReplicas."
+                    "Use that many or fewer, or raise a group's maxReplicas."
                 )
         trainer_container(self.template)
         return self

@@ -55,7 +55,7 @@ def test_ctrl_c_checkpoints_and_a_second_run_resumes_on_another_size(local_job):
     assert sorted(worker["pid"] for worker in shown["status"]["workers"]) == sorted(pids)
     assert "already running" in virtualflow("run", "--dir", job.folder.path, "--virtual-nodes", 8, "true").stderr
     assert virtualflow("logs", job.folder.path, "--worker", 7).returncode == 2
-    assert "Scale to 8 or fewer" in virtualflow("scale", job.folder.path, 9).stderr
+    assert "Use 8 replicas or fewer" in virtualflow("scale", job.folder.path, 9).stderr
 
     job.controller.send_signal(signal.SIGINT)
     assert job.controller.wait(60) == 130

@@ -12,7 +12,7 @@ from tests.cli.in_process import call
     [
         ("run --dir job -- true", "Give --virtual-nodes"),
         ("run --dir job --virtual-nodes 2", "either a manifest"),
-        ("run --dir job --virtual-nodes 2 --replicas 3 -- true", "Scale to 2 or fewer"),
+        ("run --dir job --virtual-nodes 2 --replicas 3 -- true", "Use 2 replicas or fewer"),
         ("run --dir job --virtual-nodes 2 --checkpoint-every nan -- true", "seconds above 0"),
         ("run --dir job --virtual-nodes 2 -- train.py", "train.py is not a program"),
         ("run --dir job -f missing.yaml", "missing.yaml: No such file"),

@@ -89,7 +89,7 @@ def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_pa
     ("words", "said"),
     [
         (["--name=My_Job", "--", "x"], "lower-case letters"),
-        (["--replicas=5", "--", "x"], "Scale to 4 or fewer"),
+        (["--replicas=5", "--", "x"], "Use 4 replicas or fewer"),
         (["--checkpoint=/tmp/runs", "--", "x"], "would be lost"),
         (["--memory=16GB", "--", "x"], "16Gi"),
         (["--cpus=0", "--", "x"], "such as 4 or 0.5"),

@@ -81,7 +81,7 @@ def test_an_accented_letter_is_read_right_in_each_encoding(read, text, mark, enc
         (MANIFEST.replace("claimName", "claimname"), "spec.checkpoint.claimname. Did you mean claimName?"),
         (MANIFEST.replace("command", "comand"), "spec.template.spec.containers[0].comand. Did you mean command?"),
         (MANIFEST.replace("value:", "valu:"), "containers[0].env[0].valu. Did you mean value?"),
-        (MANIFEST.replace("replicas: 2", "replicas: 12"), "Scale to 8 or fewer"),
+        (MANIFEST.replace("replicas: 2", "replicas: 12"), "Use 8 replicas or fewer"),
         (MANIFEST.replace("replicas: 2", "replicas: yes"), "spec.replicas: Input should be a valid integer"),
         (
             MANIFEST.replace("Nodes: 8", "Nodes: 1000000"),
