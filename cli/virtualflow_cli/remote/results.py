@@ -3,34 +3,21 @@
 For a job with storage that is a new pod, which has the volume and the credentials. Otherwise it is the job's keeper.
 """
 
-import contextlib
 import hashlib
 import secrets
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
 from virtualflow.bundle import unpack
 from virtualflow_api.atomic_file import atomic_write
 from virtualflow_api.job import Job
-from virtualflow_api.messages import KEEPER_FOLDER, KEPT_RESULTS
-from virtualflow_api.status import Phase
 from virtualflow_cli import frameworks
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
-from virtualflow_operator.control.storage import storage_under
-from virtualflow_operator.kube.client import PODS, Object
-from virtualflow_operator.kube.ownership import JOB_UID_LABEL
-from virtualflow_operator.kube.pods.keeper import keeper_name
-from virtualflow_operator.kube.pods.side_pods import SCRATCH, build_side_pod
-from virtualflow_operator.kube.pods.status import read_worker
-from virtualflow_operator.kube.pods.volumes import CLAIM_MOUNT, mount_claim
+from virtualflow_cli.remote.storage_pod import Warn, storage_pod
+from virtualflow_operator.kube.pods.side_pods import SCRATCH
 
-LIFE_SECONDS = 7200
-START_SECONDS = 900
 # Each of these commands makes the file $1 from the job's folder $0.
 EXPORT = 'python3 -m virtualflow_cli export "$0" -o "$1"'
 BUNDLE = 'python3 -m virtualflow.bundle "$1.d" "$1"'
@@ -38,8 +25,6 @@ EXPORT_MODELS = f'mkdir "$1.d" && python3 -m virtualflow_cli export "$0" -o "$1.
 OUTPUT = f'python3 -m virtualflow_cli output "$0" -o "$1.d" && {BUNDLE}'
 # This ends with the file's checksum on standard error, since a stream that is cut off looks like one that has ended.
 SEND = 'trap \'rm -rf "$1" "$1.d"\' EXIT; {{ {make}; }} >&2 && cat "$1" && sha256sum "$1" >&2'
-
-Warn = Callable[[str], None]
 
 
 def export_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Warn) -> str:
@@ -85,7 +70,7 @@ def output_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Wa
 def _fetch(connection: ApiServer, job: Job, make: str, made: str, file: IO[bytes], warn: Warn) -> str:
     """Runs the shell command `make` in a pod, and copies the file `made` from there into `file`."""
     checksum, said = hashlib.sha256(), b""
-    with _pod_with_results(connection, job, warn) as (pod, source):
+    with storage_pod(connection, job, warn) as (pod, source):
         command = ["sh", "-c", SEND.format(make=make), source, made]
         for data, text in connection.execute(pod["metadata"]["name"], pod["spec"]["containers"][0]["name"], command):
             file.write(data)
@@ -97,63 +82,3 @@ def _fetch(connection: ApiServer, job: Job, make: str, made: str, file: IO[bytes
     if last.startswith("virtualflow: "):
         raise ClusterError(last.removeprefix("virtualflow: "), 0)
     raise ClusterError("The copy failed, or was cut off. Its pod said:\n" + "\n".join([*lines[-20:], last]), 0)
-
-
-@contextlib.contextmanager
-def _pod_with_results(connection: ApiServer, job: Job, warn: Warn) -> Iterator[tuple[Object, str]]:
-    """Yields a running pod, and the job's folder as that pod reaches it."""
-    if not (checkpoint := job.spec.checkpoint):
-        yield _find_keeper(connection, job), f"{KEEPER_FOLDER}/{KEPT_RESULTS}"
-        return
-    pod = connection.request("POST", connection.path(PODS), _build_pod(job))
-    try:
-        _await_start(connection, pod["metadata"]["name"], warn)
-        yield pod, storage_under(checkpoint.uri or CLAIM_MOUNT, job).folder
-    finally:
-        with contextlib.suppress(ClusterError):  # It ends by itself, and goes with the job.
-            connection.request("DELETE", connection.path(PODS, pod["metadata"]["name"]))
-
-
-def _find_keeper(connection: ApiServer, job: Job) -> Object:
-    fact = f"The job {job.metadata.name} has no checkpoint location"
-    cure = "Submit it with --checkpoint to have its results at any time."
-    if not job.spec.keep_results:
-        raise ClusterError(f"{fact}, and keepResults is false. {cure}", 0)
-    if job.status.phase != Phase.SUCCEEDED:
-        raise ClusterError(f"{fact}, so it has results only once it has succeeded. It is {job.status.phase}. {cure}", 0)
-    try:
-        return connection.request("GET", connection.path(PODS, keeper_name(job)))
-    except ClusterError as error:
-        if error.code != 404:
-            raise
-        raise ClusterError(f"{fact}, and the pod {keeper_name(job)} that kept its results is gone. {cure}", 0) from None
-
-
-def _build_pod(job: Job) -> Object:
-    pod = build_side_pod(job, ["sleep", str(LIFE_SECONDS)])
-    pod["metadata"]["generateName"] = f"{job.metadata.name[:50].rstrip('.-')}-export-"
-    spec = pod["spec"]
-    if job.spec.checkpoint and job.spec.checkpoint.claim_name:
-        mount_claim(spec, spec["containers"][0], job.spec.checkpoint.claim_name)
-        # A ReadWriteOnce claim can be had only on the node of the job's workers.
-        beside = {
-            "labelSelector": {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}},
-            "topologyKey": "kubernetes.io/hostname",
-        }
-        near = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": beside}]}
-        spec["affinity"] = (spec.get("affinity") or {}) | {"podAffinity": near}
-    return pod
-
-
-def _await_start(connection: ApiServer, name: str, warn: Warn) -> None:
-    deadline, told = time.monotonic() + START_SECONDS, None
-    while not (
-        pod := read_worker(0, connection.request("GET", connection.path(PODS, name)), datetime.now(UTC))
-    ).address:
-        if pod.exit or time.monotonic() > deadline:
-            cause = pod.exit or pod.obstacle
-            raise ClusterError(f"The pod {name}, which exports, did not start. {cause.message if cause else ''}", 0)
-        if pod.obstacle and pod.obstacle != told:
-            warn(f"The pod {name}, which exports, waits. {pod.obstacle.reason}: {pod.obstacle.message}")
-            told = pod.obstacle
-        time.sleep(0.5)

@@ -1,9 +1,10 @@
-"""Pods from a job's template that do not train: its keeper, and the pod in which the command exports results."""
+"""Pods from a job's template that do not train: its keeper, and those that read or write its storage."""
 
 from virtualflow_api.job import Job, trainer_container
 from virtualflow_operator.kube.client import Object
-from virtualflow_operator.kube.ownership import TRAINER_ANNOTATION, owner_of
+from virtualflow_operator.kube.ownership import JOB_UID_LABEL, TRAINER_ANNOTATION, owner_of
 from virtualflow_operator.kube.pods.requests import amounts
+from virtualflow_operator.kube.pods.volumes import mount_claim
 from virtualflow_operator.kube.pods.worker import outside_service_meshes
 
 SCRATCH = "/virtualflow-export"
@@ -39,6 +40,23 @@ def build_side_pod(job: Job, command: list[str]) -> Object:
         "ownerReferences": [owner_of(job.metadata.name, job.metadata.uid)],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def build_storage_pod(job: Job, purpose: str, command: list[str]) -> Object:
+    """Returns a side pod that has the job's storage, and whose name will hold the word `purpose`."""
+    pod = build_side_pod(job, command)
+    pod["metadata"]["generateName"] = f"{job.metadata.name[:50].rstrip('.-')}-{purpose}-"
+    spec = pod["spec"]
+    if job.spec.checkpoint and job.spec.checkpoint.claim_name:
+        mount_claim(spec, spec["containers"][0], job.spec.checkpoint.claim_name)
+        # A ReadWriteOnce claim can be had only on the node of the job's workers.
+        beside = {
+            "labelSelector": {"matchLabels": {JOB_UID_LABEL: job.metadata.uid}},
+            "topologyKey": "kubernetes.io/hostname",
+        }
+        near = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": beside}]}
+        spec["affinity"] = (spec.get("affinity") or {}) | {"podAffinity": near}
+    return pod
 
 
 def mount_empty_folder(spec: Object, path: str) -> None:

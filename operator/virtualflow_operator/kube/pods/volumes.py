@@ -2,12 +2,20 @@
 
 from pathlib import PurePosixPath
 
+from virtualflow_api.job import Job
 from virtualflow_operator.control.backend import Refused
+from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.kube.client import Object
 from virtualflow_operator.reconcile.view import Obstacle
 
 CLAIM_MOUNT = "/virtualflow"
 GONE_WITH_THE_POD = ("emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image")
+
+
+def stored_folder(job: Job) -> str:
+    """Returns the path or URL at which the pods of a job with storage reach its folder."""
+    assert job.spec.checkpoint
+    return storage_under(job.spec.checkpoint.uri or CLAIM_MOUNT, job).folder
 
 
 def mount_claim(spec: Object, trainer: Object, claim: str) -> None:
