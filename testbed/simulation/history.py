@@ -26,6 +26,7 @@ from testbed.simulation.wrong_results import WrongResults
 from virtualflow.core.checkpoint import format
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm import exchange
+from virtualflow.core.output import job_output
 from virtualflow.core.worker.worker import ElasticWorker
 from virtualflow_api.job import AuditSpec, CheckpointSpec, Job, JobSpec, Metadata
 from virtualflow_api.messages import WorkerConfig
@@ -82,7 +83,10 @@ class History:
         world.loop.set_exception_handler(lambda loop, context: world.violate(f"the event loop caught {context}"))
         # So small a vector would always go whole to every member. In some histories it takes a large one's routes.
         gather_elements = 0 if self._seed % 4 == 3 else exchange.GATHER_ELEMENTS
+        # Likewise, the output files would always fit into a checkpoint.
+        kept_bytes = 0 if self._seed % 3 == 2 else job_output.KEPT_BYTES
         with (
+            mock.patch.object(job_output, "KEPT_BYTES", kept_bytes),
             mock.patch.object(exchange, "GATHER_ELEMENTS", gather_elements),
             TemporaryDirectory() as folder,
             _logs_in_trace(world),

@@ -13,9 +13,10 @@ from virtualflow.core.checkpoint.writer import CheckpointWriter
 from virtualflow.core.group.output_sharing import OutputSharing
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
+from virtualflow.core.output import job_output
 from virtualflow.core.output.output_copy import OutputCopy
 from virtualflow.core.output.rewinding import note_dispute
-from virtualflow.core.output.uploads import INDEX
+from virtualflow.core.output.uploads import INDEX, SPARES
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.storage.folder import Folder
 from virtualflow_api.audit import Rollback
@@ -90,7 +91,11 @@ def test_a_file_that_cannot_be_uploaded_comes_back_with_the_checkpoint(s3_uri, m
 
 
 @pytest.mark.parametrize("late_index", [False, True])
-def test_files_that_a_worker_one_step_behind_uploads_late_are_mended_by_the_checkpoint(s3_uri, late_index):
+@pytest.mark.parametrize("room, spares", [(100, 0), (1, 2)])
+def test_files_that_a_worker_one_step_behind_uploads_late_are_mended_by_the_checkpoint(
+    s3_uri, late_index, room, spares, monkeypatch
+):
+    monkeypatch.setattr(job_output, "KEPT_BYTES", room)
     output, old = output_of(ours := store(s3_uri)), {"log": b"1", "latest": b"zzz", "removed": b"old"}
     for name, data in old.items():
         change(output.open(), "write", name, data)
@@ -103,10 +108,11 @@ def test_files_that_a_worker_one_step_behind_uploads_late_are_mended_by_the_chec
     for name, data in late.items():
         with ours.folder.create(name) as file:
             file.write(data)
-    assert stored_files(ours.folder / "output") == old
+    assert stored_files(ours.folder / "output") == old and len((ours.folder / SPARES).files()) == spares
 
     (later := output_of(store(s3_uri, worker=1))).resume(read_newest(ours.folder / "checkpoints", print))
     assert later.finish() and stored_files(ours.folder / "output") == {"log": b"12", "latest": b"new"}
+    assert not later.store_for_checkpoint(is_leaving=False) and not (ours.folder / SPARES).files()
 
 
 def test_a_rollback_on_a_full_disk_waits_for_room(tmp_path, retry, monkeypatch):

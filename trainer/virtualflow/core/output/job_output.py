@@ -17,7 +17,7 @@ from virtualflow.core.output.rewinding import (
     note_dispute,
     rewind,
 )
-from virtualflow.core.output.uploads import Uploads
+from virtualflow.core.output.uploads import SPARES, Uploads, stored_pieces
 from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.storage.outages import is_full, may_pass
 from virtualflow_api.messages import OUTPUT_NOT_STORED
@@ -89,8 +89,10 @@ class JobOutput:
         self._fetch()
         unstored = checkpoint.get("unstored_output", {})
         for name, version in self.copy.newer_in({name: FileVersion(*each[0]) for name, each in unstored.items()}):
-            contents = unstored[name][1]
-            if not self.copy.take(name, version, partial(_from_offset, contents)):  # It changed as it was read.
+            if (contents := unstored[name][1]) is None:
+                if self._store and (origin := self._store.origin()):
+                    self.copy.take(name, version, partial(stored_pieces, origin / SPARES, version.checksum))
+            elif not self.copy.take(name, version, partial(_from_offset, contents)):  # It changed as it was read.
                 self.copy.take_whole(name, version.number, [contents])
 
     def listed(self) -> Tree:
@@ -103,14 +105,23 @@ class JobOutput:
         """Uploads, and returns what the checkpoint must hold of files that a resumed job might lack.
 
         Those are the files that failed and, if this worker is leaving, the latest ones. Other workers leave at the same
-        time, perhaps from the iteration before, and an object store keeps whichever upload ends last.
+        time, perhaps from the iteration before, and an object store keeps whichever upload ends last. For an
+        overwritten file that does not fit, the checkpoint names a spare copy.
         """
         held = {} if self.upload() else self._unstored
         if (room := KEPT_BYTES - sum(version.size for version in held.values())) < 0:
             raise OSError(f"it would lack files that are not stored. {self.failure.rstrip('.')}") from self._error
+        spared = {}
         if is_leaving and self._uploads:
-            held = held | latest_files(self.copy.versions(), room)
-        files = {name: [list(version), self.copy.read(name, 0, version.size)] for name, version in held.items()}
+            versions = self.copy.versions()
+            held = held | latest_files(versions, room)
+            spared = {name: versions[name] for name in self.copy.overwritten & versions.keys() - held.keys()}
+            for name, version in sorted(spared.items()):
+                self._uploads.store_spare(name, version)
+        elif self._uploads and not held:
+            self._uploads.remove_spares()
+        files: Tree = {name: [list(each), self.copy.read(name, 0, each.size)] for name, each in held.items()}
+        files |= {name: [list(version), None] for name, version in sorted(spared.items())}
         return {"unstored_output": files} if files else {}
 
     def note_backlog(self, has_backlog: bool) -> None:

@@ -56,6 +56,8 @@ class OutputCopy:
         """The errors of files that are there but cannot be read."""
         self.missing: dict[str, OSError] = {}
         """The errors of files that another worker has and that could not be written here."""
+        self.overwritten: set[str] = set()
+        """The names of files of which this copy has had other contents before."""
         self._make_folder, self._membership = make_folder, membership
         self._path: Path | None = None
         self._is_author, self._may_have_changed = is_shared, False
@@ -205,6 +207,8 @@ class OutputCopy:
             self._checksum = None
 
     def _note(self, name: str, version: FileVersion, signature: Signature | None) -> None:
+        if self._files.get(name, version).checksum != version.checksum:
+            self.overwritten.add(name)
         if self._files.get(name) != version:
             self._files[name], self._checksum = version, None
         self._highest = max(self._highest, version.number)

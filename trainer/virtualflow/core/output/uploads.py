@@ -14,6 +14,8 @@ from virtualflow.core.storage.folder import Folder, copy_file, is_below
 
 INDEX = "output.json"
 FORMAT = 1
+SPARES = "output-spares"
+"""Files in this folder are named by their checksums, so no late upload can replace one with other contents."""
 
 Index = dict[str, tuple[FileVersion, str | None]]
 """The version and the store's stamp of each file, by name."""
@@ -32,14 +34,14 @@ class Uploads:
         stamps, index = self._stored.stamps(), self._read_index()
         known = {name: version for name, (version, stamp) in index.items() if stamp == stamps.get(name)}
         for name, version in self._copy.newer_in(known):
-            if not self._copy.take(name, version, partial(self._pieces, name)):
+            if not self._copy.take(name, version, partial(stored_pieces, self._stored, name)):
                 del known[name]
         own = self._copy.versions()
         for name in sorted(stamps.keys() - known.keys()):
             # The file may be an older one that was uploaded late, so the version that the index names outranks it.
             number = max(index[name][0].number - 1, 0) if name in index else 0
             if name not in own or own[name].number < number:
-                self._copy.take_whole(name, number, self._pieces(name, 0))
+                self._copy.take_whole(name, number, stored_pieces(self._stored, name, 0))
 
     def upload(self, versions: dict[str, FileVersion]) -> dict[str, Exception]:
         """Tries every file, and returns the errors of those that are not stored."""
@@ -60,6 +62,19 @@ class Uploads:
                 file.write(json.dumps({"format": FORMAT, "files": index}).encode())
         return failures
 
+    def store_spare(self, name: str, version: FileVersion) -> None:
+        """Stores a copy of the file if it can. A spare is seldom needed, so no checkpoint should fail for it."""
+        spares = self._job_folder / SPARES
+        with contextlib.suppress(Exception), (self._copy.path / name).open("rb") as source:
+            if not spares.stamp(version.checksum):
+                with spares.create(version.checksum) as target:
+                    target.writelines(pieces_of(source, version.size))
+
+    def remove_spares(self) -> None:
+        with contextlib.suppress(Exception):
+            for name in (spares := self._job_folder / SPARES).names():
+                spares.remove(name)
+
     def _put(self, name: str, version: FileVersion, exists: bool) -> str | None:
         if version.is_file:
             copy_file(Folder(str(self._copy.path)), self._stored, name)
@@ -67,11 +82,6 @@ class Uploads:
         if exists:
             self._stored.remove(name)
         return None
-
-    def _pieces(self, name: str, start: int) -> Iterator[bytes]:
-        with contextlib.suppress(FileNotFoundError), self._stored.open(name) as file:
-            file.seek(start)
-            yield from pieces_of(file)
 
     def _read_index(self) -> Index:
         with (
@@ -82,3 +92,10 @@ class Uploads:
                 files = {name: (FileVersion(*version), stamp) for name, (version, stamp) in tree["files"].items()}
                 return {name: entry for name, entry in files.items() if is_below(name)}
         return {}
+
+
+def stored_pieces(folder: Folder, name: str, start: int) -> Iterator[bytes]:
+    """Yields a stored file's bytes from an offset on, and nothing if the file is gone."""
+    with contextlib.suppress(FileNotFoundError), folder.open(name) as file:
+        file.seek(start)
+        yield from pieces_of(file)
