@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tests.trainer.core.protocol.builders import record
+from virtualflow.core import codec
 from virtualflow.core.protocol.journal import SMALL_PART_BYTES, Journal
 
 
@@ -111,3 +112,25 @@ def test_a_later_generation_voids_what_an_earlier_one_noted_in_whichever_order_t
 
     for journal in (earlier, later):
         assert (journal.generation, journal.performed, journal.skipped, journal.released) == (1, {0}, set(), set())
+
+
+def test_a_summary_does_not_grow_with_the_calls():
+    def summary_after(calls):
+        journal = journal_of(*map(record, range(calls)), performed=set(range(calls)) - {5, 7}, skipped=range(calls))
+        journal.note_archived({call: {"result": "r"} for call in range(calls)})
+        (other := Journal()).merge_summary(journal.summary())
+        assert (other.performed, other.owed) == (journal.performed, {5, 7})
+        return journal.summary().to_tree()
+
+    assert len(list(codec.leaves(summary_after(1000)))) == len(list(codec.leaves(summary_after(100))))
+
+
+def test_the_stored_journal_follows_every_change_of_its_records_and_a_copy_does_not():
+    journal = journal_of(record(step=5, result=1))
+    before = journal.to_tree()
+
+    journal.append(record(step=8))
+    journal.note_archived({0: {"result": "r"}})
+
+    assert journal.to_tree() == journal.page().to_tree()
+    assert before == journal_of(record(step=5, result=1)).page().to_tree()

@@ -3,6 +3,8 @@
 They cannot be dropped: a newcomer runs the script from the top, and code after a call may have used them.
 """
 
+from collections.abc import Container
+
 from virtualflow.core import codec
 from virtualflow.core.checkpoint import format
 from virtualflow.core.checkpoint.frozen import FrozenFiles
@@ -14,19 +16,30 @@ LARGE_BYTES = 1 << 16
 
 
 class Archive:
-    """The job's `calls/` folder, which has one file for each large result or final state."""
+    """The job's `calls/` folder, which has one file for each large result or final state, and older records."""
 
     def __init__(self, job_folder: Folder) -> None:
         self._folder = job_folder / "calls"
         self._frozen = FrozenFiles(self._folder)
 
-    def put(self, call: int, field: str, value: Tree) -> str:
+    def put(self, call: int, field: str, value: Tree, unless_in: Container[str] = ()) -> str:
         """Stores a value and returns the file's name. The name follows the contents, so two writers cannot clash."""
         name = f"call-{call:06d}-{field}-{codec.checksum(value)[:16]}.vfcall"
-        value = self._frozen.put(value)
-        with self._folder.create(name) as file:
-            format.write(file, value)
+        if name not in unless_in:
+            value = self._frozen.put(value)
+            with self._folder.create(name) as file:
+                format.write(file, value)
         return name
+
+    def names(self) -> list[str]:
+        return self._folder.names()
+
+    def is_whole(self, name: str) -> bool:
+        try:
+            self.get(name)
+        except FatalError:
+            return False
+        return True
 
     def get(self, name: str) -> Tree:
         """Returns a stored value, or raises `FatalError` if its file is missing or damaged."""

@@ -3,7 +3,8 @@
 The manifest holds the format version, the tree (see `core.codec`) and the number of buffers. The zip's own CRCs
 reveal damage. In place of that number, format 1 has each buffer's SHA-256, which took longer than writing the file.
 Format 3 is laid out like 2, but its journal may refer to files in the job's archive. Format 4 may also name
-arrays in `frozen/`. Format 5 is laid out like 4, but a call's state holds more, which earlier releases would pass over.
+arrays in `frozen/`. Format 5 is laid out like 4, but a call's state holds more, which earlier releases would pass over,
+and the journal's older records may be in the archive.
 """
 
 import contextlib

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from virtualflow.core import codec
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint.archive import Archive
+from virtualflow.core.checkpoint.journal_files import whole_journal
 from virtualflow.core.checkpoint.output_hooks import OutputHooks
 from virtualflow.core.checkpoint.store import Store, checkpoint_names, read_newest
 from virtualflow.core.codec import Tree
@@ -46,7 +47,7 @@ def make_checkpoint(journal: Journal, call: Call | None = None, state: CallState
         "tick": 0,
         "step": journal.progress.step,
         "non_finite_step": (call.progress if call and call.iteration else journal.progress).non_finite_step,
-        "journal": journal.page().to_tree(),
+        "journal": journal.to_tree(),
     }
     if call and call.iteration:
         state = state or call.save()
@@ -105,9 +106,9 @@ class Resumption:
 
     def take(self, checkpoint: Tree, origin: Folder) -> None:
         """Resumes from this checkpoint, which comes from the job folder `origin`."""
-        self._checkpoint, self._origin = checkpoint, origin
         # Each record names its own archived files, which may be in another job's folder.
-        page = JournalPage.model_validate(checkpoint["journal"] | {"archived": {}})
+        page = JournalPage.model_validate(whole_journal(checkpoint["journal"], Archive(origin)) | {"archived": {}})
+        self._checkpoint, self._origin = checkpoint, origin
         self._records = page.records
         self._journal.merge_summary(page)
 

@@ -9,6 +9,7 @@ from virtualflow.core import codec
 from virtualflow.core.checkpoint import format, weights
 from virtualflow.core.checkpoint.archive import Archive
 from virtualflow.core.checkpoint.frozen import COPY_THEM, FrozenFiles, Incomplete
+from virtualflow.core.checkpoint.journal_files import JournalFiles
 from virtualflow.core.checkpoint.thinning import thinned
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
@@ -41,6 +42,7 @@ class Store:
         self._worker = worker
         self._started = time.time()
         self._frozen = FrozenFiles(self._checkpoints)
+        self._journal_files = JournalFiles(self.archive)
         self._named: dict[str, set[str]] = {}
         """The names of the frozen arrays in each checkpoint that this worker has written."""
 
@@ -73,6 +75,7 @@ class Store:
     def confirm(self, checkpoint: Tree) -> None:
         """Reads back a checkpoint that this worker has written, and writes again whatever of it is damaged."""
         name = name_of(checkpoint, self._worker)
+        checkpoint = self._journal_files.put(checkpoint, checks_all=True)
         if not damage_of(self._checkpoints, name):
             return
         stored = self._frozen.put(checkpoint, checks_all=True)
@@ -105,7 +108,7 @@ class Store:
         position, name = position_of(checkpoint), name_of(checkpoint, self._worker)
         names = self.discard(self.storage.rollbacks) if self.storage.rollbacks else self._checkpoints.names()
         if name not in names:
-            stored = self._frozen.put(checkpoint)
+            stored = self._frozen.put(self._journal_files.put(checkpoint))
             self._named[name] = set(codec.frozen_in(stored))
             with self._checkpoints.create(name) as file:
                 format.write(file, stored)

@@ -11,7 +11,8 @@ MODEL_PART = "model"
 
 def last_trained(checkpoint: Tree) -> Tree:
     """Returns the parts of the last call that has saved a model, or no parts if there is no such call."""
-    calls = [*checkpoint["journal"]["records"], checkpoint]
+    journal = checkpoint["journal"]
+    calls = [*journal.get("states", {}).values(), *journal["records"], checkpoint]
     return next((call["parts"] for call in reversed(calls) if MODEL_PART in (call.get("parts") or {})), {})
 
 

@@ -6,12 +6,13 @@ from functools import partial
 
 from virtualflow.core import codec
 from virtualflow.core.checkpoint.archive import LARGE_BYTES
+from virtualflow.core.checkpoint.journal_files import CALLS_PER_FILE
 from virtualflow.core.checkpoint.output_hooks import OutputHooks
 from virtualflow.core.checkpoint.store import Store, position_of
 from virtualflow.core.codec import Tree
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
-from virtualflow.core.protocol.journal import Archived, Journal
+from virtualflow.core.protocol.journal import Journal
 from virtualflow.core.storage.outages import may_pass
 from virtualflow_api.audit import Rollback
 from virtualflow_api.messages import CHECKPOINT_FAILED
@@ -44,6 +45,8 @@ class CheckpointWriter:
         self._next: Callable[[], None] | None = None
         self._busy = False
         self._written: tuple[int, int, int] | None = None
+        self._measured = 0
+        """The results of so many calls are known to be small, or are archived."""
         self._last = self._clock.now()
         self._changed = clock.condition()
         clock.start_thread("checkpoint", self._work, background=True)
@@ -137,16 +140,18 @@ class CheckpointWriter:
 
     def _archive(self, checkpoint: Tree) -> None:
         """Moves large results, and the states of models that the script has let go of, into the archive."""
-        journal = checkpoint["journal"]
-        records = journal["records"]
+        records, released = checkpoint["journal"]["records"], set(checkpoint["journal"].get("released", ()))
         # The newest state stays, so that one file is enough to export it.
-        newest = max((call for call, record in enumerate(records) if record["parts"]), default=-1)
+        newest = next((call for call in reversed(range(len(records))) if records[call]["parts"]), -1)
         for call, record in enumerate(records[:-1]):
-            done_with = record["subject"] in journal["released"] and call < newest
-            files: Archived = self._journal.records[call].archived.copy()
-            for field in ("result", "parts") if done_with else ("result",):
-                if field not in files and codec.size(record[field]) > LARGE_BYTES:
-                    files[field] = self._store.archive.put(call, field, record[field])
-            if files:
-                record.update(dict.fromkeys(files), archived=record.get("archived", {}) | files)
+            least_bytes = {"result": LARGE_BYTES} if call >= self._measured else {}
+            if record["parts"] and record["subject"] in released and call < newest:
+                least_bytes["parts"] = LARGE_BYTES if newest - call < CALLS_PER_FILE else 0  # Small ones add up.
+            files = self._journal.records[call].archived
+            for field, least in least_bytes.items():
+                if field not in files and codec.size(record[field]) > least:
+                    files = files | {field: self._store.archive.put(call, field, record[field])}
+            if files.keys() - record["archived"].keys():
+                records[call] = record | dict.fromkeys(files) | {"archived": record["archived"] | files}
                 self._journal.note_archived({call: files})
+        self._measured = max(self._measured, len(records) - 1)

@@ -5,6 +5,7 @@ its messages are part of their format.
 """
 
 import threading
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 
 from pydantic import Field, model_validator
@@ -15,6 +16,11 @@ from virtualflow.core.protocol.message import Message
 from virtualflow_api.messages import Progress
 
 SMALL_PART_BYTES = 1 << 14
+NEWLY_ARCHIVED = 32
+"""A summary names the files of this many records, those archived last. Members swap summaries at every call."""
+
+Runs = list[int | tuple[int, int]]
+"""A set of numbers, in which a pair stands for all from its first to its last."""
 
 Archived = dict[str, str]
 """Maps a record's field, `result` or `parts`, to the file in the job's archive that now holds its value."""
@@ -50,8 +56,8 @@ class CallRecord(Message):
 class JournalSummary(Message):
     """All of a journal but its records, which is small enough to go with every handshake."""
 
-    performed: list[int]
-    skipped: list[int]
+    performed: Runs
+    skipped: Runs
     numerics: list[dict[str, str]]
     generation: int = 0
     released: list[int] = Field(default_factory=list)
@@ -79,6 +85,7 @@ class Journal:
     """A worker's copy of the journal.
 
     The script's thread changes it, the RPC server's reads it, and the checkpoint writer's notes what is archived.
+    A script may make thousands of calls, so nothing that is done for each call goes through the earlier records.
     """
 
     def __init__(self) -> None:
@@ -93,6 +100,11 @@ class Journal:
         """The models that the script has let go of, each known by the first call that changed it."""
         self.generation = 0
         """This rises when a changed script resumes. What was noted in an earlier one may no longer hold."""
+        self._trees: list[Tree] = []
+        """Each record as it is stored."""
+        self._with_parts: dict[int | None, set[int]] = defaultdict(set)
+        """For each model, the calls whose records may still have its state."""
+        self._newly_archived: deque[int] = deque(maxlen=NEWLY_ARCHIVED)
         self._lock = threading.RLock()
 
     @property
@@ -108,20 +120,21 @@ class Journal:
         return call < len(self.records)
 
     def append(self, record: CallRecord) -> None:
-        def aged(call: int, old: CallRecord) -> CallRecord:
-            # An acting chief needs the state that an owed script section began with.
-            if call + 1 in self.owed:
-                return old
-            if old.has_parts and old.trained_model == record.trained_model:
-                archived = {field: name for field, name in old.archived.items() if field != "parts"}
-                old = old.model_copy(update={"parts": None, "archived": archived})
-            if call + 1 == len(self.records):
-                small = {name: part for name, part in old.script_parts.items() if codec.size(part) <= SMALL_PART_BYTES}
-                old = old.model_copy(update={"script_parts": small})
-            return old
-
         with self._lock:
-            self.records = [*(aged(call, old) for call, old in enumerate(self.records)), record]
+            count, with_parts = len(self.records), self._with_parts[record.trained_model]
+            # An acting chief needs the state that an owed script section began with.
+            for call in [call for call in with_parts if not self._is_owed(call + 1)]:
+                archived = {field: name for field, name in self.records[call].archived.items() if field != "parts"}
+                self._replace(call, self.records[call].model_copy(update={"parts": None, "archived": archived}))
+                with_parts.remove(call)
+            if count and not self._is_owed(count):
+                last = self.records[-1]
+                small = {name: part for name, part in last.script_parts.items() if codec.size(part) <= SMALL_PART_BYTES}
+                self._replace(count - 1, last.model_copy(update={"script_parts": small}))
+            if record.has_parts:
+                with_parts.add(count)
+            self._trees.append(record.to_tree())
+            self.records.append(record)
 
     def note(
         self,
@@ -138,10 +151,12 @@ class Journal:
 
     def note_archived(self, files: Mapping[int, Archived]) -> None:
         with self._lock:
-            self.records = [
-                record.without(files[call]) if files.get(call, record.archived) != record.archived else record
-                for call, record in enumerate(self.records)
-            ]
+            for call, names in files.items():
+                if self.has_finished(call):
+                    before, after = self.records[call], self.records[call].without(names)
+                    if after.archived != before.archived:
+                        self._replace(call, after)
+                        self._newly_archived.append(call)
 
     def start_generation(self, generation: int, last_script_section: int | None = None) -> None:
         """Begins a generation, in which the script sections after `last_script_section` are to be run again."""
@@ -155,16 +170,22 @@ class Journal:
     def summary(self) -> JournalSummary:
         with self._lock:
             return JournalSummary(
-                performed=sorted(self.performed),
-                skipped=sorted(self.skipped),
+                performed=_runs_of(self.performed),
+                skipped=_runs_of(self.skipped),
                 numerics=self.numerics,
                 generation=self.generation,
                 released=sorted(self.released),
-                archived={call: record.archived for call, record in enumerate(self.records) if record.archived},
+                archived={call: self.records[call].archived for call in self._newly_archived},
             )
 
     def page(self, since: int = 0) -> JournalPage:
-        return JournalPage(**dict(self.summary()), since=since, records=self.records[since:])
+        with self._lock:
+            return JournalPage(**dict(self.summary()), since=since, records=self.records[since:])
+
+    def to_tree(self) -> Tree:
+        """Returns `page().to_tree()`, without converting the records again. They must not be changed."""
+        with self._lock:
+            return self.summary().to_tree() | {"since": 0, "records": self._trees[:]}
 
     def merge_summary(self, summary: JournalSummary) -> None:
         with self._lock:
@@ -173,7 +194,7 @@ class Journal:
                 self.skipped = {section for section in self.skipped if section <= len(self.records)}
             self.note(numerics=summary.numerics)
             if summary.generation == self.generation:
-                self.note(summary.performed, summary.skipped, released=summary.released)
+                self.note(_numbers_in(summary.performed), _numbers_in(summary.skipped), released=summary.released)
                 self.note_archived(summary.archived)
 
     def merge_page(self, page: JournalPage) -> None:
@@ -181,3 +202,18 @@ class Journal:
         for call, record in enumerate(page.records, page.since):
             if call == len(self.records):
                 self.append(record)
+
+    def _is_owed(self, script_section: int) -> bool:
+        return script_section in self.skipped and script_section not in self.performed
+
+    def _replace(self, call: int, record: CallRecord) -> None:
+        self.records[call], self._trees[call] = record, record.to_tree()
+
+
+def _runs_of(numbers: set[int]) -> Runs:
+    firsts, lasts = (sorted(each for each in numbers if each + step not in numbers) for step in (-1, 1))
+    return [first if first == last else (first, last) for first, last in zip(firsts, lasts, strict=True)]
+
+
+def _numbers_in(runs: Runs) -> set[int]:
+    return set[int]().union(*([run] if isinstance(run, int) else range(run[0], run[1] + 1) for run in runs))
