@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.shapes import SHAPES
-from benchmarks.turns import Turns, log_step, take_slot, with_the_others
+from benchmarks.turns import Turns, log_step, log_usage, take_slot, with_the_others
 
 
 def parse() -> argparse.Namespace:
@@ -103,6 +103,7 @@ def train(options: argparse.Namespace, slot: int) -> None:
             turns.result["digest"] = vf.digest(model)
 
     def end_step(batch: int, logs: object) -> None:
+        log_usage(options.folder, int(model.optimizer.iterations))
         if (worker := options.virtual_nodes and runtime.current().worker) and not worker.machine.life.in_group:
             return  # It is catching up, with steps that the group made earlier.
         log_step(options.folder, int(model.optimizer.iterations))

@@ -35,6 +35,7 @@ SHAPES = {
     "mlp-25m": Shape((512,), 256, 2),
     "mlp-25m-lora": Shape((512,), 256, 2),
     "mlp-25m-head": Shape((512,), 256, 2),
+    "mlp-40m": Shape((512,), 32, 64),
     "mlp-50m": Shape((512,), 256, 2),
     "mlp-100m": Shape((512,), 256, 2),
     "embedding": Shape((16,), 1024, 4, tokens=500_000),

@@ -43,6 +43,12 @@ def log_step(folder: Path, step: int) -> None:
         print(step, time.time(), file=file)
 
 
+def log_usage(folder: Path, step: int) -> None:
+    """Notes this process's processor time and page faults so far, for `benchmarks.pauses`."""
+    with (folder / f"usage.{os.getpid()}").open("a") as file:
+        print(step, time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt, file=file)
+
+
 def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 

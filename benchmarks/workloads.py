@@ -103,6 +103,7 @@ MODELS: dict[str, Callable[[], keras.Model]] = {
     "mlp-25m": partial(mlp, 2048, 7),
     "mlp-25m-lora": with_lora,
     "mlp-25m-head": with_frozen_backbone,
+    "mlp-40m": partial(mlp, 3584, 4),
     "mlp-50m": partial(mlp, 4096, 4),
     "mlp-100m": partial(mlp, 4096, 7),
     "embedding": embedding,
