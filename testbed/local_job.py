@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
 
+from testbed import processes
+from testbed.processes import CLI
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.processes import WorkerProcess
@@ -18,7 +19,6 @@ from virtualflow_cli.local.processes import WorkerProcess
 SCRIPT = str(Path(__file__).with_name("train.py"))
 NUMPY_SCRIPT = str(Path(__file__).with_name("numpy_train.py"))
 STARTUP = Path(__file__).with_name("startup") / "sitecustomize.py"
-CLI = [sys.executable, "-m", "virtualflow_cli"]
 PATIENCE_SECONDS = 180
 
 
@@ -28,7 +28,7 @@ def python_path(*folders):
 
 
 def virtualflow(*words, **options):
-    return subprocess.run([*CLI, *map(str, words)], capture_output=True, text=True, timeout=300, **options)
+    return processes.run([*CLI, *words], **options)
 
 
 def wait_for(condition, what, seconds=PATIENCE_SECONDS):
@@ -83,10 +83,8 @@ class LocalJob:
         (self.path / "job.json").write_text(json.dumps(manifest))
         before = self._generation()
         words = ["run", "--dir", self.folder.path, "-f", self.path / "job.json", "--engine", self.engine]
-        with (self.path / "controller.log").open("ab") as log:
-            self.controller = subprocess.Popen(
-                [*self.launcher, *CLI, *words], cwd=self.path, stdout=subprocess.DEVNULL, stderr=log
-            )
+        with (self.path / "controller.log").open("ab") as log, open(os.devnull, "wb") as nowhere:
+            self.controller = processes.start([*self.launcher, *CLI, *words], nowhere, log, cwd=self.path)
         wait_for(lambda: self._generation() > before or self.controller.poll() is not None, "the job to be submitted")
         return self
 

@@ -1,9 +1,9 @@
 """The digests that a test script has under plain `python SCRIPT`. Each is computed once and kept."""
 
-import subprocess
 import sys
 import tempfile
 
+from testbed import processes
 from testbed.local_job import SCRIPT
 
 STEPS_PER_EPOCH = 6
@@ -15,8 +15,7 @@ def _plain_run(script, epochs, virtual_nodes):
     if len(_runs.get(key := (script, virtual_nodes), ())) < epochs:
         command = [sys.executable, script, f"--epochs={epochs + 30}", f"--virtual-nodes={virtual_nodes}"]
         with tempfile.TemporaryDirectory() as folder:
-            run = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        assert run.returncode == 0, run.stderr
+            run = processes.run(command, cwd=folder, check=True)
         _runs[key] = [line.split() for line in run.stdout.splitlines()]
     return _runs[key]
 

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib.util
 import os
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from testbed.local_job import STARTUP, LocalJob, python_path
+from testbed.startup import shared_starts
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same results on any machine. The tests of GPUs bring their own.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and the tests fill the cores without them.
@@ -20,6 +22,13 @@ pytest_plugins = ["tests.harness.storage"]
 if importlib.util.find_spec("tensorflow"):
     pytest_plugins.append("tests.harness.cpu_devices")
     collect_ignore = ["trainer/torch"]  # A process has one back end. The Makefile runs these in .venv-torch.
+
+
+def pytest_configure(config):
+    if shared_starts.VARIABLE not in os.environ:  # xdist's workers use their controller's.
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        stack.enter_context(shared_starts.offered())
+    shared_starts.install()
 
 
 @pytest.hookimpl(wrapper=True)

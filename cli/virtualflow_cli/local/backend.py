@@ -20,6 +20,7 @@ from virtualflow_cli.local.processes import (
     node_of,
     outcome_path,
 )
+from virtualflow_cli.local.warm.client import WarmStarts
 from virtualflow_operator.control.backend import Conflict, Refused
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.reconcile.decision import Event
@@ -37,6 +38,7 @@ class LocalBackend:
         self._key = key
         self._engine = engine
         self._on_event = on_event
+        self._warm = WarmStarts()
 
     async def read_job(self) -> Job | None:
         return self._folder.store.read()
@@ -61,12 +63,12 @@ class LocalBackend:
             with contextlib.ExitStack() as undo:
                 address = make_address()
                 undo.callback(shutil.rmtree, address)
-                self.processes[worker] = self._start(job, worker, placement, address)
+                self.processes[worker] = await self._start(job, worker, placement, address)
                 undo.pop_all()
         except OSError as error:
             raise Refused(Obstacle("CannotStart", f"The command cannot be started: {error}")) from None
 
-    def _start(self, job: Job, worker: int, placement: Placement, address: str) -> WorkerProcess:
+    async def _start(self, job: Job, worker: int, placement: Placement, address: str) -> WorkerProcess:
         config = WorkerConfig(
             id=worker,
             virtual_nodes=job.spec.virtual_nodes,
@@ -88,7 +90,8 @@ class LocalBackend:
         }
         template, group = job.spec.template_hash, placement.group
         record = ProcessRecord(id=worker, pid=0, started=0, template=template, address=address, gpu=gpu, group=group)
-        return WorkerProcess.start(self._folder, record, trainer_container(job.spec.template), environment)
+        container = trainer_container(job.spec.template)
+        return await WorkerProcess.start(self._folder, record, container, environment, self._warm)
 
     async def remove_worker(self, job: Job, worker: int) -> None:
         self.processes.pop(worker).remove()
@@ -112,6 +115,7 @@ class LocalBackend:
     def remove_all(self) -> None:
         while self.processes:
             self.processes.popitem()[1].remove()
+        self._warm.close()
 
     def _storage(self, job: Job) -> Storage:
         assert job.spec.checkpoint and job.spec.checkpoint.uri

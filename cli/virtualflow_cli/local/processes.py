@@ -18,6 +18,7 @@ from virtualflow_api.model import Model
 from virtualflow_cli.local import log_relay
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.launch import launch_settings
+from virtualflow_cli.local.warm.client import ForkedProcess, WarmStarts
 from virtualflow_operator.reconcile.view import Exit, Worker
 
 ABANDONED_SECONDS = 60
@@ -47,7 +48,7 @@ class WorkerProcess:
         self,
         folder: JobFolder,
         record: ProcessRecord,
-        child: subprocess.Popen[bytes] | None = None,
+        child: subprocess.Popen[bytes] | ForkedProcess | None = None,
         relay: subprocess.Popen[bytes] | None = None,
     ) -> None:
         self.record = record
@@ -59,14 +60,17 @@ class WorkerProcess:
         self._handing_over: psutil.Process | None = None
 
     @classmethod
-    def start(
-        cls, folder: JobFolder, record: ProcessRecord, container: dict[str, Any], ours: dict[str, str]
+    async def start(
+        cls, folder: JobFolder, record: ProcessRecord, container: dict[str, Any], ours: dict[str, str], warm: WarmStarts
     ) -> "WorkerProcess":
         """Starts the container's command with the variables `ours` added, and a relay for its output."""
         command, environment = launch_settings(container)
+        environment |= ours
+        directory = os.path.abspath(container.get("workingDir") or "")
+        fork = await warm.prepare(command, directory, environment)
         # Both get sessions of their own, so that Ctrl-C reaches only the controller, which then checkpoints the job.
         reader, writer = os.pipe()
-        with open(reader, "rb") as source, open(writer, "wb") as log:
+        with open(reader, "rb") as source, open(writer, "wb") as log, open(os.devnull, "r+b") as nothing:
             relay = subprocess.Popen(
                 [sys.executable, "-IS", log_relay.__file__, log_path(folder, record.id), str(LOG_TAIL_BYTES)],
                 stdin=source,
@@ -77,11 +81,11 @@ class WorkerProcess:
             with contextlib.suppress(OSError):
                 log_path(folder, record.id).touch()
             try:
-                child = subprocess.Popen(
+                child = (fork and fork([nothing.fileno(), writer, writer])) or subprocess.Popen(
                     command,
-                    env=environment | ours,
-                    cwd=container.get("workingDir"),
-                    stdin=subprocess.DEVNULL,
+                    env=environment,
+                    cwd=directory,
+                    stdin=nothing,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
@@ -90,7 +94,9 @@ class WorkerProcess:
                 log.close()
                 relay.communicate()
                 raise
-        record = record.model_copy(update={"pid": child.pid, "started": _start_since_boot(psutil.Process(child.pid))})
+        record = record.model_copy(update={"pid": child.pid})
+        with contextlib.suppress(psutil.NoSuchProcess):  # A fork may have ended already.
+            record.started = _start_since_boot(psutil.Process(child.pid))
         process = cls(folder, record, child, relay)
         process._write_record()
         return process
@@ -183,7 +189,9 @@ class WorkerProcess:
 
     def _is_alive(self) -> bool:
         if self._child:
-            return self._child.poll() is None
+            is_running = self._child.poll() is None
+            if not (isinstance(self._child, ForkedProcess) and self._child.is_orphan):
+                return is_running
         try:
             process = psutil.Process(self.record.pid)
             return (

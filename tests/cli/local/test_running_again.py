@@ -9,6 +9,7 @@ import pytest
 
 from testbed.local_job import CLI, is_running, wait_for
 from testbed.numpy_training.script import STEPS
+from testbed.startup import shared_starts
 from tests.cli.in_process import call
 from tests.cli.steps import DIGEST, finish, said, train
 from virtualflow_api.job import Job
@@ -159,13 +160,14 @@ def test_the_commands_say_that_the_runner_has_gone(numpy_job, tmp_path):
 
 @pytest.mark.slow
 def test_a_worker_logs_on_without_its_runner_and_nothing_outlasts_the_job(numpy_job):
-    job = numpy_job().start()
-    train(job, 3)
-    children = [child.pid for child in psutil.Process(job.controller.pid).children()]
+    job = numpy_job()
+    job.launcher = ["env", "--unset", shared_starts.VARIABLE]
+    train(job.start(), 3)
+    children = [child.pid for child in psutil.Process(job.controller.pid).children(recursive=True)]
     job.kill_controller()
     job.tell("until", 6)
     wait_for(lambda: "at step 6." in job.log(0), "output without a runner")
 
     assert finish(job.start()).digest == DIGEST
-    assert len(children) == 2, "a worker and its log's relay"
-    wait_for(lambda: not any(map(is_running, children)), "both to end")
+    assert len(children) == 3, "the warm process, a worker and its log's relay"
+    wait_for(lambda: not any(map(is_running, children)), "all to end")

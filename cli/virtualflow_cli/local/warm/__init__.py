@@ -1,0 +1,1 @@
+"""Starts local workers as forks of a process that has done their imports."""
