@@ -10,6 +10,20 @@ replicas: 2
 # The namespaces whose jobs are run. They must exist. Empty means all, which pools need.
 namespaces: []
 
+# What `virtualflow submit` takes where a user says nothing. Every user can read these, so put no credentials here.
+jobDefaults:
+  # The trainer images for TensorFlow and for PyTorch. A job with GPUs takes the one for GPUs, if that is set.
+  image: ""
+  gpuImage: ""
+  torchImage: ""
+  torchGpuImage: ""
+  # A bucket's URL, or the name of a PersistentVolumeClaim that each namespace has.
+  checkpoint: ""
+  # The index from which pip installs a job's requirements.
+  packageIndex: ""
+  # A Secret whose keys become variables of every job in a namespace that has it, such as credentials for those two.
+  envFrom: ""
+
 networkPolicy:
   # Give each job a NetworkPolicy.
   enabled: true

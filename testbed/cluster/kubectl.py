@@ -101,6 +101,7 @@ class Release:
     def install(self, *values):
         repository, _, tag = OPERATOR_IMAGE.rpartition(":")
         flags = [f"--set={value}" for value in (f"image.repository={repository}", f"image.tag={tag}", *values)]
+        flags += [f"--set=jobDefaults.image={TRAINER_IMAGE}", f"--set=jobDefaults.torchImage={TORCH_IMAGE}"]
         flags += ["--set=logFormat=json", "--install", "--create-namespace", "--reset-values"]
         self.kubectl.helm("upgrade", "virtualflow", "charts/virtualflow", *flags)
         self.await_ready()

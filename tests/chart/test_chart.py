@@ -52,6 +52,16 @@ def test_a_bad_value_is_named(value, named):
     assert done.returncode != 0 and named in done.stderr
 
 
+def test_the_defaults_for_jobs_are_where_their_users_can_read_them_and_hold_no_password():
+    def defaults(*values):
+        maps = render("jobDefaults.image=trainer:1", *values)["ConfigMap"]
+        return {each["metadata"]["namespace"]: each["data"] for each in maps}
+
+    assert defaults() == {"kube-public": {"image": "trainer:1"}} and "ConfigMap" not in render()
+    assert list(defaults("namespaces={a,b}")) == ["a", "b"]
+    assert "packageIndex" in helm("template", "x", "--set=jobDefaults.packageIndex=https://me:word@index.test").stderr
+
+
 def test_the_operator_is_confined_and_known_to_network_policies():
     pod = operator(render("image.repository=example.test/operator", "image.tag=12"))
     (container,) = pod["spec"]["containers"]

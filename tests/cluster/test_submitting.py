@@ -66,7 +66,7 @@ def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(
     assert "Epoch 3/3" in logs and logs in done.stdout
     assert "mine: Succeeded" in run("status", "vfj/mine").stdout
     assert "it is Succeeded" in run("scale", "vfj/mine", 2).stderr
-    assert "kubectl delete vfj mine" in run("submit", *flags, "--", "true").stderr
+    assert "virtualflow delete vfj/mine" in run("submit", *flags, "--", "true").stderr
     assert "no PersistentVolumeClaim typo" in run("submit", *flags, "--checkpoint=typo", "--", "true").stderr
     assert run("report", "vfj/mine", "-o", "r.html").returncode == 0 and "mine" in (tmp_path / "r.html").read_text()
     exported = run("export", "vfj/mine", "-o", "model.weights.h5")

@@ -1,7 +1,6 @@
 """Run a folder of code as a job on a cluster."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -10,22 +9,24 @@ from virtualflow_api.status import Phase
 from virtualflow_cli import kubectl_yaml, options
 from virtualflow_cli.errors import INTERRUPTED, UserError
 from virtualflow_cli.output_lines import print_lines, say, warn
-from virtualflow_cli.remote.cluster import create
 from virtualflow_cli.remote.connection import ApiServer
-from virtualflow_cli.remote.manifest import Submission
+from virtualflow_cli.remote.creation import create, plan, preview
 from virtualflow_cli.remote.pod_logs import PodLogs
+from virtualflow_cli.remote.workspace import packages_of
 
 
 @click.command(help=__doc__)
-@click.option("--name", required=True, metavar="NAME", help="the job's name")
-@click.option("--image", required=True, metavar="IMAGE", help="the trainer image, or one made from it")
+@click.option("--name", metavar="NAME", help="the job's name (default: the script's, with a number if that is taken)")
+@click.option("--image", metavar="IMAGE", help="the trainer image, or one made from it (default: the install's)")
+@options.framework("whose image of the install to take (default: the one that the script imports)")
 @click.option("--replicas", default=1, metavar="N", help="workers to start with (default 1)")
 @click.option("--virtual-nodes", type=int, required=True, metavar="V", help="slices of each batch")
 @click.option("--gpus", default=0, metavar="N", help="GPUs for each worker (default 0)")
 @click.option("--cpus", type=float, metavar="N", help="cores for each worker, such as 4 or 0.5")
 @click.option("--memory", metavar="SIZE", help="memory for each worker, such as 16Gi")
-@click.option("--code", type=Path, metavar="DIR", help="the folder that becomes the command's working directory")
-@click.option("--checkpoint", metavar="PLACE", help="a PersistentVolumeClaim's name, or a bucket's URL")
+@click.option("--code", metavar="DIR", help="the folder in which the command runs (default: ., without --image)")
+@click.option("--requirements", metavar="FILE", help="packages to install, or '' (default: DIR/requirements.txt)")
+@click.option("--checkpoint", metavar="PLACE", help="a claim's name, a bucket's URL, or '' (default: the install's)")
 @click.option("--checkpoint-every", type=int, metavar="SECONDS", help="the time between checkpoints (default 300)")
 @options.resume
 @options.batch_size
@@ -39,7 +40,6 @@ from virtualflow_cli.remote.pod_logs import PodLogs
 @options.cluster
 @options.script("the command that each worker runs")
 def command(
-    code: Path | None,
     env: tuple[str, ...],
     follow: bool,
     dry_run: bool,
@@ -49,17 +49,20 @@ def command(
 ) -> int:
     if wrong := [text for text in env if "=" not in text[1:]]:
         raise UserError(f"--env is {wrong[0]}. Write NAME=VALUE.")
-    submission = Submission(command=script, env=dict(text.split("=", 1) for text in env), **fields)
-    archive = submission.pack(code)
+    planned = plan(command=script, env=dict(text.split("=", 1) for text in env), **fields)
     if dry_run:
-        kubectl_yaml.dump_all(submission.objects(cluster.namespace, archive), sys.stdout)
+        kubectl_yaml.dump_all(preview(planned, cluster, warn), sys.stdout)
         return 0
 
     connection = ApiServer(*cluster)
-    reader, job = create(connection, submission, archive), f"vfj/{submission.name}"
-    sent = f", with {len(archive) / 1000:.1f} kB of code" if archive else ""
+    reader = create(connection, planned, say, warn)
+    created, job = reader.last, f"vfj/{reader.name}"
+    assert created
+    if packages := packages_of(created):
+        say(f"Installed {' '.join(packages)}")
+    sent = f", with {len(planned.code.archive) / 1000:,.1f} kB of code" if planned.code and planned.code.files else ""
     print(f"{job} created in the namespace {connection.namespace}{sent}", flush=True)
-    if not submission.checkpoint:
+    if not created.spec.checkpoint:
         warn(
             "Without --checkpoint, losing every worker loses the progress, and the results go when the job is deleted."
         )
@@ -68,7 +71,7 @@ def command(
     try:
         print_lines(PodLogs(reader).lines(follow=True))
     except KeyboardInterrupt:
-        say(f"The job goes on. To end it: kubectl delete {job} -n {connection.namespace}")
+        say(f"The job goes on. To end it: virtualflow delete {job} -n {connection.namespace}")
         return INTERRUPTED
     assert reader.last
     status = reader.last.status

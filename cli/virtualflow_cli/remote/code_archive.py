@@ -1,28 +1,28 @@
-"""Packs a folder of code so that it fits into a Secret."""
+"""Packs a folder of code into one archive."""
 
+import gzip
 import io
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from virtualflow_cli.remote.connection import ClusterError
 
-MAX_PACKED_BYTES = 1_000_000
-"""A Secret holds 1 MiB."""
-MAX_BYTES = 50_000_000
+MAX_BYTES = 100_000_000
 MAX_FILES = 10_000
 IGNORE_FILE = ".virtualflowignore"
 ALWAYS_IGNORED = [".git", "__pycache__/", ".ipynb_checkpoints/", ".*_cache/", ".DS_Store", ".env"]
+EMPTY = gzip.compress(bytes(tarfile.RECORDSIZE), mtime=0)
 
 Rules = list[tuple[Path, GitIgnoreSpec]]
 """Each set of ignore rules comes with the folder that it applies to, the outermost first."""
 
 
-def pack(folder: Path) -> tuple[bytes, list[str]]:
-    """Returns a .tar.gz, and the names of its files."""
+def pack(folder: Path, needed: Iterable[Path] = ()) -> tuple[bytes, list[str]]:
+    """Returns a .tar.gz, and the names of its files. Those that are `needed` go in even if they are ignored."""
     if not folder.is_dir():
         cure = "Give the folder that holds it" if folder.exists() else "Check its name"
         raise ClusterError(f"The code, {folder}, is not a folder. {cure}.", 0)
@@ -33,8 +33,9 @@ def pack(folder: Path) -> tuple[bytes, list[str]]:
             raise _too_much(folder, f"more than {MAX_FILES:,} files", sizes)
     if not sizes:
         raise ClusterError(f"{folder} has no file that is not ignored. Give the folder with your script.", 0)
+    sizes |= {os.path.relpath(path, folder): path.stat().st_size for path in needed}
     if sum(sizes.values()) > MAX_BYTES:
-        raise _too_much(folder, f"{sum(sizes.values()) / 1e6:,.0f} MB", sizes)
+        raise _too_much(folder, f"{sum(sizes.values()) / 1e6:,.1f} MB", sizes)
 
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=6) as archive:
@@ -44,10 +45,6 @@ def pack(folder: Path) -> tuple[bytes, list[str]]:
             entry.size, entry.mode = size, 0o755 if os.access(folder / name, os.X_OK) else 0o644
             with (folder / name).open("rb") as file:
                 archive.addfile(entry, file)
-            if packed.tell() > MAX_PACKED_BYTES:
-                break
-    if packed.tell() > MAX_PACKED_BYTES:
-        raise _too_much(folder, "more than 1 MB even when compressed", sizes)
     return packed.getvalue(), list(sizes)
 
 
@@ -81,8 +78,8 @@ def _is_generated(folder: Path) -> bool:
 def _too_much(folder: Path, amount: str, sizes: dict[str, int]) -> ClusterError:
     largest = ", ".join(f"{name} ({sizes[name] / 1e6:.1f} MB)" for name in sorted(sizes, key=sizes.__getitem__)[:-4:-1])
     return ClusterError(
-        f"The code in {folder} is {amount}. A job takes at most 1 MB compressed, and {MAX_BYTES // 10**6} MB or "
-        f"{MAX_FILES:,} files before that. The largest: {largest}. List what the job does not need in "
-        f"{folder / IGNORE_FILE}, read data from a volume or a bucket, or build the code into the image.",
+        f"The code in {folder} is {amount}. A job takes at most {MAX_BYTES // 10**6} MB and {MAX_FILES:,} files. "
+        f"The largest: {largest}. List what the job does not need in {folder / IGNORE_FILE}, and read data from a "
+        "volume or a bucket.",
         0,
     )

@@ -31,6 +31,7 @@ from virtualflow_operator.kube.client import (
     load_configuration,
 )
 
+FRAME_BYTES = 1 << 18
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -80,14 +81,24 @@ class ApiServer:
         if rest:
             yield rest
 
-    def execute(self, pod: str, container: str, command: list[str]) -> Iterator[tuple[bytes, bytes]]:
-        """Runs a command in a container, and yields pieces of its output and of its errors."""
+    def execute(
+        self, pod: str, container: str, command: list[str], stdin: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes]]:
+        """Runs a command in a container, and yields pieces of its output and of its errors.
+
+        The command must know how much of `stdin` to read, because it sees no end of it.
+        """
         query = [("container", container), ("stdout", "true"), ("stderr", "true"), *(("command", w) for w in command)]
+        query += [("stdin", "true")] if stdin else []
         url = f"ws{self.configuration.host.removeprefix('http')}{self.path(PODS, pod)}/exec?{urlencode(query)}"
         bearer = event_loop.wait_for(self.configuration.auth_settings()).get("BearerToken")
         headers = {"authorization": bearer["value"]} if bearer else {}
         try:
             with contextlib.closing(WSClient(self.configuration, url, headers, capture_all=False, binary=True)) as line:
+                for start in range(0, len(stdin), FRAME_BYTES):
+                    line.update()
+                    if line.is_open():  # A command that has ended early says why below.
+                        line.write_stdin(stdin[start : start + FRAME_BYTES])
                 while any(pieces := (line.read_stdout(timeout=1), line.read_stderr(timeout=0))) or line.is_open():
                     yield pieces
         except (WebSocketException, OSError) as error:

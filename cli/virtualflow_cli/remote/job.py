@@ -13,6 +13,7 @@ from virtualflow_cli.remote.job_reader import JobReader, log
 from virtualflow_cli.remote.pod_logs import PodLogs
 from virtualflow_cli.remote.results import export_through_a_pod, output_through_a_pod
 from virtualflow_cli.remote.updates import StatusUpdates
+from virtualflow_cli.remote.workspace import packages_of
 
 
 class RemoteJob:
@@ -44,6 +45,10 @@ class RemoteJob:
         if failed := job.status.condition("Failed"):
             raise ClusterError(f"The job {self.name} failed. {failed.reason}: {failed.message}", 0)
         return job.status
+
+    def packages(self) -> list[str]:
+        """Returns the packages that were installed for the job's requirements, each as name==version."""
+        return packages_of(self._reader.read())
 
     def logs(self, follow: bool = False) -> Iterator[str]:
         """Yields the lines that `virtualflow logs` prints. With `follow`, until the job ends."""

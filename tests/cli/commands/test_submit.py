@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from testbed.ports import free_port
+from tests.cli.in_process import call
 from virtualflow_api.job import Job
 from virtualflow_cli.main import main
 from virtualflow_cli.output_lines import Line
@@ -72,14 +73,13 @@ def test_every_container_gets_the_size_and_only_a_restricted_pod_overrides_the_i
     assert ["securityContext" in part for part in (pod, code, trainer)] == [restricted] * 3
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_path, capsys, sparse):
-    make(tmp_path, {"train.py": b"", "weights.bin": os.urandom(1_100_000)})
-    if sparse:
-        os.truncate(tmp_path / "weights.bin", 1 << 40)
+@pytest.mark.parametrize("size", [100_000_001, 1 << 40])
+def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_path, capsys, size):
+    make(tmp_path, {"train.py": b"", "weights.bin": b""})
+    os.truncate(tmp_path / "weights.bin", size)
     assert main([*FLAGS, f"--code={tmp_path}", "--", "python", "train.py"]) == 2
     out, error = capsys.readouterr()
-    assert not out and all(words in error for words in ("at most 1 MB", "largest: weights.bin", ".virtualflowignore"))
+    assert not out and all(words in error for words in ("at most 100 MB", "largest: weights.bin", ".virtualflowignore"))
 
     (tmp_path / ".virtualflowignore").write_text("*.bin")
     assert main([*FLAGS, f"--code={tmp_path}", "--", "python", "train.py"]) == 0
@@ -98,12 +98,56 @@ def test_too_much_code_is_refused_with_the_limit_the_culprit_and_the_cure(tmp_pa
         ([f"--code={__file__}", "--", "x"], "is not a folder"),
         (["--resume=Never", "--", "x"], "need --checkpoint"),
         ([f"--code={os.path.dirname(__file__)}", "--", "python", "cli/test_run.py"], "Did you mean test_run.py?"),
+        (["--requirements=absent.txt", "--", "x"], "absent.txt does not exist"),
         ([], "-- python train.py"),
     ],
 )
 def test_a_bad_flag_is_named(capsys, words, said):
     assert main([*FLAGS, *words]) == 2
     assert said in capsys.readouterr().err
+
+
+@pytest.fixture
+def submit_here(tmp_path, monkeypatch):
+    """Returns a dry run in a folder, on a cluster whose defaults are those of the function's `maps`."""
+
+    def request(self, method, path):
+        if (namespace := path.split("/")[4]) not in submit.maps:
+            raise ClusterError("forbidden", 403)
+        return {"data": submit.maps[namespace]}
+
+    def submit(*words, env=None):
+        return call("submit", "--virtual-nodes=4", "--dry-run", *words, cwd=tmp_path / "code", env=env)
+
+    monkeypatch.setenv("KUBECONFIG", kubeconfig(tmp_path / "config", "own", 1, namespace="team"))
+    monkeypatch.setattr(ApiServer, "request", request)
+    make(tmp_path / "code", {"a/Fit_2.py": b"import virtualflow as vf", "b.py": b"import virtualflow.torch as vf"})
+    submit.maps = {}
+    return submit
+
+
+def test_the_install_supplies_the_image_and_the_storage_and_the_script_the_name(submit_here):
+    everyones = {"image": "tf", "gpuImage": "tf-gpu", "torchImage": "torch", "checkpoint": "s3://all"}
+    submit_here.maps = {"kube-public": everyones, "team": {"checkpoint": "ours"}}
+
+    def job(*words):
+        job, code = yaml.safe_load_all(submit_here(*words).stdout)
+        assert "code.tar.gz" in code["data"]
+        spec = job["spec"]
+        return job["metadata"]["name"], spec["template"]["spec"]["containers"][0]["image"], spec.get("checkpoint")
+
+    assert job("--", "python", "-u", "a/Fit_2.py") == ("fit-2", "tf", {"claimName": "ours", "resume": "Never"})
+    assert job("--name=x", "--gpus=1", "--", "python", "-m", "a.Fit_2") == ("x", "tf-gpu", {"claimName": "ours"})
+    assert job("--gpus=1", "--checkpoint=", "--", "python", "b.py") == ("b", "torch", None)
+    assert job("--framework=tensorflow", "--", "python", "b.py")[1] == "tf"
+
+
+def test_what_cannot_be_left_out_is_named(submit_here, tmp_path):
+    assert "jobDefaults.torchImage" in submit_here("--", "python", "b.py").stderr
+    assert "--resume needs --name" in submit_here("--resume=Always", "--", "python", "b.py").stderr
+    assert "with any keys" in submit_here("--", "python", "b.py", env={"HOME": str(tmp_path / "code")}).stderr
+    make(tmp_path, {"code/requirements.txt": b"../far.whl", "far.whl": b""})
+    assert "outside the code's folder" in submit_here("--", "python", "b.py").stderr
 
 
 def kubeconfig(path, name, port, **context):

@@ -56,10 +56,7 @@ def build_keeper(job: Job, secret: str) -> Object:
     address = {"name": "VIRTUALFLOW_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     container["env"] += [key_variable(secret), address]
     container["terminationMessagePolicy"] = "FallbackToLogsOnError"
-    resources = container["resources"]
-    for name, small in REQUESTS.items():
-        if amounts(resources["limits"] | resources["requests"]).get(name, 0) > amounts(REQUESTS)[name]:
-            resources["requests"][name] = small
+    request_little(container)
     _drop_claims(spec, container)
     mount_empty_folder(spec, KEEPER_FOLDER)
     # On a node with GPUs it would keep an autoscaler from giving that node back.
@@ -68,6 +65,14 @@ def build_keeper(job: Job, secret: str) -> Object:
     preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": plain}]}
     spec["affinity"] = {"nodeAffinity": nodes | preferred}
     return pod
+
+
+def request_little(container: Object) -> None:
+    """Lowers a side pod's requests, so that it finds room where a worker would have to wait."""
+    resources = container["resources"]
+    for name, small in REQUESTS.items():
+        if amounts(resources["limits"] | resources["requests"]).get(name, 0) > amounts(REQUESTS)[name]:
+            resources["requests"][name] = small
 
 
 def _drop_claims(spec: Object, container: Object) -> None:

@@ -161,17 +161,22 @@ class Store:
         """Returns the folder to resume from: this job's own, or that of the latest earlier job with a checkpoint."""
         if checkpoint_names(self._checkpoints, self.is_void):
             return self.folder
-        if self.storage.earlier and self.storage.resume != "Never":
-            parent = Folder(self.storage.earlier)
-            for name in newest_jobs_first(parent):
-                try:
-                    if checkpoint_names(parent / name / "checkpoints"):
-                        return parent / name
-                except OSError as error:
-                    # A stray folder that cannot be read, such as lost+found, is passed over.
-                    if _JOB_FOLDER.fullmatch(name) or outages.may_pass(error):
-                        raise
-        return None
+        return latest_job_with_a_checkpoint(self.storage)
+
+
+def latest_job_with_a_checkpoint(storage: Storage) -> Folder | None:
+    """Returns the folder from which a new job of this name resumes, if it does."""
+    if storage.earlier and storage.resume != "Never":
+        parent = Folder(storage.earlier)
+        for name in newest_jobs_first(parent):
+            try:
+                if checkpoint_names(parent / name / "checkpoints"):
+                    return parent / name
+            except OSError as error:
+                # A stray folder that cannot be read, such as lost+found, is passed over.
+                if _JOB_FOLDER.fullmatch(name) or outages.may_pass(error):
+                    raise
+    return None
 
 
 def newest_jobs_first(parent: Folder) -> list[str]:

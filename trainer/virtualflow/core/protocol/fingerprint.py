@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from virtualflow.core.own_code import own_file
+from virtualflow_api.workspace import CHECKSUMS
 
 MAX_SHOWN = 60
 STARTING_WEIGHTS = "weights before training"
@@ -20,7 +21,14 @@ def of_script() -> dict[str, str]:
     except (AttributeError, OSError):
         script = json.dumps(sys.orig_argv[1:]).encode()
     # Arguments are hashed because they may hold secrets, and differences are shown in the job's status.
-    return {"script": _hash(script), "arguments": _hash(json.dumps(sys.argv[1:]).encode())}
+    return {"script": _hash(script), "arguments": _hash(json.dumps(sys.argv[1:]).encode())} | _of_packages()
+
+
+def _of_packages() -> dict[str, str]:
+    """Returns the version and a checksum of each package that `virtualflow submit` installed for the job."""
+    listed = Path(sys.prefix, CHECKSUMS)
+    packages = json.loads(listed.read_bytes()) if listed.exists() else {}
+    return {f"package {name}": value for name, value in packages.items()}
 
 
 def of_modules() -> dict[str, str]:
