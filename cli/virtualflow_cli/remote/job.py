@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from virtualflow_api.status import JobStatus
 from virtualflow_cli.remote.connection import ClusterError
@@ -14,6 +15,9 @@ from virtualflow_cli.remote.pod_logs import PodLogs
 from virtualflow_cli.remote.results import export_through_a_pod, output_through_a_pod
 from virtualflow_cli.remote.updates import StatusUpdates
 from virtualflow_cli.remote.workspace import packages_of
+
+if TYPE_CHECKING:
+    from virtualflow_cli.report.server import ReportServer
 
 
 class RemoteJob:
@@ -67,6 +71,15 @@ class RemoteJob:
         from virtualflow_cli.report.writing import write_report  # It imports Matplotlib, slowly.
 
         write_report(self._reader.read, None, Path(path))
+
+    def serve_report(self, port: int = 0) -> "ReportServer":
+        """Serves that page on localhost and keeps it current. The result has its `url`, and `close()` stops it.
+
+        It returns at once. By default it takes a free port.
+        """
+        from virtualflow_cli.report.server import ReportServer
+
+        return ReportServer(self._reader.read, None, port)
 
     def export(self, path: str | os.PathLike[str]) -> str:
         """Writes the newest checkpoint's model to a file, and returns what `virtualflow export` says.

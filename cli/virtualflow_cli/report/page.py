@@ -1,5 +1,7 @@
-"""Renders the HTML page around the picture. The page has no script, and loads nothing."""
+"""Renders the HTML page around the picture. As a file, the page has no script, and loads nothing."""
 
+import base64
+import hashlib
 import html
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,8 +19,9 @@ from virtualflow_operator.control.storage import storage_under
 MAX_ROWS = 1000
 HEAD = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<style>
+"""
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+STYLE = """<style>
 body { font: 14px/1.45 system-ui, sans-serif; color: #222; background: #fff }
 body { max-width: 1010px; margin: 20px auto; padding: 0 16px }
 h1 { font-size: 22px; margin: 0 0 6px } h2 { font-size: 16px; margin: 22px 0 4px }
@@ -26,11 +29,20 @@ h1, td { overflow-wrap: anywhere } svg { width: 100%; height: auto; margin-top: 
 table { border-collapse: collapse } th { text-align: left; color: #666; font-weight: normal; white-space: nowrap }
 th, td { padding: 1px 18px 1px 0; vertical-align: top }
 td { white-space: nowrap } td:last-child { white-space: pre-wrap }
+body[data-trouble]::before { content: attr(data-trouble); display: block; position: sticky; top: 0 }
+body[data-trouble]::before { padding: 8px; margin-bottom: 8px; background: #ffe9a8 }
 </style>"""
 
 
-def render(job: Job, history: RunHistory, folder: Path | None) -> str:
-    return "\n".join([HEAD, *_body(job, history), *_spikes(job, history, folder), "</html>\n"])
+def render(job: Job, history: RunHistory, folder: Path | None, script: str = "") -> str:
+    """Returns the page. It may run no other script than `script`, which may ask only the page's own server."""
+    policy, head = POLICY, STYLE
+    if script:
+        digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        policy += f"; script-src 'sha256-{digest}'; connect-src 'self'"
+        head += f"<script>{script}</script>"
+    head = f'{HEAD}<meta http-equiv="Content-Security-Policy" content="{policy}">\n{head}'
+    return "\n".join([head, *_body(job, history), *_spikes(job, history, folder), "</html>\n"])
 
 
 def _body(job: Job, history: RunHistory) -> Iterator[str]:
