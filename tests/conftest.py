@@ -12,6 +12,7 @@ from testbed.startup import shared_starts
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The same results on any machine. The tests of GPUs bring their own.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, and the tests fill the cores without them.
+os.environ["VIRTUALFLOW_TRACEBACK_FILTERING"] = "off"  # A test that fails should show our frames.
 os.environ["PYTHONPATH"] = python_path(STARTUP.parent)
 runpy.run_path(str(STARTUP))
 # Else each of hundreds of processes would compile what it imports.

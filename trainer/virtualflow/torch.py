@@ -15,6 +15,7 @@ from virtualflow.backends.torch.loop.epochs import epochs
 from virtualflow.backends.torch.loop.evaluate import evaluate
 from virtualflow.backends.torch.startup import init
 from virtualflow.backends.torch.state.digest import digest
+from virtualflow.core import tracebacks
 from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
 from virtualflow.core.script_state import track
 
@@ -36,6 +37,10 @@ __all__ = [
     "worker_id",
 ]
 
+init = tracebacks.with_short_tracebacks(init)
+backward = tracebacks.with_short_tracebacks(backward)
+evaluate = tracebacks.with_short_tracebacks(evaluate)
+tracebacks.frameworks.append(tracebacks.Framework({"torch"}))
 savers.register()
 
 

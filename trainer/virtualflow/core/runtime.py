@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
-from virtualflow.core import codec
+from virtualflow.core import codec, tracebacks
 from virtualflow.core.audit.inspection import Inspector
 from virtualflow.core.backend import Backend
 from virtualflow.core.codec import Tree
@@ -24,6 +24,7 @@ from virtualflow.core.data.source import Source
 from virtualflow.core.errors import FatalError
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.host.interpreter import on_uncaught_exception
 from virtualflow.core.host.output_folders import unstored_output
 from virtualflow.core.open_call import OpenCall
 from virtualflow.core.replay import Replayer
@@ -169,6 +170,8 @@ def find_worker(exact: bool) -> ElasticWorker | Replayer | None:
     if is_in_job():
         raise FatalError("vf.init() was called twice. In a job, call it once, at the top of the script.")
     worker = ElasticWorker.from_environment() or Replayer.from_environment()
+    if _runtime is None:
+        on_uncaught_exception(tracebacks.shorten)  # As the later hook, it runs before the worker records the error.
     if worker and worker.config.audit_steps and not exact:
         raise FatalError(
             "The job has audits, which compare bits, but the script has vf.init(exact=False). Remove one of the two."

@@ -54,6 +54,7 @@ PRIVATE_INSTANCE_ATTRIBUTES = {
     "tensorflow.data.Dataset": "_variant_tensor_attr _seed _seed2 _reshuffle_each_iteration _buffer_size _batch_size "
     "_drop_remainder _count _rerandomize _impl _tensors",
     "tensorflow.python.data.ops.structured_function.StructuredFunctionWrapper": "_func",
+    "tensorflow.errors.OpError": "_message",
     "tensorflow.Graph": "_functions _watched_variables",
     "tensorflow.Variable": "_unique_id",
 }

@@ -29,6 +29,7 @@ from virtualflow.backends.torch.data.seeding import Seeder
 from virtualflow.backends.torch.internals.worker_info import set_worker_info
 from virtualflow.core.state.generators import reachable
 from virtualflow.core.streams import Stream
+from virtualflow.core.tracebacks import shorten
 
 Pending = Callable[[], Any]
 """Waits for a request's result, and returns it. It may be called again."""
@@ -163,6 +164,7 @@ def _serve(
 
 
 def _sendable(error: Exception, number: int) -> Exception:
+    shorten(error)
     where = f"It was raised in loader process {number}:\n{''.join(traceback.format_exception(error))}"
     try:
         error = pickle.loads(pickle.dumps(error))
