@@ -188,6 +188,19 @@ class AuditLedger(Model):
     """The step of the last tie-break."""
 
 
+class RepeatedError(Model):
+    """A mistake in the script that the latest crashes have in common."""
+
+    mistake: str
+    """The exception's class and the script's line."""
+    times: int = 0
+    """How often all workers have raised it."""
+    until: int | None = None
+    """The workers with lower ids must raise it for that to count once more."""
+    nodes: list[str] = Field(default_factory=list)
+    """Where it was raised. New pods prefer other nodes, in case these are at fault."""
+
+
 class Ledger(Model):
     """What the operator needs to carry on after a restart. It is not meant for users, and its fields may change."""
 
@@ -209,6 +222,10 @@ class Ledger(Model):
     """The first worker started since one fell silent, unless the job has made progress since."""
     next_incident: int = 0
     """The first worker started since the last crash that counted. Crashes of older ones are part of that incident."""
+    joined_template: str = ""
+    """A hash of the template whose workers have last got as far as joining the group."""
+    repeated_error: RepeatedError | None = None
+    """The exception that workers keep raising, unless the job has made progress since."""
     memory_kills: int = 0
     """The number of incidents in a row in which workers ran out of memory."""
     last_memory_kill: datetime | None = None
@@ -315,6 +332,12 @@ class JobStatus(Model):
     @property
     def wrong_nodes(self) -> set[str]:
         return {worker.node for worker in self.wrong_workers or [] if worker.node}
+
+    @property
+    def suspect_nodes(self) -> set[str]:
+        """The nodes that may be the cause of an open dispute or of a repeated error."""
+        error = self.ledger.repeated_error
+        return {*(self.dispute.nodes.values() if self.dispute else ()), *(error.nodes if error else ())}
 
     def condition(self, type: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)

@@ -55,8 +55,10 @@ def test_outcomes_that_the_kubelet_cuts_in_pods_of_many_containers_still_end_job
 
 
 def test_a_script_that_fails_before_init_leaves_the_end_of_its_log(module_kubectl):
-    job = Job.apply(module_kubectl, manifest("early", python("import tensorfloww"), backoffLimit=0))
-    assert "No module named 'tensorfloww'" in failure(job)["message"]
+    job = Job.apply(module_kubectl, manifest("early", python("import tensorfloww")))
+    failed = failure(job)
+    assert "No module named 'tensorfloww'" in failed["message"]
+    assert (failed["reason"], job.status()["failures"]) == ("ScriptError", 2)
 
 
 def test_running_out_of_memory_is_named(module_kubectl):

@@ -134,6 +134,26 @@ def test_a_script_that_keeps_failing_fails_the_job_with_its_traceback(local_job)
     assert "in after_step" in failed.message
 
 
+def test_an_exception_that_comes_back_fails_the_job_at_the_second_try_with_a_short_traceback(local_job):
+    job = local_job(script=NUMPY_SCRIPT, env={"VIRTUALFLOW_TRACEBACK_FILTERING": "on"})
+    job.arm("step", 0, "raise")
+    job.arm("step", 1, "raise")
+    status = job.start(1).finish(code=1)
+
+    failed = status.condition("Failed")
+    assert (failed.reason, status.ledger.next_worker, job.events().count("Traceback")) == ("ScriptError", 2, 1)
+    for text in (failed.message, job.log(1)):
+        assert "in after_step" in text and "virtualflow/core" not in text
+
+
+@pytest.mark.parametrize("code", ["import tensorfloww", "def ("])
+def test_so_does_one_before_init(code, local_job, tmp_path):
+    (script := tmp_path / "train.py").write_text(code)
+    job = local_job(script=script)
+    assert job.start(2).finish(code=1).condition("Failed").reason == "ScriptError"
+    assert job.events().count('train.py", line 1') == 1
+
+
 @pytest.mark.slow
 def test_a_script_that_contradicts_its_job_fails_at_once(local_job):
     status = local_job(globalBatchSize=64).start(1).finish(code=1)

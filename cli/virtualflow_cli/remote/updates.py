@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from virtualflow_api.job import Job
 from virtualflow_cli.formatting import notable_conditions
 from virtualflow_cli.output_lines import Line
+from virtualflow_operator.reconcile.script_errors import in_one_line
 
 NO_OPERATOR_SECONDS = 20
 
@@ -41,6 +42,5 @@ class StatusUpdates:
                 is_routine = condition.type == "Complete" or condition.reason == "Waiting"
                 yield Line(None, f"{condition.reason}: {condition.message}", not is_routine)
         if status.last_failure and not status.finished:
-            first, *rest = status.last_failure.splitlines()  # A traceback ends with its cause.
             limit = f"It is replaced, unless that makes {job.spec.backoff_limit + 1} failures in a row."
-            yield Line(None, f"{' '.join([first, *rest[-1:]]).rstrip('.')}. {limit}", True)
+            yield Line(None, f"{in_one_line(status.last_failure).rstrip('.')}. {limit}", True)

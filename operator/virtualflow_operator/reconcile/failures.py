@@ -1,11 +1,12 @@
 """What a worker's end means for its job."""
 
+import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from virtualflow_api.messages import PROTOCOL, Outcome, Verdict
-from virtualflow_operator.reconcile import history, staffing
+from virtualflow_operator.reconcile import history, script_errors, staffing
 from virtualflow_operator.reconcile.outcomes import read_outcome
 from virtualflow_operator.reconcile.protocols import PROTOCOL_MISMATCH
 from virtualflow_operator.reconcile.round import Round, is_finished, report_of
@@ -20,6 +21,8 @@ START_SECONDS = 1800
 # When every worker falls silent at once, the operator may be the one that is cut off.
 TOTAL_SILENCE_FACTOR = 4
 OOM_KILLED = "OOMKilled"
+TEXT_STYLE = re.compile(r"\x1b\[[\d;]*m")
+"""Keras puts the main part of its errors in bold."""
 MEMORY_AMNESTY = timedelta(hours=1)
 """Kills for lack of memory that are this far apart are not in a row: the job gets on, however much it leaks."""
 
@@ -31,6 +34,7 @@ class Failure:
     reason: str
     message: str
     fatal: bool = False
+    error: script_errors.Raised | None = None
 
 
 def completion(round: Round) -> Outcome | None:
@@ -48,9 +52,11 @@ def account(round: Round) -> Failure | None:
     ledger.retired = [worker for worker in ledger.retired if worker in round.workers]
     if ledger.furthest_step >= ledger.failure_step + PROGRESS_STEPS:
         round.status.failures, ledger.replacements_from, ledger.next_incident = 0, None, 0
+        ledger.repeated_error = None
         if len(round.members) >= round.size and not ledger.change:
             ledger.backoff_level = 0
 
+    script_errors.note_members(round)
     silence = _silence_limit(round)
     crashes = []
     for worker in round.workers.values():
@@ -102,18 +108,30 @@ def _judge(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | Non
         # reason to end one that has trained: it goes on from its checkpoint once it is given a newer image.
         outdated = failure.reason == PROTOCOL_MISMATCH and status.membership.number > 0
         if not outdated and (not training or round.name(worker) in group):
-            counted.append((worker, Failure(failure.reason, message, failure.fatal)))
+            counted.append((worker, replace(failure, message=message)))
             if failure.fatal:
                 continue
         elif failure.fatal:
             round.set_condition("WorkerRefused", True, failure.reason, message)
-        round.event(failure.reason, message, warning=True)
+        # The whole traceback is in the status and the log, and is told once, if the job fails.
+        round.event(failure.reason, script_errors.in_one_line(message) if failure.error else message, warning=True)
     if not counted:
         return None
     if fatal := next((failure for _, failure in counted if failure.fatal), None):
         return fatal
     status.failures = max(1, status.failures + is_new)
-    return _out_of_memory_too_often(round, counted) or _past_the_limit(round, counted[-1][1])
+    return (
+        _out_of_memory_too_often(round, counted)
+        or _past_the_limit(round, counted[-1][1])
+        or _repeated_mistake(round, counted)
+    )
+
+
+def _repeated_mistake(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | None:
+    if not script_errors.is_repeated(round, [(worker, failure.error) for worker, failure in crashes]):
+        return None
+    message = f"Every worker has failed at the same place, twice. Last, {crashes[-1][1].message}"
+    return Failure("ScriptError", message)
 
 
 def _out_of_memory_too_often(round: Round, crashes: list[tuple[Worker, Failure]]) -> Failure | None:
@@ -186,5 +204,8 @@ def _explain(exit: Exit) -> Failure | None:
         return Failure("NoOutcome", message, fatal=True)
     killed = {128 + number: f"was killed by {number.name}" for number in signal.Signals}
     how = killed.get(exit.code or 0, f"exited with code {exit.code}")
-    text = (outcome.message if outcome else exit.message).strip()[-MAX_MESSAGE:]
-    return Failure((outcome and outcome.reason) or "WorkerCrashed", f"{how}:\n{text}" if text else f"{how}.")
+    text = TEXT_STYLE.sub("", outcome.message if outcome else exit.message)
+    error = script_errors.read_error(text) if exit.code in (1, 2) else None
+    text = (script_errors.from_traceback_on(text).rstrip() if error else text.strip())[-MAX_MESSAGE:]
+    reason = (outcome and outcome.reason) or "WorkerCrashed"
+    return Failure(reason, f"{how}:\n{text}" if text else f"{how}.", error=error)

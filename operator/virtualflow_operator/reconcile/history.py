@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from virtualflow_api.history import FORMAT, Entry, History, Mark, MarkKind, Sample, Shares, Spike
 from virtualflow_operator.reconcile.round import Round
+from virtualflow_operator.reconcile.script_errors import in_one_line
 
 MOST = {"sample": 100, "shares": 50, "resize": 50, "crash": 20, "checkpoint": 30, "audit": 20, "spike": 40}
 MAX_SHARES = 1500
@@ -20,8 +21,7 @@ def mark(
     step: int,
     pause_seconds: float | None = None,
 ) -> None:
-    first, *rest = message.splitlines() or [""]
-    message = " ".join([first, *rest[-1:]])[:MAX_MESSAGE]  # A traceback ends with its cause.
+    message = in_one_line(message)[:MAX_MESSAGE]
     entry = Mark(kind=kind, step=step, time=round.timestamp.timestamp(), message=message, pause_seconds=pause_seconds)
     round.decision.history.append(entry)
 

@@ -45,7 +45,7 @@ def fill(round: Round) -> None:
     ledger = round.ledger
     if ledger.template != round.spec.template_hash:
         ledger.template, ledger.backoff_level, ledger.not_before = round.spec.template_hash, 0, None
-        ledger.memory_kills = 0
+        ledger.memory_kills, ledger.repeated_error = 0, None
         round.clear_condition("WorkerRefused", "TemplateChanged")
     else:
         _note_refusal(round)

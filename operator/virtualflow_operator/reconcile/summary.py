@@ -23,6 +23,7 @@ from virtualflow_operator.reconcile.placement import PASSED_OVER
 from virtualflow_operator.reconcile.protocols import PROTOCOL_MISMATCH
 from virtualflow_operator.reconcile.results import RESULTS_NOT_KEPT
 from virtualflow_operator.reconcile.round import Round, ids, report_of, without
+from virtualflow_operator.reconcile.script_errors import in_one_line
 from virtualflow_operator.reconcile.speeds import SLOW, speed_of
 from virtualflow_operator.reconcile.stalls import NO_PROGRESS
 from virtualflow_operator.reconcile.view import Obstacle, Worker
@@ -184,7 +185,7 @@ def _obstacle(round: Round) -> Obstacle | None:
             cause = "has not called vf.init() yet" if contact.refused else "cannot be reached by the operator"
             return Obstacle("NoAnswer", f"{round.name(worker)} is running, but {cause}.")
     if round.ledger.not_before and round.status.last_failure and _is_short(round) and not _is_retrying(round):
-        return Obstacle("BackOff", f"Waiting before the next worker, because {round.status.last_failure}")
+        return Obstacle("BackOff", f"Waiting before the next worker, because {in_one_line(round.status.last_failure)}")
     return None
 
 

@@ -81,7 +81,7 @@ class WorkerPods:
                 job,
                 worker,
                 secret,
-                self._shunned_nodes().union(job.status.dispute.nodes.values() if job.status.dispute else ()),
+                self._shunned_nodes() | job.status.suspect_nodes,
                 pool_nodes,
                 placement.group,
                 gang=placement.gang,
