@@ -18,7 +18,7 @@ class NumPyTensors:
     add = staticmethod(np.add)
     join = staticmethod(np.concatenate)
     reshape = staticmethod(np.reshape)
-    to_host = from_host = staticmethod(np.asarray)
+    to_host = from_host = view = staticmethod(np.asarray)
 
     def merge_rows(self, indexes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         distinct, places = np.unique(indexes, return_inverse=True)

@@ -34,7 +34,7 @@ def test_a_buffer_keeps_its_memory_while_others_come_and_go(backend):
     assert kept == b"a" * size
 
 
-@pytest.mark.parametrize("engine", ["mesh", "nccl"])
-@pytest.mark.parametrize(("counts", "length"), [((1, 1), 2), ((3, 2), 900), ((1, 5, 2, 7, 3), 613)])
+@pytest.mark.parametrize("engine", ["mesh", "local", "nccl"])
+@pytest.mark.parametrize(("counts", "length"), [((1, 1), 2), ((2, 2), 400), ((3, 2), 900), ((1, 5, 2, 7, 3), 613)])
 def test_an_exchange_of_tensors_gives_every_member_the_bits_of_a_lone_worker(backend, engine, counts, length):
     assert_members_get_the_bits_of_a_lone_worker(backend, engine, counts, length, seed=length)

@@ -54,6 +54,9 @@ class Tensors(Protocol):
     def from_host(self, array: np.ndarray) -> Tensor:
         """Returns a tensor with the array's elements. It may stay in host memory."""
 
+    def view(self, array: np.ndarray) -> Tensor:
+        """Returns a tensor on the CPU that shares the array's memory, which is writable and aligned to 64 bytes."""
+
     def empty_on_host(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Tensor, np.ndarray]:
         """Returns an unfilled tensor in host memory, and its bytes as a flat, writable array that keeps it alive."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tempfile
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 from testbed.ports import free_port
-from virtualflow.core.comm import exchange, mesh_exchange, nccl_exchange
+from virtualflow.core.comm import exchange, local_mesh, mesh_exchange, nccl_exchange, shared_memory
+from virtualflow.core.comm.local_mesh import LocalMesh
 from virtualflow.core.comm.mesh import Endpoint, Mesh
 from virtualflow.core.comm.sockets import MeshSockets
 from virtualflow.core.executor import Executor, current_listener
@@ -28,12 +30,29 @@ def mesh_of(rank):
     return Mesh(rank, free_port(), MeshSockets(HOST))
 
 
-def in_group(size, work):
-    """Forms a new group, and returns `work(rank)` of each member."""
-    number, meshes = next(numbers), list(map(mesh_of, range(size)))
-    members = [Endpoint(rank, HOST, mesh.port, mesh.prepare(size)) for rank, mesh in enumerate(meshes)]
+@functools.cache
+def socket_folder():
+    return tempfile.TemporaryDirectory()  # The path of pytest's own is too long for a Unix socket.
+
+
+@functools.cache
+def local_mesh_of(rank):
+    """Returns a member's mesh as in a local job, but with a ring that is soon full."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shared_memory, "RING_BYTES", 2560)
+        return LocalMesh(rank, rank, MeshSockets(socket_folder().name))
+
+
+def form(meshes, number):
+    addresses = [socket_folder().name if isinstance(mesh, LocalMesh) else HOST for mesh in meshes]
+    members = [Endpoint(i, addresses[i], mesh.port, mesh.prepare(len(meshes))) for i, mesh in enumerate(meshes)]
     for mesh in meshes:
         mesh.form(number, members)
+
+
+def in_group(size, work, is_local=False):
+    """Forms a new group, and returns `work(rank)` of each member."""
+    form(meshes := list(map(local_mesh_of if is_local else mesh_of, range(size))), number := next(numbers))
     with ThreadPoolExecutor(size) as pool:
         try:
             futures = [pool.submit(work, rank) for rank in range(size)]
@@ -96,7 +115,7 @@ class AsNccl:
 
 
 def exchange_on(engine, backend, mapping, rank, mesh=None):
-    mesh = mesh or mesh_of(rank)
+    mesh = mesh or (local_mesh_of if engine == "local" else mesh_of)(rank)
     if engine == "nccl":
         return nccl_exchange.NcclExchange(AsNccl(mesh, backend.tensors), backend, mapping, rank, lambda: None)
     return mesh_exchange.MeshExchange(mesh, backend, mapping, rank, lambda: None)
@@ -142,8 +161,10 @@ def assert_members_get_the_bits_of_a_lone_worker(backend, engine, counts, length
         patch.setattr(exchange, "GATHER_ELEMENTS", 0)
         patch.setattr(nccl_exchange, "CHUNK_ELEMENTS", 256)
         patch.setattr(mesh_exchange, "CHUNK_ELEMENTS", 256)
-        patch.setattr(mesh_exchange, "PART_BYTES", 512)
-        results = in_group(len(counts), work)
+        patch.setattr(Mesh, "part_bytes", 512)
+        patch.setattr(LocalMesh, "part_bytes", 1024)
+        patch.setattr(local_mesh, "LEAST_BYTES", 64)
+        results = in_group(len(counts), work, engine == "local")
 
     [alone] = Executor(backend).sums(compute, range(mapping.virtual_nodes), mapping.virtual_nodes)
     assert results == [(bits(backend, alone), [[rank, 2**24 - 1] for rank in range(len(counts))])] * len(counts)

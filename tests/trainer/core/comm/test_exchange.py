@@ -28,6 +28,12 @@ def test_every_member_gets_the_bits_of_a_lone_worker(engine, counts, length, see
     assert_members_get_the_bits_of_a_lone_worker(BACKEND, engine, counts, length, seed)
 
 
+@pytest.mark.parametrize("counts", [(4, 4), (5, 3), (1, 5, 2, 7, 3), (2,) * 8])
+@pytest.mark.parametrize("length", [400, 2000], ids=["whole", "in parts"])
+def test_those_bits_also_come_through_shared_memory_that_is_too_small_for_a_step(counts, length):
+    assert_members_get_the_bits_of_a_lone_worker(BACKEND, "local", counts, length, seed=length)
+
+
 def test_an_inexact_sum_is_close_and_the_same_on_all_members(monkeypatch):
     monkeypatch.setattr(exchange, "GATHER_ELEMENTS", 0)
     mapping, values = Mapping([3, 3, 1]), np.random.default_rng(0).normal(size=(7, 99)).astype("float32")

@@ -2,18 +2,11 @@ import pytest
 import zmq
 
 from testbed.ports import free_port
+from tests.trainer.core.comm.members import HOST, form
 from virtualflow.core.comm import encryption
-from virtualflow.core.comm.mesh import Endpoint, Mesh
+from virtualflow.core.comm.mesh import Mesh
 from virtualflow.core.comm.sockets import MeshSockets
 from virtualflow.core.errors import EngineError
-
-HOST = "127.0.0.1"
-
-
-def form(meshes, number=1):
-    members = [Endpoint(worker, HOST, mesh.port, mesh.prepare(2)) for worker, mesh in enumerate(meshes)]
-    for mesh in meshes:
-        mesh.form(number, members)
 
 
 @pytest.fixture
@@ -31,7 +24,7 @@ def arrival(sender, receiver, data=b"a gradient"):
 
 @pytest.mark.parametrize("part", ["data", "header", "nonce"])
 def test_a_message_that_was_changed_is_refused(meshes, part):
-    form(meshes)
+    form(meshes, 1)
     payload = arrival(*meshes)
     assert bytes(payload.read()) == b"a gradient"
     changed = bytearray(getattr(payload, part))
@@ -44,7 +37,7 @@ def test_a_message_that_was_changed_is_refused(meshes, part):
 def test_no_two_messages_are_encrypted_alike_whatever_their_direction_or_group(meshes):
     seen = []
     for _ in range(2):
-        form(meshes)  # Under the same number, as after a call that ended while its group was forming.
+        form(meshes, 1)  # Under the same number, as after a call that ended while its group was forming.
         seen += [arrival(*pair, bytes(16)) for pair in (meshes, meshes[::-1]) for _ in range(2)]
     assert len({bytes(payload.data[:16]) for payload in seen}) == len(seen) == 8
 

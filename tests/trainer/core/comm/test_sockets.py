@@ -39,7 +39,7 @@ def be_the_worker(folder):
         mesh.form(number, [Endpoint(member, f"{folder}/{member}", Port.ENGINE, secret) for member in (0, *PEERS)])
         assert rpc_server.ask(peers, "formed", lambda: None, lambda: None) == list(PEERS)
         received = mesh.swap(lambda rank: memoryview(b"%d" % rank))
-        assert {rank: int(bytes(data)) for rank, data in received.items()} == {peer: -peer for peer in PEERS}
+        assert {rank: int(bytes(data.read())) for rank, data in received} == {peer: -peer for peer in PEERS}
     rpc_server.ask(peers, "done", lambda: None, lambda: None)
     print(host.open_files)
 

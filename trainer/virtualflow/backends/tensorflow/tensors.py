@@ -62,6 +62,9 @@ class TensorFlowTensors:
         data[:] = array.reshape(-1).view(np.uint8)
         return tensor
 
+    def view(self, array: np.ndarray) -> tf.Tensor:
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
     def empty_on_host(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[tf.Tensor, np.ndarray]:
         with tf.device(HOST):
             tensor = tf.raw_ops.Empty(shape=constant(*shape, dtype=tf.int32), dtype=dtype)

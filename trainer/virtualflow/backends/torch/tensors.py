@@ -56,6 +56,9 @@ class TorchTensors:
         # A sum becomes a `.grad`, which the script changes in place, so it cannot stay in a read-only buffer.
         return torch.from_numpy(np.require(array, requirements=["C", "A", "W"]))
 
+    def view(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array)
+
     def empty_on_host(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[torch.Tensor, np.ndarray]:
         tensor = torch.empty(shape, dtype=_TORCH_TYPES[dtype], device="cpu")
         return tensor, tensor.numpy().reshape(-1).view(np.uint8)

@@ -10,6 +10,7 @@ from virtualflow.core.backend import Backend
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm import nccl_choice, nccl_engine
 from virtualflow.core.comm.exchange import Exchange
+from virtualflow.core.comm.local_mesh import LocalMesh
 from virtualflow.core.comm.mesh import Endpoint, Mesh
 from virtualflow.core.comm.mesh_exchange import MeshExchange
 from virtualflow.core.comm.nccl_engine import CONNECT_SECONDS, NcclEngine
@@ -90,7 +91,8 @@ class Connector:
         # A local job that may not use NCCL still compares its GPUs, to say what it is missing.
         if backend.devices.cuda and (self._may_use_nccl or self._is_local):
             self._nccl = NcclEngine(backend, self._on_connecting, self._on_hang)
-        self._mesh = Mesh(config.id, port, open_sockets(self._address_of(config.listen)))
+        sockets = open_sockets(self._address_of(config.listen))
+        self._mesh = (Mesh if sockets.uses_tcp else LocalMesh)(config.id, port, sockets)
         if self._nccl and self._may_use_nccl and self._is_local:
             nccl_engine.keep_on_loopback()
         reporter.update(offers_nccl=self._nccl is not None and self._may_use_nccl)
@@ -122,6 +124,7 @@ class Connector:
 
     def release(self) -> None:
         """Frees what the last group held."""
+        self._mesh.release()
         if self._nccl:
             self._nccl.release()
 

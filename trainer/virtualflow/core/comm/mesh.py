@@ -3,7 +3,7 @@
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,9 +35,11 @@ class Payload:
     """A buffer as it arrived. It is decrypted straight to where it is needed, which saves a copy."""
 
     data: memoryview
-    cipher: Cipher | None
-    nonce: bytes
-    header: bytes
+    cipher: Cipher | None = None
+    nonce: bytes = b""
+    header: bytes = b""
+    give_back: Callable[[], None] | None = None
+    """If the data lies in the sender's memory, this is called once it has been read. It may change from then on."""
 
     @property
     def size(self) -> int:
@@ -50,9 +52,11 @@ class Payload:
             self.cipher.decrypt(self.nonce, self.header, self.data, target)
         else:
             np.asarray(target)[:] = self.data  # Unlike a memoryview, NumPy lets other threads run meanwhile.
+        if self.give_back:
+            self.give_back()
 
     def read(self) -> memoryview:
-        if not self.cipher:
+        if not (self.cipher or self.give_back):
             return self.data
         self.read_into(target := np.empty(max(0, self.size), np.uint8).data)
         return target
@@ -63,6 +67,9 @@ class Mesh:
 
     Only one thread may use it at a time, except for `abort`.
     """
+
+    part_bytes = 4 << 20
+    """A long buffer is best sent in parts of this size, so that a long transfer can be told from a stuck one."""
 
     def __init__(self, worker: int, port: int, sockets: MeshSockets) -> None:
         self.port = port
@@ -95,20 +102,31 @@ class Mesh:
         self._ciphers_to = {rank: Cipher(secrets, me, rank) for rank in others}
         self._ciphers_from = {rank: Cipher(secrets, rank, me) for rank in others}
 
+    def release(self) -> None:
+        """Frees what the last group held."""
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether some messages leave only in a later call of `received`. A transfer must not end before they have."""
+        return False
+
     def abort(self, number: int) -> None:
         """Fails the present and future waits of groups up to this number."""
         self._aborted = max(self._aborted, number)
 
-    def swap(self, buffer_for: Callable[[int], memoryview]) -> dict[int, memoryview]:
-        """Sends each other rank its buffer, and returns what each sent here."""
-        transfer = self.next_transfer()
+    def swap(self, buffer_for: Callable[[int], memoryview]) -> Iterator[tuple[int, Payload]]:
+        """Sends each other rank its buffer, and yields what each sent here. Read each before taking the next."""
+        transfer, missing = self.next_transfer(), set(self._outboxes)
         for rank in self._outboxes:
             self.send(rank, transfer, b"", buffer_for(rank))
-        received = self.received(transfer)
-        while any((rank, b"") not in received for rank in self._outboxes):
-            self.wait()
+        while True:
             received = self.received(transfer)
-        return {rank: received.pop((rank, b"")).read() for rank in self._outboxes}
+            for rank in [rank for rank, label in received if not label and rank in missing]:
+                missing.remove(rank)
+                yield rank, received.pop((rank, b""))
+            if not missing and not self.has_unsent:
+                return
+            self.wait()
 
     def next_transfer(self) -> int:
         """Returns the next transfer's number, which all members agree on. Its messages are told apart by labels."""
@@ -129,14 +147,7 @@ class Mesh:
 
         A message that comes again has the header of the first, so it is either out of date or takes its own place.
         """
-        while self._inbox.poll(0):
-            frames = self._inbox.recv_multipart(copy=False)
-            if len(frames) != 2 or len(header := frames[0].bytes) < HEADER.size:
-                continue
-            number, its_transfer, sender, nonce = HEADER.unpack_from(header)
-            if number == self._number and its_transfer >= self._transfers and sender in self._outboxes:
-                payload = Payload(frames[1].buffer, self._ciphers_from.get(sender), nonce, header)
-                self._arrived[its_transfer][sender, header[HEADER.size :]] = payload
+        self._read_inbox()
         return self._arrived[transfer]
 
     def wait(self) -> None:
@@ -144,3 +155,17 @@ class Mesh:
         if self._aborted >= self._number:
             raise EngineError("the group was interrupted")
         self._inbox.poll(ABORT_POLL_MILLISECONDS)
+
+    def _read_inbox(self) -> None:
+        while self._inbox.poll(0):
+            frames = self._inbox.recv_multipart(copy=False)
+            if len(frames) != 2 or len(header := frames[0].bytes) < HEADER.size:
+                continue
+            number, transfer, sender, nonce = HEADER.unpack_from(header)
+            if number == self._number and sender in self._outboxes:
+                payload = Payload(frames[1].buffer, self._ciphers_from.get(sender), nonce, header)
+                self._accept(transfer, sender, header[HEADER.size :], payload)
+
+    def _accept(self, transfer: int, sender: int, label: bytes, payload: Payload) -> None:
+        if transfer >= self._transfers:
+            self._arrived[transfer][sender, label] = payload

@@ -7,19 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from virtualflow.core.backend import Backend, Tensor, Tensors
+from virtualflow.core.backend import Backend, Tensor
 from virtualflow.core.comm.exchange import Exchange, MemberWords
 from virtualflow.core.comm.flow import Flow, Slice
 from virtualflow.core.comm.mesh import Mesh, Payload
-from virtualflow.core.errors import EngineError
 from virtualflow.core.mapping.mapping import Mapping
 from virtualflow.core.mapping.routes import Transfer
 from virtualflow.core.task import NO_OVERLAP, Overlap
 
-PART_BYTES = 4 << 20
-"""A slice travels in parts, so that a long transfer can be told from a stuck one."""
 CHUNK_ELEMENTS = 1 << 20
-"""For the same reason, a long vector is gathered in chunks of this many elements."""
+"""A long vector is gathered in chunks of this many elements, so that a long transfer can be told from a stuck one."""
 
 _LABEL = struct.Struct("<5I")  # It holds the vector, the round, the block's first node, the first unit and the part.
 _NUMBER = struct.Struct("<q")
@@ -49,8 +46,8 @@ class MeshExchange(Exchange):
 
     def _gives_known_answers(self) -> bool:
         rank, size = self._rank, self._size
-        received = self._mesh.swap(lambda other: memoryview(_NUMBER.pack(rank * size + other)))
-        return all(data == _NUMBER.pack(other * size + rank) for other, data in received.items())
+        received = dict(self._mesh.swap(lambda other: memoryview(_NUMBER.pack(rank * size + other))))
+        return all(each.read() == _NUMBER.pack(other * size + rank) for other, each in received.items())
 
     def _gather(self, vector: Tensor, length: int) -> list[Tensor]:
         own = self._tensors.to_host(vector)
@@ -59,10 +56,9 @@ class MeshExchange(Exchange):
         }
         for start, count in self._chunks(length, CHUNK_ELEMENTS):
             chunk = own[start : start + count].view(np.uint8).data  # No padding travels.
-            for rank, data in self._mesh.swap(lambda _, chunk=chunk: chunk).items():  # type: ignore[misc]
-                if len(data) > count * own.itemsize:
-                    raise EngineError("another member sent a vector of another length")
-                gathered[rank][1][start * own.itemsize :][: len(data)] = data
+            for rank, payload in self._mesh.swap(lambda _, chunk=chunk: chunk):  # type: ignore[misc]
+                size = min(payload.size, count * own.itemsize)
+                payload.read_into(gathered[rank][1][start * own.itemsize :][:size].data)
         return [gathered[rank][0] if rank in gathered else vector for rank in range(self._size)]
 
     def _sum_dense(
@@ -85,11 +81,13 @@ class MeshExchange(Exchange):
     def _await(self, summation: "_Summation") -> tuple[list[Tensor], MemberWords]:
         flows = summation.flows
         while True:
-            if summation.collect():
+            if has_moved := summation.collect():
                 self._on_transfer()
-            if len(summation.words) == self._size and all(flow.total is not None for flow in flows.values()):
+            has_all = len(summation.words) == self._size and all(flow.total is not None for flow in flows.values())
+            if has_all and not self._mesh.has_unsent:
                 return [flows[i].total for i in range(len(flows))], [w for _, w in sorted(summation.words.items())]
-            self._mesh.wait()
+            if not has_moved:  # Otherwise more may have been received while this member passed pieces on.
+                self._mesh.wait()
 
 
 class _Summation:
@@ -117,8 +115,7 @@ class _Summation:
             flow = self.flows[index] = self._new_flow(vector.shape[0], send)
             dtype = self._tensors.dtype(vector)
             for transfer in flow.receives:
-                length = len(flow.elements(transfer.units))
-                arrival = _Arrival(self._tensors, partial(flow.receive, transfer), length, dtype)
+                arrival = _Arrival(self._backend, flow, transfer, dtype, self._mesh.part_bytes)
                 for part in range(arrival.parts):
                     self._awaited[transfer.sender, _label(index, transfer, part)] = arrival, part
         self.flows[index].put(block, vector)
@@ -146,15 +143,21 @@ class _Summation:
 class _Arrival:
     """A slice that is put together in a tensor. ZeroMQ's own buffers are not aligned as a framework needs them."""
 
-    def __init__(self, tensors: Tensors, deliver: Callable[[Tensor], None], length: int, dtype: np.dtype[Any]) -> None:
-        self.parts = -(-length * dtype.itemsize // PART_BYTES)
-        self._tensors, self._deliver, self._length, self._dtype = tensors, deliver, length, dtype
+    def __init__(self, backend: Backend, flow: Flow, transfer: Transfer, dtype: np.dtype[Any], part_bytes: int) -> None:
+        self._tensors, self._deliver = backend.tensors, partial(flow.receive, transfer)
+        self._length, self._dtype, self._part_bytes = len(flow.elements(transfer.units)), dtype, part_bytes
+        self.parts = -(-self._length * dtype.itemsize // part_bytes)
+        self._is_read_at_once = flow.adds_at_once and not backend.devices.cuda  # A GPU would read it later.
         self._tensor: Tensor | None = None
 
     def take(self, part: int, payload: Payload) -> None:
+        if payload.give_back and self._is_read_at_once and payload.size == self._length * self._dtype.itemsize:
+            self._deliver(self._tensors.view(np.frombuffer(payload.data, self._dtype)))
+            payload.give_back()
+            return
         if self._tensor is None:
             self._tensor, self._bytes = self._tensors.empty_on_host((self._length,), self._dtype)
-        payload.read_into(self._bytes[part * PART_BYTES :][:PART_BYTES].data)
+        payload.read_into(self._bytes[part * self._part_bytes :][: self._part_bytes].data)
         self.parts -= 1
         if not self.parts:
             self._deliver(self._tensor)
@@ -169,5 +172,5 @@ def _send(mesh: Mesh, backend: Backend, number: int, index: int, transfer: Trans
     if backend.devices.cuda:  # Only the slice is copied to the host.
         vector, start = backend.tensors.cut(vector, start, length), 0
     data = backend.tensors.to_host(vector)[start : start + length].view(np.uint8).data
-    for part, first in enumerate(range(0, len(data), PART_BYTES)):
-        mesh.send(transfer.receiver, number, _label(index, transfer, part), data[first : first + PART_BYTES])
+    for part, first in enumerate(range(0, len(data), mesh.part_bytes)):
+        mesh.send(transfer.receiver, number, _label(index, transfer, part), data[first : first + mesh.part_bytes])

@@ -10,9 +10,9 @@ from zmq.utils import z85
 
 from virtualflow_api.messages import MAX_VIRTUAL_NODES
 
-FILES_PER_PEER = 8
+FILES_PER_PEER = 9
 """Peer RPC and the mesh each take three files: a socket's own, its connection, and the peer's connection in return.
-The rest is for sockets that are being replaced, which ZeroMQ closes in the background."""
+A local peer's shared memory takes one. The rest is for sockets that are being replaced in the background."""
 OTHER_FILES = 128
 """So many files are left for the framework, the script's data and checkpoints."""
 MAX_SOCKETS = FILES_PER_PEER * MAX_VIRTUAL_NODES
