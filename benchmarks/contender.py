@@ -19,8 +19,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--cores", type=int, default=0, help="cores for each process (default: all)")
     parser.add_argument("--virtual-nodes", type=int, help="train with vf.fit (default: stock TensorFlow)")
     parser.add_argument("--ports", type=int, nargs="+", help="the workers' ports under MultiWorkerMirroredStrategy")
-    parser.add_argument("--accumulate", type=int, default=1)
-    parser.add_argument("--buckets", action="store_true", help="all-reduce each bucket as it is made, as DDP does")
     parser.add_argument("--steps", type=int, help="steps in a turn, if fewer than the workload's")
     parser.add_argument("--xla", action="store_true")
     parser.add_argument("--steps-per-execution", type=int, default=1)

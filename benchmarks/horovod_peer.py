@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.turns import Turns, log_step, take_slot
+from benchmarks.turns import log_step, take_slot
 
 
 def launcher(python: str, *options: str) -> list[str]:
@@ -19,25 +19,21 @@ def train(options: argparse.Namespace, slot: int) -> None:
 
     hvd.init()
     work = workloads.load(options.workload)
-    model, weights = work.model, work.model.trainable_weights
-    model.optimizer.build(weights)
-    update = tf.function(
-        lambda gradients: model.optimizer.apply_gradients(zip(gradients, weights, strict=True)), jit_compile=options.xla
-    )
+    model = work.model
+    model.optimizer.build(model.trainable_weights)
 
-    @tf.function
-    def step(x: tf.Tensor, y: tf.Tensor) -> None:
-        gradients = mirrored.accumulated(work, options.accumulate, x, y)
-        update([tf.convert_to_tensor(hvd.allreduce(gradient, op=hvd.Sum)) for gradient in gradients])
+    def step_in(accumulate: int = 1, xla: bool = False, **_: object) -> mirrored.Step:
+        update = mirrored.update_of(model, xla)
+
+        def step(x: tf.Tensor, y: tf.Tensor) -> None:
+            gradients = mirrored.accumulated(work, accumulate, x, y)
+            update([hvd.allreduce(gradient, op=hvd.Sum) for gradient in gradients])
+
+        return tf.function(step)
 
     if not options.log_steps:
-        shares = mirrored.shares(work, hvd.rank(), hvd.size())
-        turns = Turns(options.folder, slot, len(shares))
-        while True:
-            turns.begin()
-            for x, y in shares:
-                step(x, y)
-            turns.end()
+        mirrored.take_turns(options.folder, slot, step_in, mirrored.shares(work, hvd.rank(), hvd.size()))
+    step = step_in()
 
     @hvd.elastic.run
     def run(state: hvd.elastic.TensorFlowKerasState) -> None:
@@ -56,8 +52,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("workload")
-    parser.add_argument("--accumulate", type=int, default=1)
-    parser.add_argument("--xla", action="store_true")
     parser.add_argument("--log-steps", action="store_true")
     arguments = parser.parse_args()
     train(arguments, take_slot(arguments.folder, cores_each=1))

@@ -1,14 +1,16 @@
 """Trains with a custom loop under MultiWorkerMirroredStrategy, whose `model.fit` does not work in Keras 3.
 
-With --xla the optimizer's update is compiled. The strategy does not allow that for variables in its scope, so then
-they stay outside it, and it only adds up the gradients. With --buckets it only connects the workers.
+With `xla` the optimizer's update is compiled. The strategy does not allow that for variables in its scope, so then
+they stay outside it, and it only adds up the gradients. With `buckets` it only connects the workers.
 """
 
 import contextlib
 import itertools
 from argparse import Namespace
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -16,37 +18,58 @@ import tensorflow as tf
 from benchmarks import workloads
 from benchmarks.turns import Turns
 
+Step = Callable[[tf.Tensor, tf.Tensor], None]
+
 BUCKET_ELEMENTS = 1 << 16
 _instances = itertools.count(10**6)
 
 
 def train(options: Namespace, slot: int) -> None:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    keras.utils.set_random_seed(0)
-    with contextlib.nullcontext() if options.xla or options.buckets else strategy.scope():
-        work = workloads.load(options.workload)
-        model, weights = work.model, work.model.trainable_weights
-        model.optimizer.build(weights)
-    own = partial(accumulated, work, options.accumulate)
-    update = tf.function(lambda gradients: model.optimizer.apply(gradients, weights), jit_compile=options.xla)
+    strategy, workers = tf.distribute.MultiWorkerMirroredStrategy(), len(options.ports)
 
-    @tf.function
-    def step(x: tf.Tensor, y: tf.Tensor) -> None:
-        if options.buckets:
-            update(in_buckets(own(x, y), len(options.ports)))
-        elif options.xla:
-            total = strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", own(x, y)))
-            update([tf.convert_to_tensor(gradient) for gradient in total])
-        else:
-            strategy.run(lambda: model.optimizer.apply(own(x, y), weights))
+    @cache
+    def workload(in_scope: bool) -> workloads.Workload:
+        keras.utils.set_random_seed(0)
+        with strategy.scope() if in_scope else contextlib.nullcontext():
+            work = workloads.load(options.workload)
+            work.model.optimizer.build(work.model.trainable_weights)
+        return work
 
-    batches = shares(work, slot, len(options.ports))
-    turns = Turns(options.folder, slot, len(batches))
+    def step_in(accumulate: int, xla: bool, buckets: bool) -> Step:
+        work = workload(in_scope=not (xla or buckets))
+        own, update = partial(accumulated, work, accumulate), update_of(work.model, xla)
+
+        def step(x: tf.Tensor, y: tf.Tensor) -> None:
+            if buckets:
+                update(in_buckets(own(x, y), workers))
+            elif xla:
+                update(strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", own(x, y))))
+            else:
+                strategy.run(lambda: work.model.optimizer.apply(own(x, y), work.model.trainable_weights))
+
+        return tf.function(step)
+
+    take_turns(options.folder, slot, step_in, shares(workload(in_scope=False), slot, workers))
+
+
+def take_turns(folder: Path, slot: int, step_in: Callable[..., Step], batches: list[tuple[Any, Any]]) -> NoReturn:
+    """Trains on all batches in each turn, with the step that `step_in` has made for that turn's setting."""
+    turns, step_in = Turns(folder, slot, len(batches)), cache(step_in)
     while True:
-        turns.begin()
+        step = step_in(**turns.begin())
         for x, y in batches:
             step(x, y)
         turns.end()
+
+
+def update_of(model: keras.Model, xla: bool) -> Callable[[list[Any]], None]:
+    """Returns a function that applies gradients. An embedding's stay rows, unless XLA needs them dense."""
+
+    def update(gradients: list[Any]) -> None:
+        model.optimizer.apply_gradients(zip(gradients, model.trainable_weights, strict=True))
+
+    compiled = tf.function(update, jit_compile=True)
+    return (lambda gradients: compiled(list(map(tf.convert_to_tensor, gradients)))) if xla else update
 
 
 def in_buckets(gradients: list[Any], workers: int) -> list[tf.Tensor]:
@@ -67,7 +90,7 @@ def in_buckets(gradients: list[Any], workers: int) -> list[tf.Tensor]:
     for index, gradient in reversed(list(enumerate(gradients))):
         if isinstance(gradient, tf.IndexedSlices):
             rows = (collective(tf.raw_ops.CollectiveGatherV2, part) for part in (gradient.values, gradient.indices))
-            totals[index] = tf.convert_to_tensor(tf.IndexedSlices(*rows, gradient.dense_shape))
+            totals[index] = tf.IndexedSlices(*rows, gradient.dense_shape)
         elif gradient.shape.num_elements() >= BUCKET_ELEMENTS:
             add_up([index])
         else:

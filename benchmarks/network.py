@@ -1,4 +1,4 @@
-"""Times two workers on a slow link against other frameworks. It needs root, iproute2 and two idle cores.
+"""Times two workers on a slow link against other frameworks. It needs root, iproute2, iptables and two idle cores.
 
     python -m benchmarks.network [--workloads NAME...] [--torch-python PATH] [--horovod-python PATH]
 
@@ -11,7 +11,7 @@ import statistics
 
 from benchmarks import workloads
 from benchmarks.link import LINKS, Link
-from benchmarks.race import Contender, best_of_each_kind, race_on_links, ratios, spread
+from benchmarks.race import Contender, best_of_each_kind, comparison, race_on_links, spread
 from benchmarks.scaling import Traffic, step_seconds
 from benchmarks.shapes import SHAPES
 from benchmarks.speed import add_peer_options, two_worker_peers
@@ -23,8 +23,9 @@ def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
     mapping = Mapping.even(nodes, options.workers)
     traffic = Traffic.of(mapping)
     sent = size * traffic.mean * options.workers / 2  # All workers share one queue of twice the rate.
-    ours = Contender("ours", ["--cores", 1, "--virtual-nodes", nodes, "--even"], options.workers, "tensorflow")
-    peers = two_worker_peers(nodes, options) if options.workers == 2 and not options.alone else []
+    # On CPUs the engine `nccl` is encrypted TCP, as in a cluster.
+    ours = Contender("ours", ["--cores", 1, "--virtual-nodes", nodes, "--even"], options.workers, "nccl")
+    peers = two_worker_peers([nodes], options)[0] if options.workers == 2 and not options.alone else []
     contenders, links = [ours, *peers], {name: LINKS[name] for name in ("loopback", *options.links)}
     step, results = race_on_links(link, workload, contenders, links, sent, options.rounds)
     unshaped = [result["step_seconds"] for result in results["loopback"][0]]
@@ -32,12 +33,12 @@ def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
         for contender, kept in zip(contenders, results[name], strict=True):
             contender.results = kept
         cells = [f"{workload}, {name}", f"ours {spread(ours.values(), 1000)}"]
+        cells.append(f"processor time {1000 * statistics.median(ours.values('cpu_seconds')):.0f}")
         if wire := share * step:
             hidden = [1 - (shaped - plain) / wire for shaped, plain in zip(ours.values(), unshaped, strict=True)]
             model = step_seconds(statistics.median(unshaped), max(mapping.counts), wire, traffic.rounds * delay)
             cells += [f"model {1000 * model:.0f}", f"{sent / wire / 1e6:.0f} MB/s", f"hidden {spread(hidden, 100)}%"]
-        for peer in best_of_each_kind(peers).values():
-            cells.append(f"{peer.kind} {1000 * peer.median:.0f}, ours over it {spread(ratios(ours, peer))}")
+        cells += [comparison(ours, peer) for peer in best_of_each_kind(peers).values()]
         print(*cells, sep=" | ", flush=True)
 
 

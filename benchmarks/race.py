@@ -18,8 +18,9 @@ from benchmarks.link import Link
 from testbed.local_job import LocalJob, wait_for
 
 ROOT = Path(__file__).parents[1]
-HOPELESS = 1.5
-"""A setting that takes this many times as long as another of its kind is dropped, unless it is the first contender."""
+HOPELESS = 1.5, 1.5, 1.15, 1.15, 1.05
+"""After each round, a setting that takes this many times as long as another of its kind is dropped, unless it is the
+first contender. The last number holds from then on."""
 
 
 def spread(values: Sequence[float], scale: float = 1) -> str:
@@ -29,7 +30,7 @@ def spread(values: Sequence[float], scale: float = 1) -> str:
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-@dataclass
+@dataclass(eq=False)
 class Contender:
     """Runs one way of training a workload, in processes that train only during their turn."""
 
@@ -43,8 +44,15 @@ class Contender:
     launches: bool = False
     """This is true if the program starts all the processes itself."""
     spec: dict[str, object] = field(default_factory=dict)
+    setting: dict[str, object] = field(default_factory=dict)
+    """The processes are told this at each turn."""
+    host: "Contender | None" = None
+    """If this is set, the contender takes its turns in that one's processes, which saves starting more."""
     results: list[dict[str, float]] = field(default_factory=list)
     """This holds each round's result, from the process that was slowest in that round."""
+
+    def guest(self, kind: str, **setting: object) -> "Contender":
+        return Contender(kind, self.flags, self.processes, setting=setting, host=self)
 
     def values(self, name: str = "step_seconds") -> list[float]:
         return [result[name] for result in self.results]
@@ -78,12 +86,15 @@ class Contender:
             yield
 
     def take_turn(self) -> dict[str, float]:
+        return (self.host or self)._take_turn(self.setting)
+
+    def _take_turn(self, setting: dict[str, object]) -> dict[str, float]:
         self._turn += 1
         _signal(self.started, signal.SIGCONT)
         sent = loopback_bytes()
         for path in self.folder.glob("bell.*"):
             with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as bell:
-                bell.write(b"!")
+                bell.write(json.dumps(setting).encode())
         return self.await_result() | {"bytes": (loopback_bytes() - sent) / self.processes}
 
     def await_result(self) -> dict[str, float]:
@@ -114,11 +125,12 @@ def loopback_bytes() -> int:
 
 @contextlib.contextmanager
 def started(workload: str, contenders: Sequence[Contender], warm_ups: int = 1) -> Iterator[None]:
+    hosts = dict.fromkeys(contender.host or contender for contender in contenders)
     with contextlib.ExitStack() as stack:
-        for contender in contenders:
-            stack.enter_context(contender.running(workload, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-        for contender in contenders:
-            contender.await_result()
+        for host in hosts:
+            stack.enter_context(host.running(workload, Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        for host in hosts:
+            host.await_result()
         for contender in contenders:
             for _ in range(warm_ups):
                 contender.take_turn()
@@ -133,11 +145,18 @@ def best_of_each_kind(contenders: Sequence[Contender]) -> dict[str, Contender]:
 def race(workload: str, contenders: Sequence[Contender], rounds: int, warm_ups: int = 1) -> dict[str, Contender]:
     """Returns the fastest contender of each kind."""
     with started(workload, contenders, warm_ups):
-        for _ in range(rounds):
-            for contender in contenders:
-                contender.results.append(contender.take_turn())
-            best = best_of_each_kind(contenders)
-            contenders = [c for c in contenders if c is contenders[0] or c.median < HOPELESS * best[c.kind].median]
+        return run_rounds(contenders, rounds)
+
+
+def run_rounds(contenders: Sequence[Contender], rounds: int) -> dict[str, Contender]:
+    """Returns the fastest of each kind, among contenders that have been started."""
+    for contender in contenders:
+        contender.results = []
+    for number in range(rounds):
+        for contender in contenders:
+            contender.results.append(contender.take_turn())
+        best, limit = best_of_each_kind(contenders), HOPELESS[min(number, len(HOPELESS) - 1)]
+        contenders = [c for c in contenders if c is contenders[0] or c.median < limit * best[c.kind].median]
     return best
 
 
@@ -163,3 +182,14 @@ def race_on_links(
 
 def ratios(ours: Contender, theirs: Contender, name: str = "step_seconds") -> list[float]:
     return [left / right for left, right in zip(ours.values(name), theirs.values(name), strict=True)]
+
+
+def comparison(ours: Contender, peer: Contender) -> str:
+    """Formats our step over the peer's, with twice the standard error of the mean, and the same of processor time."""
+    wall, busy = ratios(ours, peer), ratios(ours, peer, "cpu_seconds")
+    error = f" ± {2 * statistics.stdev(wall) / len(wall) ** 0.5:.2f}" if len(wall) > 1 else ""
+    setting = " ".join(f"{name}={value}" for name, value in peer.setting.items())
+    return (
+        f"{peer.kind} [{setting}] {1000 * peer.median:.0f}, ours over it {spread(wall)}{error}, "
+        f"in processor time {statistics.median(busy):.2f}"
+    )

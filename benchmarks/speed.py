@@ -10,11 +10,13 @@ import statistics
 from collections.abc import Sequence
 
 from benchmarks import horovod_peer
-from benchmarks.race import Contender, race, ratios, spread
+from benchmarks.race import Contender, comparison, race, ratios, run_rounds, spread, started
 from benchmarks.shapes import SHAPES
 from testbed.ports import free_port
 
 HEAVY = ["cnn", "transformer", "mlp-5m", "mlp-50m", "embedding", "embedding-sgd"]
+HOROVOD_SETTINGS = [(128, 1), (0, 5)]
+"""Each has the size of the fusion buffer in MB, and the cycle time in ms. The first is the default."""
 
 
 def show(title: str, workload: str, contenders: Sequence[Contender], rounds: int) -> None:
@@ -48,23 +50,30 @@ def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> No
     show(f"{workload}, {cores} core(s), V = {virtual_nodes}", workload, contenders, rounds)
 
 
-def two_worker_peers(virtual_nodes: int, options: argparse.Namespace) -> list[Contender]:
-    """Returns the other frameworks as contenders, each in every setting that may be its best."""
-    accumulate = ["--accumulate", virtual_nodes // 2]
-    contenders = [
-        Contender(kind, ["--cores", 1, *accumulate, *flags, *xla, "--ports", free_port(), free_port()], processes=2)
-        for kind, flags in (("strategy", []), ("buckets", ["--buckets"]))
-        for xla in ([], ["--xla"])
-    ]
-    if options.torch_python:
-        program = [options.torch_python, "-m", "benchmarks.torch_peer"]
-        contenders += [Contender("torch", [*accumulate, "--bucket-mb", mb], 2, program=program) for mb in (1, 25)]
-    if options.horovod_python:
-        settings = "--num-proc=2", "--gloo-timeout-seconds=3600", "--no-stall-check"
-        for flags, fusion in (([], 128), ([], 1), (["--xla"], 128)):
-            program = horovod_peer.launcher(options.horovod_python, *settings, f"--fusion-threshold-mb={fusion}")
-            contenders.append(Contender("Horovod", accumulate + flags, 2, program=program, launches=True))
-    return contenders
+def two_worker_peers(virtual_nodes: Sequence[int], options: argparse.Namespace) -> list[list[Contender]]:
+    """Returns for each number of virtual nodes the other frameworks, each in every setting that may be its best."""
+    stock = Contender("TensorFlow", ["--cores", 1, "--ports", free_port(), free_port()], processes=2)
+    hosts = [(stock, "strategy", {"buckets": False}), (stock, "buckets", {"buckets": True})]
+    for fusion, cycle in HOROVOD_SETTINGS if options.horovod_python else ():
+        flags = "--num-proc=2", "--gloo-timeout-seconds=3600", "--no-stall-check", f"--fusion-threshold-mb={fusion}"
+        program = horovod_peer.launcher(options.horovod_python, *flags, f"--cycle-time-ms={cycle}")
+        host = Contender("Horovod", processes=2, program=program, launches=True)
+        hosts.append((host, "Horovod", {"fusion": fusion, "cycle": cycle}))
+
+    def peers(accumulate: int) -> list[Contender]:
+        contenders = [
+            host.guest(kind, accumulate=accumulate, xla=xla, **setting)
+            for host, kind, setting in hosts
+            for xla in (False, True)
+        ]
+        for megabytes in (1, 25) if options.torch_python else ():
+            flags = ["--accumulate", accumulate, "--bucket-mb", megabytes]
+            contenders.append(
+                Contender("torch", flags, 2, program=[options.torch_python, "-m", "benchmarks.torch_peer"])
+            )
+        return contenders
+
+    return [peers(nodes // 2) for nodes in virtual_nodes]
 
 
 def add_peer_options(parser: argparse.ArgumentParser) -> None:
@@ -72,12 +81,15 @@ def add_peer_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--horovod-python", help="a Python that has Horovod, built with Gloo and TensorFlow")
 
 
-def two_workers(workload: str, virtual_nodes: int, options: argparse.Namespace) -> None:
-    ours = Contender("ours", ["--cores", 1, "--virtual-nodes", virtual_nodes], 2, "tensorflow")
-    _, *peers = race(workload, [ours, *two_worker_peers(virtual_nodes, options)], options.rounds).values()
-    cells = [f"{peer.kind} {1000 * peer.median:.0f}, ours over it {spread(ratios(ours, peer))}" for peer in peers]
-    title = f"{workload}, 2 workers, V = {virtual_nodes}"
-    print(title, f"ours {spread(ours.values(), 1000)}", *cells, sep=" | ", flush=True)
+def two_workers(workload: str, options: argparse.Namespace) -> None:
+    """Races a local job with its default settings. The peers' processes serve all numbers of virtual nodes."""
+    jobs = [Contender("ours", ["--cores", 1, "--virtual-nodes", nodes], 2, "zeromq") for nodes in options.virtual_nodes]
+    rows = [[job, *peers] for job, peers in zip(jobs, two_worker_peers(options.virtual_nodes, options), strict=True)]
+    with started(workload, [contender for row in rows for contender in row]):
+        for nodes, row in zip(options.virtual_nodes, rows, strict=True):
+            ours, *peers = run_rounds(row, options.rounds).values()
+            title = f"{workload}, 2 workers, V = {nodes} | ours {spread(ours.values(), 1000)}"
+            print(title, *(comparison(ours, peer) for peer in peers), sep=" | ", flush=True)
 
 
 def alone(workload: str, flags: Sequence[object], name: str) -> float:
@@ -110,11 +122,12 @@ def tracing(rounds: int) -> None:
 
 
 def main() -> None:
-    tables = ["two-cores", "one-core", "two-workers", "accumulating", "memory", "tracing", "batch-norm"]
+    tables = ["two-cores", "one-core", "two-workers", "memory", "tracing", "batch-norm"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES)
+    parser.add_argument("--virtual-nodes", type=int, nargs="+", default=[2, 8], help="for two workers")
     add_peer_options(parser)
     options = parser.parse_args()
     for table in options.only:
@@ -124,9 +137,9 @@ def main() -> None:
         elif table == "one-core":
             for workload in options.workloads or ["tiny", *HEAVY]:
                 one_worker(workload, 1, 1, options.rounds)
-        elif table in ("two-workers", "accumulating"):
+        elif table == "two-workers":
             for workload in options.workloads or HEAVY:
-                two_workers(workload, 2 if table == "two-workers" else 8, options)
+                two_workers(workload, options)
         elif table == "batch-norm":
             batch_norm(options.rounds)
         else:

@@ -5,9 +5,11 @@ import itertools
 import json
 import os
 import resource
+import select
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 
 def take_slot(folder: Path, cores_each: int, shared_from: int | None = None) -> int:
@@ -69,8 +71,8 @@ class Turns:
         self._bell = os.open(bell, os.O_RDWR)
         self._started = time.perf_counter()
 
-    def begin(self) -> None:
-        """Reports the previous turn, and waits for the next.
+    def begin(self) -> dict[str, Any]:
+        """Reports the previous turn, waits for the next, and returns the setting in which to train in it.
 
         The report comes only now, so that whatever follows a turn does not run during another contender's.
         """
@@ -80,8 +82,9 @@ class Turns:
         draft.write_text(json.dumps(self.result))
         draft.rename(self._folder / f"result.{self._turn}.{self._slot}")
         self._turn += 1
-        os.read(self._bell, 1)
+        setting = json.loads(os.read(self._bell, select.PIPE_BUF))
         self._started, self._used = time.perf_counter(), time.process_time()
+        return setting
 
     def end(self) -> None:
         self.result["step_seconds"] = (time.perf_counter() - self._started) / self._steps
