@@ -32,8 +32,7 @@ def pair(monkeypatch, ports=iter(range(100, 1000))):  # noqa: B008
 def arrival(sender, receiver, data):
     receiver.next_transfer()
     sender.send(receiver.rank, transfer := sender.next_transfer(), b"label", data)
-    while not receiver.received(transfer):
-        sender.received(transfer)
+    while not (sender.received(transfer), receiver.received(transfer))[1]:
         receiver.wait()
     return receiver.received(transfer).pop((sender.rank, b"label"))
 
@@ -48,9 +47,11 @@ def test_a_message_waits_while_the_ring_is_full_of_unread_ones(pair):
     connect(pair)
     unread = [arrival(*pair, FIRST) for _ in range(2)]
     pair[0].send(1, 99, b"", SECOND)
+    pair[0].received(99)
     assert pair[0].has_unsent and bytes(unread[0].read()) == FIRST
     while pair[0].has_unsent:
-        pair[0].received(99)
+        for mesh in pair:
+            mesh.received(99)
     assert bytes(unread[0].data) == SECOND and bytes(unread[1].read()) == FIRST
 
 
@@ -60,6 +61,7 @@ def test_a_member_that_slept_through_a_new_group_reads_what_it_was_sent_and_free
     connect(pair)
     new = arrival(*pair, SECOND)
     assert old.give_back and new.give_back and bytes(old.read()) == FIRST
+    pair[1].received(99)
     arrival(*pair[::-1], b"")
     assert bytes(arrival(*pair, FIRST).read()) == FIRST and bytes(new.read()) == SECOND
 
@@ -67,6 +69,7 @@ def test_a_member_that_slept_through_a_new_group_reads_what_it_was_sent_and_free
 def test_a_ring_whose_pieces_were_all_given_back_serves_the_next_group(pair):
     connect(pair)
     (old := arrival(*pair, FIRST)).read()
+    pair[1].received(99)
     arrival(*pair[::-1], b"")
     connect(pair)
     arrival(*pair, SECOND)

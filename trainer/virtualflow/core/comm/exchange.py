@@ -36,6 +36,9 @@ class Exchange(ABC):
     `mapping.routes`, and a subclass moves them. An embedding's rows go to all members.
     """
 
+    wants_offers = True
+    """Whether `offer` gains time. It does not if all that a transfer takes is the core that computes."""
+
     def __init__(self, backend: Backend, mapping: Mapping, rank: int, on_transfer: Callable[[], None]) -> None:
         """`on_transfer` is called whenever a long transfer has made progress, so that it is not taken for stuck."""
         self._tensors, self._devices, self._exact = backend.tensors, backend.devices, backend.exact

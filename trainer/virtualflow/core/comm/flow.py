@@ -59,8 +59,8 @@ class Flow:
         self._merging = Tally[None, Tensor](itinerary.merging, tensors.add, self._pass_block_on)
         self._finishing = Tally[range, Tensor](itinerary.finishing, tensors.add, self._pass_pieces_on)
         self._pieces: dict[range, Tensor] = {}
-        self.adds_at_once = itinerary.routes.direct and len(itinerary.routes.tops) == 2
-        """Whether `receive` keeps nothing of a vector after `put`, since it adds the two and is done."""
+        self.adds_at_once = itinerary.routes.direct and sum(map(len, itinerary.routes.blocks)) == 2
+        """Whether `receive` keeps nothing of a vector after `put`, since there are only two to add."""
         self._wanted = [units for units in itinerary.pieces if self.elements(units)]
         self.receives = [transfer for transfer in itinerary.receives if self.elements(transfer.units)]
 

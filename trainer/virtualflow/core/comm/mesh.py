@@ -70,6 +70,8 @@ class Mesh:
 
     part_bytes = 4 << 20
     """A long buffer is best sent in parts of this size, so that a long transfer can be told from a stuck one."""
+    sends_in_background = True
+    """Whether messages move while the sender does other work."""
 
     def __init__(self, worker: int, port: int, sockets: MeshSockets) -> None:
         self.port = port
@@ -121,12 +123,13 @@ class Mesh:
             self.send(rank, transfer, b"", buffer_for(rank))
         while True:
             received = self.received(transfer)
-            for rank in [rank for rank, label in received if not label and rank in missing]:
+            for rank in (fresh := [rank for rank, label in received if not label and rank in missing]):
                 missing.remove(rank)
                 yield rank, received.pop((rank, b""))
             if not missing and not self.has_unsent:
                 return
-            self.wait()
+            if not fresh:
+                self.wait()
 
     def next_transfer(self) -> int:
         """Returns the next transfer's number, which all members agree on. Its messages are told apart by labels."""

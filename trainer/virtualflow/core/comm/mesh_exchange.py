@@ -1,4 +1,4 @@
-"""The exchange through host memory. Each vector leaves as soon as it is made, and ZeroMQ's own thread moves it."""
+"""The exchange through host memory. Each vector leaves as soon as it is made, if that gains time."""
 
 import struct
 from collections.abc import Callable, Sequence
@@ -32,6 +32,7 @@ class MeshExchange(Exchange):
         super().__init__(backend, mapping, rank, on_transfer)
         self._mesh = mesh
         self._backend = backend
+        self.wants_offers = mesh.sends_in_background or backend.devices.cuda is not None
         self._summation: _Summation | None = None
 
     def offer(self, overlap: Overlap, block: int, vectors: dict[int, Tensor]) -> None:
@@ -86,7 +87,7 @@ class MeshExchange(Exchange):
             has_all = len(summation.words) == self._size and all(flow.total is not None for flow in flows.values())
             if has_all and not self._mesh.has_unsent:
                 return [flows[i].total for i in range(len(flows))], [w for _, w in sorted(summation.words.items())]
-            if not has_moved:  # Otherwise more may have been received while this member passed pieces on.
+            if not has_moved:  # Otherwise the mesh may have something to send first.
                 self._mesh.wait()
 
 

@@ -32,7 +32,7 @@ class Ring:
         self.lent: dict[int, int] = {}
         """The end of each piece that is lent, by its start."""
 
-    def lend(self, data: memoryview) -> int | None:
+    def lend(self, data: bytes | memoryview) -> int | None:
         """Copies the data to the first gap that has room, and returns its place. Returns None if there is none."""
         start = 0
         for taken, end in sorted(self.lent.items()):
@@ -41,7 +41,7 @@ class Ring:
             start = -(-end // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
         if (end := start + len(data)) > self.size:
             return None
-        self._bytes[start:end] = data
+        self._bytes[start:end] = memoryview(data)
         self.lent[start] = end
         return start
 

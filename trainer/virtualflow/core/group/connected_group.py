@@ -101,7 +101,7 @@ class ConnectedGroup:
                     failures.append(failure)
 
         with self.stopwatch.timing("compute"):
-            early = offer if overlap.buckets else None
+            early = offer if overlap.buckets and self._exchange.wants_offers else None
             partials = self._executor.sums(compute, self.nodes, self._virtual_nodes, early, overlap.in_place)
             self._executor.finish()
         if failures:
