@@ -38,10 +38,15 @@ class LocalBackend:
         self._key = key
         self._engine = engine
         self._on_event = on_event
+        self._last_read: tuple[bytes, Job] | None = None
         self._warm = WarmStarts()
 
-    async def read_job(self) -> Job | None:
-        return self._folder.store.read()
+    async def read_job(self) -> Job:
+        """Parses the job only if it has changed. So callers share the result, and must leave it as it is."""
+        data = self._folder.store.read_bytes()
+        if not self._last_read or self._last_read[0] != data:
+            self._last_read = data, self._folder.store.read()
+        return self._last_read[1]
 
     async def list_workers(self, job: Job) -> list[Worker]:
         return [process.observe() for process in self.processes.values()]
@@ -54,7 +59,7 @@ class LocalBackend:
 
     async def write_status(self, job: Job, status: JobStatus) -> None:
         with self._folder.locks.editing():
-            if self._folder.store.read().metadata.resource_version != job.metadata.resource_version:
+            if (await self.read_job()).metadata.resource_version != job.metadata.resource_version:
                 raise Conflict
             self._folder.store.write(job.model_copy(update={"status": status}, deep=True))
 

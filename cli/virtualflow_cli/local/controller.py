@@ -28,6 +28,17 @@ from virtualflow_operator.reconcile.decision import Event
 
 LOOK_SECONDS = 0.05
 STOP_SECONDS = 20
+CALM_SLOWDOWN = 6
+
+
+class LocalBudget(PollBudget):
+    """Looks at a job less often the longer it has done nothing but train, so that its controller costs little."""
+
+    calm_since = math.inf
+
+    @property
+    def slowdown(self) -> float:
+        return min(CALM_SLOWDOWN, max(1, 4 * (time.monotonic() - self.calm_since)))
 
 
 def run(job: Job, folder: JobFolder, engine: EngineName = "zeromq", echo: bool = True) -> Job:
@@ -76,7 +87,8 @@ class LocalController:
         self._folder = folder
         self._echo = ChiefEcho(folder) if echo else None
         self._backend = LocalBackend(folder, job_key(key, folder.store.read().metadata.uid), engine, self._tell)
-        self._loop = JobLoop(self._backend, PollBudget(poll_seconds=0.4, progress_seconds=0.3), HttpAgentClient)
+        self._budget = LocalBudget(poll_seconds=0.4, progress_seconds=0.3)
+        self._loop = JobLoop(self._backend, self._budget, HttpAgentClient)
         self._stop_by = math.inf
         self._terminated = self._told_full = False
 
@@ -97,10 +109,9 @@ class LocalController:
 
     async def _watch(self) -> None:
         """Does what watches do on a cluster: wakes the loop when the spec or a worker changes."""
-        seen, stored, job = None, None, self._folder.store.read()
+        seen = None
         while time.monotonic() < self._stop_by:
-            if stored != (stored := self._folder.store.read_bytes()):
-                job = self._folder.store.read()
+            job = await self._backend.read_job()
             self._echo_chief(job)
             self._warn_of_full_disk()
             if job.status.finished or (job.spec.suspend and job.status.phase == Phase.SUSPENDED):
@@ -109,8 +120,11 @@ class LocalController:
             if self._terminated and all(worker.exit for worker in workers):
                 return
             if seen != (seen := (job.metadata.generation, workers)):
+                self._budget.calm_since = time.monotonic()
                 self._loop.wake()
-            await asyncio.sleep(LOOK_SECONDS)
+            if job.status.ledger.change or len(workers) != job.status.replicas:
+                self._budget.calm_since = time.monotonic()
+            await asyncio.sleep(LOOK_SECONDS * self._budget.slowdown)
 
     def _interrupt(self) -> None:
         """Suspends the job at the first signal, so that it writes a checkpoint. A second signal stops it at once."""

@@ -7,6 +7,8 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -45,6 +47,12 @@ class ForkedProcess:
         self._connection = connection
 
     def poll(self) -> int | None:
+        try:
+            os.readlink(f"/proc/{self.pid}/exe")
+        except FileNotFoundError:  # Its peers see it gone already, so the job must not go on without its exit code.
+            return self.wait(1)
+        except OSError:
+            pass
         return self.wait(0)
 
     def wait(self, timeout: float | None = ANSWER_SECONDS) -> int | None:
@@ -74,7 +82,7 @@ class WarmProcess:
     ) -> subprocess.Popen[bytes]:
         """Starts a server that reads requests from `channel`."""
         common = {name: value for name, value in environment.items() if name not in (CONFIG_VARIABLE, KEY_VARIABLE)}
-        with open(os.memfd_create("output"), "wb") as output:
+        with tempfile.TemporaryFile() as output:
             return subprocess.Popen(
                 [*launch.python, server.__file__, *launch.arguments],
                 env=common | {server.PREAMBLE_VARIABLE: json.dumps([launch.folder, steps])},
@@ -137,8 +145,8 @@ def start_warm_process(
 
 def plan(command: Sequence[str], directory: str, environment: Mapping[str, str]) -> tuple[Launch, list[str]] | None:
     """Returns what a warm process for this command would run, or None if there can be none."""
-    if not hasattr(os, "memfd_create") or environment.get(COLD_START_VARIABLE) or environment.get("PYTHONSAFEPATH"):
-        return None  # Only Linux has that call, and elsewhere a fork is not safe.
+    if sys.platform != "linux" or environment.get(COLD_START_VARIABLE) or environment.get("PYTHONSAFEPATH"):
+        return None  # Only on Linux can a process tell whether it is fit to fork.
     program = shutil.which(command[0], path=environment.get("PATH"))
     launch = Launch.of(program, command[1:], directory) if program else None
     return (launch, read_preamble(launch, directory, environment)) if launch else None
