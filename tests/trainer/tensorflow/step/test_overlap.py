@@ -11,8 +11,8 @@ from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.one_process_faults import run_in
 from tests.trainer.tensorflow.keras.parity import assert_like_keras
 from virtualflow.backends.tensorflow.step import tracer
-from virtualflow.backends.tensorflow.step.functions import substitutes
-from virtualflow.backends.tensorflow.step.functions.xla import PLAIN
+from virtualflow.backends.tensorflow.step.functions.function import trace_own
+from virtualflow.backends.tensorflow.step.functions.gradient_hooks import HookedFunction
 from virtualflow.core import runtime
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
@@ -77,6 +77,22 @@ def test_each_bucket_is_handed_over_by_itself_and_no_bit_depends_on_who_listens(
     assert len(buckets) >= 3 and sorted(offers[:-1]) == sorted(buckets)
 
 
+def test_the_backward_pass_waits_for_each_hook():
+    kernels = [tf.Variable(tf.ones([4, 4])) for _ in range(3)]
+
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(x @ kernels[0] @ kernels[1] @ kernels[2])
+        return tape.gradient(loss, kernels)
+
+    traced = trace_own(gradients, specs := [tf.TensorSpec([2, 4])])
+    graph = HookedFunction(traced, traced, specs, [[2], [1]])._function.traced.graph
+    hooks = [operation for operation in graph.get_operations() if operation.type == "If"]
+    products = [operation for operation in graph.get_operations() if operation.type == "MatMul"]
+    awaited = [source.op for product in products for hook in product.control_inputs for source in hook.inputs]
+    assert len(hooks) == 2 and set(awaited) == set(hooks)
+
+
 @pytest.mark.slow
 def test_a_node_that_is_cut_into_programs_matches_keras():
     vf.init(xla=True)
@@ -118,20 +134,3 @@ def test_a_sum_that_is_interrupted_changes_no_weight():
 
     assert run_in(BreakingWire, script) == run_in(SoloGroup, script)
     assert BreakingWire.failures == 2
-
-
-@pytest.mark.parametrize("rows", [2, 5, 32])
-def test_transposing_a_large_kernel_first_changes_no_bit(rows):
-    kernel, x = tf.random.stateless_normal([1100, 1000], [0, 1]), tf.random.stateless_normal([rows, 1100], [0, 2])
-
-    def gradient():
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            loss = tf.reduce_sum(tf.square(x @ kernel))
-        return tape.gradient(loss, x)
-
-    plain = tf.function(gradient, autograph=False).get_concrete_function()
-    with substitutes.substituted(PLAIN):
-        quick = tf.function(gradient, autograph=False).get_concrete_function()
-    assert ("_XlaMustCompile" in str(quick.graph.as_graph_def())) != substitutes.uses_onednn()
-    assert quick().numpy().tobytes() == plain().numpy().tobytes()

@@ -64,7 +64,7 @@ def _hold_back(buckets: list[list[tf.Tensor]], hooks: list[tf.Tensor]) -> None:
     if any(has_own_order(operation) for piece in pieces for operation in piece):
         return  # TensorFlow runs those before any hook.
     for hook, piece in zip(hooks, map(set, pieces), strict=True):
-        for operation in (operation for operation in piece if operation.name.startswith("gradient_hooke/")):
+        for operation in (operation for operation in piece if operation.name.startswith("gradient_tape/")):
             if any(source.dtype.is_floating and source.op not in piece for source in operation.inputs):
                 run_after(operation, hook.op)
 
