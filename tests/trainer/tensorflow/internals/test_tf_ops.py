@@ -57,3 +57,15 @@ def test_the_gradient_of_a_matrix_product_goes_through_the_wrapper_and_says_whic
     with tf_ops.matrix_product_wrapped(wrapper):
         assert gradient(tf.ones([1, 2])).numpy().tolist() == [[3, 3]]
     assert seen == [((2, 3), True)]
+
+
+def test_the_gradients_of_a_batched_product_go_through_the_wrapper_and_say_which_they_are():
+    seen = set()
+
+    def wrapper(batch_mat_mul, x, y, **options):
+        seen.add(tuple(name for name in ("adj_x", "adj_y", "grad_x", "grad_y") if options.get(name)))
+        return batch_mat_mul(x, y, **options)
+
+    with tf_ops.batched_product_wrapped(wrapper):
+        tf.function(lambda x: tf.gradients(x @ x, x), autograph=False).get_concrete_function(tf.ones([2, 3, 3]))
+    assert seen == {(), ("adj_y", "grad_x"), ("adj_x", "grad_y")}

@@ -13,12 +13,24 @@ from virtualflow.backends.tensorflow.internals.patching import replaced
 
 _max_pool_grad = gen_nn_ops.max_pool_grad
 _mat_mul = gen_math_ops.mat_mul
+_batch_mat_mul = gen_math_ops.batch_mat_mul_v2
 
 
 def optimization_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """Returns the same value, which XLA finishes before it starts on anything that uses it. It works only under XLA."""
     [result] = xla.optimization_barrier(tensor)
     return result
+
+
+def rows_at(tensor: tf.Tensor, start: tf.Tensor | int, count: int) -> tf.Tensor:
+    """Returns `tensor[start : start + count]`, where `start` need not be a constant. It works only under XLA."""
+    rest = tensor.shape.as_list()[1:]
+    return xla.dynamic_slice(tensor, [start, *[0] * len(rest)], [count, *rest])
+
+
+def with_rows_at(tensor: tf.Tensor, start: tf.Tensor | int, rows: tf.Tensor) -> tf.Tensor:
+    """Returns the tensor with other rows from `start` on. It works only under XLA, which writes them in place."""
+    return xla.dynamic_update_slice(tensor, rows, [start, *[0] * (tensor.shape.rank - 1)])
 
 
 def sparse_cross_entropy_replaced(function: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:
@@ -43,6 +55,14 @@ def matrix_product_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContext
     Assumes that the gradient of `MatMul` looks the operation up by name, and passes `grad_a=True` for that of `a`.
     """
     return replaced(gen_math_ops, "mat_mul", partial(wrapper, _mat_mul))
+
+
+def batched_product_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:
+    """For all threads, runs `wrapper(batch_mat_mul, x, y, **options)`.
+
+    Assumes that `tf.matmul` looks the operation up by name, with `adj_x`, `adj_y`, `grad_x` and `grad_y` as options.
+    """
+    return replaced(gen_math_ops, "batch_mat_mul_v2", partial(wrapper, _batch_mat_mul))
 
 
 def uses_onednn() -> bool:

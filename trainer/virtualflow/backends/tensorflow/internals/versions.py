@@ -8,7 +8,7 @@ TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 15), (3, 16))}
 
 # A test holds these two tables equal to what the source uses. The two raw operations are public, but recent.
 PRIVATE_NAMES = {
-    "tensorflow.compiler.tf2xla.python.xla": "optimization_barrier",
+    "tensorflow.compiler.tf2xla.python.xla": "optimization_barrier dynamic_slice dynamic_update_slice",
     "tensorflow.python.eager.context": "context Context.function_call_options",
     "tensorflow.python.eager.execute": "execute",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
@@ -17,7 +17,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.framework.random_seed": "_graph_to_seed_dict _graph_to_seed_dict.get",
     "tensorflow.python.ops.custom_gradient": "_graph_mode_decorator",
     "tensorflow.python.ops.gen_image_ops": "sample_distorted_bounding_box_v2",
-    "tensorflow.python.ops.gen_math_ops": "add_n mat_mul",
+    "tensorflow.python.ops.gen_math_ops": "add_n mat_mul batch_mat_mul_v2",
     "tensorflow.python.ops.gen_random_ops": "random_uniform random_uniform_int random_standard_normal "
     "truncated_normal random_shuffle multinomial random_gamma random_poisson_v2",
     "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",

@@ -1,6 +1,5 @@
 """Substitutes for a few of TensorFlow's operations, which avoid scatters that XLA runs badly, or are quicker."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,16 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals.tf_ops import (
-    matrix_product_wrapped,
     max_pool_gradient_wrapped,
     sparse_cross_entropy_replaced,
     uses_onednn,
 )
+from virtualflow.backends.tensorflow.step.functions.cpu_substitutes import MAX_WINDOW, quicker_on_cpu
 from virtualflow.backends.tensorflow.step.functions.xla import Compiler
-
-MAX_WINDOW = 25
-"""Larger pooling windows keep TensorFlow's gradient, since our graph grows with the places in a window."""
-LARGE_MATRIX = 1 << 20
 
 
 @contextmanager
@@ -29,27 +24,9 @@ def substituted(compiler: Compiler) -> Iterator[None]:
             stack.enter_context(sparse_cross_entropy_replaced(_sparse_cross_entropy))
         if compiler.exact and compiler.xla:  # Without XLA, cuDNN's gradient is deterministic.
             stack.enter_context(max_pool_gradient_wrapped(_max_pool_gradient))
-        if not (compiler.fixes_shapes or uses_onednn()):
-            stack.enter_context(matrix_product_wrapped(_matrix_product))
+        if not (compiler.fixes_shapes or uses_onednn() or tf.config.get_visible_devices("GPU")):
+            stack.enter_context(quicker_on_cpu())
         yield
-
-
-def _matrix_product(
-    multiply: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, *rest: Any, **options: Any
-) -> tf.Tensor:
-    """Transposes a large kernel first, since Eigen reads its transpose slowly, once for each virtual node."""
-    is_gradient = options.get("grad_a") and options.get("transpose_b")
-    if is_gradient and b.dtype == tf.float32 and (b.shape.num_elements() or 0) >= LARGE_MATRIX:
-        b, options["transpose_b"] = _transposer(*b.shape)(b), False
-    return multiply(a, b, *rest, **options)
-
-
-@functools.cache
-def _transposer(*shape: int) -> Any:
-    """Returns XLA's transpose, which is several times as fast and cannot be folded back into the product."""
-    transposed = tf.function(lambda matrix: tf.transpose(matrix), autograph=False, jit_compile=True)
-    with tf.init_scope():
-        return transposed.get_concrete_function(tf.TensorSpec(shape))
 
 
 def _sparse_cross_entropy(logits: tf.Tensor, labels: tf.Tensor, name: str | None) -> tf.Tensor:

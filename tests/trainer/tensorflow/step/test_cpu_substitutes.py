@@ -1,0 +1,86 @@
+"""The quicker substitutes for TensorFlow's CPU kernels, which must give the same bits."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from virtualflow.backends.tensorflow.internals.tf_ops import uses_onednn
+from virtualflow.backends.tensorflow.step.functions import cpu_substitutes
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, "float32")
+
+
+def compare_gradients(function, inputs, upstream):
+    """Asserts equal bits with and without the substitutes, and returns whether one was used."""
+
+    def gradients(*inputs):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            result = function(*inputs)
+        return tape.gradient(result, inputs, tf.constant(upstream))
+
+    specs = [tf.TensorSpec([None, *each.shape[1:]] if each.ndim > 2 else each.shape) for each in inputs]
+    bits = []
+    for context in (nullcontext, cpu_substitutes.quicker_on_cpu):
+        with context():
+            traced = tf.function(lambda *inputs: gradients(*inputs), autograph=False).get_concrete_function(*specs)
+        bits.append([each.numpy() for each in traced(*map(tf.constant, inputs))])
+    for plain, quick in zip(*bits, strict=True):
+        if uses_onednn():  # Its kernels are other ones, and no substitute is used beside them.
+            np.testing.assert_allclose(plain, quick, atol=1e-3)
+        else:
+            assert plain.tobytes() == quick.tobytes()
+    return any("_XlaMustCompile" in op.node_def.attr for op in traced.graph.get_operations())
+
+
+def is_product_substituted(left, right):
+    return compare_gradients(tf.matmul, [normal(*left), normal(*right)], normal(*left[:-1], right[-1]))
+
+
+@pytest.mark.parametrize("rows", [2, 5, 32])
+def test_transposing_a_large_kernel_first_changes_no_bit(rows):
+    assert is_product_substituted((rows, 1100), (1100, 1000))
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((64, 128), (128, 128)), ((17, 601), (601, 333)), ((4, 64, 32), (4, 32, 64)), ((8, 37, 29), (8, 29, 23))],
+)
+def test_batched_products_keep_their_bits_whichever_kernel_is_chosen(rows, left, right):
+    is_product_substituted((rows, *left), (rows, *right) if len(right) > 2 else right)
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_xla_takes_over_a_batched_product_only_if_it_adds_alike(is_alike):
+    def multiply(x, y, adj_x, adj_y, **options):
+        return x[..., :1] + y[..., :1] + (0.0 if is_alike or tf.executing_eagerly() else 1e-6)
+
+    spec = tf.TensorSpec([None, 64, 64])
+    assert (cpu_substitutes._product_alike(multiply, spec, spec, True, False) is not None) == is_alike
+
+
+@pytest.mark.parametrize(
+    ("window", "strides", "padding", "is_substituted"),
+    [
+        (2, 2, "VALID", True),
+        ((3, 5), (3, 5), "SAME", True),
+        ((4, 1), (4, 1), "VALID", True),
+        (2, 2, "SAME", False),
+        (3, 2, "VALID", False),
+    ],
+)
+def test_the_gradient_of_max_pooling_keeps_its_bits_also_where_values_tie(window, strides, padding, is_substituted):
+    def pooled(images):
+        return tf.nn.max_pool2d(images, window, strides, padding)
+
+    special = [] if uses_onednn() else [-0.0, np.nan, np.inf, -np.inf]
+    images = RANDOM.choice(np.float32([0, 1, 1, 2, -1, *special]), (3, 15, 25, 11))
+    upstream = RANDOM.choice(np.float32([*normal(9), *special[::2]]), pooled(images).shape)
+    assert compare_gradients(pooled, [images], upstream) == is_substituted
