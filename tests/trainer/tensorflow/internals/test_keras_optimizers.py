@@ -1,10 +1,13 @@
+import re
 from contextlib import nullcontext
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals import keras_optimizers
+from virtualflow.backends.tensorflow.step.update import table_pass
 
 
 def test_an_optimizer_knows_its_variables_and_its_schedule(model):
@@ -88,3 +91,21 @@ def test_an_update_that_is_taken_is_not_applied_by_any_kind_of_optimizer():
     assert (taken, weight.numpy()) == (optimizers, 1)
     optimizers[0].apply([tf.constant(1.0)], [weight])
     assert weight.numpy() == 0
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_adam_can_write_a_table_in_a_loop_without_xla_copying_it(amsgrad, monkeypatch):
+    programs = []
+
+    def compile_only(function, *arguments):
+        program = tf.function(function, jit_compile=True, autograph=False)
+        programs.append(program.experimental_get_compiler_ir(*arguments)("optimized_hlo"))
+
+    def update(pairs):
+        optimizer.update_step(*pairs[0], 0.1)
+
+    table, optimizer = keras.Variable(tf.zeros([1000, 64])), keras.optimizers.Adam(amsgrad=amsgrad)
+    optimizer.build([table])
+    monkeypatch.setattr(table_pass, "call_compiled", compile_only)
+    table_pass.update_in_one_pass(optimizer, update, tf.IndexedSlices(tf.ones([1, 64]), tf.constant([3])), table.value)
+    assert " while(" in programs[0] and not re.search(r"f32\[1000,64\]\S* copy\(", programs[0])

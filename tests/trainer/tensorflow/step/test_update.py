@@ -11,7 +11,8 @@ from tests.harness.sampling import quick_cases
 from tests.trainer.tensorflow.keras.one_process_faults import Relay, run_in
 from tests.trainer.tensorflow.keras.parity import CLASSES, TOKENS, X, assert_like_keras, classifier, tagger
 from virtualflow.backends.tensorflow.keras.variables import Variables
-from virtualflow.backends.tensorflow.step.update import gradients
+from virtualflow.backends.tensorflow.step.functions.graphs import operation_types
+from virtualflow.backends.tensorflow.step.update import gradients, table_pass
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.summands import Rows
 
@@ -70,6 +71,27 @@ def test_rows_give_what_a_dense_gradient_gives_in_a_custom_step(optimizer, monke
     sparse = train()
     monkeypatch.setattr(gradients, "LARGE", 10**9)
     np.testing.assert_allclose(sparse, train(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    quick_cases([optimizers.Adam, lambda: optimizers.AdamW(optimizers.schedules.CosineDecay(0.1, 9), amsgrad=True)], 1),
+    ids=["Adam", "AdamW"],
+)
+def test_one_pass_over_a_table_gives_the_bits_of_a_dense_gradient(optimizer, monkeypatch):
+    def train():
+        vf.init()
+        model = keras.Sequential([keras.Input([7]), layers.Embedding(50, 24)])
+        model.compile(optimizer(), "mse")
+        vf.fit(model, TOKENS * 3, np.ones([*TOKENS.shape, 24]), batch_size=8, virtual_nodes=2, verbose=0)
+        [apply] = (phase.apply for phase in model._virtualflow_traces.by_kind["train"][1].phases)
+        is_dense = "UnsortedSegmentSum" in operation_types(apply.traced.graph)
+        return is_dense, [each.numpy().tobytes() for each in (*model.weights, *model.optimizer.variables)]
+
+    monkeypatch.setattr(table_pass, "ELEMENTS_AT_A_TIME", 8 * 24)
+    is_dense, bits = train()
+    monkeypatch.setattr(table_pass, "OPTIMIZERS", ())
+    assert not is_dense and train() == (True, bits)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from virtualflow.backends.tensorflow.internals.keras_variables import stored_value
 from virtualflow.backends.tensorflow.internals.patching import replaced
 
 GradientPairs = Sequence[tuple[Any, tf.Variable]]
@@ -60,6 +61,24 @@ def update_steps_wrapped(
 def assign_sub_wrapped(optimizer: keras.Optimizer, wrapper: Callable[..., None]) -> AbstractContextManager[None]:
     """Runs `wrapper(assign_sub, variable, change)` in its place. Assumes that plain SGD's is a sparse `assign_sub`."""
     return replaced(optimizer, "assign_sub", partial(wrapper, optimizer.assign_sub))
+
+
+@contextmanager
+def writes_replaced(
+    optimizer: keras.Optimizer, read: Callable[[tf.Variable], Any], write: Callable[[tf.Variable, Any], None]
+) -> Iterator[None]:
+    """Has the optimizer change variables through these two. Assumes that `update_step` uses its `assign` methods."""
+
+    def assign(combine: Callable[[Any, Any], Any], variable: Any, value: Any) -> None:
+        stored = stored_value(variable) if isinstance(variable, keras.Variable) else variable
+        write(stored, combine(read(stored), value))
+
+    with (
+        replaced(optimizer, "assign", partial(assign, lambda old, new: new)),
+        replaced(optimizer, "assign_add", partial(assign, tf.add)),
+        replaced(optimizer, "assign_sub", partial(assign, tf.subtract)),
+    ):
+        yield
 
 
 @contextmanager

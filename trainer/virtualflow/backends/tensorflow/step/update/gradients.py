@@ -18,6 +18,7 @@ from virtualflow.backends.tensorflow.internals.keras_optimizers import (
 from virtualflow.backends.tensorflow.step.functions.xla import call_compiled
 from virtualflow.backends.tensorflow.step.node.node_scope import Update
 from virtualflow.backends.tensorflow.step.sums import merged
+from virtualflow.backends.tensorflow.step.update import table_pass
 from virtualflow.backends.tensorflow.step.update.row_updates import subtracting_totals_once
 from virtualflow.core.summands import RepeatedRows, Rows
 
@@ -93,14 +94,15 @@ def summed_gradients(update: Update, sums: Iterator[Any]) -> list[Any]:
 def apply_update(update: Update, sums: Iterator[Any], xla: Literal["all", "large variables", "none"]) -> None:
     """Traces the optimizer on the sums. With `xla="all"` the caller compiles this trace, and gives `totalled` rows."""
     optimizer, gradients = update.optimizer, summed_gradients(update, sums)
-    if not _touches_only_given_rows(optimizer):
+    writes_rows = _touches_only_given_rows(optimizer)
+    if not (writes_rows or (xla == "large variables" and _passes_over_tables(optimizer))):
         gradients = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     patches = {"all": subtracting_totals_once, "large variables": _large_updates_compiled, "none": nullcontext}
     with without_replica_sum(inner), patches[xla](inner):  # type: ignore[operator]
         optimizer.apply(gradients, update.variables)
     for gradient, variable in zip(gradients, update.variables, strict=True):
-        if isinstance(gradient, tf.IndexedSlices) and xla != "all":
+        if writes_rows and isinstance(gradient, tf.IndexedSlices) and xla != "all":
             # After a write to some of its rows, TensorFlow would copy the whole table for every virtual node's read.
             tf.raw_ops.DisableCopyOnRead(resource=variable.value.handle)
 
@@ -110,15 +112,16 @@ def _is_large(variable: Any) -> bool:
 
 
 def _touches_only_given_rows(optimizer: keras.Optimizer) -> bool:
-    extras = (
-        "momentum",
-        "clipnorm",
-        "clipvalue",
-        "global_clipnorm",
-        "gradient_accumulation_steps",
-        "loss_scale_factor",
-    )
-    return type(optimizer) is keras.optimizers.SGD and not any(getattr(optimizer, name) for name in extras)
+    return type(optimizer) is keras.optimizers.SGD and not optimizer.momentum and _takes_gradients_as_given(optimizer)
+
+
+def _passes_over_tables(optimizer: keras.Optimizer) -> bool:
+    return type(optimizer) in table_pass.OPTIMIZERS and _takes_gradients_as_given(optimizer)
+
+
+def _takes_gradients_as_given(optimizer: keras.Optimizer) -> bool:
+    extras = "clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps", "loss_scale_factor"
+    return not any(getattr(optimizer, name) for name in extras)
 
 
 def _large_updates_compiled(optimizer: keras.Optimizer) -> AbstractContextManager[None]:
@@ -130,9 +133,12 @@ def _large_updates_compiled(optimizer: keras.Optimizer) -> AbstractContextManage
         return nullcontext()
 
     def update(update_plainly: Callable[[GradientPairs], None], pairs: GradientPairs) -> None:
-        compiled = [isinstance(gradient, tf.Tensor) and _is_large(variable) for gradient, variable in pairs]
-        update_plainly([pair for pair, yes in zip(pairs, compiled, strict=True) if not yes])
-        large = [pair for pair, yes in zip(pairs, compiled, strict=True) if yes]
+        large = [pair for pair in pairs if isinstance(pair[0], tf.Tensor) and _is_large(pair[1])]
+        tables = [pair for pair in pairs if isinstance(pair[0], tf.IndexedSlices) and _passes_over_tables(optimizer)]
+        taken = {id(variable) for _, variable in large + tables}
+        update_plainly([pair for pair in pairs if id(pair[1]) not in taken])
+        for gradient, table in tables:
+            table_pass.update_in_one_pass(optimizer, update_plainly, gradient, table)
         size = -(-len(large) // _PROGRAMS)
         for start in range(0, len(large), size or 1):
             call_compiled(partial(update_plainly, large[start : start + size]))
