@@ -53,11 +53,14 @@ def train(options: Namespace, slot: int) -> None:
 
 
 def take_turns(folder: Path, slot: int, step_in: Callable[..., Step], batches: list[tuple[Any, Any]]) -> NoReturn:
-    """Trains on all batches in each turn, with the step that `step_in` has made for that turn's setting."""
+    """Trains on all batches in each turn, with the step that `step_in` has made for that turn's setting.
+
+    A setting's first turn only warms it up, so it is cut short.
+    """
     turns, step_in = Turns(folder, slot, len(batches)), cache(step_in)
     while True:
         step = step_in(**turns.begin())
-        for x, y in batches:
+        for x, y in batches if step.experimental_get_tracing_count() else batches[:2]:
             step(x, y)
         turns.end()
 

@@ -125,6 +125,7 @@ def loopback_bytes() -> int:
 
 @contextlib.contextmanager
 def started(workload: str, contenders: Sequence[Contender], warm_ups: int = 1) -> Iterator[None]:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # Otherwise stopped contenders would stay behind.
     hosts = dict.fromkeys(contender.host or contender for contender in contenders)
     with contextlib.ExitStack() as stack:
         for host in hosts:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.scaling import Traffic, fewest_transfers
 from virtualflow.core.mapping.mapping import Mapping
 from virtualflow.core.mapping.routes import Routes
 from virtualflow.core.mapping.tally import Tally, pairing
@@ -68,6 +69,25 @@ def test_with_a_block_each_members_send_what_a_ring_does(nodes, workers):
 @pytest.mark.parametrize(("nodes", "workers"), [(64, 24), (256, 100)])
 def test_the_busiest_member_sends_at_most_a_quarter_more_with_three_nodes_each(nodes, workers):
     assert max(ratios(Mapping.even(nodes, workers))) <= 1.25
+
+
+@pytest.mark.parametrize(("nodes", "workers", "most"), [(16, 3, 6), (16, 3, 7), (16, 5, 4), (32, 3, 11), (32, 3, 13)])
+def test_the_benchmarks_floor_is_the_least_that_any_mapping_sends(nodes, workers, most):
+    mappings = [each for each in itertools.product(range(1, most + 1), repeat=workers) if sum(each) == nodes]
+    least = min(Traffic.of(Mapping(counts)).mean * workers for counts in mappings)
+    assert fewest_transfers(nodes, workers, most) == pytest.approx(least)
+
+
+def test_a_first_mapping_computes_as_fast_as_the_even_one_and_sends_no_more():
+    for nodes, workers in itertools.product((16, 24, 64), range(2, 13)):
+        even, aligned = Mapping.even(nodes, workers), Mapping.aligned(nodes, workers)
+        assert (sum(aligned.counts), max(aligned.counts)) == (nodes, max(even.counts)) and min(aligned.counts)
+        assert aligned == even or sum(ratios(aligned)) <= sum(ratios(even)) + 1e-9
+
+
+@pytest.mark.parametrize("counts", [(24,) * 8 + (16,) * 4, (12,) * 16 + (8,) * 8, Mapping.aligned(256, 48).counts])
+def test_the_busiest_member_sends_at_most_a_quarter_more_with_two_blocks_each(counts):
+    assert max(ratios(Mapping(counts))) <= 1.25
 
 
 @given(st.integers(1, 20).flatmap(lambda nodes: st.permutations(list(itertools.product(range(nodes), "ab")))))

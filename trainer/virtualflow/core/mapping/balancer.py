@@ -148,7 +148,7 @@ class Balancer:
 
 def first_mapping(timings: Sequence[TimingSummary | None], virtual_nodes: int, exact: bool) -> Mapping:
     """Returns a new group's mapping, from its members' times in earlier groups. A newcomer counts as their median."""
-    even = Mapping.even(virtual_nodes, len(timings))
+    even = (Mapping.aligned if exact else Mapping.even)(virtual_nodes, len(timings))
     if len(known := sorted((each for each in timings if each), key=lambda each: each.high / each.threads)) < 2:
         return even
     heard = [each or known[(len(known) - 1) // 2] for each in timings]

@@ -1,6 +1,7 @@
 """Which examples belong to which virtual node, and which virtual nodes to which worker."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,6 +31,14 @@ class Mapping:
     @classmethod
     def even(cls, virtual_nodes: int, workers: int) -> "Mapping":
         return cls(tuple(even_counts(virtual_nodes, workers)))
+
+    @classmethod
+    def aligned(cls, virtual_nodes: int, workers: int) -> "Mapping":
+        """Returns a mapping with the same largest share as the even one, whose shares are made of larger blocks."""
+        most, grain = -(-virtual_nodes // workers), 1
+        while math.gcd(virtual_nodes, most) % (2 * grain) == 0 and virtual_nodes >= 2 * grain * workers:
+            grain *= 2
+        return cls(tuple(grain * count for count in even_counts(virtual_nodes // grain, workers)))
 
     @property
     def virtual_nodes(self) -> int:

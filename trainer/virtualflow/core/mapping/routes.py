@@ -20,7 +20,7 @@ from typing import NamedTuple
 from virtualflow.core.mapping.mapping import Mapping
 from virtualflow.core.mapping.tree import blocks, fold
 
-UNITS_PER_MEMBER = 8
+UNITS_PER_MEMBER = 16
 """Pieces are measured in units, of which a vector has so many for each member."""
 
 
