@@ -20,7 +20,7 @@ def test_the_readmes_commands_train_the_example(release, kubectl, tmp_path):
     commands = block("README.md", "helm install") + block("README.md", "virtualflow submit")
     repository, _, tag = OPERATOR_IMAGE.rpartition(":")
     for written, here in {
-        "helm install": "helm upgrade --set logFormat=json",
+        "helm install": "helm upgrade --reuse-values",
         "virtualflow-system": release.kubectl.namespace,
         "REGISTRY/virtualflow-operator": repository,
         "tag=0.4.0": f"tag={tag}",
@@ -39,10 +39,10 @@ def test_the_readmes_commands_train_the_example(release, kubectl, tmp_path):
     done = subprocess.run(["bash", "-ec", commands], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=400)
 
     assert done.returncode == 0 and "WARNING: the operator" not in done.stdout, done.stderr
-    status = Job(kubectl, "fashion").status()
+    status = Job(kubectl, "train").status()
     assert done.stdout.endswith(f"digest: {status['digest']}\n") and status["step"] == 32
     assert float(re.search(r"test accuracy: (\S+)", done.stdout)[1]) > 0.6
 
-    kubectl("delete", "pods", "-l", "virtualflow.dev/job=fashion")
-    exported = virtualflow("export", "vfj/fashion", "-o", "model.weights.h5", cwd=tmp_path, env=env)
+    kubectl("delete", "pods", "-l", "virtualflow.dev/job=train")
+    exported = virtualflow("export", "vfj/train", "-o", "model.weights.h5", cwd=tmp_path, env=env)
     assert exported.stdout == "Wrote the weights at step 32 to model.weights.h5\n", exported.stderr
