@@ -15,8 +15,8 @@ from urllib.parse import quote, urlencode
 
 import yaml
 from kubernetes.config import ConfigException
-from kubernetes.stream.ws_client import WSClient
-from websocket import WebSocketException
+from kubernetes.stream.ws_client import create_websocket
+from websocket import ABNF, WebSocket, WebSocketException, WebSocketTimeoutException
 
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.remote import event_loop
@@ -32,6 +32,9 @@ from virtualflow_operator.kube.client import (
 )
 
 FRAME_BYTES = 1 << 18
+STDIN, STDOUT, STDERR = b"\0", b"\1", b"\2"
+"""Each frame to or from a command begins with its channel."""
+PING_SECONDS = 20
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -53,7 +56,9 @@ class ApiServer:
 
     def __init__(self, namespace: str | None, context: str | None, kubeconfig: str | os.PathLike[str] | None) -> None:
         self.configuration, own = _load(context, os.fspath(kubeconfig) if kubeconfig else None)
-        self.configuration.no_proxy = None  # `WSClient` reads this, and the asynchronous configuration lacks it.
+        self.configuration.no_proxy = (
+            None  # `create_websocket` reads this, and the asynchronous configuration lacks it.
+        )
         self.namespace = namespace or own
         self._clients: dict[int, Client] = {}
         """The client of each process, since a forked child cannot use its parent's connections."""
@@ -94,13 +99,13 @@ class ApiServer:
         bearer = event_loop.wait_for(self.configuration.auth_settings()).get("BearerToken")
         headers = {"authorization": bearer["value"]} if bearer else {}
         try:
-            with contextlib.closing(WSClient(self.configuration, url, headers, capture_all=False, binary=True)) as line:
-                for start in range(0, len(stdin), FRAME_BYTES):
-                    line.update()
-                    if line.is_open():  # A command that has ended early says why below.
-                        line.write_stdin(stdin[start : start + FRAME_BYTES])
-                while any(pieces := (line.read_stdout(timeout=1), line.read_stderr(timeout=0))) or line.is_open():
-                    yield pieces
+            # The library's `WSClient` joins all frames that are waiting, which takes minutes for 100 MB.
+            with contextlib.closing(create_websocket(self.configuration, url, headers)) as line:
+                with contextlib.suppress(WebSocketException, OSError):  # A command that ended early says why below.
+                    for start in range(0, len(stdin), FRAME_BYTES):
+                        line.send_binary(STDIN + stdin[start : start + FRAME_BYTES])
+                for frame in _frames(line):
+                    yield frame[1:] * frame.startswith(STDOUT), frame[1:] * frame.startswith(STDERR)
         except (WebSocketException, OSError) as error:
             cure = " It needs the right to pods/exec." if getattr(error, "status_code", None) == 403 else ""
             raise ClusterError(
@@ -130,6 +135,20 @@ class ApiServer:
         if code == 401:
             return ClusterError(f"{self.configuration.host} does not accept your credentials. Log in again.", code)
         return ClusterError(f"{refused} (namespace {self.namespace})" if code == 404 else str(refused), code)
+
+
+def _frames(line: WebSocket) -> Iterator[bytes]:
+    """Yields frames until the other end closes. It pings in a silence, which a load balancer would take for the end."""
+    line.settimeout(PING_SECONDS)
+    while True:
+        try:
+            kind, data = line.recv_data()
+        except WebSocketTimeoutException:
+            line.ping()
+            continue
+        if kind == ABNF.OPCODE_CLOSE:
+            return
+        yield data
 
 
 def _close(clients: dict[int, Client]) -> None:
