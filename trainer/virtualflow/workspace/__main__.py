@@ -90,5 +90,5 @@ if __name__ == "__main__":
         commands()
     except environment.CannotInstall as error:
         sys.exit(f"The requirements cannot be installed.\n{error}")
-    except OSError as error:
-        sys.exit(str(error))
+    except Exception as error:  # Each kind of storage has errors of its own, and our frames would tell a user nothing.
+        sys.exit(f"The job's code cannot be stored or read. {type(error).__name__}: {error}")

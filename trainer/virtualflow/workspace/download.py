@@ -18,8 +18,8 @@ def download(url: str, sha256: str, file: IO[bytes]) -> None:
     try:
         tenacity.Retrying(wait=waits, stop=tenacity.stop_after_delay(PATIENCE_SECONDS))(_copy, url, sha256, file)
     except tenacity.RetryError as error:
-        cure = " If all the pods that held them were lost at once, submit the job again, best with --checkpoint."
-        fact = f"The job's code and packages cannot be read from {url}: {error.last_attempt.exception()}."
+        cure = " If all the pods that held it were lost at once, submit the job again, best with --checkpoint."
+        fact = f"{url} is out of reach: {error.last_attempt.exception()}."
         raise OSError(fact + cure * url.startswith("http:")) from None
 
 

@@ -16,6 +16,7 @@ import tempfile
 import venv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from virtualflow_api import __version__
 from virtualflow_api.workspace import CHECKSUMS, ENVIRONMENT
@@ -55,7 +56,7 @@ def install(workspace: Path, requirements: bytes, index: str | None, preferred: 
     with tempfile.TemporaryDirectory() as scratch:
         _declare_needs(Path(scratch), image)
         (earlier := Path(scratch, "earlier.txt")).write_text("\n".join(preferred))
-        variables = {"PIP_RETRIES": "2"} | ({"PIP_INDEX_URL": index} if index else {}) | os.environ
+        variables = _defaults_for_pip(index) | os.environ
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
         pip = ["-m", "pip", "install", "--no-input", "--disable-pip-version-check", "--progress-bar=off"]
         pip += ["-r", REQUIREMENTS, f"virtualflow=={__version__}"]
@@ -75,6 +76,13 @@ def install(workspace: Path, requirements: bytes, index: str | None, preferred: 
 def installed(workspace: Path) -> Packages:
     """Returns the packages in the workspace's environment, without the image's."""
     return _by_name(importlib.metadata.distributions(path=[str(_site(workspace))]))
+
+
+def _defaults_for_pip(index: str | None) -> dict[str, str]:
+    """pip would pass over an index without TLS, but an administrator who sets one means it."""
+    trusted = urlsplit(index).netloc if index and index.startswith("http:") else None
+    defaults = {"PIP_RETRIES": "2", "PIP_INDEX_URL": index, "PIP_TRUSTED_HOST": trusted}
+    return {name: value for name, value in defaults.items() if value}
 
 
 def _declare_needs(folder: Path, image: Packages) -> None:
