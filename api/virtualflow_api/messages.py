@@ -54,6 +54,10 @@ Resume = Literal["IfSame", "Always", "Never"]
 
 
 KEEPER_FOLDER = "/virtualflow-keeper"
+LOGS_FOLDER = "logs"
+"""The folder in a job's storage that has the logs of crashed workers."""
+KEPT = b"kept\n"
+"""The answer of the keeper, or of the writer of logs, once it has stored what it was sent."""
 KEPT_RESULTS = "results"
 """The folder within `KEEPER_FOLDER` that holds the results. It is laid out like a job's folder in storage."""
 
@@ -96,6 +100,8 @@ class WorkerConfig(Model):
     history: str | None = None
     """A folder in which the chief notes every step."""
     outcome_path: str
+    output_link: str | None = None
+    """Where to put a link to `vf.output_dir()` if that is on the worker's own disk, for `virtualflow output`."""
     abandoned_seconds: float | None = None
     """A worker that has not heard from the operator for this long checkpoints and exits."""
     audit_steps: int | None = None

@@ -13,6 +13,8 @@ from virtualflow_api.model import Model
 
 MAX_RESIZES = 20
 MAX_OUTPUTS = 8
+OUTPUT_LINES = 100
+OUTPUT_BYTES = 6000
 MAX_WRONG_WORKERS = 64
 
 

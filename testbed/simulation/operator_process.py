@@ -110,6 +110,9 @@ class CachingBackend:
     async def read_output(self, job: Job, worker: int) -> str:
         return f"the last words of worker {worker}"
 
+    def keep_log(self, job: Job, worker: int) -> None:
+        pass
+
     async def emit(self, job: Job, event: Event) -> None:
         self._world.note(f"event {event.reason}: {event.message}")
         if event.warning:

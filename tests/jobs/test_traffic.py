@@ -70,8 +70,10 @@ class TappedJob:
 
     emit = read_output = _ignore
 
-    def record(self, entries):
+    def record(self, *arguments):
         pass
+
+    keep_log = record
 
     def network(self, job):
         return NetworkTrust()

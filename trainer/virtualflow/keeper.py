@@ -10,18 +10,17 @@ import socket
 import ssl
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from virtualflow import bundle
 from virtualflow_api import tls
-from virtualflow_api.messages import KEPT_RESULTS, KEY_VARIABLE, Port
+from virtualflow_api.messages import KEPT, KEPT_RESULTS, KEY_VARIABLE, Port
 
 STRANGER_SECONDS = 2
 """The time that a caller has to prove that it holds the job's key."""
 IDLE_SECONDS = 120
-_KEPT = b"kept\n"
 
 
 def send(address: str, key: str, folders: Mapping[str, Path], files: Mapping[str, io.BytesIO]) -> None:
@@ -33,12 +32,17 @@ def send(address: str, key: str, folders: Mapping[str, Path], files: Mapping[str
     ):
         bundle.pack(stream, folders, files)  # type: ignore[arg-type]
         stream.flush()
-        if stream.readline(len(_KEPT)) != _KEPT:
+        if stream.readline(len(KEPT)) != KEPT:
             raise ConnectionError("the keeper did not take them")
 
 
 def serve(folder: Path, address: str, key: str) -> NoReturn:
     """Takes results from one worker at a time. Each whole set replaces the one before it in `folder`."""
+    accept_forever(address, key, lambda connection: _receive(connection, folder))
+
+
+def accept_forever(address: str, key: str, receive: Callable[[ssl.SSLSocket], None]) -> NoReturn:
+    """Passes `receive` the connection of each caller that holds the job's key, one at a time."""
     context = tls.server_context(key)
     server = socket.create_server((address, Port.AGENT), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     while True:
@@ -46,19 +50,19 @@ def serve(folder: Path, address: str, key: str) -> NoReturn:
         plain.settimeout(STRANGER_SECONDS)
         try:
             with plain, context.wrap_socket(plain, server_side=True) as connection:
-                _receive(connection, folder)
+                connection.settimeout(IDLE_SECONDS)
+                receive(connection)
         except OSError as error:
-            print(f"no results were taken: {error}", file=sys.stderr, flush=True)
+            print(f"nothing was taken: {error}", file=sys.stderr, flush=True)
 
 
 def _receive(connection: ssl.SSLSocket, folder: Path) -> None:
-    connection.settimeout(IDLE_SECONDS)
     with tempfile.TemporaryDirectory(dir=folder) as scratch, connection.makefile("rwb") as stream:
         (incoming := Path(scratch, KEPT_RESULTS)).mkdir()
         bundle.unpack(stream, incoming)  # type: ignore[arg-type]
         shutil.rmtree(folder / KEPT_RESULTS, ignore_errors=True)
         incoming.rename(folder / KEPT_RESULTS)
-        stream.write(_KEPT)
+        stream.write(KEPT)
         stream.flush()
         stream.read()  # To hang up with tar's padding unread would reset the connection, and lose that answer.
 

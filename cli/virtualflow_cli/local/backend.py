@@ -107,6 +107,9 @@ class LocalBackend:
     async def read_output(self, job: Job, worker: int) -> str:
         return ""  # A worker's log stays in the folder, so the status need not keep it.
 
+    def keep_log(self, job: Job, worker: int) -> None:
+        """Does nothing, since the log is in the job's folder already."""
+
     async def emit(self, job: Job, event: Event) -> None:
         self._on_event(event)
 

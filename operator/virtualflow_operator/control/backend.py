@@ -64,6 +64,9 @@ class Backend(Protocol):
     async def read_output(self, job: Job, worker: int) -> str:
         """Returns the end of a worker's output, if that would be lost with it. It gives up soon. Calls may overlap."""
 
+    def keep_log(self, job: Job, worker: int) -> None:
+        """Begins to save a crashed worker's whole log in the job's storage, if that would be lost with the worker."""
+
     async def emit(self, job: Job, event: Event) -> None:
         """Tells the job's owner of an event."""
 

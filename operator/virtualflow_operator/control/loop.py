@@ -10,7 +10,7 @@ from functools import partial
 
 from virtualflow_api.job import Job
 from virtualflow_api.messages import DesiredState
-from virtualflow_api.status import MAX_OUTPUTS, JobStatus, LastOutput
+from virtualflow_api.status import MAX_OUTPUTS, JobStatus, LastOutput, Phase
 from virtualflow_operator.control.agent_client import AgentClient
 from virtualflow_operator.control.agents import AgentLink
 from virtualflow_operator.control.backend import Backend, Conflict, PoolSeat, Refused
@@ -121,6 +121,8 @@ class JobLoop:
             await self._keep_outputs(job, decision)
         await self._store(job, decision)
         self._refusal = None
+        for worker in decision.keep_output if decision.status.phase != Phase.SUCCEEDED else ():
+            self._backend.keep_log(job, worker)
         if decision.history:
             self._backend.record(decision.history)
         if not await self._signal(job, decision):

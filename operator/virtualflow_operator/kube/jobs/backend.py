@@ -5,6 +5,7 @@ from virtualflow_api.job import Job
 from virtualflow_api.status import JobStatus
 from virtualflow_operator.kube.client import Client
 from virtualflow_operator.kube.jobs.cache import JobCache
+from virtualflow_operator.kube.jobs.crash_logs import CrashLogs
 from virtualflow_operator.kube.jobs.disruption_budget import DisruptionBudget
 from virtualflow_operator.kube.jobs.events import Events
 from virtualflow_operator.kube.jobs.isolation import network_trust, secret_name
@@ -37,6 +38,7 @@ class KubeBackend:
         self._events = Events(client, cache.job["metadata"])
         self.stored = StoredJob(client, cache, self._events)
         self._pods = WorkerPods(client, cache, self._events, key, settings, pool_nodes, draining)
+        self.crash_logs = CrashLogs(client, self._events, key, lambda: cache.wake())
         self._budget = DisruptionBudget(client, self._events, settings.disruption_budgets)
 
     async def read_job(self) -> Job | None:
@@ -57,13 +59,17 @@ class KubeBackend:
         await self._pods.create_worker(job, worker, placement)
 
     async def remove_worker(self, job: Job, worker: int) -> None:
-        await self._pods.remove_worker(job, worker)
+        if not self.crash_logs.needs_pod(worker):
+            await self._pods.remove_worker(job, worker)
 
     async def mark_ready(self, job: Job, worker: int, ready: bool) -> None:
         await self._pods.mark_ready(job, worker, ready)
 
     async def read_output(self, job: Job, worker: int) -> str:
         return await self._pods.read_output(job, worker)
+
+    def keep_log(self, job: Job, worker: int) -> None:
+        self.crash_logs.keep(job, worker)
 
     def network(self, job: Job) -> NetworkTrust:
         return network_trust(job, self._settings)

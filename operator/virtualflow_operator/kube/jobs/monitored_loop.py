@@ -30,7 +30,14 @@ class MonitoredLoop(JobLoop):
         self.busy_since: float | None = None
         """The monotonic time at which the current reconcile began, or None between reconciles."""
         self._stored = backend.stored
+        self._crash_logs = backend.crash_logs
         self._errors = 0
+
+    async def run(self) -> None:
+        try:
+            await super().run()
+        finally:
+            self._crash_logs.stop()
 
     async def _reconcile(self, job: Job) -> float:
         self.busy_since = time.monotonic()

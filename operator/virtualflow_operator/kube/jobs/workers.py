@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from virtualflow_api.job import Job, trainer_container
+from virtualflow_api.status import OUTPUT_BYTES, OUTPUT_LINES
 from virtualflow_operator.control.backend import Refused
 from virtualflow_operator.kube.claims import claims_a_gpu
 from virtualflow_operator.kube.client import PODS, Client, Object, Rejected, Unavailable
@@ -27,7 +28,6 @@ GRACE_SECONDS = 1
 SHUNNED_SECONDS = 600
 """After a node has turned a pod away, new pods prefer other nodes for this long."""
 OUTPUT_SECONDS = 2
-OUTPUT_BYTES = 6000
 
 PoolNodes = Callable[[str], dict[str, str]]
 """A function from a type of GPU to the node selector for that type in the job's pool."""
@@ -124,7 +124,8 @@ class WorkerPods:
 
     async def read_output(self, job: Job, worker: int) -> str:
         path = f"{PODS.path(self._namespace, job.worker_name(worker))}/log"
-        query = {"container": trainer_container(job.spec.template)["name"], "tailLines": "100", "limitBytes": "4000000"}
+        container = trainer_container(job.spec.template)["name"]
+        query = {"container": container, "tailLines": str(OUTPUT_LINES), "limitBytes": "4000000"}
         try:
             async with asyncio.timeout(OUTPUT_SECONDS):
                 data = await self._client.request_bytes("GET", path, None, **query)

@@ -1,4 +1,4 @@
-"""The pod that keeps the results of a job with no storage, until the job is deleted."""
+"""The small pods that take files over the network: the keeper of a job with no storage, and the writer of logs."""
 
 from datetime import UTC, datetime
 
@@ -8,13 +8,15 @@ from virtualflow_operator.kube.client import PODS, Client, Object, Rejected
 from virtualflow_operator.kube.ownership import JOB_UID_LABEL, unique_name
 from virtualflow_operator.kube.pods.refusals import MAX_MESSAGE
 from virtualflow_operator.kube.pods.requests import amounts
-from virtualflow_operator.kube.pods.side_pods import build_side_pod, mount_empty_folder
+from virtualflow_operator.kube.pods.side_pods import build_side_pod, build_storage_pod, mount_empty_folder
 from virtualflow_operator.kube.pods.status import read_worker
-from virtualflow_operator.kube.pods.worker import key_variable
+from virtualflow_operator.kube.pods.volumes import stored_folder
+from virtualflow_operator.kube.pods.worker import READINESS_GATE, key_variable
 from virtualflow_operator.reconcile.view import Keeper, Obstacle
 
 REQUESTS = {"cpu": "100m", "memory": "128Mi"}
 """The most that a keeper requests. Its limits stay those of a worker, since an export loads the model in it."""
+LOG_WRITER_SECONDS = 1200
 
 
 def keeper_name(job: Job) -> str:
@@ -41,23 +43,16 @@ async def start_keeper(client: Client, job: Job, secret: str) -> Keeper:
 
 
 def build_keeper(job: Job, secret: str) -> Object:
-    pod = build_side_pod(job, ["python3", "-m", "virtualflow.keeper", KEEPER_FOLDER, "$(VIRTUALFLOW_ADDRESS)"])
+    pod = build_side_pod(job, ["python3", "-m", "virtualflow.keeper", KEEPER_FOLDER])
     metadata, spec = pod["metadata"], pod["spec"]
-    [container] = spec["containers"]
+    _make_receiver(pod, job, secret)
     metadata["name"] = keeper_name(job)
-    # By this label the job's NetworkPolicy admits its workers, but it would not know those on their node's network.
-    if not job.spec.template["spec"].get("hostNetwork"):
-        metadata["labels"][JOB_UID_LABEL] = job.metadata.uid
     metadata["annotations"] |= {
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         "karpenter.sh/do-not-disrupt": "true",
     }
     spec["restartPolicy"] = "Always"  # Its folder then outlasts a crash, and a reboot of its node.
-    address = {"name": "VIRTUALFLOW_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-    container["env"] += [key_variable(secret), address]
-    container["terminationMessagePolicy"] = "FallbackToLogsOnError"
-    request_little(container)
-    _drop_claims(spec, container)
+    _drop_claims(spec, spec["containers"][0])
     mount_empty_folder(spec, KEEPER_FOLDER)
     # On a node with GPUs it would keep an autoscaler from giving that node back.
     plain = {"matchExpressions": [{"key": "nvidia.com/gpu.present", "operator": "DoesNotExist"}]}
@@ -65,6 +60,28 @@ def build_keeper(job: Job, secret: str) -> Object:
     preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": plain}]}
     spec["affinity"] = {"nodeAffinity": nodes | preferred}
     return pod
+
+
+def build_log_writer(job: Job, secret: str) -> Object:
+    folder = stored_folder(job).replace("$", "$$")  # The kubelet expands $(NAME), and reads $$ as $.
+    pod = build_storage_pod(job, "logs", ["python3", "-P", "-m", "virtualflow.log_writer", folder])
+    _make_receiver(pod, job, secret)
+    # It is never ready, or the job's disruption budget would count it as a pod that holds the training state.
+    pod["spec"] |= {"readinessGates": [{"conditionType": READINESS_GATE}], "activeDeadlineSeconds": LOG_WRITER_SECONDS}
+    return pod
+
+
+def _make_receiver(pod: Object, job: Job, secret: str) -> None:
+    """Makes a side pod small, and gives its command the job's key and, as the last argument, the pod's address."""
+    [container] = pod["spec"]["containers"]
+    # By this label the job's NetworkPolicy admits its workers, but it would not know those on their node's network.
+    if not job.spec.template["spec"].get("hostNetwork"):
+        pod["metadata"]["labels"][JOB_UID_LABEL] = job.metadata.uid
+    address = {"name": "VIRTUALFLOW_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+    container["command"].append("$(VIRTUALFLOW_ADDRESS)")
+    container["env"] += [key_variable(secret), address]
+    container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    request_little(container)
 
 
 def request_little(container: Object) -> None:

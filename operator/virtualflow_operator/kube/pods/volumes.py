@@ -18,6 +18,11 @@ def stored_folder(job: Job) -> str:
     return storage_under(job.spec.checkpoint.uri or CLAIM_MOUNT, job).folder
 
 
+def is_on_volume(job: Job) -> bool:
+    """Returns whether the job's workers have its folder as a path, and so write `vf.output_dir()` straight to it."""
+    return job.spec.checkpoint is not None and "://" not in stored_folder(job).removeprefix("file://")
+
+
 def mount_claim(spec: Object, trainer: Object, claim: str) -> None:
     # A pod that lists one claim under two volumes may never start, so use the template's volume if it has one.
     for volume in spec.get("volumes") or []:

@@ -70,6 +70,7 @@ def build_pod(
         storage=storage_under(checkpoint.uri or CLAIM_MOUNT, job) if checkpoint else None,
         audit_steps=job.spec.audit.every_steps if job.spec.audit else None,
         outcome_path=trainer.get("terminationMessagePath") or "/dev/termination-log",
+        output_link=output_link(job),
     )
     trainer["env"] = _environment(trainer.get("env") or [], config, secret)
     if checkpoint and checkpoint.claim_name:
@@ -85,6 +86,11 @@ def build_pod(
     if pool_nodes:
         spec["nodeSelector"] = (spec.get("nodeSelector") or {}) | pool_nodes
     return pod
+
+
+def output_link(job: Job) -> str:
+    """Returns where a worker's pod has a link to `vf.output_dir()`. Only /dev/shm is writable in every pod."""
+    return f"/dev/shm/virtualflow-output-{job.metadata.uid}"
 
 
 def outside_service_meshes(given: Object) -> tuple[dict[str, str], dict[str, str]]:

@@ -55,7 +55,7 @@ def test_a_worker_is_told_its_job():
         build_pod(job({"terminationMessagePath": "/tmp/last"}, globalBatchSize=64), 3, "secret", encrypted=True)
     )
     expected = {"id": 3, "virtual_nodes": 8, "global_batch_size": 64, "engine": "zeromq", "outcome_path": "/tmp/last"}
-    assert told == WorkerConfig(**expected)
+    assert told == WorkerConfig(**expected, output_link=f"/dev/shm/virtualflow-output-{job().metadata.uid}")
     assert config(pod_of()).engine == "tensorflow"
 
 

@@ -1,5 +1,6 @@
 """The machine that a worker runs on: its clock, its process and its network."""
 
+import contextlib
 import io
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,6 +30,7 @@ class Host:
         self._script = fingerprint.of_script()
         self._listen = config.listen
         self._key = key
+        self._output_link = config.output_link
 
     @property
     def script(self) -> dict[str, str]:
@@ -43,7 +45,11 @@ class Host:
 
     def make_output_folder(self, has_storage: bool) -> Path:
         """Makes `vf.output_dir()` for a worker that does not have it on the job's volume."""
-        return private_output() if has_storage else unstored_output()
+        path = private_output() if has_storage else unstored_output()
+        if self._output_link:
+            with contextlib.suppress(OSError):
+                Path(self._output_link).symlink_to(path)
+        return path
 
     def send_to_keeper(self, address: str, folders: Mapping[str, Path], files: Mapping[str, io.BytesIO]) -> None:
         keeper.send(address, self._key, folders, files)
