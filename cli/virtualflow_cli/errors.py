@@ -18,6 +18,19 @@ class UserError(Exception):
         return with_margin(super().__str__())  # The message may quote a manifest or a path.
 
 
+class ClusterError(UserError):
+    """A request that was refused, or a cluster that cannot be reached. Its message says why."""
+
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        """This is the HTTP status. It is None if the cluster gave no answer, and 0 if no request was at fault."""
+
+    @property
+    def may_pass(self) -> bool:
+        return self.code is None or self.code == 429 or self.code >= 500
+
+
 def explain(error: "ValidationError") -> str:
     """Returns a line for each of the first ten problems, with the field and the value that it was given."""
 

@@ -11,29 +11,32 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from virtualflow_api.job import KIND, Job
-from virtualflow_api.status import Phase
 from virtualflow_cli.errors import UserError, explain
 from virtualflow_cli.local.folder import JobFolder
-from virtualflow_cli.local.unattended import read_as_it_is, state_of
+from virtualflow_cli.local.unattended import read_as_it_is
 from virtualflow_cli.options import ClusterFlags
 
 if TYPE_CHECKING:
     from virtualflow_cli.remote.job_reader import JobReader
 
 STANDARD_INPUT = "-"
-_ON_A_CLUSTER = re.compile(r"(?:vfj|virtualflowjobs?)(?:\.virtualflow\.dev)?/([^/]*)", re.IGNORECASE)
+_ON_A_CLUSTER = re.compile(r"(?:vfj|virtualflowjobs?)(?:\.virtualflow\.dev)?/[^/]*", re.IGNORECASE)
 MAX_BYTES = 16 << 20
 LOOK_SECONDS = 0.5
 _CURE = "Pipe in: kubectl get vfj NAME -o json"
 
 
-def find_on_cluster(source: str, cluster: ClusterFlags) -> "JobReader | None":
-    """Returns a reader for the job if `source` is `vfj/NAME`, and otherwise None.
+def is_on_cluster(source: str) -> bool:
+    """Returns whether `source` is `vfj/NAME`. A local job or checkpoint that lies at that very path is preferred."""
+    path = Path(source)
+    return bool(_ON_A_CLUSTER.fullmatch(source)) and not (
+        path.is_file() or any(path.glob("job.json")) or any(path.glob("**/*.vfckpt"))
+    )
 
-    A local job or checkpoint that lies at that very path is preferred to the cluster.
-    """
-    path, match = Path(source), _ON_A_CLUSTER.fullmatch(source)
-    if not match or path.is_file() or any(path.glob("job.json")) or any(path.glob("**/*.vfckpt")):
+
+def find_on_cluster(source: str, cluster: ClusterFlags) -> "JobReader | None":
+    """Returns a reader for the job if it is on a cluster, and otherwise None."""
+    if not is_on_cluster(source):
         if any(cluster):
             raise UserError(f"-n, --context and --kubeconfig are for a job on a cluster. Did you mean vfj/{source}?")
         return None
@@ -41,7 +44,7 @@ def find_on_cluster(source: str, cluster: ClusterFlags) -> "JobReader | None":
     from virtualflow_cli.remote.connection import ApiServer
     from virtualflow_cli.remote.job_reader import JobReader
 
-    return JobReader(ApiServer(*cluster), match[1])
+    return JobReader(ApiServer(*cluster), source.partition("/")[2])
 
 
 def read_job(source: str, cluster: ClusterFlags) -> Job:
@@ -72,11 +75,11 @@ def open_folder(source: str) -> JobFolder:
 
 
 def follow_folder(folder: JobFolder) -> Iterator[Job]:
-    """Yields a local job again and again, until it has ended, is suspended, or has lost its `virtualflow run`."""
+    """Yields a local job again and again, until it or its `virtualflow run` has ended."""
     while True:
+        has_runner = folder.locks.is_running()
         yield (job := read_as_it_is(folder))
-        has_no_runner = state_of(job) != job.status.phase
-        if has_no_runner or job.status.finished or job.status.phase == Phase.SUSPENDED:
+        if job.status.finished or not has_runner:
             return
         time.sleep(LOOK_SECONDS)
 

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import click
+from click.shell_completion import CompletionItem, shell_complete
 
 from virtualflow_api import __version__
+from virtualflow_cli import completing
 from virtualflow_cli.errors import INTERRUPTED, UserError
 
 COMMANDS = Path(__file__).with_name("commands")
@@ -24,14 +26,27 @@ class LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in (names := self.list_commands(ctx)):
+            if ctx.resilient_parsing:  # A shell is completing.
+                return None
             raise click.UsageError(f"There is no command {cmd_name!r}. Choose from: {', '.join(names)}.", ctx)
-        return importlib.import_module(f"virtualflow_cli.commands.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"virtualflow_cli.commands.{cmd_name}").command
+        if ctx.resilient_parsing:
+            completing.complete_paths(command)
+        return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """Lists the commands with their modules' docstrings, which it reads without importing them."""
-        sources = {name: ast.parse((COMMANDS / f"{name}.py").read_bytes()) for name in self.list_commands(ctx)}
         with formatter.section("Commands"):
-            formatter.write_dl([(name, ast.get_docstring(source) or "") for name, source in sources.items()])
+            formatter.write_dl([(name, _help_of(name)) for name in self.list_commands(ctx)])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        names = (name for name in self.list_commands(ctx) if name.startswith(incomplete))
+        flags = click.Command.shell_complete(self, ctx, incomplete)
+        return [*(CompletionItem(name, help=_help_of(name)) for name in names), *flags]
+
+
+def _help_of(command: str) -> str:
+    """Returns the docstring of a command's module, without importing that."""
+    return ast.get_docstring(ast.parse((COMMANDS / f"{command}.py").read_bytes())) or ""
 
 
 virtualflow = LazyGroup(
@@ -43,6 +58,8 @@ click.version_option(__version__, message="%(version)s")(virtualflow)
 
 def main(words: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit code. The default is this process's own command line."""
+    if request := os.environ.get(completing.VARIABLE):
+        return shell_complete(virtualflow, {}, "virtualflow", completing.VARIABLE, request)
     try:
         # Click's own `main` would give a closed pipe and Ctrl-C the code 1, which here means that a job has failed.
         with virtualflow.make_context("virtualflow", _split_flags(sys.argv[1:] if words is None else words)) as context:

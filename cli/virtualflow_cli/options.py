@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import click
 
+from virtualflow_cli.completing import complete_job
 from virtualflow_cli.frameworks import FRAMEWORKS
 
 JOB = "a local job's DIR, or vfj/NAME"
 SOURCE = f"{JOB}, or - for the output of `kubectl get vfj NAME -o json` on standard input"
-STORED_RUN = "a local job's DIR, or the folder or URL of a job's checkpoints"
+STORED_RUN = f"{JOB}, or the folder or URL of a job's checkpoints"
 
 Function = Callable[..., int]
 
@@ -23,6 +24,11 @@ resume = click.option(
 audit_every = click.option(
     "--audit-every", type=int, metavar="N", help="have workers check each other at every Nth step; 100 is usual"
 )
+
+
+def job(help: str = JOB, name: str = "source", metavar: str | None = "JOB") -> Callable[[Function], Function]:
+    """Adds an argument that names a job, and that a shell can complete."""
+    return click.argument(name, metavar=metavar, help=help, shell_complete=complete_job)
 
 
 def framework(help: str) -> Callable[[Function], Function]:

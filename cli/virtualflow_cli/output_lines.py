@@ -5,8 +5,7 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from virtualflow_cli.local.echo import ESCAPE_SEQUENCE
-from virtualflow_cli.plain_text import one_line, with_margin
+from virtualflow_cli.plain_text import ESCAPE_SEQUENCE, one_line, with_margin
 
 
 class Line(NamedTuple):
@@ -40,6 +39,10 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     print_lines([Line(None, text, warning=True)])
+
+
+def tell(line: Line) -> None:
+    print_lines([line])
 
 
 def print_lines(lines: Iterable[Line]) -> None:

@@ -1,6 +1,9 @@
 """Makes users' text safe to show, so that a terminal does not obey it and it cannot pose as a line of ours."""
 
+import re
+
 MARGIN = "    | "
+ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 def one_line(text: str) -> str:

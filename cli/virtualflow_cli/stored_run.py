@@ -18,20 +18,33 @@ from virtualflow_operator.control.storage import storage_under
 
 @dataclass(frozen=True)
 class StoredRun:
-    """The files that a job has stored. `local` and `job` are None unless the user named a local job's folder."""
+    """The files that a job has stored. `job` is None if only its storage was named, and `local` unless it is local."""
 
     folder: Folder
     local: JobFolder | None
     job: Job | None
 
+    def __str__(self) -> str:
+        return self.folder.url
+
     @property
     def steps(self) -> StepFiles:
         return StepFiles(self.folder)
 
+    def fetch(self, *starts: str) -> None:
+        """Makes sure that `folder` has the files whose paths start with one of these texts. Here it has all."""
+
+    def is_void(self, checkpoint: str) -> bool:
+        audit = self.job and self.job.status.ledger.audit
+        return is_void(checkpoint, audit.rollbacks if audit else [])
+
+    def checkpoint_steps(self) -> dict[str, int]:
+        """Returns the step of each checkpoint that can be read, by its name and newest first."""
+        return {name: outline["step"] for name, outline in self.checkpoints()}
+
     def checkpoints(self) -> Iterator[tuple[str, Tree]]:
         """Yields the name and the outline of each checkpoint that can be read, newest first."""
-        folder, audit = self.folder / "checkpoints", self.job and self.job.status.ledger.audit
-        for name in checkpoint_names(folder, lambda name: is_void(name, audit.rollbacks if audit else [])):
+        for name in checkpoint_names(folder := self.folder / "checkpoints", self.is_void):
             with contextlib.suppress(FileNotFoundError, format.Corrupt):
                 with folder.open(name) as file:
                     outline = format.read_outline(file)
@@ -54,5 +67,5 @@ def find_run(source: str) -> StoredRun:
         raise UserError(f"{source} cannot be read: {error}") from None
     raise UserError(
         f"There are no checkpoints and no record of steps in {source}. Give the folder that `virtualflow run --dir` "
-        "got, or for a job on a cluster its storage: <location>/<namespace>/<name>."
+        "got, or for a job on a cluster vfj/NAME or its storage: <location>/<namespace>/<name>."
     )

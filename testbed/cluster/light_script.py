@@ -1,5 +1,9 @@
-"""A NumPy model in place of paced_script.py's, for tests that start many workers. The same annotations steer it."""
+"""A NumPy model in place of paced_script.py's, for tests that start many workers. The same annotations steer it.
 
+With --notes, it adds a line to a file in its output for each piece of work.
+"""
+
+import sys
 import time
 
 from testbed.cluster.paced_script import annotated
@@ -29,7 +33,12 @@ if __name__ == "__main__":
     def device(gradient):
         return flipped(gradient) if annotated("faulty") else gradient
 
+    notes = worker.open_output() / "steps.txt" if "--notes" in sys.argv else None
+
     def work():
+        if notes:
+            with notes.open("a") as file:
+                print(worker.progress.step, file=file)
         if not annotated("hurry"):
             time.sleep(0.05 if worker.progress.step < 1000 else 0.5)
 

@@ -8,12 +8,12 @@ from testbed.numpy_training import script
 train = script.train
 
 
-def train_and_print(runner, virtual_nodes, work, save):
+def train_and_print(runner, virtual_nodes, work, save, **files):
     def print_and_work():
         print(f"at step {runner.progress.step}".ljust(5000, "."))
         work()
 
-    train(runner, virtual_nodes, print_and_work, save)
+    train(runner, virtual_nodes, print_and_work, save, **files)
 
 
 script.train = train_and_print

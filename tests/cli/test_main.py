@@ -26,7 +26,7 @@ def imported_by(code):
 def test_the_help_lists_every_command_and_imports_none():
     shown, modules = imported_by("from virtualflow_cli.main import main; main(['--help'])")
 
-    assert "  scale     Resize a job.\n" in shown and all(f"\n  {name} " in shown for name in NAMES)
+    assert "  scale       Resize a job.\n" in shown and all(f"\n  {name} " in shown for name in NAMES)
     assert not modules & {"virtualflow_cli.commands", "pydantic"}
 
 
@@ -40,9 +40,10 @@ def test_export_refuses_a_wrong_suffix_before_it_imports_tensorflow():
     assert "tensorflow" not in modules and ".weights.h5" in call("export", ".", "-o", "a.h5").stderr
 
 
-def test_export_and_output_need_nothing_that_the_trainers_image_lacks():
+def test_what_runs_in_pods_needs_nothing_that_the_trainers_image_lacks():
     _, modules = imported_by(
-        "from virtualflow_cli import stored_run; from virtualflow_cli.commands import export, output"
+        "from virtualflow_cli import stored_run; from virtualflow_cli.commands import export; "
+        "import virtualflow_cli.files.wire"
     )
 
     assert not modules & {"kopf", "kubernetes", "yaml", "chardet", "matplotlib", "pathspec", "prometheus_client"}

@@ -78,7 +78,14 @@ def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(
     assert not module_kubectl.items("configmaps", "-l", "virtualflow.dev/job=mine")
     assert "hunter2" not in module_kubectl("get", "vfj,pods", "-o", "yaml")
 
-    module_kubectl("delete", "vfj", "mine")
+    job = Cluster(module_kubectl.namespace, kubeconfig=module_kubectl.kubeconfig).job("mine")
+    found = job.replay(20)  # The script checks its variable, and imports from its folder.
+    assert (found["step"], found["matchesRecord"], len(found["virtualNodes"])) == (20, True, 8)
+    assert run("diff", "vfj/mine", "vfj/mine").stdout == "The runs are the same, in all 48 step(s).\n"
+
+    said = run("delete", "vfj/mine").stdout
+    assert re.search(f"stay in the folder {module_kubectl.namespace}/mine/\\S+ of the claim {claim}", said)
+    assert not module_kubectl.get("vfj", "mine")
     eventually(lambda: not module_kubectl.items("secrets", "-l", "virtualflow.dev/job=mine"), "its code to go")
     assert re.search("mine.* not found", run("logs", "vfj/mine").stderr)
 
@@ -87,18 +94,21 @@ def test_the_client_sees_a_job_fail_and_reads_what_its_crashed_workers_printed(r
     cluster = Cluster(module_kubectl.namespace, kubeconfig=module_kubectl.kubeconfig)
     job = cluster.submit("broken", TRAINER_IMAGE, ["sh", "-c", "seq 40; hostname; exit 3"], virtual_nodes=2)
     Job(module_kubectl, "broken").patch(backoffLimit=2)
-    followed = list(job.logs(follow=True))
+    followed = list(job.logs(follow=True, all=True))
     with pytest.raises(ClusterError, match=r"(?s)BackoffLimitExceeded.*exited with code 3"):
         job.wait(timeout=60)
 
     assert not module_kubectl.get("pod", "broken-0")
     assert "securityContext" not in str(module_kubectl.get("vfj", "broken")["spec"])  # An image keeps its own user.
-    for lines in (followed, list(cluster.job("broken").logs())):
+    for lines in (followed, list(cluster.job("broken").logs(all=True))):
         for name in ("broken-0", "broken-1", "broken-2"):
             assert [line.split()[1] for line in lines if line.startswith(f"[{name}]")] == [
                 *map(str, range(1, 41)),
                 name,
             ]
+    assert run("logs", "vfj/broken").stdout.endswith(
+        "] 40\n[broken-0] broken-0\n[broken-1] broken-1\n[broken-2] broken-2\n"
+    )
     assert run("logs", "vfj/broken", "--worker=0").stdout.endswith("[broken-0] 40\n[broken-0] broken-0\n")
     assert "only once it has succeeded" in run("export", "vfj/broken", "-o", "x.weights.h5").stderr
     job.delete()

@@ -3,6 +3,6 @@
 The module's name is the command's name, and its docstring is the command's help. It defines a `click.Command` called
 `command`, whose function returns the exit code and raises `UserError` for a problem that the user can mend.
 
-A module is imported only when its command is chosen. `export` and `output` also run in the trainer's image, which has
-none of the packages in requirements/cli.txt and requirements/operator.txt, so they import those only where needed.
+A module is imported only when its command is chosen. `export` also runs in the trainer's image, which has none of the
+packages in requirements/cli.txt and requirements/operator.txt, so it imports those only where needed.
 """

@@ -11,7 +11,7 @@ from virtualflow_cli.output_lines import warn
 
 
 @click.command(help=__doc__)
-@click.argument("source", help="a checkpoint file, or a job's folder, URL or vfj/NAME for its newest checkpoint")
+@options.job("a checkpoint file, or a job's folder, URL or vfj/NAME for its newest checkpoint", metavar=None)
 @click.option(
     "-o",
     "--output",

@@ -9,30 +9,36 @@ from virtualflow_cli import options
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.job_source import find_on_cluster, follow_folder, open_folder
 from virtualflow_cli.local.folder import JobFolder
-from virtualflow_cli.output_lines import Line, print_lines, say
+from virtualflow_cli.output_lines import Line, print_lines
+from virtualflow_cli.repeats import Repeats
 
 
 @click.command(help=__doc__)
-@click.argument("source", metavar="JOB", help=options.JOB)
+@options.job()
 @click.option("-f", "--follow", is_flag=True, help="go on until the job stops")
 @click.option("--worker", type=int, metavar="N", help="print only the output of the worker with this number")
+@click.option("--all", "every", is_flag=True, help="print a line for each worker that printed it, and not only once")
 @options.cluster
-def command(source: str, follow: bool, worker: int | None, cluster: options.ClusterFlags) -> int:
+def command(source: str, follow: bool, worker: int | None, every: bool, cluster: options.ClusterFlags) -> int:
     if reader := find_on_cluster(source, cluster):
         from virtualflow_cli.remote.pod_logs import PodLogs
 
-        print_lines(PodLogs(reader, worker).lines(follow))
-        return 0
-    folder = open_folder(source)
+        lines = PodLogs(reader, worker).lines(follow)
+    else:
+        lines = _local_lines(open_folder(source), worker, follow)
+    print_lines(lines if every else Repeats().left_out_of(lines, "--all shows them."))
+    return 0
+
+
+def _local_lines(folder: JobFolder, worker: int | None, follow: bool) -> Iterator[Line]:
     logs, job = LogFiles(folder, worker), folder.store.read()
     for job in follow_folder(folder) if follow else ():
-        print_lines(logs.new_lines(job, whole_only=True))
-    print_lines(logs.new_lines(job, whole_only=False))
+        yield from logs.new_lines(job, whole_only=True)
+    yield from logs.new_lines(job, whole_only=False)
     if not logs.positions:
         if worker is not None:
             raise UserError(f"Worker {worker} has no log in {folder.logs}.")
-        say(f"There is no log in {folder.logs} yet.")
-    return 0
+        yield Line(None, f"There is no log in {folder.logs} yet.")
 
 
 class LogFiles:

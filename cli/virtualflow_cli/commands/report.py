@@ -16,7 +16,7 @@ from virtualflow_cli.report.writing import write_report
 
 
 @click.command(help=__doc__)
-@click.argument("source", help=options.SOURCE)
+@options.job(options.SOURCE, metavar=None)
 @click.option("-o", "--output", type=Path, metavar="FILE.html", help="the page to write")
 @click.option("--serve", is_flag=True, help="serve the page on localhost instead, until Ctrl-C")
 @click.option("--port", type=int, metavar="N", help="the port for --serve (default: a free one)")

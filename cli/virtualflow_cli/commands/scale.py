@@ -14,7 +14,7 @@ from virtualflow_cli.plain_text import one_line
 
 
 @click.command(help=__doc__)
-@click.argument("source", metavar="JOB", help=options.JOB)
+@options.job()
 @click.argument("replicas", type=int, metavar="N", help="how many workers the job should have")
 @options.cluster
 def command(source: str, replicas: int, cluster: options.ClusterFlags) -> int:

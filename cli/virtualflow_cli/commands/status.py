@@ -18,7 +18,7 @@ CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 @click.command(help=__doc__)
-@click.argument("source", help=options.SOURCE)
+@options.job(options.SOURCE, metavar=None)
 @click.option("-w", "--watch", is_flag=True, help="show each change, until the job stops")
 @click.option("--json", "as_json", is_flag=True, help="print the whole object, as kubectl would")
 @options.cluster

@@ -13,6 +13,7 @@ from virtualflow_cli.remote.connection import ApiServer
 from virtualflow_cli.remote.creation import create, plan, preview
 from virtualflow_cli.remote.pod_logs import PodLogs
 from virtualflow_cli.remote.workspace import packages_of
+from virtualflow_cli.repeats import Repeats
 
 
 @click.command(help=__doc__)
@@ -69,7 +70,7 @@ def command(
     if not follow:
         return 0
     try:
-        print_lines(PodLogs(reader).lines(follow=True))
+        print_lines(Repeats().left_out_of(PodLogs(reader).lines(follow=True)))
     except KeyboardInterrupt:
         say(f"The job goes on. To end it: virtualflow delete {job} -n {connection.namespace}")
         return INTERRUPTED

@@ -20,6 +20,7 @@ from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.job_store import is_disk_full
 from virtualflow_cli.local.submission import localize, never_resumes, submit
 from virtualflow_cli.plain_text import with_margin
+from virtualflow_cli.repeats import ShownLines
 from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.control.loop import JobLoop
@@ -71,13 +72,13 @@ def _run_once(job: Job, folder: JobFolder, engine: EngineName, echo: bool) -> Jo
         return folder.store.read()
 
 
-def _tell(folder: JobFolder, event: Event) -> None:
-    """Shows an event on standard error, and appends it to the events log."""
-    line = with_margin(f"{'warning: ' if event.warning else ''}{event.reason}: {event.message}")
+def _tell(folder: JobFolder, event: Event, in_short: str | None = None) -> None:
+    """Appends an event to the events log, and shows it on standard error, with the message `in_short` if given."""
+    title = f"{'warning: ' if event.warning else ''}{event.reason}: "
     with contextlib.suppress(OSError), (folder.logs / "events.log").open("a", encoding="utf-8") as log:
-        print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}", file=log)
+        print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {with_margin(title + event.message)}", file=log)
     with contextlib.suppress(OSError):  # The terminal may be gone.
-        print(f"[virtualflow] {line}", file=sys.stderr, flush=True)
+        print(f"[virtualflow] {with_margin(title + (in_short or event.message))}", file=sys.stderr, flush=True)
 
 
 class LocalController:
@@ -85,7 +86,8 @@ class LocalController:
 
     def __init__(self, folder: JobFolder, key: bytes, engine: EngineName, echo: bool) -> None:
         self._folder = folder
-        self._echo = ChiefEcho(folder) if echo else None
+        self._shown = ShownLines()
+        self._echo = ChiefEcho(folder, self._shown) if echo else None
         self._backend = LocalBackend(folder, job_key(key, folder.store.read().metadata.uid), engine, self._tell)
         self._budget = LocalBudget(poll_seconds=0.4, progress_seconds=0.3)
         self._loop = JobLoop(self._backend, self._budget, HttpAgentClient)
@@ -114,7 +116,8 @@ class LocalController:
             job = await self._backend.read_job()
             self._echo_chief(job)
             self._warn_of_full_disk()
-            if job.status.finished or (job.spec.suspend and job.status.phase == Phase.SUSPENDED):
+            # After `virtualflow suspend` it stays, so that the job resumes with this environment and in this terminal.
+            if job.status.finished or (self._stop_by < math.inf and job.status.phase == Phase.SUSPENDED):
                 return
             workers = await self._backend.list_workers(job)
             if self._terminated and all(worker.exit for worker in workers):
@@ -147,7 +150,7 @@ class LocalController:
             self._tell(Event("DiskFull", message, warning=True))
 
     def _tell(self, event: Event) -> None:
-        _tell(self._folder, event)
+        _tell(self._folder, event, self._shown.shorten(event.message))
 
     def _echo_chief(self, job: Job) -> None:
         chief = job.status.membership.chief

@@ -7,10 +7,10 @@ import sys
 
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.processes import log_path
-from virtualflow_cli.plain_text import MARGIN, one_line
+from virtualflow_cli.plain_text import ESCAPE_SEQUENCE, MARGIN, one_line
+from virtualflow_cli.repeats import TRACEBACK, ShownLines
 
 OUR_LINES = ("[virtualflow]", "digest:")
-ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _PIECE = re.compile(r"[^\r\n]*[\r\n]|[^\r\n]+")
 
 
@@ -45,26 +45,41 @@ class OutputFilter:
 
 
 class ChiefEcho:
-    """Copies the chief's log to standard output as it grows."""
+    """Copies the chief's log to standard output as it grows, but no traceback that has been shown already."""
 
-    def __init__(self, folder: JobFolder) -> None:
+    def __init__(self, folder: JobFolder, shown: ShownLines) -> None:
+        self._shown = shown
         self._folder = folder
         self._filter = OutputFilter()
         self._positions: dict[int, int] = {}
+        self._traceback = ""
+        """A traceback waits here for one call, by when all of it has been logged."""
 
     def show(self, worker: int) -> None:
         """Prints what the worker has logged since the last call."""
         with contextlib.suppress(OSError), log_path(self._folder, worker).open("rb") as log:
             # A chief that takes over has printed the same as the last one, up to now.
             log.seek(self._positions.get(worker, log.seek(0, 2) if self._positions else 0))
-            data = log.read()
+            text = self._filter.feed(log.read())
             self._positions[worker] = log.tell()
-            _print(self._filter.feed(data))
+            if self._traceback:
+                self._end_traceback(text)
+                return
+            plain, header, rest = text.partition(f"{TRACEBACK}\n")
+            self._traceback = header + rest
+            self._shown.note(plain)
+            _print(plain)
 
     def end_line(self) -> None:
         """Ends an unfinished line, so that the command's next message starts on a line of its own."""
         with contextlib.suppress(OSError):
-            _print(self._filter.end_line())
+            self._end_traceback(self._filter.end_line())
+
+    def _end_traceback(self, rest: str) -> None:
+        text, is_traceback, self._traceback = self._traceback + rest, bool(self._traceback), ""
+        if not (is_traceback and self._shown.has(text)):
+            self._shown.note(text)
+            _print(text)
 
 
 def _print(text: str) -> None:

@@ -1,6 +1,7 @@
 """The layout of a local job's folder, which is the one that `virtualflow run --dir` names."""
 
 import contextlib
+import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,11 @@ class JobFolder:
         self.output = self.path / "output"
         self.void = self.path / "void"
         self.earlier = self.path / "earlier"
+
+    def started_in(self) -> str | None:
+        """Returns the folder in which the job was last started, if that still exists."""
+        path = os.fsdecode(self.working_directory.read_bytes()) if self.working_directory.exists() else ""
+        return path if os.path.isdir(path) else None
 
     def has_checkpoint(self) -> bool:
         return any(self.checkpoints.glob("*.vfckpt"))

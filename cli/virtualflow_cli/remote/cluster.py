@@ -1,12 +1,13 @@
 """Creates jobs on a cluster, and finds them."""
 
+import builtins
 import os
 from collections.abc import Mapping, Sequence
 
 from virtualflow_cli.remote.connection import ApiServer
 from virtualflow_cli.remote.creation import create, plan
 from virtualflow_cli.remote.job import RemoteJob
-from virtualflow_cli.remote.job_reader import JobReader, log
+from virtualflow_cli.remote.job_reader import JobReader, list_jobs, log
 
 
 class Cluster:
@@ -16,6 +17,11 @@ class Cluster:
         self, namespace: str | None = None, context: str | None = None, kubeconfig: str | os.PathLike[str] | None = None
     ) -> None:
         self._connection = ApiServer(namespace, context, kubeconfig)
+
+    def list(self, all_namespaces: bool = False) -> builtins.list[RemoteJob]:
+        """Returns the namespace's jobs, or those of all namespaces, in the order of their names."""
+        found = (job.metadata for job in list_jobs(self._connection, all_namespaces))
+        return [RemoteJob(JobReader(self._connection.in_namespace(job.namespace), job.name, job.uid)) for job in found]
 
     def job(self, name: str) -> RemoteJob:
         """Returns a job that exists."""

@@ -4,8 +4,10 @@ The requests themselves go through the operator's client.
 """
 
 import contextlib
+import copy
 import io
 import json
+import math
 import os
 import weakref
 from collections.abc import Iterator
@@ -15,11 +17,10 @@ from urllib.parse import quote, urlencode
 
 import yaml
 from kubernetes.config import ConfigException
-from kubernetes.stream.ws_client import create_websocket
-from websocket import ABNF, WebSocket, WebSocketException, WebSocketTimeoutException
 
-from virtualflow_cli.errors import UserError
+from virtualflow_cli.errors import ClusterError
 from virtualflow_cli.remote import event_loop
+from virtualflow_cli.remote.pod_process import FRAME_BYTES, PodProcess
 from virtualflow_operator.kube.client import (
     JOBS,
     PODS,
@@ -31,24 +32,7 @@ from virtualflow_operator.kube.client import (
     load_configuration,
 )
 
-FRAME_BYTES = 1 << 18
-STDIN, STDOUT, STDERR = b"\0", b"\1", b"\2"
-"""Each frame to or from a command begins with its channel."""
-PING_SECONDS = 20
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-
-
-class ClusterError(UserError):
-    """A request that was refused, or a cluster that cannot be reached. Its message says why."""
-
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-        """This is the HTTP status. It is None if the cluster gave no answer, and 0 if no request was at fault."""
-
-    @property
-    def may_pass(self) -> bool:
-        return self.code is None or self.code == 429 or self.code >= 500
 
 
 class ApiServer:
@@ -62,7 +46,15 @@ class ApiServer:
         self.namespace = namespace or own
         self._clients: dict[int, Client] = {}
         """The client of each process, since a forked child cannot use its parent's connections."""
+        self._owner: ApiServer | None = None
+        """This keeps alive the connection whose clients these are, since they are closed when that one goes."""
         weakref.finalize(self, _close, self._clients)
+
+    def in_namespace(self, namespace: str) -> "ApiServer":
+        """Returns a connection to another namespace, which shares this one's clients."""
+        other = copy.copy(self)
+        other.namespace, other._owner = namespace, self
+        return other
 
     def path(self, kind: Resource, name: str = "") -> str:
         return kind.path(quote(self.namespace, safe=""), quote(name, safe=""))
@@ -93,24 +85,19 @@ class ApiServer:
 
         The command must know how much of `stdin` to read, because it sees no end of it.
         """
-        query = [("container", container), ("stdout", "true"), ("stderr", "true"), *(("command", w) for w in command)]
-        query += [("stdin", "true")] if stdin else []
-        url = f"ws{self.configuration.host.removeprefix('http')}{self.path(PODS, pod)}/exec?{urlencode(query)}"
+        with self.start(pod, container, command) as process:
+            process.send(stdin)
+            while piece := process.read(FRAME_BYTES):
+                yield piece, b""
+            yield b"", process.errors
+
+    def start(self, pod: str, container: str, command: list[str], patience: float = math.inf) -> PodProcess:
+        """Starts a command in a container. Reading from it gives up after a silence of `patience` seconds."""
+        streams = [(name, "true") for name in ("stdin", "stdout", "stderr")]
+        query = urlencode([("container", container), *streams, *(("command", word) for word in command)])
+        url = f"ws{self.configuration.host.removeprefix('http')}{self.path(PODS, pod)}/exec?{query}"
         bearer = event_loop.wait_for(self.configuration.auth_settings()).get("BearerToken")
-        headers = {"authorization": bearer["value"]} if bearer else {}
-        try:
-            # The library's `WSClient` joins all frames that are waiting, which takes minutes for 100 MB.
-            with contextlib.closing(create_websocket(self.configuration, url, headers)) as line:
-                with contextlib.suppress(WebSocketException, OSError):  # A command that ended early says why below.
-                    for start in range(0, len(stdin), FRAME_BYTES):
-                        line.send_binary(STDIN + stdin[start : start + FRAME_BYTES])
-                for frame in _frames(line):
-                    yield frame[1:] * frame.startswith(STDOUT), frame[1:] * frame.startswith(STDERR)
-        except (WebSocketException, OSError) as error:
-            cure = " It needs the right to pods/exec." if getattr(error, "status_code", None) == 403 else ""
-            raise ClusterError(
-                f"A command in the pod {pod} was refused or cut off: {str(error)[:200]}.{cure}"
-            ) from None
+        return PodProcess(pod, self.configuration, url, {"authorization": bearer["value"]} if bearer else {}, patience)
 
     def _client(self) -> Client:
         if os.getpid() not in self._clients:
@@ -135,20 +122,6 @@ class ApiServer:
         if code == 401:
             return ClusterError(f"{self.configuration.host} does not accept your credentials. Log in again.", code)
         return ClusterError(f"{refused} (namespace {self.namespace})" if code == 404 else str(refused), code)
-
-
-def _frames(line: WebSocket) -> Iterator[bytes]:
-    """Yields frames until the other end closes. It pings in a silence, which a load balancer would take for the end."""
-    line.settimeout(PING_SECONDS)
-    while True:
-        try:
-            kind, data = line.recv_data()
-        except WebSocketTimeoutException:
-            line.ping()
-            continue
-        if kind == ABNF.OPCODE_CLOSE:
-            return
-        yield data
 
 
 def _close(clients: dict[int, Client]) -> None:

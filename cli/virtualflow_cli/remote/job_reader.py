@@ -54,6 +54,17 @@ class JobReader:
             time.sleep(LOOK_SECONDS)
 
 
+def list_jobs(connection: ApiServer, all_namespaces: bool) -> list[Job]:
+    """Returns the jobs in the order of their namespaces and names. One that cannot be read is logged as a warning."""
+    jobs, path = [], JOBS.path(None) if all_namespaces else connection.path(JOBS)
+    for item in connection.request("GET", path)["items"]:
+        try:
+            jobs.append(Job.model_validate(item))
+        except ValidationError as error:
+            log.warning("The job %s cannot be read: %s", item["metadata"]["name"], explain(error))
+    return sorted(jobs, key=lambda job: (job.metadata.namespace, job.metadata.name))
+
+
 def _warn_of_outage(state: tenacity.RetryCallState) -> None:
     if state.attempt_number == 1 and state.outcome:
         log.warning("%s. Trying again for %d s.", str(state.outcome.exception()).rstrip("."), OUTAGE_SECONDS)

@@ -1,4 +1,4 @@
-"""Reads the output of a job's workers from their pods, or from the job's status once a pod has gone."""
+"""Reads the output of a job's workers from their pods, or from the job's storage or status once a pod has gone."""
 
 import contextlib
 import queue
@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from virtualflow_api.job import TRAINER, Job
 from virtualflow_cli.output_lines import Line
 from virtualflow_cli.remote.connection import ClusterError
+from virtualflow_cli.remote.crash_logs import is_cut, stored_lines
 from virtualflow_cli.remote.job_reader import JobReader
 from virtualflow_cli.remote.updates import StatusUpdates
 from virtualflow_operator.kube.client import PODS, Object
@@ -29,9 +30,10 @@ class PodLogs:
         self._seen: dict[str, tuple[datetime, int]] = {}
         """For each pod, this holds the timestamp of the last line that was read, and how many lines had it."""
         self._whole: set[str] = set()
-        self._closed = False
+        self._has_read_storage = self._closed = False
 
     def lines(self, follow: bool) -> Iterator[Line]:
+        """Yields every worker's every line. `Repeats` can leave out those that several print."""
         return self._follow(self._reader.follow()) if follow else self._read(self._reader.read())
 
     def _read(self, job: Job) -> Iterator[Line]:
@@ -111,12 +113,25 @@ class PodLogs:
         self._whole.add(name)
 
     def _kept(self, job: Job, pods: dict[str, Object]) -> Iterator[Line]:
-        """Yields the output that the job's status has kept of pods that went before they could be read."""
+        """Yields what is kept of pods that went before they could be read: whole in the storage, or else its end."""
+
+        def is_wanted(name: str) -> bool:
+            is_known = any(name in known for known in (pods, self._seen, self._whole))
+            return not is_known and (self._only is None or name == job.worker_name(self._only))
+
+        if not self._has_read_storage:  # A worker that crashes later is followed while it runs.
+            self._has_read_storage = True
+            try:
+                for line in stored_lines(self._connection, job, is_wanted):
+                    self._whole.add(line.worker or "")
+                    yield line
+            except ClusterError as error:
+                yield Line(None, f"The whole logs of crashed workers cannot be read. {error}", warning=True)
         for output in job.status.last_outputs or []:
-            wanted = self._only is None or output.name == job.worker_name(self._only)
-            if wanted and not any(output.name in known for known in (pods, self._seen, self._whole)):
+            if is_wanted(output.name):
                 self._whole.add(output.name)
-                yield Line(None, f"The pod {output.name} has gone. This is the end of its output.")
+                if is_cut(output.text):
+                    yield Line(None, f"The pod {output.name} has gone. This is the end of its output.")
                 for data in output.text.encode().removesuffix(b"\n").split(b"\n"):
                     yield Line.printed_by(output.name, data)
 

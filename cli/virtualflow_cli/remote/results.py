@@ -1,4 +1,4 @@
-"""Fetches a job's weights and files through a pod of its own image.
+"""Fetches a job's weights through a pod of its own image.
 
 For a job with storage that is a new pod, which has the volume and the credentials. Otherwise it is the job's keeper.
 """
@@ -15,14 +15,13 @@ from virtualflow_api.job import Job
 from virtualflow_cli import frameworks
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
-from virtualflow_cli.remote.storage_pod import Warn, storage_pod
+from virtualflow_cli.remote.storage_pod import Warn, note_fetched, storage_pod
 from virtualflow_operator.kube.pods.side_pods import SCRATCH
 
 # Each of these commands makes the file $1 from the job's folder $0.
 EXPORT = 'python3 -m virtualflow_cli export "$0" -o "$1"'
 BUNDLE = 'python3 -m virtualflow.bundle "$1.d" "$1"'
 EXPORT_MODELS = f'mkdir "$1.d" && python3 -m virtualflow_cli export "$0" -o "$1.d/model.safetensors" && {BUNDLE}'
-OUTPUT = f'python3 -m virtualflow_cli output "$0" -o "$1.d" && {BUNDLE}'
 # This ends with the file's checksum on standard error, since a stream that is cut off looks like one that has ended.
 SEND = 'trap \'rm -rf "$1" "$1.d"\' EXIT; {{ {make}; }} >&2 && cat "$1" && sha256sum "$1" >&2'
 
@@ -56,17 +55,6 @@ def _export_models(connection: ApiServer, job: Job, made: str, output: Path, war
     return said.replace(f"{made}.d/model", str(output).removesuffix(".safetensors"))
 
 
-def output_through_a_pod(connection: ApiServer, job: Job, output: Path, warn: Warn) -> str:
-    """Copies the job's output files into `output`, and returns what `virtualflow output` said in the pod."""
-    output.mkdir(parents=True, exist_ok=True)
-    made = f"{SCRATCH}/{secrets.token_hex(4)}"
-    with tempfile.TemporaryFile(dir=output) as file:
-        said = _fetch(connection, job, OUTPUT, made, file, warn)
-        file.seek(0)
-        unpack(file, output)
-    return said.replace(f"{made}.d", str(output))
-
-
 def _fetch(connection: ApiServer, job: Job, make: str, made: str, file: IO[bytes], warn: Warn) -> str:
     """Runs the shell command `make` in a pod, and copies the file `made` from there into `file`."""
     checksum, said = hashlib.sha256(), b""
@@ -78,6 +66,7 @@ def _fetch(connection: ApiServer, job: Job, make: str, made: str, file: IO[bytes
             said += text
     *lines, last = said.decode(errors="replace").strip().splitlines() or [""]
     if last.split() == [checksum.hexdigest(), made]:
+        note_fetched(connection, job)
         return "\n".join(text for text in lines if text.startswith(("Wrote ", "virtualflow: ")))
     if last.startswith("virtualflow: "):
         raise ClusterError(last.removeprefix("virtualflow: "), 0)

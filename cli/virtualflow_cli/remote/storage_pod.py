@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
-from virtualflow_api.job import Job
+from virtualflow_api.job import GROUP, Job
 from virtualflow_api.messages import KEEPER_FOLDER, KEPT_RESULTS
 from virtualflow_api.status import Phase
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
@@ -17,6 +17,7 @@ from virtualflow_operator.kube.pods.volumes import stored_folder
 
 LIFE_SECONDS = 7200
 START_SECONDS = 900
+FETCHED_ANNOTATION = f"{GROUP}/fetched"
 
 Warn = Callable[[str], None]
 
@@ -64,6 +65,23 @@ def find_keeper(connection: ApiServer, job: Job) -> Object:
         if error.code != 404:
             raise
         raise NoResults(f"{fact}, and the pod {keeper_name(job)} that kept its results is gone. {cure}", 0) from None
+
+
+def note_fetched(connection: ApiServer, job: Job) -> None:
+    """Marks the job's keeper, if it has one, as no longer the only place that has results of the job."""
+    if not job.spec.checkpoint:
+        patch = {"metadata": {"annotations": {FETCHED_ANNOTATION: "true"}}}
+        with contextlib.suppress(ClusterError):
+            connection.request("PATCH", connection.path(PODS, keeper_name(job)), patch)
+
+
+def has_only_copy(connection: ApiServer, job: Job) -> bool:
+    """Returns whether the job has a keeper from which nobody has fetched results."""
+    try:
+        keeper = None if job.spec.checkpoint else find_keeper(connection, job)
+    except NoResults:
+        return False
+    return keeper is not None and FETCHED_ANNOTATION not in keeper["metadata"].get("annotations", {})
 
 
 def _await_start(connection: ApiServer, name: str, warn: Warn, seconds: float) -> None:

@@ -1,0 +1,47 @@
+"""The stored files of a job on a cluster, copied to this machine as they are needed."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from virtualflow.core.codec import Tree
+from virtualflow.core.storage.folder import Folder
+from virtualflow_cli.files.mirror import Mirror
+from virtualflow_cli.files.source import Source
+from virtualflow_cli.remote.job_reader import JobReader
+from virtualflow_cli.remote.pod_files import stored_files
+from virtualflow_cli.remote.storage_pod import Warn
+from virtualflow_cli.stored_run import StoredRun
+
+
+@dataclass(frozen=True)
+class FetchedRun(StoredRun):
+    """A run whose `folder` has only the files that `fetch` has been asked for."""
+
+    source: Source
+
+    def __str__(self) -> str:
+        assert self.job
+        return f"vfj/{self.job.metadata.name}"
+
+    def fetch(self, *starts: str) -> None:
+        Mirror(Path(self.folder.url)).update(self.source, lambda name: name.startswith(starts))
+
+    def checkpoint_steps(self) -> dict[str, int]:
+        return {name: step for name, step in self.source.checkpoint_steps().items() if not self.is_void(name)}
+
+    def checkpoints(self) -> Iterator[tuple[str, Tree]]:
+        for wanted in self.checkpoint_steps():
+            self.fetch(f"checkpoints/{wanted}")
+            yield from ((name, outline) for name, outline in super().checkpoints() if name == wanted)
+
+
+@contextlib.contextmanager
+def fetched_run(reader: JobReader, warn: Warn, folder: Path | None = None) -> Iterator[StoredRun]:
+    """Yields the job's run with its record of steps. What is fetched stays afterwards only if `folder` is given."""
+    job = reader.read()
+    with tempfile.TemporaryDirectory() as scratch, stored_files(reader.connection, job, warn) as source:
+        (run := FetchedRun(Folder(str(folder or scratch)), None, job, source)).fetch("steps/")
+        yield run

@@ -1,0 +1,94 @@
+"""Suspends, resumes and deletes a job on a cluster. Each returns when it has taken effect."""
+
+import time
+from collections.abc import Callable
+
+from virtualflow_api.job import Job
+from virtualflow_cli.output_lines import Line
+from virtualflow_cli.remote.connection import ClusterError
+from virtualflow_cli.remote.job_reader import JobReader
+from virtualflow_cli.remote.storage_pod import has_only_copy
+from virtualflow_cli.remote.updates import StatusUpdates
+from virtualflow_cli.remote.workspace import remove_workspace
+from virtualflow_cli.suspension import has_taken_effect
+from virtualflow_operator.control.storage import storage_under
+
+LOOK_SECONDS = 0.25
+SLOW_DELETION_SECONDS = 20
+
+Tell = Callable[[Line], None]
+
+
+def suspend(reader: JobReader, force: bool, tell: Tell) -> Job:
+    job = reader.read()
+    if not (job.spec.checkpoint or job.spec.suspend or job.status.finished or force) and job.status.step:
+        raise ClusterError(
+            f"The job {reader.name} has no checkpoint location, so it would lose its {job.status.step} step(s) and "
+            "start over. To suspend it all the same, add --force.",
+            0,
+        )
+    return _set_suspend(reader, job, True, tell)
+
+
+def resume(reader: JobReader, tell: Tell) -> Job:
+    return _set_suspend(reader, reader.read(), False, tell)
+
+
+def _set_suspend(reader: JobReader, job: Job, suspend: bool, tell: Tell) -> Job:
+    """Returns the job once it is as asked, or has ended on the way. `tell` hears what holds it up."""
+    if job.status.finished:
+        raise ClusterError(f"The job {reader.name} has ended: it is {job.status.phase}.", 0)
+    (updates := StatusUpdates()).of(job)  # What has happened before is no news.
+    reader.connection.request("PATCH", reader.path, {"metadata": {"uid": reader.uid}, "spec": {"suspend": suspend}})
+    for job in reader.follow():
+        if job.spec.suspend != suspend:
+            raise ClusterError(f"Someone else has {'resumed' if suspend else 'suspended'} the job meanwhile.", 0)
+        if has_taken_effect(job):
+            break
+        for line in updates.of(job):
+            if line.warning:
+                tell(line)
+    return job
+
+
+def delete(reader: JobReader, force: bool, tell: Tell) -> str:
+    """Deletes the job and its pods, and returns a text that says what stays."""
+    connection, job = reader.connection, reader.read()
+    if not force and has_only_copy(connection, job):
+        raise ClusterError(
+            f"The job {reader.name} has no checkpoint location, and nobody has fetched its results, which would go "
+            f"with it. Fetch them with `virtualflow output vfj/{reader.name} -o DIR` or `virtualflow export`, or add "
+            "--force.",
+            0,
+        )
+    remove_workspace(connection, job, lambda text: tell(Line(None, text, warning=True)))
+    # In the foreground, the job stays until its workers have gone, and so have written their last checkpoint.
+    connection.request("DELETE", reader.path, {"preconditions": {"uid": reader.uid}, "propagationPolicy": "Foreground"})
+    slow = time.monotonic() + SLOW_DELETION_SECONDS
+    while _exists(reader):
+        if slow and time.monotonic() > slow:
+            slow = 0
+            tell(Line(None, "Its pods are still stopping. They may be writing a checkpoint, or their node is down."))
+        time.sleep(LOOK_SECONDS)
+    return f"{reader.name} deleted. {_what_stays(job)}"
+
+
+def _exists(reader: JobReader) -> bool:
+    try:
+        reader.read()
+    except ClusterError as error:
+        if error.code != 404:
+            raise
+        return False
+    return True
+
+
+def _what_stays(job: Job) -> str:
+    if not (checkpoint := job.spec.checkpoint):
+        return "It had no checkpoint location, so nothing of it stays."
+    folder = storage_under(checkpoint.uri or "", job).folder
+    place = f"the folder {folder} of the claim {checkpoint.claim_name}" if checkpoint.claim_name else folder
+    return (
+        f"Its checkpoints, vf.output_dir() and the logs of crashed workers stay in {place}. A job that is submitted "
+        f"with --name {checkpoint.name or job.metadata.name} resumes from them."
+    )
