@@ -113,5 +113,5 @@ def test_the_glossary_has_at_most_twenty_words():
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint on PATH")
-def test_the_workflow_passes_actionlint():
+def test_the_workflows_pass_actionlint():
     assert shell("actionlint .github/workflows/*", ROOT).stdout == ""
