@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The newest Python that TensorFlow supports, for test-newest. uv finds this version on PATH or downloads it. A path works too.
+NEWEST_PYTHON ?= 3.14
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 REQUIREMENTS := pyproject.toml $(wildcard requirements/*.txt)
@@ -11,6 +13,9 @@ VERSION_TESTS := $(addprefix tests/trainer/tensorflow/,internals \
 	keras/test_stages.py::test_each_stage_computes_its_own_gradients_and_update \
 	$(addprefix step/test_xla.py::test_,a_cnn_with_max_pooling_is_compiled_and_matches_keras repeated_rows_give_what_merged_rows_give)) \
 	tests/jobs/test_released_formats.py
+# What reads Python's own bytecode and frames, and a job of real processes.
+PYTHON_TESTS := $(addprefix tests/trainer/core/,host state/test_for_statement.py state/test_carried_state.py state/test_live_answer.py) \
+	tests/trainer/tensorflow/keras/test_tracebacks.py
 TORCH_TESTS := tests/trainer/torch
 CLUSTER_TESTS := tests/cluster
 ENVIRONMENTS := $(INSTALLED) $(foreach name,torch cuda cpu oldest newest,.venv-$(name)/.installed)
@@ -39,7 +44,7 @@ PACKAGES_cpu := --constraint requirements/pins.txt tensorflow-cpu
 TEST_TOOLS = $(shell grep -E '^(pytest|hypothesis|grain|pillow)' requirements/dev.txt) 'tensorboard>=2.19'
 
 .venv-%/.installed: $(INSTALLED)
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv venv --quiet --clear --python $(if $(filter newest,$*),$(NEWEST_PYTHON),$(BIN)/python) $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) $(PACKAGES_$*) $(TEST_TOOLS)
 	touch $@
 
@@ -76,6 +81,7 @@ test-gpu: .venv-cuda/.installed
 
 test-versions: test-oldest test-newest
 
+test-newest: VERSION_TESTS += $(PYTHON_TESTS)
 test-oldest test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/python $(PYTEST) -m 'not slow or versions' $(VERSION_TESTS) $(PYTEST_ARGS)
 

@@ -5,6 +5,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -39,7 +40,9 @@ jobs:
           fetch-depth: 0 # Some tests run the workers of the last release.
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version: | # The last is the default.
+            3.14
+            3.11
       - run: make ${{ matrix.target }}
 
   images:

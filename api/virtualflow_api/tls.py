@@ -4,13 +4,14 @@ Each of them derives the same private key and certificate from it, shows that ce
 """
 
 import hmac
-import os
 import ssl
 from datetime import datetime
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from virtualflow_api.memory_file import memfd_create
 
 
 def server_context(key: str) -> ssl.SSLContext:
@@ -34,7 +35,7 @@ def _context(side: int, key: str) -> ssl.SSLContext:
     context.check_hostname = False
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=certificate.decode())
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # `ssl` reads a key only from a path.
+    with open(memfd_create("certificate"), "wb", buffering=0) as file:  # `ssl` reads a key only from a path.
         file.write(certificate + private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context

@@ -30,6 +30,8 @@ def is_own_file(path: str) -> bool:
 
 def is_own_function(function: FunctionType) -> bool:
     """Tells whether the script's author wrote this function. One that a framework has rewritten keeps its globals."""
+    if function.__code__.co_name == "__annotate__":  # From 3.14 on, Python makes one for each annotated class.
+        return False
     path = function.__code__.co_filename
     return is_own_file(function.__globals__.get("__file__", "") if _is_generated(path) else path)
 

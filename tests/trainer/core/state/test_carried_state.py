@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import datetime
 import enum
+import itertools
 import pathlib
 import random
 import threading
@@ -88,3 +89,23 @@ def test_a_checkpoint_cannot_make_an_object_of_a_library():
     state = CarriedState.of(owner, ())
     state.load({"value": ("instance", ["subprocess:Popen", {"pid": 1}])})
     assert (owner.value, state.give_up_pending()) == (None, ["value"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        itertools.count,
+        lambda: itertools.count(0.5),
+        lambda: itertools.cycle("abc"),
+        lambda: itertools.repeat(1, 9),
+        lambda: itertools.islice(itertools.repeat(1), 9),
+        lambda: itertools.chain([1, 2], [3, 4, 5]),
+        lambda: itertools.product("abc", "de"),
+    ],
+)
+def test_an_iterator_of_itertools_shows_how_far_it_has_got(make):
+    ours, theirs = make(), make()
+    for _ in range(5):
+        assert (before := content_hash(ours)) == content_hash(theirs) is not None
+        next(ours), next(theirs)
+        assert content_hash(ours) != before

@@ -113,3 +113,17 @@ def test_the_next_statement_learns_how_the_loop_was_left():
         heard.append("caught")
     assert heard == [None, "after", None, error, "caught", error, "caught"]
     assert sys.gettrace() is tracer
+
+
+def test_a_comprehension_is_told_from_a_statement_that_ends_with_one():
+    found = []
+    items = Items(lambda loop, reader: found.append(loop.program.is_comprehension(loop.offset)))
+    assert [a for _ in items for a in range(1) if not a] == [0, 0]
+    assert {a: [b for b in range(a)] for a in range(1) for _ in items} == {0: []}
+    assert found == [True] * 4
+
+    found.clear()
+    for _ in items:
+        [a for a in range(2) for _ in range(2)]
+    exec("for _ in items:\n    annotated: int = 1", {"items": items})
+    assert found == [False] * 4

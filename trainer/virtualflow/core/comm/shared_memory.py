@@ -12,6 +12,8 @@ import secrets
 
 import numpy as np
 
+from virtualflow_api.memory_file import memfd_create
+
 RING_BYTES = 48 << 20
 """The size does not follow the model's, since the first touch of a page costs ten times as much as a copy into it."""
 ALIGNMENT_BYTES = 64
@@ -22,7 +24,7 @@ class Ring:
 
     def __init__(self) -> None:
         name = f"virtualflow-{secrets.token_hex(16)}"
-        self._file = open(os.memfd_create(name), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(memfd_create(name), "r+b", buffering=0)  # noqa: SIM115
         os.fchmod(self._file.fileno(), 0o600)
         limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)  # `ulimit -f` holds for a memfd too.
         self.size = self._file.truncate(RING_BYTES if limit == resource.RLIM_INFINITY else min(RING_BYTES, limit))

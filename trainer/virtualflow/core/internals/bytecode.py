@@ -1,6 +1,6 @@
 """Reads from CPython's bytecode where a `for` loop is, and which variables the code will still read.
 
-It assumes the instructions' names of Python 3.11 to 3.13, and that a loop's body lies between its `FOR_ITER` and that
+It assumes the instructions' names of Python 3.11 to 3.14, and that a loop's body lies between its `FOR_ITER` and that
 instruction's target, except for exception handlers.
 """
 
@@ -51,7 +51,13 @@ class Program:
         return frozenset(body)
 
     def is_comprehension(self, loop: int) -> bool:
-        return any(each.opname in _COLLECTS for each in self.between(loop, self._at[loop].argval)[-3:])
+        """Returns whether the loop adds to a collection that lies below its iterator on the stack."""
+        ends: list[int] = []
+        for each in self.between(loop, self._at[loop].argval):
+            ends = [end for end in ends if end > each.offset] + [each.argval] * (each.opname == "FOR_ITER")
+            if each.opname in _COLLECTS and each.argval > len(ends):
+                return True
+        return False
 
     def may_repeat(self, start: int, loop: int) -> bool:
         """Returns whether a loop that begins after `start` encloses this one."""

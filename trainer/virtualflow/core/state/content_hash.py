@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from virtualflow.core.internals import iterators
 from virtualflow.core.state.savers import saver_of
 
 
@@ -49,6 +50,8 @@ class _Hasher(pickle.Pickler):
                 return getattr(value, "__qualname__", "method")
             case types.GeneratorType(gi_frame=frame):
                 return [frame.f_lasti, dict(frame.f_locals)] if frame else "exhausted"
+            case _ if iterators.hides_its_state(value):
+                return iterators.state_of(value)
             case types.ModuleType():
                 return value.__name__
             case io.TextIOWrapper() | io.BufferedWriter():

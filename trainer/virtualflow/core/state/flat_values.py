@@ -366,11 +366,11 @@ class Restorer:
         If several have the name, the latest counts.
         """
         if not self._classes:
-            seen, waiting = {object}, [object]
+            seen, waiting = {id(object)}, [object]
             for kind in waiting:
                 self._classes[_name_of(kind)] = kind
-                waiting += (fresh := [child for child in type.__subclasses__(kind) if child not in seen])
-                seen.update(fresh)
+                waiting += (fresh := [child for child in type.__subclasses__(kind) if id(child) not in seen])
+                seen.update(map(id, fresh))
         if name not in self._classes or not is_allowed(self._classes[name]):
             raise CannotRestore
         return self._classes[name]

@@ -5,8 +5,8 @@ PyTorch's own way takes a descriptor for each tensor, which is too many for a li
 
 import io
 import mmap
-import os
 import pickle
+import sys
 import tempfile
 from multiprocessing import reduction
 from multiprocessing.connection import Connection
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from virtualflow.backends.torch.data.nesting import bytes_of, is_dense, tensor_from
+from virtualflow_api.memory_file import memfd_create
 
 _ALIGNMENT = 64
 
@@ -31,7 +32,7 @@ def send(connection: Connection, value: Any) -> None:
     outline, spans = io.BytesIO(), []
     buffers: list[pickle.PickleBuffer] = []
     _Pickler(outline, protocol=5, buffer_callback=buffers.append).dump(value)
-    with open(os.memfd_create("batch"), "wb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+    with open(memfd_create("batch"), "wb") if sys.platform == "linux" else tempfile.TemporaryFile() as file:
         for data in (outline.getbuffer(), *(buffer.raw() for buffer in buffers)):
             spans.append((file.tell(), len(data)))
             file.write(data)
