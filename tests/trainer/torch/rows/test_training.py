@@ -96,6 +96,18 @@ class Normalized(Reversed):
         return gradient / gradient.norm()
 
 
+class StraightThrough(Reversed):
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.masked_fill(torch.arange(WIDTH) == 1, 0) / 2
+
+
+def with_hook_on_weights(model, x, y, z):
+    weight = model[0].weight * 2
+    weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return F.linear(x, weight).square().mean()
+
+
 def with_hook(model, x, y, z):
     scores = model(x)
     scores.register_hook(lambda gradient: gradient / gradient.norm())
@@ -127,6 +139,7 @@ APART = {
     "two batches in one": two_batches_in_one,
     "gradient penalty": gradient_penalty,
     "custom function": lambda m, x, y, z: Reversed.apply(m(x)).square().mean(),
+    "custom function of weights": lambda m, x, y, z: F.linear(x, StraightThrough.apply(m[0].weight)).square().mean(),
     "checkpoint": lambda m, x, y, z: tokens(lambda x: checkpoint(m, x, use_reentrant=False), x, y),
     "checked length": lambda m, x, y, z: m(x).mean() * (0 < len(x) < 99 and x.shape[:2] == y.shape),
     "fixed mask": lambda m, x, y, z: m(x[:, torch.arange(STEPS) < 2].view(-1, 2, WIDTH)).mean(),
@@ -166,6 +179,8 @@ WHOLE = {
     "number of rows": lambda m, x, y, z: sum(m(row).square().mean() for row in x),
     "Normalized": lambda m, x, y, z: Normalized.apply(m(x)).square().mean(),
     "register_hook": with_hook,
+    "Reversed": lambda m, x, y, z: F.linear(x, Reversed.apply(m[0].weight)).square().mean(),
+    "hook": with_hook_on_weights,
     "cosine_similarity": lambda m, x, y, z: F.cosine_similarity(m(x), x[..., :3], dim=0).mean(),
 }
 
@@ -180,13 +195,25 @@ def test_what_can_be_divided_is(way, name):
 def test_what_crosses_rows_sees_the_whole_batch_and_is_named(name, caplog):
     divisions = divisions_of(net, WHOLE[name], shares=[range(0)])
     assert [each.way for each in divisions] == ["whole"] * 3
-    assert name in divisions[0].cause and (name == "Normalized" or "test_training.py:" in divisions[0].cause)
+    assert name in divisions[0].cause and (
+        name in ("Normalized", "Reversed") or "test_training.py:" in divisions[0].cause
+    )
     assert divisions[0].cause in caplog.text
 
 
 def test_a_batch_size_in_the_code_gets_the_whole_batch():
     divisions = divisions_of(net, lambda m, x, y, z: (m(x) * torch.ones(10, 1, 1)).mean(), sequences(20))
     assert "an error on fewer rows (test_training.py:" in divisions[0].cause
+
+
+def test_a_length_that_is_rounded_down_to_zero_gets_the_whole_batch():
+    assert divisions_of(net, lambda m, x, y, z: m(x).mean() * (1 + len(x) // 8), sequences(10))[0].way == "whole"
+
+
+@pytest.mark.parametrize(("way", "weight"), [("apart", lambda tasks: 1), ("whole", lambda tasks: tasks[0] in {"a"})])
+def test_strings_in_the_batch_matter_only_if_the_function_reads_them(way, weight):
+    data = [(x, "a" if row < 3 else "b") for row, x in enumerate(sequences(10).tensors[0])]
+    assert divisions_of(net, lambda m, x, tasks: m(x).mean() * weight(tasks), data)[0].way == way
 
 
 def test_squeezing_needs_two_rows_in_each_node():
@@ -281,6 +308,61 @@ def test_a_function_may_change_from_step_to_step():
     assert_like_plain(changing(order, divisions), sequences(8 * len(order)), tolerance=1e-9)
     ways = "apart", "meet", "whole", "meet", "whole", "apart", "whole"
     assert [each.way for each in divisions[: len(order)]] == [ways[turn] for turn in order]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x, late: m(x[: len(x) - late]).square().mean(),
+        lambda m, x, late: m(x).square().sum() / len(x) ** (0.5 if late else 1.0),
+        lambda m, x, late: m(x).square().sum() / (len(x) + late),
+    ],
+)
+def test_a_change_of_only_a_length_or_a_float_is_seen_at_once(function):
+    def script():
+        model, turns = net().double(), []
+        state, step = noting_divisions([], model, lambda batch: function(model, batch[0], len(turns) > 1))
+        return state, lambda backward, batch: (step(backward, batch), turns.append(1))[0]
+
+    assert_like_plain(script, sequences(160), 40, tolerance=1e-9, shares=[range(1)])
+
+
+def test_a_schedule_costs_one_analysis(monkeypatch):
+    analyses, analyse = [], planner.analyse
+    monkeypatch.setattr(planner, "analyse", lambda *args: analyses.append(1) or analyse(*args))
+
+    def script():
+        model = net().double()
+        return noting_divisions([], model, lambda batch: model(batch[0]).mean() * 0.9 ** current.training().step)
+
+    train(script, sequences(48))
+    assert len(analyses) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook", "ignore:Full backward hook")
+@pytest.mark.parametrize("register", ["register_backward_hook", "register_full_backward_hook"])
+def test_a_backward_hook_that_comes_late_sees_the_whole_gradient(register):
+    def script():
+        model, turns = net().double(), []
+        state, step = noting_divisions([], model, lambda batch: model(batch[0]).square().mean())
+
+        def next_step(backward, batch):
+            if len(turns) == 2:
+                getattr(model[1], register)(lambda module, gradients, _: (gradients[0] / gradients[0].norm(),))
+            turns.append(1)
+            return step(backward, batch)
+
+        return state, next_step
+
+    assert_like_plain(script, sequences(32), tolerance=1e-9, shares=[range(1)])
+
+
+def test_a_librarys_branch_on_the_batch_size_gets_the_whole_batch():
+    exec(compile("def scaled(x): return x * (2 if x.shape[0] * 5 > 40 else 1)", "<library>", "exec"), library := {})
+    [division] = divisions_of(
+        net, lambda m, x, y, z: library["scaled"](m(x)).mean(), sequences(12), 12, shares=[range(1)]
+    )
+    assert "the comparison of a length at test_training.py:" in division.cause
 
 
 def test_what_a_worker_remembers_saves_analyses_and_changes_no_bit(monkeypatch):

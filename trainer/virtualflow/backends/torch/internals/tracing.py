@@ -59,6 +59,11 @@ def has_own_backward(frame: FrameType) -> bool:
     return place in (("torch.autograd.function", "apply"), ("torch.utils.checkpoint", "checkpoint"))
 
 
+def adds_hooks(frame: FrameType) -> bool:
+    """Returns whether this frame reads a tensor's `grad_fn` to put hooks on it, as `register_backward_hook` needs."""
+    return frame.f_globals.get("__name__") == "torch.nn.modules.module"
+
+
 def caller_of_mode() -> FrameType:
     """Is called by a mode's `__torch_function__`, and returns the frame that has called the public function.
 

@@ -12,7 +12,7 @@ from virtualflow.backends.torch.rows.division import Division
 from virtualflow.backends.torch.rows.planner import Planner
 from virtualflow.backends.torch.rows.totals import Totals
 from virtualflow.backends.torch.rows.turns import BufferCopies, Owner, Owners, Turns
-from virtualflow.backends.torch.rows.watcher import Watcher
+from virtualflow.backends.torch.rows.watcher import Signature, Watcher
 from virtualflow.backends.torch.step.contributions import Sum
 from virtualflow.backends.torch.step.gradients import Gradient
 from virtualflow.backends.torch.step.step import Step
@@ -27,7 +27,7 @@ class _End(NamedTuple):
     loss: torch.Tensor
     gradients: list[Gradient] | None
     """None if the backward pass is still to be run, since it needs no meeting."""
-    signature: int | None
+    signature: Signature | None
 
 
 class Meetings:

@@ -2,18 +2,31 @@
 
 import functools
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 from virtualflow.backends.torch.rows.analysis.probe import Probe
 from virtualflow.backends.torch.rows.analysis.verdict import analyse
-from virtualflow.backends.torch.rows.division import Division
-from virtualflow.backends.torch.rows.watcher import Actor, Observer, Signature, Watcher
+from virtualflow.backends.torch.rows.division import Division, Way
+from virtualflow.backends.torch.rows.watcher import Actor, Observer, Signature, Signer, Watcher
+from virtualflow.backends.torch.step.side_effects import code_of
 from virtualflow.core import runtime
 
 REMEMBERED = 1024
 
-Known = OrderedDict[tuple[Any, ...], Division]
-"""Divisions by the signature of a run. They only save time: an analysis of such a run gives the same again."""
+
+class Analysed(NamedTuple):
+    """The division of the runs that make the same calls."""
+
+    division: Division
+    numbers: list[Any]
+    """The numbers of their signatures. One that has changed with no effect on the division is None.
+
+    So a number that changes for the first time brings on an analysis, and a schedule or padding costs only one.
+    """
+
+
+Known = OrderedDict[tuple[Any, ...], Analysed]
+"""It only saves time: an analysis of such a run gives the same again."""
 
 
 class Planner:
@@ -23,28 +36,34 @@ class Planner:
         self._probe, self._known, self._is_scaled = probe, known, is_scaled
         self._division: Division | None = None
         batch, function = probe.batch, probe.function
-        self._key = getattr(function, "__code__", type(function)), batch.rows, batch.virtual_nodes, is_scaled
+        self._key = code_of(function), batch.rows, batch.virtual_nodes, is_scaled
 
-    def run(self, division: Division, part: Any, actor: Actor, *observers: Observer) -> tuple[Any, int]:
+    def run(self, division: Division, part: Any, actor: Actor, *observers: Observer) -> tuple[Any, Signature]:
         """Runs the function under a guard. Returns the loss and the run's signature."""
-        signature = Signature(tensor for tensor, _ in self._probe.batch.row_axes(part))
-        with Watcher(division.sites, actor, signature, *observers):
+        batch = self._probe.batch
+        rows = batch.rows if division.way is Way.WHOLE else batch.rows_of(self._probe.node)
+        signer = Signer((tensor for tensor, _ in batch.row_axes(part)), rows)
+        with Watcher(division.sites, actor, signer, *observers):
             loss = self._probe.function(part)
         if division.compiles:
-            signature.note_graph(loss)
-        return loss, signature.finish(loss)
+            signer.note_graph(loss)
+        return loss, signer.finish(loss)
 
-    def recall(self, signature: int) -> Division | None:
+    def recall(self, signature: Signature) -> Division | None:
         """Returns the division for a run with this signature, if it is known without an analysis."""
-        self._division = self._division or self._known.get((*self._key, signature))
+        key, numbers = (*self._key, signature.calls), signature.numbers
+        if (known := self._known.get(key)) and self._division in (None, known.division):
+            numbers = [old if old == new else None for old, new in zip(known.numbers, numbers, strict=True)]
+            if numbers == known.numbers:
+                self._division = known.division
         if self._division:
-            self._known[*self._key, signature] = self._division
-            self._known.move_to_end((*self._key, signature))
+            self._known[key] = Analysed(self._division, numbers)
+            self._known.move_to_end(key)
             if len(self._known) > REMEMBERED:
                 self._known.popitem(last=False)
         return self._division
 
-    def division(self, signature: int | None = None) -> Division:
+    def division(self, signature: Signature | None = None) -> Division:
         """Returns the division, after an analysis if need be. No node may be running."""
         self._division = (signature is not None and self.recall(signature)) or self._division
         self._division = self._division or analyse(self._probe, self._is_scaled)

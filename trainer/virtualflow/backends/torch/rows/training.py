@@ -19,7 +19,7 @@ from virtualflow.backends.torch.rows.counts import Count, Counter
 from virtualflow.backends.torch.rows.division import ANY_TOKEN_MEAN, Division, Form, Way, from_text
 from virtualflow.backends.torch.rows.meetings import Meetings
 from virtualflow.backends.torch.rows.planner import Known, Planner, warn_of_undivided
-from virtualflow.backends.torch.rows.watcher import Watcher
+from virtualflow.backends.torch.rows.watcher import Signature, Watcher
 from virtualflow.backends.torch.step.contributions import Sum
 from virtualflow.backends.torch.step.step import Step
 from virtualflow.core.errors import FatalError
@@ -130,7 +130,7 @@ class _Apart:
                 with step.node(node):
                     return self._stale()
 
-    def _run(self, node: int, part: Any, counter: Counter) -> tuple[Any, int | None]:
+    def _run(self, node: int, part: Any, counter: Counter) -> tuple[Any, Signature | None]:
         division = self._division
         # A mode can change which kernels PyTorch takes, so the first node has one even if nothing is to be checked.
         if node == self._first:

@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -13,6 +14,7 @@ from virtualflow.backends.torch.rows.division import ANY_TOKEN_MEAN, Form, Place
 
 _SMALL = 8
 """An integer below this is most likely an axis or a setting, and a larger one a length."""
+_LENGTHS, _FLOATS = {int, np.int64, np.int32}, {float, np.float64, np.float32}
 
 
 class Actor(Protocol):
@@ -28,14 +30,22 @@ class Observer(Protocol):
     def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None: ...
 
 
-class Signature:
-    """What a run has called, in what order, on which tensors and with which settings.
+class Signature(NamedTuple):
+    """What a run has done, in so far as its division may depend on that."""
 
-    Lengths and floats are left out, so that neither a batch's width nor a scheduled weight brings on a new analysis.
-    """
+    calls: int
+    """A hash of what it has called, in what order, on which tensors and with which settings."""
+    numbers: list[Any]
+    """The lengths and floats among the arguments, which vary with a batch's width or a scheduled weight."""
 
-    def __init__(self, inputs: Iterable[Any]) -> None:
-        self._entries: list[Any] = []
+
+class Signer:
+    """Makes the `Signature` of a run on so many rows."""
+
+    def __init__(self, inputs: Iterable[Any], rows: int) -> None:
+        self._rows = rows
+        self._entries: list[Any] = [rows]
+        self._numbers: list[Any] = []
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._note_results(list(inputs))
 
@@ -51,19 +61,23 @@ class Signature:
         if isinstance(loss, torch.Tensor):
             self._entries += map(type, tracing.graph_nodes(loss))
 
-    def finish(self, loss: Any) -> int:
+    def finish(self, loss: Any) -> Signature:
         self._note_arguments([loss])
-        return hash(tuple(self._entries))
+        return Signature(hash(tuple(self._entries)), self._numbers)
 
     def _note_arguments(self, values: Iterable[Any]) -> None:
         add = self._entries.append
         for value in values:
             kind = type(value)
-            if kind is int:
-                # Python hashes -1 and -2 alike.
-                add(2 * value if value < _SMALL else None)
-            elif kind is float:
+            if kind is int and value < _SMALL:
+                add(2 * value)  # Python hashes -1 and -2 alike.
+            elif kind in _LENGTHS:
+                add(int)
+                # A length that varies with the width still shows here when it stops covering whole rows.
+                self._numbers += value, not value % self._rows
+            elif kind in _FLOATS:
                 add(not value)
+                self._numbers.append(value)
             elif kind is bool or kind is str or value is None:
                 add(value)
             elif kind is tuple or kind is list:

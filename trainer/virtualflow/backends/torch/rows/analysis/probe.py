@@ -5,15 +5,18 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from virtualflow.backends.torch.data.batch import Batch
+from virtualflow.backends.torch.data.nesting import mapped
 from virtualflow.backends.torch.internals import tracing
 from virtualflow.backends.torch.rows.analysis.lengths import len_through_size
 from virtualflow.backends.torch.rows.analysis.recorder import Recorder
+from virtualflow.backends.torch.rows.analysis.texts import with_watched_texts
 from virtualflow.backends.torch.rows.analysis.trace import Trace
 from virtualflow.backends.torch.step.buffers import SMALL
 from virtualflow.backends.torch.step.side_effects import stored_tensors_undone
@@ -63,6 +66,7 @@ class Probe:
 
     def _run(self, recorder: Recorder, times: int, saves: bool) -> None:
         part = self.batch.part(self.node, times)
+        part = mapped(partial(with_watched_texts, lambda: recorder.trace.flags.add("reads texts")), part)
         tensors = [tensor for tensor, axis in self.batch.row_axes(part) if axis is not None]
         recorder.note_inputs(tensors)
         if _has_numbers(part, self.batch.rows_of(self.node) * times):

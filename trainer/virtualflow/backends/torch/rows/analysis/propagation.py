@@ -22,7 +22,9 @@ from virtualflow.backends.torch.rows.analysis.partial_rules import partial_kind
 from virtualflow.backends.torch.rows.analysis.row_rules import (
     COPIES,
     LIKES,
+    RESHAPES,
     RULES,
+    TRANSPOSES,
     made_for_rows,
     pointwise,
 )
@@ -36,6 +38,9 @@ _SITE_CALLS = {
     Form.OFFSET: {"add", "__add__", "__radd__"},
     Form.EXTREME: {"max", "min", "amax", "amin", "any", "all"},
 }
+_SUMS = {*COPIES, *RESHAPES, *TRANSPOSES, "neg", "add", "sub", "sum", "mean", "copy", "cat", "stack", "expand", "slice"}
+_SUMS |= {"select", "index", "index_put", "masked_fill", "where"}
+_PRODUCTS = {"mul", "div", "mm", "bmm"}
 _MET = Form.SUM, Form.MEAN, Form.TOKENS, Form.SELECTED, Form.EXTREME, Form.NORMALIZED, Form.SPREAD
 
 
@@ -61,12 +66,20 @@ class Propagation:
         self._identities: dict[int, int] = {}
         self._aliases: dict[int, set[int]] = defaultdict(set)
         self._uniform: set[int] = set()
+        backwards = (op for call in trace.calls for op in call.ops if "backward" in op.tags)
+        self._is_linear = {ref.storage: True for op in backwards for ref in op.args["given"]}
+        """For each storage that a custom backward pass computes from its gradients, whether it is linear in them."""
         for ref in trace.inputs:
             length = ref.shape[ref.axis or 0]
             fits = ref.axis is not None and ref.axis >= 0 and length % rows == 0
             self._set(ref, Rows(length, rows, length // rows) if fits else Crossed("a tensor of the batch"), ref.number)
         for call in trace.calls:
             self._follow(call)
+        for comparison, (once, twice) in trace.comparisons.items():
+            # Libraries take shortcuts for a single row, and the two traces show any other branch between them.
+            least = max(fewest_rows, 1) if comparison.is_own else 2 * rows
+            if once != twice and least <= rows + rows * once / (once - twice) <= all_rows:
+                self._obstruct(f"the comparison of a length at {comparison.line}")
 
     def kind(self, ref: Ref) -> Kind:
         if ref.number in self._kinds:
@@ -81,7 +94,7 @@ class Propagation:
         has_selection = any(isinstance(kind, Rows) and kind.selection is not None for kind in operands)
         resized = self._resize(call)
         for op in call.ops:
-            if op.tags & {"leak", "size", "comparison", "bounds", "gradient", "backward"}:
+            if op.tags & {"leak", "hook", "size", "bounds", "gradient", "backward"}:
                 self._look(op, call)
             else:
                 self._apply(op, call, has_selection, resized)
@@ -122,8 +135,20 @@ class Propagation:
             self.needs[ref.storage] |= needs
             if not isinstance(kind, Shared):
                 self.makers.setdefault(ref.storage, call)
+        self._follow_gradients(name, op)
         if name == "rand":
             self._uniform.add(self._identities[op.outputs[0].number])
+
+    def _follow_gradients(self, name: str, op: Op) -> None:
+        """Nodes may each run a backward pass on their part of a weight's gradient only if that pass is linear."""
+        keys = [key for key, value in op.args.items() for ref in tree_leaves(value) if self._is_gradient(ref)]
+        if keys and name not in LIKES and not name.startswith("new_"):
+            is_linear = all(self._is_linear[ref.storage] for ref in tree_leaves(op.args) if self._is_gradient(ref))
+            is_linear &= name in _SUMS or (name in _PRODUCTS and len(keys) == 1 and (name, *keys) != ("div", "other"))
+            self._is_linear |= {ref.storage: is_linear for ref in (*op.outputs, *op.written)}
+
+    def _is_gradient(self, value: Any) -> bool:
+        return isinstance(value, Ref) and value.storage in self._is_linear
 
     def _decide(self, use: Use, op: Op, has_selection: bool, call: Call) -> Kind:
         kinds = [each.kind for each in use.operands]
@@ -161,7 +186,8 @@ class Propagation:
             for ref in (each for each in op.args["made"] if isinstance(each, Ref)):
                 kind = self.kind(ref)
                 # A weight's gradient is a sum over rows, which the step's own exchange completes.
-                is_gradient = kind == Partial(Form.SUM) or (is_shared and isinstance(kind, Shared))
+                is_linear = is_shared and isinstance(kind, Shared) and self._is_linear.get(ref.storage, True)
+                is_gradient = kind == Partial(Form.SUM) or is_linear
                 if not (is_gradient or isinstance(kind, Rows)):
                     self._obstruct(f"the custom function {op.name}")
             return
@@ -170,17 +196,13 @@ class Propagation:
             if "size" in op.tags:
                 is_selected = isinstance(kind, Rows) and kind.selection is not None
                 is_seen = is_selected and (op.args["dim"] is None or op.args["dim"] % len(ref.shape) == ref.axis)
-            elif "comparison" in op.tags:
-                axis, number = op.args["axis"], op.args["number"]
-                is_constant = axis == ref.axis and not isinstance(number, Sized)
-                least = max(self._fewest_rows, 1)
-                is_seen = is_constant and least <= number * self._rows / ref.shape[axis] <= self._all_rows
             elif "bounds" in op.tags:
                 is_seen = isinstance(op.args["ends"].get(ref.axis), int)
             elif "gradient" in op.tags:
                 is_seen = bool(self.needs[ref.storage]) or (isinstance(kind, Partial) and kind.form is not Form.SUM)
             else:
-                is_seen = kind is not Shared.FIXED or bool(self.needs[ref.storage])
+                # A hook on what is computed from weights alone would get only one node's part of the gradient.
+                is_seen = "hook" in op.tags or kind is not Shared.FIXED or bool(self.needs[ref.storage])
             if is_seen and not call.is_shortcut:
                 self._obstruct(kind.cause if isinstance(kind, Crossed) else describe(call))
 

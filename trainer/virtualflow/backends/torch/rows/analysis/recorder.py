@@ -17,14 +17,14 @@ from virtualflow.backends.torch.internals import tracing
 from virtualflow.backends.torch.internals.tracing import tree_leaves
 from virtualflow.backends.torch.rows.analysis import lengths
 from virtualflow.backends.torch.rows.analysis.function_rules import FUNCTIONS, PARAMETERS
-from virtualflow.backends.torch.rows.analysis.trace import Call, Op, Ref, Trace
+from virtualflow.backends.torch.rows.analysis.trace import Call, Comparison, Op, Ref, Trace
 from virtualflow.backends.torch.rows.division import Places
 from virtualflow.backends.torch.step.nodes import refusal
-from virtualflow.core.own_code import innermost_line
+from virtualflow.core.own_code import innermost_line, is_own_file
 
 _LEAKS = {"tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "__reduce_ex__", "__deepcopy__"}
-_LEAKS |= {"apply_", "map_", "register_hook"}
-"""These give other code the values or the gradient, with no ATen operation."""
+_LEAKS |= {"apply_", "map_"}
+"""These give other code the values, with no ATen operation."""
 _SIZES = {"size", "shape", "__len__", "numel", "nelement"}
 _PRINTING = {"__repr__", "__format__"}
 _MASKING = {"index": "indices", "index_put": "indices", "index_put_": "indices", "masked_select": "mask"}
@@ -47,6 +47,7 @@ class Recorder:
         self._call: Call | None = None
         self._is_muted = self._has_masked = False
         self._undo: list[Callable[[], object]] = []
+        self._tell = partial(_tell, weakref.ref(self))
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -73,6 +74,12 @@ class Recorder:
         """Records something that no operation shows."""
         with self._muted():
             self._add(Op(name, self.describe(args), tags=frozenset([tag])))
+
+    def note_comparison(self, caller: FrameType, difference: float) -> None:
+        if not self._call and not self._is_muted:
+            line, is_own = innermost_line(traceback.walk_stack(caller)), is_own_file(caller.f_code.co_filename)
+            place = Comparison(self._places.next("comparison", caller), line or "", is_own)
+            self.trace.comparisons[place] = [difference]
 
     def describe(self, value: Any, is_new: bool = False) -> Any:
         """Returns a value in the form in which two runs can be compared."""
@@ -148,6 +155,8 @@ class Recorder:
             return self._run_as_one(name, function, args, kwargs, caller)
         if name in _LEAKS:
             self.note(name, "leak", of=args[0])
+        elif name == "register_hook" or (name == "grad_fn" and _may_add_hooks(caller)):
+            self.note(name, "hook", of=args[0])
         elif name in _SIZES and self._has_masked:
             self.note(name, "size", of=args[0], dim=args[1] if args[1:] else kwargs.get("dim"))
         elif name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
@@ -157,16 +166,7 @@ class Recorder:
         elif name in ("requires_grad_", "__set__") and isinstance(args[0], torch.nn.Parameter):
             self.trace.flags.add("sets attributes")
         result = function(*args, **kwargs)
-        if name in ("size", "shape") and lengths.is_asked_by_script(caller):
-            axis = args[1] if args[1:] else kwargs.get("dim") or 0
-            with self._muted():
-                ref = self._ref(args[0])
-            return lengths.watched(result, axis % max(len(ref.shape), 1), partial(self._note_comparison, ref))
-        return result
-
-    def _note_comparison(self, ref: Ref, axis: int, number: float) -> None:
-        if not self._call and not self._is_muted:
-            self.note("comparison of a length", "comparison", of=ref, axis=axis, number=number)
+        return lengths.watched(result, self._tell) if name in _SIZES else result
 
     def _run_as_one(
         self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
@@ -253,6 +253,12 @@ class Recorder:
         return known or self._count
 
 
+def _tell(recorder: weakref.ref[Recorder], caller: FrameType, difference: float) -> None:
+    """A library's cache may keep a `Length`, which must not keep its recorder."""
+    if living := recorder():
+        living.note_comparison(caller, difference)
+
+
 class _Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -268,6 +274,10 @@ class _Operations(tracing.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._recorder.operation(func, args, kwargs or {})
+
+
+def _may_add_hooks(reader_of_grad_fn: FrameType) -> bool:
+    return tracing.adds_hooks(reader_of_grad_fn) or is_own_file(reader_of_grad_fn.f_code.co_filename)
 
 
 def _storage_of(tensor: torch.Tensor) -> Any:

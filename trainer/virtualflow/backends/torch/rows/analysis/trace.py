@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,6 +62,15 @@ class Call:
     outputs: list[Ref] = field(default_factory=list)
 
 
+class Comparison(NamedTuple):
+    """A place at which a length is compared with a number."""
+
+    place: str
+    line: str
+    is_own: bool
+    """Whether the script's own code makes it, and not a library's."""
+
+
 @dataclass
 class Trace:
     """All that a run of the function has done with tensors."""
@@ -76,6 +85,8 @@ class Trace:
     kept: set[int] = field(default_factory=set)
     """The storages that the run has made, and that have outlived it."""
     flags: set[str] = field(default_factory=set)
+    comparisons: dict[Comparison, list[float]] = field(default_factory=dict)
+    """The difference between the two sides of each, in each run that has made it."""
 
 
 class Differs(Exception):
@@ -96,7 +107,10 @@ def merge(first: Trace, second: Trace) -> Trace:
     if len(first.calls) != len(second.calls):
         raise Differs(max(first.calls, second.calls, key=len)[len(calls)])
     inputs, loss = _merge([first.inputs, first.loss], [second.inputs, second.loss])
-    return replace(second, inputs=inputs, calls=calls, loss=loss, flags=first.flags & second.flags)
+    compared = {place: its + second.comparisons.get(place, its) for place, its in first.comparisons.items()}
+    return replace(
+        second, inputs=inputs, calls=calls, loss=loss, flags=first.flags & second.flags, comparisons=compared
+    )
 
 
 def _merge(one: Any, other: Any) -> Any:

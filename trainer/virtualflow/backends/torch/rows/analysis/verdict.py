@@ -66,6 +66,8 @@ def _obstacle(flow: Propagation) -> str:
         return "a module's backward hook, which may do anything with the gradient"
     if "has numbers" in trace.flags:
         return "numbers in the batch that are not in a tensor"
+    if "reads texts" in trace.flags:
+        return "strings in the batch that the function reads"
     for kind, call in flow.writes.values():
         if not (isinstance(kind, Shared) or kind == Partial(Form.MEAN)):  # The nodes' buffers are averaged.
             return kind.cause if isinstance(kind, Crossed) else describe(call)
