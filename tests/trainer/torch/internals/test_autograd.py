@@ -29,7 +29,7 @@ def test_hooks_run_again_only_when_the_last_suspension_has_ended():
         leaf.backward()
     assert not calls
     leaf.backward()
-    assert len(calls) == 2 and autograd.has_hooks(leaf)
+    assert len(calls) == 2 and autograd.count_hooks(leaf) == 2
 
 
 def test_a_compiled_graph_shows_its_leaves_and_a_reentrant_checkpoint_does_not():
@@ -45,4 +45,4 @@ def test_a_module_shows_its_buffers_attributes_and_hooks():
     module.register_forward_hook(print)
     assert modules.own_attributes(module) == {"size": 3}
     assert modules.buffers_of(module) == {"total": module.total}
-    assert modules.forward_hooks_of(module) == [print]
+    assert [hook for table in modules.hooks_of(module) for hook in table.values()] == [print]

@@ -244,3 +244,26 @@ def test_code_that_a_newcomer_repeats_is_not_the_chiefs():
         (3, 6, False),
     ]
     assert job.progress[2][0].metrics["loss"] > 0
+
+
+NAMED = """
+{first}, {second} = (vf.DataLoader(DATA, batch_size=14, shuffle=True) for _ in range(2))
+{generator} = torch.Generator(){gap}
+for epoch in vf.epochs(1, model):
+    for batch in {first}:
+        for each in (batch, next(iter({second})), next(iter(vf.DataLoader(DATA, batch_size=14, shuffle=True)))):
+            loss = vf.backward(lambda rows: model(rows[0]).sum() * torch.rand((), generator={generator}), each)
+            seen.append((each[1].tolist(), loss.item()))
+"""
+
+
+def test_the_scripts_names_and_line_numbers_change_no_bit():
+    def seen_with(**words):
+        vf.init()
+        names = {"vf": vf, "torch": torch, "DATA": DATA, "model": set_up(vf)[0], "seen": []}
+        exec(compile(NAMED.format(**words), "train.py", "exec"), names)
+        return names["seen"]
+
+    seen = seen_with(first="a", second="b", generator="g", gap="")
+    assert seen == seen_with(first="train", second="other", generator="noise", gap="\n")
+    assert len({str(rows) for rows, _ in seen}) == 3

@@ -1,5 +1,6 @@
 """What could not reach a newcomer stops the script by name, under plain `python train.py` too where that shows."""
 
+import contextlib
 import copy
 import io
 import sys
@@ -78,6 +79,35 @@ def lets_the_chief_stop(model, loader):
             break
 
 
+def keeps_an_answer_of_the_chiefs(model, loader):
+    for epoch in vf.epochs(2, model):
+        saves = vf.is_chief() and epoch < 5
+        for _ in loader:
+            model.is_saved = saves
+
+
+def skips_a_step_that_fails(model, loader):
+    for _ in vf.epochs(1, model):
+        for batch in loader:
+            with contextlib.suppress(KeyError):
+                vf.backward(lambda rows: {}["label"], batch)
+
+
+def stops_at_an_evaluation_that_fails(model, loader):
+    for _ in vf.epochs(2, model):
+        try:
+            vf.evaluate(lambda rows: {}["label"], loader)
+        except KeyError:
+            break
+
+
+def hides_a_refusal(model, loader):
+    for _ in vf.epochs(1, model):
+        with contextlib.suppress(Exception):
+            for batch in loader:
+                vf.backward(lambda rows: None, batch)
+
+
 def stops_by_the_clock(model, loader):
     started = time.monotonic()
     for _ in vf.epochs(2, model):
@@ -124,6 +154,10 @@ REFUSALS = {
     skips_an_else: "skips the loop's `else`",
     lets_the_chief_keep_the_best: "Only the chief changes best",
     lets_the_chief_stop: "Only the chief takes the `break`",
+    keeps_an_answer_of_the_chiefs: r"computes saves from vf.is_chief\(\)",
+    skips_a_step_that_fails: r"has caught KeyError\('label'\)",
+    stops_at_an_evaluation_that_fails: r"has caught KeyError\('label'\)",
+    hides_a_refusal: "must return the loss",
     stops_by_the_clock: "depends on a clock",
     zips_the_epochs: r"come through zip\(\)",
     keeps_the_epochs: "kept in a variable",
@@ -205,3 +239,17 @@ def test_an_error_leaves_the_loop_as_it_is_and_tracing_as_it_was(error):
     with pytest.raises(type(error)) as raised:
         train(model, loader)
     assert raised.value is error and current.running is None and sys.gettrace() is tracer
+
+
+def test_the_chiefs_answer_may_be_kept_or_passed_on():
+    def script():
+        model, _, loader, _ = set_up(vf)
+        notes = []
+        for epoch in vf.epochs(2, model):
+            saves, length = epoch < 1 and vf.is_chief(), len(dict(verbose=vf.is_chief()))
+            for _ in loader:
+                is_quiet = not vf.is_chief()
+                notes.append(length if saves and not is_quiet else 0)
+        return notes
+
+    assert script() == [1, 1, 1, 0, 0, 0]

@@ -1,5 +1,6 @@
 """A function that does more than compute a loss is right, or is refused by name."""
 
+import csv
 import itertools
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from torch.nn.utils import prune
 import virtualflow.torch as vf
 from tests.trainer.torch.step.scripts import assert_like_plain, examples, mlp, ordinary, train
 from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.step import side_effects
 from virtualflow.backends.torch.step.nodes import NodeContext
 from virtualflow.core.errors import FatalError
 
@@ -44,6 +46,8 @@ def effects():
         if not rare:
             rare.append("once")
 
+    scores, table, recent, writer = np.zeros(10_000), dict.fromkeys(range(99), 0.0), [0] * 99, csv.Sniffer()
+
     class Calls:
         made = 0
 
@@ -54,6 +58,10 @@ def effects():
         r"changes stats\['best'\]": lambda model, loss: stats.update(best=0.5),
         "changes meter.total": lambda model, loss: meter.total.add_(1),
         "changes confusion": lambda model, loss: np.add.at(confusion, 0, 1),
+        "changes scores": lambda model, loss: scores.put(-1, 1),
+        "changes table": lambda model, loss: table.update({7: 0.5}),
+        "changes recent": lambda model, loss: recent.__setitem__(5, 1),
+        "changes writer.preferred": lambda model, loss: writer.preferred.append("|"),
         "changes count": counts,
         "changes rare": notes_a_rare_event,
         "the iterator numbers": lambda model, loss: next(numbers),
@@ -67,6 +75,35 @@ def effects():
 def test_what_would_depend_on_the_mapping_is_refused(message):
     with pytest.raises(FatalError, match=rf"\.py:\d+: .*{message}"):
         run_with(effects()[message])
+
+
+def test_a_meter_of_a_library_is_refused_in_training_and_in_evaluation():
+    class Meter(nn.Module):
+        __module__ = "torch.nn"
+
+    meter = Meter()
+    meter.calls = 0
+    exec(compile("def count(meter): meter.calls += 1", "<library>", "exec"), library := {})
+    with pytest.raises(FatalError, match=r"changes meter\.calls"):
+        run_with(lambda model, loss: library["count"](meter))
+    with pytest.raises(FatalError, match=r"changes meter\.calls"):
+        vf.evaluate(lambda batch: library["count"](meter) or {"x": batch[0].mean()}, vf.DataLoader(examples(8), 4))
+
+
+def test_a_cache_of_a_library_is_allowed():
+    def script():
+        model, prior = mlp(), torch.distributions.Bernoulli(torch.tensor(0.3))
+        return ordinary(model, lambda batch: (model(batch[0]) - prior.logits).square().mean())
+
+    assert_like_plain(script)
+
+
+def test_an_effect_that_begins_in_a_later_step_is_refused(monkeypatch):
+    monkeypatch.setattr(side_effects, "_ALWAYS", 0)
+    monkeypatch.setattr(side_effects, "_SHARE", 1e-9)
+    losses = []
+    with pytest.raises(FatalError, match="changes losses"):
+        run_with(lambda model, loss: current.training().step == 2 and losses.append(1))
 
 
 def test_a_trainable_tensor_outside_the_state_is_refused():

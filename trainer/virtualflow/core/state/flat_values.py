@@ -77,7 +77,7 @@ def attributes_of(owner: object) -> dict[str, Any]:
     return {name: value for name, value in found.items() if name not in hidden and not is_attachment(name)}
 
 
-def _is_plain(kind: type) -> bool:
+def is_plain(kind: type) -> bool:
     """Returns whether the class's objects hold nothing but their attributes."""
     return kind.__new__ is object.__new__ and (bool(kind.__dictoffset__) or hasattr(kind, "__slots__"))
 
@@ -88,14 +88,15 @@ def is_own_class(kind: type) -> bool:
 
 
 def _may_make(kind: type) -> bool:
-    return kind in (types.SimpleNamespace, argparse.Namespace) or (is_own_class(kind) and _is_plain(kind))
+    return kind in (types.SimpleNamespace, argparse.Namespace) or (is_own_class(kind) and is_plain(kind))
 
 
 def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _is_handle(kind: type) -> bool:
+def is_handle(kind: type) -> bool:
+    """Returns whether the class's objects belong to one process, or only report."""
     return kind.__module__.split(".")[0] in _HANDLES or savers.is_of_framework_package(kind)
 
 
@@ -191,7 +192,7 @@ class Flattener:
             return self._frame(value, above)
         if isinstance(value, Iterator) or (isinstance(value, types.FunctionType) and is_own_function(value)):
             return self._opaque(value)
-        if _is_handle(kind) or isinstance(value, type) or not content_hash(value, 1 << 20):
+        if is_handle(kind) or isinstance(value, type) or not content_hash(value, 1 << 20):
             return self._local(value)
         return self._of_a_library(value, above)
 
@@ -218,7 +219,7 @@ class Flattener:
         """Saves a library object's attributes, if they are all that it holds and none is another such object."""
         inner = _Shallow(self.trained, self.lasting, self.most_bytes)
         attributes = inner._attributes(value, above)
-        if not _is_plain(type(value)) or inner.is_deeper:
+        if not is_plain(type(value)) or inner.is_deeper:
             return self._opaque(value)
         self.arrays += inner.arrays
         self.prerequisites += [type(value).__name__, *inner.prerequisites]

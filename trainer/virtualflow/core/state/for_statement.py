@@ -5,12 +5,12 @@ import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from types import FrameType, GeneratorType
+from types import CodeType, FrameType, GeneratorType
 from typing import Any, NamedTuple, Self, TypeVar
 
 from virtualflow.core.internals.bytecode import program_of
 from virtualflow.core.internals.frames import advance_count
-from virtualflow.core.state.loop_source import obstacle_in
+from virtualflow.core.state.loop_source import computed_from_chief, obstacle_in
 
 _PROGRESS_BARS = {"tqdm", "rich", "fastprogress", "alive_progress"}
 _WRAPPERS = {enumerate, zip, map, filter, GeneratorType} | {x for x in vars(itertools).values() if isinstance(x, type)}
@@ -82,8 +82,15 @@ class ForStatement:
 
     def source_obstacle(self) -> str | None:
         """Explains a statement in the loop at which workers would part, or returns None."""
+        return obstacle_in(*self._source())
+
+    def computed_from_chief(self) -> set[str]:
+        """Returns the variables that the loop computes from `vf.is_chief()`, which differ from worker to worker."""
+        return computed_from_chief(*self._source())
+
+    def _source(self) -> tuple[CodeType, str, int]:
         code, positions = self.frame.f_code, self.instruction.positions
-        return obstacle_in(code, code.co_filename, (positions and positions.lineno) or 0)
+        return code, code.co_filename, (positions and positions.lineno) or 0
 
     def _once(self, question: object, find: Callable[[], T]) -> T:
         if (key := (self.program, self.offset, question)) not in _known:

@@ -8,24 +8,55 @@ from collections.abc import Iterator
 from types import CodeType
 
 _CLOCK = re.compile(r"\b((time|perf_counter|monotonic)(_ns)?|now|utcnow|default_timer)\(")
+_CHIEF = re.compile(r"[\w.]*is_chief\(\)")
 _OTHER_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 
 
 @functools.lru_cache(64)
 def obstacle_in(code: CodeType, file: str, line: int) -> str | None:
     """Explains what is wrong with the `for` statement at this line. Without its source, nothing is found."""
+    for loop, following in _loops_at(file, line):
+        return next(_other_exits(loop, following), None) or next(_lone_decisions(loop), None)
+    return None
+
+
+@functools.lru_cache(64)
+def computed_from_chief(code: CodeType, file: str, line: int) -> set[str]:
+    """Returns the variables to which the `for` statement at this line assigns something made of `vf.is_chief()`."""
+    statements = (node for loop, _ in _loops_at(file, line) for node, _, _ in _statements(loop))
+    pairs = [(target, node.value) for node in statements if isinstance(node, ast.Assign) for target in node.targets]
+    for target, value in pairs:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            pairs += zip(target.elts, value.elts, strict=False)
+    return {target.id for target, value in pairs if isinstance(target, ast.Name) and _fixes_answer(value)}
+
+
+def _fixes_answer(value: ast.expr) -> bool:
+    """`due and vf.is_chief()` gives the answer itself, which asks again whenever it is tested."""
+    if isinstance(value, ast.BoolOp):
+        return any(map(_asks_for_chief, value.values[:-1])) or _fixes_answer(value.values[-1])
+    return _asks_for_chief(value) and not _CHIEF.fullmatch(ast.unparse(value))
+
+
+def _asks_for_chief(node: ast.AST) -> bool:
+    """A function that is given the answer, as in `validate(verbose=vf.is_chief())`, need not compute from it."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func) not in ("bool", "int"):
+        return bool(_CHIEF.fullmatch(ast.unparse(node)))
+    return any(map(_asks_for_chief, ast.iter_child_nodes(node)))
+
+
+def _loops_at(file: str, line: int) -> Iterator[tuple[ast.For, list[ast.stmt]]]:
+    """Yields the `for` statement at this line, if its source is there, with the statement that follows it."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
-        return None
+        return
     for owner in ast.walk(tree):
         for block in (value for _, value in ast.iter_fields(owner) if isinstance(value, list)):
             for index, loop in enumerate(block):
                 if isinstance(loop, ast.For) and loop.lineno <= line <= (loop.iter.end_lineno or 0):
                     ending = [ast.Return(None)] if isinstance(owner, ast.FunctionDef) else []
-                    following = [*block[index + 1 :], *ending][:1]
-                    return next(_other_exits(loop, following), None) or next(_lone_decisions(loop), None)
-    return None
+                    yield loop, [*block[index + 1 :], *ending][:1]
 
 
 def _other_exits(loop: ast.For, following: list[ast.stmt]) -> Iterator[str]:

@@ -107,6 +107,16 @@ class ScriptVariables(ObjectState):
         """Raises `FatalError` if a newcomer could not be given the variables as they are now."""
         if changed := self._needs(self._of_pass if is_in_pass else self._baseline or {}):
             self._refuse(changed)
+        for name in sorted(self._loop.computed_from_chief()):
+            place = self._live_places().get(VARIABLE + name)
+            # An object, such as a writer or a progress bar, stays with its worker in any case.
+            if place and type(place.value) in (bool, int, float, str) and self._counts(VARIABLE + name):
+                raise FatalError(
+                    f"{self._loop.line}: The loop computes {name} from vf.is_chief() and keeps it for a later batch "
+                    "or epoch. A worker that joins would be given another worker's value, and a new chief would keep "
+                    "its old one. Call vf.is_chief() where you use it.",
+                    REASON,
+                )
 
     def observed(self) -> dict[str, Tree]:
         """Returns the changed values that should be equal in any two runs. A float may have come from a clock."""

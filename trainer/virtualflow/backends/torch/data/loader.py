@@ -26,6 +26,7 @@ from virtualflow.core.state.for_statement import Site
 from virtualflow.core.streams import Stream
 
 _OF_JOB: Any = object()
+_serial_numbers = itertools.count()
 
 
 class DataLoader(torch.utils.data.DataLoader):
@@ -63,6 +64,8 @@ class DataLoader(torch.utils.data.DataLoader):
         self.virtual_nodes = agreed("virtual_nodes", virtual_nodes, "virtualNodes", job.virtual_nodes) or 1
         self.origin = None if job.busy else _origin()
         """A checksum of where the script made it, or None if that was within a `vf` call."""
+        self.serial_number = next(_serial_numbers)
+        """It gives only the order in which this process has made its loaders."""
         per_node = collate_per_node or self.collate_fn is default_collate
         recipe = Recipe(dataset, self.collate_fn, self.virtual_nodes, self.batch_sampler is None, per_node)
         settings = Settings(

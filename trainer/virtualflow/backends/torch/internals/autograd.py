@@ -25,9 +25,9 @@ def overwrite(tensors: Iterable[torch.Tensor], values: list[torch.Tensor]) -> No
     torch._foreach_copy_([tensor.data for tensor in tensors], values)
 
 
-def has_hooks(leaf: torch.Tensor) -> bool:
-    """Returns whether `register_hook` or `register_post_accumulate_grad_hook` has given the tensor a hook."""
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+def count_hooks(leaf: torch.Tensor) -> int:
+    """Returns how many hooks `register_hook` and `register_post_accumulate_grad_hook` have given the tensor."""
+    return len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
 
 
 class HooksSuspended:

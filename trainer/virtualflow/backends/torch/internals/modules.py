@@ -1,6 +1,5 @@
 """Private names of `torch.nn.Module`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,9 +25,14 @@ def is_derived_weight(module: torch.nn.Module, name: str) -> bool:
     return f"{name}_orig" in module._parameters or f"{name}_g" in module._parameters
 
 
-def forward_hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    """Returns the hooks that run before and after a module's forward pass."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def state_tables_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the attributes in which a module keeps its mode, its tensors and its submodules."""
+    return {name: vars(module)[name] for name in ("training", "_parameters", "_buffers", "_modules")}
+
+
+def hooks_of(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """Returns the dicts of the hooks that run before and after a module's forward and backward pass."""
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:

@@ -23,6 +23,17 @@ def backward(
     `function` runs for each virtual node, on that node's rows, and may run more than once. So it must only compute the
     loss, and change nothing but the model's buffers. The result is detached, not scaled, and at least float32.
     """
+    training = current.training()
+    with training.shared_work:
+        return _backward(training, function, batch, scaler)
+
+
+def _backward(
+    training: current.Training,
+    function: Callable[[Any], torch.Tensor],
+    batch: Batch,
+    scaler: torch.amp.GradScaler | None,
+) -> torch.Tensor:
     if not callable(function):
         raise refusal(f"vf.backward takes a function that computes the loss, not a {type(function).__name__}.")
     if not isinstance(batch, Batch):
@@ -31,12 +42,12 @@ def backward(
             "Unpack and change it within the function. To move it in the loop, write batch.to(device)."
         )
     batch.check_for_training()
-    training, group = current.training(), current.group_for(batch.virtual_nodes)
+    group = current.group_for(batch.virtual_nodes)
     stream, tally = training.next_stream(), training.tally
     tally.begin(batch)
 
     def make_step(group: Group, notes: Notes) -> Step:
-        return Step(function, batch, scaler, group, stream, training.parameters, training.modules, notes)
+        return Step(function, batch, scaler, group, stream, training.model, notes)
 
     def add_up(step: Step, notes: Notes) -> Outcome:
         outcome = whole_batch_sum(step, notes, f"division {stream.path[-1]} of {step.name}")
@@ -48,7 +59,7 @@ def backward(
         record = recording and recording.follow(step, tally, dry_run_of(make_step, add_up, training.notes))
         total, factor = add_up(step, training.notes)
     loss = step.deposit(total, factor)
-    tally.add(loss, {name: training.parameters[name] for name, _ in step.named_gradients(total)})
+    tally.add(loss, {name: training.model.parameters[name] for name, _ in step.named_gradients(total)})
     if record:
         record(total, loss)
     training.report(batch.rows)

@@ -1,10 +1,9 @@
 """What the running `vf.epochs` call offers to `vf.backward`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
-
-import torch
 
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
@@ -16,15 +15,13 @@ from virtualflow.core.task import Group
 if TYPE_CHECKING:
     from virtualflow.backends.torch.loop.recording import Recording
     from virtualflow.backends.torch.loop.tally import Tally
+    from virtualflow.backends.torch.step.model import Model
 
 
 class Training(Protocol):
     """A `vf.epochs` call, as the body of its loop sees it."""
 
-    parameters: dict[str, torch.Tensor]
-    """Every parameter of the state, frozen ones too, once each and in the same order on every worker."""
-    modules: dict[str, torch.nn.Module]
-    """Every module of the state, with all submodules, once each."""
+    model: "Model"
 
     @property
     def notes(self) -> dict[str, Tree]:
@@ -58,6 +55,10 @@ class Training(Protocol):
 
     def report(self, rows: int) -> None:
         """Notes the rows of a `vf.backward`'s batch, for the job's status."""
+
+    @property
+    def shared_work(self) -> AbstractContextManager[None]:
+        """Surrounds work that the workers share, whose errors the loop must not survive."""
 
     def evaluation(self, evaluate: Callable[[Stream], dict[str, Any]]) -> dict[str, Any]:
         """Returns the result of a `vf.evaluate`, which is the group's if this worker is only repeating the code."""

@@ -7,12 +7,14 @@ from typing import Any
 from virtualflow.backends.torch import gpu_setup
 from virtualflow.backends.torch.internals import compiler
 from virtualflow.backends.torch.loop import current
+from virtualflow.backends.torch.loop.caught_errors import SharedWork
 from virtualflow.backends.torch.loop.iterations import Iterations
 from virtualflow.backends.torch.loop.passes import Pass
 from virtualflow.backends.torch.loop.reading import Reading
 from virtualflow.backends.torch.loop.recording import Recording
 from virtualflow.backends.torch.loop.tally import Tally
 from virtualflow.backends.torch.loop.task import LoopTask
+from virtualflow.backends.torch.step.model import Model
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
@@ -31,12 +33,13 @@ class Driver:
     def __init__(self, epochs: int, state: Sequence[Any], loop: ForStatement) -> None:
         self._job, self._loop = runtime.current(), loop
         self.task = task = LoopTask(epochs, state, loop)
-        self.parameters, self.modules = task.inventory.parameters, task.inventory.modules
+        self.model = Model(task.inventory.parameters, task.inventory.modules)
         self._position = task.position
         compiler.fix_compilation()
-        gpu_setup.follow(list(self.parameters.values()))
+        gpu_setup.follow(list(self.model.parameters.values()))
         self._iterations = Iterations(task, loop)
         self._reading = Reading(self._iterations)
+        self.shared_work = SharedWork(loop.line)
         current.set_running(self)
 
     # What `vf.backward`, `vf.evaluate` and the loaders use.
@@ -87,7 +90,8 @@ class Driver:
         key, is_between = (iterations.epoch, iterations.passes, iterations.evaluations), not self._reading.leading()
         if iterations.is_seeking and (result := self.task.trail.get(key)) is not None:
             return dict(result)
-        result = evaluate(iterations.stream.at("evaluate", self.step, iterations.evaluations))
+        with self.shared_work:
+            result = evaluate(iterations.stream.at("evaluate", self.step, iterations.evaluations))
         if not iterations.is_seeking:
             self._position.metrics |= {f"val_{name}": value for name, value in result.items()}
             if is_between:
@@ -95,7 +99,8 @@ class Driver:
         return dict(result)
 
     def next_batch(self, reader: Pass, caller: FrameType) -> Any:
-        return self._reading.next_batch(reader, caller)
+        with self.shared_work:
+            return self._reading.next_batch(reader, caller)
 
     def note_dropped(self, reader: Pass) -> None:
         self._reading.note_dropped(reader)
@@ -106,6 +111,7 @@ class Driver:
         """Returns the epoch that the script is to run, or None once the call has ended."""
         iterations = self._iterations
         task, position = self.task, self._position
+        self.shared_work.refuse_if_caught()
         self._reading.forget_leader()
         if iterations.seeks_from_top:
             raise iterations.lost("came to the end of the epoch")
@@ -150,6 +156,7 @@ class Driver:
         if is_under_way:
             try:
                 if not error:
+                    self.shared_work.refuse_if_caught()
                     iterations.agree(leaves=True)
             except BaseException as failure:
                 iterations.close(failure)

@@ -61,6 +61,7 @@ class _Evaluation(Task):
     def __init__(self, function: Function, loader: DataLoader, stream: Stream) -> None:
         self._function, self._loader, self._stream = function, loader, stream
         self._modules = _modules_of(function)
+        self._effects = SideEffects({}, self._modules)
         self._batches: Any = None
         self._nodes, self._read = range(0), 0
         self._first, self._is_done = 0, False
@@ -84,8 +85,7 @@ class _Evaluation(Task):
         count, probe = self._loader.virtual_nodes, runtime.current().probe
         batches = self._next_batches(group.nodes)
         with self._evaluation_mode(), torch.no_grad():
-            effects = SideEffects(self._function, {}, self._modules)
-            context = NodeContext(self._stream.at(self._first), effects.generators)
+            context = NodeContext(self._stream.at(self._first), self._effects.begin(self._function))
 
             def compute(node: int) -> Tree:
                 if node >= len(batches):
@@ -95,7 +95,7 @@ class _Evaluation(Task):
 
             with context:
                 results = group.gather(compute)
-                effects.settle(lambda: compute(0))
+                self._effects.settle(lambda: compute(0))
         if [each[0] for each in results if each] != [batch.agreement for batch in batches]:
             raise data_mismatch("evaluation data differ")
         for _, means in filter(None, results):
@@ -153,6 +153,6 @@ class _Evaluation(Task):
 def _modules_of(function: Function) -> dict[str, torch.nn.Module]:
     """Returns the modules that the function can get at, with each before its own submodules."""
     reached = [(name, each) for name, each in Reach([function]).values.values() if isinstance(each, torch.nn.Module)]
-    named = [*(current.running.modules.items() if current.running else ())]
+    named = [*(current.running.model.modules.items() if current.running else ())]
     named += [inner for name, each in reached for inner in each.named_modules(prefix=name or type(each).__name__)]
     return dict({id(module): (name, module) for name, module in named}.values())

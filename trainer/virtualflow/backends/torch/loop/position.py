@@ -38,6 +38,8 @@ class Position:
 
     iterators: dict[str, int] = field(default_factory=dict)
     """How many iterators have begun to read in each role, among those whose batches begin no iteration."""
+    statements: dict[str, str] = field(default_factory=dict)
+    """For each line at which such an iterator has read a loader that the loop has made, that loader's label."""
     notes: dict[str, Tree] = field(default_factory=dict)
 
     def enter_epoch(self, epoch: int) -> None:

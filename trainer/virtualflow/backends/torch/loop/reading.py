@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -19,7 +20,7 @@ class Reading:
     def __init__(self, iterations: Iterations) -> None:
         self._job, self._iterations = runtime.current(), iterations
         self._task, self._position = iterations.task, iterations.task.position
-        self._loaders = {id(each): name for name, each in self._task.inventory.loaders.items()}
+        self._loaders = _labels(self._task.inventory.loaders.values())
         self._leader: weakref.ref[Pass] | None = None
         self.obstacle: str | None = None
         """A warning that says why the latest pass that could have led does not."""
@@ -95,7 +96,10 @@ class Reading:
                 "result is the same, but resizes, checkpoints and the status wait for the end of that code. Write "
                 "`for batch in loader`, with enumerate, zip or tqdm if you like, and `break` to end it early."
             )
-        reader.role = f"iterator over {name}" if name else f"iterator at {statement.line}"
+        if not name:
+            kind, labels = f"new {_kind_of(reader.loader)}", position.statements
+            name = labels.setdefault(statement.line, _next_label(kind, labels.values()))
+        reader.role = f"iterator over {name}"
         reader.number = position.iterators[reader.role] = position.iterators.get(reader.role, 0) + 1
         self._task.data.restart(reader.role)
 
@@ -128,3 +132,20 @@ class Reading:
             self._task.mark(self._iterations.epoch, reader.number)
             self._iterations.evaluations = 0
         reader.has_ended, reader.statement = True, None
+
+
+def _labels(loaders: Iterable[Any]) -> dict[int, str]:
+    """Labels the loaders by their ids. The shuffle follows from the label, so it holds no name or line number."""
+    labels: dict[int, str] = {}
+    ours = (each for each in loaders if hasattr(each, "serial_number"))
+    for loader in sorted(ours, key=lambda each: each.serial_number):
+        labels[id(loader)] = _next_label(_kind_of(loader), labels.values())
+    return labels
+
+
+def _kind_of(loader: Any) -> str:
+    return f"loader of {loader.fingerprint['examples']} examples"
+
+
+def _next_label(kind: str, taken: Iterable[str]) -> str:
+    return f"{kind}, number {sum(each.startswith(kind) for each in taken)}"

@@ -2,9 +2,10 @@
 
 import argparse
 import dis
+import functools
+import inspect
 import types
 from collections import deque
-from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -14,31 +15,27 @@ from torch.utils import data
 from virtualflow.core.state.flat_values import is_own_class
 from virtualflow.core.state.outside_variables import Reach
 
-_ARRAYS = torch.Tensor, np.ndarray
-_COLLECTIONS = list, dict, set, deque
-_MUTABLE = *_ARRAYS, *_COLLECTIONS, torch.Generator, types.SimpleNamespace, argparse.Namespace
-_MOST_BYTES, _MOST_ITEMS = 16 << 20, 1 << 16
-"""What a dataset holds beyond this is taken for its data, which is too costly to compare at each save."""
+_MUTABLE = torch.Tensor, np.ndarray, list, dict, set, deque, torch.Generator, types.SimpleNamespace, argparse.Namespace
+_IMMUTABLE = str, bytes, int, float, types.NoneType
 
 
 class AttributeChoice:
     """Decides from the script's code. A dataset may cache what its worker reads, and a loader replays a sampler."""
 
-    def __init__(self, owner: object, reach: Reach, named_by_loop: Set[str]) -> None:
+    def __init__(self, owner: object, reach: Reach, named_by_loop: frozenset[str]) -> None:
         """`named_by_loop` has the attributes that code names outside the methods of such owners."""
         self._is_data = not isinstance(owner, torch.nn.Module | torch.optim.Optimizer)  # A dataset needs no base class.
         self._is_replayed = isinstance(owner, data.Sampler) and is_own_class(type(owner))
         self._named, self._reach = named_by_loop, reach
-        self._methods = _methods_of(type(owner))
-        called = (self._methods[name] for name in self._methods.keys() & named_by_loop if not name.startswith("__"))
-        self._through_methods = {name for each in called for name in each.__code__.co_names}
-        others = self._methods.keys() - named_by_loop - {"__init__"} if self._is_replayed else ()
-        self._advanced = {name for each in others for name in _stored_by(self._methods[each])}
+        self._through_methods = _named_through(type(owner), named_by_loop)
+        methods = _methods_of(type(owner)) if self._is_replayed else {}
+        others = methods.keys() - named_by_loop - {"__init__"}
+        self._advanced = {name for each in others for name in _stored_by(methods[each])}
 
     def counts(self, key: str) -> bool:
         if self._is_replayed:
             return self.is_set_by_loop(key) and key not in self._advanced
-        return not self._is_data or key in self._reach.attribute_names
+        return not self._is_data or key in self._reach.attribute_names or self.is_set_by_loop(key)
 
     def is_set_by_loop(self, key: str) -> bool:
         """Returns whether the loop's code names the attribute, or calls a method of the owner's that does."""
@@ -46,9 +43,9 @@ class AttributeChoice:
 
     def is_watched(self, key: str, value: Any) -> bool:
         """Returns whether the value is compared by its contents, and not only by its identity."""
-        if self._is_data and (self._is_replayed or not self.is_set_by_loop(key) or _is_large(value)):
+        if self._is_replayed or isinstance(value, _IMMUTABLE):
             return False
-        return _is_mutable(value)
+        return self.is_set_by_loop(key) or (not self._is_data and _is_mutable(value))
 
 
 def _is_mutable(value: Any) -> bool:
@@ -57,20 +54,20 @@ def _is_mutable(value: Any) -> bool:
     return isinstance(value, _MUTABLE) or is_own_class(type(value))
 
 
-def _is_large(value: Any) -> bool:
-    if isinstance(value, _ARRAYS):
-        return bool(getattr(value, "is_sparse", False) or value.nbytes > _MOST_BYTES)
-    if isinstance(value, (*_COLLECTIONS, tuple)):
-        if len(value) > _MOST_ITEMS:
-            return True
-        items = list(value.values() if isinstance(value, dict) else value)
-        # The first item stands for all, as in a list of images.
-        return bool(items) and (_is_large(items[0]) or getattr(items[0], "nbytes", 0) * len(items) > _MOST_BYTES)
-    return False
+@functools.lru_cache(256)
+def _named_through(kind: type, called: frozenset[str]) -> set[str]:
+    """Returns the names in those of a class's methods that are `called`, and in the methods that these call."""
+    methods, names = _methods_of(kind), set[str]()
+    waiting = [name for name in called if not name.startswith("__")]
+    for name in waiting:
+        if method := methods.pop(name, None):
+            names.update(found := getattr(inspect.unwrap(method), "__code__", method.__code__).co_names)
+            waiting += [each for each in found if not each.startswith("__")]
+    return names
 
 
 def _methods_of(kind: type) -> dict[str, types.FunctionType]:
-    members = {name: each for base in reversed(kind.__mro__) if is_own_class(base) for name, each in vars(base).items()}
+    members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
     return {name: each for name, each in members.items() if isinstance(each, types.FunctionType)}
 
 

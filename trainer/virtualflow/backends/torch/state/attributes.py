@@ -8,19 +8,37 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from virtualflow.backends.torch.internals.modules import forward_hooks_of, own_attributes
+from virtualflow.backends.torch.contents import checksums_of
+from virtualflow.backends.torch.internals.autograd import count_hooks
+from virtualflow.backends.torch.internals.modules import hooks_of, own_attributes, state_tables_of
 from virtualflow.backends.torch.state.attribute_choice import AttributeChoice
 from virtualflow.backends.torch.state.inventory import Inventory
-from virtualflow.core import codec
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.internals.attributes import is_attachment, restore_attribute
 from virtualflow.core.state.carried_state import REASON
-from virtualflow.core.state.flat_values import Flattener, Restorer
+from virtualflow.core.state.flat_values import Flattener, Restorer, is_plain
 from virtualflow.core.state.outside_variables import UNSET, Reach
 from virtualflow.core.state.savers import CannotRestore
 
 _EXTRA = "get_extra_state()"
+
+
+class _Thorough(Flattener):
+    """Also saves a library's objects that lie within others, such as the transforms in a `Compose`."""
+
+    def _object(self, value: Any, above: tuple[int, ...]) -> Tree:
+        if not isinstance(value, Module) or id(value) in self.trained:
+            return super()._object(value, above)
+        self.prerequisites.append(type(value).__name__)
+        attributes = own_attributes(value) | state_tables_of(value)  # Its state dict lacks its settings.
+        return "object", {name: self(each, above) for name, each in attributes.items()}
+
+    def _of_a_library(self, value: Any, above: tuple[int, ...]) -> Tree:
+        if not is_plain(type(value)):
+            return self._opaque(value)
+        self.prerequisites.append(type(value).__name__)
+        return "object", self._attributes(value, above)
 
 
 class Attributes:
@@ -29,14 +47,14 @@ class Attributes:
     def __init__(self, inventory: Inventory, reach: Reach) -> None:
         self._held = {id(each): name for name, each in inventory.held.items()}
         self._owners = {**inventory.modules, **inventory.optimizers, **inventory.datasets}
-        self._datasets = inventory.datasets.keys()
-        named = reach.attribute_names_outside(*set(map(type, self._owners.values())))
+        self._datasets, self._parameters = inventory.datasets.keys(), inventory.parameters
+        named = frozenset(reach.attribute_names_outside(*set(map(type, self._owners.values()))))
         self._choices = {name: AttributeChoice(each, reach, named) for name, each in self._owners.items()}
         self._first = {(name, key): value for name, key, value in self._all()}
         watched = {place: it for place, it in self._first.items() if self._choices[place[0]].is_watched(place[1], it)}
         self._hooks = self._count_hooks()
         self._lasting = set(map(id, watched.values()))
-        self._checksums = {place: codec.checksum(self._flatten(value)[0]) for place, value in watched.items()}
+        self._checksums = dict(zip(watched, checksums_of(watched.values(), self._held), strict=True))
 
     def save(self) -> Tree:
         values, needs, replaced = {}, {}, []
@@ -80,30 +98,31 @@ class Attributes:
             )
 
     def _count_hooks(self) -> dict[str, int]:
-        return {name: len(forward_hooks_of(each)) for name, each in self._owners.items() if isinstance(each, Module)}
+        counts = {
+            name: sum(map(len, hooks_of(each))) for name, each in self._owners.items() if isinstance(each, Module)
+        }
+        return counts | {name: count_hooks(each) for name, each in self._parameters.items()}
 
     def _assign(self, name: str, key: str, value: Any) -> None:
         if (owner := self._owners.get(name)) is not None:
             owner.set_extra_state(value) if key == _EXTRA else restore_attribute(owner, key, value)
 
     def _flatten(self, value: Any) -> tuple[Tree, list[str]]:
-        flattener = Flattener(self._held, self._lasting)
+        flattener = _Thorough(self._held, self._lasting)
         return flattener(value), [*flattener.prerequisites, *filter(None, [getattr(value, "__name__", None)])]
 
     def _is_needed(self, name: str, key: str, value: Any) -> bool:
         """Returns whether a newcomer must have a value that cannot be saved. A forward pass may just have cached it."""
         if name in self._datasets or (callable(value) and key != "step"):  # A scheduler wraps `step`.
             return True
-        first = self._first.get((name, key))
-        return first is not None and value is not first and self._choices[name].is_set_by_loop(key)
+        return self._first.get((name, key)) is not None and self._choices[name].is_set_by_loop(key)
 
     def _changed(self) -> Iterator[tuple[str, str, Any]]:
+        now = checksums_of([self._first[place] for place in self._checksums], self._held)
+        changed = {place for (place, old), new in zip(self._checksums.items(), now, strict=True) if old != new}
         for name, key, value in self._all():
-            if value is self._first.get((name, key), UNSET):
-                checksum = self._checksums.get((name, key))
-                if checksum is None or checksum == codec.checksum(self._flatten(value)[0]):
-                    continue
-            yield name, key, value
+            if value is not self._first.get((name, key), UNSET) or (name, key) in changed:
+                yield name, key, value
 
     def _all(self) -> Iterator[tuple[str, str, Any]]:
         for name, owner in self._owners.items():

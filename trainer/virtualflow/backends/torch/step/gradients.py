@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 
-from virtualflow.backends.torch.internals.autograd import HooksSuspended, graph_of, has_hooks, marks
+from virtualflow.backends.torch.internals.autograd import HooksSuspended, count_hooks, graph_of, marks
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.packing import carrier
 from virtualflow.core.summands import RepeatedRows, Rows
@@ -99,7 +99,7 @@ class Gradients:
                 continue
             dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
             gradient = gradient if gradient.dtype is dtype else gradient.to(dtype)
-            if parameter.grad is None and not has_hooks(parameter):
+            if parameter.grad is None and not count_hooks(parameter):
                 parameter.grad = gradient
             else:
                 through_autograd[parameter] = gradient

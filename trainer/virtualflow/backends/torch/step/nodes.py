@@ -57,8 +57,8 @@ class NodeContext:
         NUMPY_GENERATOR.seed(number)
         for generator in self._of_torch:
             generator.manual_seed(stream.key()[1])
-        for name, generator in self._own.items():
-            seed(generator, (stream if isinstance(generator, torch.Generator) else of_batch).at("own", name))
+        for place, generator in enumerate(self._own.values()):
+            seed(generator, (stream if isinstance(generator, torch.Generator) else of_batch).at("own", place))
 
     def states(self) -> list[tuple[Any, Any]]:
         """Returns where all generators are, for a node that lets another run in the middle of its own run."""

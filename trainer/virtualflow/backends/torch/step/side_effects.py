@@ -10,6 +10,8 @@ When something has changed, one node is run twice more, and the second run shows
   of a cached table does, since elsewhere it is most likely a result.
 """
 
+import functools
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import is_
@@ -18,10 +20,15 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from virtualflow.backends.torch.step.interiors import Interiors
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.surroundings import Surroundings
 from virtualflow.core.state.outside_variables import UNSET
 
+_ALWAYS = 2
+"""The `Interiors` are compared in so many steps of a function, whatever that costs."""
+_SHARE = 0.002
+"""Later they take at most this share of the time."""
 _NUMBERS = int, float, complex, np.number, np.bool_
 _ADVICE = (
     "It runs once for each virtual node, on whichever worker has that node, so {} would depend on the workers. Do that "
@@ -30,6 +37,12 @@ _ADVICE = (
 
 _is_leftover: dict[tuple[object, str], bool] = {}
 """For each function and variable that has been found harmless, whether the variable holds a node's own tensor."""
+
+
+def code_of(function: object) -> object:
+    """Returns what stays the same for a function that the script makes anew in each step."""
+    function = function.func if isinstance(function, functools.partial) else function
+    return getattr(function, "__code__", type(function))
 
 
 class Leftover:
@@ -65,26 +78,55 @@ class Leftover:
 
 
 class SideEffects:
-    """Watches the script's objects during one step."""
+    """Watches the script's objects while one of its functions runs, from `begin` to `settle` in each step."""
 
-    def __init__(
-        self, function: object, parameters: Mapping[str, torch.Tensor], modules: Mapping[str, torch.nn.Module]
-    ) -> None:
-        self._look = lambda: Surroundings(function, parameters, modules)
-        self._code = getattr(function, "__code__", type(function))
-        self._before = self._look()
-        self._parameters = parameters if self._before.mentions_data else {}
-        self._sums = _sums(self._parameters)
-        self.generators = self._before.generators
-        """The script's own random generators that the function can reach, by name."""
+    _before: Surroundings
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor], modules: Mapping[str, torch.nn.Module]) -> None:
+        self._parameters, self._modules = parameters, modules
+        self._function: object = None
+        self._steps, self._not_before = 0, 0.0
+        self._interiors: Interiors | None = None
+
+    def begin(self, function: object) -> dict[str, Any]:
+        """Returns the script's own random generators that the function can reach, by name."""
+        is_same, self._function = function is self._function, function
+        self._steps, self._interiors, start = self._steps + 1, None, time.monotonic()
+        if self._steps <= _ALWAYS or start >= self._not_before:
+            self._before = self._look()
+            self._interiors = Interiors(self._before)
+            self._not_before = start + 2 * (time.monotonic() - start) / _SHARE
+        elif is_same and self._before.is_current():
+            self._before.contents = self._before.read_contents()
+        else:
+            self._before = self._look()
+        self._sums = self._read_sums()
         for name in self._before.iterators:
             raise refusal(f"The function uses the iterator {name}. " + _ADVICE.format("what it yields"))
+        return self._before.generators
 
     def settle(self, run_again: Callable[[], None]) -> None:
         """Refuses what the nodes have changed, unless it is harmless. `run_again` runs the same node each time."""
-        for name, before, after in zip(self._parameters, self._sums, _sums(self._parameters), strict=True):
+        for name, before, after in zip(self._parameters, self._sums, self._read_sums(), strict=False):
             if before != after:
                 raise refusal(f"The function changes the parameter {name}. " + _ADVICE.format("its value"))
+        interiors, self._interiors = self._interiors, None
+        if interiors and (found := interiors.find_result(run_again)):
+            raise refusal(f"The function changes {found}. " + _ADVICE.format("its value"))
+        if not (self._before.is_current() and self._before.contents == self._before.read_contents()):
+            self._settle_variables(run_again)
+
+    def _look(self) -> Surroundings:
+        return Surroundings(self._function, self._parameters, self._modules)
+
+    def _read_sums(self) -> list[float]:
+        return _sums(self._parameters) if self._before.mentions_data else []
+
+    @property
+    def _code(self) -> object:
+        return code_of(self._function)
+
+    def _settle_variables(self, run_again: Callable[[], None]) -> None:
         now = self._look()
         if not (changed := _changes(self._before, now)):
             return

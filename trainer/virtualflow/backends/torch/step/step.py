@@ -25,9 +25,9 @@ from virtualflow.backends.torch.data.batch import Batch
 from virtualflow.backends.torch.step.buffers import Buffers
 from virtualflow.backends.torch.step.contributions import SPARSE, Contribution, Contributions, Sum
 from virtualflow.backends.torch.step.gradients import Gradient, Gradients
+from virtualflow.backends.torch.step.model import Model
 from virtualflow.backends.torch.step.nodes import NodeContext, refusal
 from virtualflow.backends.torch.step.plan import Plan
-from virtualflow.backends.torch.step.side_effects import SideEffects
 from virtualflow.core.errors import data_mismatch
 from virtualflow.core.executor import current_listener
 from virtualflow.core.streams import Stream
@@ -49,11 +49,11 @@ class Step:
         scaler: torch.amp.GradScaler | None,
         group: Group,
         stream: Stream,
-        parameters: Mapping[str, torch.Tensor],
-        modules: Mapping[str, torch.nn.Module],
+        model: Model,
         notes: MutableMapping[str, Any],
     ) -> None:
-        """`parameters` and `modules` are those of the call's state, and `notes` is the part that keeps the plans."""
+        """`notes` is the part of the call's state that keeps the plans."""
+        parameters, modules = model.parameters, model.modules
         self.function, self.batch, self.group, self.modules = function, batch, group, modules
         self._gradients = Gradients(parameters)
         self.device, self.dtype = self._gradients.device, self._gradients.dtype
@@ -68,8 +68,8 @@ class Step:
         self._is_new = self._key not in notes
         self._plan = Plan.guess(parameters, modules) if self._is_new else Plan.from_tree(notes[self._key])
         self._buffers = Buffers(modules, self._plan.large_buffers)
-        self._effects = SideEffects(function, parameters, modules)
-        self.context = NodeContext(stream, self._effects.generators)
+        self._effects = model.side_effects_of(function)
+        self.context = NodeContext(stream, self._effects.begin(function))
         self._running: tuple[float, bool] | None = None
         """Within `node`, the node's share of the rows, and whether it is the first."""
 
