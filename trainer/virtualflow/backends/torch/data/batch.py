@@ -105,6 +105,7 @@ class Batch:
         self._batch_size = batch_size
         self._copy: Callable[[Any], Any] = _pinned_copy if is_pinned else copy_of_leaf
         self._layout: Layout = None
+        self._ready: dict[int, tuple[Any, Layout]] = {}
         self._lent: list[tuple[list[torch.Tensor], object]] = []
         """The tensors that the script has taken from the batch itself, with their versions then."""
 
@@ -120,9 +121,19 @@ class Batch:
 
     def part(self, node: int, times: int = 1) -> Any:
         """Returns a copy of the collated rows of any virtual node that has some, repeated so many times."""
+        if times == 1 and node in self._ready:
+            value, self._layout = self._ready.pop(node)
+            return value
         part = self._contents.part(node)
         self._layout = part.layout
         return mapped(self._copy, part.value if times == 1 else joined([part.value] * times, part.layout))
+
+    def prepare(self, nodes: range) -> None:
+        """Makes the next `part` of these nodes now.
+
+        Between two nodes this code would be out of the processor's caches, and a copy to a GPU would wait for it.
+        """
+        self._ready = {node: (self.part(node), self._layout) for node in nodes if self.rows_of(node)}
 
     def whole(self) -> Any:
         """Returns a copy of all rows, collated together."""

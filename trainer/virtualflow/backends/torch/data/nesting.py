@@ -13,6 +13,7 @@ from virtualflow.core.internals.attributes import restore_attribute
 from virtualflow.core.state.flat_values import is_own_class
 
 SCALARS = {type(None), bool, int, float, str, bytes}
+_OF_NUMPY = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8}
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -82,6 +83,8 @@ def copy_of_leaf(leaf: Any) -> Any:
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
     """Returns a dense tensor's elements as a vector of bytes, which also works for types that NumPy lacks."""
+    if tensor.dtype in _OF_NUMPY:
+        return np.ascontiguousarray(tensor.numpy(force=True)).reshape(-1).view(np.uint8)
     flat = tensor.detach().cpu().resolve_conj().reshape(-1)
     if flat.stride(0) != 1:
         flat = flat.clone(memory_format=torch.contiguous_format)

@@ -116,8 +116,10 @@ def _measure(loss: torch.Tensor, gradients: Sequence[torch.Tensor | None], scale
     """Returns the loss, the gradients' norm, and the first values of some gradients."""
     with torch.no_grad():
         dense = [_as_dense(each) for each in gradients if each is not None]
-        large = [_sampled_norm(each) for each in dense if each.numel() > WHOLE_NORM]
-        parts = [*large, *norms_of([each for each in dense if each.numel() <= WHOLE_NORM])]
+        by_length: dict[int, list[torch.Tensor]] = {}
+        for each in dense:
+            by_length.setdefault(length if (length := each.numel()) > WHOLE_NORM else 0, []).append(each)
+        parts = [*norms_of(by_length.pop(0, [])), *map(_sampled_norm, by_length.values())]
         norm = torch.linalg.vector_norm(torch.stack(_on(loss.device, parts)))
         head = [loss.reshape(1), (norm if scale is None else norm / scale).reshape(1)]
         return _joined([*head, *map(_first, dense[:: -(-len(dense) // _SAMPLED_GRADIENTS)])], loss.device)
@@ -128,14 +130,16 @@ def _as_dense(gradient: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(values) if values.is_complex() else values
 
 
-def _sampled_norm(gradient: torch.Tensor) -> torch.Tensor:
-    stride = _stride(gradient.numel())
-    count = gradient.numel() // stride
-    if gradient.is_cpu and stride < 4 * _CACHE_LINE:
+def _sampled_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Estimates the joint norm of gradients that have the same length, as those of a model's layers often do."""
+    first = gradients[0]
+    stride = _stride(first.numel())
+    count = first.numel() // stride
+    form: tuple[Sequence[int], Sequence[int]] = (count,), (stride,)
+    if first.is_cpu and stride < 4 * _CACHE_LINE:
         # Single values this close together would bring much of the gradient into the cache. Whole lines are cheaper.
-        sample = gradient.as_strided((count // _CACHE_LINE, _CACHE_LINE), (stride * _CACHE_LINE, 1)).contiguous()
-    else:
-        sample = gradient.as_strided((count,), (stride,))
+        form = (count // _CACHE_LINE, _CACHE_LINE), (stride * _CACHE_LINE, 1)
+    sample = torch.cat(_on(first.device, [each.as_strided(*form) for each in gradients]))
     norm: torch.Tensor = torch.linalg.vector_norm(sample) * math.sqrt(stride)
     return norm
 

@@ -110,6 +110,8 @@ class _Apart:
         step, planner = self._step, self._planner
         if (node != self._first) if self._is_whole else not step.batch.rows_of(node):
             return step.nothing()
+        if not self._is_whole and node in step.group.nodes[:1]:
+            step.batch.prepare(step.group.nodes)
         while True:
             part, counter = step.batch.whole() if self._is_whole else step.batch.part(node), Counter()
             with step.node(node, self._is_whole):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from virtualflow.backends.torch.internals.autograd import overwrite
+from virtualflow.backends.torch.internals.foreach import flatten
 from virtualflow.backends.torch.internals.modules import buffers_of
 from virtualflow.backends.torch.step.nodes import refusal
 from virtualflow.backends.torch.step.packing import Slot, carrier, vector_slot
@@ -38,7 +39,7 @@ class _Joined:
         self._kept = self._pieces(self.before)
 
     def read(self) -> torch.Tensor:
-        vector = torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in self.tensors]).detach()
+        vector = flatten(self.tensors, copy=True)
         return torch.view_as_real(vector).view(-1) if vector.is_complex() else vector
 
     def write(self, vector: torch.Tensor | None = None) -> None:

@@ -114,11 +114,13 @@ class Contribution:
         self._form.kinds.add(kinds)
         self._form.changes.add(changed := self._form.buffers.changed)
         flags = _flags(kinds, changed, numbers.device)
-        return self.pack([flags, numbers, *buffers], gradients)
+        return self.pack([flags, numbers, *buffers], gradients, SPARSE in kinds)
 
-    def pack(self, others: list[Gradient], gradients: list[Gradient]) -> Summands:
+    def pack(self, others: list[Gradient], gradients: list[Gradient], has_sparse: bool = False) -> Summands:
         form = self._form
-        tensors = others + [_if_dense(gradients[index]) for index in form.dense]
+        tensors = others + [gradients[index] for index in form.dense]
+        if has_sparse:
+            tensors = list(map(_if_dense, tensors))
         dense = [self._vector(place, tensors) for place in range(len(form.packing.members))]
         return dense + [as_rows(gradients[index], form.trainable[index]) for index in form.sparse]
 

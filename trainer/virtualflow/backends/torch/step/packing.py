@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from virtualflow.backends.torch.internals.foreach import flatten, unflatten
 from virtualflow.core.buckets import lay_out
 
 _ALIGNMENT = 64
@@ -50,30 +51,42 @@ class Packing:
         for members in self.members:
             # Fused kernels are slow on tensors that are not aligned, so those of odd lengths go last.
             members.sort(key=lambda index: self._sizes[index] % 16 != 0)
+        forms = [torch.empty_strided(*slot[:2], dtype=slot.dtype, device="meta") for slot in slots]
+        is_plain = [_is_plain(form) for form in forms]
+        self._forms = [
+            [forms[i] for i in members] if all(is_plain[i] for i in members) else None for members in self.members
+        ]
+        """For each vector whose tensors are all real and in row-major order, their shapes. It takes only one call."""
 
     def vector(self, place: int, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """Returns one vector. A large tensor's is its own memory, and None stands for zeros."""
-        dtype, device = self._kinds[place]
-        pieces = []
-        for index in self.members[place]:
-            tensor, slot, size = tensors[index], self._slots[index], self._sizes[index]
-            if tensor is None:
-                tensor = torch.zeros(size, dtype=dtype, device=device)
-            elif slot.dtype.is_complex or tensor.stride() != slot.strides:
-                tensor = _flat_copy(tensor, slot)
-            elif len(slot.strides) != 1:
-                tensor = tensor.as_strided((size,), (1,))
-            pieces.append(tensor)
+        dtype, is_plain = self._kinds[place][0], self._forms[place]
+        pieces = [
+            tensor if (tensor := tensors[index]) is not None and is_plain else self._flat(place, index, tensor)
+            for index in self.members[place]
+        ]
         # The first vector is always a copy, since sums overwrite their vectors and its flags are used again.
-        vector = pieces[0] if place and len(pieces) == 1 else torch.cat(pieces)
+        vector = flatten(pieces, copy=not place)
         return vector if vector.dtype is dtype else vector.to(dtype)
+
+    def _flat(self, place: int, index: int, tensor: torch.Tensor | None) -> torch.Tensor:
+        (dtype, device), slot, size = self._kinds[place], self._slots[index], self._sizes[index]
+        if tensor is None:
+            return torch.zeros(size, dtype=dtype, device=device)
+        if slot.dtype.is_complex or tensor.stride() != slot.strides:
+            return _flat_copy(tensor, slot)
+        return tensor.as_strided((size,), (1,))
 
     def unpack(self, vectors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns the tensors in their carriers' precision. They are views of the vectors, if they can be."""
         tensors: dict[int, torch.Tensor] = {}
-        for members, (_, device), vector in zip(self.members, self._kinds, vectors, strict=False):
+        for members, (_, device), forms, vector in zip(self.members, self._kinds, self._forms, vectors, strict=False):
             # A kernel's order of additions may depend on its operands' addresses.
-            vector = vector.to(device, copy=vector.data_ptr() % _ALIGNMENT != 0)
+            if vector.data_ptr() % _ALIGNMENT or vector.device != device:
+                vector = vector.to(device, copy=True)
+            if forms:
+                tensors.update(zip(members, unflatten(vector, forms), strict=True))
+                continue
             at = int(vector.storage_offset())
             for index in members:
                 shape, strides, dtype, _ = self._slots[index]
@@ -89,6 +102,11 @@ class Packing:
 @functools.lru_cache(32)
 def packing_of(slots: tuple[Slot, ...], first_gradient: int) -> Packing:
     return Packing(slots, first_gradient)
+
+
+def _is_plain(form: torch.Tensor) -> bool:
+    """Fused optimizers want a gradient's strides to be its parameter's, even along axes of one element."""
+    return bool(form.numel()) and not form.is_complex() and form.stride() == form.new_empty(form.shape).stride()
 
 
 def _flat_copy(tensor: torch.Tensor, slot: Slot) -> torch.Tensor:

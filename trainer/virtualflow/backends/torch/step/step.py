@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from virtualflow.backends.torch.data.batch import Batch
@@ -120,13 +121,7 @@ class Step:
         assert self._running, "A contribution is made within `node`."
         running, self._running = self._running, None
         buffers = self._buffers.take(*running)
-        head = [self._number(loss if value is None else value)]
-        if self.device.type == "cpu" and numbers and not any(map(torch.is_tensor, numbers)):
-            # On a GPU this copy would make the host wait.
-            head.append(torch.tensor(numbers, dtype=self.dtype, device=self.device))
-        else:
-            head += map(self._number, numbers)
-        return made.finish(torch.cat(head) if numbers else head[0], buffers, gradients)
+        return made.finish(self._head([loss if value is None else value, *numbers]), buffers, gradients)
 
     def gradients(self, loss: torch.Tensor, weight: float) -> list[Gradient] | None:
         """Runs a backward pass during which other nodes may run, and returns the gradients for `contribution`."""
@@ -221,10 +216,18 @@ class Step:
         return total.loss.clone() if factor is None else total.loss * factor
 
     def _weighted(self, loss: torch.Tensor, weight: float | torch.Tensor) -> torch.Tensor:
-        return (loss.reshape(()) if loss.dim() else loss).to(self.device, self.dtype) * weight
+        if loss.dim() or loss.dtype is not self.dtype or loss.device != self.device:
+            loss = loss.reshape(()).to(self.device, self.dtype)
+        return loss if isinstance(weight, float) and weight == 1 else loss * weight
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.scale is None else loss * self.scale
+
+    def _head(self, numbers: list[float | torch.Tensor]) -> torch.Tensor:
+        if self.device.type != "cpu":  # Reading a number there, or copying a list there, would make the host wait.
+            return torch.cat([self._number(each) for each in numbers])
+        plain = [each.item() if isinstance(each, torch.Tensor) else each for each in numbers]
+        return torch.from_numpy(np.array(plain, np.float64 if self.dtype is torch.float64 else np.float32))
 
     def _number(self, number: float | torch.Tensor) -> torch.Tensor:
         if isinstance(number, torch.Tensor):
