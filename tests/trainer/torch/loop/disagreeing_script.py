@@ -1,5 +1,6 @@
-"""A script in which only the chief leaves a loop. Its argument says which."""
+"""A script in which only the chief leaves a loop, or only one worker catches an error. Its argument says which."""
 
+import contextlib
 import sys
 
 import torch
@@ -27,6 +28,11 @@ if sys.argv[1] == "pass":
             vf.backward(loss_of, batch)
             if is_time_up(index):
                 break
+elif sys.argv[1] == "error":
+    for _ in vf.epochs(2, model):
+        for index, batch in enumerate(loader):
+            with contextlib.suppress(Exception):
+                vf.backward(lambda rows, index=index: loss_of(rows) * {0: 1}[index == 4 and vf.worker_id()], batch)
 else:
     for epoch in vf.epochs(9, model):
         vf.backward(loss_of, next(iter(loader)))

@@ -36,3 +36,9 @@ def test_a_break_on_the_chief_alone_fails_the_job_and_says_why(local_job, loop):
     job = local_job(script=Path(__file__).with_name("disagreeing_script.py"), arguments=[loop], virtual_nodes=2)
     message = job.start(2, slow=False).finish(code=1).condition("Failed").message
     assert "at different places in the script's loop" in message and "not by a clock" in message
+
+
+@pytest.mark.slow
+def test_an_error_that_one_worker_catches_fails_the_job_and_says_why(local_job):
+    job = local_job(script=Path(__file__).with_name("disagreeing_script.py"), arguments=["error"], virtual_nodes=2)
+    assert "The loop has caught KeyError(1)" in job.start(2, slow=False).finish(code=1).condition("Failed").message
