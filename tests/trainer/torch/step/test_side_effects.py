@@ -98,6 +98,24 @@ def test_a_cache_of_a_library_is_allowed():
     assert_like_plain(script)
 
 
+def test_a_dataset_that_the_function_can_reach_may_fill_its_cache():
+    class Cached:
+        def __init__(self):
+            self.items = [None] * 80
+
+        def __len__(self):
+            return len(self.items)
+
+        def __getitem__(self, index):
+            self.items[index] = torch.tensor(float(index))
+            return self.items[index]
+
+    data = Cached()
+    assert vf.evaluate(lambda x: {"x": x.mean() / len(data)}, vf.DataLoader(data, 40)) == {
+        "x": pytest.approx(39.5 / 80)
+    }
+
+
 def test_an_effect_that_begins_in_a_later_step_is_refused(monkeypatch):
     monkeypatch.setattr(side_effects, "_ALWAYS", 0)
     monkeypatch.setattr(side_effects, "_SHARE", 1e-9)

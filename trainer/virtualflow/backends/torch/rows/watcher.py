@@ -63,7 +63,7 @@ class Signer:
 
     def finish(self, loss: Any) -> Signature:
         self._note_arguments([loss])
-        return Signature(hash(tuple(self._entries)), self._numbers)
+        return Signature(hash((*self._entries, len(self._numbers))), self._numbers)
 
     def _note_arguments(self, values: Iterable[Any]) -> None:
         add = self._entries.append

@@ -48,7 +48,8 @@ class Interiors:
             else:
                 values[name], attributes = owner, {}
             values |= {place: value for key, value in attributes.items() if (place := f"{name}.{key}") not in followed}
-        return values
+        of_data = tuple(f"{name}." for name in self._surroundings.datasets)
+        return {name: value for name, value in values.items() if not name.startswith(of_data)}
 
     def _checksums(self, values: dict[str, Any]) -> dict[str, int]:
         return dict(zip(values, checksums_of(values.values(), self._surroundings.held), strict=True))

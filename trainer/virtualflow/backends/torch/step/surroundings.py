@@ -55,6 +55,8 @@ class Surroundings:
         """The collections and arrays that are too large to look into."""
         self.foreign: dict[str, Any] = {}
         """The objects of libraries."""
+        self.datasets: list[str] = []
+        """The names of the script's own objects that yield items, and so may fill a cache while a node loads rows."""
         self.generators: dict[str, Any] = {}
         self.iterators: list[str] = []
         self.mentions_data = False
@@ -172,6 +174,7 @@ class Surroundings:
             self._waiting += [(name, value.func), ("arguments", value.args), ("keywords", value.keywords)]
         elif kind is SimpleNamespace or _is_own(kind):
             self._add_attributes(name, value, getattr(value, "__dict__", {}))
+            self.datasets += [name] if hasattr(kind, "__getitem__") else []
         else:
             self.foreign[name] = value
 
