@@ -27,8 +27,9 @@ class AttributeChoice:
         self._is_data = not isinstance(owner, torch.nn.Module | torch.optim.Optimizer)  # A dataset needs no base class.
         self._is_replayed = isinstance(owner, data.Sampler) and is_own_class(type(owner))
         self._named, self._reach = named_by_loop, reach
-        self._through_methods = _named_through(type(owner), named_by_loop)
-        methods = _methods_of(type(owner)) if self._is_replayed else {}
+        kind: type = type(owner)
+        self._through_methods = _named_through(kind, named_by_loop)
+        methods = _methods_of(kind) if self._is_replayed else {}
         others = methods.keys() - named_by_loop - {"__init__"}
         self._advanced = {name for each in others for name in _stored_by(methods[each])}
 
