@@ -24,7 +24,8 @@ PATIENCE_SECONDS = 180
 
 def python_path(*folders):
     """Returns a PYTHONPATH with these folders before this process's own."""
-    return os.pathsep.join(map(str, filter(None, [*folders, os.environ.get("PYTHONPATH")])))
+    every = os.pathsep.join(map(str, [*folders, os.environ.get("PYTHONPATH", "")])).split(os.pathsep)
+    return os.pathsep.join(dict.fromkeys(filter(None, every)))
 
 
 def virtualflow(*words, **options):

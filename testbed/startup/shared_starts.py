@@ -19,7 +19,7 @@ from virtualflow_cli.local.warm import client
 from virtualflow_cli.local.warm.preamble import Launch, imports_any
 
 VARIABLE = "VIRTUALFLOW_TEST_SHARED_STARTS"
-KEPT = 8
+KEPT = 12
 """This many warm processes are kept beyond their jobs."""
 READ_AT_IMPORT = re.compile(
     "TF_|KERAS|XLA_|NCCL|OMP_|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|TORCH|PYTORCH|HF_|TRANSFORMERS|FSSPEC"

@@ -1,14 +1,21 @@
 """The NumPy script as a worker. Its group goes past the step in the file `until` only to reach a new membership."""
 
 import json
+import logging
 import os
 import resource
 import sys
 from pathlib import Path
 
+import virtualflow.core.runtime  # noqa: F401  With this at the top, the worker is forked from a warm process.
+
 CONTROL = Path(os.environ["CONTROL"])
 
 # As another release would have them, so before anything imports these names.
+if (CONTROL / "source").exists() or (CONTROL / "release").exists():
+    logging.getLogger("virtualflow").handlers.clear()
+    for name in [name for name in sys.modules if name.startswith("virtualflow")]:
+        del sys.modules[name]
 if (CONTROL / "source").exists():
     sys.path[:0] = [str(Path((CONTROL / "source").read_text(), part)) for part in ("api", "trainer", "")]
 if (CONTROL / "release").exists():

@@ -1,12 +1,12 @@
 """Callbacks that end a fit with an error, or compile again, work in a job of real processes."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from testbed import processes
 from testbed.local_job import wait_for
 
 SCRIPT = Path(__file__).with_name("search_script.py")
@@ -17,7 +17,7 @@ def test_a_search_that_prunes_and_unfreezes_keeps_its_bits_through_a_kill_and_a_
     job = local_job(script=SCRIPT, virtual_nodes=2)
     (job.control / "kill").touch()
     job.start(2)
-    subprocess.run([sys.executable, SCRIPT], cwd=tmp_path, check=True, capture_output=True, timeout=300)
+    processes.run([sys.executable, SCRIPT], cwd=tmp_path, check=True)
     wait_for((job.control / "killed").exists, "the chief to kill itself")
     job.wait(lambda status: status.replicas == 2 and 2 in status.membership.member_ids, "a newcomer")
     assert job.finish().step == 4 + 160 + 4

@@ -1,10 +1,10 @@
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from testbed import processes
 from testbed.local_job import wait_for
 
 SCRIPT = Path(__file__).with_name("backbone_script.py")
@@ -48,7 +48,7 @@ def test_newcomers_catch_up_or_fall_back_and_frozen_weights_are_stored_once(loca
     status = job.finish()
 
     command = [sys.executable, SCRIPT, str(status.step // STEPS_PER_EPOCH)]
-    plain = subprocess.run(command, cwd=job.path, capture_output=True, text=True, timeout=300)
+    plain = processes.run(command, cwd=job.path)
     assert plain.returncode == 0, plain.stderr
     result = json.loads((job.path / "notes.result.0").read_text())
     assert list(job.notes("result").values()) == [[result]] * 2

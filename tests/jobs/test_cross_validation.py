@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from testbed import processes
 
 SCRIPT = Path(__file__).with_name("folds_script.py")
 STATE_BYTES = 3 * 4 * 101 * 400
@@ -21,7 +22,7 @@ def test_checkpoints_and_joining_follow_the_models_that_the_script_still_holds(l
         "CONTROL": str(tmp_path / "plain"),
         "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]),
     }
-    subprocess.run([sys.executable, SCRIPT], env=environment, check=True, timeout=200, capture_output=True)
+    processes.run([sys.executable, SCRIPT], env=environment, check=True)
     expected = json.loads((tmp_path / "plain/notes.result.0").read_text())
 
     job = local_job(script=SCRIPT, virtual_nodes=2, env={"PYTHONPATH": environment["PYTHONPATH"]})
@@ -44,9 +45,7 @@ def test_checkpoints_and_joining_follow_the_models_that_the_script_still_holds(l
 @pytest.mark.slow
 def test_a_later_job_trains_the_last_model_on_scores_it_again_and_needs_no_file_of_the_first(local_job, tmp_path):
     script, storage = SCRIPT.with_name("longer_script.py"), tmp_path / "storage"
-    plain = subprocess.run(
-        [sys.executable, script, "3", "0.01"], check=True, timeout=200, capture_output=True, text=True
-    )
+    plain = processes.run([sys.executable, script, "3", "0.01"], check=True)
     settings = {"script": script, "virtual_nodes": 2, "checkpoint": {"uri": storage.as_uri(), "resume": "Always"}}
     local_job(arguments=[1, 0.01], **settings).start(1).finish()
     [archive] = storage.rglob("calls")

@@ -3,12 +3,12 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from testbed import processes
 from testbed.local_job import wait_for
 
 SCRIPT = Path(__file__).with_name("multi_step_script.py")
@@ -32,7 +32,7 @@ def test_a_job_that_runs_many_steps_in_one_execution_can_be_stopped_and_grown(lo
 
     (control := tmp_path / "plain").mkdir()
     command = [sys.executable, SCRIPT, str(status.step // STEPS_PER_EPOCH)]
-    plain = subprocess.run(command, env=os.environ | {"CONTROL": str(control)}, capture_output=True, timeout=300)
+    plain = processes.run(command, env=os.environ | {"CONTROL": str(control)})
     assert plain.returncode == 0, plain.stderr
     assert not list(control.glob("notes.execution.*"))
     assert list(job.notes("result").values()) == [[json.loads((control / "notes.result.0").read_text())]] * 2

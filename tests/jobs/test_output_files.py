@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from testbed import processes
 from testbed.local_job import virtualflow
 from tests.cli.test_full_disk import fill
 from tests.jobs.output_files import contents
@@ -22,7 +23,7 @@ SCRIPT = Path(__file__).with_name("writing_script.py")
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
-    subprocess.run([sys.executable, SCRIPT], cwd=folder, env=os.environ | {"CONTROL": str(folder)}, check=True)
+    processes.run([sys.executable, SCRIPT], cwd=folder, env=os.environ | {"CONTROL": str(folder)}, check=True)
     files, points = contents(folder / "output")
     assert len(files) == 14 and {"epoch_loss", "batch_loss"} <= {tag for _, _, tag, _ in points}
     return files, points

@@ -16,7 +16,6 @@ from virtualflow_api.status import JobStatus, Phase
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.processes import WorkerProcess
-from virtualflow_cli.local.warm.client import COLD_START_VARIABLE
 
 MAX_COPIED_MEGABYTES = 500
 _SCRIPTS_NODES = re.compile(r"The script has virtual_nodes=(\d+), but the job has")
@@ -75,8 +74,7 @@ class ScriptRunner:
             runner = subprocess.Popen(
                 [sys.executable, "-m", "virtualflow_cli", "run", *map(str, flags), "--", *self.command],
                 cwd=None if self.in_place else _copy_working_folder(self.directory / "files"),
-                # Forks share a hash seed, which would hide a script's dependence on it.
-                env=os.environ | {PROBE_VARIABLE: probe.model_dump_json(), COLD_START_VARIABLE: "1"},
+                env=os.environ | {PROBE_VARIABLE: probe.model_dump_json()},
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 start_new_session=True,

@@ -1,12 +1,12 @@
 """A script with much of Keras in it keeps its bits in a job of real processes."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from testbed import processes
 from testbed.local_job import wait_for
 
 SCRIPT = Path(__file__).with_name("two_phase_script.py")
@@ -19,7 +19,7 @@ def test_a_two_phase_script_keeps_its_bits_through_a_join_a_lost_chief_and_a_res
     for hold in holds.values():
         hold.touch()
     job.start(1)
-    plain = subprocess.run([sys.executable, SCRIPT], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    plain = processes.run([sys.executable, SCRIPT], cwd=tmp_path)
     assert plain.returncode == 0, plain.stderr
 
     wait_for((job.control / "reached-epoch-three").exists, "epoch three")

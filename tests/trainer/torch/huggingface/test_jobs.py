@@ -3,12 +3,13 @@
 import json
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from safetensors import safe_open
+
+from testbed import processes
 
 ROOT = Path(__file__).parents[4]
 PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 def run_plainly(folder, *command):
-    done = subprocess.run([sys.executable, *command], cwd=folder, env=os.environ | PATH, capture_output=True, text=True)
+    done = processes.run([sys.executable, *command], cwd=folder, env=os.environ | PATH)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from testbed import processes
 from testbed.local_job import is_running, wait_for
 from tests.cli.in_process import call
 from tests.harness.manual import ROOT
@@ -69,7 +69,7 @@ def test_a_job_keeps_its_bits_through_resizes_kills_a_freeze_and_a_suspension(lo
 def assert_equals_plain_run(job, plain):
     """Compares the job with `python SCRIPT`: its digest, each loss of each worker, and its files."""
     plain.mkdir()
-    done = subprocess.run(job.command, cwd=plain, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
+    done = processes.run(job.command, cwd=plain, env=os.environ | ENVIRONMENT)
     assert done.returncode == 0, done.stderr
     losses = dict(map(json.loads, (plain / "notes.step.0").read_text().splitlines()))
     for worker, steps in job.notes("step").items():
