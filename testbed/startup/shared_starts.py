@@ -15,6 +15,7 @@ from pathlib import Path
 
 from virtualflow_api.messages import CONFIG_VARIABLE
 from virtualflow_api.open_files import raise_open_file_limit
+from virtualflow_cli.local import pace
 from virtualflow_cli.local.warm import client
 from virtualflow_cli.local.warm.preamble import Launch, imports_any
 
@@ -39,10 +40,16 @@ plan_for_one_job, start_for_one_job = client.plan, client.start_warm_process
 
 def install():
     client.plan, client.start_warm_process = plan, start_warm_process
+    if VARIABLE in os.environ:
+        pace.CALM_SLOWDOWN = 1  # Tests follow a job by its status.
 
 
 def plan(command, directory, environment):
-    planned = plan_for_one_job(command, directory, environment)
+    # The sitecustomize beside this file is no reason to start cold.
+    folders = [
+        each for each in environment.get("PYTHONPATH", "").split(os.pathsep) if Path(each) != Path(__file__).parent
+    ]
+    planned = plan_for_one_job(command, directory, {**environment, "PYTHONPATH": os.pathsep.join(folders)})
     if not (planned and is_shared()) or any(step.startswith("environ") for step in planned[1]):
         return planned
     modules = [name for pattern, names in COMMON_IMPORTS.items() if imports_any(planned[1], pattern) for name in names]

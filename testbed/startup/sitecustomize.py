@@ -5,7 +5,6 @@ Importing a framework makes millions of objects that live for good, and the coll
 
 import contextlib
 import gc
-import os
 import sys
 
 
@@ -16,8 +15,10 @@ class ImportWatcher:
         if name == "virtualflow.core.runtime":  # The framework has been imported, and the script has yet to begin.
             gc.freeze()
             gc.set_threshold(10_000)
-        if name == "virtualflow_cli.local.controller" and "VIRTUALFLOW_TEST_SHARED_STARTS" in os.environ:
-            with contextlib.suppress(ImportError):  # An earlier release has no warm processes.
+        if name == "virtualflow_cli.local.controller":
+            with contextlib.suppress(
+                ImportError
+            ):  # An earlier release has no warm processes, and a pod lacks the module.
                 __import__("shared_starts").install()
         if name == "matplotlib" and is_being_imported("keras"):
             raise ModuleNotFoundError("Keras wants Matplotlib only for plots, which no test draws.", name=name)

@@ -18,28 +18,16 @@ from virtualflow_cli.local.backend import EngineName, LocalBackend
 from virtualflow_cli.local.echo import ChiefEcho
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.job_store import is_disk_full
+from virtualflow_cli.local.pace import Pace
 from virtualflow_cli.local.submission import localize, never_resumes, submit
 from virtualflow_cli.plain_text import with_margin
 from virtualflow_cli.repeats import ShownLines
 from virtualflow_operator.control.agent_client import HttpAgentClient
 from virtualflow_operator.control.credentials import job_key
 from virtualflow_operator.control.loop import JobLoop
-from virtualflow_operator.control.poll_budget import PollBudget
 from virtualflow_operator.reconcile.decision import Event
 
-LOOK_SECONDS = 0.05
 STOP_SECONDS = 20
-CALM_SLOWDOWN = 6
-
-
-class LocalBudget(PollBudget):
-    """Looks at a job less often the longer it has done nothing but train, so that its controller costs little."""
-
-    calm_since = math.inf
-
-    @property
-    def slowdown(self) -> float:
-        return min(CALM_SLOWDOWN, max(1, 4 * (time.monotonic() - self.calm_since)))
 
 
 def run(job: Job, folder: JobFolder, engine: EngineName = "zeromq", echo: bool = True) -> Job:
@@ -89,8 +77,8 @@ class LocalController:
         self._shown = ShownLines()
         self._echo = ChiefEcho(folder, self._shown) if echo else None
         self._backend = LocalBackend(folder, job_key(key, folder.store.read().metadata.uid), engine, self._tell)
-        self._budget = LocalBudget(poll_seconds=0.4, progress_seconds=0.3)
-        self._loop = JobLoop(self._backend, self._budget, HttpAgentClient)
+        self._pace = Pace()
+        self._loop = JobLoop(self._backend, self._pace, HttpAgentClient)
         self._stop_by = math.inf
         self._terminated = self._told_full = False
 
@@ -123,11 +111,11 @@ class LocalController:
             if self._terminated and all(worker.exit for worker in workers):
                 return
             if seen != (seen := (job.metadata.generation, workers)):
-                self._budget.calm_since = time.monotonic()
+                self._pace.note_change()
                 self._loop.wake()
-            if job.status.ledger.change or len(workers) != job.status.replicas:
-                self._budget.calm_since = time.monotonic()
-            await asyncio.sleep(LOOK_SECONDS * self._budget.slowdown)
+            if job.status.ledger.change or not len(workers) == job.status.replicas == job.spec.replicas:
+                self._pace.note_change()
+            await asyncio.sleep(self._pace.look_seconds)
 
     def _interrupt(self) -> None:
         """Suspends the job at the first signal, so that it writes a checkpoint. A second signal stops it at once."""

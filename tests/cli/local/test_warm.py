@@ -89,6 +89,7 @@ def test_a_fork_sees_prints_and_ends_as_a_cold_start_does(starts):
         ("import bad", {"site-packages/bad.py": "import _thread, time\n_thread.start_new_thread(time.sleep, (9,))"}),
         ("import bad", {"site-packages/bad.py": "file = open(__file__)"}),
         ("import bad", {"site-packages/bad.py": "import tempfile\nfolder = tempfile.TemporaryDirectory()"}),
+        ("", {"site-packages/sitecustomize.py": "import os\nos.environ['SETTING'] = os.environ.get('A', 'own')"}),
         ("os.environ['FROM_THE_LIBRARY'] = '0'", {}),
     ],
 )

@@ -65,6 +65,8 @@ def read_preamble(launch: Launch, directory: str, environment: Mapping[str, str]
     python_path = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     reader = _Reader([launch.folder, *(os.path.join(directory, folder) for folder in python_path)])
     with contextlib.suppress(_Unknown, RecursionError):
+        if reader.has_startup_code():
+            return []
         if launch.arguments[0] != "-m":
             reader.read(os.path.join(directory, launch.arguments[0]), "")
         elif reader.is_own(name := launch.arguments[1]):
@@ -122,6 +124,10 @@ class _Reader:
         top = module.partition(".")[0]
         return _is_own(self._find(top), top)
 
+    def has_startup_code(self) -> bool:
+        """Returns whether Python runs code of the user's own as it starts, which must then run in each worker."""
+        return any(PathFinder.find_spec(name, self._folders[1:]) for name in ("sitecustomize", "usercustomize"))
+
     def may_change_settings_later(self) -> bool:
         """Returns whether any of the script's code, beyond the steps, may change the environment or the compiler."""
         files = list(self._packages.items())
@@ -171,7 +177,7 @@ class _Reader:
 
 
 def _is_own(spec: ModuleSpec, name: str) -> bool:
-    if spec.origin in ("built-in", "frozen") or name.startswith("virtualflow"):
+    if spec.origin in ("built-in", "frozen") or re.fullmatch("virtualflow(_api|_cli|_client|_operator)?", name):
         return False
     return not all(map(_INSTALLED.search, [spec.origin] if spec.origin else spec.submodule_search_locations or ()))
 

@@ -32,7 +32,7 @@ SAFE_FILES = {"/dev/null", "/dev/urandom"}
 class Imports:
     """Runs a preamble, and keeps what a fork needs to know of it."""
 
-    def __init__(self, steps: list[str]) -> None:
+    def __init__(self, steps: list[str], channel: int) -> None:
         self.environment = dict(os.environ)
         self.read: set[str] = set()
         """The environment variables that the steps have asked for."""
@@ -40,7 +40,7 @@ class Imports:
         """The changes that libraries have made to the environment. The script makes its own again."""
         self._settings: set[str] = set()
         self._folders: list[str] = []
-        self._files = _open_files()
+        self._own_files = {0, 1, 2, channel}
         with self._watching():
             self.good_steps = next((index for index, step in enumerate(steps) if not self._run(step)), len(steps))
         self.is_complete = self.good_steps == len(steps)
@@ -70,7 +70,7 @@ class Imports:
         self.changes |= changes
         # A temporary folder would be removed by the first fork that ends.
         has_folder = any(map(os.path.exists, self._folders))
-        return not (self._settings & changes.keys() or has_folder or _open_files() - self._files or _has_company())
+        return not (self._settings & changes.keys() or has_folder or _has_open_file(self._own_files) or _has_company())
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -101,16 +101,14 @@ def _copy_environment() -> dict[str, str]:
     return {os.fsdecode(name): os.fsdecode(value) for name, value in os.environb.items()}
 
 
-def _open_files() -> set[str]:
-    """Returns the files, devices and writable mappings that forks would share. Starting CUDA opens some."""
-    links = {f"{number} {os.path.realpath(f'/proc/self/fd/{number}')}" for number in os.listdir("/proc/self/fd")}
-    with open("/proc/self/maps", errors="replace") as maps:
-        shared = {line for line in maps if " rw-s " in line}
-    return shared | {link for link in links if (path := link.partition(" ")[2]) not in SAFE_FILES and _is_open(path)}
-
-
-def _is_open(path: str) -> bool:
-    return not os.path.basename(path).isdigit() or not path.startswith("/proc/")  # The listing's own is closed by now.
+def _has_open_file(known: set[int]) -> bool:
+    """Returns whether forks would share a further file, device or writable mapping. Starting CUDA opens some."""
+    for number in set(map(int, os.listdir("/proc/self/fd"))) - known:
+        with contextlib.suppress(FileNotFoundError):  # The listing's own is closed by now.
+            if os.readlink(f"/proc/self/fd/{number}") not in SAFE_FILES:
+                return True
+    with open("/proc/self/maps", "rb") as maps:
+        return b" rw-s " in maps.read()
 
 
 def _has_company() -> bool:
@@ -198,7 +196,7 @@ def become_worker() -> dict[str, Any]:
     folder, steps = json.loads(os.environ.pop(PREAMBLE_VARIABLE))
     sys.path[0], sys.argv = folder, sys.argv[1:]
     gc.disable()  # What imports make lives for good, and a fork that scanned it would copy all of its pages.
-    imports = Imports(steps)
+    imports = Imports(steps, channel.fileno())
     gc.freeze()
     gc.enable()
 

@@ -15,6 +15,7 @@ CORE_INTERNALS = ROOT / "trainer/virtualflow/core/internals"
 INTERNALS = ROOT / "trainer/virtualflow/backends/tensorflow/internals"
 TORCH_INTERNALS = ROOT / "trainer/virtualflow/backends/torch/internals"
 INTERPRETER = ROOT / "trainer/virtualflow/core/host/interpreter.py"
+WARM_PROCESS = ROOT / "cli/virtualflow_cli/local/warm/server.py"  # It sets `sys` and `__main__` up as Python would.
 PRIVATE_MODULE = re.compile(
     r"(keras\.(src|_(?!_version__)\w+)|tensorflow\.(python|compiler|core|_(?!_version__)\w+)|"
     r"virtualflow\.[\w.]+\.internals\.patching)\b"
@@ -132,7 +133,7 @@ def test_no_private_name_and_no_patch_is_outside_internals():
     trees = {
         path: tree
         for path, tree in modules().items()
-        if not {path, path.parent} & {INTERNALS, TORCH_INTERNALS, CORE_INTERNALS, INTERPRETER}
+        if not {path, path.parent} & {INTERNALS, TORCH_INTERNALS, CORE_INTERNALS, INTERPRETER, WARM_PROCESS}
     }
     names, attributes = defaultdict(set), defaultdict(set)
     for path, tree in trees.items():
