@@ -1,4 +1,4 @@
-"""Measures the processor time that both ends spend on sending a GB over loopback, with and without encryption.
+"""Measures the processor time that both ends spend on sending a GB over loopback, and that of the cipher alone.
 
 python -m benchmarks.encryption
 """
@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.race import spread
 from testbed.ports import free_port
+from virtualflow.core.comm.encryption import NONCE_BYTES, TAG_BYTES, Cipher, new_secret
 from virtualflow.core.comm.heap import keep_freed_buffers
 from virtualflow.core.comm.mesh import Endpoint, Mesh
 from virtualflow.core.comm.sockets import MeshSockets
@@ -18,17 +19,25 @@ HOST = "127.0.0.1"
 STEP_BYTES = 16 << 20
 
 
-def pair(encrypted: bool) -> list[Mesh]:
+def pair() -> list[Mesh]:
     meshes = [Mesh(worker, free_port(), MeshSockets(HOST)) for worker in range(2)]
     members = [Endpoint(worker, HOST, mesh.port, mesh.prepare(2)) for worker, mesh in enumerate(meshes)]
     for mesh in meshes:
         mesh.form(1, members)
-        if not encrypted:  # The same sockets are then used as a local job uses its own.
-            mesh._sockets.uses_tcp, mesh._ciphers_from = False, {}
     return meshes
 
 
-def seconds_for_a_gigabyte(sender: Mesh, receiver: Mesh, size: int, steps: int = 64) -> float:
+def seconds_of_the_cipher(size: int, total: int = 1 << 28) -> float:
+    cipher, nonce = Cipher([new_secret()], 0, 0), bytes(NONCE_BYTES)
+    plain, encrypted = (np.ones(length, np.uint8).data for length in (size, size + TAG_BYTES))
+    started = time.process_time()
+    for _ in range(total // size):
+        cipher.encrypt(nonce, b"", plain, encrypted)
+        cipher.decrypt(nonce, b"", encrypted, plain)
+    return (time.process_time() - started) / (total / 1e9)
+
+
+def seconds_for_a_gigabyte(sender: Mesh, receiver: Mesh, size: int, steps: int = 32) -> float:
     source, target = (np.ones((STEP_BYTES // size, size), np.uint8) for _ in range(2))
     started = time.process_time()
     for _ in range(steps):
@@ -49,8 +58,8 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
     keep_freed_buffers()
-    pairs = pair(encrypted=False), pair(encrypted=True)
+    meshes = pair()
     for size in (64 << 10, 1 << 20, 4 << 20):
-        plain, encrypted = np.array([[seconds_for_a_gigabyte(*each, size) for each in pairs] for _ in range(rounds)]).T
-        cells = (spread(list(values)) for values in (plain, encrypted, encrypted - plain))
-        print(f"messages of {size >> 10} kB | in the clear, encrypted, added", *cells, sep=" | ", flush=True)
+        times = [(seconds_for_a_gigabyte(*meshes, size), seconds_of_the_cipher(size)) for _ in range(rounds)]
+        cells = map(spread, zip(*times, strict=True))
+        print(f"messages of {size >> 10} kB | in all, the cipher alone", *cells, sep=" | ", flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from virtualflow.core import codec, runtime
 from virtualflow.core.call import Call
 from virtualflow.core.checkpoint import format
-from virtualflow.core.comm.flow import Flow
+from virtualflow.core.comm.flow import Flow, PairFlow
 from virtualflow.core.comm.mesh import Mesh
 from virtualflow.core.group.connected_group import ConnectedGroup
 from virtualflow.core.task import Interrupted
@@ -81,6 +81,7 @@ def wait_as_told():
 
 def install():
     _after(Flow, "receive", "exchange")  # With one piece received, and more to send or to come.
+    _after(PairFlow, "add", "exchange")
     _after(Mesh, "form", "barrier")
     _after(ConnectedGroup, "sum", "summed", when=lambda total: total.sums[0].shape[0] > 1000)  # Gradients, not a vote.
     _after(Call, "load", "copy")

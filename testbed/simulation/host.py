@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+import zmq
 from greenlet import GreenletExit, getcurrent
 
 from testbed.numpy_training.script import files_in
@@ -135,13 +136,9 @@ class SimulatedProcess:
 
 
 class Frame(NamedTuple):
-    """Stands in for one part of a ZeroMQ message."""
+    """Stands in for a ZeroMQ message."""
 
-    bytes: bytes
-
-    @property
-    def buffer(self) -> memoryview:
-        return memoryview(self.bytes)
+    buffer: memoryview
 
 
 class Outbox(NamedTuple):
@@ -150,9 +147,9 @@ class Outbox(NamedTuple):
     host: SimulatedHost
     receiver: int
 
-    def send_multipart(self, parts: Sequence[bytes | memoryview], copy: bool) -> None:
-        frames = [Frame(bytes(part)) for part in parts]
-        self.host.send(self.receiver, lambda: self.host.hosts[self.receiver].sockets.deliver(frames))
+    def send(self, message: memoryview, copy: bool) -> None:
+        frame = Frame(memoryview(bytes(message)))
+        self.host.send(self.receiver, lambda: self.host.hosts[self.receiver].sockets.deliver(frame))
 
     def close(self) -> None:
         pass
@@ -165,7 +162,7 @@ class SimulatedSockets:
 
     def __init__(self, host: SimulatedHost) -> None:
         self._host = host
-        self._messages: deque[list[Frame]] = deque()
+        self._messages: deque[Frame] = deque()
         self._waiting: list[Wait] = []
 
     def admit(self, tickets: object) -> None:
@@ -177,8 +174,8 @@ class SimulatedSockets:
     def connect(self, address: str, port: int, ticket: str) -> Outbox:
         return Outbox(self._host, int(address))
 
-    def deliver(self, frames: list[Frame]) -> None:
-        self._messages.append(frames)
+    def deliver(self, frame: Frame) -> None:
+        self._messages.append(frame)
         self._host.clock.wake(self._waiting)
 
     def poll(self, milliseconds: int) -> bool:
@@ -186,7 +183,9 @@ class SimulatedSockets:
             self._host.clock.wait(self._waiting, POLL_SECONDS)
         return bool(self._messages)
 
-    def recv_multipart(self, copy: bool) -> list[Frame]:
+    def recv(self, flags: int, copy: bool) -> Frame:
+        if not self._messages:
+            raise zmq.Again
         return self._messages.popleft()
 
 

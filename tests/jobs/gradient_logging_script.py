@@ -13,7 +13,9 @@ from virtualflow.core.worker.worker import ElasticWorker
 
 CONTROL = Path(os.environ["CONTROL"])
 if os.environ["IN_THE_CLEAR"]:
-    Cipher.encrypt = lambda self, nonce, header, data: bytes(data) + bytes(TAG_BYTES)
+    Cipher.encrypt = lambda self, nonce, header, data, target: np.copyto(
+        np.asarray(target)[:-TAG_BYTES], memoryview(data)
+    )
     Cipher.decrypt = lambda self, nonce, header, data, target: np.copyto(np.asarray(target), data[:-TAG_BYTES])
 
 worker = ElasticWorker.from_environment()

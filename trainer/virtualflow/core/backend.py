@@ -24,8 +24,11 @@ class Tensors(Protocol):
     should make the host wait for a device.
     """
 
-    def add(self, left: Tensor, right: Tensor) -> Tensor:
-        """Returns the sum, computed on a device even if both lie in host memory, since a GPU rounds in its own way."""
+    def add(self, left: Tensor, right: Tensor, spare: Tensor | None = None) -> Tensor:
+        """Returns the sum, computed on a device even if both lie in host memory, since a GPU rounds in its own way.
+
+        On a CPU, `spare` may be one of the two. The sum can be written over it, if the framework allows that.
+        """
 
     def merge_rows(self, indexes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each distinct index once, with the sum of its rows of `values`. Equal inputs must give equal bits."""

@@ -145,7 +145,7 @@ def assert_members_get_the_bits_of_a_lone_worker(backend, engine, counts, length
     def work(rank):
         ours, executor = exchange_on(engine, backend, mapping, rank), Executor(backend)
         ours.check()
-        overlap, lock = Overlap([[3], [1, 2]]), threading.Lock()
+        overlap, lock = Overlap([[3], [1, 2]], in_place=True), threading.Lock()
 
         def offer(block, vectors):
             with lock:

@@ -77,7 +77,7 @@ def be_the_peers(folder):
         outboxes = sockets(zmq.PUSH, Port.ENGINE)
         ask_and_answer()
         for peer in PEERS:
-            outboxes[peer].send_multipart([HEADER.pack(number, 1, peer, b""), b"-" + inboxes[peer].recv_multipart()[1]])
+            outboxes[peer].send(HEADER.pack(number, 1, peer, b"", b"") + b"-" + inboxes[peer].recv()[HEADER.size :])
     ask_and_answer()
     sys.stdin.read()
 

@@ -16,7 +16,7 @@ _LARGE_BYTES = 1 << 20
 class TensorFlowTensors:
     """Implements `Tensors`."""
 
-    def add(self, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    def add(self, left: tf.Tensor, right: tf.Tensor, spare: tf.Tensor | None = None) -> tf.Tensor:
         with _beside(left):  # NumPy's addition would treat denormal numbers differently.
             return tf.raw_ops.AddV2(x=left, y=right)
 

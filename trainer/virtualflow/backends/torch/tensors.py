@@ -20,9 +20,9 @@ class TorchTensors:
     def __init__(self, devices: TorchDevices | None = None) -> None:
         self._devices = devices or TorchDevices()
 
-    def add(self, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    def add(self, left: torch.Tensor, right: torch.Tensor, spare: torch.Tensor | None = None) -> torch.Tensor:
         left, right = self._together([left, right])
-        return left + right
+        return torch.add(left, right, out=spare)
 
     def merge_rows(self, indexes: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         # The core merges two lists of distinct rows, so a sum has two terms at most, and their order does not matter.

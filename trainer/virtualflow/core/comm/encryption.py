@@ -8,7 +8,6 @@ formed a group again, and a count of the sender's messages is a nonce that never
 import os
 from collections.abc import Sequence
 
-import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -36,10 +35,8 @@ class Cipher:
     def __init__(self, secrets: Sequence[bytes], sender: int, receiver: int) -> None:
         self._aead = AESGCM(_derive(secrets[sender] + secrets[receiver], f"key from {sender} to {receiver}"))
 
-    def encrypt(self, nonce: bytes, header: bytes, data: Buffer) -> memoryview:
-        encrypted = np.empty(len(data) + TAG_BYTES, np.uint8).data
-        self._aead.encrypt_into(nonce, data, header, encrypted)
-        return encrypted
+    def encrypt(self, nonce: bytes, header: bytes, data: Buffer, target: memoryview) -> None:
+        self._aead.encrypt_into(nonce, data, header, target)
 
     def decrypt(self, nonce: bytes, header: bytes, encrypted: Buffer, target: memoryview) -> None:
         try:

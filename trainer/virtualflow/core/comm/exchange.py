@@ -13,10 +13,10 @@ import numpy as np
 
 from virtualflow.core import summands
 from virtualflow.core.backend import Backend, Tensor
-from virtualflow.core.comm.flow import ALIGNMENT, Flow, Itinerary, Slice
+from virtualflow.core.comm.flow import ALIGNMENT, Flow, Itinerary, Send
 from virtualflow.core.errors import EngineError
 from virtualflow.core.mapping.mapping import Mapping
-from virtualflow.core.mapping.routes import Routes, Transfer
+from virtualflow.core.mapping.routes import Routes
 from virtualflow.core.mapping.tree import blocks, fold
 from virtualflow.core.summands import Rows
 from virtualflow.core.task import MAX_WORD, NO_OVERLAP, Overlap, Summands
@@ -117,7 +117,7 @@ class Exchange(ABC):
     def _direct(self) -> Itinerary:
         return Itinerary(Routes(self._mapping, direct=True), self._rank)
 
-    def _new_flow(self, length: int, send: Callable[[Transfer, Slice], None]) -> Flow:
+    def _new_flow(self, length: int, send: Send) -> Flow:
         is_small = length * self._mapping.depth * (self._size - 1) <= GATHER_ELEMENTS
         return Flow(self._tensors, self._direct if is_small else self._routed, length, send)
 

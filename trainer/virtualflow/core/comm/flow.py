@@ -20,6 +20,9 @@ class Slice(NamedTuple):
     length: int
 
 
+Send = Callable[[Transfer, Slice], None]
+
+
 class Itinerary:
     """The sends, receives and additions that the routes ask of one member, for any vector."""
 
@@ -46,9 +49,7 @@ class Flow:
     `send` for each slice as soon as that is made, and is done when `total` is set.
     """
 
-    def __init__(
-        self, tensors: Tensors, itinerary: Itinerary, length: int, send: Callable[[Transfer, Slice], None]
-    ) -> None:
+    def __init__(self, tensors: Tensors, itinerary: Itinerary, length: int, send: Send) -> None:
         self._tensors = tensors
         self.total: Tensor | None = None
         self.length = length
@@ -59,8 +60,6 @@ class Flow:
         self._merging = Tally[None, Tensor](itinerary.merging, tensors.add, self._pass_block_on)
         self._finishing = Tally[range, Tensor](itinerary.finishing, tensors.add, self._pass_pieces_on)
         self._pieces: dict[range, Tensor] = {}
-        self.adds_at_once = itinerary.routes.direct and sum(map(len, itinerary.routes.blocks)) == 2
-        """Whether `receive` keeps nothing of a vector after `put`, since there are only two to add."""
         self._wanted = [units for units in itinerary.pieces if self.elements(units)]
         self.receives = [transfer for transfer in itinerary.receives if self.elements(transfer.units)]
 
@@ -107,3 +106,33 @@ class Flow:
             whole = [self._pieces.pop(units) for units in self._wanted]
             # A direct sum is new and is sent nowhere, so it needs no copy.
             self.total = whole[0] if self._itinerary.routes.direct and whole else self._tensors.join(whole)
+
+
+class PairFlow:
+    """Does what a `Flow` does where there are only two blocks, on CPUs: the members swap them, and both add.
+
+    That takes far less Python, and the sum can take the place of one of the two.
+    """
+
+    def __init__(self, tensors: Tensors, itinerary: Itinerary, length: int, send: Send) -> None:
+        self.total: Tensor | None = None
+        self.receives = itinerary.receives
+        self._tensors, self._itinerary, self._length, self._send = tensors, itinerary, length, send
+
+    def elements(self, units: range) -> range:
+        return range(self._length)
+
+    def put(self, block: range, vector: Tensor) -> None:
+        self.own, self._is_left = vector, block.start == 0
+        self._send(self._itinerary.block_sends[block][0], Slice(vector, 0, self._length))
+
+    def receive(self, transfer: Transfer, vector: Tensor) -> None:
+        self.add(vector, spare=vector)
+
+    def add(self, theirs: Tensor, spare: Tensor | None) -> None:
+        """Sets `total`, which may overwrite `spare`. It keeps nothing else of the other member's vector."""
+        left, right = (self.own, theirs) if self._is_left else (theirs, self.own)
+        self.total = self._tensors.add(left, right, spare)
+
+    def close(self) -> Tensor:
+        return self.total

@@ -59,7 +59,7 @@ class LocalMesh(Mesh):
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._unsent or self._returned)
+        return bool(self._unsent)
 
     def send(self, rank: int, transfer: int, label: bytes, buffer: bytes | memoryview) -> None:
         if LEAST_BYTES <= len(buffer) <= self._ring.size and rank in self._borrowers:

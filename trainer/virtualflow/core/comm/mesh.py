@@ -14,8 +14,9 @@ from virtualflow.core.comm.encryption import NONCE_BYTES, TAG_BYTES, Cipher
 from virtualflow.core.comm.sockets import MeshSockets
 from virtualflow.core.errors import EngineError
 
-HEADER = struct.Struct(f"<QQQ{NONCE_BYTES}s")
-"""A header holds the membership's number, the transfer's, the sender's rank and a nonce. A label follows it."""
+HEADER = struct.Struct(f"<QQQ{NONCE_BYTES}s28p")
+"""A message is one frame. It starts with the membership's number, the transfer's, the sender's rank, a nonce and a
+label of up to 27 bytes."""
 ABORT_POLL_MILLISECONDS = 10
 
 
@@ -109,7 +110,7 @@ class Mesh:
 
     @property
     def has_unsent(self) -> bool:
-        """Whether some messages leave only in a later call of `received`. A transfer must not end before they have."""
+        """Whether some messages wait for a later call of `received`. A transfer must not end before they have left."""
         return False
 
     def abort(self, number: int) -> None:
@@ -126,9 +127,9 @@ class Mesh:
             for rank in (fresh := [rank for rank, label in received if not label and rank in missing]):
                 missing.remove(rank)
                 yield rank, received.pop((rank, b""))
-            if not missing and not self.has_unsent:
-                return
             if not fresh:
+                if not missing and not self.has_unsent:
+                    return
                 self.wait()
 
     def next_transfer(self) -> int:
@@ -138,17 +139,22 @@ class Mesh:
         return self._transfers
 
     def send(self, rank: int, transfer: int, label: bytes, buffer: bytes | memoryview) -> None:
-        """Queues a message and returns at once. The buffer must hold bytes, and must not change afterwards."""
+        """Queues a message and returns at once. The buffer must hold bytes, and must not change while `has_unsent`."""
         nonce = next(self._nonces).to_bytes(NONCE_BYTES)
-        header = HEADER.pack(self._number, transfer, self.rank, nonce) + label
-        if self._sockets.uses_tcp:
-            buffer = self._ciphers_to[rank].encrypt(nonce, header, buffer)
-        self._outboxes[rank].send_multipart([header, buffer], copy=False)
+        header = HEADER.pack(self._number, transfer, self.rank, nonce, label)
+        if cipher := self._ciphers_to.get(rank):
+            message = np.empty(HEADER.size + len(buffer) + TAG_BYTES, np.uint8).data
+            message[: HEADER.size] = header
+            cipher.encrypt(nonce, header, buffer, message[HEADER.size :])
+        else:
+            message = memoryview(header + buffer)
+        self._outboxes[rank].send(message, copy=False)
 
     def received(self, transfer: int) -> dict[tuple[int, bytes], Payload]:
         """Returns a transfer's messages so far by sender and label, less those that the caller has taken out.
 
         A message that comes again has the header of the first, so it is either out of date or takes its own place.
+        Call it once more after reading a transfer's last message, so that the sender learns of that.
         """
         self._read_inbox()
         return self._arrived[transfer]
@@ -160,14 +166,17 @@ class Mesh:
         self._inbox.poll(ABORT_POLL_MILLISECONDS)
 
     def _read_inbox(self) -> None:
-        while self._inbox.poll(0):
-            frames = self._inbox.recv_multipart(copy=False)
-            if len(frames) != 2 or len(header := frames[0].bytes) < HEADER.size:
+        while True:
+            try:
+                message = self._inbox.recv(zmq.DONTWAIT, copy=False).buffer
+            except zmq.Again:
+                return
+            if len(message) < HEADER.size:
                 continue
-            number, transfer, sender, nonce = HEADER.unpack_from(header)
+            number, transfer, sender, nonce, label = HEADER.unpack(header := bytes(message[: HEADER.size]))
             if number == self._number and sender in self._outboxes:
-                payload = Payload(frames[1].buffer, self._ciphers_from.get(sender), nonce, header)
-                self._accept(transfer, sender, header[HEADER.size :], payload)
+                payload = Payload(message[HEADER.size :], self._ciphers_from.get(sender), nonce, header)
+                self._accept(transfer, sender, label, payload)
 
     def _accept(self, transfer: int, sender: int, label: bytes, payload: Payload) -> None:
         if transfer >= self._transfers:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from virtualflow.core.backend import Backend, Tensor
+from virtualflow.core.backend import Backend, Tensor, Tensors
 from virtualflow.core.comm.exchange import Exchange, MemberWords
-from virtualflow.core.comm.flow import Flow, Slice
+from virtualflow.core.comm.flow import Flow, PairFlow, Send, Slice
 from virtualflow.core.comm.mesh import Mesh, Payload
 from virtualflow.core.mapping.mapping import Mapping
 from virtualflow.core.mapping.routes import Transfer
@@ -36,7 +36,7 @@ class MeshExchange(Exchange):
         self._summation: _Summation | None = None
 
     def offer(self, overlap: Overlap, block: int, vectors: dict[int, Tensor]) -> None:
-        summation = self._summation = self._summation or _Summation(self._mesh, self._backend, self._new_flow)
+        summation = self._summation = self._summation or self._new_summation(overlap)
         for index, vector in vectors.items():
             summation.put(index, self._blocks[block], vector)
         if not self._routed.routes.direct:  # Otherwise nobody waits for what this member has received.
@@ -65,7 +65,7 @@ class MeshExchange(Exchange):
     def _sum_dense(
         self, columns: Sequence[Sequence[Tensor]], words: Sequence[int], overlap: Overlap
     ) -> tuple[list[Tensor], MemberWords]:
-        summation, self._summation = self._summation or _Summation(self._mesh, self._backend, self._new_flow), None
+        summation, self._summation = self._summation or self._new_summation(overlap), None
         for index, column in enumerate(columns):
             for block, vector in zip(self._blocks, column, strict=True):
                 summation.put(index, block, vector)
@@ -79,29 +79,33 @@ class MeshExchange(Exchange):
     def _confirm(self) -> None:
         """ZeroMQ delivers a message whole or not at all, so there is nothing to prove."""
 
+    def _new_summation(self, overlap: Overlap) -> "_Summation":
+        is_pair = self._size == 2 and self._mapping.depth == 1 and not self._devices.cuda
+        new_flow = partial(PairFlow, self._tensors, self._direct) if is_pair else self._new_flow
+        return _Summation(self._mesh, self._backend, new_flow, overlap.in_place)
+
     def _await(self, summation: "_Summation") -> tuple[list[Tensor], MemberWords]:
         flows = summation.flows
         while True:
-            if has_moved := summation.collect():
+            while summation.collect():
                 self._on_transfer()
             has_all = len(summation.words) == self._size and all(flow.total is not None for flow in flows.values())
             if has_all and not self._mesh.has_unsent:
                 return [flows[i].total for i in range(len(flows))], [w for _, w in sorted(summation.words.items())]
-            if not has_moved:  # Otherwise the mesh may have something to send first.
-                self._mesh.wait()
+            self._mesh.wait()
 
 
 class _Summation:
     """The transfers of one sum."""
 
     def __init__(
-        self, mesh: Mesh, backend: Backend, new_flow: Callable[[int, Callable[[Transfer, Slice], None]], Flow]
+        self, mesh: Mesh, backend: Backend, new_flow: Callable[[int, Send], Flow | PairFlow], in_place: bool
     ) -> None:
-        self.flows: dict[int, Flow] = {}
+        self.flows: dict[int, Flow | PairFlow] = {}
         self.words: dict[int, list[int]] = {}
         self._mesh = mesh
         self._backend, self._tensors = backend, backend.tensors
-        self._new_flow = new_flow
+        self._new_flow, self._in_place = new_flow, in_place
         self._number = mesh.next_transfer()
         self._put: set[tuple[int, range]] = set()
         self._awaited: dict[tuple[int, bytes], tuple[_Arrival, int]] = {}
@@ -116,7 +120,7 @@ class _Summation:
             flow = self.flows[index] = self._new_flow(vector.shape[0], send)
             dtype = self._tensors.dtype(vector)
             for transfer in flow.receives:
-                arrival = _Arrival(self._backend, flow, transfer, dtype, self._mesh.part_bytes)
+                arrival = _Arrival(self._tensors, flow, transfer, dtype, self._mesh.part_bytes)
                 for part in range(arrival.parts):
                     self._awaited[transfer.sender, _label(index, transfer, part)] = arrival, part
         self.flows[index].put(block, vector)
@@ -137,23 +141,27 @@ class _Summation:
                 self.words[key[0]] = np.frombuffer(inbox.pop(key).read(), "<i8").tolist()
             else:
                 arrival, part = self._awaited.pop(key)
-                arrival.take(part, inbox.pop(key))
+                arrival.take(part, inbox.pop(key), self._in_place and not self._mesh.has_unsent)
         return bool(wanted)
 
 
 class _Arrival:
     """A slice that is put together in a tensor. ZeroMQ's own buffers are not aligned as a framework needs them."""
 
-    def __init__(self, backend: Backend, flow: Flow, transfer: Transfer, dtype: np.dtype[Any], part_bytes: int) -> None:
-        self._tensors, self._deliver = backend.tensors, partial(flow.receive, transfer)
+    def __init__(
+        self, tensors: Tensors, flow: Flow | PairFlow, transfer: Transfer, dtype: np.dtype[Any], part_bytes: int
+    ) -> None:
+        self._tensors, self._flow, self._transfer = tensors, flow, transfer
         self._length, self._dtype, self._part_bytes = len(flow.elements(transfer.units)), dtype, part_bytes
         self.parts = -(-self._length * dtype.itemsize // part_bytes)
-        self._is_read_at_once = flow.adds_at_once and not backend.devices.cuda  # A GPU would read it later.
         self._tensor: Tensor | None = None
 
-    def take(self, part: int, payload: Payload) -> None:
-        if payload.give_back and self._is_read_at_once and payload.size == self._length * self._dtype.itemsize:
-            self._deliver(self._tensors.view(np.frombuffer(payload.data, self._dtype)))
+    def take(self, part: int, payload: Payload, is_own_spare: bool) -> None:
+        """With `is_own_spare`, this member's own vector may be overwritten."""
+        is_whole = payload.size == self._length * self._dtype.itemsize
+        if is_whole and payload.give_back and isinstance(self._flow, PairFlow):
+            lent = self._tensors.view(np.frombuffer(payload.data, self._dtype))
+            self._flow.add(lent, spare=self._flow.own if is_own_spare else None)
             payload.give_back()
             return
         if self._tensor is None:
@@ -161,7 +169,7 @@ class _Arrival:
         payload.read_into(self._bytes[part * self._part_bytes :][: self._part_bytes].data)
         self.parts -= 1
         if not self.parts:
-            self._deliver(self._tensor)
+            self._flow.receive(self._transfer, self._tensor)
 
 
 def _label(index: int, transfer: Transfer, part: int) -> bytes:

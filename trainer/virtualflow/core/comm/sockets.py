@@ -17,6 +17,8 @@ OTHER_FILES = 128
 """So many files are left for the framework, the script's data and checkpoints."""
 MAX_SOCKETS = FILES_PER_PEER * MAX_VIRTUAL_NODES
 """ZeroMQ allows 1,023 by default. With this many, a worker runs out of open files first, which it can explain."""
+COPIED_BYTES = 1 << 18
+"""ZeroMQ copies a message of the mesh below this size. To lend it one costs more, since a further thread has to free it."""
 
 
 def files_needed(peers: int) -> int:
@@ -100,6 +102,7 @@ class MeshSockets(_Sockets):
 
     def connect(self, address: str, port: int, ticket: str) -> zmq.Socket[bytes]:
         client = self._open(zmq.PUSH, address, dict.fromkeys((zmq.PLAIN_USERNAME, zmq.PLAIN_PASSWORD), ticket.encode()))
+        client.copy_threshold = COPIED_BYTES
         client.connect(_url(address, port))
         return client
 
