@@ -91,11 +91,10 @@ class Contender:
     def _take_turn(self, setting: dict[str, object]) -> dict[str, float]:
         self._turn += 1
         _signal(self.started, signal.SIGCONT)
-        sent = loopback_bytes()
         for path in self.folder.glob("bell.*"):
             with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as bell:
                 bell.write(json.dumps(setting).encode())
-        return self.await_result() | {"bytes": (loopback_bytes() - sent) / self.processes}
+        return self.await_result()
 
     def await_result(self) -> dict[str, float]:
         def look() -> list[Path] | None:
@@ -139,8 +138,20 @@ def started(workload: str, contenders: Sequence[Contender], warm_ups: int = 1) -
 
 
 def best_of_each_kind(contenders: Sequence[Contender]) -> dict[str, Contender]:
-    kinds = dict.fromkeys(contender.kind for contender in contenders)
-    return {kind: min((c for c in contenders if c.kind == kind), key=lambda c: c.median) for kind in kinds}
+    """Returns the fastest of each kind, among those that have taken part in all rounds."""
+    rounds = max((len(contender.results) for contender in contenders), default=0)
+    lasting = [contender for contender in contenders if len(contender.results) == rounds]
+    kinds = dict.fromkeys(contender.kind for contender in lasting)
+    return {kind: min((c for c in lasting if c.kind == kind), key=lambda c: c.median) for kind in kinds}
+
+
+def _run_round(contenders: Sequence[Contender]) -> list[Contender]:
+    """Gives each a turn, and returns those that may yet be the best of their kind."""
+    limit = HOPELESS[min(len(contenders[0].results), len(HOPELESS) - 1)]
+    for contender in contenders:
+        contender.results.append(contender.take_turn())
+    best = best_of_each_kind(contenders)
+    return [c for c in contenders if c is contenders[0] or c.median < limit * best[c.kind].median]
 
 
 def race(workload: str, contenders: Sequence[Contender], rounds: int, warm_ups: int = 1) -> dict[str, Contender]:
@@ -151,14 +162,9 @@ def race(workload: str, contenders: Sequence[Contender], rounds: int, warm_ups: 
 
 def run_rounds(contenders: Sequence[Contender], rounds: int) -> dict[str, Contender]:
     """Returns the fastest of each kind, among contenders that have been started."""
-    for contender in contenders:
-        contender.results = []
-    for number in range(rounds):
-        for contender in contenders:
-            contender.results.append(contender.take_turn())
-        best, limit = best_of_each_kind(contenders), HOPELESS[min(number, len(HOPELESS) - 1)]
-        contenders = [c for c in contenders if c is contenders[0] or c.median < limit * best[c.kind].median]
-    return best
+    for _ in range(rounds):
+        contenders = _run_round(contenders)
+    return best_of_each_kind(contenders)
 
 
 def race_on_links(
@@ -169,6 +175,7 @@ def race_on_links(
     A link's rate is such that `sent` bytes need its share of that step.
     """
     results: dict[str, list[list[dict[str, float]]]] = {name: [[] for _ in contenders] for name in links}
+    hopeful = dict.fromkeys(links, contenders)
     link.shape(None)
     with started(workload, contenders, warm_ups=2):
         step = statistics.median(contenders[0].take_turn()["step_seconds"] for _ in range(5))
@@ -176,7 +183,8 @@ def race_on_links(
             for name, (share, delay) in links.items():
                 link.shape(share and sent / (share * step), delay)
                 for contender, kept in zip(contenders, results[name], strict=True):
-                    kept.append(contender.take_turn())
+                    contender.results = kept
+                hopeful[name] = _run_round(hopeful[name])
         link.shape(None)
     return step, results
 
