@@ -43,7 +43,7 @@ from virtualflow_cli.plain_text import one_line
     type=click.Choice(["zeromq", "nccl", "tensorflow"]),
     default="zeromq",
     help="nccl, or its older name tensorflow, uses NCCL between GPUs, and otherwise TCP on loopback "
-    "(default zeromq, on Unix sockets)",
+    "(default zeromq, on Unix sockets and shared memory)",
 )
 @options.script("the command that each worker runs")
 def command(directory: Path, file: str | None, engine: str, script: tuple[str, ...], **flags: Any) -> int:
