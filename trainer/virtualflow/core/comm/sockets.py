@@ -18,7 +18,7 @@ OTHER_FILES = 128
 MAX_SOCKETS = FILES_PER_PEER * MAX_VIRTUAL_NODES
 """ZeroMQ allows 1,023 by default. With this many, a worker runs out of open files first, which it can explain."""
 COPIED_BYTES = 1 << 18
-"""ZeroMQ copies a message of the mesh below this size. To lend it one costs more, since a further thread has to free it."""
+"""ZeroMQ copies the mesh's messages below this size. Lending one costs more, since another thread must free it."""
 
 
 def files_needed(peers: int) -> int:
