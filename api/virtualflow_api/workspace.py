@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from virtualflow_api.job import GROUP, Job
 from virtualflow_api.messages import Storage
 from virtualflow_api.model import Model
 
@@ -23,6 +24,13 @@ STORED_ARCHIVE = "workspace.enc"
 LOCATION = "location.json"
 """The job's Secret has either `INLINE_ARCHIVE`, or a `StoredArchive` under this key."""
 HOLDER_PORT = 7473
+PACKAGES_ANNOTATION = f"{GROUP}/packages"
+
+
+def packages_of(job: Job) -> list[str]:
+    """Returns what `submit` installed for the job, each as name==version."""
+    annotations = (job.spec.template.get("metadata") or {}).get("annotations") or {}
+    return str(annotations.get(PACKAGES_ANNOTATION, "")).split()
 
 
 class StoredArchive(Model):

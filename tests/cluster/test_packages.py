@@ -104,6 +104,7 @@ def test_every_worker_gets_the_packages_of_the_first_day(module_kubectl, claim, 
     kept.patch(suspend=False)
     assert versions(bare, 2, without=["train-0"]) == versions(kept, 1, without=["train-2-0"]) == {"versions 1.0 3"}
 
+    assert "packages: base==1.0 local==3" in call("status", "vfj/train", f"--kubeconfig={editor}").stdout
     assert "hunter2" not in kubectl("get", "vfj,pods,replicasets,configmaps,events", "-o", "yaml")
     assert sum(len(str(secret)) for secret in kubectl.items("secrets")) < 20_000
     reader = cluster.job("train")._reader

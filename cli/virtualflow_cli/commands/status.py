@@ -8,6 +8,7 @@ import click
 
 from virtualflow_api.job import Job
 from virtualflow_api.status import WorkerStatus
+from virtualflow_api.workspace import packages_of
 from virtualflow_cli import options
 from virtualflow_cli.formatting import DIGEST_MEANING, latest_metrics, notable_conditions, progress
 from virtualflow_cli.job_source import follow_job, read_job
@@ -53,6 +54,8 @@ def _summary(job: Job) -> Iterator[str]:
     for worker in status.workers + status.other_workers:
         yield f"  {_describe_worker(worker, first)}"
         first += worker.virtual_nodes
+    if packages := packages_of(job):
+        yield f"packages: {' '.join(packages)}"
     if status.grant:
         yield f"pool {job.spec.pool}: {status.grant.message}"
     if status.checkpoint_step is not None:

@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 from virtualflow_api.status import Phase
+from virtualflow_api.workspace import packages_of
 from virtualflow_cli import kubectl_yaml, options
 from virtualflow_cli.errors import INTERRUPTED, UserError
 from virtualflow_cli.output_lines import print_lines, say, warn
 from virtualflow_cli.remote.connection import ApiServer
 from virtualflow_cli.remote.creation import create, plan, preview
 from virtualflow_cli.remote.pod_logs import PodLogs
-from virtualflow_cli.remote.workspace import packages_of
 from virtualflow_cli.repeats import Repeats
 
 

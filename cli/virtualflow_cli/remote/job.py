@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from virtualflow_api.status import JobStatus
+from virtualflow_api.workspace import packages_of
 from virtualflow_cli import replay_findings
 from virtualflow_cli.comparison import Comparison, compare
 from virtualflow_cli.errors import UserError
@@ -24,7 +25,6 @@ from virtualflow_cli.remote.pod_logs import PodLogs
 from virtualflow_cli.remote.replaying import replay_remote
 from virtualflow_cli.remote.results import export_through_a_pod
 from virtualflow_cli.remote.updates import StatusUpdates
-from virtualflow_cli.remote.workspace import packages_of
 from virtualflow_cli.repeats import Repeats
 from virtualflow_cli.stored_run import find_run
 

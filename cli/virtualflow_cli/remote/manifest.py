@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pydantic import ValidationError
 
 from virtualflow_api.job import GROUP, JOB_LABEL, KIND, MAX_LABEL, OBJECT_NAME, QUEUE_LABEL, TRAINER, VERSION, JobSpec
-from virtualflow_api.workspace import ENVIRONMENT, INLINE_ARCHIVE, LOCATION, WORKSPACE, Prepared
+from virtualflow_api.workspace import ENVIRONMENT, INLINE_ARCHIVE, LOCATION, PACKAGES_ANNOTATION, WORKSPACE, Prepared
 from virtualflow_cli.errors import explain
 from virtualflow_cli.remote.connection import ClusterError
 from virtualflow_operator.kube.client import Object
@@ -20,7 +20,6 @@ from virtualflow_operator.kube.pods.volumes import mount_claim
 
 CODE_VOLUME = "code"
 IN_POD = ["python3", "-P", "-m", "virtualflow.workspace"]
-PACKAGES_ANNOTATION = f"{GROUP}/packages"
 IMAGE_USER = IMAGE_GROUP = 65532
 
 

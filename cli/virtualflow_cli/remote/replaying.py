@@ -13,14 +13,14 @@ from pathlib import Path
 from virtualflow.core.protocol.replay_messages import Findings
 from virtualflow.core.storage.folder import Folder
 from virtualflow_api.job import JOB_LABEL, Job, trainer_container
-from virtualflow_api.workspace import ENVIRONMENT, WORKSPACE
+from virtualflow_api.workspace import ENVIRONMENT, WORKSPACE, packages_of
 from virtualflow_cli import replaying
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_cli.remote.fetched_run import fetched_run
 from virtualflow_cli.remote.job_reader import JobReader
 from virtualflow_cli.remote.storage_pod import NoResults, Warn
-from virtualflow_cli.remote.workspace import fetch_workspace, packages_of
+from virtualflow_cli.remote.workspace import fetch_workspace
 from virtualflow_cli.stored_run import StoredRun
 from virtualflow_operator.kube.client import SECRETS, Object
 

@@ -15,7 +15,7 @@ from virtualflow_cli.formatting import printable
 from virtualflow_cli.remote import holders
 from virtualflow_cli.remote.code import Code
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
-from virtualflow_cli.remote.manifest import CODE_VOLUME, IN_POD, PACKAGES_ANNOTATION
+from virtualflow_cli.remote.manifest import CODE_VOLUME, IN_POD
 from virtualflow_cli.remote.storage_pod import LIFE_SECONDS, Warn, running_pod
 from virtualflow_operator.control.storage import storage_under
 from virtualflow_operator.kube.client import SECRETS, Object
@@ -49,12 +49,6 @@ def prepare(connection: ApiServer, job: Job, code: Code, index: str | None, warn
         if prepared.stored and not checkpoint:
             holders.start_holders(connection, job, prepared.stored)
     return prepared
-
-
-def packages_of(job: Job) -> list[str]:
-    """Returns what `submit` installed for the job, each as name==version."""
-    annotations = (job.spec.template.get("metadata") or {}).get("annotations") or {}
-    return str(annotations.get(PACKAGES_ANNOTATION, "")).split()
 
 
 def fetch_workspace(connection: ApiServer, job: Job, folder: Path, warn: Warn) -> bool:
