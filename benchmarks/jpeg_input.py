@@ -11,6 +11,8 @@ from benchmarks.turns import Turns, take_slot, with_the_others
 
 IMAGES, BATCH, NODES = 2048, 256, 4
 PIPELINES = "directory", "records"
+PARTS = "one-core", "two-cores", "position"
+APART = "model.fit twice, a core each"
 
 
 def write_images(folder: Path) -> None:
@@ -19,8 +21,9 @@ def write_images(folder: Path) -> None:
 
     random = np.random.default_rng(0)
     writers = [tf.io.TFRecordWriter(str(folder / f"{shard}.tfrecord")) for shard in range(8)]
+    noise = tf.constant(random.normal(0, 6, (375, 500, 3)), tf.float32)
     for index in range(IMAGES):
-        pixels = tf.image.resize(random.uniform(0, 255, (48, 64, 3)), (375, 500)) + random.normal(0, 6, (375, 500, 3))
+        pixels = tf.image.resize(random.uniform(0, 255, (48, 64, 3)), (375, 500)) + noise
         jpeg = tf.io.encode_jpeg(tf.saturate_cast(pixels, tf.uint8)).numpy()
         tf.io.write_file(str(folder / "images" / str(index % 2) / f"{index}.jpg"), jpeg)
         writers[index % 8].write(jpeg)
@@ -101,56 +104,61 @@ def seconds_to_go_on(name: str, images: Path, epochs: list[int]) -> list[float]:
     return seconds
 
 
-def main(rounds: int) -> None:
-    import virtualflow as vf
+def measure(name: str, images: Path, options: argparse.Namespace) -> None:
+    def contender(kind: str, cores: int, *flags: object, processes: int = 1) -> Contender:
+        engine = "zeromq" if "--virtual-nodes" in flags else None
+        flags = "--images", images, "--cores", cores, *flags
+        return Contender(kind, flags, processes, engine, (sys.executable, __file__))
 
-    vf.init()
-    with tempfile.TemporaryDirectory() as images:
-        write_images(Path(images))
-        for name in PIPELINES:
+    def stock(kind: str, cores: int) -> list[Contender]:
+        return [contender(kind, cores, "--untuned"), contender(kind, cores)]
 
-            def contender(kind: str, *flags: object, processes: int = 1) -> Contender:
-                program = sys.executable, __file__
-                engine = "tensorflow" if processes > 1 else None
-                return Contender(kind, ["--images", images, *flags], processes, engine, program)
+    ours = "--virtual-nodes", NODES
+    contenders, baselines = [], {}
+    if "one-core" in options.only:
+        contenders += [*stock("model.fit", 1), contender("1 worker", 1, *ours)]
+        contenders.append(contender("2 workers", 1, *ours, processes=2))
+        # These share nothing but the machine, so no two workers can gain more on it.
+        contenders.append(contender(APART, 1, "--untuned", processes=2))
+        baselines |= {"1 worker": "model.fit", "2 workers": "1 worker", APART: "model.fit"}
+    if "two-cores" in options.only:
+        contenders += [*stock("model.fit on 2 cores", 2), contender("1 worker on 2 cores", 2, *ours)]
+        baselines["1 worker on 2 cores"] = "model.fit on 2 cores"
+    best = race(name, contenders, options.rounds) if contenders else {}
+    for kind, each in best.items():
+        batches = 2 if kind == APART else 1
+        text = f"{spread([batches * BATCH / seconds for seconds in each.values()])} examples a second"
+        if baseline := best.get(baselines.get(kind, "")):
+            wall, busy = (spread(ratios(baseline, each, clock), batches) for clock in ("step_seconds", "cpu_seconds"))
+            text += f"; {wall} of {baseline.kind}, and by processor time {busy}"
+        print(f"{name}, {kind}: {text}", flush=True)
+    if "position" in options.only:
+        first, late = seconds_to_go_on(name, images, [1, 90])
+        print(f"{name}: a newcomer reads on after {first:.2f} s in epoch 1, and {late:.2f} s in epoch 90")
 
-            ours = "--virtual-nodes", NODES
-            best = race(
-                name,
-                [
-                    contender("model.fit, 1 core", "--cores", 1, "--untuned"),
-                    contender("model.fit, 1 core", "--cores", 1),
-                    contender("1 worker, 1 core", "--cores", 1, *ours),
-                    contender("2 workers, 1 core each", "--cores", 1, *ours, processes=2),
-                    contender("model.fit, 2 cores", "--cores", 2, "--untuned"),
-                    contender("model.fit, 2 cores", "--cores", 2),
-                    contender("1 worker, 2 cores", "--cores", 2, *ours),
-                ],
-                rounds,
-            )
-            stock, one, two, stock_on_two, one_on_two = best.values()
-            for each, baseline in (
-                (stock, None),
-                (one, stock),
-                (two, one),
-                (stock_on_two, None),
-                (one_on_two, stock_on_two),
-            ):
-                speed = spread([BATCH / seconds for seconds in each.values()])
-                against = f"; {spread(ratios(baseline, each))} of {baseline.kind}" if baseline else ""
-                print(f"{name}, {each.kind}: {speed} examples a second{against}", flush=True)
-            first, late = seconds_to_go_on(name, Path(images), [1, 90])
-            print(f"{name}: a newcomer reads on after {first:.2f} s in epoch 1, and {late:.2f} s in epoch 90")
+
+def main(options: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        if not (images := options.images or Path(temporary) / "data").exists():
+            import virtualflow as vf
+
+            vf.init()
+            images.mkdir()
+            write_images(images)
+        for name in options.pipelines:
+            measure(name, images, options)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=PIPELINES)
+    parser.add_argument("--images", type=Path, help="a folder in which to keep the images for the next run")
     parser.add_argument("folder", type=Path, nargs="?", help="this and the other arguments are for internal use")
     parser.add_argument("pipeline", choices=PIPELINES, nargs="?")
-    parser.add_argument("--images", type=Path)
     parser.add_argument("--cores", type=int)
     parser.add_argument("--virtual-nodes", type=int)
     parser.add_argument("--untuned", action="store_true")
     arguments = parser.parse_args()
-    contend(arguments) if arguments.folder else main(arguments.rounds)
+    contend(arguments) if arguments.folder else main(arguments)

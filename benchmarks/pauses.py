@@ -1,16 +1,19 @@
 """Measures the training time lost to resizes, kills and checkpoints. It needs an idle machine with two cores or more.
 
-    python -m benchmarks.pauses [--only resizes checkpoints] [--workloads NAME...] [--horovod-python PATH]
+    python -m benchmarks.pauses [--only resizes grows gap checkpoints] [--workloads NAME...] [--horovod-python PATH]
 
 What is lost is how much longer the steps around an event took than those after it, so slow first steps count too.
+`grows` is a part of `resizes`. `gap` is the longest time between two steps around a grow, against a cold start.
 """
 
 import argparse
+import mmap
 import os
 import shlex
 import signal
 import statistics
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -23,6 +26,7 @@ from testbed.local_job import wait_for
 
 SETTLING_STEPS = 3
 USUAL_STEPS = 4
+FRESH = "memory first touched"
 
 
 def step_ends(folder: Path) -> dict[int, float]:
@@ -51,6 +55,30 @@ def time_lost_before(folder: Path, asked: int, joined: int) -> float:
     return ends[joined] - ends[asked] - (joined - asked) * usual
 
 
+def usage_lost(folder: Path, first: int, last: int, usual_from: int) -> tuple[float, float]:
+    """Returns the most processor seconds, and megabytes of page faults, that any worker took for these steps.
+
+    The seconds are those beyond the worker's usual steps, which follow step `usual_from`.
+    """
+    seconds, faults = [], []
+    for path in folder.glob("usage.*"):
+        rows = map(str.split, path.read_text().split("\n")[:-1])
+        used = {int(step): (float(busy), int(count)) for step, busy, count in rows}
+        if used.keys() >= {first, last, *(later := range(usual_from, usual_from + USUAL_STEPS))}:
+            usual = statistics.median(used[step][0] - used[step - 1][0] for step in later[1:])
+            seconds.append(used[last][0] - used[first][0] - (last - first) * usual)
+            faults.append(used[last][1] - used[first][1])
+    return max(seconds), max(faults) * mmap.PAGESIZE / 1e6
+
+
+def cold_start(workload: str) -> float:
+    """Returns the time from the start of a Keras process to the end of its first step."""
+    with tempfile.TemporaryDirectory() as name:
+        began = time.time()
+        with Contender("stock", ["--cores", 1, "--log-steps"]).running(workload, folder := Path(name)):
+            return await_step(folder, 1)[1] - began
+
+
 def stock_restarts(workload: str, rounds: int) -> tuple[list[float], list[float]]:
     """Returns the time that a Keras process loses by saving and restarting, and how much of it is `save_weights`."""
     lost, saving, step = [], [], 0
@@ -70,10 +98,12 @@ def stock_restarts(workload: str, rounds: int) -> tuple[list[float], list[float]
     return lost, saving
 
 
-def resizes(workload: str, engine: str, rounds: int) -> dict[str, list[float]]:
+def resizes(
+    workload: str, engine: str, rounds: int, only_grows: bool = False, virtual_nodes: int = 8
+) -> dict[str, list[float]]:
     """Measures a grow, a shrink and a kill between one worker and two, with a core for each."""
     lost = defaultdict(list)
-    ours = Contender("job", ["--cores", 1, "--virtual-nodes", 8, "--log-steps"], engine=engine)
+    ours = Contender("job", ["--cores", 1, "--virtual-nodes", virtual_nodes, "--log-steps"], engine=engine)
     with tempfile.TemporaryDirectory() as name, ours.running(workload, folder := Path(name)):
         job = ours.job
 
@@ -83,17 +113,25 @@ def resizes(workload: str, engine: str, rounds: int) -> dict[str, list[float]]:
             step = job.wait_training(workers, without, steps=1).resizes[-1].step
             lost[kind].append(time_lost(folder, step))
             if kind == "grow":
+                ends, settled = step_ends(folder), step + SETTLING_STEPS
+                seconds, megabytes = usage_lost(folder, step, settled, usual_from=settled)
+                lost["processor time of a grow"].append(seconds)
+                lost[FRESH].append(megabytes)
                 lost["before a grow"].append(time_lost_before(folder, asked, step))
+                lost["longest gap"].append(max(ends[each + 1] - ends[each] for each in range(asked, settled)))
+                lost["step alone"].append((ends[asked] - ends[asked - USUAL_STEPS]) / USUAL_STEPS)
 
         job.wait_training(1)
-        await_step(folder, SETTLING_STEPS + USUAL_STEPS)
-        for _ in range(rounds):
+        await_step(folder, 1 + USUAL_STEPS)
+        for left in reversed(range(rounds)):
             resize("grow", 2, [])
-            resize("shrink", 1, [])
-            resize("grow", 2, [])
-            job.kill(chief := job.chief)
-            job.wait(lambda status, lost=chief: status.membership.chief != lost, "the loss to be noticed")
-            resize("kill", 1, [chief])
+            if left or not only_grows:
+                resize("shrink", 1, [])
+            if not only_grows:
+                resize("grow", 2, [])
+                job.kill(chief := job.chief)
+                job.wait(lambda status, lost=chief: status.membership.chief != lost, "the loss to be noticed")
+                resize("kill", 1, [chief])
     return lost
 
 
@@ -148,21 +186,30 @@ def checkpoints(workload: str, virtual_nodes: int, rounds: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=["resizes", "checkpoints"], default=["resizes", "checkpoints"])
+    kinds = ["resizes", "gap", "checkpoints"]
+    parser.add_argument("--only", nargs="+", choices=[*kinds, "grows"], default=kinds)
     parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=["cnn", "transformer", "mlp-5m", "mlp-50m"])
-    parser.add_argument("--engines", nargs="+", default=["tensorflow"])
+    parser.add_argument("--engines", nargs="+", default=["zeromq", "tensorflow"])
     parser.add_argument("--horovod-python", help="a Python that has Horovod, built with Gloo and TensorFlow")
     options = parser.parse_args()
 
     def cell(kind: str, seconds: list[float], baseline: list[float]) -> str:
+        if kind == FRESH:
+            return f"{kind} {spread(seconds)} MB"
         return f"{kind} {spread(seconds)} s, ratio {statistics.median(seconds) / statistics.median(baseline):.3f}"
 
-    for workload in options.workloads:
+    if "gap" in options.only:
+        cold = [cold_start("mlp-40m") for _ in range(options.rounds)]
+        for engine in options.engines:
+            cells = [cell(*item, cold) for item in resizes("mlp-40m", engine, options.rounds, True, 2).items()]
+            print(f"mlp-40m, {engine} | cold start {spread(cold)} s | {' | '.join(cells)}", flush=True)
+    for workload in options.workloads if options.only != ["gap"] else ():
         restart, saving = stock_restarts(workload, options.rounds)
-        contenders = {engine: partial(resizes, workload, engine) for engine in options.engines}
+        measure = partial(resizes, workload, only_grows="resizes" not in options.only)
+        contenders = {engine: partial(measure, engine) for engine in options.engines}
         if options.horovod_python:
             contenders["Horovod"] = partial(horovod_resizes, workload, options.horovod_python)
-        for name, measure in contenders.items() if "resizes" in options.only else ():
+        for name, measure in contenders.items() if {"resizes", "grows"} & {*options.only} else ():
             cells = [cell(*item, restart) for item in measure(options.rounds).items()]
             print(f"{workload}, {name} | restart {spread(restart)} s | {' | '.join(cells)}", flush=True)
         if "checkpoints" in options.only and workload == "mlp-50m":
