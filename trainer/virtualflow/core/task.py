@@ -157,6 +157,8 @@ class Task(ABC):
     """The names of those parts that are the script's own objects, which no later call need bring up to date."""
     trained_model: object | None = None
     """The model that the call changes, if any. Its final state is kept until a later call has changed it again."""
+    reading_seconds = 0.0
+    """How long the last step's rows took to read in the background, if that was for this worker's nodes alone."""
     needs_checkpoint = False
     """This is read after each iteration, and says that the next may destroy what earlier checkpoints depend on."""
 

@@ -165,6 +165,7 @@ def test_a_worker_decodes_its_own_rows_and_one_more_and_notices_other_data():
         decoded.clear()
         batch = source.read(0, 1, nodes)
         source.ends_after(1)
+        assert batch.reading_seconds() > 0
         return batch.checksum(), sorted(row for row in decoded if row < 12)
 
     (first, rows), (second, other_rows) = second_batch(0, range(1)), second_batch(0, range(1, 3))

@@ -29,6 +29,8 @@ class Batch:
     """Returns a number that is equal on all workers whose data agree."""
     indexes: np.ndarray | None = None
     """The index of each row in the data, if the data has indexes."""
+    reading_seconds: Callable[[], float] = lambda: 0.0
+    """Returns how long the source's threads have worked on the rows of the nodes that were asked for."""
 
     @classmethod
     def whole(cls, leaves: Leaves, virtual_nodes: int) -> "Batch":

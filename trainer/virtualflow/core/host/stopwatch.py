@@ -33,9 +33,15 @@ class Stopwatch:
     def start_iteration(self) -> None:
         self._spent, self._started = dict.fromkeys(self._spent, 0.0), self._now()
 
-    def keep_iteration(self, steps: int = 1) -> StepTimes:
-        """Records the iteration that has just ended, which ran this many steps, and returns the times of one step."""
-        seconds = self._spent["compute"], self._spent["exchange"], self._now() - self._started
+    def keep_iteration(self, steps: int = 1, reading: float = 0.0) -> StepTimes:
+        """Records the iteration that has just ended, which ran this many steps, and returns the times of one step.
+
+        Computing counts as no shorter than `reading` the nodes' rows. A worker that happens to be ahead reads while it
+        waits for the others, and would otherwise seem to have time to spare.
+        """
+        whole = self._now() - self._started
+        compute = max(self._spent["compute"], reading)
+        seconds = compute, min(self._spent["exchange"], max(0.0, whole - compute)), whole
         self._steps.append(StepTimes(*(each / steps for each in seconds)))
         return self._steps[-1]
 

@@ -255,7 +255,7 @@ class ElasticLoop:
         call.observe()
         progress = call.progress
         is_timed = in_group and group is first_group and progress.step > steps
-        times = group.stopwatch.keep_iteration(iterations) if is_timed else None
+        times = group.stopwatch.keep_iteration(iterations, call.task.reading_seconds) if is_timed else None
         if in_group and isinstance(group, ConnectedGroup):
             if times:
                 group.balancer.note(times, call.fingerprint)

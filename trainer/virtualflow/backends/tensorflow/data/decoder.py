@@ -1,6 +1,7 @@
 """Applies a pipeline's deferred maps to the rows that a worker needs, on all of its cores."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
@@ -107,7 +108,8 @@ class Decoder:
         rows, seeds = rows_of(tensors), self._seeds(fetched, pass_index, index)
         parts = math.ceil(self._threads / len(nodes))
         spans = {node: node_examples(rows, self._virtual_nodes, node) for node in nodes}
-        started = {node: self._start_rows(tensors, seeds, span, parts) for node, span in spans.items() if span}
+        seconds: list[float] = []
+        started = {node: self._start_rows(tensors, seeds, span, parts, seconds) for node, span in spans.items() if span}
         # No two workers decode the same rows otherwise, so they would not notice files that differ.
         common = index * 7919 % rows
         for node, span in spans.items():
@@ -121,7 +123,10 @@ class Decoder:
             span = node_examples(rows, self._virtual_nodes, node)
             return self._ordered((started.get(node) or self._start_rows(tensors, seeds, span, self._threads))())
 
-        return lambda: Batch(rows, of_node, lambda: checksum([*map(_without_folders, tensors), *of_common()]))
+        def of_batch() -> int:
+            return checksum([*map(_without_folders, tensors), *of_common()])
+
+        return lambda: Batch(rows, of_node, of_batch, reading_seconds=lambda: sum(seconds) / self._threads)
 
     def whole(self, fetched: Leaves, pass_index: int, index: int) -> Callable[[], Leaves]:
         """Begins to decode all rows, and returns a function that waits for them."""
@@ -150,10 +155,21 @@ class Decoder:
         )
         return np.concatenate([keys, states + np.arange(rows)[:, None, None] * self._row_draws], 1)
 
-    def _start_rows(self, tensors: Leaves, seeds: np.ndarray, rows: range, parts: int) -> Callable[[], Leaves]:
+    def _start_rows(
+        self, tensors: Leaves, seeds: np.ndarray, rows: range, parts: int, seconds: list[float] | None = None
+    ) -> Callable[[], Leaves]:
+        """Begins to decode these rows in so many parts, each of which adds its time to `seconds`."""
+
+        def decode(span: range) -> Leaves:
+            assert self._of_rows
+            started = time.perf_counter()
+            decoded = self._call(self._of_rows, *cut([seeds, *tensors], span))
+            if seconds is not None:
+                seconds.append(time.perf_counter() - started)
+            return decoded
+
         size = math.ceil(len(rows) / parts)
-        spans = [rows[start : start + size] for start in range(0, len(rows), size)]
-        futures = [self._submit(self._call, self._of_rows, *cut([seeds, *tensors], span)) for span in spans]
+        futures = [self._submit(decode, rows[start : start + size]) for start in range(0, len(rows), size)]
 
         def joined() -> Leaves:
             results = [future.result() for future in futures]

@@ -128,6 +128,7 @@ class FitTask(TrainingTask):
         if self._period == "train":
             if self._train.advance(group):
                 self._end_training()
+            self.reading_seconds = self._train.reading_seconds
         elif self._period == "validate":
             if self.loops[1].advance(group):
                 self._end_validation()

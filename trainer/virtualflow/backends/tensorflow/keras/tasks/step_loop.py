@@ -107,6 +107,7 @@ class StepLoop:
         self.steps = 0
         """The number of steps so far in the whole call."""
         self.examples = 0
+        self.reading_seconds = 0.0
         self.non_finite_step: int | None = None
         self.logs: dict[str, Any] = {}
         self.observer = StepObserver()
@@ -197,6 +198,7 @@ class StepLoop:
             if self.step.rounds or (self._virtual_nodes > 1 and not self.step.divided):  # More nodes would not help.
                 raise explained(error, ROUNDS if self.step.rounds else UNDIVIDED) from error
             raise out_of_memory(error, self._source, self._virtual_nodes, self.step.dry_run) from error
+        self.reading_seconds = batch.reading_seconds()
         ran_out = self._cursor.consume(self.role)
         if logs is None:
             if not all(votes):
