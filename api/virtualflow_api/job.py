@@ -37,7 +37,7 @@ class CheckpointSpec(Model):
     name: str | None = Field(None, max_length=253, pattern="^[A-Za-z0-9][A-Za-z0-9._-]*$")
     """The name of the job's folder. Files go under <location>/<namespace>/<name>. The default is the job's name."""
     every_seconds: int = Field(300, ge=1, le=MAX_SECONDS)
-    """The time between checkpoints. One is also written at each resize and at the end."""
+    """The time between checkpoints. One is also written at the end, and at each resize but a large model's grow."""
     keep: int = Field(3, ge=2, le=10000)
     """How many checkpoints to keep. The newest two are always kept, and older ones thin out with age."""
     resume: Resume = "IfSame"

@@ -128,6 +128,11 @@ class Backend:
     """Returns what must be equal besides the numerics, for two workers to get the same bits from the same files."""
     exact: bool = True
     """Whether sums keep the tree's order. Otherwise they are added in whichever order is quickest."""
+    take_pool_headroom: Callable[[], int] | None = None
+    """Returns how many more bytes of tensors there have been since its last call than there are now.
+
+    Give it only if all tensors come from a pool in host memory that never shrinks, as those of `empty_on_host` do.
+    """
     catch_up_bytes: int = 32 << 20
     """A newcomer copies a state of at least this size while the group trains on. For less, the group pauses.
 

@@ -1,6 +1,7 @@
 """Settings for TensorFlow's pools of memory. Each must be made before its first operation."""
 
 import os
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -20,9 +21,19 @@ def leave_room_for_nccl() -> None:
         os.environ.setdefault(RESERVE_VARIABLE, str(RESERVE_MEGABYTES))
 
 
-def pool_host_memory() -> None:
-    """Has a worker without GPUs keep freed tensors. malloc returns large ones, whose pages must then be faulted in."""
-    if not tf.config.get_visible_devices("GPU"):
-        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
-        # The pool grows on demand, by default only up to 64 GB.
-        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 30))
+def pool_host_memory() -> Callable[[], int] | None:
+    """Has a worker without GPUs keep freed tensors. malloc returns large ones, whose pages must then be faulted in.
+
+    Returns the back end's `take_pool_headroom`.
+    """
+    if tf.config.get_visible_devices("GPU"):
+        return None
+    # The pool grows on demand, by default only up to 64 GB.
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(1 << 30))
+    return _take_headroom if os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true") == "true" else None
+
+
+def _take_headroom() -> int:
+    used = tf.config.experimental.get_memory_info("CPU:0")
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    return int(used["peak"] - used["current"])

@@ -32,13 +32,12 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     if worker and worker.config.engine == "tensorflow" and worker.config.virtual_nodes > 1:
         memory_pools.leave_room_for_nccl()
     determinism.configure(exact, xla)
-    memory_pools.pool_host_memory()
+    take_pool_headroom = memory_pools.pool_host_memory()
     keras.utils.set_random_seed(seed)
     expose_shuffle_seeds()
     likeness = partial(numerics.likeness, worker.config.id if worker else 0)
-    job = runtime.start(
-        Backend(TensorFlowTensors(), TensorFlowDevices(), numerics.describe, likeness, exact), seed, worker
-    )
+    backend = Backend(TensorFlowTensors(), TensorFlowDevices(), numerics.describe, likeness, exact, take_pool_headroom)
+    job = runtime.start(backend, seed, worker)
     report_weight_reads(lambda: job.note_weight_read(is_traced=not tf.executing_eagerly()))
     if worker:
         rename_cache_files(job.cache_path)

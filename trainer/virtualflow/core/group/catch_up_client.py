@@ -8,6 +8,7 @@ A script that owns its loop shows what a virtual node computes only by running t
 up whatever the state's size, and warm up on one node in the first step that they replay.
 """
 
+import contextlib
 import logging
 import math
 from collections import Counter, deque
@@ -21,6 +22,7 @@ from virtualflow.core.executor import Executor
 from virtualflow.core.group.peer_client import PeerClient, Wait
 from virtualflow.core.group.peer_poll import PeerPoll
 from virtualflow.core.group.posts import Posts
+from virtualflow.core.group.spare_memory import large_sizes
 from virtualflow.core.group.unbroken_group import UnbrokenGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
@@ -30,6 +32,7 @@ from virtualflow.core.protocol.peer_messages import (
     CATCH_UP_ANSWER,
     AskExchanges,
     AskSnapshot,
+    AskSpareMemory,
     Exchanged,
     Handshake,
     NoCatchUpLog,
@@ -82,18 +85,33 @@ class CatchUpClient:
     def note_chief_code(self) -> None:
         self.has_skipped_chief_code = True
 
+    def announce(self, call: Call) -> None:
+        """Is called before the call is prepared, so that the members can touch memory for a snapshot meanwhile."""
+        if self.executor.backend.take_pool_headroom and self._is_worth_it(call):
+            with contextlib.suppress(Interrupted):
+                self._ask(self._choose_sources(), AskSpareMemory(sizes=large_sizes(call.save().parts)))
+
     def catch_up(self, call: Call) -> Iterations[None]:
         """Returns when it is at most one iteration behind the group, has given up, or a pause would be as short."""
         self._sources = []
-        life = self.machine.life
-        if life.reported != State.STARTING or call.trained_model is None or not life.newest.members:
-            return
-        if call.can_rewind and codec.size(call.save().to_tree()) < self.executor.backend.catch_up_bytes:
+        if not self._is_worth_it(call):
             return
         self._is_warm, self._was_refused = call.can_rewind, False
         yield from self._follow(call)
         if self._was_refused and self._is_warm and not (call.can_rewind or call.task.done):
             yield from self._follow(call)  # Warming up may take longer than the members keep their results.
+
+    def _is_worth_it(self, call: Call) -> bool:
+        life = self.machine.life
+        if life.reported != State.STARTING or call.trained_model is None or not life.newest.members:
+            return False
+        return not call.can_rewind or codec.size(call.save().to_tree()) >= self.executor.backend.catch_up_bytes
+
+    def _choose_sources(self) -> list[Peer]:
+        life = self.machine.life
+        members = life.newest.members
+        first = life.worker * MAX_SOURCES % max(len(members), 1)  # So that several newcomers spread over the members.
+        return (members[first:] + members[:first])[:MAX_SOURCES]
 
     def _follow(self, call: Call) -> Iterations[None]:
         try:
@@ -160,9 +178,7 @@ class CatchUpClient:
         status, me = self.poll.poll(), self.machine.life.worker
         if not (status and status.call and status.call.index == call.index):
             return
-        members = self.machine.life.newest.members
-        first = me * MAX_SOURCES % max(len(members), 1)  # So that several newcomers spread over the members.
-        self._sources = (members[first:] + members[:first])[:MAX_SOURCES]
+        self._sources = self._choose_sources()
         if not self._sources:
             return
         log.info("copying the state and catching up, while the group trains on")

@@ -9,11 +9,13 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.posts import Posts
 from virtualflow.core.group.results import Result, copy_of, to_message
+from virtualflow.core.group.spare_memory import SpareMemory
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.protocol.message import Message
 from virtualflow.core.protocol.peer_messages import (
     AskExchanges,
     AskSnapshot,
+    AskSpareMemory,
     CallState,
     Exchanged,
     Exchanges,
@@ -41,6 +43,9 @@ class CatchUpLog:
     def __init__(self, executor: Executor, clock: Clock, posts: Posts) -> None:
         self.is_in_use = False
         """Whether any newcomer needed the last iteration."""
+        self.state_bytes = 0
+        """The size of the last snapshot."""
+        self._spare_memory = SpareMemory(executor, clock)
         self._posts = posts
         self._executor = executor
         self._clock = clock
@@ -55,7 +60,7 @@ class CatchUpLog:
         self._heard: dict[int, float] = {}
         self._snapshot: CallState | None = None
         self._log: dict[Place, tuple[Exchanged, int]] = {}
-        self._room = 0
+        posts.server.route(AskSpareMemory, self._answer_spare_memory)
         posts.server.route(AskSnapshot, self._answer_snapshot)
         posts.server.route(AskExchanges, self._answer_exchanges)
 
@@ -63,6 +68,7 @@ class CatchUpLog:
     def recording(self, call: Call, group: Group, can_be_replayed: bool) -> Iterator[Group]:
         """Surrounds an iteration. If that breaks off, the log is dropped, since its results may not be the last."""
         self._call = call.index if can_be_replayed else None
+        self._spare_memory.between_iterations()
         if self._waiting or self._places:
             self._prepare(call)
         self.is_in_use = bool(self._places)
@@ -82,6 +88,11 @@ class CatchUpLog:
             self._call = None if newcomers is None else self._call
             self._prune()
         self._posts.server.refresh()
+
+    def _answer_spare_memory(self, question: AskSpareMemory) -> Message:
+        if self._call is not None:
+            self._spare_memory.want(question.sizes)
+        return Posted(value=None)
 
     def _answer_snapshot(self, question: AskSnapshot) -> Message | None:
         newcomer = question.newcomer
@@ -127,7 +138,7 @@ class CatchUpLog:
                 return  # It has been let go of meanwhile, and so have the exchanges after it.
             self._snapshot = snapshot
             self._posts.publish_state(PostKey("snapshot", 0, call.index, snapshot.iteration), snapshot)
-            self._room = max(LEAST_ROOM_BYTES, ROOM_IN_STATES * codec.size(snapshot.to_tree()))
+            self.state_bytes = codec.size(snapshot.to_tree())
             for newcomer in due:
                 del self._waiting[newcomer]
                 self._copying.add(newcomer)
@@ -137,7 +148,8 @@ class CatchUpLog:
     def _note(self, result: Exchanged) -> None:
         with self._lock:
             self._log[result.iteration, result.index] = result, codec.size(result.value)
-            is_full = sum(size for _, size in self._log.values()) > self._room
+            room = max(LEAST_ROOM_BYTES, ROOM_IN_STATES * self.state_bytes)
+            is_full = sum(size for _, size in self._log.values()) > room
             slowest = [newcomer for newcomer, place in self._places.items() if place == min(self._places.values())]
         self.drop(slowest if is_full else [])
 

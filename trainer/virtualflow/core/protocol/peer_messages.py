@@ -129,6 +129,13 @@ class AskResult(Message):
     wants_it: bool = False
 
 
+class AskSpareMemory(Message):
+    """A newcomer will soon ask for a snapshot, whose large arrays have these sizes. This is answered at once."""
+
+    about: Literal["spare-memory"] = "spare-memory"
+    sizes: list[int]
+
+
 class AskSnapshot(Message):
     """A newcomer starts to catch up. This is answered with the snapshot's iteration, once the member has one."""
 
@@ -276,6 +283,7 @@ Question = (
     AskStatus
     | AskJournal
     | AskPost
+    | AskSpareMemory
     | AskSnapshot
     | AskState
     | AskRedo

@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SAVE_AGAIN_SECONDS = 5
+LARGE_STATE_BYTES = 128 << 20
 _OUTSIDE_THE_LOOP = Stage.SCRIPT, Stage.ENDING, Stage.FINISHED, Stage.FAILED, Stage.EXITING
 
 
@@ -68,6 +69,7 @@ class ElasticLoop:
     def __post_init__(self) -> None:
         self._executor = self.formation.executor
         self._group: FormedGroup | None = None
+        self._last_members: set[int] = set()
         self._last_progress: float | None = None
         """The time from which a pause is counted. It is None until this worker has been in a group."""
         self.stopped: tuple[Call, CallRecord] | None = None
@@ -170,8 +172,16 @@ class ElasticLoop:
         if not is_new:
             return events.GroupFormed()
         if call.iteration and self.is_chief and self.writer:
-            self._submit(self.writer, make_checkpoint(self.journal, call, state))
+            if self._spares_checkpoint():
+                self.recorder.write_soon()
+            else:
+                self._submit(self.writer, make_checkpoint(self.journal, call, state))
         return events.GroupFormed(self._describe_new_group(call, self._group))
+
+    def _spares_checkpoint(self) -> bool:
+        """A group that has only grown has put nothing at risk, and writing a large state would cost it the most."""
+        has_only_grown = set() < self._last_members < set(self.machine.life.membership.member_ids)
+        return has_only_grown and self.formation.catch_up_log.state_bytes >= LARGE_STATE_BYTES
 
     def _train(self, call: Call) -> Iterations[WorkerEvent | None]:
         group = self._group
@@ -345,6 +355,7 @@ class ElasticLoop:
         now, step = self.clock.now(), call.progress.step
         pause = None if self._last_progress is None else now - self._last_progress
         self._last_progress, self.reporter.iterations = now, 0
+        self._last_members = set(self.machine.life.membership.member_ids)
         self._tell_share(group, step)
         return Formed(
             number=self.machine.life.membership.number,

@@ -127,6 +127,7 @@ class ScriptCalls:
         try:
             if status and status.call and status.call.index == call.index:
                 call.must_match(status.call.fingerprint)
+                self.loop.formation.catch_up_client.announce(call)
             call.task.prepare(lambda: self.poll.data_position(call.index) or data_position)
             yield from self.loop.run(call)
             if self.machine.life.stage == Stage.EXITING:
