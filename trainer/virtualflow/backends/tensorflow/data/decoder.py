@@ -44,14 +44,16 @@ def _chained(maps: Sequence[MapFunction], seeds: tf.Tensor, tensors: Sequence[tf
     return list(tensors)
 
 
-def _without_folders(array: np.ndarray) -> np.ndarray:
+def _without_folders(leaf: np.ndarray | tf.Tensor) -> np.ndarray:
     """Strips the folders from paths, because workers may keep the same files in different places.
 
     Of a long string it keeps only the end, to be quick.
     """
-    if array.dtype != object:
-        return array
-    return np.array([text[-256:].rpartition(b"/")[2] for text in array.flat], object)
+    if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+        return leaf
+    with tf.device(HOST):
+        ends = tf.strings.substr(leaf, tf.maximum(tf.strings.length(leaf) - 256, 0), tf.fill(leaf.shape, 256))
+    return np.array([text.rpartition(b"/")[2] for text in ends.numpy().flat], object)
 
 
 def _row(decoded: Callable[[], Leaves], row: int) -> Leaves:
@@ -184,7 +186,7 @@ class Decoder:
 
     def _call(self, function: Function, *arrays: Any) -> Leaves:
         with tf.device(HOST):
-            return [np.asarray(result) for result in function(*map(tf.constant, arrays))]
+            return [np.asarray(result) for result in function(*map(tf.convert_to_tensor, arrays))]
 
     def _trace_rows(self) -> Function:
         split = self._split

@@ -86,7 +86,7 @@ class DatasetReader(Reader):
     def fetch(self, pass_index: int, index: int) -> Leaves | None:
         assert self._iterator
         while (nested := next(self._iterator, None)) is not None:
-            tensors = [leaf if is_composite(leaf) else np.asarray(leaf) for leaf in _flat(nested)]
+            tensors = [leaf if self._stays_a_tensor(leaf) else np.asarray(leaf) for leaf in _flat(nested)]
             if not self._decoder:
                 return tensors
             rows = rows_of(tensors) if self._split.row_maps else 0
@@ -179,6 +179,10 @@ class DatasetReader(Reader):
         """A checksum of the strings that the pipeline starts from, because an iterator's state holds some of them."""
         given = [tensor for stage in tf_data.stages_in(self._dataset) for tensor in tf_data.given_tensors(stage)]
         return checksum([tensor for tensor in given if tensor.dtype == tf.string])
+
+    def _stays_a_tensor(self, leaf: Any) -> bool:
+        """Undecoded records only go back into TensorFlow, and NumPy would copy them on the way out and on the way in."""
+        return is_composite(leaf) or (leaf.dtype == tf.string and bool(self._split.row_maps))
 
     def _load(self, lasting: Tree) -> None:
         for seeds, saved in zip(self._shuffles, lasting["shuffles"], strict=True):
