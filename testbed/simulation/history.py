@@ -25,6 +25,7 @@ from testbed.simulation.world import EPOCH, World
 from testbed.simulation.wrong_results import WrongResults
 from virtualflow.core.checkpoint import format
 from virtualflow.core.codec import Tree
+from virtualflow.core.checkpoint import journal_files
 from virtualflow.core.comm import exchange
 from virtualflow.core.output import job_output
 from virtualflow.core.worker.worker import ElasticWorker
@@ -87,6 +88,7 @@ class History:
         kept_bytes = 0 if self._seed % 3 == 2 else job_output.KEPT_BYTES
         with (
             mock.patch.object(job_output, "KEPT_BYTES", kept_bytes),
+            mock.patch.object(journal_files, "CALLS_PER_FILE", 1 + self._seed % 2),  # The script makes few calls.
             mock.patch.object(exchange, "GATHER_ELEMENTS", gather_elements),
             TemporaryDirectory() as folder,
             _logs_in_trace(world),
