@@ -5,6 +5,7 @@ import resource
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from virtualflow.core.group.spare_memory import SPARE_STATES, SpareMemory, large_sizes
 
@@ -18,15 +19,19 @@ class Pool:
     def __init__(self):
         self.memory = mmap.mmap(-1, 64 * MEGABYTE, mmap.MAP_PRIVATE)
         self.memory.madvise(mmap.MADV_NOHUGEPAGE)
-        self.used, self.threads = 0, []
+        self.used, self.seconds, self.threads = 0, 0.0, {}
         self.backend = SimpleNamespace(take_pool_headroom=lambda: HEADROOM)
 
     def allocate(self, size):
         self.used += size
         return memoryview(self.memory)[self.used - size : self.used]
 
-    def start_thread(self, name, work):
-        self.threads.append(work)
+    def now(self):
+        return self.seconds
+
+    def start_thread(self, name, work, background=False):
+        assert name not in self.threads
+        self.threads[name] = work
 
     def faults_in_writing(self, start, stop):
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -34,19 +39,28 @@ class Pool:
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
 
-def test_after_one_whole_iteration_it_touches_what_is_needed_and_no_more_and_changes_nothing():
+def after_a_newcomers_word(step_seconds):
     pool, state = Pool(), {"weights": [np.empty(2 * MEGABYTE, np.uint8)] * 4, "bias": np.empty(8)}
-    spare = SpareMemory(pool, pool)
+    spare = SpareMemory(pool, pool, pytest.fail)
     spare.between_iterations()
     spare.want(large_sizes(state))
     spare.between_iterations()
-    assert not pool.threads
+    assert list(pool.threads) == ["buffers"]
     for _ in range(4):
+        pool.seconds += step_seconds
         spare.between_iterations()
-    [touch] = pool.threads
+    return pool
+
+
+def test_steps_that_outlast_the_copy_need_no_spare_memory():
+    assert after_a_newcomers_word(step_seconds=1).used == 0
+
+
+def test_after_one_whole_iteration_it_touches_what_is_needed_and_no_more_and_changes_nothing():
+    pool = after_a_newcomers_word(step_seconds=0.01)
     pool.memory[:6] = b"in use"
 
-    touch()
+    pool.threads["spare-memory"]()
 
     needed = int(HEADROOM + SPARE_STATES * 8 * MEGABYTE)
     assert pool.memory[:6] == b"in use"

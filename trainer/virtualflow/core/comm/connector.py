@@ -128,6 +128,10 @@ class Connector:
         if self._nccl:
             self._nccl.release()
 
+    def touch_buffers(self) -> None:
+        """Spares the next group's first step the page faults of the engine's own buffers. Any thread may call it."""
+        self._mesh.touch_buffers()
+
     def abort(self, number: int) -> None:
         """Fails the present and future transfers of groups up to this number. Any thread may call it."""
         self._mesh.abort(number)

@@ -57,6 +57,9 @@ class LocalMesh(Mesh):
         self._returned: dict[int, list[int]] = defaultdict(list)
         """The pieces that have been read, by their owner, who has yet to be told."""
 
+    def touch_buffers(self) -> None:
+        self._ring.touch()
+
     @property
     def has_unsent(self) -> bool:
         return bool(self._unsent)

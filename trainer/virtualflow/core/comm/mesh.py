@@ -113,6 +113,9 @@ class Mesh:
         """Whether some messages wait for a later call of `received`. A transfer must not end before they have left."""
         return False
 
+    def touch_buffers(self) -> None:
+        """Faults in the memory that the mesh keeps for large messages, if any. Any thread may call this."""
+
     def abort(self, number: int) -> None:
         """Fails the present and future waits of groups up to this number."""
         self._aborted = max(self._aborted, number)

@@ -47,6 +47,10 @@ class Ring:
         self.lent[start] = end
         return start
 
+    def touch(self) -> None:
+        """Has the kernel provide all pages now, by reading a byte of each. Any thread may call this."""
+        self._bytes[:: mmap.PAGESIZE].sum()
+
     def close(self) -> None:
         """Lets go of the memory. It stays as it is for those who have attached it."""
         self._file.close()

@@ -22,7 +22,7 @@ from virtualflow.core.executor import Executor
 from virtualflow.core.group.peer_client import PeerClient, Wait
 from virtualflow.core.group.peer_poll import PeerPoll
 from virtualflow.core.group.posts import Posts
-from virtualflow.core.group.spare_memory import large_sizes
+from virtualflow.core.group.spare_memory import SpareMemory, large_sizes
 from virtualflow.core.group.unbroken_group import UnbrokenGroup
 from virtualflow.core.host.clock import Clock
 from virtualflow.core.host.reporter import Reporter
@@ -68,6 +68,7 @@ class CatchUpClient:
     posts: Posts
     reporter: Reporter
     solo_group: Callable[[], Group]
+    spare_memory: SpareMemory
 
     def __post_init__(self) -> None:
         self._sources: list[Peer] = []
@@ -88,6 +89,7 @@ class CatchUpClient:
     def announce(self, call: Call) -> None:
         """Is called before the call is prepared, so that the members can touch memory for a snapshot meanwhile."""
         if self.executor.backend.take_pool_headroom and self._is_worth_it(call):
+            self.spare_memory.touch_buffers()
             with contextlib.suppress(Interrupted):
                 self._ask(self._choose_sources(), AskSpareMemory(sizes=large_sizes(call.save().parts)))
 

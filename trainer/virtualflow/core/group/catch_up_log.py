@@ -40,12 +40,12 @@ Place = tuple[int, int]
 class CatchUpLog:
     """What newcomers have yet to fetch. The script's thread fills it, and the RPC server's thread answers from it."""
 
-    def __init__(self, executor: Executor, clock: Clock, posts: Posts) -> None:
+    def __init__(self, executor: Executor, clock: Clock, posts: Posts, spare_memory: SpareMemory) -> None:
         self.is_in_use = False
         """Whether any newcomer needed the last iteration."""
         self.state_bytes = 0
         """The size of the last snapshot."""
-        self._spare_memory = SpareMemory(executor, clock)
+        self._spare_memory = spare_memory
         self._posts = posts
         self._executor = executor
         self._clock = clock

@@ -1,4 +1,4 @@
-"""Touching the memory that a snapshot will need, before it is needed.
+"""Touching the memory that a grow will need, before it is needed.
 
 While a member keeps a snapshot for a newcomer, its update writes a whole state elsewhere, and it keeps the sums since.
 The first touch of a page costs ten times as much as a copy into it, and would all fall into one step.
@@ -7,7 +7,7 @@ The first touch of a page costs ten times as much as a copy into it, and would a
 import ctypes
 import itertools
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,6 +19,8 @@ from virtualflow.core.host.clock import Clock
 
 SPARE_STATES = 1.5
 """With Adam, this is a snapshot and the sums of a step and a half."""
+COPIED_BYTES_PER_SECOND = 400e6
+"""A snapshot is kept only until the newcomer has loaded it. If that is before the next update, it costs no memory."""
 LEAST_BYTES = 1 << 20
 PIECE_BYTES = 1 << 20
 """The process cannot map or unmap memory while a piece is being touched."""
@@ -32,28 +34,34 @@ def large_sizes(state: Tree) -> list[int]:
 
 
 class SpareMemory:
-    """Adds touched memory to the framework's pool, from a thread of its own."""
+    """Touches the engine's buffers, and more of the framework's pool, from threads of its own."""
 
-    def __init__(self, executor: Executor, clock: Clock) -> None:
-        self._executor, self._clock = executor, clock
+    def __init__(self, executor: Executor, clock: Clock, touch_buffers: Callable[[], None]) -> None:
+        self._executor, self._clock, self._touch_buffers = executor, clock, touch_buffers
         self._wanted: Sequence[int] = ()
-        self._is_measuring = False
+        self._measuring_since: float | None = None
+
+    def touch_buffers(self) -> None:
+        self._clock.start_thread("buffers", self._touch_buffers, background=True)
 
     def want(self, sizes: Sequence[int]) -> None:
-        """Asks for room for a state whose large arrays have these sizes. Any thread may call this."""
+        """Asks for room for a snapshot whose large arrays have these sizes. Any thread may call this."""
+        self.touch_buffers()
         self._wanted = sizes
 
     def between_iterations(self) -> None:
         """Starts to touch what is wanted, once a whole iteration has shown how much training itself needs."""
         if not (self._wanted and (take_headroom := self._executor.backend.take_pool_headroom)):
             return
-        headroom = take_headroom()
-        if self._is_measuring:
-            sizes, self._wanted = self._wanted, ()
+        headroom, now, since = take_headroom(), self._clock.now(), self._measuring_since
+        if since is None:
+            self._measuring_since = now
+            return
+        sizes, self._wanted, self._measuring_since = self._wanted, (), None
+        if now - since < sum(sizes) / COPIED_BYTES_PER_SECOND:
             spans = self._next_in_pool(sizes, headroom + SPARE_STATES * sum(sizes))
             # At a low priority it would not be done in time where training fills the cores.
             self._clock.start_thread("spare-memory", partial(_populate, spans))
-        self._is_measuring = not self._is_measuring
 
     def _next_in_pool(self, sizes: Sequence[int], total: float) -> list[range]:
         """Returns the addresses that the pool would give to arrays of these sizes, in turn, up to a total.

@@ -23,6 +23,7 @@ from virtualflow.core.group.peer_poll import PeerPoll
 from virtualflow.core.group.peer_server import PeerServer
 from virtualflow.core.group.posts import Posts
 from virtualflow.core.group.solo_group import SoloGroup
+from virtualflow.core.group.spare_memory import SpareMemory
 from virtualflow.core.host.host import Host
 from virtualflow.core.host.reporter import Reporter
 from virtualflow.core.host.state_machine import StateMachine
@@ -119,7 +120,8 @@ class ElasticWorker:
         poll = PeerPoll(server, peers, machine, journal, reporter, self._current_call, lambda: loop.step_timing())
 
         solo_group = partial(SoloGroup, config.virtual_nodes, executor, clock)
-        catch_up_log = CatchUpLog(executor, clock, posts)
+        spare_memory = SpareMemory(executor, clock, connector.touch_buffers)
+        catch_up_log = CatchUpLog(executor, clock, posts, spare_memory)
         standby = Standby(clock, machine, poll, journal)
         formation = Formation(
             virtual_nodes=config.virtual_nodes,
@@ -132,7 +134,9 @@ class ElasticWorker:
             resumption=resumption,
             reporter=reporter,
             catch_up_log=catch_up_log,
-            catch_up_client=CatchUpClient(executor, clock, machine, peers, poll, posts, reporter, solo_group),
+            catch_up_client=CatchUpClient(
+                executor, clock, machine, peers, poll, posts, reporter, solo_group, spare_memory
+            ),
             auditor=auditor,
             solo_group=solo_group,
         )
