@@ -23,9 +23,8 @@ from testbed.simulation.operator_process import ApiUnavailable, Operator
 from testbed.simulation.schedule import Schedule, draw_kinds
 from testbed.simulation.world import EPOCH, World
 from testbed.simulation.wrong_results import WrongResults
-from virtualflow.core.checkpoint import format
+from virtualflow.core.checkpoint import format, journal_files
 from virtualflow.core.codec import Tree
-from virtualflow.core.checkpoint import journal_files
 from virtualflow.core.comm import exchange
 from virtualflow.core.output import job_output
 from virtualflow.core.worker.worker import ElasticWorker

@@ -181,7 +181,7 @@ class DatasetReader(Reader):
         return checksum([tensor for tensor in given if tensor.dtype == tf.string])
 
     def _stays_a_tensor(self, leaf: Any) -> bool:
-        """Undecoded records only go back into TensorFlow, and NumPy would copy them on the way out and on the way in."""
+        """Undecoded records only go back into TensorFlow, and NumPy would copy them twice."""
         return is_composite(leaf) or (leaf.dtype == tf.string and bool(self._split.row_maps))
 
     def _load(self, lasting: Tree) -> None:
