@@ -4,8 +4,8 @@ NEWEST_PYTHON ?= 3.14
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 REQUIREMENTS := pyproject.toml $(wildcard requirements/*.txt)
-# Most tests keep a core or two busy, and more at once would only time each other out.
-PYTEST := -m pytest --numprocesses 2 --dist worksteal
+# Tests of jobs mostly wait, so three processes keep two cores busy. More would only time each other out.
+PYTEST := -m pytest --numprocesses 3 --dist worksteal
 # Each assumption about TensorFlow and Keras, and a sample of what rests on them. For all: make test-versions VERSION_TESTS=tests/trainer
 VERSION_TESTS := $(addprefix tests/trainer/tensorflow/,internals \
 	$(addprefix step/test_update.py::test_,compiled_updates_match_keras[AdamW] a_snapshot_keeps_its_values_while_training_goes_on) \

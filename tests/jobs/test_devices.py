@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from testbed.local_job import wait_for
 from testbed.reference import STEPS_PER_EPOCH, finish_undisturbed, plain_losses
 from tests.harness.manual import ROOT
+from virtualflow_api.messages import COMPILED_PROGRAMS
 
 pytestmark = pytest.mark.slow
 
@@ -63,11 +65,16 @@ def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(l
 def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local_job):
     job = local_job(env={"XLA": "1"}).start(2)
     job.wait_training(2, steps=7)
-    job.kill(job.chief)
+    job.kill(lost := job.chief)
+    members = job.wait_training(2, without=[lost], steps=7).membership.members
+    folders = [Path(member.address, COMPILED_PROGRAMS).resolve() for member in members]
+    kept, taken = ({path.stat().st_ino for path in folder.glob("*/*.pb")} for folder in folders)
+    assert len(kept & taken) >= 2, "the newcomer has compiled the node and the update again"
     job.scale(1)
     job.wait_training(1, steps=7)
     status = job.finish()
 
+    assert not any(folder.exists() for folder in folders)
     assert job.notes("compiled")[job.chief] == [[True]]
     plain = subprocess.run(
         [

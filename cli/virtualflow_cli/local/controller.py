@@ -113,7 +113,8 @@ class LocalController:
             if seen != (seen := (job.metadata.generation, workers)):
                 self._pace.note_change()
                 self._loop.wake()
-            if job.status.ledger.change or not len(workers) == job.status.replicas == job.spec.replicas:
+            wanted = 0 if job.spec.suspend else job.spec.replicas
+            if job.status.ledger.change or not len(workers) == job.status.replicas == wanted:
                 self._pace.note_change()
             await asyncio.sleep(self._pace.look_seconds)
 

@@ -147,7 +147,8 @@ def plan(command: Sequence[str], directory: str, environment: Mapping[str, str])
     """Returns what a warm process for this command would run, or None if there can be none."""
     if sys.platform != "linux" or environment.get(COLD_START_VARIABLE) or environment.get("PYTHONSAFEPATH"):
         return None  # Only on Linux can a process tell whether it is fit to fork.
-    program = shutil.which(command[0], path=environment.get("PATH"))
+    name = os.path.normpath(os.path.join(directory, command[0])) if os.sep in command[0] else command[0]
+    program = shutil.which(name, path=environment.get("PATH"))
     launch = Launch.of(program, command[1:], directory) if program else None
     return (launch, read_preamble(launch, directory, environment)) if launch else None
 

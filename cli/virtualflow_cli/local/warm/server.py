@@ -8,6 +8,7 @@ carries the worker's three standard streams, and the connection gives the rest a
 It imports only from the standard library, and little of that, since a worker has whatever it has imported.
 """
 
+import builtins
 import contextlib
 import gc
 import json
@@ -192,7 +193,7 @@ def become_worker() -> dict[str, Any]:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=sys.modules["builtins"], __annotations__={})
+    vars(main).update({"__annotations__": {}} if sys.version_info < (3, 14) else {}, __builtins__=builtins)
     folder, steps = json.loads(os.environ.pop(PREAMBLE_VARIABLE))
     sys.path[0], sys.argv = folder, sys.argv[1:]
     gc.disable()  # What imports make lives for good, and a fork that scanned it would copy all of its pages.

@@ -5,7 +5,7 @@ from functools import partial
 import keras
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow import determinism, gpu_usability, memory_pools, numerics
+from virtualflow.backends.tensorflow import determinism, gpu_usability, memory_pools, numerics, xla_cache
 from virtualflow.backends.tensorflow.devices import TensorFlowDevices
 from virtualflow.backends.tensorflow.internals.keras_models import report_weight_reads
 from virtualflow.backends.tensorflow.internals.tf_data import rename_cache_files
@@ -28,7 +28,9 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     worker = runtime.find_worker(exact)
     if xla not in (None, True, False):
         raise FatalError(f"xla is {xla!r}. Pass True or False, or leave it out.")
-    unused = gpu_usability.check(given=bool(worker and worker.config.given_gpu))
+    address = worker.config.listen if worker else ""
+    with xla_cache.announcing(address):
+        unused = gpu_usability.check(given=bool(worker and worker.config.given_gpu))
     if worker and worker.config.engine == "tensorflow" and worker.config.virtual_nodes > 1:
         memory_pools.leave_room_for_nccl()
     determinism.configure(exact, xla)
@@ -41,5 +43,6 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     report_weight_reads(lambda: job.note_weight_read(is_traced=not tf.executing_eagerly()))
     if worker:
         rename_cache_files(job.cache_path)
+        xla_cache.choose(address, f"{numerics.key()}-{exact}")
     if unused:
         job.warn(GPU_UNUSED, unused)

@@ -1,0 +1,37 @@
+"""Gives each local worker a private folder for what it compiles, which begins with what the others have compiled.
+
+The folder is in memory, because XLA fails a compilation whose result it cannot store, and a job outlasts a full disk.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from virtualflow_api.messages import COMPILED_PROGRAMS
+
+PARENT = "/dev/shm"
+ROOM_BYTES = 1 << 30
+
+
+def provide(address: str, others: Iterable[str]) -> None:
+    """Links a new folder into the worker's address, if there is ample room. `others` are the others' addresses."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+        if shutil.disk_usage(PARENT).free < ROOM_BYTES:
+            return
+        folder = tempfile.mkdtemp(prefix="virtualflow-compiled-", dir=PARENT)
+        undo.callback(os.rmdir, folder)
+        Path(address, COMPILED_PROGRAMS).symlink_to(folder)
+        undo.pop_all()
+        # A file gets this name only when it is whole, and is never changed.
+        for program in (path for other in others for path in Path(other, COMPILED_PROGRAMS).glob("*/*.pb")):
+            with contextlib.suppress(OSError):  # Several workers have it.
+                (kind := Path(folder, program.parent.name)).mkdir(exist_ok=True)
+                os.link(program, kind / program.name)
+
+
+def remove(address: str) -> None:
+    with contextlib.suppress(OSError):
+        shutil.rmtree(os.readlink(Path(address, COMPILED_PROGRAMS)), ignore_errors=True)
