@@ -20,15 +20,13 @@ def test_kills_at_every_point_leave_the_weights_of_plain_python(local_job, scrip
     job.arm("exchange", job.chief)
     replaced(job.wait_fired("exchange"))
 
+    # The chief's replacement dies with the state in hand, and the next one at the barrier.
+    job.arm("copy", replacement := job.status.ledger.next_worker)
+    job.arm("barrier", replacement + 1)
     job.arm("checkpoint", job.chief)
-    lost = [job.wait_fired("checkpoint")]
-    [torn] = (job.folder.path / "checkpoints").glob(f"*-worker-{lost[0]}.*.partial-*")
-    job.wait_training(2, without=lost)
-    # The replacement dies with the state in hand, and the next one at the barrier.
-    job.arm("copy")
-    lost.append(job.wait_fired("copy"))
-    job.arm("barrier", lost[-1] + 1)
-    replaced(*lost, job.wait_fired("barrier"))
+    lost = job.wait_fired("checkpoint")
+    [torn] = (job.folder.path / "checkpoints").glob(f"*-worker-{lost}.*.partial-*")
+    replaced(lost, job.wait_fired("copy"), job.wait_fired("barrier"))
 
     # The chief applies a step that another survivor misses, and the third member dies.
     ahead, behind, victim = job.pids
@@ -44,8 +42,8 @@ def test_kills_at_every_point_leave_the_weights_of_plain_python(local_job, scrip
 
     leaver = job.chief
     job.kill(leaver, number=signal.SIGTERM)
-    assert job.wait_training(2, without=[leaver]).resizes[-1].reason == "Preempted"
     replaced(leaver)
+    assert [(resize.to, resize.reason) for resize in job.status.resizes[-2:]] == [(2, "Preempted"), (3, "Replaced")]
     assert f"job-{leaver} " not in job.events()
 
     # Workers 9 and 10 are together, whose names sort otherwise than their ids.
