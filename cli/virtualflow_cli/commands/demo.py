@@ -91,12 +91,12 @@ def _disturb(folder: JobFolder, slow: Path) -> None:
     Then it removes `slow`, which lets the script run at full speed.
     """
 
-    def train_a_little(workers: int) -> JobStatus:
+    def train_a_little(workers: int, without: int | None = None) -> JobStatus:
         since = None
         while True:
             with contextlib.suppress(UserError):  # The job may not have been written yet.
                 status = folder.store.read().status
-                if status.replicas == workers:
+                if status.replicas == workers and all(worker.pid != without for worker in status.workers):
                     since = status.step if since is None else since
                     if status.step > since:
                         return status
@@ -108,8 +108,7 @@ def _disturb(folder: JobFolder, slow: Path) -> None:
     assert chief.pid
     print(f"Killing {chief.name}.", flush=True)
     os.kill(chief.pid, signal.SIGKILL)
-    train_a_little(2)
-    train_a_little(3)
+    train_a_little(3, without=chief.pid)
     folder.store.patch(replicas=2)
     train_a_little(2)
     slow.unlink()
