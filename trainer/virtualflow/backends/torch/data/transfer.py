@@ -3,12 +3,13 @@
 PyTorch's own way takes a descriptor for each tensor, which is too many for a list of examples, and room in /dev/shm.
 """
 
+import errno
 import io
 import mmap
 import pickle
+import socket
 import sys
 import tempfile
-from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -40,13 +41,25 @@ def send(connection: Connection, value: Any) -> None:
         start = file.tell()
         file.write(pickle.dumps(spans) + start.to_bytes(8))
         file.flush()
-        reduction.send_handle(connection, file.fileno(), None)
+        # From Python 3.14 on, multiprocessing's `send_handle` waits for a reply, and would take a request for it.
+        with _socket_of(connection) as channel:
+            socket.send_fds(channel, [b"1"], [file.fileno()])
 
 
 def receive(connection: Connection) -> Any:
     """Returns the value, whose tensors lie in the file. Raises `EOFError` if the sender has ended."""
-    with open(reduction.recv_handle(connection), "rb") as file:
+    with _socket_of(connection) as channel:
+        mark, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+    if not mark:
+        raise EOFError
+    if not descriptors:
+        raise OSError(errno.EMFILE, "A batch cannot be received, since this process has too many open files")
+    with open(descriptors[0], "rb") as file:
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     spans = pickle.loads(data[int.from_bytes(data[-8:]) :])
     outline, *buffers = (data[start : start + size] for start, size in spans)
     return pickle.loads(outline, buffers=buffers)
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
