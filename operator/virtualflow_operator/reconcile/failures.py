@@ -204,8 +204,9 @@ def _explain(exit: Exit) -> Failure | None:
         return Failure("NoOutcome", message, fatal=True)
     killed = {128 + number: f"was killed by {number.name}" for number in signal.Signals}
     how = killed.get(exit.code or 0, f"exited with code {exit.code}")
-    text = TEXT_STYLE.sub("", outcome.message if outcome else exit.message)
-    error = script_errors.read_error(text) if exit.code in (1, 2) else None
-    text = (script_errors.from_traceback_on(text).rstrip() if error else text.strip())[-MAX_MESSAGE:]
+    text = outcome.message if outcome else exit.message
+    plain = TEXT_STYLE.sub("", text)
+    error = script_errors.read_error(plain) if exit.code in (1, 2) else None
+    text = (script_errors.from_traceback_on(plain).rstrip() if error else text.strip())[-MAX_MESSAGE:]
     reason = (outcome and outcome.reason) or "WorkerCrashed"
     return Failure(reason, f"{how}:\n{text}" if text else f"{how}.", error=error)
