@@ -101,8 +101,8 @@ def _declare_needs(folder: Path, image: Packages) -> None:
         name = _canonical(re.split(r"[^\w.-]", need)[0])
         if name in image and name not in fixed and "dev" not in marker:
             needs.append(need)
-    declared = {name: (__version__, needs) for name in OURS} | {name: (twins[name], []) for name in twins}
-    for name, (version, requires) in declared.items():
+    for name, version in (dict.fromkeys(OURS, __version__) | twins).items():
+        requires = needs if name in OURS else []
         (info := folder / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
         lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
         (info / "METADATA").write_text("\n".join(lines + [f"Requires-Dist: {each}" for each in requires]))
