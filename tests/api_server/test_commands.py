@@ -28,7 +28,8 @@ def test_jobs_are_listed_completed_suspended_and_deleted(kubectl, tmp_path):
             ["first", "Suspended", "0/1", "0", "-"],
             ["second", "Pending", "0/2", "0", "-"],
         ]
-        assert run("suspend", "vfj/second").stdout == "second suspended at step 0\n" and not job.pods()
+        done = run("suspend", "vfj/second")
+        assert (done.stdout, done.stderr) == ("second suspended at step 0\n", "") and not job.pods()
 
     assert [each["metadata"]["name"] for each in json.loads(run("list", "--json").stdout)] == ["first", "second"]
     assert [kubectl.namespace, "first"] in [line.split()[:2] for line in run("list", "-A").stdout.splitlines()]

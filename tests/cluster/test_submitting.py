@@ -12,6 +12,7 @@ from testbed.cluster.jobs import Job, manifest
 from testbed.cluster.kubectl import OPERATOR_IMAGE, TRAINER_IMAGE, Kubectl, eventually
 from testbed.local_job import virtualflow
 from tests.harness.manual import block
+from tests.harness.wheels import make_wheel
 from virtualflow_client import Cluster, ClusterError
 
 pytestmark = pytest.mark.cluster
@@ -51,7 +52,8 @@ def run(module_kubectl, tmp_path):
 def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(run, module_kubectl, claim, tmp_path):
     (code := tmp_path / "my code/helpers").mkdir(parents=True)
     (code / "words.py").write_text("GREETING = 'grüß dich'")
-    script = "import os, sys\nassert os.environ['PASSWORD'][6:] == '2$(HOME)'\n"
+    (code.parent / "requirements.txt").write_text(f"--no-index\n./{make_wheel(code.parent, 'local', '3').name}\n")
+    script = "import local, os, sys\nassert os.environ['PASSWORD'][6:] == '2$(HOME)'\n"
     script += "from helpers.words import GREETING\nprint(GREETING, *sys.argv[1:])\n"
     (code.parent / "train.py").write_text(script + block("README.md", "import virtualflow as") + USES_TENSORBOARD)
     flags = ["--name=mine", f"--image={TRAINER_IMAGE}", "--virtual-nodes=8", "--code=my code", f"--checkpoint={claim}"]
@@ -79,7 +81,7 @@ def test_a_folder_is_submitted_followed_read_and_exported_and_goes_with_its_job(
     assert "hunter2" not in module_kubectl("get", "vfj,pods", "-o", "yaml")
 
     job = Cluster(module_kubectl.namespace, kubeconfig=module_kubectl.kubeconfig).job("mine")
-    found = job.replay(20)  # The script checks its variable, and imports from its folder.
+    found = job.replay(20)  # The script needs its variable, its folder and its package.
     assert (found["step"], found["matchesRecord"], len(found["virtualNodes"])) == (20, True, 8)
     assert run("diff", "vfj/mine", "vfj/mine").stdout == "The runs are the same, in all 48 step(s).\n"
 

@@ -10,9 +10,6 @@ from virtualflow_api.workspace import packages_of
 from virtualflow_cli import kubectl_yaml, options
 from virtualflow_cli.errors import INTERRUPTED, UserError
 from virtualflow_cli.output_lines import print_lines, say, warn
-from virtualflow_cli.remote.connection import ApiServer
-from virtualflow_cli.remote.creation import create, plan, preview
-from virtualflow_cli.remote.pod_logs import PodLogs
 from virtualflow_cli.repeats import Repeats
 
 
@@ -48,6 +45,11 @@ def command(
     script: tuple[str, ...],
     **fields: Any,
 ) -> int:
+    # The Kubernetes client is slow to import, and completing a flag does not need it.
+    from virtualflow_cli.remote.connection import ApiServer
+    from virtualflow_cli.remote.creation import create, plan, preview
+    from virtualflow_cli.remote.pod_logs import PodLogs
+
     if wrong := [text for text in env if "=" not in text[1:]]:
         raise UserError(f"--env is {wrong[0]}. Write NAME=VALUE.")
     planned = plan(command=script, env=dict(text.split("=", 1) for text in env), **fields)

@@ -12,7 +12,7 @@ from virtualflow_api.atomic_file import atomic_write
 from virtualflow_cli.files.source import Contents, Source, Wanted, checksum_of_start
 
 LARGE_BYTES = 10_000_000
-"""After the first update, only one with this much to copy gets a progress bar."""
+"""After the first update, only one that adds this much gets a progress bar."""
 
 
 class Mirror:
@@ -46,11 +46,12 @@ class Mirror:
         if not wanted:
             return
         total = sum(int(stamps[name].split()[0]) for name in wanted)
+        is_small = total - sum(each.size for each in wanted.values()) < LARGE_BYTES
         with click.progressbar(
             length=max(total, 1),
             label=f"Copying {len(wanted)} file(s), {total / 1e6:,.1f} MB",
             file=sys.stderr,
-            hidden=not sys.stderr.isatty() or (bool(self._stamps) and total < LARGE_BYTES),
+            hidden=not sys.stderr.isatty() or (bool(self._stamps) and is_small),
         ) as bar:
             for name, continues, pieces in source.read(list(wanted.values())):
                 if name not in wanted:

@@ -2,8 +2,9 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from virtualflow.core.codec import Tree
@@ -20,17 +21,20 @@ from virtualflow_cli.stored_run import StoredRun
 class FetchedRun(StoredRun):
     """A run whose `folder` has only the files that `fetch` has been asked for."""
 
-    source: Source
+    reach: Callable[[], contextlib.AbstractContextManager[Source]]
+    """Opens the job's stored files."""
 
     def __str__(self) -> str:
         assert self.job
         return f"vfj/{self.job.metadata.name}"
 
     def fetch(self, *starts: str) -> None:
-        Mirror(Path(self.folder.url)).update(self.source, lambda name: name.startswith(starts))
+        with self.reach() as source:
+            Mirror(Path(self.folder.url)).update(source, lambda name: name.startswith(starts))
 
     def checkpoint_steps(self) -> dict[str, int]:
-        return {name: step for name, step in self.source.checkpoint_steps().items() if not self.is_void(name)}
+        with self.reach() as source:
+            return {name: step for name, step in source.checkpoint_steps().items() if not self.is_void(name)}
 
     def checkpoints(self) -> Iterator[tuple[str, Tree]]:
         for wanted in self.checkpoint_steps():
@@ -39,9 +43,10 @@ class FetchedRun(StoredRun):
 
 
 @contextlib.contextmanager
-def fetched_run(reader: JobReader, warn: Warn, folder: Path | None = None) -> Iterator[StoredRun]:
-    """Yields the job's run with its record of steps. What is fetched stays afterwards only if `folder` is given."""
+def fetched_run(reader: JobReader, warn: Warn) -> Iterator[StoredRun]:
+    """Yields the job's run with its record of steps. It holds no pod meanwhile, so another run's finds room."""
     job = reader.read()
-    with tempfile.TemporaryDirectory() as scratch, stored_files(reader.connection, job, warn) as source:
-        (run := FetchedRun(Folder(str(folder or scratch)), None, job, source)).fetch("steps/")
+    with tempfile.TemporaryDirectory() as folder:
+        run = FetchedRun(Folder(folder), None, job, partial(stored_files, reader.connection, job, warn))
+        run.fetch("steps/")
         yield run

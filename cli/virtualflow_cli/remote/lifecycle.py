@@ -38,7 +38,9 @@ def _set_suspend(reader: JobReader, job: Job, suspend: bool, tell: Tell) -> Job:
     """Returns the job once it is as asked, or has ended on the way. `tell` hears what holds it up."""
     if job.status.finished:
         raise ClusterError(f"The job {reader.name} has ended: it is {job.status.phase}.", 0)
-    (updates := StatusUpdates()).of(job)  # What has happened before is no news.
+    updates = StatusUpdates()
+    if job.spec.suspend != suspend:
+        updates.of(job)  # What has happened before holds nothing up.
     reader.connection.request("PATCH", reader.path, {"metadata": {"uid": reader.uid}, "spec": {"suspend": suspend}})
     for job in reader.follow():
         if job.spec.suspend != suspend:
@@ -61,9 +63,11 @@ def delete(reader: JobReader, force: bool, tell: Tell) -> str:
             "--force.",
             0,
         )
-    remove_workspace(connection, job, lambda text: tell(Line(None, text, warning=True)))
     # In the foreground, the job stays until its workers have gone, and so have written their last checkpoint.
-    connection.request("DELETE", reader.path, {"preconditions": {"uid": reader.uid}, "propagationPolicy": "Foreground"})
+    options = {"preconditions": {"uid": reader.uid}, "propagationPolicy": "Foreground"}
+    connection.request("DELETE", reader.path, options | {"dryRun": ["All"]})  # A job that is to stay needs its code.
+    remove_workspace(connection, job, lambda text: tell(Line(None, text, warning=True)))
+    connection.request("DELETE", reader.path, options)
     slow = time.monotonic() + SLOW_DELETION_SECONDS
     while _exists(reader):
         if slow and time.monotonic() > slow:

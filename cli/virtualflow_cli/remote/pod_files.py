@@ -43,7 +43,7 @@ def stored_files(connection: ApiServer, job: Job, warn: Warn, seconds: float = S
             with contextlib.suppress(CutOff):  # It may have just gone.
                 source = stack.enter_context(_through(connection, job, chief, stored_folder(job)))
         if source is None:
-            pod, url = stack.enter_context(storage_pod(connection, job, warn, seconds))
+            pod, url = stack.enter_context(storage_pod(connection, job, warn, seconds, is_small=True))
             source = stack.enter_context(_through(connection, job, pod["metadata"]["name"], url))
         yield source
 
@@ -55,6 +55,7 @@ def _through(connection: ApiServer, job: Job, pod: str, url: str) -> Iterator[So
             (source := RemoteSource(url, process.send, io.BufferedReader(process))).greet()
             yield source
         except EOFError:
-            if said := process.errors.decode(errors="replace").strip():
+            said = process.errors.decode(errors="replace").strip()
+            if "Traceback" in said or "No module named" in said:  # A process that was killed may have warned before.
                 raise ClusterError(f"The pod {pod} cannot read {url}: {said.splitlines()[-1]}", 0) from None
             raise CutOff(f"The copy from the pod {pod} was cut off.") from None

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from virtualflow.core.protocol.replay_messages import Findings
@@ -17,8 +18,9 @@ from virtualflow_api.workspace import ENVIRONMENT, WORKSPACE, packages_of
 from virtualflow_cli import replaying
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
-from virtualflow_cli.remote.fetched_run import fetched_run
+from virtualflow_cli.remote.fetched_run import FetchedRun
 from virtualflow_cli.remote.job_reader import JobReader
+from virtualflow_cli.remote.pod_files import stored_files
 from virtualflow_cli.remote.storage_pod import NoResults, Warn
 from virtualflow_cli.remote.workspace import fetch_workspace
 from virtualflow_cli.stored_run import StoredRun
@@ -39,7 +41,8 @@ def replay_remote(reader: JobReader, step: int, script: Sequence[str], save: Pat
         stored, code, scratch = (Path(top, name) for name in ("stored", "code", "scratch"))
         scratch.mkdir()
         try:
-            with fetched_run(reader, warn, stored) as run:
+            with stored_files(connection, job, warn) as source:
+                (run := FetchedRun(Folder(str(stored)), None, job, lambda: nullcontext(source))).fetch("steps/")
                 request = replaying.plan(run, step, save, scratch)
         except NoResults:
             warn("The job has no checkpoint location, so there is no record of its steps to compare the replay with.")

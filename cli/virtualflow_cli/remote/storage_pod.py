@@ -10,7 +10,7 @@ from virtualflow_api.messages import KEEPER_FOLDER, KEPT_RESULTS
 from virtualflow_api.status import Phase
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_operator.kube.client import PODS, Object
-from virtualflow_operator.kube.pods.keeper import keeper_name
+from virtualflow_operator.kube.pods.keeper import keeper_name, request_little
 from virtualflow_operator.kube.pods.side_pods import build_storage_pod
 from virtualflow_operator.kube.pods.status import read_worker
 from virtualflow_operator.kube.pods.volumes import stored_folder
@@ -24,13 +24,18 @@ Warn = Callable[[str], None]
 
 @contextlib.contextmanager
 def storage_pod(
-    connection: ApiServer, job: Job, warn: Warn, seconds: float = START_SECONDS
+    connection: ApiServer, job: Job, warn: Warn, seconds: float = START_SECONDS, is_small: bool = False
 ) -> Iterator[tuple[Object, str]]:
-    """Yields a running pod, and the job's folder as that pod reaches it. The pod has `seconds` to start."""
+    """Yields a running pod, and the job's folder as that pod reaches it. The pod has `seconds` to start.
+
+    A new pod requests a worker's memory, which a model needs, unless it `is_small`.
+    """
     if not job.spec.checkpoint:
         yield find_keeper(connection, job), f"{KEEPER_FOLDER}/{KEPT_RESULTS}"
         return
     wanted = build_storage_pod(job, "export", ["sleep", str(LIFE_SECONDS)])
+    if is_small:
+        request_little(wanted["spec"]["containers"][0])
     with running_pod(connection, wanted, warn, seconds) as pod:
         yield pod, stored_folder(job)
 

@@ -39,7 +39,7 @@ class StatusUpdates:
             )
         for condition in notable_conditions(job):
             if condition.reason != "BackOff":  # It only repeats the last failure.
-                is_routine = condition.type == "Complete" or condition.reason == "Waiting"
+                is_routine = condition.type == "Complete" or condition.reason in ("Waiting", "Suspended")
                 yield Line(None, f"{condition.reason}: {condition.message}", not is_routine)
         if status.last_failure and not status.finished:
             limit = f"It is replaced, unless that makes {job.spec.backoff_limit + 1} failures in a row."

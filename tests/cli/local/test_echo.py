@@ -1,6 +1,8 @@
 import pytest
 
-from virtualflow_cli.local.echo import OutputFilter
+from virtualflow_cli.local.echo import ChiefEcho, OutputFilter
+from virtualflow_cli.local.folder import JobFolder
+from virtualflow_cli.repeats import TRACEBACK, ShownLines
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 1000])
@@ -24,3 +26,16 @@ def test_the_last_line_is_ended(data, shown):
     output = OutputFilter()
 
     assert output.feed(data) + output.end_line() == shown
+
+
+def test_a_traceback_is_echoed_whole_and_not_again_for_the_next_chief(tmp_path, capfd):
+    echo, pieces = ChiefEcho(folder := JobFolder(tmp_path), ShownLines()), []
+    folder.logs.mkdir()
+    for worker, error in enumerate(["KeyError: 'a'", "KeyError: 'a'", "KeyError: 'b'"]):
+        pieces.append(["", f"step 1\n{TRACEBACK}\n", f'  File "train.py", line 1\n{error}\n'])
+        for piece in pieces[-1]:
+            with (folder.logs / f"worker-{worker}.log").open("a") as log:
+                log.write(piece)
+            echo.show(worker)
+
+    assert capfd.readouterr().out == "".join([*pieces[0], "step 1\n", *pieces[2]])
