@@ -28,6 +28,10 @@ if (CONTROL / "hung-seconds").exists():
     from virtualflow.core.checkpoint import writer
 
     writer.HUNG_SECONDS = int((CONTROL / "hung-seconds").read_text())
+if (CONTROL / "large-state-bytes").exists():
+    from virtualflow.core.worker import elastic_loop
+
+    elastic_loop.LARGE_STATE_BYTES = int((CONTROL / "large-state-bytes").read_text())
 
 from testbed.numpy_training import script  # noqa: E402
 

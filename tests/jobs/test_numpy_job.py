@@ -58,6 +58,19 @@ def test_a_job_that_grows_loses_its_chief_and_shrinks_ends_undisturbed_without_t
     assert len(loaded) == 4 and not any(names for notes in loaded.values() for names in notes)
 
 
+@pytest.mark.slow
+def test_a_large_state_gets_a_checkpoint_at_a_shrink_but_none_at_a_grow(job):
+    job.tell("large-state-bytes", 0)
+    train(job.start(1), until=1, workers=1)
+    job.scale(2)
+    grown = train(job, until=4, workers=2).resizes[-1].step
+    job.scale(1)
+    shrunk = job.wait_training(1, steps=0).resizes[-1].step
+    job.wait(lambda status: status.checkpoint_step == shrunk, "the shrink's checkpoint")
+
+    assert 0 < grown < shrunk and len(list(job.folder.path.glob("checkpoints/*.vfckpt"))) == 1
+
+
 @pytest.mark.parametrize(
     ("setting", "value", "reason", "phrases"),
     [
