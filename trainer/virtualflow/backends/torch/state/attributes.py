@@ -17,7 +17,7 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.internals.attributes import is_attachment, restore_attribute
 from virtualflow.core.state.carried_state import REASON
-from virtualflow.core.state.flat_values import Flattener, Restorer, is_plain
+from virtualflow.core.state.flat_values import Flattener, Restorer, attributes_of, is_plain
 from virtualflow.core.state.outside_variables import UNSET, Reach
 from virtualflow.core.state.savers import CannotRestore
 
@@ -30,15 +30,17 @@ class _Thorough(Flattener):
     def _object(self, value: Any, above: tuple[int, ...]) -> Tree:
         if not isinstance(value, Module) or id(value) in self.trained:
             return super()._object(value, above)
-        self.prerequisites.append(type(value).__name__)
-        attributes = own_attributes(value) | state_tables_of(value)  # Its state dict lacks its settings.
-        return "object", {name: self(each, above) for name, each in attributes.items()}
+        # Its state dict would lack its settings.
+        return self._in_place(value, own_attributes(value) | state_tables_of(value), above)
 
     def _of_a_library(self, value: Any, above: tuple[int, ...]) -> Tree:
         if not is_plain(type(value)):
-            return self._opaque(value)
+            return super()._of_a_library(value, above)
+        return self._in_place(value, attributes_of(value), above)
+
+    def _in_place(self, value: Any, attributes: dict[str, Any], above: tuple[int, ...]) -> Tree:
         self.prerequisites.append(type(value).__name__)
-        return "object", self._attributes(value, above)
+        return "object", {name: self(each, above) for name, each in attributes.items()}
 
 
 class Attributes:
