@@ -68,7 +68,10 @@ def summary(counts: dict[str, float]) -> dict[str, float]:
 
     return {
         # A product or a convolution is a launch too, whether XLA wrote its kernel or a library has one.
-        "launches": total("LaunchKernel", "gemm", "Gemm", "cudnnBackendExecute") + counts.get("cublasLtMatmul", 0),
+        "launches": total("LaunchKernel", "GraphLaunch", "gemm", "Gemm", "cudnnBackendExecute")
+        + counts.get("cublasLtMatmul", 0),
+        # XLA edits a graph's nodes when their buffers lie elsewhere than at its last launch.
+        "graph edits": total("NodeSetParams", "BeginCapture"),
         "host waits": total("Synchronize", "copies_to_host"),
         "uploads": total("copies_from_host"),
         "NCCL calls": total("nccl_transfers"),

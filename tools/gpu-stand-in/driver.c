@@ -108,7 +108,6 @@ DRIVER(cuStreamCreateWithPriority, (CUstream *stream, unsigned flags, int priori
 DRIVER(cuStreamSynchronize, (CUstream stream), const char *brake = getenv("GPU_STAND_IN_SLOW_WHILE");
        if (brake && !access(brake, F_OK)) usleep(150000))
 DRIVER(cuStreamQuery, (CUstream stream), if (stream_is_busy(stream)) return CUDA_ERROR_NOT_READY)
-DRIVER(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
 DRIVER(cuLaunchHostFunc, (CUstream stream, CUhostFn function, void *data), function(data))
 DRIVER(cuEventCreate, (CUevent *event, unsigned flags), *event = new_handle())
 DRIVER(cuEventElapsedTime, (float *milliseconds, CUevent start, CUevent end), *milliseconds = 1)

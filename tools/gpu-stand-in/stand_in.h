@@ -29,6 +29,7 @@ void add_to(struct tally per_gpu[MAX_GPUS], const char *name, long amount);
 #define NOTHING(name) __attribute__((weak)) CALL(int, name, (void))
 
 extern __thread int current_gpu;
+extern __thread struct CUgraph_st *captured_graph;
 
 static const size_t GPU_MEMORY = 8UL << 30;
 
