@@ -12,6 +12,7 @@ from virtualflow.backends.tensorflow.internals.keras_metrics import all_metrics,
 from virtualflow.backends.tensorflow.internals.keras_models import all_layers
 from virtualflow.backends.tensorflow.step.node.node_scope import NodeScope
 from virtualflow.backends.tensorflow.step.sharding.kinds import Replicated
+from virtualflow.backends.tensorflow.step.sharding.tapes import followed
 from virtualflow.core.errors import FatalError
 
 
@@ -80,7 +81,7 @@ class Effects:
                 self._logs[name] = updated[name], None  # Keras made this metric of one output during the trace.
             else:
                 self._logs[name] = None
-                with partitioner.following():
+                with followed(partitioner):
                     tensors.append(partitioner.part(tf.reduce_mean(tf.cast(value, tf.float32))))
         return tensors
 

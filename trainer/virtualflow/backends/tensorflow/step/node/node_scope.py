@@ -15,6 +15,7 @@ from virtualflow.backends.tensorflow.internals.keras_variables import current_sc
 from virtualflow.backends.tensorflow.step.functions.graphs import descendants, origin
 from virtualflow.backends.tensorflow.step.node.seeded_scope import SeededScope
 from virtualflow.backends.tensorflow.step.sharding.partitioner import Partitioner
+from virtualflow.backends.tensorflow.step.sharding.tapes import followed
 from virtualflow.core.errors import FatalError
 
 PLACE = tf.TensorSpec([5], tf.int64)
@@ -72,7 +73,7 @@ class NodeScope(SeededScope):
         self._last_updated: set[int] = set()
 
     def __enter__(self) -> Self:
-        self._patches.enter_context(self.partitioner.following())
+        self._patches.enter_context(followed(self.partitioner))
         return super().__enter__()
 
     @property

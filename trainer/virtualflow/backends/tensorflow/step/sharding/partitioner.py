@@ -24,7 +24,6 @@ from virtualflow.backends.tensorflow.internals.tf_tapes import (
     BackwardPass,
     custom_gradients_observed,
     is_watched,
-    tape_methods_wrapped,
 )
 from virtualflow.backends.tensorflow.step.functions.graphs import ancestors, descendants, origin
 from virtualflow.backends.tensorflow.step.sharding.collectives import Collective, Collectives, scaled
@@ -56,7 +55,7 @@ class Indivisible(Exception):
 
 
 class Partitioner:
-    """Follows and rewrites one trace of a virtual node. Trace inside `following`, and then call `finish`.
+    """Follows and rewrites one trace of a virtual node. Trace inside `tapes.followed`, and then call `finish`.
 
     If `divided` is false, the node is the whole batch, and every tensor counts as a sum of one part.
     """
@@ -65,7 +64,7 @@ class Partitioner:
         """All of the node's random draws must follow from `key`."""
         self.collectives = Collectives(place)
         self.divided = divided
-        self._graph, self._key = place.graph, key
+        self.graph, self._key = place.graph, key
         self._kinds: dict[int, Kind] = {}
         self._replaced: dict[tf.Operation, dict[int, tf.Tensor]] = {}
         """The original inputs of the operations that have been given others."""
@@ -73,23 +72,20 @@ class Partitioner:
         """For each operation whose result would be wrong, the operation that is to blame."""
         self._agreed: set[tf.Operation] = set()
         self._current: tf.Operation | None = None
-        self._is_paused = self._is_per_node = False
+        self.is_paused = self._is_per_node = False
         self.mark(self.collectives.rows, Sizes(np.array(True)))
         for leaf in leaves:
             self.mark_rows(leaf)
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Follows every operation that is traced inside this block."""
+        """Follows every operation that is traced inside this block. `tapes.followed` adds the gradient tapes."""
         if not self.divided:
             yield
             return
         with (
-            operations_observed(self._graph, self._follow),
-            tape_methods_wrapped(
-                self._graph, gradient=self._gradient, jacobian=self._unfollowed, batch_jacobian=self._unfollowed
-            ),
-            custom_gradients_observed(self._graph, lambda: partial(self._check_backward_pass, self._is_per_node)),
+            operations_observed(self.graph, self._follow),
+            custom_gradients_observed(self.graph, lambda: partial(self._check_backward_pass, self._is_per_node)),
         ):
             yield
 
@@ -105,11 +101,11 @@ class Partitioner:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leaves the operations in this block alone. The code in it must handle the split and `mark` its results."""
-        before, self._is_paused = self._is_paused, True
+        before, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
-            self._is_paused = before
+            self.is_paused = before
 
     def kind(self, tensor: tf.Tensor) -> Kind:
         if not self.divided:
@@ -175,7 +171,7 @@ class Partitioner:
             return []
         exchanges, needed = self.collectives.exchanges.values(), set(ancestors(results))
         if any(exchange.result.op in needed for exchange in exchanges):
-            needed = set(ancestors([*results, *filter(has_own_order, self._graph.get_operations())]))
+            needed = set(ancestors([*results, *filter(has_own_order, self.graph.get_operations())]))
         for marker, cause in self._obstacles.items():
             if marker in needed:
                 raise Indivisible(origin(cause))
@@ -200,7 +196,7 @@ class Partitioner:
         if all(kind is FIXED for kind in given) or not op.outputs:
             return
         kinds: Sequence[Kind] = [Opaque.UNKNOWN] * len(op.outputs)
-        if not self._is_paused:
+        if not self.is_paused:
             self._current = op
             with self.paused():
                 kinds = self._adapt_per_node(op, given) if self._is_per_node else self._adapt(op)
@@ -314,7 +310,7 @@ class Partitioner:
         if isinstance(kind, Replicated):
             self._draw_alike(tensor)
             if tensor.dtype == tf.resource and self._current and self._current.type in LOOPS | BRANCHES:
-                return self._unavailable(tensor) if is_watched(tensor) else tensor
+                return self.unavailable(tensor) if is_watched(tensor) else tensor
             if kind is FIXED or not can_travel:
                 whole = nodes.as_whole(tensor)
                 return tensor if whole is tensor else self.mark(whole, WHOLE)
@@ -331,10 +327,10 @@ class Partitioner:
         elif isinstance(kind, Partial) and tensor.shape.is_fully_defined():
             whole = nodes.all_reduce(self.part(tensor))
         else:
-            return self._unavailable(tensor)
+            return self.unavailable(tensor)
         return self.mark(whole, WHOLE)
 
-    def _unavailable(self, tensor: tf.Tensor) -> tf.Tensor:
+    def unavailable(self, tensor: tf.Tensor) -> tf.Tensor:
         """Returns a substitute for a whole value that cannot be had. The trace fails only if its results need it."""
         copy = tf.identity(tensor)
         self._obstacles[copy.op] = self._current or tensor.op
@@ -349,62 +345,3 @@ class Partitioner:
                 self._agreed.add(source.op)
                 waiting += source.op.inputs
                 self._replace(source.op, lambda _: self.collectives.first_place[:2], lambda each, _: each is self._key)
-
-    def _unfollowed(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with self.paused():
-            return method(*arguments, **options)
-
-    def _gradient(
-        self,
-        gradient: Callable[..., Any],
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        *more: Any,
-        **named: Any,
-    ) -> Any:
-        """Replaces `GradientTape.gradient`, and gives the gradient of the target's value on the whole batch."""
-        if self._is_paused:
-            return gradient(target, sources, output_gradients, *more, **named)
-        with self.paused():
-            targets = list(map(tf.convert_to_tensor, tf.nest.flatten(target)))
-            of_sources = list(map(self.kind, tf.nest.flatten(sources)))
-            of_weights = self.kind(targets[0])
-            if (
-                len(targets) == 1
-                and isinstance(of_weights, Averaged | Ratio)
-                and output_gradients is None
-                and all(kind is FIXED for kind in of_sources)
-                and not self.collectives.have_gradients
-            ):  # The nodes' gradients combine as their targets do.
-                of_weights = replace(of_weights, numerator=None) if isinstance(of_weights, Ratio) else Averaged()
-            else:
-                given = [None] * len(targets) if output_gradients is None else tf.nest.flatten(output_gradients)
-                of_weights = Summed()
-                output_gradients = tf.nest.pack_sequence_as(target, list(map(self._upstream, targets, given)))
-            found = tf.nest.flatten(gradient(target, sources, output_gradients, *more, **named))
-            kinds = [of_weights if kind in (FIXED, FROM_SHAPES) else kind for kind in of_sources]
-            usable = [isinstance(kind, Replicated | Sharded) for kind in of_sources]
-            return tf.nest.pack_sequence_as(sources, list(map(self._marked_gradient, found, kinds, usable)))
-
-    def _upstream(self, target: tf.Tensor, given: Any) -> tf.Tensor | None:
-        """Returns the upstream gradient from which a node's backward pass starts."""
-        kind, upstream = self.kind(target), None if given is None else tf.convert_to_tensor(given)
-        if isinstance(kind, Opaque) or (upstream is not None and self.kind(upstream) not in (FIXED, kind)):
-            return self._unavailable(tf.ones_like(target))
-        if isinstance(kind, Sharded | Summed | Sizes) or kind is WHOLE:
-            return upstream
-        upstream = tf.ones_like(target) if upstream is None else upstream
-        if isinstance(kind, Ratio):
-            return upstream * tf.cast(tf.math.divide_no_nan(kind.weight, self.total(kind.count)), target.dtype)
-        return self.collectives.by_share(upstream)
-
-    def _marked_gradient(self, gradient: Any, kind: Kind, is_usable: bool) -> Any:
-        if gradient is None:
-            return None
-        if isinstance(gradient, tf.IndexedSlices) and isinstance(kind, Partial) and is_usable:
-            values = self.mark(tf.identity(gradient.values), kind)
-            return tf.IndexedSlices(
-                values, self.mark(tf.identity(gradient.indices), Opaque.COMPONENT), gradient.dense_shape
-            )
-        return self.mark(tf.identity(tf.convert_to_tensor(gradient)), kind if is_usable else Opaque.UNKNOWN)
