@@ -20,8 +20,11 @@ class SoloGroup:
     superseded = False
 
     def __init__(self, virtual_nodes: int, executor: Executor, clock: Clock | None = None) -> None:
+        """Only a job's worker has a `clock`, and reports its timings."""
         self.nodes = range(virtual_nodes)
-        self.stopwatch = Stopwatch(clock or Clock())
+        # Once the host has waited for a GPU, that stands idle until the update has been launched.
+        self.stopwatch = Stopwatch(clock or Clock(), samples=executor.has_gpus)
+        self._is_timed = clock is not None
         self._executor = executor
 
     def sum(
@@ -29,7 +32,8 @@ class SoloGroup:
     ) -> Total:
         with self.stopwatch.timing("compute"):
             [sums] = self._executor.sums(compute, self.nodes, len(self.nodes), in_place=overlap.in_place)
-            self._executor.finish()
+            if self._is_timed and self.stopwatch.is_measuring:
+                self._executor.finish()
         return Total(sums, [list(words)])
 
     def gather(self, compute: Callable[[int], Tree]) -> list[Tree]:

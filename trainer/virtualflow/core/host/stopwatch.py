@@ -12,16 +12,26 @@ from virtualflow_api.messages import StepTiming
 
 _STEPS = 15
 _LEAST_STEPS = 3
+_STEPS_PER_SAMPLE = 100
 
 
 class Stopwatch:
     """Keeps how long the latest steps took, and how much of that went into computing and into the exchange."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, samples: bool = False) -> None:
+        """If it `samples`, it measures the computing of few steps, and assumes the same share in the others."""
         self._now = clock.now
+        self._samples = samples
+        self._kept = 0
+        self._share = 0.0
         self._spent = {"compute": 0.0, "exchange": 0.0}
         self._started = self._now()
         self._steps: deque[StepTimes] = deque(maxlen=_STEPS)
+
+    @property
+    def is_measuring(self) -> bool:
+        """Whether this iteration's time of computing counts, so that a device must have finished before it ends."""
+        return not self._samples or self._kept < _STEPS or self._kept % _STEPS_PER_SAMPLE == 0
 
     @contextlib.contextmanager
     def timing(self, part: Literal["compute", "exchange"]) -> Iterator[None]:
@@ -40,7 +50,10 @@ class Stopwatch:
         waits for the others, and would otherwise seem to have time to spare.
         """
         whole = self._now() - self._started
-        compute = max(self._spent["compute"], reading)
+        if self.is_measuring:
+            self._share = self._spent["compute"] / whole if whole else 0.0
+        compute = max(self._spent["compute"] if self.is_measuring else self._share * whole, reading)
+        self._kept += 1
         seconds = compute, min(self._spent["exchange"], max(0.0, whole - compute)), whole
         self._steps.append(StepTimes(*(each / steps for each in seconds)))
         return self._steps[-1]

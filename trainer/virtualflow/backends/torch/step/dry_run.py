@@ -28,5 +28,6 @@ def dry_run_of(
             for kind, dtype in casts:
                 stack.enter_context(torch.autocast(kind, dtype))
             add_up(stack.enter_context(make_step(SoloGroup(1, runtime.current().executor), own)), own)
+        runtime.current().executor.finish()  # The standby times this.
 
     return run
