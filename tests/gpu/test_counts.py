@@ -8,15 +8,17 @@ from benchmarks.shapes import SHAPES
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("libraries")]
 
 
-def test_a_step_launches_about_as_many_kernels_as_keras_and_the_host_waits_no_more_often():
-    theirs, ours = count("tiny", "model.fit"), count("tiny", "V=1")
-    assert 0 < ours["launches"] <= 1.2 * theirs["launches"]
-    assert ours["host waits"] <= theirs["host waits"] == 4
+def test_a_virtual_node_is_one_graph_and_the_host_waits_only_for_the_logs():
+    theirs, ours = count("tiny", "model.fit"), count("tiny", "V=8")
+    assert ours["launches"] == 8 + 7 + theirs["launches"]  # The nodes, their additions and the update.
+    assert ours["uploads"] == 1
+    assert ours["host waits"] == 2 <= theirs["host waits"]
 
 
 @pytest.mark.parametrize("workload", ["cnn", "transformer"])
 def test_the_hosts_waits_do_not_grow_with_virtual_nodes_gpus_or_variables(workload):
-    assert 0 < count(workload, "V=8, 4 GPUs")["host waits"] <= 4
+    counts = count(workload, "V=8, 4 GPUs")
+    assert counts["host waits"] == 2 and counts["uploads"] == 4
 
 
 def test_two_workers_exchange_three_million_weights_in_few_calls():

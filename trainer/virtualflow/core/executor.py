@@ -170,6 +170,12 @@ class Executor:
         """Returns which of the devices runs `node`, when the worker has `nodes`."""
         return next(index for index, run in enumerate(self._runs(nodes)) if node in run)
 
+    def following(self, node: int, nodes: range) -> range:
+        """Returns those of the worker's `nodes` that the same thread is sure to run after `node`."""
+        if node not in nodes or self._stages or (self.count > 1 and not self._has_several):
+            return range(0)
+        return range(node + 1, next(run for run in self._runs(nodes) if node in run).stop)
+
     def on_device(self, device: int, work: Callable[[], T]) -> T:
         """Returns the result of `work`, run on one of the devices as a virtual node would be."""
         if not device:

@@ -8,7 +8,7 @@ from keras import layers, optimizers
 
 import virtualflow as vf
 from tests.harness.sampling import quick_cases
-from tests.trainer.tensorflow.keras.one_process_faults import Relay
+from tests.trainer.tensorflow.keras.one_process_faults import Relay, run_in
 from tests.trainer.tensorflow.keras.parity import (
     CLASSES,
     TOKENS,
@@ -22,10 +22,13 @@ from tests.trainer.tensorflow.keras.parity import (
 from virtualflow.backends.tensorflow import determinism, numerics
 from virtualflow.backends.tensorflow.keras.tasks.fit_task import FitTask
 from virtualflow.backends.tensorflow.keras.variables import Variables
+from virtualflow.backends.tensorflow.step.functions import node_function, uploads
 from virtualflow.backends.tensorflow.step.functions.substitutes import substituted
-from virtualflow.backends.tensorflow.step.functions.xla import Compiler
+from virtualflow.backends.tensorflow.step.functions.xla import Compiler, call_compiled
 from virtualflow.backends.tensorflow.step.update import gradients
 from virtualflow.core.errors import FatalError
+from virtualflow.core.executor import Executor
+from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.protocol.fingerprint import differences
 
 IMAGES = np.random.default_rng(0).normal(size=(35, 7, 6, 2)).astype("float32")
@@ -191,3 +194,38 @@ def test_workers_with_equal_numerics_must_compile_alike(monkeypatch):
 def test_a_setting_that_is_no_boolean_is_refused():
     with pytest.raises(FatalError, match="xla is 'auto'"):
         vf.init(xla="auto")
+
+
+def test_a_gpu_gets_its_nodes_rows_in_few_uploads_and_the_bits_stay(monkeypatch):
+    def train():
+        vf.init(xla=True)
+        model = keras.Sequential([keras.Input(X.shape[1:]), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        vf.fit(model, X[:12], CLASSES[:12], batch_size=10, virtual_nodes=4, verbose=0)
+        return vf.digest(model)
+
+    def upload(calls):
+        uploaded.append(len(calls))
+        return uploads.upload(calls)
+
+    def like_a_gpu(self, backend, initialize=Executor.__init__):
+        initialize(self, backend)
+        self.has_gpus, self.count = True, 1
+
+    uploaded, expected = [], train()
+    monkeypatch.setattr(Executor, "__init__", like_a_gpu)
+    monkeypatch.setattr(node_function, "upload", upload)
+    monkeypatch.setattr(node_function, "UPLOAD_WORDS", 3 * 3 * 64)
+    assert run_in(SoloGroup, train) == expected
+    assert uploaded == [3, 1, 2]  # The last batch has no rows for two of the nodes.
+
+
+def test_arguments_of_any_type_and_length_are_unpacked_as_they_were():
+    random = np.random.default_rng(0)
+    kinds = "int64", "float64", "int32", "float32", "float16", "bfloat16", "uint8", "int16", "bool"
+    arrays = [random.integers(0, 2 if kind == "bool" else 99, (3, 23)).astype(kind) for kind in kinds]
+    arrays += [np.float32([1e-42, -0.0, np.nan]), np.zeros((2, 0), np.int32)]
+    function = uploads.PackedFunction(call_compiled, [tf.TensorSpec(each.shape, each.dtype) for each in arrays])
+    vectors = uploads.upload([(function, list(map(np.flip, arrays))), (function, arrays)])
+    for array, result in zip(arrays, map(np.asarray, function.of_vector(vectors[1])), strict=True):
+        assert (result.dtype, result.shape, result.tobytes()) == (array.dtype, array.shape, array.tobytes())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import keras
@@ -9,15 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.functions.graphs import operation_types
+from virtualflow.backends.tensorflow.step.functions.node_function import NodeFunction
 from virtualflow.backends.tensorflow.step.functions.xla import Compiler
 from virtualflow.backends.tensorflow.step.multi_step import NOTICEABLE, MultiStep
 from virtualflow.backends.tensorflow.step.node.effects import unique
 from virtualflow.backends.tensorflow.step.node_inputs import node_inputs, node_place, sample_inputs
 from virtualflow.backends.tensorflow.step.observer import StepObserver
 from virtualflow.backends.tensorflow.step.phase import NodePass, TracedStep
+from virtualflow.backends.tensorflow.step.sharding.rounds import Inputs
 from virtualflow.backends.tensorflow.step.stages import Stages
 from virtualflow.backends.tensorflow.step.step_statistics import StepStatistics
 from virtualflow.backends.tensorflow.step.sums import Sums
+from virtualflow.core import runtime
 from virtualflow.core.data.source import Batch
 from virtualflow.core.executor import Executor
 from virtualflow.core.mapping.mapping import node_examples
@@ -117,10 +121,7 @@ class CompiledStep:
             return agreed
 
         def add(nodes: NodePass, index: int) -> Sums | None:
-            def in_one_go(node: int) -> list[tf.Tensor]:
-                return nodes.function(*given) if (given := inputs(node)) else []
-
-            results_of: Callable[[int], list[tf.Tensor]] | None = in_one_go
+            results_of: Callable[[int], list[tf.Tensor]] | None = _in_one_go(nodes.function, inputs, group)
             if nodes.rounds:
                 first = node_place(stream, 0, len(node_examples(batch.rows, self._virtual_nodes, 0)), batch.rows)
                 results_of = nodes.rounds.run(group, inputs, np.array(first, np.int64), words, agree)
@@ -194,3 +195,21 @@ class CompiledStep:
         return [
             v.value for v in unique(v for update in early for v in (*update.variables, *update.optimizer.variables))
         ]
+
+
+def _in_one_go(function: NodeFunction, inputs: Inputs, group: Group) -> Callable[[int], list[tf.Tensor]]:
+    """Returns what gives a node's results, or none if it has no rows. A device's later nodes join its upload."""
+    calls: dict[int, Callable[[], list[tf.Tensor]]] = {}
+
+    def arguments_from(node: int) -> Iterator[list[Any]]:
+        for each in chain([node], runtime.current().executor.following(node, group.nodes)):
+            if not (arguments := inputs(each)):
+                return
+            yield arguments
+
+    def results(node: int) -> list[tf.Tensor]:
+        if node not in calls:
+            calls.update(enumerate(function.ready(arguments_from(node)), node))
+        return calls.pop(node, list)()
+
+    return results

@@ -1,7 +1,7 @@
 """A virtual node's function, for each shape of data that occurs."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,12 @@ from virtualflow.backends.tensorflow.internals.tf_graphs import inlined
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace, trace_own
 from virtualflow.backends.tensorflow.step.functions.gradient_hooks import HookedFunction
 from virtualflow.backends.tensorflow.step.functions.segments import cut
+from virtualflow.backends.tensorflow.step.functions.uploads import PackedFunction, can_be_packed, upload
 from virtualflow.backends.tensorflow.step.functions.xla import REFUSALS, Compiler, call_compiled, call_plainly, cause_of
 from virtualflow.core.task import Buckets
+
+UPLOAD_WORDS = 1 << 24
+"""An upload takes no further node once it has this many words of 4 bytes, so that a long share needs little memory."""
 
 Variant = Callable[..., list[tf.Tensor]]
 
@@ -88,6 +92,23 @@ class NodeFunction:
     def __call__(self, *arguments: Any) -> list[tf.Tensor]:
         return (self._general or self._variant(arguments))(*arguments)
 
+    def ready(self, nodes: Iterable[Sequence[Any]]) -> list[Callable[[], list[tf.Tensor]]]:
+        """Takes the arguments of nodes that will run in turn on this thread. Returns calls for the first few.
+
+        These are as many as go to a GPU in one upload, or else one.
+        """
+        calls: list[tuple[PackedFunction, Sequence[Any]]] = []
+        for arguments in nodes:
+            if not isinstance(variant := self._general or self._variant(arguments), PackedFunction):
+                if not calls:
+                    return [partial(variant, *arguments)]
+                break
+            calls.append((variant, arguments))
+            if sum(function.length for function, _ in calls) >= UPLOAD_WORDS:
+                break
+        vectors = upload(calls) if calls else []
+        return [partial(each.of_vector, vector) for (each, _), vector in zip(calls, vectors, strict=True)]
+
     def _variant(self, arguments: Sequence[Any]) -> Variant:
         leaves = arguments[self._fixed :]
         xla = self._compiled_shapes == [tuple(leaf.shape[1:]) for leaf in leaves]
@@ -115,6 +136,8 @@ class NodeFunction:
             return self._finish(call_plainly, lambda: results)
 
         specs = list(map(_exact_spec if xla else _spec_with_rows, arguments, self._specs))
+        if xla and self._compiler.gpu and self._fixed == 1 and can_be_packed(specs):  # More would be on the GPU.
+            return PackedFunction(lambda inputs: self._finish(call_compiled, lambda: self.traced(*inputs())), specs)
         if not xla:  # Their lengths may vary with the examples' shapes.
             specs[: self._fixed] = self._specs[: self._fixed]
         traced = trace_own(virtual_node, specs)
