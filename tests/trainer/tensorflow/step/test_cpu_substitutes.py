@@ -2,12 +2,17 @@
 
 from contextlib import nullcontext
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from keras import layers
 
+import virtualflow as vf
+from tests.trainer.tensorflow.keras.parity import step_of
 from virtualflow.backends.tensorflow.internals.tf_ops import uses_onednn
 from virtualflow.backends.tensorflow.step.functions import cpu_substitutes
+from virtualflow.backends.tensorflow.step.functions.graphs import operation_types
 
 RANDOM = np.random.default_rng(0)
 
@@ -84,3 +89,32 @@ def test_the_gradient_of_max_pooling_keeps_its_bits_also_where_values_tie(window
     images = RANDOM.choice(np.float32([0, 1, 1, 2, -1, *special]), (3, 15, 25, 11))
     upstream = RANDOM.choice(np.float32([*normal(9), *special[::2]]), pooled(images).shape)
     assert compare_gradients(pooled, [images], upstream) == is_substituted
+
+
+def test_a_gradient_of_a_gradient_keeps_its_bits_also_where_the_first_is_zero():
+    images, kernel = tf.constant(normal(2, 8, 8, 64)), tf.constant(normal(64, 64))
+
+    def slopes(weights):
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            pooled = tf.nn.max_pool2d(images @ kernel, 2, 2, "VALID")
+            critic = tf.reduce_sum(pooled * weights)
+        return tape.gradient(critic, images)
+
+    assert compare_gradients(slopes, [np.maximum(normal(4, 64), 0)], normal(*images.shape))
+
+
+def test_a_node_that_is_cut_into_rounds_keeps_its_bits(monkeypatch):
+    def train():
+        vf.init()
+        stack = layers.Conv2D(4, 1), layers.BatchNormalization(), layers.MaxPooling2D(), layers.Flatten()
+        model = keras.Sequential([keras.Input((32, 32, 1)), *stack, layers.Dense(1)])
+        model.compile("sgd", "mse")
+        vf.fit(model, images, images[:, 0, 0], batch_size=6, virtual_nodes=2, verbose=0)
+        assert step_of(model).rounds
+        return vf.digest(model), "MaxPoolGrad" in operation_types(step_of(model).graphs[0])
+
+    images = normal(6, 32, 32, 1)
+    digest, is_plain = train()
+    monkeypatch.setattr(cpu_substitutes, "LARGE_EXAMPLE", 10**9)
+    assert is_plain == uses_onednn() and train() == (digest, True)

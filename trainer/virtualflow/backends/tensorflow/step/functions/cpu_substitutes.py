@@ -18,6 +18,7 @@ from virtualflow.backends.tensorflow.internals.tf_ops import (
     matrix_product_wrapped,
     max_pool_gradient_wrapped,
 )
+from virtualflow.backends.tensorflow.internals.tf_tapes import is_watched
 
 LARGE_MATRIX = 1 << 20
 LARGE_EXAMPLE = 1 << 12
@@ -51,7 +52,8 @@ def _matrix_product(
 def _batched_product(multiply: Callable[..., tf.Tensor], x: tf.Tensor, y: tf.Tensor, **options: Any) -> tf.Tensor:
     """Leaves a product with a transposed operand to XLA. Eigen reads such a batch one element at a time."""
     is_gradient, flags = options.get("grad_x") or options.get("grad_y"), (options.get("adj_x"), options.get("adj_y"))
-    if is_gradient and any(flags) and x.dtype == tf.float32 and _is_large(x) and _is_large(y):
+    has_gradient = is_watched(x) or is_watched(y)  # XLA would then compute that too, with products that were not tried.
+    if is_gradient and not has_gradient and any(flags) and x.dtype == tf.float32 and _is_large(x) and _is_large(y):
         product = _product_alike(multiply, tf.TensorSpec(x.shape), tf.TensorSpec(y.shape), *flags)
         if product is not None:
             return product(x, y)
@@ -111,8 +113,9 @@ def _to_first_maxima(inputs: tf.Tensor, upstream: tf.Tensor, height: int, width:
         winner, best = tf.where(best < values, place, winner), tf.where(best < values, values, best)
     places = np.arange(height * width, dtype=np.int32).reshape(height, 1, width, 1)
     upstream = upstream[:, :, None, :, None]
-    # That kernel adds each gradient to 0, which turns -0 into 0.
-    chosen = tf.where(tf.equal(winner, places) & tf.not_equal(upstream, 0), upstream, 0.0)
+    # That kernel adds each gradient to 0, which turns -0 into 0. XLA would drop such an addition.
+    upstream = tf.where(tf.equal(upstream, 0), upstream - tf.stop_gradient(upstream), upstream)
+    chosen = tf.where(tf.equal(winner, places), upstream, 0.0)
     edges = [[0, 0], *([0, inputs.shape[axis] - covered.shape[axis]] for axis in (1, 2)), [0, 0]]
     return tf.pad(tf.reshape(chosen, [-1, *covered.shape[1:]]), edges)
 
