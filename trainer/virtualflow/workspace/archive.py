@@ -2,6 +2,8 @@
 
 import gzip
 import hashlib
+import os
+import shutil
 import tarfile
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -23,16 +25,17 @@ def pack(folder: Path, file: IO[bytes]) -> None:
 
 
 def unpack(file: IO[bytes], folder: Path) -> None:
-    """Makes only plain files, and only below `folder`."""
+    """Makes only plain files, and only below `folder`. Python has filters for that only from 3.11.4 on."""
     with tarfile.open(fileobj=file, mode="r:gz") as archive:
-        # The entries are checked here, because Python has filters of its own only from 3.11.4 on.
-        archive.extraction_filter = lambda entry, _: entry
         for entry in archive:
             name = PurePosixPath(entry.name)
             if name.is_absolute() or ".." in name.parts or not entry.isfile():
                 raise OSError(f"{entry.name!r} is no plain file within the folder")
-            entry.mode &= 0o755
-            archive.extract(entry, folder)
+            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as target:
+                shutil.copyfileobj(archive.extractfile(entry), target)  # type: ignore[arg-type]
+            path.chmod(entry.mode & 0o755)
+            os.utime(path, (entry.mtime, entry.mtime))
 
 
 def checksum(file: IO[bytes]) -> str:
