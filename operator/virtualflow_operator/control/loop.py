@@ -134,7 +134,7 @@ class JobLoop:
             decision.wake_in(0)
         try:
             for worker, placement in decision.create.items():
-                await self._backend.create_worker(job, worker, placement)
+                await self._backend.create_worker(_with_latest_error(job, decision), worker, placement)
         except Refused as refused:
             self._refusal = dataclasses.replace(refused.obstacle, group=placement.group)
         if decision.delete_job:
@@ -235,6 +235,12 @@ async def _do_for_a_while(chores: Sequence[Callable[[], Awaitable[None]]]) -> bo
 
 def _seconds() -> float:
     return asyncio.get_running_loop().time()
+
+
+def _with_latest_error(job: Job, decision: Decision) -> Job:
+    """Returns the job with the error that this pass has recorded, so that a replacement avoids its node."""
+    ledger = job.status.ledger.model_copy(update={"repeated_error": decision.status.ledger.repeated_error})
+    return job.model_copy(update={"status": job.status.model_copy(update={"ledger": ledger})})
 
 
 def _same_but_for_progress(new: JobStatus, old: JobStatus) -> bool:
