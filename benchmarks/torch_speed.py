@@ -25,7 +25,7 @@ from testbed.ports import free_port
 
 TABLES = ["one-worker", "two-workers", "grow"]
 PEER = [sys.executable, "-m", "benchmarks.torch_peer"]
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 64 << 20, "MALLOC_TOP_PAD_": 64 << 20}
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 1 << 30, "MALLOC_TOP_PAD_": 64 << 20}
 """Our workers set these for themselves, and they are as good for the peers."""
 
 

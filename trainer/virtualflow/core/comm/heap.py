@@ -8,8 +8,9 @@ import ctypes
 import os
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-# These are the highest values that glibc would reach by itself. The pad keeps it from unmapping a thread's heaps.
-_SETTINGS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20, _M_TOP_PAD: 64 << 20}
+# The first is the highest that glibc would reach by itself. The second also keeps a step's activations, which PyTorch
+# frees all at once. The pad keeps glibc from unmapping a thread's heaps.
+_SETTINGS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 1 << 30, _M_TOP_PAD: 64 << 20}
 _USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_")
 
 
