@@ -1,6 +1,7 @@
 """Serves a job's page on localhost. The page asks for a newer version every few seconds."""
 
 import contextlib
+import secrets
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
@@ -22,7 +23,7 @@ async function refresh() {
   const start = Date.now();
   try {
     if (document.hidden) return;
-    const answer = await fetch("/"), text = await answer.text();
+    const answer = await fetch(location.href), text = await answer.text();
     if (!answer.ok) throw new Error(text);
     if (text !== shown) document.body.replaceWith(new DOMParser().parseFromString(text, "text/html").body);
     shown = text;
@@ -39,7 +40,10 @@ setTimeout(refresh, 2000);
 
 
 class ReportServer:
-    """Serves the page at `url`, from a thread of its own, until it is closed. It is a context manager."""
+    """Serves the page at `url`, from a thread of its own, until it is closed. It is a context manager.
+
+    The URL holds a token, because every user of this machine can connect to the port.
+    """
 
     def __init__(self, read_job: Callable[[], Job], folder: JobFolder | None, port: int = 0) -> None:
         if not 0 <= port < 2**16:
@@ -48,11 +52,12 @@ class ReportServer:
         self._lock = threading.Lock()
         self._drawn: tuple[Job, str] | None = None
         read_job()  # A job that is not there is refused now, and not in the browser.
+        path = f"/?token={secrets.token_hex(24)}"
         try:
-            self._server = ThreadingHTTPServer(("127.0.0.1", port), lambda *words: _Handler(self._page, *words))
+            self._server = ThreadingHTTPServer(("127.0.0.1", port), lambda *words: _Handler(path, self._page, *words))
         except OSError as error:
             raise UserError(f"Port {port} cannot be used: {error.strerror}. Leave it out to get a free one.") from None
-        self.url = f"http://localhost:{self._server.server_port}/"
+        self.url = f"http://localhost:{self._server.server_port}{path}"
         threading.Thread(target=self._server.serve_forever, name="virtualflow-report", daemon=True).start()
 
     def __repr__(self) -> str:
@@ -78,8 +83,8 @@ class ReportServer:
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def __init__(self, page: Callable[[], str], *connection: Any) -> None:
-        self._page = page
+    def __init__(self, page_path: str, page: Callable[[], str], *connection: Any) -> None:
+        self._page_path, self._page = page_path, page
         with contextlib.suppress(ConnectionError):  # The tab has been closed.
             super().__init__(*connection)
 
@@ -87,8 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
         # Any website can point a name of its own at 127.0.0.1, and then read the answers. The port may be a tunnel's.
         if self.headers.get("Host", "").partition(":")[0].lower() not in LOCAL_NAMES:
             return self._answer(HTTPStatus.FORBIDDEN, "The report is served only under the name localhost.")
-        if self.path.partition("?")[0] != "/":
-            return self._answer(HTTPStatus.NOT_FOUND, "The report is at /.")
+        if not secrets.compare_digest(self.path.encode(), self._page_path.encode()):
+            return self._answer(HTTPStatus.FORBIDDEN, "Open the address that the command printed, with its token.")
         try:
             page = self._page()
         except (UserError, OSError) as error:

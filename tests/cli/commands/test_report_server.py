@@ -34,9 +34,9 @@ def folder(tmp_path):
     return folder
 
 
-def get(url, host=None, path="/"):
+def get(url, host=None, path=None):
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=60)
-    connection.request("GET", path, headers={"Host": host} if host else {})
+    connection.request("GET", path or f"/?{urlsplit(url).query}", headers={"Host": host} if host else {})
     with connection.getresponse() as answer:
         return answer.status, answer.read().decode()
 
@@ -61,7 +61,7 @@ def test_the_page_follows_the_job_through_an_outage_and_says_when_it_is_out_of_d
     assert "&lt;script&gt;alert(1)" in page and page.count("<script>") == 1
 
 
-def test_the_command_serves_a_folder_as_it_is_now_and_only_to_localhost(folder):
+def test_the_command_serves_a_folder_as_it_is_now_and_only_to_localhost_with_the_token(folder):
     with subprocess.Popen([*CLI, "report", folder.path, "--serve"], stdout=subprocess.PIPE, text=True) as server:
         try:
             url = re.search(r"http://\S+", server.stdout.readline())[0]
@@ -73,7 +73,9 @@ def test_the_command_serves_a_folder_as_it_is_now_and_only_to_localhost(folder):
             assert "step 0 of 99" in get(url, host="localhost:1234")[1]
             for host in ("example.org", "localhost.example.org", f"example.org:{urlsplit(url).port}"):
                 assert get(url, host) == (403, "The report is served only under the name localhost.")
-            assert get(url, path="/job.json")[0] == 404
+            token = urlsplit(url).query
+            for path in ("/", "/?token=", f"/?{token[:-1]}", f"/job.json?{token}"):
+                assert get(url, path=path) == (403, "Open the address that the command printed, with its token.")
             taken = call("report", folder.path, "--serve", "--port", urlsplit(url).port)
             assert taken.returncode == 2 and "cannot be used: Address already in use" in taken.stderr
             server.send_signal(signal.SIGINT)
