@@ -5,6 +5,7 @@ import pytest
 from tests.operator.reconcile.world import KILLED, World
 from virtualflow_api.messages import Outcome, Progress, State, Verdict, WorkerWarning
 from virtualflow_api.status import Phase
+from virtualflow_operator.reconcile.failures import MAX_REGROUPS
 from virtualflow_operator.reconcile.view import Exit, Obstacle
 
 DIGEST = "ab" * 32
@@ -161,6 +162,20 @@ def test_workers_that_cannot_reach_each_other_are_regrouped_and_then_one_is_drop
     world.run(10, train=False)
 
     assert world.status.last_failure.startswith("job-1 was dropped after 5 groups")
+
+
+def test_a_job_that_shrinks_at_the_limit_of_regroupings_keeps_its_only_member():
+    world = World(2).run()
+    world.status.ledger.regroups, world.job.spec.replicas = MAX_REGROUPS, 1
+    for id, pod in world.pods.items():
+        pod.report.waiting_seconds, pod.report.iterations = 20, 0
+        world.poll(id)
+    assert world.reconcile().status.membership.interrupts == 1
+    for pod in world.pods.values():
+        pod.report.waiting_seconds = 0
+    world.run()
+
+    assert list(world.pods) == [0] and world.status.last_failure is None
 
 
 def test_a_drain_in_which_all_wait_for_each_other_is_interrupted_once():
