@@ -17,6 +17,13 @@ _IMPORT = re.compile(
     rb"^\s*(?:import|from) +virtualflow\b(?P<torch>\.torch| +import +torch)?",
     re.MULTILINE,
 )
+_PRIVATE_KEY = re.compile(rb"(PRIVATE KEY-----(\s|\\[rn])+|client-key-data\W+)[A-Za-z0-9+/]{40}")
+"""This finds a key in a PEM file, in a cloud's JSON and in a kubeconfig, but not code that only speaks of one."""
+_CREDENTIALS = re.compile(
+    r"(^|/)(\.(netrc|pypirc|git-credentials|aws/credentials|kube/config|docker/config\.json)"
+    r"|\.env\.(?!example|sample|template)[^/]+|kaggle\.json)$"
+)
+SEARCHED_BYTES = 1 << 16
 
 
 class Code(NamedTuple):
@@ -51,7 +58,7 @@ def collect(
     """Packs the code, if there is any. A job on the install's image takes the current folder by default."""
     script = script_of(command)
     is_in_the_image = script.startswith("/") and not os.path.exists(script)
-    if folder is None and not has_image and not is_in_the_image:
+    if is_default := folder is None and not has_image and not is_in_the_image:
         if Path.home().is_relative_to(folder := Path.cwd()):
             fact = f"The code would be all of {folder}, with any keys that are kept there."
             raise ClusterError(f"{fact} Go to the script's own folder, or give --code.", 0)
@@ -64,6 +71,8 @@ def collect(
     named = requirements_file.named_files(wanted or b"", Path(os.path.abspath(folder)))
     archive, files = code_archive.pack(folder, named)
     _require_script(command, folder, files)
+    if is_default:
+        _refuse_credentials(folder, files)
     return Code(archive, files, wanted, _framework(folder, files, posixpath.normpath(script)))
 
 
@@ -73,6 +82,20 @@ def _require_script(command: Sequence[str], folder: Path, files: list[str]) -> N
     if program.startswith("python") and script.endswith(".py") and not is_sent:
         likely = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(script, files, 1))
         raise ClusterError(f"The command runs in {folder}, where {script} is missing or ignored.{likely}", 0)
+
+
+def _refuse_credentials(folder: Path, files: list[str]) -> None:
+    if found := [name for name in files if _CREDENTIALS.search(name) or _has_private_key(folder / name)]:
+        names = ", ".join(found[:5]) + f" and {len(found) - 5} more" * (len(found) > 5)
+        # A new .virtualflowignore would take the place of .gitignore, and so let even more through.
+        rules = code_archive.IGNORE_FILE if (folder / code_archive.IGNORE_FILE).is_file() else ".gitignore"
+        fact = f"The code would take keys or passwords to the cluster, in {names}."
+        raise ClusterError(f"{fact} List them in {folder / rules}, or give --code . to send them.", 0)
+
+
+def _has_private_key(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_PRIVATE_KEY.search(file.read(SEARCHED_BYTES)))
 
 
 def _framework(folder: Path, files: list[str], script: str) -> str:

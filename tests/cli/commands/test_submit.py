@@ -150,6 +150,27 @@ def test_what_cannot_be_left_out_is_named(submit_here, tmp_path):
     assert "outside the code's folder" in submit_here("--", "python", "b.py").stderr
 
 
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("deploy", b"-----BEGIN OPENSSH PRIVATE KEY-----\r\n" + b"b3Bl" * 17),
+        ("a/account.json", b'{"private_key": "-----BEGIN PRIVATE KEY-----\\n' + b"MIIE" * 16),
+        ("cluster.yaml", b"    client-key-data: " + b"LS0t" * 20),
+        (".aws/credentials", b""),
+        ("a/.env.local", b""),
+    ],
+)
+def test_credentials_are_sent_only_from_a_folder_that_was_named(submit_here, tmp_path, name, data):
+    submit_here.maps = {"team": {"torchImage": "torch"}}
+    harmless = {".env.example": b"", "pem.py": b'START = "-----BEGIN PRIVATE KEY-----"'}
+    make(tmp_path / "code", harmless | {name: data})
+    refused = submit_here("--", "python", "b.py")
+    assert (refused.returncode, refused.stdout) == (2, "") and f"in {name}. List them in" in refused.stderr
+    assert submit_here("--code=.", "--", "python", "b.py").returncode == 0
+    make(tmp_path / "code", {".gitignore": name.encode()})
+    assert submit_here("--", "python", "b.py").returncode == 0
+
+
 def kubeconfig(path, name, port, **context):
     found = {
         "current-context": name,
