@@ -11,11 +11,10 @@ from virtualflow_cli.suspension import tell_outcome
 
 @click.command(help=__doc__)
 @options.job()
-@click.option("--force", is_flag=True, help="suspend a job that has no storage, and so loses its progress")
 @options.cluster
-def command(source: str, force: bool, cluster: options.ClusterFlags) -> int:
+def command(source: str, cluster: options.ClusterFlags) -> int:
     if reader := find_on_cluster(source, cluster):
         from virtualflow_cli.remote import lifecycle
 
-        return tell_outcome(lifecycle.suspend(reader, force, tell))
+        return tell_outcome(lifecycle.suspend(reader, tell))
     return tell_outcome(suspending.suspend(open_folder(source)))

@@ -20,6 +20,7 @@ from virtualflow_cli.remote.code import Code, collect, script_of
 from virtualflow_cli.remote.connection import ApiServer, ClusterError
 from virtualflow_cli.remote.defaults import apply_defaults
 from virtualflow_cli.remote.job_reader import JobReader
+from virtualflow_cli.remote.lifecycle import PREPARING_LABEL
 from virtualflow_cli.remote.manifest import Submission
 from virtualflow_operator.kube.client import JOBS, SECRETS, VOLUME_CLAIMS, Object
 from virtualflow_operator.kube.ownership import owner_of
@@ -90,7 +91,8 @@ def create(connection: ApiServer, planned: Plan, say: Tell, warn: Tell) -> JobRe
             final, secret, *_ = submission.objects(connection.namespace, prepared, has_code=bool(code.files))
             _create_secrets(connection, job, [secret])
             spec = {"template": final["spec"]["template"], "suspend": False}
-            connection.request("PATCH", reader.path, {"metadata": {"uid": reader.uid}, "spec": spec})
+            metadata = {"uid": reader.uid, "labels": {PREPARING_LABEL: None}}
+            connection.request("PATCH", reader.path, {"metadata": metadata, "spec": spec})
     except BaseException:
         with contextlib.suppress(ClusterError):
             connection.request("DELETE", reader.path, {"preconditions": {"uid": reader.uid}})
@@ -122,6 +124,8 @@ def _create_job(
     for number in itertools.count(2):
         job, *secrets = submission.objects(namespace, prepared)
         job["spec"]["suspend"] = suspend
+        if suspend:
+            job["metadata"].setdefault("labels", {})[PREPARING_LABEL] = "true"
         try:
             stored = connection.request("POST", connection.path(JOBS), job)
             break

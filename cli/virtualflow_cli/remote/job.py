@@ -135,12 +135,12 @@ class RemoteJob:
             with fetched_run(other._reader, log.warning) as other_run:
                 return compare(run, other_run)
 
-    def suspend(self, force: bool = False) -> JobStatus:
+    def suspend(self) -> JobStatus:
         """Returns the status once the job has written a checkpoint and has no pods.
 
-        A job with no storage would lose its progress, and raises `ClusterError` unless `force` is set.
+        It raises `ClusterError` for a job that has started and has no storage, since that would lose its progress.
         """
-        return lifecycle.suspend(self._reader, force, self._log).status
+        return lifecycle.suspend(self._reader, self._log).status
 
     def resume(self) -> JobStatus:
         """Returns the status once a suspended job trains again, or has ended, and logs what holds it up."""

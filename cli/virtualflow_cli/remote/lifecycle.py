@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from virtualflow_api.job import Job
+from virtualflow_api.job import GROUP, Job
 from virtualflow_cli.output_lines import Line
 from virtualflow_cli.remote.connection import ClusterError
 from virtualflow_cli.remote.job_reader import JobReader
@@ -15,16 +15,18 @@ from virtualflow_operator.control.storage import storage_under
 
 LOOK_SECONDS = 0.25
 SLOW_DELETION_SECONDS = 20
+PREPARING_LABEL = f"{GROUP}/preparing"
+"""A job has this label while `submit` keeps it suspended, because its template still lacks the code."""
 
 Tell = Callable[[Line], None]
 
 
-def suspend(reader: JobReader, force: bool, tell: Tell) -> Job:
+def suspend(reader: JobReader, tell: Tell) -> Job:
     job = reader.read()
-    if not (job.spec.checkpoint or job.spec.suspend or job.status.finished or force) and job.status.step:
+    if not (job.spec.checkpoint or job.spec.suspend or job.status.finished) and job.status.start_time:
         raise ClusterError(
-            f"The job {reader.name} has no checkpoint location, so it would lose its {job.status.step} step(s) and "
-            "start over. To suspend it all the same, add --force.",
+            f"The job {reader.name} has no checkpoint location, so it would lose its progress. Scale it to 1 instead, "
+            "or delete it and submit it with --checkpoint.",
             0,
         )
     return _set_suspend(reader, job, True, tell)
@@ -38,6 +40,12 @@ def _set_suspend(reader: JobReader, job: Job, suspend: bool, tell: Tell) -> Job:
     """Returns the job once it is as asked, or has ended on the way. `tell` hears what holds it up."""
     if job.status.finished:
         raise ClusterError(f"The job {reader.name} has ended: it is {job.status.phase}.", 0)
+    if PREPARING_LABEL in (job.metadata.labels or {}):
+        raise ClusterError(
+            f"The job {reader.name} has no code yet. The `submit` that prepares it will start it. If that has been "
+            "killed, delete the job and submit it again.",
+            0,
+        )
     updates = StatusUpdates()
     if job.spec.suspend != suspend:
         updates.of(job)  # What has happened before holds nothing up.

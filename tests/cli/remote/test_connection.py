@@ -60,10 +60,10 @@ def served(tmp_path):
 
 def test_a_request_works_where_an_event_loop_is_running_as_in_a_notebook(served):
     async def cell():
-        return served.connection.request("PATCH", "/thing", {"a": 1})
+        return served.connection.request("PATCH", "/thing", {"a": 1, "removed": None})
 
     answer = asyncio.run(cell())
-    assert (answer["type"], json.loads(answer["sent"])) == ("application/merge-patch+json", {"a": 1})
+    assert (answer["type"], json.loads(answer["sent"])) == ("application/merge-patch+json", {"a": 1, "removed": None})
 
 
 @pytest.mark.parametrize(
