@@ -29,6 +29,10 @@ class Mirror:
         """The signature of each file that this mirror has written, as it left it."""
 
     @property
+    def has_files(self) -> bool:
+        return bool(self._stamps)
+
+    @property
     def summary(self) -> str:
         unchanged = len(self._stamps.keys() - self._written.keys())
         return f"Wrote {len(self._written)} file(s) to {self.folder}" + f", and {unchanged} were unchanged" * bool(
@@ -51,7 +55,7 @@ class Mirror:
             length=max(total, 1),
             label=f"Copying {len(wanted)} file(s), {total / 1e6:,.1f} MB",
             file=sys.stderr,
-            hidden=not sys.stderr.isatty() or (bool(self._stamps) and is_small),
+            hidden=not sys.stderr.isatty() or (self.has_files and is_small),
         ) as bar:
             for name, continues, pieces in source.read(list(wanted.values())):
                 if name not in wanted:

@@ -80,6 +80,6 @@ def _too_much(folder: Path, amount: str, sizes: dict[str, int]) -> ClusterError:
     return ClusterError(
         f"The code in {folder} is {amount}. A job takes at most {MAX_BYTES // 10**6} MB and {MAX_FILES:,} files. "
         f"The largest: {largest}. List what the job does not need in {folder / IGNORE_FILE}, and read data from a "
-        "volume or a bucket.",
+        "volume or a bucket. That file takes the place of the .gitignore beside it, so start from a copy of that.",
         0,
     )

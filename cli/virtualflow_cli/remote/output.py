@@ -65,4 +65,5 @@ def _place_of_files(job: Job) -> tuple[str | None, Phase | None]:
 def _copy_stored(connection: ApiServer, job: Job, mirror: Mirror, warn: Warn) -> None:
     with stored_files(connection, job, warn) as stored:
         mirror.update(stored / "output")
-    note_fetched(connection, job)
+    if mirror.has_files:  # Otherwise the job's one result is its weights, which only an export fetches.
+        note_fetched(connection, job)
