@@ -102,6 +102,17 @@ def test_what_a_peer_has_archived_is_dropped_here_too_and_forgotten_once_a_later
     assert (ours.records[0].archived, ours.records[0].has_parts) == ({"result": "r"}, False)
 
 
+def test_a_peer_learns_at_the_next_call_of_all_that_one_checkpoint_has_archived():
+    theirs, ours = (journal_of(*(record(None, result=call) for call in range(100))) for _ in range(2))
+    for call in range(100):
+        theirs.note_archived({call: {"result": "r"}})
+    theirs.append(record())
+
+    ours.merge_summary(theirs.summary())
+
+    assert [each.result for each in ours.records] == [None] * 100
+
+
 def test_a_later_generation_voids_what_an_earlier_one_noted_in_whichever_order_they_meet():
     notes = {"performed": [0, 1, 2], "skipped": [2], "released": [0]}
     earlier, later = journal_of(**notes), journal_of(**notes)
@@ -118,6 +129,8 @@ def test_a_summary_does_not_grow_with_the_calls():
     def summary_after(calls):
         journal = journal_of(*map(record, range(calls)), performed=set(range(calls)) - {5, 7}, skipped=range(calls))
         journal.note_archived({call: {"result": "r"} for call in range(calls)})
+        for _ in range(2):
+            journal.append(record())
         (other := Journal()).merge_summary(journal.summary())
         assert (other.performed, other.owed) == (journal.performed, {5, 7})
         return journal.summary().to_tree()

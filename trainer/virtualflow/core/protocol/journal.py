@@ -17,7 +17,8 @@ from virtualflow_api.messages import Progress
 
 SMALL_PART_BYTES = 1 << 14
 NEWLY_ARCHIVED = 32
-"""A summary names the files of this many records, those archived last. Members swap summaries at every call."""
+"""A summary names the files of this many records, those archived last, and of all that were archived since the last
+call began. Members swap summaries at every call."""
 
 Runs = list[int | tuple[int, int]]
 """A set of numbers, in which a pair stands for all from its first to its last."""
@@ -104,7 +105,8 @@ class Journal:
         """Each record as it is stored."""
         self._with_parts: dict[int | None, set[int]] = defaultdict(set)
         """For each model, the calls whose records may still have its state."""
-        self._newly_archived: deque[int] = deque(maxlen=NEWLY_ARCHIVED)
+        self._newly_archived: deque[tuple[int, int]] = deque()
+        """Each pair is the call during which a record was archived, and that record's own call."""
         self._lock = threading.RLock()
 
     @property
@@ -133,6 +135,8 @@ class Journal:
                 self._replace(count - 1, last.model_copy(update={"script_parts": small}))
             if record.has_parts:
                 with_parts.add(count)
+            while len(self._newly_archived) > NEWLY_ARCHIVED and self._newly_archived[0][0] < count:
+                self._newly_archived.popleft()
             self._trees.append(record.to_tree())
             self.records.append(record)
 
@@ -156,7 +160,7 @@ class Journal:
                     before, after = self.records[call], self.records[call].without(names)
                     if after.archived != before.archived:
                         self._replace(call, after)
-                        self._newly_archived.append(call)
+                        self._newly_archived.append((len(self.records), call))
 
     def start_generation(self, generation: int, last_script_section: int | None = None) -> None:
         """Begins a generation, in which the script sections after `last_script_section` are to be run again."""
@@ -175,7 +179,7 @@ class Journal:
                 numerics=self.numerics,
                 generation=self.generation,
                 released=sorted(self.released),
-                archived={call: self.records[call].archived for call in self._newly_archived},
+                archived={call: self.records[call].archived for _, call in self._newly_archived},
             )
 
     def page(self, since: int = 0) -> JournalPage:
