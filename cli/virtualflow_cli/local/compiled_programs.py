@@ -26,12 +26,22 @@ def provide(address: str, others: Iterable[str]) -> None:
         Path(address, COMPILED_PROGRAMS).symlink_to(folder)
         undo.pop_all()
         # A file gets this name only when it is whole, and is never changed.
-        for program in (path for other in others for path in Path(other, COMPILED_PROGRAMS).glob("*/*.pb")):
+        for program in (path for its in filter(None, map(_folder_of, others)) for path in its.glob("*/*.pb")):
             with contextlib.suppress(OSError):  # Several workers have it.
                 (kind := Path(folder, program.parent.name)).mkdir(exist_ok=True)
                 os.link(program, kind / program.name)
 
 
 def remove(address: str) -> None:
+    if folder := _folder_of(address):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _folder_of(address: str) -> Path | None:
+    """A worker's record can outlast its address, as at a reboot, and any user may then make one of the same name."""
     with contextlib.suppress(OSError):
-        shutil.rmtree(os.readlink(Path(address, COMPILED_PROGRAMS)), ignore_errors=True)
+        link = Path(address, COMPILED_PROGRAMS)
+        folder = link.readlink()
+        if all(each.lstat().st_uid == os.geteuid() for each in (Path(address), link, folder)):
+            return folder
+    return None

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from types import FrameType, FunctionType
 
 _NOT_OWN = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
+_WARM_PROCESS = os.path.join("virtualflow_cli", "local", "warm", "server.py")
+"""It runs the script in a forked worker, and lies outside `site-packages` if VirtualFlow is installed as editable."""
 _generated_markers: list[str] = []
 
 
@@ -25,7 +27,7 @@ def _is_generated(path: str) -> bool:
 def is_own_file(path: str) -> bool:
     """Tells whether the script's author wrote this file, and not Python, VirtualFlow or an installed library."""
     installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
-    return not (installed or path.startswith(_NOT_OWN) or _is_generated(path))
+    return not (installed or path.startswith(_NOT_OWN) or path.endswith(_WARM_PROCESS) or _is_generated(path))
 
 
 def is_own_function(function: FunctionType) -> bool:

@@ -18,10 +18,19 @@ SAMPLED_ROWS = 1024
 SAMPLED_FILES = 256
 _SAMPLED_EXAMPLES = 256
 _SAMPLED_EXAMPLE_BYTES = 1 << 24
-_IMPORTED = time.time()
 _CHUNK_BYTES = 1 << 22
 _STRING_BYTES = 1 << 10
 """Python takes about as long over one string as the hash does over this many bytes."""
+_started = time.time()
+
+
+def _note_start() -> None:
+    """A worker that is forked from a warm process starts long after its imports."""
+    global _started
+    _started = time.time()
+
+
+os.register_at_fork(after_in_child=_note_start)
 
 
 def _dense_parts(leaves: Leaves) -> Iterator[np.ndarray]:
@@ -86,7 +95,7 @@ def checksum_of_files(names: Iterable[bytes]) -> str | None:
     """
     ordered = sorted(set(names), key=lambda name: (os.path.basename(name), name))
     paths = list(filter(os.path.isfile, (ordered[index] for index in evenly_spaced(len(ordered), SAMPLED_FILES))))
-    if not paths or max(map(os.path.getmtime, paths)) > _IMPORTED:
+    if not paths or max(map(os.path.getmtime, paths)) > _started:
         return None
     digest, share = xxhash.xxh3_64(), WHOLE_BYTES // len(paths)
     for path in paths:
