@@ -28,7 +28,8 @@ class Lines(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._steps = batch + 1
-        if self._within_epochs and time.monotonic() - self._printed > _LINE_SECONDS:
+        is_last = self._steps == self.params["steps"]  # The end of the epoch or call prints its line.
+        if self._within_epochs and not is_last and time.monotonic() - self._printed > _LINE_SECONDS:
             self._print(logs)
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
