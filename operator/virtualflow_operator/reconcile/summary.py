@@ -152,6 +152,8 @@ def describe(round: Round) -> None:
         reason = "AllJoined" if ready else "Suspended" if round.size == 0 else "Waiting"
         waiting = f", and {len(standbys)} on standby" if standbys else ""
         message = f"{status.replicas} of {round.size} worker(s) in the group{waiting}."
+        if round.size == 0:
+            message = "The workers are leaving." if round.workers else "The job has no workers."
         round.set_condition(WORKERS_READY, ready, reason, message)
 
 
