@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from virtualflow_api.job import Job
 from virtualflow_cli.formatting import notable_conditions
 from virtualflow_cli.output_lines import Line
-from virtualflow_operator.reconcile.script_errors import in_one_line
+from virtualflow_operator.reconcile.script_errors import in_one_line, read_error
 
 NO_OPERATOR_SECONDS = 20
 
@@ -16,6 +16,8 @@ class StatusUpdates:
 
     def __init__(self) -> None:
         self._told: set[Line] = set()
+        self._first_with: dict[str, str] = {}
+        """For each exception, this holds the first failure that it caused."""
         self._since = time.monotonic()
 
     def of(self, job: Job) -> list[Line]:
@@ -42,5 +44,14 @@ class StatusUpdates:
                 is_routine = condition.type == "Complete" or condition.reason in ("Waiting", "Suspended")
                 yield Line(None, f"{condition.reason}: {condition.message}", not is_routine)
         if status.last_failure and not status.finished:
-            limit = f"It is replaced, unless that makes {job.spec.backoff_limit + 1} failures in a row."
-            yield Line(None, f"{in_one_line(status.last_failure).rstrip('.')}. {limit}", True)
+            yield Line(None, self._describe(status.last_failure, job.spec.backoff_limit + 1), True)
+
+    def _describe(self, failure: str, limit: int) -> str:
+        """Returns the message about a worker's failure. It names an exception only for the first that raised it."""
+        what, _, output = failure.partition("\n")
+        error = read_error(output)
+        if error and self._first_with.setdefault(error.summary, failure) != failure:
+            return f"{what.rstrip(':')}, with the same error as an earlier worker."
+        sooner = ", or every worker fails there twice" if error and error.mistake else ""
+        outlook = f"It is replaced, unless that makes {limit} failures in a row{sooner}."
+        return f"{in_one_line(failure).rstrip('.')}. {outlook}"
