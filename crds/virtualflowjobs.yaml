@@ -121,7 +121,8 @@ spec:
                       default is the job's name.
                   everySeconds:
                     default: 300
-                    description: The time between checkpoints. One is also written at the end, and at each resize but a large model's grow.
+                    description: The time between checkpoints. One is also written at the end, and at each resize
+                      but a large model's grow.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
