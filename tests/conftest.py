@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import os
 import runpy
+import signal
 import sys
 
 import pytest
@@ -18,6 +19,8 @@ runpy.run_path(str(STARTUP))
 # Else each of hundreds of processes would compile what it imports.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+# A shell starts a background command with SIGINT ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.harness.storage"]
 if importlib.util.find_spec("tensorflow"):
