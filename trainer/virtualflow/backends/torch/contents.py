@@ -16,6 +16,7 @@ import xxhash
 
 from virtualflow.backends.torch.data.nesting import bytes_of, is_dense
 from virtualflow.backends.torch.internals.autograd import version_of
+from virtualflow.core.state.background import Background
 from virtualflow.core.state.flat_values import is_handle
 from virtualflow.core.state.savers import saver_of
 
@@ -25,24 +26,26 @@ _CHUNK_BYTES = 1 << 24
 def checksums_of(values: Collection[object], skipped: Container[int]) -> list[int]:
     """Returns for each value a number that changes with its contents.
 
-    It does not look into objects whose ids are `skipped`, nor into handles, datasets and optimizers.
+    It does not look into objects whose ids are `skipped`, nor into handles, datasets, optimizers and what a library's
+    thread runs on.
     """
     distinct = {id(value): value for value in values}  # All of a model's layers may hold its configuration.
-    checksums = {key: _checksum(value, skipped) for key, value in distinct.items()}
+    background = Background()
+    checksums = {key: _checksum(value, skipped, background) for key, value in distinct.items()}
     return [checksums[id(value)] for value in values]
 
 
-def _checksum(value: object, skipped: Container[int]) -> int:
+def _checksum(value: object, skipped: Container[int], background: Background) -> int:
     digest = xxhash.xxh3_64()
     with contextlib.suppress(RecursionError):  # What lies this deep is left out.
-        _Walker(digest, skipped).dump(value)
+        _Walker(digest, skipped, background).dump(value)
     return digest.intdigest()
 
 
 class _Walker(pickle.Pickler):
-    def __init__(self, digest: Any, skipped: Container[int]) -> None:
+    def __init__(self, digest: Any, skipped: Container[int], background: Background) -> None:
         super().__init__(SimpleNamespace(write=digest.update), protocol=5)
-        self._digest, self._skipped = digest, skipped
+        self._digest, self._skipped, self._background = digest, skipped, background
 
     def reducer_override(self, value: Any) -> Any:
         """Is called for all but Python's own scalars and collections. As a state, the contents may have cycles."""
@@ -60,7 +63,7 @@ class _Walker(pickle.Pickler):
             return id(value) if getattr(value, "mode", "") == "r" else self._elements(np.asarray(value))
         if kind is torch.Generator:
             return value.get_state()
-        if is_handle(kind) or saver_of(value):
+        if is_handle(kind) or saver_of(value) or self._background.serves(value):
             return kind.__name__
         try:
             return [list(part) if hasattr(part, "__next__") else part for part in value.__reduce_ex__(5)[1:]]

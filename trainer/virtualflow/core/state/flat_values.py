@@ -28,6 +28,7 @@ from virtualflow.core.codec import Tree
 from virtualflow.core.internals.attributes import is_attachment, restore_attribute
 from virtualflow.core.own_code import is_own_function, own_file
 from virtualflow.core.state import data_frames, savers
+from virtualflow.core.state.background import Background
 from virtualflow.core.state.content_hash import content_hash
 from virtualflow.core.state.live_answer import LiveAnswer
 from virtualflow.core.state.savers import CannotRestore
@@ -36,6 +37,7 @@ LOCAL = ("local", None)
 """The flat value of something that belongs to one process and is not saved, such as a file or a function."""
 
 _MAX_DEPTH = 32
+_SCALARS = int, str, float
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float, str)}
 _MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict}
@@ -124,6 +126,8 @@ class Flattener:
     """
 
     def __call__(self, value: Any, above: tuple[int, ...] = ()) -> Tree:
+        if type(value) in _SCALARS:
+            return value
         if isinstance(value, enum.Enum):
             return "enum", [_name_of(type(value)), self(value.value)]
         if isinstance(value, LiveAnswer):
@@ -192,7 +196,7 @@ class Flattener:
             return self._frame(value, above)
         if isinstance(value, Iterator) or (isinstance(value, types.FunctionType) and is_own_function(value)):
             return self._opaque(value)
-        if is_handle(kind) or isinstance(value, type) or not content_hash(value, 1 << 20):
+        if is_handle(kind) or isinstance(value, type) or Background().serves(value) or not content_hash(value, 1 << 20):
             return self._local(value)
         return self._of_a_library(value, above)
 

@@ -109,13 +109,16 @@ class ObjectState:
         owner: Any = self._owner()
         return {STATE_DICT: owner.state_dict()} if has_state_dict(owner) else attributes_of(owner)
 
+    def _values_to_flatten(self) -> dict[str, Any]:
+        return self._values()
+
     def _assign(self, name: str, value: Any) -> bool:
         """Stores a restored value, or returns False if there is no place of that name."""
         restore_attribute(self._owner(), name, value)
         return True
 
     def _flatten(self) -> dict[str, tuple[Tree, Flattener]]:
-        owner, values = self._owner(), self._values()
+        owner, values = self._owner(), self._values_to_flatten()
         flatteners = {name: Flattener(self.trained, self._arrays, self._most_bytes) for name in values}
         return {name: (flatteners[name](value, (id(owner),)), flatteners[name]) for name, value in values.items()}
 

@@ -15,6 +15,7 @@ from virtualflow.core.errors import FatalError
 from virtualflow.core.internals.bytecode import program_of
 from virtualflow.core.internals.frames import assign_local
 from virtualflow.core.own_code import is_own_file
+from virtualflow.core.state.bulk_data import bulk_checksum
 from virtualflow.core.state.carried_state import REASON
 from virtualflow.core.state.flat_values import is_only_local
 from virtualflow.core.state.for_statement import ForStatement, stack
@@ -58,7 +59,12 @@ class ScriptVariables(ObjectState):
         self._large: set[str] = set()
         self._left_out: Collection[str] = ()
         self._of_pass: dict[str, object] = {}
-        super().__init__(self, {id(value): name for name, value in reversed(list(held.items()))}, math.inf)
+        self.trained = {id(value): name for name, value in reversed(list(held.items()))}
+        self._bulk = {
+            name: its for name, value in self._values().items() if (its := bulk_checksum(value, self.trained))
+        }
+        self._large |= self._bulk.keys()
+        super().__init__(self, self.trained, math.inf)
         self.set_baseline(())
 
     def stand_in(self, frame: FrameType) -> None:
@@ -184,6 +190,14 @@ class ScriptVariables(ObjectState):
             elif value is not UNSET and not inspect.ismodule(value):
                 values[name] = value
         return {name: value for name, value in values.items() if name not in self._left_out}
+
+    def _values_to_flatten(self) -> dict[str, Any]:
+        """Leaves out large data that is as it was when the loop began."""
+        return {
+            name: value
+            for name, value in self._values().items()
+            if name not in self._bulk or self._bulk[name] != bulk_checksum(value, self.trained)
+        }
 
     def _assign(self, name: str, value: Any) -> bool:
         if name in self._objects:

@@ -15,7 +15,7 @@ from virtualflow.backends.torch.rows.evaluation import measure
 from virtualflow.backends.torch.state import arrays
 from virtualflow.backends.torch.state.weights import named_buffers
 from virtualflow.backends.torch.step.nodes import NodeContext, refusal
-from virtualflow.backends.torch.step.side_effects import SideEffects
+from virtualflow.backends.torch.step.side_effects import Pace, SideEffects, code_of
 from virtualflow.core import runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import data_mismatch
@@ -25,6 +25,9 @@ from virtualflow.core.task import Group, Task
 from virtualflow_api.messages import Progress
 
 Function = Callable[[Any], Mapping[str, Any]]
+
+_paces: dict[object, Pace] = {}
+"""By each function's code, so that its large objects are not read again in every call."""
 
 
 def evaluate(function: Function, loader: DataLoader) -> dict[str, Any]:
@@ -61,7 +64,9 @@ class _Evaluation(Task):
     def __init__(self, function: Function, loader: DataLoader, stream: Stream) -> None:
         self._function, self._loader, self._stream = function, loader, stream
         self._modules = _modules_of(function)
-        self._effects = SideEffects({}, self._modules)
+        pace = _paces.setdefault(code_of(function), Pace())
+        pace.restart_if_cheap()
+        self._effects = SideEffects({}, self._modules, pace)
         self._batches: Any = None
         self._nodes, self._read = range(0), 0
         self._first, self._is_done = 0, False

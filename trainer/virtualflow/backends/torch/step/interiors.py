@@ -8,6 +8,7 @@ import torch
 from virtualflow.backends.torch.contents import checksums_of
 from virtualflow.backends.torch.internals.modules import own_attributes
 from virtualflow.backends.torch.step.surroundings import Surroundings
+from virtualflow.core.state.background import Background
 from virtualflow.core.state.flat_values import attributes_of, is_handle, is_plain
 from virtualflow.core.state.savers import saver_of
 
@@ -40,9 +41,12 @@ class Interiors:
 
     def _values(self) -> dict[str, Any]:
         values, followed = dict(self._surroundings.large), self._surroundings.values
+        backgrounds = self._surroundings.background, Background()  # A thread may have begun or ended meanwhile.
         for name, owner in self._surroundings.foreign.items():
             if issubclass(type(owner), torch.nn.Module):
                 attributes = own_attributes(owner)
+            elif any(each.owns(owner) for each in backgrounds):
+                continue
             elif is_plain(type(owner)) and not (is_handle(type(owner)) or saver_of(owner)):
                 attributes = attributes_of(owner)
             else:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from virtualflow.backends.torch.step.side_effects import SideEffects, code_of
+from virtualflow.backends.torch.step.side_effects import Pace, SideEffects, code_of
 
 
 class Model:
@@ -19,5 +19,5 @@ class Model:
 
     def side_effects_of(self, function: object) -> SideEffects:
         if (code := code_of(function)) not in self._side_effects:
-            self._side_effects[code] = SideEffects(self.parameters, self.modules)
+            self._side_effects[code] = SideEffects(self.parameters, self.modules, Pace())
         return self._side_effects[code]

@@ -14,6 +14,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from operator import is_
 from typing import Any, NoReturn
 
@@ -29,6 +30,8 @@ _ALWAYS = 2
 """The `Interiors` are compared in so many steps of a function, whatever that costs."""
 _SHARE = 0.002
 """Later they take at most this share of the time."""
+_CHEAP_SECONDS = 0.05
+"""Interiors that take less to read are compared at the start of every evaluation."""
 _NUMBERS = int, float, complex, np.number, np.bool_
 _ADVICE = (
     "It runs once for each virtual node, on whichever worker has that node, so {} would depend on the workers. Do that "
@@ -77,25 +80,45 @@ class Leftover:
     __len__ = __rtruediv__ = __rmatmul__ = __le__ = __ge__ = __abs__ = __round__ = _refuse
 
 
+@dataclass
+class Pace:
+    """Decides in which steps of a function its `Interiors` are compared."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    """How long it last took to read them."""
+    last: float = 0.0
+
+    def is_due(self, now: float) -> bool:
+        """Counts a step."""
+        self.steps += 1
+        return self.steps <= _ALWAYS or now >= self.last + 2 * self.seconds / _SHARE
+
+    def restart_if_cheap(self) -> None:
+        if self.seconds < _CHEAP_SECONDS:
+            self.steps = 0
+
+
 class SideEffects:
     """Watches the script's objects while one of its functions runs, from `begin` to `settle` in each step."""
 
     _before: Surroundings
 
-    def __init__(self, parameters: Mapping[str, torch.Tensor], modules: Mapping[str, torch.nn.Module]) -> None:
-        self._parameters, self._modules = parameters, modules
+    def __init__(
+        self, parameters: Mapping[str, torch.Tensor], modules: Mapping[str, torch.nn.Module], pace: Pace
+    ) -> None:
+        self._parameters, self._modules, self._pace = parameters, modules, pace
         self._function: object = None
-        self._steps, self._not_before = 0, 0.0
         self._interiors: Interiors | None = None
 
     def begin(self, function: object) -> dict[str, Any]:
         """Returns the script's own random generators that the function can reach, by name."""
         is_same, self._function = function is self._function, function
-        self._steps, self._interiors, start = self._steps + 1, None, time.monotonic()
-        if self._steps <= _ALWAYS or start >= self._not_before:
+        self._interiors, start = None, time.monotonic()
+        if self._pace.is_due(start):
             self._before = self._look()
             self._interiors = Interiors(self._before)
-            self._not_before = start + 2 * (time.monotonic() - start) / _SHARE
+            self._pace.last, self._pace.seconds = start, time.monotonic() - start
         elif is_same and self._before.is_current():
             self._before.contents = self._before.read_contents()
         else:

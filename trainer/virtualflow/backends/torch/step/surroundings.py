@@ -25,6 +25,7 @@ from virtualflow.backends.torch.internals.modules import (
 from virtualflow.backends.torch.step.nodes import NUMPY_GENERATOR
 from virtualflow.core.internals.attributes import restore_attribute
 from virtualflow.core.own_code import is_own_function
+from virtualflow.core.state.background import Background
 from virtualflow.core.state.flat_values import is_own_class
 from virtualflow.core.state.outside_variables import UNSET, places_used_by
 
@@ -63,6 +64,7 @@ class Surroundings:
         """Whether the script's code may write through a tensor's `data`, which PyTorch does not count as a write."""
         self.held = {*map(id, parameters.values()), *map(id, modules.values()), *map(id, _GLOBAL_GENERATORS), id(UNSET)}
         """The ids of the objects whose changes are seen to elsewhere."""
+        self.background = Background()
         self._seen = set(self.held)
         self._places: set[object] = set()
         self._views: list[Iterable[Any]] = []
@@ -120,8 +122,10 @@ class Surroundings:
             self._waiting.append((name, value))
 
     def _add_attributes(self, name: str, owner: object, attributes: Mapping[str, Any]) -> None:
-        for key, value in attributes.items():
-            self._add(f"{name}.{key}", value, owner, key)
+        of_threads = self.background.assigns(type(owner))
+        for key, value in list(attributes.items()):
+            if key not in of_threads:
+                self._add(f"{name}.{key}", value, owner, key)
         self._views.append(getattr(owner, "__dict__", {}).values())
         self._waiting.append(("class", type(owner)))
 
