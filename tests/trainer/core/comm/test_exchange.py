@@ -79,3 +79,17 @@ def test_a_late_abort_does_not_touch_the_next_group():
 
     earlier = next(numbers)
     assert in_group(2, work) == [[[0], [1]]] * 2
+
+
+@pytest.mark.parametrize("engine", ["mesh", "nccl", "local"])
+@pytest.mark.parametrize("counts", [(1, 1), (1, 3), (1, 1, 1)])
+def test_an_empty_vector_that_is_alone_in_its_type_is_summed_too(engine, counts):
+    mapping, vectors = Mapping(counts), [np.ones(3, np.float32), np.empty(0, np.int64)]
+
+    def work(rank):
+        partials = Executor(BACKEND).sums(lambda _: list(map(np.copy, vectors)), mapping.nodes(rank), sum(counts))
+        sums, _ = exchange_on(engine, BACKEND, mapping, rank).sum(partials, [])
+        return [(each.tolist(), each.dtype) for each in sums]
+
+    expected = [([sum(counts)] * 3, np.float32), ([], np.int64)]
+    assert in_group(len(counts), work, engine == "local") == [expected] * len(counts)

@@ -70,7 +70,10 @@ class Flow:
     def put(self, block: range, vector: Tensor) -> None:
         """Takes the sum of one of this member's own blocks."""
         self.dtype = self._tensors.dtype(vector)
-        self._merging.put(block, {None: vector})
+        if self.length:
+            self._merging.put(block, {None: vector})
+        else:  # Nothing travels, so nothing would ever arrive.
+            self.total = vector
 
     def receive(self, transfer: Transfer, vector: Tensor) -> None:
         """Takes what has arrived by one of the transfers in `receives`."""
@@ -124,7 +127,10 @@ class PairFlow:
 
     def put(self, block: range, vector: Tensor) -> None:
         self.own, self._is_left = vector, block.start == 0
-        self._send(self._itinerary.block_sends[block][0], Slice(vector, 0, self._length))
+        if self._length:
+            self._send(self._itinerary.block_sends[block][0], Slice(vector, 0, self._length))
+        else:
+            self.total = vector
 
     def receive(self, transfer: Transfer, vector: Tensor) -> None:
         self.add(vector, spare=vector)
