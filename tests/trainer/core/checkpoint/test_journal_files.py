@@ -98,3 +98,20 @@ def test_a_damaged_file_is_named_and_the_jobs_last_checkpoint_writes_it_again(tm
     assert chief.writer.write_last(make_checkpoint(chief.journal))
 
     assert chief.resumed() == chief.journal.records
+
+
+@pytest.mark.parametrize("harm", ["damaged", "missing"])
+@pytest.mark.parametrize("is_chief_new", [False, True])
+def test_the_next_checkpoint_mends_a_file_also_for_the_checkpoints_before_it(tmp_path, harm, is_chief_new):
+    chief = Chief(tmp_path)
+    chief.finish(fits(CALLS_PER_FILE + 1))
+    [path], older = chief.archive.iterdir(), chief.newest()
+    path.unlink() if harm == "missing" else path.write_bytes(path.read_bytes()[:100])
+
+    if is_chief_new:
+        (chief := Chief(tmp_path, worker=1)).finish(fits(CALLS_PER_FILE + 2))
+    else:
+        chief.finish(fits(1))
+
+    assert chief.resumed() == chief.journal.records
+    assert len(whole_journal(older["journal"], chief.store.archive)["records"]) == CALLS_PER_FILE + 1

@@ -3,16 +3,23 @@
 They cannot be dropped: a newcomer runs the script from the top, and code after a call may have used them.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from virtualflow.core import codec
 from virtualflow.core.checkpoint import format
 from virtualflow.core.checkpoint.frozen import FrozenFiles
+from virtualflow.core.checkpoint.upkeep import Upkeep
 from virtualflow.core.codec import Tree
 from virtualflow.core.errors import FatalError
 from virtualflow.core.storage.folder import Folder
 
 LARGE_BYTES = 1 << 16
+
+
+def file_name(call: int, field: str, value: Tree) -> str:
+    """Returns the name of a value's file. It follows the contents, so two writers cannot clash."""
+    return f"call-{call:06d}-{field}-{codec.checksum(value)[:16]}.vfcall"
 
 
 class Archive:
@@ -21,20 +28,24 @@ class Archive:
     def __init__(self, job_folder: Folder) -> None:
         self._folder = job_folder / "calls"
         self._frozen = FrozenFiles(self._folder)
+        self._upkeep = Upkeep(self._folder, self._is_whole)
 
-    def put(self, call: int, field: str, value: Tree, unless_in: Container[str] = ()) -> str:
-        """Stores a value and returns the file's name. The name follows the contents, so two writers cannot clash."""
-        name = f"call-{call:06d}-{field}-{codec.checksum(value)[:16]}.vfcall"
-        if name not in unless_in:
-            value = self._frozen.put(value)
-            with self._folder.create(name) as file:
-                format.write(file, value)
+    def put(self, call: int, field: str, value: Tree) -> str:
+        """Stores a value and returns the file's name."""
+        name, value = file_name(call, field, value), self._frozen.put(value)
+        with self._folder.create(name) as file:
+            format.write(file, value)
         return name
 
-    def names(self) -> list[str]:
-        return self._folder.names()
+    def ensure(self, files: Mapping[str, Callable[[], Tree]], checks_all: bool) -> None:
+        """Does what `Upkeep.ensure` does, for values that stay in memory."""
 
-    def is_whole(self, name: str) -> bool:
+        def stored(name: str) -> Tree:
+            return self._frozen.put(files[name](), checks_all=True)
+
+        self._upkeep.ensure({name: partial(stored, name) for name in files}, checks_all)
+
+    def _is_whole(self, name: str) -> bool:
         try:
             self.get(name)
         except FatalError:

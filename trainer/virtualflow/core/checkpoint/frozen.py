@@ -1,20 +1,19 @@
 """Frozen weights, each stored once beside the files that name it."""
 
 import contextlib
-import time
+from functools import partial
 
 import numpy as np
 
 from virtualflow.core import codec
 from virtualflow.core.checkpoint import format
+from virtualflow.core.checkpoint.upkeep import Upkeep
 from virtualflow.core.codec import Frozen, Tree
 from virtualflow.core.storage.folder import Folder
 
 FROZEN_BYTES = 1 << 16
 """Smaller weights are not worth a name and a file of their own."""
 COPY_THEM = "Copy the folder frozen/ along with the checkpoints."
-TRUSTED_SECONDS = 3600
-"""A file that was found whole, and has not been written since, is read again after this long."""
 
 
 class Incomplete(format.Corrupt):
@@ -26,21 +25,12 @@ class FrozenFiles:
 
     def __init__(self, parent: Folder) -> None:
         self._folder = parent / "frozen"
-        self._trusted: dict[str, tuple[str | None, float]] = {}
+        self._upkeep = Upkeep(self._folder, self._is_file_whole)
 
     def put(self, tree: Tree, checks_all: bool = False) -> Tree:
         """Writes the tree's frozen arrays that are missing or damaged, and returns the tree with only their names."""
         arrays = codec.frozen_in(tree)
-        stamps = self._folder.stamps() if arrays else {}
-        for name, array in arrays.items():
-            stamp, (known, until) = stamps.get(_file_name(name)), self._trusted.get(name, (None, 0))
-            if stamp and stamp == known and time.monotonic() < until and not checks_all:
-                continue
-            if not (stamp and self.is_whole(name)):
-                with self._folder.create(_file_name(name)) as file:
-                    format.write(file, np.asarray(array))
-                stamp = self._folder.stamp(_file_name(name))
-            self._trusted[name] = stamp, time.monotonic() + TRUSTED_SECONDS
+        self._upkeep.ensure({_file_name(name): partial(np.asarray, each) for name, each in arrays.items()}, checks_all)
         return codec.by_name(tree, arrays)
 
     def get(self, tree: Tree, spares_damaged: bool = False) -> Tree:
@@ -58,7 +48,10 @@ class FrozenFiles:
         return codec.filled_in(tree, arrays)
 
     def is_whole(self, name: str) -> bool:
-        with contextlib.suppress(FileNotFoundError, format.Corrupt), self._folder.open(_file_name(name)) as file:
+        return self._is_file_whole(_file_name(name))
+
+    def _is_file_whole(self, file_name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError, format.Corrupt), self._folder.open(file_name) as file:
             format.read_outline(file, checks_all=True)
             return True
         return False

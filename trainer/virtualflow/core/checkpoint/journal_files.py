@@ -4,7 +4,9 @@ All of a record is final once another follows it, except for the model's state, 
 those states stay in the checkpoint.
 """
 
-from virtualflow.core.checkpoint.archive import Archive
+from functools import partial
+
+from virtualflow.core.checkpoint.archive import Archive, file_name
 from virtualflow.core.codec import Tree
 
 CALLS_PER_FILE = 16
@@ -19,18 +21,19 @@ class JournalFiles:
         """The file that begins with each call."""
 
     def put(self, checkpoint: Tree, checks_all: bool = False) -> Tree:
-        """Writes the files that are missing, and returns the checkpoint with their names in place of their records.
+        """Writes the files that are missing or damaged, and returns the checkpoint with their names for their records.
 
-        With `checks_all` it reads them back, and writes those again that are damaged.
+        With `checks_all` it reads them all back, and not only those that `Upkeep` has a reason to doubt.
         """
         records = checkpoint["journal"]["records"]
         if not (firsts := range(0, len(records) - CALLS_PER_FILE, CALLS_PER_FILE)):
             return checkpoint
-        stored = () if self._names else set(self._archive.names())  # An earlier chief has written the same files.
-        for first in firsts:
-            if first not in self._names or (checks_all and not self._archive.is_whole(self._names[first])):
-                finals = list(map(_final, records[first : first + CALLS_PER_FILE]))
-                self._names[first] = self._archive.put(first, "journal", finals, unless_in=stored)
+
+        def finals(first: int) -> Tree:
+            return list(map(_final, records[first : first + CALLS_PER_FILE]))
+
+        self._names |= {each: file_name(each, "journal", finals(each)) for each in firsts if each not in self._names}
+        self._archive.ensure({self._names[first]: partial(finals, first) for first in firsts}, checks_all)
         since = firsts[-1] + CALLS_PER_FILE
         states = {
             call: {"parts": record["parts"], "archived": record["archived"]}
