@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+import psutil
 
 from virtualflow.core import codec
 from virtualflow.core.codec import Tree
 from virtualflow.core.executor import Executor
 from virtualflow.core.host.clock import Clock
+from virtualflow.core.host.free_memory import free_bytes
 
 SPARE_STATES = 1.5
 """With Adam, this is a snapshot and the sums of a step and a half."""
@@ -24,6 +26,8 @@ COPIED_BYTES_PER_SECOND = 400e6
 LEAST_BYTES = 1 << 20
 PIECE_BYTES = 1 << 20
 """The process cannot map or unmap memory while a piece is being touched."""
+PIECES_PER_LOOK = 32
+"""Free memory is looked at again and again, since other workers on the machine touch theirs at the same time."""
 _MADV_POPULATE_WRITE = 23
 
 
@@ -42,7 +46,11 @@ class SpareMemory:
         self._measuring_since: float | None = None
 
     def touch_buffers(self) -> None:
-        self._clock.start_thread("buffers", self._touch_buffers, background=True)
+        def touch() -> None:
+            if _has_room():
+                self._touch_buffers()
+
+        self._clock.start_thread("buffers", touch, background=True)
 
     def want(self, sizes: Sequence[int]) -> None:
         """Asks for room for a snapshot whose large arrays have these sizes. Any thread may call this."""
@@ -75,13 +83,27 @@ class SpareMemory:
         return [range(array.ctypes.data, array.ctypes.data + array.nbytes) for array in arrays]
 
 
+def _has_room() -> bool:
+    """Tells whether this worker would fit in once more.
+
+    The pool never gives pages back, and training, checkpoints and a newcomer on this machine need others.
+    """
+    return free_bytes() > psutil.Process().memory_info().rss
+
+
 def _populate(spans: Sequence[range]) -> None:
-    """Has the kernel back these addresses with pages, which changes none that is in use.
+    """Has the kernel back these addresses with pages, which changes none that is in use, while there is room.
 
     A kernel before Linux 5.14 refuses, and that costs only time later.
     """
     madvise = ctypes.CDLL(None).madvise  # Unlike `mmap.madvise`, this lets other threads run.
     madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    for span in spans:
-        for start in range(span.start - span.start % mmap.PAGESIZE, span.stop, PIECE_BYTES):
-            madvise(start, min(PIECE_BYTES, span.stop - start), _MADV_POPULATE_WRITE)
+    pieces = (
+        (start, min(PIECE_BYTES, span.stop - start))
+        for span in spans
+        for start in range(span.start - span.start % mmap.PAGESIZE, span.stop, PIECE_BYTES)
+    )
+    for count, (start, size) in enumerate(pieces):
+        if count % PIECES_PER_LOOK == 0 and not _has_room():
+            return
+        madvise(start, size, _MADV_POPULATE_WRITE)
