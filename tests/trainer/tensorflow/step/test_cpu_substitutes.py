@@ -53,7 +53,7 @@ def test_transposing_a_large_kernel_first_changes_no_bit(rows):
     assert is_product_substituted((rows, 1100), (1100, 1000))
 
 
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize(
     ("left", "right"),
     [((64, 128), (128, 128)), ((17, 601), (601, 333)), ((4, 64, 32), (4, 32, 64)), ((8, 37, 29), (8, 29, 23))],
@@ -86,13 +86,35 @@ def test_the_gradient_of_max_pooling_keeps_its_bits_also_where_values_tie(window
         return tf.nn.max_pool2d(images, window, strides, padding)
 
     special = [] if uses_onednn() else [-0.0, np.nan, np.inf, -np.inf]
-    images = RANDOM.choice(np.float32([0, 1, 1, 2, -1, *special]), (3, 15, 25, 11))
+    images = RANDOM.choice(np.float32([0, 1, 1, 2, -1, *special]), (9, 15, 25, 11))
     upstream = RANDOM.choice(np.float32([*normal(9), *special[::2]]), pooled(images).shape)
     assert compare_gradients(pooled, [images], upstream) == is_substituted
 
 
+def test_lengths_that_follow_the_data_share_a_few_programs_and_keep_their_bits():
+    def gradient(images, mask):
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            chosen = tf.boolean_mask(images, mask)
+            total = tf.reduce_sum(tf.nn.max_pool2d(chosen @ chosen, 2, 2, "VALID") ** 2)
+        return tf.convert_to_tensor(tape.gradient(total, images))
+
+    images, masks = tf.constant(normal(40, 4, 32, 32)), [tf.range(40) < count for count in [0, *range(33, 41)]]
+    plain = tf.function(gradient, autograph=False).get_concrete_function(images, masks[0])
+    with cpu_substitutes.quicker_on_cpu():
+        quick = tf.function(lambda *both: gradient(*both), autograph=False).get_concrete_function(images, masks[0])
+    compiled = [op for op in quick.graph.get_operations() if "_XlaMustCompile" in op.node_def.attr]
+    operands = [tensor for op in compiled for tensor in op.inputs]
+    given = tf.compat.v1.wrap_function(lambda: tf.graph_util.import_graph_def(quick.graph.as_graph_def(), name=""), [])
+    given = given.prune([each.name for each in quick.inputs], [each.name for each in operands])
+
+    assert compiled and {each.shape[0] for mask in masks for each in given(images, mask)} == {0, 40}
+    for mask in masks:
+        np.testing.assert_allclose(quick(images, mask), plain(images, mask), rtol=0, atol=0.1 * uses_onednn())
+
+
 def test_a_gradient_of_a_gradient_keeps_its_bits_also_where_the_first_is_zero():
-    images, kernel = tf.constant(normal(2, 8, 8, 64)), tf.constant(normal(64, 64))
+    images, kernel = tf.constant(normal(9, 8, 8, 64)), tf.constant(normal(64, 64))
 
     def slopes(weights):
         with tf.GradientTape() as tape:

@@ -1,7 +1,7 @@
 """Substitutes for the slowest of TensorFlow's own CPU kernels in a backward pass. Each gives that kernel's bits.
 
 XLA compiles them for each shape anew, so they are used only where all axes but the first are fixed, and where the
-tensor is large enough to be worth it.
+tensor is large enough to be worth it. The first axis may follow the data, so it is padded to one of a few lengths.
 """
 
 import functools
@@ -25,6 +25,8 @@ LARGE_EXAMPLE = 1 << 12
 """A tensor with a batch axis is large if it has this many elements for each example."""
 MAX_WINDOW = 25
 """Larger pooling windows keep TensorFlow's gradient, since our graph grows with the places in a window."""
+LENGTHS = np.unique(np.arange(8, dtype=np.int32)[:, None] << np.arange(29, dtype=np.int32))
+"""The lengths of a first axis that XLA gets: 0 to 8, 10, 12, 14, 16, 20 and so on. Padding adds less than a quarter."""
 
 
 @contextmanager
@@ -56,7 +58,7 @@ def _batched_product(multiply: Callable[..., tf.Tensor], x: tf.Tensor, y: tf.Ten
     if is_gradient and not has_gradient and any(flags) and x.dtype == tf.float32 and _is_large(x) and _is_large(y):
         product = _product_alike(multiply, tf.TensorSpec(x.shape), tf.TensorSpec(y.shape), *flags)
         if product is not None:
-            return product(x, y)
+            return _in_few_lengths(product, x, y)
     return multiply(x, y, **options)
 
 
@@ -73,6 +75,8 @@ def _product_alike(multiply: Callable[..., tf.Tensor], x: Any, y: Any, adj_x: bo
         random = np.random.default_rng(0)
         operands = [tf.constant(random.standard_normal(shape, np.float32)) for shape in shapes]
         product = _compiled(multiply, x, y, adj_x, adj_y)
+        if not product.output_shapes[1:].is_fully_defined():  # Broadcasting has moved an open axis from the front.
+            return None
         return product if np.array_equal(product(*operands), multiply(*operands, adj_x, adj_y)) else None
 
 
@@ -98,7 +102,7 @@ def _max_pool_gradient(
         fits = inputs.shape[1] % height == inputs.shape[2] % width == 0
         if padding == b"VALID" or (padding == b"SAME" and fits):
             specs = tf.TensorSpec(inputs.shape), tf.TensorSpec(outputs.shape)
-            return _compiled(_to_first_maxima, *specs, height, width)(inputs, upstream)
+            return _in_few_lengths(_compiled(_to_first_maxima, *specs, height, width), inputs, upstream)
     return fallback(inputs, outputs, upstream, ksize, strides, padding, **options)
 
 
@@ -118,6 +122,21 @@ def _to_first_maxima(inputs: tf.Tensor, upstream: tf.Tensor, height: int, width:
     chosen = tf.where(tf.equal(winner, places), upstream, 0.0)
     edges = [[0, 0], *([0, inputs.shape[axis] - covered.shape[axis]] for axis in (1, 2)), [0, 0]]
     return tf.pad(tf.reshape(chosen, [-1, *covered.shape[1:]]), edges)
+
+
+def _in_few_lengths(compiled: Any, *operands: tf.Tensor) -> tf.Tensor:
+    """Calls a function that treats each row of its first axis apart. The padding depends on the shapes alone."""
+    rank, specs = compiled.output_shapes.rank, compiled.inputs
+    is_open = [spec.shape.rank == rank and spec.shape[0] is None for spec in specs]
+    if compiled.output_shapes[0] is not None or not any(is_open):
+        return compiled(*operands)
+    lengths, padded = [], list(operands)
+    for place in np.flatnonzero(is_open):
+        lengths.append(length := tf.shape(operands[place])[:1])
+        added = tf.gather(LENGTHS, tf.searchsorted(LENGTHS, length)) - length
+        edges = added * np.eye(1, 2 * rank, 1, np.int32).reshape(rank, 2)  # Only the first axis grows, at its end.
+        padded[place] = tf.pad(operands[place], edges)
+    return compiled(*padded)[: functools.reduce(tf.broadcast_dynamic_shape, lengths)[0]]
 
 
 @functools.cache
