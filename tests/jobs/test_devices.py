@@ -63,8 +63,13 @@ def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(l
 
 
 def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local_job):
+    def have_shared(status):
+        folders = (Path(member.address, COMPILED_PROGRAMS) for member in status.membership.members)
+        return all(len(list(folder.glob("*/*.pb"))) >= 2 for folder in folders)
+
     job = local_job(env={"XLA": "1"}).start(2)
     job.wait_training(2, steps=7)
+    job.wait(have_shared, "the programs to be shared")
     job.kill(lost := job.chief)
     members = job.wait_training(2, without=[lost], steps=7).membership.members
     folders = [Path(member.address, COMPILED_PROGRAMS).resolve() for member in members]

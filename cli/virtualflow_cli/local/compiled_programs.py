@@ -1,7 +1,4 @@
-"""Gives each local worker a private folder for what it compiles, which begins with what the others have compiled.
-
-The folder is in memory, because XLA fails a compilation whose result it cannot store, and a job outlasts a full disk.
-"""
+"""Gives each local worker a private folder for what it compiles, which begins with what the others have compiled."""
 
 import contextlib
 import os

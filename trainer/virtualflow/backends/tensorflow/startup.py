@@ -43,6 +43,6 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     report_weight_reads(lambda: job.note_weight_read(is_traced=not tf.executing_eagerly()))
     if worker:
         rename_cache_files(job.cache_path)
-        xla_cache.choose(address, f"{numerics.key()}-{exact}")
+        xla_cache.share(address, f"{numerics.key()}-{exact}")
     if unused:
         job.warn(GPU_UNUSED, unused)
