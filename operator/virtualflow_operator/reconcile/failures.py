@@ -182,8 +182,10 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
     if worker.contact.busy_seconds > deadline:
         message = f"held Python's lock for more than stepDeadlineSeconds ({deadline}), in one long call into C."
         return Failure("StepDeadlineExceeded", message)
-    members = round.status.membership.members
-    if round.ledger.regroups > MAX_REGROUPS and members and worker.id == members[-1].id:
+    # The newest worker is the least likely to be all that holds the state. It may be a leaving one.
+    membership = round.status.membership
+    newest = membership.members and max(peer.id for peer in membership.members + membership.leavers)
+    if round.ledger.regroups > MAX_REGROUPS and worker.id == newest:
         round.ledger.regroups = 0
         message = f"was dropped after {MAX_REGROUPS} groups in a row took no step. Check that workers reach each other."
         return Failure("PeersUnreachable", message)

@@ -56,7 +56,8 @@ def _revise_group(round: Round) -> None:
         interrupts=old.number if lost or stuck or forming else old.interrupts,
         nccl_obstacle=nccl_obstacle,
     )
-    ledger.regroups += stuck and group == members  # Another group may work, and may be all that holds the state.
+    # Other workers may well reach each other, and may be all that holds the state.
+    ledger.regroups = 0 if lost or group != members else ledger.regroups + stuck
     reason = "WorkerLost" if lost else "Preempted" if preempted else "Regrouped" if stuck else intent
     change = ledger.change or Change(reason=reason, since=round.now, workers=round.status.replicas)
     if lost or reason == "Suspended":

@@ -178,6 +178,16 @@ def test_a_job_that_shrinks_at_the_limit_of_regroupings_keeps_its_only_member():
     assert list(world.pods) == [0] and world.status.last_failure is None
 
 
+def test_a_member_that_cannot_reach_a_leaving_worker_stays_and_the_leaving_one_is_dropped():
+    world = World(2).run()
+    world.job.spec.replicas = 1
+    assert [peer.id for peer in world.reconcile().status.membership.leavers] == [1]
+    world.status.ledger.regroups = MAX_REGROUPS + 1
+    world.run()
+
+    assert list(world.pods) == [0] and world.status.last_failure.startswith("job-1 was dropped after 5 groups")
+
+
 def test_a_drain_in_which_all_wait_for_each_other_is_interrupted_once():
     world = World(2).run()
     world.job.spec.suspend = True
