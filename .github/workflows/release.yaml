@@ -9,7 +9,7 @@ permissions:
   contents: read
 
 env:
-  REGISTRY: ghcr.io/${{ github.repository }}
+  REGISTRY: ${{ vars.REGISTRY_HOST }}/${{ github.repository }}
 
 jobs:
   build:

@@ -32,15 +32,21 @@ def unpack(file: IO[bytes], folder: Path) -> None:
             for entry in archive:
                 if entry.name == _END:
                     return
-                name = PurePosixPath(entry.name)
-                if name.is_absolute() or ".." in name.parts or not entry.isfile():
-                    raise OSError(f"{entry.name!r} is no plain file within the folder")
-                (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as target:
-                    shutil.copyfileobj(archive.extractfile(entry), target)  # type: ignore[arg-type]
+                extract(archive, entry, folder)
     except tarfile.TarError as error:
         raise OSError(f"the files were cut off or damaged: {error}") from None
     raise OSError("the files were cut off")
+
+
+def extract(archive: tarfile.TarFile, entry: tarfile.TarInfo, folder: Path) -> Path:
+    """Makes a plain file below `folder`, and refuses anything else. Python has filters for that only from 3.11.4 on."""
+    name = PurePosixPath(entry.name)
+    if name.is_absolute() or ".." in name.parts or not entry.isfile():
+        raise OSError(f"{entry.name!r} is no plain file within the folder")
+    (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as target:
+        shutil.copyfileobj(archive.extractfile(entry), target)  # type: ignore[arg-type]
+    return path
 
 
 if __name__ == "__main__":

@@ -3,12 +3,13 @@
 import gzip
 import hashlib
 import os
-import shutil
 import tarfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from virtualflow.bundle import extract
 
 PIECE_BYTES = 1 << 20
 
@@ -25,15 +26,10 @@ def pack(folder: Path, file: IO[bytes]) -> None:
 
 
 def unpack(file: IO[bytes], folder: Path) -> None:
-    """Makes only plain files, and only below `folder`. Python has filters for that only from 3.11.4 on."""
+    """Makes only plain files, and only below `folder`."""
     with tarfile.open(fileobj=file, mode="r:gz") as archive:
         for entry in archive:
-            name = PurePosixPath(entry.name)
-            if name.is_absolute() or ".." in name.parts or not entry.isfile():
-                raise OSError(f"{entry.name!r} is no plain file within the folder")
-            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as target:
-                shutil.copyfileobj(archive.extractfile(entry), target)  # type: ignore[arg-type]
+            path = extract(archive, entry, folder)
             path.chmod(entry.mode & 0o755)
             os.utime(path, (entry.mtime, entry.mtime))
 

@@ -30,7 +30,8 @@ def test_each_model_of_a_job_arrives_under_the_name_that_the_user_chose(tmp_path
     with (source := tmp_path / STORED.name).open("wb") as file:
         format.write(file, checkpoint)
     pod = {"metadata": {"name": "pod"}, "spec": {"containers": [{"name": "trainer"}]}}
-    monkeypatch.setattr(results, "_pod_with_results", lambda *_: contextlib.nullcontext((pod, str(source))))
+    monkeypatch.setattr(results, "storage_pod", lambda *_: contextlib.nullcontext((pod, str(source))))
+    monkeypatch.setattr(results, "note_fetched", lambda *_: None)
     monkeypatch.setattr(results, "SCRATCH", str(tmp_path))
     (mine := tmp_path / "mine").mkdir()
 
