@@ -6,7 +6,6 @@ own `update_step` is run in a loop, on as many rows at a time as the processor's
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -34,31 +33,28 @@ def update_in_one_pass(
     room = tf.raw_ops.Empty(shape=[length + 1, *row], dtype=table.dtype)
     values = tf.raw_ops.InplaceUpdate(x=room, i=filled, v=values)
 
-    def update_rows(values: tf.Tensor, places: tf.Tensor, start: Any, count: int) -> None:
-        with _SomeRows(table.shape, start, count) as rows, writes_replaced(optimizer, rows.read, rows.write):
-            update([(tf.gather(values, rows_at(places, start, count)), table)])
-
     def update_all(values: tf.Tensor, places: tf.Tensor) -> None:
         count = min(max(ELEMENTS_AT_A_TIME // math.prod(row), 1), length)
-        whole, rest = length - length % count, length % count
 
-        def turn(start: tf.Tensor) -> list[tf.Tensor]:
-            update_rows(values, places, start, count)
-            return [start + count]
+        def turn(done: tf.Tensor) -> list[tf.Tensor]:
+            # The last turn overlaps the one before. For a shorter one after the loop, XLA may copy whole variables.
+            start = tf.minimum(done, length - count)
+            with _SomeRows(table.shape, start, count, done) as rows, writes_replaced(optimizer, rows.read, rows.write):
+                update([(tf.gather(values, rows_at(places, start, count)), table)])
+            return [done + count]
 
-        tf.while_loop(lambda start: start < whole, turn, [0])
-        if rest:
-            update_rows(values, places, whole, rest)
+        tf.while_loop(lambda done: done < length, turn, [0])
 
     call_compiled(update_all, values, places)
 
 
 class _SomeRows(keras.StatelessScope):
-    """A scope in which each variable of the table's shape stands for some of its rows."""
+    """A scope in which each variable of the table's shape stands for some of its rows. Those before `done` stay."""
 
-    def __init__(self, shape: tf.TensorShape, start: Any, count: int) -> None:
+    def __init__(self, shape: tf.TensorShape, start: tf.Tensor, count: int, done: tf.Tensor) -> None:
         super().__init__()
         self._shape, self._start, self._count = shape, start, count
+        self._is_done = tf.reshape(start + tf.range(count) < done, [count] + [1] * (len(shape) - 1))
 
     def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
         return self.read(stored_value(variable)) if self._shape == variable.shape else None
@@ -67,4 +63,5 @@ class _SomeRows(keras.StatelessScope):
         return rows_at(variable, self._start, self._count)
 
     def write(self, variable: tf.Variable, rows: tf.Tensor) -> None:
+        rows = tf.where(self._is_done, self.read(variable), rows)
         variable.assign(with_rows_at(variable, self._start, rows), read_value=False)
