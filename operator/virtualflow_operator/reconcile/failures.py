@@ -184,7 +184,7 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
         return Failure("StepDeadlineExceeded", message)
     # The newest worker is the least likely to be all that holds the state. It may be a leaving one.
     membership = round.status.membership
-    newest = membership.members and max(peer.id for peer in membership.members + membership.leavers)
+    newest = max(peer.id for peer in membership.members + membership.leavers) if membership.members else None
     if round.ledger.regroups > MAX_REGROUPS and worker.id == newest:
         round.ledger.regroups = 0
         message = f"was dropped after {MAX_REGROUPS} groups in a row took no step. Check that workers reach each other."
