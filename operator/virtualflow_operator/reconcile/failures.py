@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from virtualflow_api.messages import PROTOCOL, Outcome, Verdict
+from virtualflow_api.messages import PROTOCOL, Membership, Outcome, Verdict
 from virtualflow_operator.reconcile import history, script_errors, staffing
 from virtualflow_operator.reconcile.outcomes import read_outcome
 from virtualflow_operator.reconcile.protocols import PROTOCOL_MISMATCH
@@ -182,14 +182,16 @@ def _fault(round: Round, worker: Worker) -> Failure | None:
     if worker.contact.busy_seconds > deadline:
         message = f"held Python's lock for more than stepDeadlineSeconds ({deadline}), in one long call into C."
         return Failure("StepDeadlineExceeded", message)
-    # The newest worker is the least likely to be all that holds the state. It may be a leaving one.
-    membership = round.status.membership
-    newest = max(peer.id for peer in membership.members + membership.leavers) if membership.members else None
-    if round.ledger.regroups > MAX_REGROUPS and worker.id == newest:
+    if round.ledger.regroups > MAX_REGROUPS and worker.id == _newest(round.status.membership):
         round.ledger.regroups = 0
         message = f"was dropped after {MAX_REGROUPS} groups in a row took no step. Check that workers reach each other."
         return Failure("PeersUnreachable", message)
     return None
+
+
+def _newest(membership: Membership) -> int | None:
+    """Returns the worker that is least likely to be all that holds the state. It may be a leaving one."""
+    return max(peer.id for peer in membership.members + membership.leavers) if membership.members else None
 
 
 def _explain(exit: Exit) -> Failure | None:
