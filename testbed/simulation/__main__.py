@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import multiprocessing
 import os
 import sys
 import time
@@ -22,7 +23,8 @@ def run_quietly(bug: str | None, kinds: Sequence[str], seed: int) -> Result:
 
 def run_batch(seeds: range, processes: int, bug: str | None, kinds: Sequence[str]) -> int:
     started, counts, seconds, failed = time.monotonic(), Counter[str](), 0.0, 0
-    with ProcessPoolExecutor(processes) as pool:
+    # A process that is started in another way cannot import a package's __main__, and would not find `run_quietly`.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
         for result in pool.map(functools.partial(run_quietly, bug, kinds), seeds, chunksize=10):
             counts, seconds = counts + result.counts, seconds + result.seconds
             if result.violations:
