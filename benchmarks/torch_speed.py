@@ -22,11 +22,10 @@ from benchmarks.shapes import SHAPES
 from benchmarks.torch_peer import layers_of
 from testbed.local_job import wait_for
 from testbed.ports import free_port
+from virtualflow.core.comm import heap
 
 TABLES = ["one-worker", "two-workers", "grow"]
 PEER = [sys.executable, "-m", "benchmarks.torch_peer"]
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": 32 << 20, "MALLOC_TRIM_THRESHOLD_": 1 << 30, "MALLOC_TOP_PAD_": 64 << 20}
-"""Our workers set these for themselves, and they are as good for the peers."""
 
 
 def job(virtual_nodes: int, workers: int, *flags: object, engine: str = "nccl") -> Contender:
@@ -127,7 +126,8 @@ def main() -> None:
     parser.add_argument("--unix-sockets", action="store_true", help="two workers as in a local job, with no links")
     options = parser.parse_args()
     link = Link() if "two-workers" in options.only and options.links and not options.unix_sockets else None
-    os.environ.update({name: str(value) for name, value in ALLOCATOR.items()})
+    # Our workers set these for themselves, and they are as good for the peers.
+    os.environ.update({name: str(value) for name, (_, value) in heap.settings(options.cores).items()})
     tables = {"one-worker": one_worker, "two-workers": lambda *each: two_workers(link, *each), "grow": grow}
     for table in options.only:
         for workload in options.workloads:

@@ -7,16 +7,30 @@ messages add up to more than that, so each would fault all its pages in again, a
 import ctypes
 import os
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-# The first is the highest that glibc would reach by itself. The second also keeps a step's activations, which PyTorch
-# frees all at once. The pad keeps glibc from unmapping a thread's heaps.
-_SETTINGS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 1 << 30, _M_TOP_PAD: 64 << 20}
-_USERS_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_")
+from virtualflow.core import processor
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
+
+
+def settings(cores: int) -> dict[str, tuple[int, int]]:
+    """Returns the parameter of `mallopt` and its value, by the environment variable that sets the same."""
+    return {
+        # This is the highest that glibc would reach by itself.
+        "MALLOC_MMAP_THRESHOLD_": (_M_MMAP_THRESHOLD, 32 << 20),
+        # This also keeps a step's activations, which PyTorch frees all at once.
+        "MALLOC_TRIM_THRESHOLD_": (_M_TRIM_THRESHOLD, 1 << 30),
+        # This keeps glibc from unmapping a thread's heaps.
+        "MALLOC_TOP_PAD_": (_M_TOP_PAD, 64 << 20),
+        # An arena keeps the most that it ever held. `tf.data` reads each pass on new threads, which would fill one
+        # arena after another, up to eight for each of the machine's cores.
+        "MALLOC_ARENA_MAX": (_M_ARENA_MAX, min(cores, 4)),
+    }
 
 
 def keep_freed_buffers() -> None:
-    """Raises glibc's thresholds. It does nothing with another C library, or if the user has tuned this one."""
+    """Tunes glibc's allocator, except where the user has. It does nothing with another C library."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt and not any(map(os.environ.get, _USERS_SETTINGS)):
-        for setting in _SETTINGS.items():
-            mallopt(*setting)
+    if mallopt and not os.environ.get("GLIBC_TUNABLES"):
+        for variable, setting in settings(processor.cores()).items():
+            if not os.environ.get(variable):
+                mallopt(*setting)
