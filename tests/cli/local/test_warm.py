@@ -18,6 +18,7 @@ from virtualflow_cli.local.warm import client
 LIBRARY = """
 import os, sys
 IMPORTER, SETTING = os.getpid(), os.environ.get("SETTING")
+COPIES = dict(os.environ), os.environ.copy()
 os.environ["FROM_THE_LIBRARY"] = "1"
 print("the library has loaded", file=sys.stderr)
 """

@@ -77,10 +77,19 @@ class Imports:
     def _watching(self) -> Iterator[None]:
         plain, make_folder, read, folders = type(os.environ), tempfile.mkdtemp, self.read, self._folders
 
+        class Listed(str):
+            """A name that came from `keys`, as those in `dict(os.environ)` do."""
+
         class Watched(plain):  # type: ignore[misc, valid-type]
+            """Notes the variables that are asked for by name. A copy of all says nothing about which matter."""
+
             def __getitem__(self, name: str) -> str:
-                read.add(name)
+                if not isinstance(name, Listed):
+                    read.add(name)
                 return str(super().__getitem__(name))
+
+            def keys(self) -> Any:
+                return dict.fromkeys(map(Listed, self)).keys()
 
             def copy(self) -> dict[str, str]:
                 return _copy_environment()
