@@ -1,23 +1,34 @@
 """The digests that a test script has under plain `python SCRIPT`. Each is computed once and kept."""
 
+import fcntl
+import hashlib
+import os
 import sys
 import tempfile
+from pathlib import Path
 
 from testbed import processes
 from testbed.local_job import SCRIPT
+from testbed.startup import shared_starts
 
 STEPS_PER_EPOCH = 6
-_runs = {}
+_own_folder = tempfile.TemporaryDirectory()
 
 
 def _plain_run(script, epochs, virtual_nodes):
-    """Returns the digest and the loss after each of at least so many epochs."""
-    if len(_runs.get(key := (script, virtual_nodes), ())) < epochs:
-        command = [sys.executable, script, f"--epochs={epochs + 30}", f"--virtual-nodes={virtual_nodes}"]
-        with tempfile.TemporaryDirectory() as folder:
-            run = processes.run(command, cwd=folder, check=True)
-        _runs[key] = [line.split() for line in run.stdout.splitlines()]
-    return _runs[key]
+    """Returns the digest and the loss after each of at least so many epochs. A test run's processes share them."""
+    name = f"plain-{hashlib.sha256(str(script).encode()).hexdigest()}-{virtual_nodes}"
+    with Path(os.environ.get(shared_starts.VARIABLE, _own_folder.name), name).open("a+") as kept:
+        fcntl.flock(kept, fcntl.LOCK_EX)
+        kept.seek(0)
+        if len(lines := kept.read().splitlines()) < epochs:
+            command = [sys.executable, script, f"--epochs={epochs + 30}", f"--virtual-nodes={virtual_nodes}"]
+            with tempfile.TemporaryDirectory() as folder:
+                printed = processes.run(command, cwd=folder, check=True).stdout
+            kept.truncate(0)
+            kept.write(printed)
+            lines = printed.splitlines()
+    return [line.split() for line in lines]
 
 
 def plain_digest(step, virtual_nodes=8, script=SCRIPT):

@@ -1,6 +1,7 @@
 """A tiny model with no hook on its batches. Unless it is given its epochs, it trains while `slow` is there."""
 
 import sys
+import time
 from pathlib import Path
 
 import keras
@@ -25,7 +26,9 @@ def noting(self, *arguments):
 
 
 def after_epoch(epoch, logs):
-    model.stop_training = not epochs and not (faults.CONTROL / "slow").exists()
+    if not epochs:
+        time.sleep(0.5)  # The reference run has to take each of these steps singly.
+        model.stop_training = not (faults.CONTROL / "slow").exists()
 
 
 MultiStep.__call__ = noting
