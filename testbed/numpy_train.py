@@ -14,7 +14,7 @@ import numpy as np
 from numpy_training.backend import numpy_backend
 from numpy_training.stand_in_gpu import StandInGpu
 
-from virtualflow.core import runtime
+from virtualflow.core import folders, runtime
 from virtualflow.core.mapping.mapping import node_examples
 from virtualflow.core.task import StepRecord, Task
 from virtualflow_api.messages import Progress
@@ -123,4 +123,4 @@ if runtime.is_chief():
     while (faults.CONTROL / "linger").exists():
         time.sleep(0.05)
     faults.reach("save")
-    (runtime.output_dir() / "digest.txt").write_text(model.digest())
+    (folders.output_dir() / "digest.txt").write_text(model.digest())

@@ -251,7 +251,7 @@ class Ledger(Model):
     template: str = ""
     """A hash of the template whose workers `backoff_level` counts."""
     unschedulable: dict[str, datetime] = Field(default_factory=dict)
-    """Since when each worker group has been short of nodes."""
+    """The time at which each worker group began to be short of nodes."""
     audit: AuditLedger | None = None
     """The job's disputes, and the checkpoints that they have made void."""
     spike_step: int = 0

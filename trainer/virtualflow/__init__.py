@@ -3,7 +3,7 @@
 For PyTorch, import `virtualflow.torch` instead.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from virtualflow.core import logs
@@ -31,7 +31,9 @@ __all__ = [
 ]
 
 logs.install()
-libraries.preload()
+# TensorFlow 2.21.0 leaves this one wheel out of its search path. PyTorch finds its own, and another cuSOLVER would
+# bring another cuBLAS with it.
+libraries.preload(*[libraries.CUSOLVER] if importlib.util.find_spec("tensorflow") else [])
 
 
 def __getattr__(name: str) -> Any:

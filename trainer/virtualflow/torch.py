@@ -16,7 +16,8 @@ from virtualflow.backends.torch.loop.evaluate import evaluate
 from virtualflow.backends.torch.startup import init
 from virtualflow.backends.torch.state.digest import digest
 from virtualflow.core import tracebacks
-from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
+from virtualflow.core.folders import output_dir, scratch_dir
+from virtualflow.core.runtime import is_chief, worker_id
 from virtualflow.core.script_state import track
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from virtualflow_cli.proof.results import Machine, Results, Row
 from virtualflow_cli.proof.schedule import CHECKS, Check, Schedule
 
 SECONDS_TO_END = 15
-"""So much of the time is kept for starting this command, and for ending what still runs."""
+"""This much of the time is kept for starting this command, and for ending what still runs."""
 _TOPICS = list(dict.fromkeys(check.topic for check in CHECKS))
 
 

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from virtualflow_api.atomic_file import write_private_text
 from virtualflow_api.status import JobStatus, Phase
 from virtualflow_cli.errors import UserError
 from virtualflow_cli.proof.processes import COMMAND, SCRIPTS, Failed, Processes
@@ -87,8 +88,7 @@ class _SteeredJob:
     def _allow(self, step: int) -> None:
         if step > self._allowed:
             self._allowed, self._allowed_at = step, time.monotonic()
-            (new := self._gate.with_suffix(".new")).write_text(str(step))
-            new.rename(self._gate)
+            write_private_text(self._gate, str(step))
 
 
 def name_of_bits(precision: str, compiled: bool) -> str:

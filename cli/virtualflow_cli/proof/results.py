@@ -13,7 +13,7 @@ Verdict = Literal["passed", "FAILED", "not run", "missed", "measured"]
 """A step time has `missed` its target, or is only `measured` where the target does not apply."""
 
 MAX_LOG_BYTES = 256 << 10
-"""So much is kept of the end of each process's output."""
+"""This many bytes are kept from the end of each process's output."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from virtualflow_cli.proof.processes import Failed, Processes
 from virtualflow_cli.proof.results import Machine, Results, Row
 
 SHARE_OF_SPEED = 0.35
-"""So much of the time is kept for the step times, which need the machine to themselves."""
+"""This much of the time is kept for timing steps, which needs the machine to itself."""
 LEAST_SECONDS = 10
 
 
@@ -69,9 +69,9 @@ class Schedule:
         timed = [check for check in checks if check.topic == "speed"]
         others = sorted((check for check in checks if check not in timed), key=lambda check: -check.share)
         # A job has up to five processes, each with a context on the GPU.
-        lanes = min(processor.cores() // 3, self.machine.gigabytes // 5 if self.machine.gpus else len(checks))
+        threads = min(processor.cores() // 3, self.machine.gigabytes // 5 if self.machine.gpus else len(checks))
         deadline = self.deadline - SHARE_OF_SPEED * self._seconds * bool(timed)
-        with ThreadPoolExecutor(max(int(lanes), 1)) as pool:
+        with ThreadPoolExecutor(max(int(threads), 1)) as pool:
             list(pool.map(partial(self._run_one, deadline=deadline), others))
         for check in timed:
             self._run_one(check, self.deadline)

@@ -15,7 +15,7 @@ _BUCKETS = 8
 
 
 class Layout(NamedTuple, Generic[K]):
-    """For each vector its kind and the indexes of its tensors, and for each gradient bucket its vectors."""
+    """Holds each vector's kind and the indexes of its tensors, and each gradient bucket's vectors."""
 
     kinds: list[K]
     members: list[list[int]]

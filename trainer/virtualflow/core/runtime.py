@@ -3,29 +3,24 @@
 A back end's `init` calls `find_worker`, configures its framework, and then calls `start`.
 """
 
-import atexit
 import contextlib
 import logging
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import cast
 
-from virtualflow.core import codec, tracebacks
+from virtualflow.core import tracebacks
 from virtualflow.core.audit.inspection import Inspector
 from virtualflow.core.backend import Backend
 from virtualflow.core.codec import Tree
 from virtualflow.core.comm.heap import keep_freed_buffers
 from virtualflow.core.data.cursor import DataCursor, SkippedCalls
-from virtualflow.core.data.file_caches import own_cache
 from virtualflow.core.data.source import Source
+from virtualflow.core.data.weight_reads import WeightReads
 from virtualflow.core.errors import FatalError
 from virtualflow.core.executor import Executor
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.host.interpreter import on_uncaught_exception
-from virtualflow.core.host.output_folders import unstored_output
 from virtualflow.core.open_call import OpenCall
 from virtualflow.core.replay import Replayer
 from virtualflow.core.state.live_answer import LiveAnswer
@@ -64,10 +59,7 @@ class Runtime:
         self.scratch: Path | None = None
         self._has_missed_setup = False
         """Whether this worker was not the chief before the first call, and has not been since."""
-        self._weight_reads: set[bool] = set()
-        """Holds, for each way in which weights have been read since the last call ended, whether it was in a trace."""
-        self._traces_weights = False
-        """Whether the script has traced a function that reads weights. That can run at any time, and unseen."""
+        self.weight_reads = WeightReads()
 
     def run(self, task: Task, virtual_nodes: int) -> Tree:
         """Runs a task to its end and returns its result, or the recorded one if the job is past this call."""
@@ -96,7 +88,7 @@ class Runtime:
             raise
         finally:
             self.busy = False
-            self._weight_reads.clear()
+            self.weight_reads.end_call()
         self.calls += 1
 
     @property
@@ -121,26 +113,11 @@ class Runtime:
         """Returns the cursor for one call's sources, which are given by their roles."""
         return DataCursor(sources, self.skipped_calls, self.warn)
 
-    def note_weight_read(self, is_traced: bool) -> None:
-        """Notes that the script has read weights, which it may use to choose the data of its next call."""
-        self._weight_reads.add(is_traced)
-
     def checks_data(self) -> bool:
         """Returns whether the next call's fingerprint covers its data's values. Ask before its step is traced."""
         if self.busy or not self.worker:
             return False
-        self._traces_weights |= True in self._weight_reads
-        return self.worker.checks_data(self._traces_weights or bool(self._weight_reads))
-
-    def may_write(self, path: str) -> bool:
-        """Returns false if this is a replay, and the path could be one of the job's files, which must stay."""
-        return not isinstance(self.worker, Replayer) or Path(path).is_relative_to(self.worker.request.scratch)
-
-    def cache_path(self, path: str) -> str:
-        """Returns where this worker keeps a data cache that the script has named, so that no two workers share one."""
-        if isinstance(self.worker, Replayer):
-            return str(self.worker.request.scratch / f"cache-{codec.checksum(path)}")
-        return own_cache(path, self.worker.config.id) if self.worker else path
+        return self.worker.checks_data(self.weight_reads.may_affect_next_call())
 
     def warn(self, reason: str, message: str) -> None:
         """Tells the job's owner, in the log and in the status. `reason` is one word in CamelCase."""
@@ -148,6 +125,11 @@ class Runtime:
             self.worker.reporter.warn(reason, message)
         else:
             log.warning(message)
+
+    def withdraw(self, reason: str) -> None:
+        """Takes a warning back."""
+        if self.worker:
+            self.worker.reporter.withdraw(reason)
 
 
 _runtime: Runtime | None = None
@@ -201,35 +183,7 @@ def is_chief() -> bool:
     return cast(bool, LiveAnswer(current().is_chief))
 
 
-def output_dir() -> Path:
-    """A folder that outlives the workers, beside the checkpoints. With no storage, or outside a job, it is ./output."""
-    runtime = current()
-    if runtime.output is None:
-        runtime.output = runtime.worker.open_output() if runtime.worker else unstored_output()
-    return runtime.output
-
-
 def worker_id() -> int:
     """This worker's number, which no other of the job has had, or 0 outside a job. Training must not depend on it."""
     worker = current().worker
     return worker.config.id if worker else 0
-
-
-def scratch_dir() -> Path:
-    """A folder of this worker's own, which is empty at first and ends with the worker."""
-    runtime = current()
-    if runtime.scratch is None:
-        runtime.scratch = Path(tempfile.mkdtemp(prefix="virtualflow-scratch-", dir=_scratch_parent(runtime)))
-        atexit.register(_remove_scratch, runtime.scratch, os.getpid())
-    return runtime.scratch
-
-
-def _remove_scratch(path: Path, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child must leave it alone.
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _scratch_parent(runtime: Runtime) -> str | None:
-    """Returns a local worker's folder of sockets, which is removed even if the worker is killed, as all of a pod is."""
-    listen = runtime.worker.config.listen if runtime.worker else ""
-    return listen if listen.startswith("/") else None

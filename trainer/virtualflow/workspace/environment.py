@@ -157,7 +157,7 @@ def _site(workspace: Path) -> Path:
 
 
 def _by_name(packages: Iterable[importlib.metadata.Distribution]) -> Packages:
-    """Of two with one name it keeps the first, as an import does."""
+    """Returns the packages by name. If two have the same name, it keeps the first, as an import does."""
     return dict(sorted({_canonical(each.name): each for each in reversed(list(packages)) if each.name}.items()))
 
 

@@ -17,6 +17,7 @@ from virtualflow.core.comm.nccl_exchange import NcclExchange
 from virtualflow.core.errors import EngineError
 from virtualflow.core.executor import Executor
 from virtualflow.core.mapping.mapping import Mapping
+from virtualflow_api.atomic_file import atomic_write
 from virtualflow_cli.proof.scripts.reporting import report
 
 ELEMENTS = 1 << 22
@@ -111,8 +112,8 @@ class Rank:
     def _meet(self, name: str, value: bytes = b"") -> bytes:
         """Waits for all ranks to come here, and returns the first one's value."""
         paths = [self._folder / f"{name}-{rank}" for rank in range(self._size)]
-        (new := paths[self._rank].with_suffix(".new")).write_bytes(value)
-        new.rename(paths[self._rank])
+        with atomic_write(paths[self._rank]) as file:
+            file.write(value)
         while not all(path.exists() for path in paths):
             time.sleep(0.01)
         return paths[0].read_bytes()

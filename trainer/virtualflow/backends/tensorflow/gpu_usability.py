@@ -4,6 +4,16 @@ import tensorflow as tf
 
 from virtualflow.core.cuda import libraries, presence
 
+_NEEDED = (
+    "libcudart.so.12",
+    libraries.CUBLAS,
+    "libcublasLt.so.12",
+    "libcufft.so.11",
+    libraries.CUSOLVER,
+    "libcusparse.so.12",
+    libraries.CUDNN,
+)
+"""Every supported TensorFlow skips all GPUs unless it can load each of these."""
 _INSTALL = "Install virtualflow[cuda], or build the image with --build-arg TENSORFLOW='tensorflow[and-cuda]'."
 
 
@@ -22,7 +32,7 @@ def obstacle() -> str:
         return f"TensorFlow {tf.__version__} here is built without CUDA. {_INSTALL}"
     if cause := presence.driver_obstacle(libraries.MANAGEMENT):
         return cause
-    for name in libraries.NEEDED:
+    for name in _NEEDED:
         try:
             libraries.load(name)
         except OSError as error:

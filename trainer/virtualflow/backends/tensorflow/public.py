@@ -19,7 +19,8 @@ from virtualflow.backends.tensorflow.keras.train import train
 from virtualflow.backends.tensorflow.keras.variables import digest
 from virtualflow.backends.tensorflow.startup import init
 from virtualflow.core import tracebacks
-from virtualflow.core.runtime import is_chief, output_dir, scratch_dir, worker_id
+from virtualflow.core.folders import output_dir, scratch_dir
+from virtualflow.core.runtime import is_chief, worker_id
 from virtualflow.core.script_state import track
 
 init = tracebacks.with_short_tracebacks(init)

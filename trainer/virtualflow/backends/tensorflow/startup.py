@@ -11,7 +11,7 @@ from virtualflow.backends.tensorflow.internals.keras_models import report_weight
 from virtualflow.backends.tensorflow.internals.tf_data import rename_cache_files
 from virtualflow.backends.tensorflow.internals.tf_shuffles import expose_shuffle_seeds
 from virtualflow.backends.tensorflow.tensors import TensorFlowTensors
-from virtualflow.core import runtime
+from virtualflow.core import folders, runtime
 from virtualflow.core.backend import Backend
 from virtualflow.core.errors import FatalError
 from virtualflow_api.messages import GPU_UNUSED
@@ -40,9 +40,9 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     likeness = partial(numerics.likeness, worker.config.id if worker else 0)
     backend = Backend(TensorFlowTensors(), TensorFlowDevices(), numerics.describe, likeness, exact, take_pool_headroom)
     job = runtime.start(backend, seed, worker)
-    report_weight_reads(lambda: job.note_weight_read(is_traced=not tf.executing_eagerly()))
+    report_weight_reads(lambda: job.weight_reads.note(is_traced=not tf.executing_eagerly()))
     if worker:
-        rename_cache_files(job.cache_path)
+        rename_cache_files(folders.cache_path)
         xla_cache.share(address, f"{numerics.key()}-{exact}")
     if unused:
         job.warn(GPU_UNUSED, unused)

@@ -66,7 +66,7 @@ def follow(parameters: list[torch.Tensor]) -> None:
         return
     if idleness := devices.place(parameter.device for parameter in parameters):
         job.warn(GPU_UNUSED, idleness)
-    elif job.worker and devices.gpus:
-        job.worker.reporter.withdraw(GPU_UNUSED)
+    elif devices.gpus:
+        job.withdraw(GPU_UNUSED)
     if job.worker:
         job.worker.reporter.update(devices=devices.description[:MAX_NAME])

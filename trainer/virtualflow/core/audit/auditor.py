@@ -41,7 +41,7 @@ class Disagreement(Interrupted):
         self.dispute = dispute
         self.exchanges = exchanges
         self.start = start
-        """In the body of the script's own loop, the state from before the iteration if that has been kept."""
+        """In a loop of the script's own, this is the state from before the iteration, if that has been kept."""
 
 
 class Auditor:

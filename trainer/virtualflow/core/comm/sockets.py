@@ -14,7 +14,7 @@ FILES_PER_PEER = 9
 """Peer RPC and the mesh each take three files: a socket's own, its connection, and the peer's connection in return.
 A local peer's shared memory takes one. The rest is for sockets that are being replaced in the background."""
 OTHER_FILES = 128
-"""So many files are left for the framework, the script's data and checkpoints."""
+"""This many files are left for the framework, the script's data and checkpoints."""
 MAX_SOCKETS = FILES_PER_PEER * MAX_VIRTUAL_NODES
 """ZeroMQ allows 1,023 by default. With this many, a worker runs out of open files first, which it can explain."""
 COPIED_BYTES = 1 << 18

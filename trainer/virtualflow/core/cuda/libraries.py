@@ -11,8 +11,6 @@ DRIVER = "libcuda.so.1"
 MANAGEMENT = "libnvidia-ml.so.1"
 NCCL = "libnccl.so.2"
 CUBLAS, CUDNN, CUSOLVER = "libcublas.so.12", "libcudnn.so.9", "libcusolver.so.11"
-NEEDED = ("libcudart.so.12", CUBLAS, "libcublasLt.so.12", "libcufft.so.11", CUSOLVER, "libcusparse.so.12", CUDNN)
-"""Every supported TensorFlow skips all GPUs unless it can load each of these."""
 MOUNTED_DRIVER = Path("/usr/local/nvidia/lib64")
 """Where GKE's device plugin puts the driver. The loader looks there only if LD_LIBRARY_PATH says so."""
 
@@ -34,14 +32,12 @@ def load(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(next((str(folder / name) for folder in folders if os.path.exists(folder / name)), name))
 
 
-def preload() -> None:
-    """Loads what a framework would not find. Call it before the framework's one search for GPUs. It starts no CUDA."""
+def preload(*names: str) -> None:
+    """Loads the driver and these libraries. Call it before a framework's one search for GPUs. It starts no CUDA."""
     with contextlib.suppress(OSError):  # With no driver there is nothing to do, and a back end reports other faults.
         _load_driver()
-        # TensorFlow 2.21.0 leaves this one wheel out of its search path. PyTorch finds its own, and another cuSOLVER
-        # would bring another cuBLAS with it.
-        if importlib.util.find_spec("tensorflow"):
-            load(CUSOLVER)
+        for name in names:
+            load(name)
 
 
 def _load_driver() -> None:

@@ -16,7 +16,7 @@ class Pairing(NamedTuple):
     """The additions that join some blocks into fewer and larger ones."""
 
     partners: Mapping[range, range]
-    """For each block, the one that it is added to."""
+    """This maps each block to the one that it is added to."""
     tops: list[range]
     """The blocks that are left after all the additions."""
 

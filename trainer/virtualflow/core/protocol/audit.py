@@ -28,7 +28,7 @@ class Statement(Message):
     kind: str
     since: list[int]
     passed: list[int]
-    """Where each of its devices had last been checked, before this audit."""
+    """The position at which each of the worker's devices had last been checked before this audit."""
     fully_checked: bool
     state: str | None = None
     nodes: dict[int, Result] = Field(default_factory=dict)

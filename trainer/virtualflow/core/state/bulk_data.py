@@ -11,7 +11,7 @@ from virtualflow.core.state.flat_values import attributes_of, has_state_dict, is
 from virtualflow.core.state.savers import saver_of
 
 _LEAST_BYTES = 1 << 21
-"""Of smaller data, `ObjectState` may keep a copy to go back to."""
+"""If data is smaller than this, `ObjectState` may keep a copy of it to go back to."""
 _MAPPINGS = Counter, OrderedDict, defaultdict
 _CLASSES = {id(kind) for kind in (*_MAPPINGS, list, dict, set, int, float, str)}
 

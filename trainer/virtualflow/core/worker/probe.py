@@ -35,7 +35,7 @@ class Probe(BaseModel):
     steps: int
     """A call is cut short after `epochs` epochs, and an epoch or an evaluation after this many steps."""
     takeovers: list[tuple[int, int]] = []
-    """For each worker in turn, the call and iteration after which the next joins. It leaves one iteration later."""
+    """Each is the call and iteration after which the next worker joins. The one before leaves an iteration later."""
 
     fits: int = 0
 

@@ -16,7 +16,7 @@ import fsspec
 import google_crc32c
 import numpy as np
 
-from virtualflow.core import runtime
+from virtualflow.core import folders
 from virtualflow.core.errors import FatalError
 
 # A record is its length, the length's checksum, the data, and the data's checksum.
@@ -73,7 +73,7 @@ class _File:
         return record
 
     def _copy(self, source: io.BufferedIOBase) -> None:
-        descriptor, self._path = tempfile.mkstemp(".tfrecord", dir=runtime.scratch_dir())
+        descriptor, self._path = tempfile.mkstemp(".tfrecord", dir=folders.scratch_dir())
         weakref.finalize(self, _remove, self._path, os.getpid())
         with open(descriptor, "wb") as target:
             try:

@@ -18,7 +18,7 @@ from virtualflow.backends.torch.internals.trainer import TrainerParts, attribute
 from virtualflow.backends.torch.loop import current
 from virtualflow.backends.torch.loop.backward import backward
 from virtualflow.backends.torch.loop.epochs import epochs
-from virtualflow.core import runtime
+from virtualflow.core import folders, runtime
 from virtualflow.core.arguments import agreed
 from virtualflow.core.errors import FatalError
 from virtualflow.core.state import savers
@@ -47,7 +47,7 @@ class Trainer(TrainerParts):
     ) -> None:
         job = runtime.current()
         self.virtual_nodes = agreed("virtual_nodes", virtual_nodes, "virtualNodes", job.virtual_nodes) or 1
-        args = args or transformers.TrainingArguments(output_dir=str(runtime.output_dir()))
+        args = args or transformers.TrainingArguments(output_dir=str(folders.output_dir()))
         refuse_unsupported(args)
         use_one_gpu(args)
         super().__init__(model, args, *arguments, **options)

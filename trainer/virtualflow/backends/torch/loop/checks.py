@@ -6,7 +6,7 @@ from collections.abc import Callable
 from virtualflow.backends.torch.loop.task import LoopTask
 
 _ALWAYS = 3
-"""So many epochs, and the first batches of so many passes, are checked whatever it costs."""
+"""This many epochs, and the first batches of this many passes, are checked whatever it costs."""
 _SHARE = 0.005
 """Later checks take at most this share of the time."""
 

@@ -27,7 +27,7 @@ from virtualflow_api.messages import Progress
 Function = Callable[[Any], Mapping[str, Any]]
 
 _paces: dict[object, Pace] = {}
-"""By each function's code, so that its large objects are not read again in every call."""
+"""This keeps a pace for each function's code, so that its large objects are not read again in every call."""
 
 
 def evaluate(function: Function, loader: DataLoader) -> dict[str, Any]:

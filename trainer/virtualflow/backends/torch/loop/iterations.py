@@ -28,7 +28,7 @@ class Iterations:
         self.checks = Checks(task, loop.line)
         self.stream = Stream((job.seed, job.calls))
         self.epoch, self.passes, self.evaluations = -1, 0, 0
-        """Where the script is, which is not the position while it seeks."""
+        """These say where the script is. While it skips ahead, that is before the saved position."""
         self.granted: Group | None = None
         """The group that the core has given for the next iteration, or None if the call has ended."""
         self.backwards = 0

@@ -22,13 +22,13 @@ class Pass:
         self.role = ""
         """Its name among the call's data positions, from its first batch on."""
         self.number = 0
-        """If it leads, its number among the epoch's passes. Otherwise, that among the iterators in its role."""
+        """A leading pass is numbered among its epoch's passes, and any other among the iterators in its role."""
         self.count = 0
         """How many batches it has yielded."""
         self.has_ended = False
         self.statement: ForStatement | None = None
         """The statement that reads it, if it leads."""
-        self.followers = 0
+        self.zipped = 0
         """How many other passes are zipped with it."""
         self.call: int | None = None
         """The `vf` call that reads it, if any."""

@@ -69,7 +69,7 @@ class Trail:
 
     def __init__(self) -> None:
         self._seen: dict[tuple[int, int, int], Tree] = {}
-        """By epoch and number of passes: at 0 the script's variables, and from 1 on the results of `vf.evaluate`."""
+        """A key is an epoch, a count of passes and an index: 0 for the script's variables, and n for evaluation n."""
 
     def get(self, key: tuple[int, int, int]) -> Tree:
         return self._seen.get(key)

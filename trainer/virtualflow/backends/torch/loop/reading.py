@@ -72,8 +72,8 @@ class Reading:
         position, leader, name = self._position, self.leading(), self._loaders.get(id(reader.loader))
         is_same = bool(leader and leader.statement and leader.statement.is_same_as(statement))
         if leader and is_same and statement.is_zipped(reader, reader.made):
-            leader.followers += 1
-            reader.role = f"{leader.role} with {leader.followers}"
+            leader.zipped += 1
+            reader.role = f"{leader.role} with {leader.zipped}"
             if leader.count == 1:
                 self._task.data.restart(reader.role)
             return

@@ -24,7 +24,7 @@ from virtualflow.core.task import Part, StepRecord
 
 _MOST_RATES = 2
 _SAMPLED_GRADIENTS = 4
-"""So many gradients give values to a step's checksum. The norm, which covers the others, goes into it too."""
+"""A step's checksum takes values from this many gradients. It also takes the norm, which covers the others."""
 _CACHE_LINE = 16
 """A line of the processor's cache holds so many float32 values."""
 _reader = functools.lru_cache(16)(RowReader)

@@ -17,18 +17,18 @@ class Tally:
         """Whether the latest call has another batch than the one before it."""
         self._batch: Batch | None = None
         self._trained: dict[str, torch.Tensor] = {}
-        self._witness: tuple[torch.Tensor, object] | None = None
+        self._marked: tuple[torch.Tensor, object] | None = None
         """A parameter to which the last call gave a gradient, and its mark then."""
 
     def begin(self, batch: Batch) -> None:
-        self.accumulates = self._witness is not None and _mark(self._witness[0]) == self._witness[1]
+        self.accumulates = self._marked is not None and _mark(self._marked[0]) == self._marked[1]
         self.has_new_rows = self._batch is None or not batch.has_rows_of(self._batch)
         self._batch = batch
 
     def add(self, loss: torch.Tensor, trained: dict[str, torch.Tensor]) -> None:
         """Takes a call's loss, and the parameters to which it has given gradients."""
         self.loss = loss + self.loss.to(loss.device) if self.accumulates and self.loss is not None else loss.clone()
-        self._witness = next(((each, _mark(each)) for each in trained.values() if each.grad is not None), None)
+        self._marked = next(((each, _mark(each)) for each in trained.values() if each.grad is not None), None)
         self._trained = self._trained | trained if self.accumulates else trained
 
     def accumulated(self) -> list[tuple[str, torch.Tensor]]:

@@ -15,7 +15,7 @@ class Count(NamedTuple):
 
     number: torch.Tensor | float
     most: int = 0
-    """For tokens, the number of targets, ignored ones too."""
+    """If tokens are counted, this is the number of all targets, including the ignored ones."""
     floor: float = 0.0
     offset: float = 0.0
     """The whole batch's divisor is `max(sum of the numbers, floor) + offset`."""

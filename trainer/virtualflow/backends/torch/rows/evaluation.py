@@ -40,7 +40,7 @@ class _Mean(NamedTuple):
     weight: Any = None
     """What it has been divided by, or None for the batch's rows."""
     terms: tuple[tuple[Any, Any], ...] = ()
-    """If it is a sum of means, the value and the weight of each."""
+    """If it is a sum of means, this holds the value and the weight of each."""
 
 
 _Origin = _Data | _Mean | None

@@ -57,7 +57,7 @@ class Contributions:
         self.kinds: set[bytes] = set()
         """The kinds of gradient of each contribution that this worker has made."""
         self.changes: set[bytes] = set()
-        """For each of those, which watched buffers it has changed."""
+        """This says which watched buffers each of this worker's contributions has changed."""
 
     def nothing(self) -> Summands:
         """Returns a contribution of zeros."""

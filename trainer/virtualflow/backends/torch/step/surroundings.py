@@ -30,7 +30,7 @@ from virtualflow.core.state.flat_values import is_own_class
 from virtualflow.core.state.outside_variables import UNSET, places_used_by
 
 _MOST_ITEMS = 64
-"""Of a longer collection only the length is watched at every step."""
+"""If a collection has more items than this, only its length is watched at every step."""
 _MOST_BYTES = 1 << 16
 """A larger array is not watched at every step."""
 _PLAIN = {int, float, bool, str, bytes, type(None), ModuleType}
@@ -89,7 +89,7 @@ class Surroundings:
         self._visit_waiting()
         self._found = self._read()
         self.contents = self.read_contents()
-        """For each value that can change in place, something that then differs."""
+        """This holds a summary of each value that can change in place, and the summary changes with the value."""
 
     def is_current(self) -> bool:
         """Returns whether a new search would find the same objects. That takes far less time than the search."""

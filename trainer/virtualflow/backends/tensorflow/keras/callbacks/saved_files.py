@@ -23,7 +23,7 @@ import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals.keras_callbacks import csv_row, forget_csv_columns, saves_redirected
 from virtualflow.backends.tensorflow.internals.keras_saving import is_remote_path
-from virtualflow.core import runtime
+from virtualflow.core import folders, runtime
 from virtualflow.core.codec import Tree
 from virtualflow.core.storage.outages import is_full
 from virtualflow_api.atomic_file import atomic_write
@@ -43,7 +43,7 @@ def _signature(data: bytes) -> int:
 
 
 def _write(path: str, data: bytes) -> None:
-    if not runtime.current().may_write(path):
+    if not folders.may_write(path):
         return
     if is_remote_path(path):
         with tf.io.gfile.GFile(path, "wb") as file:

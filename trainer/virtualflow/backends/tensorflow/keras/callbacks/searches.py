@@ -12,7 +12,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals import imports, tuner
-from virtualflow.core import codec, runtime
+from virtualflow.core import codec, folders, runtime
 from virtualflow.core.errors import FatalError
 
 MARKER_FILE = "written-by-a-virtualflow-job"
@@ -32,7 +32,7 @@ def _relocate(project: str, overwrite: bool) -> tuple[Path, Callable[[], None]] 
             f"{project} holds files that no job has written, and a search in a job resumes only from the job's "
             "checkpoints. Give the tuner another project_name, or overwrite=True."
         )
-    own = runtime.scratch_dir() / f"search-{codec.checksum(project)[:16]}"
+    own = folders.scratch_dir() / f"search-{codec.checksum(project)[:16]}"
     return own, partial(_publish, own, project)
 
 

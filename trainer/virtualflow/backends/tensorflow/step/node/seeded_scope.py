@@ -31,7 +31,7 @@ class SeededScope(keras.StatelessScope):
         self._known = {id(variable) for variable in known}
         self._draws: dict[int, int] = {}
         self._places: dict[int | None, int] = {}
-        """For each seed, where the first generator that has it comes among those that have drawn."""
+        """This maps each seed to the place of its first generator, in the order in which generators have drawn."""
         self.unseeded = 0
         """The count of operations so far that have no seed of their own."""
         self._patches = ExitStack()

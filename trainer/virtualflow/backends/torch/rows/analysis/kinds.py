@@ -49,7 +49,7 @@ class Partial:
     count: int | None = None
     """Identifies what weights the nodes. Terms can be added only if they have the same."""
     sites: tuple[Site, ...] = ()
-    """Where a node learns its weight: at the last of these."""
+    """A node learns its weight at the last of these sites."""
     is_plain: bool = True
     """Whether a node with no token gets a gradient of zero, and not NaN, without any help."""
 
