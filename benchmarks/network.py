@@ -17,6 +17,9 @@ from benchmarks.shapes import SHAPES
 from benchmarks.speed import add_peer_options, two_worker_peers
 from virtualflow.core.mapping.mapping import Mapping
 
+DENSE = [name for name in SHAPES if not name.startswith("embedding") and not name.endswith(("-lora", "-head"))]
+"""A link's rate follows from the number of weights, so it suits only workloads that send a gradient for each."""
+
 
 def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
     nodes, size = options.virtual_nodes, 4 * workloads.MODELS[workload]().count_params()
@@ -46,7 +49,7 @@ if __name__ == "__main__":
     shaped_link = Link()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--workloads", nargs="+", choices=SHAPES, default=["mlp-3m", "transformer"])
+    parser.add_argument("--workloads", nargs="+", choices=DENSE, default=["mlp-3m", "transformer"])
     parser.add_argument("--virtual-nodes", type=int, default=2)
     parser.add_argument("--workers", type=int, default=2, help="more than two run without peers")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS)[1:4], metavar="NAME")
