@@ -22,12 +22,11 @@ def train(options: argparse.Namespace, slot: int) -> None:
     model = work.model
     model.optimizer.build(model.trainable_weights)
 
-    def step_in(accumulate: int = 1, xla: bool = False, **_: object) -> mirrored.Step:
-        update = mirrored.update_of(model, xla)
+    def step_in(accumulate: int = 1, xla: mirrored.Xla = False, **_: object) -> mirrored.Step:
+        own, update = mirrored.gradients_of(work, accumulate, xla), mirrored.update_of(model, xla)
 
         def step(x: tf.Tensor, y: tf.Tensor) -> None:
-            gradients = mirrored.accumulated(work, accumulate, x, y)
-            update([hvd.allreduce(gradient, op=hvd.Sum) for gradient in gradients])
+            update([hvd.allreduce(gradient, op=hvd.Sum) for gradient in own(x, y)])
 
         return tf.function(step)
 

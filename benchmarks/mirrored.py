@@ -1,7 +1,8 @@
 """Trains with a custom loop under MultiWorkerMirroredStrategy, whose `model.fit` does not work in Keras 3.
 
 With `xla` the optimizer's update is compiled. The strategy does not allow that for variables in its scope, so then
-they stay outside it, and it only adds up the gradients. With `buckets` it only connects the workers.
+they stay outside it, and it only adds up the gradients. With `xla="all"` the gradients are compiled too. With `buckets`
+the strategy only connects the workers.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import keras
 import tensorflow as tf
@@ -19,6 +20,7 @@ from benchmarks import workloads
 from benchmarks.turns import Turns
 
 Step = Callable[[tf.Tensor, tf.Tensor], None]
+Xla = bool | Literal["all"]
 
 BUCKET_ELEMENTS = 1 << 16
 _instances = itertools.count(10**6)
@@ -35,9 +37,9 @@ def train(options: Namespace, slot: int) -> None:
             work.model.optimizer.build(work.model.trainable_weights)
         return work
 
-    def step_in(accumulate: int, xla: bool, buckets: bool) -> Step:
+    def step_in(accumulate: int, xla: Xla, buckets: bool) -> Step:
         work = workload(in_scope=not (xla or buckets))
-        own, update = partial(accumulated, work, accumulate), update_of(work.model, xla)
+        own, update = gradients_of(work, accumulate, xla), update_of(work.model, xla)
 
         def step(x: tf.Tensor, y: tf.Tensor) -> None:
             if buckets:
@@ -65,7 +67,13 @@ def take_turns(folder: Path, slot: int, step_in: Callable[..., Step], batches: l
         turns.end()
 
 
-def update_of(model: keras.Model, xla: bool) -> Callable[[list[Any]], None]:
+def gradients_of(work: workloads.Workload, accumulate: int, xla: Xla) -> Callable[[tf.Tensor, tf.Tensor], list[Any]]:
+    """Returns a function that computes the gradients of a worker's part of a batch."""
+    function = partial(accumulated, work, accumulate)
+    return tf.function(function, jit_compile=True) if xla == "all" else function
+
+
+def update_of(model: keras.Model, xla: Xla) -> Callable[[list[Any]], None]:
     """Returns a function that applies gradients. An embedding's stay rows, unless XLA needs them dense."""
 
     def update(gradients: list[Any]) -> None:
@@ -115,14 +123,14 @@ def shares(work: workloads.Workload, rank: int, workers: int) -> list[tuple[tf.T
 def accumulated(work: workloads.Workload, count: int, x: tf.Tensor, y: tf.Tensor) -> list[Any]:
     """Computes the gradients of a worker's part of a batch, added up over `count` slices."""
 
-    def gradients_of(x: tf.Tensor, y: tf.Tensor) -> list[Any]:
+    def of_slice(x: tf.Tensor, y: tf.Tensor) -> list[Any]:
         with tf.GradientTape() as tape:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, work.model(x, training=True))
             loss = tf.reduce_sum(losses) / work.batch_size
         return tape.gradient(loss, work.model.trainable_weights)
 
     slices = zip(tf.split(x, count), tf.split(y, count), strict=True)
-    return [_added(parts) for parts in zip(*(gradients_of(*piece) for piece in slices), strict=True)]
+    return [_added(parts) for parts in zip(*(of_slice(*piece) for piece in slices), strict=True)]
 
 
 def _added(parts: tuple[Any, ...]) -> Any:

@@ -28,7 +28,7 @@ def measure(link: Link, workload: str, options: argparse.Namespace) -> None:
     sent = size * traffic.mean * options.workers / 2  # All workers share one queue of twice the rate.
     # On CPUs the engine `nccl` is encrypted TCP, as in a cluster.
     ours = Contender("ours", ["--cores", 1, "--virtual-nodes", nodes, "--even"], options.workers, "nccl")
-    peers = two_worker_peers([nodes], options)[0] if options.workers == 2 and not options.alone else []
+    peers = two_worker_peers(workload, [nodes], options)[0] if options.workers == 2 and not options.alone else []
     contenders, links = [ours, *peers], {name: LINKS[name] for name in ("loopback", *options.links)}
     step, results = race_on_links(link, workload, contenders, links, sent, options.rounds)
     unshaped = [result["step_seconds"] for result in results["loopback"][0]]

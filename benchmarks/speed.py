@@ -50,7 +50,7 @@ def one_worker(workload: str, cores: int, virtual_nodes: int, rounds: int) -> No
     show(f"{workload}, {cores} core(s), V = {virtual_nodes}", workload, contenders, rounds)
 
 
-def two_worker_peers(virtual_nodes: Sequence[int], options: argparse.Namespace) -> list[list[Contender]]:
+def two_worker_peers(workload: str, virtual_nodes: Sequence[int], options: argparse.Namespace) -> list[list[Contender]]:
     """Returns for each number of virtual nodes the other frameworks, each in every setting that may be its best."""
     stock = Contender("TensorFlow", ["--cores", 1, "--ports", free_port(), free_port()], processes=2)
     hosts = [(stock, "strategy", {"buckets": False}), (stock, "buckets", {"buckets": True})]
@@ -59,12 +59,14 @@ def two_worker_peers(virtual_nodes: Sequence[int], options: argparse.Namespace) 
         program = horovod_peer.launcher(options.horovod_python, *flags, f"--cycle-time-ms={cycle}")
         host = Contender("Horovod", processes=2, program=program, launches=True)
         hosts.append((host, "Horovod", {"fusion": fusion, "cycle": cycle}))
+    # On CPUs, compiling the gradients too gains only with dense layers.
+    compiling = [False, True, "all"] if workload.startswith("mlp") else [False, True]
 
     def peers(accumulate: int) -> list[Contender]:
         contenders = [
             host.guest(kind, accumulate=accumulate, xla=xla, **setting)
             for host, kind, setting in hosts
-            for xla in (False, True)
+            for xla in compiling
         ]
         for megabytes in (1, 25) if options.torch_python else ():
             flags = ["--accumulate", accumulate, "--bucket-mb", megabytes]
@@ -84,7 +86,8 @@ def add_peer_options(parser: argparse.ArgumentParser) -> None:
 def two_workers(workload: str, options: argparse.Namespace) -> None:
     """Races a local job with its default settings. The peers' processes serve all numbers of virtual nodes."""
     jobs = [Contender("ours", ["--cores", 1, "--virtual-nodes", nodes], 2, "zeromq") for nodes in options.virtual_nodes]
-    rows = [[job, *peers] for job, peers in zip(jobs, two_worker_peers(options.virtual_nodes, options), strict=True)]
+    all_peers = two_worker_peers(workload, options.virtual_nodes, options)
+    rows = [[job, *peers] for job, peers in zip(jobs, all_peers, strict=True)]
     with started(workload, [contender for row in rows for contender in row]):
         for nodes, row in zip(options.virtual_nodes, rows, strict=True):
             ours, *peers = run_rounds(row, options.rounds).values()
