@@ -6,6 +6,7 @@ A file `FAULT.WORKER` names the step at which that worker has the fault:
 - `miss`: it loses the result of the step's first sum, which the others have got.
 - `linger`: it ends the step only when its group has been interrupted, while the others have begun the next.
 - `wrong`: its device flips a bit of every gradient from then on, and `nan`: it spoils one gradient altogether.
+- `break`: the step's first sum breaks on it, and it is `wrong` from then on.
 - `drift`: it changes its weights, as chief-only code might.
 - `other`: it has other numerics, and rounds every update in its own way from then on.
 - `raise.any`: every virtual node raises an error.
@@ -100,6 +101,9 @@ def log(step, model):
 def sum_or_miss(*arguments):
     total = whole_sum(*arguments)
     if fires("miss", [worker.progress.step + 1, 1]):
+        raise Interrupted("the result was lost")
+    if fires("break"):
+        (CONTROL / f"wrong.{me}").write_text("0")
         raise Interrupted("the result was lost")
     return total
 

@@ -150,6 +150,18 @@ def test_the_last_step_is_audited_and_a_sum_that_is_not_finite_is_made_again(mak
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 3])
+def test_the_last_step_is_audited_when_a_new_group_makes_its_sums(make_job, workers):
+    job = make_job(until=0, audit={"everySteps": 100})
+    job.arm("break", 1, own_loop.STEPS)
+    job.start(workers).wait_training(workers, steps=0)
+    status = finish_undisturbed(job)
+
+    assert job.wait_fired("break") == 1 and "alone" not in job.log(1)
+    assert [(wrong.name, wrong.step) for wrong in status.wrong_workers] == [("job-1", own_loop.STEPS)]
+
+
+@pytest.mark.slow
 def test_a_worker_that_leaves_has_a_step_audited_first(make_job):
     job = make_job(until=0, audit={"everySteps": 100})
     job.arm("wrong", 1, 4)

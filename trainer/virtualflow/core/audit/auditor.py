@@ -126,9 +126,12 @@ class Auditor:
             self._earlier.append(copy_of(result, self._executor))
 
     def around_rest(self, call: Call, group: Group) -> Group:
-        """Returns the group for the rest of an iteration, given the one that has taken a broken group's place."""
-        if self._trains and self._steps == 1 and isinstance(group, ConnectedGroup):
-            self._fully_checked &= self._kinds.count(self.kind) > 1
+        """Returns the group for the rest of an iteration, given the one that has taken a broken group's place.
+
+        All its nodes are checked, since this may be the call's last step, or the last before members leave.
+        """
+        if self._trains and self._steps and isinstance(group, ConnectedGroup):
+            self._fully_checked &= self._steps == 1 and self._kinds.count(self.kind) > 1
             return self._checked(call, group, whole=True)
         self._fully_checked &= not self._trains
         return group
