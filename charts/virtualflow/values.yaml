@@ -64,7 +64,7 @@ metrics:
 
 resources:
   requests: {cpu: 100m, memory: 192Mi}
-  limits: {memory: 1Gi}
+  limits: {memory: 2Gi}
 
 podSecurityContext:
   runAsNonRoot: true
