@@ -1,6 +1,7 @@
 """The digests that a test script has under plain `python SCRIPT`. Each is computed once and kept."""
 
 import fcntl
+import functools
 import hashlib
 import os
 import sys
@@ -12,13 +13,18 @@ from testbed.local_job import SCRIPT
 from testbed.startup import shared_starts
 
 STEPS_PER_EPOCH = 6
-_own_folder = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _own_folder():
+    """Outside a test run there is no folder to share."""
+    return tempfile.TemporaryDirectory()
 
 
 def _plain_run(script, epochs, virtual_nodes):
     """Returns the digest and the loss after each of at least so many epochs. A test run's processes share them."""
     name = f"plain-{hashlib.sha256(str(script).encode()).hexdigest()}-{virtual_nodes}"
-    with Path(os.environ.get(shared_starts.VARIABLE, _own_folder.name), name).open("a+") as kept:
+    with Path(os.environ.get(shared_starts.VARIABLE) or _own_folder().name, name).open("a+") as kept:
         fcntl.flock(kept, fcntl.LOCK_EX)
         kept.seek(0)
         if len(lines := kept.read().splitlines()) < epochs:
