@@ -1,6 +1,6 @@
 """Looks into TensorFlow's traced graphs, changes them, and calls them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -92,8 +92,11 @@ def evaluate(operation: tf.Operation, inputs: list[Any]) -> list[Any]:
         return [result.numpy() for result in results]
 
 
-def inlined(traced: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Calls a concrete function on flat arguments, by copying all its operations into the trace that is under way."""
+def inlined(traced: Any, arguments: list[tf.Tensor], known: Iterable[tuple[tf.Tensor, Any]] = ()) -> list[tf.Tensor]:
+    """Calls a concrete function on flat arguments, by copying all its operations into the trace that is under way.
+
+    `known` pairs some of the function's tensors with values that take their place.
+    """
     graph = tf.compat.v1.get_default_graph()
     for variable in traced.variables:
         graph.watch_variable(variable)
@@ -106,6 +109,7 @@ def inlined(traced: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
             node.ClearField("attr")
             node.attr["dtype"].type = tf.int32.as_datatype_enum
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0))
+    names |= {inner.name: outer for inner, outer in known}
     return list(tf.import_graph_def(definition, names, [output.name for output in traced.graph.outputs], name=""))
 
 

@@ -134,7 +134,8 @@ class CompiledStep:
                 observer.on_node(index, node, sums := nodes.packing.nest(results))
                 return sums
 
-            total = group.sum(compute, words, Overlap(nodes.buckets))
+            with nodes.programs[-1].same_weights():
+                total = group.sum(compute, words, Overlap(nodes.buckets))
             return total.sums if agree(total.words) else None
 
         undo = [(variable, tf.identity(variable)) for variable in self._changed_early]

@@ -43,12 +43,27 @@ def quicker_on_cpu() -> Iterator[None]:
 def _matrix_product(
     multiply: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, *rest: Any, **options: Any
 ) -> tf.Tensor:
-    """Transposes a large kernel first, since Eigen reads its transpose slowly, once for each virtual node."""
+    """Transposes a large kernel first, since Eigen reads its transpose slowly.
+
+    With a single row this rounds otherwise than Eigen's own product, but alike on every worker.
+    """
     is_gradient = options.get("grad_a") and options.get("transpose_b")
     if is_gradient and b.dtype == tf.float32 and (b.shape.num_elements() or 0) >= LARGE_MATRIX:
-        # XLA's transpose is several times as fast as TensorFlow's, and cannot be folded back into the product.
-        b, options["transpose_b"] = _compiled(tf.transpose, tf.TensorSpec(b.shape))(b), False
+        b, options["transpose_b"] = transposed(b), False
     return multiply(a, b, *rest, **options)
+
+
+def transposed(kernel: Any) -> tf.Tensor:
+    """XLA's transpose is several times as fast as TensorFlow's, and cannot be folded back into the product."""
+    return _compiled(tf.transpose, tf.TensorSpec(kernel.shape))(tf.convert_to_tensor(kernel))
+
+
+def is_transposition(operation: tf.Operation) -> bool:
+    """Returns whether the operation is one that `transposed` has made."""
+    if operation.type != "PartitionedCall":
+        return False
+    function = _compiled(tf.transpose, tf.TensorSpec(operation.inputs[0].shape))
+    return bool(operation.get_attr("f").name.encode() == function.name)
 
 
 def _batched_product(multiply: Callable[..., tf.Tensor], x: tf.Tensor, y: tf.Tensor, **options: Any) -> tf.Tensor:

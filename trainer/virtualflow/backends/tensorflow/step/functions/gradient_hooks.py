@@ -15,6 +15,7 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow.internals.tf_graphs import has_own_order, inlined, run_after
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace_own
 from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
+from virtualflow.backends.tensorflow.step.functions.kernel_transposes import KernelTransposes
 from virtualflow.core.executor import Listener, current_listener
 from virtualflow.core.task import Buckets
 
@@ -29,14 +30,18 @@ class HookedFunction:
         self, traced: Any, original: Any, specs: Sequence[Any], buckets: Buckets, folds_shapes: bool = False
     ) -> None:
         """`original` computes the same as `traced`, and is run only to explain an error."""
+        self.transposes = KernelTransposes(traced)
+        made_outside = self.transposes.tensors
 
-        def hooked(ticket: tf.Tensor, *inputs: Any) -> Any:
-            results = inlined(traced, tf.nest.flatten(inputs, expand_composites=True))
+        def hooked(ticket: tf.Tensor, transposes: list[tf.Tensor], *inputs: Any) -> Any:
+            known = zip(made_outside, transposes, strict=True)
+            results = inlined(traced, tf.nest.flatten(inputs, expand_composites=True), known)
             hooks = [tf.cond(ticket > 0, partial(_hook, ticket, bucket, results), lambda: ticket) for bucket in buckets]
             _hold_back([[results[place] for place in bucket] for bucket in buckets] + [results], hooks)
             return results
 
-        specs = [tf.TensorSpec([], tf.int32), *specs]  # A GPU keeps this type in the host's memory.
+        ticket = tf.TensorSpec([], tf.int32)  # A GPU keeps this type in the host's memory.
+        specs = [ticket, [tf.TensorSpec(each.shape) for each in made_outside], *specs]
         self._function = Function(trace_own(hooked, specs), pure=False, folds_shapes=folds_shapes)
         self._original = Function(original, pure=True, folds_shapes=folds_shapes)
 
@@ -45,7 +50,7 @@ class HookedFunction:
         if listener := current_listener():
             _listeners[ticket := next(_tickets) % 2**30 + 1] = listener
         try:
-            return self._function(np.array(ticket, np.int32), *arguments)
+            return self._function(np.array(ticket, np.int32), self.transposes.values(), *arguments)
         except tf.errors.OpError as error:
             failure = error
         finally:

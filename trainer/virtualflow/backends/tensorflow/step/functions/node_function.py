@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -84,6 +85,10 @@ class NodeFunction:
         self._buckets = buckets
         if buckets and self._general:
             self._general = HookedFunction(self.traced, self.traced, self._specs, buckets)
+
+    def same_weights(self) -> AbstractContextManager[None]:
+        """Surrounds calls between which no weight changes, so that they share what follows from the weights alone."""
+        return self._general.transposes.shared() if isinstance(self._general, HookedFunction) else nullcontext()
 
     @property
     def compiled(self) -> bool:

@@ -1,0 +1,63 @@
+"""A worker's virtual nodes share the transposes of large kernels, which must follow the weights and change no bit."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import virtualflow as vf
+from tests.trainer.tensorflow.keras.parity import VALUES, X, assert_like_keras, regressor, step_of
+from virtualflow.backends.tensorflow.internals.tf_ops import uses_onednn
+from virtualflow.backends.tensorflow.step.functions import cpu_substitutes, substitutes
+from virtualflow.backends.tensorflow.step.functions.function import Function
+from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
+
+
+@pytest.fixture(autouse=True)
+def substitutes_on_any_processor(monkeypatch):
+    monkeypatch.setattr(substitutes, "uses_onednn", lambda: False)
+
+
+def wide():
+    return regressor(layers.Dense(1100, "tanh"), layers.Dense(1000, "tanh"), layers.Dense(100, "tanh"))
+
+
+class Halving(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        kernel = self.model.layers[2].kernel
+        kernel.assign(kernel / 2)
+
+
+def test_a_step_transposes_a_kernel_once_and_sees_what_a_callback_has_changed(monkeypatch):
+    vf.init()
+    model, _ = assert_like_keras(wide, X, VALUES, callbacks=lambda: [Halving()], epochs=1)
+    node = step_of(model).phases[0].nodes.function._general
+    assert not any(map(cpu_substitutes.is_transposition, ancestors(node._function.traced.outputs)))
+
+    made, make = [], node.transposes.values
+    assert isinstance(make, Function)
+    monkeypatch.setattr(node.transposes, "values", lambda: made.append(make()) or made[-1])
+    kernel = model.layers[2].kernel.numpy()
+    vf.fit(model, X[:32], VALUES[:32], batch_size=16, virtual_nodes=6, verbose=0)
+    assert len(made) == 2 and np.array_equal(made[0], [kernel.T])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(uses_onednn(), reason="oneDNN's products are other ones, and no substitute is used beside them")
+@pytest.mark.parametrize("change", ["none", "lora", "frozen", "twice"])
+def test_the_bits_are_those_of_tensorflows_own_product(monkeypatch, change):
+    def train():
+        vf.init()
+        square = layers.Dense(1024, "tanh")
+        model = regressor(layers.Dense(1024), square, layers.Dense(300), layers.Dense(1024), *[square] * is_twice)
+        if change == "lora":
+            square.enable_lora(2)
+        square.trainable = change != "frozen"
+        model.compile("adam", "mse")
+        vf.fit(model, X[:32], VALUES[:32], batch_size=16, virtual_nodes=3, verbose=0)
+        return vf.digest(model), len(step_of(model).phases[0].nodes.function._general.transposes.tensors)
+
+    is_twice = change == "twice"
+    digest, shared = train()
+    monkeypatch.setattr(cpu_substitutes, "LARGE_MATRIX", 10**9)
+    assert shared == {"lora": 0, "twice": 2}.get(change, 1) and train() == (digest, 0)
