@@ -4,6 +4,9 @@
 
 A job fits `tiny` for one epoch of four steps, over and over, and writes a checkpoint after each. The times are those
 of all its workers from the end of a first call, which traces, so that the start does not flatter the ratio.
+
+A machine's speed drifts by more than the difference that is sought. So a fixed piece of work is timed after each call,
+and the last line has each 50 calls' processor time as it would be at the speed of the first 50.
 """
 
 import argparse
@@ -11,6 +14,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.race import ROOT, spread
 from benchmarks.turns import with_the_others
@@ -29,10 +34,14 @@ def make_calls(folder: Path) -> None:
     FitTask.prepare = with_the_others(FitTask.prepare, folder, vf.worker_id())
     work, marks = workloads.load("tiny"), []
     x, y = work.x[: STEPS * work.batch_size], work.y[: STEPS * work.batch_size]
+    fixed = 0.0
     for _ in range(1 + MANY):
         vf.fit(work.model, x, y, batch_size=work.batch_size, verbose=0)
         vf.is_chief()
-        marks.append(f"{time.process_time()} {time.perf_counter()}\n")
+        began = time.thread_time()
+        sorted(map(str, range(20_000)))
+        fixed += time.thread_time() - began
+        marks.append(f"{time.process_time() - fixed} {time.perf_counter() - fixed} {fixed}\n")
     (folder / f"marks.{vf.worker_id()}").write_text("".join(marks))
 
 
@@ -52,9 +61,14 @@ def seconds_of_calls(workers: int) -> dict[str, tuple[float, float]]:
     def until(call: int, clock: int) -> list[float]:
         return [own[call][clock] - own[0][clock] for own in marks]
 
+    def at_first_speed(calls: int) -> float:
+        blocks = [np.diff(own[: calls + 1 : FEW], axis=0) for own in marks]
+        return sum(float((each[:, 0] * each[0, 2] / each[:, 2]).sum()) for each in blocks)
+
     return {
         "processor time": (sum(until(FEW, 0)), sum(until(MANY, 0))),
         "wall time": (max(until(FEW, 1)), max(until(MANY, 1))),
+        "processor time at one speed": (at_first_speed(FEW), at_first_speed(MANY)),
     }
 
 
