@@ -6,6 +6,7 @@ A file `FAULT.WORKER` names the step at which that worker has the fault:
 - `miss`: it loses the result of the step's first sum, which the others have got.
 - `linger`: it ends the step only when its group has been interrupted, while the others have begun the next.
 - `wrong`: its device flips a bit of every gradient from then on, and `nan`: it spoils one gradient altogether.
+- `wrong-after-loss`: it is `wrong` from then on, but only in a group of two.
 - `break`: the step's first sum breaks on it, and it is `wrong` from then on.
 - `drift`: it changes its weights, as chief-only code might.
 - `other`: it has other numerics, and rounds every update in its own way from then on.
@@ -82,7 +83,8 @@ def device(gradient):
         return gradient
     if fires("nan"):
         return gradient * np.nan
-    return flipped(gradient) if armed("wrong") <= worker.progress.step + 1 else gradient
+    faults = ["wrong", "wrong-after-loss"] if len(worker.machine.life.membership.members) == 2 else ["wrong"]
+    return flipped(gradient) if min(map(armed, faults)) <= worker.progress.step + 1 else gradient
 
 
 def log(step, model):

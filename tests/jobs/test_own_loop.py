@@ -162,6 +162,19 @@ def test_the_last_step_is_audited_when_a_new_group_makes_its_sums(make_job, work
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("step", [7, own_loop.STEPS])
+def test_a_wrong_worker_is_named_when_a_loss_leaves_a_pair_within_a_step(make_job, step):
+    job = make_job(until=0, audit={"everySteps": 100})
+    job.arm("kill", 2, step)
+    job.arm("wrong-after-loss", 1, step)
+    job.start(3).wait_training(3, steps=0)
+    status = finish_undisturbed(job)
+
+    assert job.wait_fired("kill") == 2
+    assert [(wrong.name, wrong.step) for wrong in status.wrong_workers] == [("job-1", min(step + 1, own_loop.STEPS))]
+
+
+@pytest.mark.slow
 def test_a_worker_that_leaves_has_a_step_audited_first(make_job):
     job = make_job(until=0, audit={"everySteps": 100})
     job.arm("wrong", 1, 4)

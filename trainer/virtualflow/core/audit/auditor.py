@@ -63,7 +63,7 @@ class Auditor:
         self._all_passed: list[int] | None = None
         self._next_passed: list[int] | None = None
         """The position of the oldest audit since which some device has not been checked."""
-        self._trains = False
+        self._trains = self._is_last_step = False
         self._earlier: list[Result] = []
         self._start: CallState | None = None
         self._is_all_checked = True
@@ -106,6 +106,7 @@ class Auditor:
         if not (self._own_steps and call.trained_model is not None):
             return (yield from advance(group))
         self._trains = trains = call.task.trains_next
+        self._is_last_step = call.progress.step + 1 == call.progress.total_steps
         self._fully_checked &= not trains or (self._steps == 1 and self._kinds.count(self.kind) > 1)
         if not (self._steps and isinstance(group, ConnectedGroup)):
             return (yield from advance(group))
@@ -128,13 +129,15 @@ class Auditor:
     def around_rest(self, call: Call, group: Group) -> Group:
         """Returns the group for the rest of an iteration, given the one that has taken a broken group's place.
 
-        All its nodes are checked, since this may be the call's last step, or the last before members leave.
+        That group's first audit is of the next step, for which it can keep what a tie-break needs. But a call's last
+        step has no next one.
         """
-        if self._trains and self._steps and isinstance(group, ConnectedGroup):
-            self._fully_checked &= self._steps == 1 and self._kinds.count(self.kind) > 1
-            return self._checked(call, group, whole=True)
-        self._fully_checked &= not self._trains
-        return group
+        if not (self._trains and self._steps and isinstance(group, ConnectedGroup)):
+            self._fully_checked &= not self._trains
+            return group
+        self._fully_checked &= self._steps == 1 and self._kinds.count(self.kind) > 1
+        self._is_all_checked = self._steps == 1 or self._is_last_step
+        return self._checked(call, group, whole=True) if self._is_all_checked else group
 
     def after_epoch(self, call: Call, group: ConnectedGroup) -> None:
         """Compares the members' states in a loop of the script's own, whether or not the job has audits."""
@@ -187,12 +190,13 @@ class Auditor:
     def _step_once(self, call: Call, group: ConnectedGroup, advance: Advance) -> Iterations[None]:
         step, steps_before = call.progress.step + 1, call.task.progress.step
         # No node can be run between iterations, so the last step before members leave takes the place of a sample.
-        self._is_all_checked = whole = self._steps == 1 or group.superseded or step == call.progress.total_steps
+        self._is_all_checked = whole = self._steps == 1 or group.superseded or self._is_last_step
         checked = None
         if whole or self._is_due_at(call):
             self._compare(group, step, {"state": call.task.state_checksum()})
             # A pair's third is a newcomer, which has to run the body from its start. A member is at the exchange.
-            self._start = call.save() if self._kinds.count(self.kind) == 2 else None
+            # A loss can leave a pair to finish the last step.
+            self._start = call.save() if self._kinds.count(self.kind) == 2 or self._is_last_step else None
             checked = self._checked(call, group, whole)
         second_try = partial(self._checked, call, group, whole=True) if self._was_finite and not whole else None
         yield from advance(seen := Watched(checked or group, self._executor, second_try))
