@@ -1,4 +1,6 @@
-"""Substitutes for the slowest of TensorFlow's own CPU kernels in a backward pass. Each gives that kernel's bits.
+"""Substitutes for the slowest of TensorFlow's own CPU kernels in a backward pass.
+
+Each gives that kernel's bits, but for a large matrix's product with a single row. That rounds alike on every worker.
 
 XLA compiles them for each shape anew, so they are used only where all axes but the first are fixed, and where the
 tensor is large enough to be worth it. The first axis may follow the data, so it is padded to one of a few lengths.
@@ -43,10 +45,7 @@ def quicker_on_cpu() -> Iterator[None]:
 def _matrix_product(
     multiply: Callable[..., tf.Tensor], a: tf.Tensor, b: tf.Tensor, *rest: Any, **options: Any
 ) -> tf.Tensor:
-    """Transposes a large kernel first, since Eigen reads its transpose slowly.
-
-    With a single row this rounds otherwise than Eigen's own product, but alike on every worker.
-    """
+    """Transposes a large kernel first, since Eigen reads its transpose slowly."""
     is_gradient = options.get("grad_a") and options.get("transpose_b")
     if is_gradient and b.dtype == tf.float32 and (b.shape.num_elements() or 0) >= LARGE_MATRIX:
         b, options["transpose_b"] = transposed(b), False
