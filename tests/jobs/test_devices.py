@@ -40,7 +40,7 @@ def test_an_inexact_job_keeps_its_batches_and_equal_workers_through_a_kill(local
     job.arm("exchange", victim := job.chief)
     assert job.wait_fired("exchange") == victim
     job.scale(2)
-    job.wait_training(2, without=[victim])
+    job.wait_training(2, without=[victim], steps=STEPS_PER_EPOCH)  # Otherwise it might stop after its first epoch.
     (job.control / "linger").touch()
     job.slow(False)
     wait_for(lambda: sum(map(len, job.notes("result").values())) >= 2, "both workers' results")
