@@ -11,6 +11,7 @@ from virtualflow.backends.tensorflow.internals.tf_ops import uses_onednn
 from virtualflow.backends.tensorflow.step.functions import cpu_substitutes, substitutes
 from virtualflow.backends.tensorflow.step.functions.function import Function
 from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
+from virtualflow.backends.tensorflow.step.sums import address_of
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +56,9 @@ def test_the_bits_are_those_of_tensorflows_own_product(monkeypatch, change):
         square.trainable = change != "frozen"
         model.compile("adam", "mse")
         vf.fit(model, X[:32], VALUES[:32], batch_size=16, virtual_nodes=3, verbose=0)
-        return vf.digest(model), len(step_of(model).phases[0].nodes.function._general.transposes.tensors)
+        transposes = step_of(model).phases[0].nodes.function._general.transposes
+        assert len(set(map(address_of, transposes.values()))) <= 1  # A kernel that is used twice has one copy.
+        return vf.digest(model), len(transposes.tensors)
 
     is_twice = change == "twice"
     digest, shared = train()

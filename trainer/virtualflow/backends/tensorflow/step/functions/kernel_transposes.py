@@ -17,19 +17,25 @@ class KernelTransposes:
 
     def __init__(self, traced: Any) -> None:
         by_handle = {id(variable.handle): variable for variable in traced.variables}
-        kernels = {
-            transposition.outputs[0].ref(): by_handle[id(outer)]
+        handles = {
+            transposition.outputs[0].ref(): id(outer)
             for outer, inner in traced.graph.captures
             for read in inner.consumers()
             if id(outer) in by_handle and read.type == "ReadVariableOp"
             for transposition in filter(is_transposition, read.outputs[0].consumers())
         }
-        self.tensors: list[tf.Tensor] = [each.deref() for each in kernels]
+
+        def make() -> list[tf.Tensor]:
+            """A layer that is called many times, as an unrolled one is, gets one transpose for all its calls."""
+            made = {handle: transposed(by_handle[handle]) for handle in dict.fromkeys(handles.values())}
+            return [made[handle] for handle in handles.values()]
+
+        self.tensors: list[tf.Tensor] = [each.deref() for each in handles]
         """The transposes in the traced graph."""
         self.values: Callable[[], list[tf.Tensor]] = list
         """Returns what those tensors are for the present weights."""
-        if kernels:
-            self.values = Function(trace_own(lambda: list(map(transposed, kernels.values())), []), pure=True)
+        if handles:
+            self.values = Function(trace_own(make, []), pure=True)
 
     @contextmanager
     def shared(self) -> Iterator[None]:
