@@ -21,6 +21,8 @@ class Lines(keras.callbacks.Callback):
         self._within_epochs = within_epochs
         self._title = ""
         self._steps = 0
+        self._last_epochs_steps = 0
+        """What is shown as the length of an epoch, if the data does not tell it."""
         self._printed = time.monotonic()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -41,6 +43,7 @@ class Lines(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._title = f"Epoch {epoch + 1}/{self.params['epochs']} - "
+        self._last_epochs_steps = self._steps
         self._print(logs)
 
     def on_test_end(self, logs: Any = None) -> None:
@@ -54,7 +57,8 @@ class Lines(keras.callbacks.Callback):
         self._printed = time.monotonic()
         values = "".join(f" - {name}: {_shown(value)}" for name, value in (logs or {}).items())
         values = "".join(character if character.isprintable() else " " for character in values)
-        line = f"{self._title}step {self._steps}/{self.params['steps'] or '?'}{values}"
+        total = self.params["steps"] or (self._last_epochs_steps if self._steps <= self._last_epochs_steps else None)
+        line = f"{self._title}step {self._steps}/{total or '?'}{values}"
         numbers = {
             name: value for name, value in (logs or {}).items() if isinstance(value, float) and math.isfinite(value)
         }
