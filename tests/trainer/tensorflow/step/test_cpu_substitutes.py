@@ -109,7 +109,8 @@ def test_lengths_that_follow_the_data_share_a_few_programs_and_keep_their_bits()
     given = given.prune([each.name for each in quick.inputs], [each.name for each in operands])
 
     assert compiled and {each.shape[0] for mask in masks for each in given(images, mask)} == {0, 40}
-    for mask in masks:
+    np.testing.assert_array_equal(quick(images, masks[0]), 0 * images)  # With oneDNN, `plain` would abort on no rows.
+    for mask in masks[1:]:
         np.testing.assert_allclose(quick(images, mask), plain(images, mask), rtol=0, atol=0.1 * uses_onednn())
 
 

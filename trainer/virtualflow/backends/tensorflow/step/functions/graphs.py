@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 
@@ -28,6 +29,8 @@ _RANDOM = {
     "RngReadAndSkip": "tf.random.Generator",
     "RngSkip": "tf.random.Generator",
 }
+DATA_DEPENDENT = re.compile("^(Where|Unique|ListDiff|DynamicPartition|NonMaxSuppression)")
+"""The types of operation whose results' shapes follow from the values of their inputs."""
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter", "ResourceApply")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from virtualflow.backends.tensorflow.step.functions.graphs import needed_operations
+from virtualflow.backends.tensorflow.step.functions.graphs import DATA_DEPENDENT, needed_operations
 
 REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
 """XLA raises these, before it runs anything, for a graph that it cannot compile. A broken install raises others."""
@@ -20,7 +20,6 @@ REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
 _SCATTER = re.compile("Segment|Bincount|SparseToDense|^ScatterNd|^TensorScatter")
 # The gradient of a loop keeps each iteration's shapes in a list. XLA needs them as constants, and is slow to refuse.
 _LOOP_GRADIENT = "TensorListPopBack"
-_DATA_DEPENDENT = re.compile("^(Where|Unique|ListDiff|DynamicPartition|NonMaxSuppression)")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Compiler:
         for kind, name in needed_operations(traced.graph):
             if self.exact and _SCATTER.search(kind):
                 return f"it holds a scatter, which XLA would run one index at a time ({kind} at {name})"
-            if _DATA_DEPENDENT.search(kind):
+            if DATA_DEPENDENT.search(kind):
                 return f"it has shapes that depend on the data ({kind} at {name})"
             if kind == _LOOP_GRADIENT:
                 return f"it takes the gradient of a loop, as a recurrent layer does unless it is unrolled (at {name})"
