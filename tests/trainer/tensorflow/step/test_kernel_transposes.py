@@ -1,13 +1,18 @@
 """A worker's virtual nodes share the transposes of large kernels, which must follow the weights and change no bit."""
 
+import os
+import subprocess
+import sys
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import virtualflow as vf
+from tests.harness.manual import ROOT
 from tests.trainer.tensorflow.keras.parity import VALUES, X, assert_like_keras, regressor, step_of
-from virtualflow.backends.tensorflow.internals.tf_ops import uses_onednn
 from virtualflow.backends.tensorflow.step.functions import cpu_substitutes, substitutes
 from virtualflow.backends.tensorflow.step.functions.function import Function
 from virtualflow.backends.tensorflow.step.functions.graphs import ancestors
@@ -44,9 +49,16 @@ def test_a_step_transposes_a_kernel_once_and_sees_what_a_callback_has_changed(mo
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(uses_onednn(), reason="oneDNN's products are other ones, and no substitute is used beside them")
-@pytest.mark.parametrize("change", ["none", "lora", "frozen", "twice"])
-def test_the_bits_are_those_of_tensorflows_own_product(monkeypatch, change):
+def test_the_bits_are_those_of_tensorflows_own_product():
+    """oneDNN's products are other ones, and no substitute is used beside them. Only a new process can turn it off."""
+    changes = ["none", "lora", "frozen", "twice"]
+    command = [sys.executable, "-m", "tests.trainer.tensorflow.step.test_kernel_transposes", *changes]
+    env = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.split()) == (0, changes), done.stderr
+
+
+def compare_bits(change):
     def train():
         vf.init()
         square = layers.Dense(1024, "tanh")
@@ -62,5 +74,11 @@ def test_the_bits_are_those_of_tensorflows_own_product(monkeypatch, change):
 
     is_twice = change == "twice"
     digest, shared = train()
-    monkeypatch.setattr(cpu_substitutes, "LARGE_MATRIX", 10**9)
-    assert shared == {"lora": 0, "twice": 2}.get(change, 1) and train() == (digest, 0)
+    with mock.patch.object(cpu_substitutes, "LARGE_MATRIX", 10**9):
+        assert shared == {"lora": 0, "twice": 2}.get(change, 1) and train() == (digest, 0)
+    print(change)
+
+
+if __name__ == "__main__":
+    for each in sys.argv[1:]:
+        compare_bits(each)
