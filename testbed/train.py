@@ -28,6 +28,8 @@ if "STAGES" in os.environ:
     fake_devices.split_the_cpu_in_two()
 vf.init(seed=1, exact="INEXACT" not in os.environ, xla="XLA" in os.environ or None)
 faults.install()
+if "AUTOGRAPH" in os.environ:
+    tf.function(lambda: tf.constant(0))()
 
 # Five batches of 40 and one of 3, which leaves some virtual nodes empty.
 EXAMPLES, BATCH_SIZE = 203, 40

@@ -23,8 +23,6 @@ PROTOCOL = 2
 CONFIG_VARIABLE = "VIRTUALFLOW_WORKER"
 KEY_VARIABLE = "VIRTUALFLOW_KEY"
 LOG_FORMAT_VARIABLE = "VIRTUALFLOW_LOG_FORMAT"
-COMPILED_PROGRAMS = "compiled"
-"""In a local worker's folder of sockets, this links to a folder with the programs that the job has compiled."""
 
 DESIRED_STATE_PATH = "/v1/desired-state"
 REPORT_PATH = "/v1/report"

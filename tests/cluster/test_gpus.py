@@ -56,7 +56,6 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
         "GPU_STAND_IN_NCCL_START_SECONDS": "3",
         "GPU_STAND_IN_SLOW_WHILE": "/meeting/slow",
         "XLA_FLAGS": (ROOT / "tools/gpu-stand-in/xla-flags").read_text().strip(),
-        "TF_XLA_FLAGS": "--tf_xla_persistent_cache_directory=/meeting",
         "PYTHONPATH": "/meeting",
     }
     pod["containers"][0] |= gpus(1) | {
@@ -84,6 +83,7 @@ def test_the_example_starts_on_gpus_is_resized_loses_a_pod_and_completes(kubectl
     trains_on_gpus(2)
     job.scale(3)
     status = trains_on_gpus(3)
+    assert "compiled program(s) from worker" in kubectl("logs", max(worker["name"] for worker in status["workers"]))
     assert re.search(r"ENGINE +DEVICES\n.* nccl +1 x GPU stand-in each", kubectl("get", "vfj"))
     chief = next(worker["name"] for worker in status["workers"] if worker.get("chief"))
     kubectl("delete", "pod", chief, "--force", "--grace-period=0")

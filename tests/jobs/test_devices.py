@@ -12,7 +12,6 @@ import pytest
 from testbed.local_job import wait_for
 from testbed.reference import STEPS_PER_EPOCH, finish_undisturbed, plain_losses
 from tests.harness.manual import ROOT
-from virtualflow_api.messages import COMPILED_PROGRAMS
 
 pytestmark = pytest.mark.slow
 
@@ -63,23 +62,18 @@ def test_a_pipeline_has_the_same_bits_on_two_workers_of_two_devices_and_on_one(l
 
 
 def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local_job):
-    def have_shared(status):
-        folders = (Path(member.address, COMPILED_PROGRAMS) for member in status.membership.members)
-        return all(len(list(folder.glob("*/*.pb"))) >= 2 for folder in folders)
-
-    job = local_job(env={"XLA": "1"}).start(2)
+    env = {"XLA": "1", "TF_CPP_VMODULE": "device_executable_persistor=2", "TF_CPP_MIN_LOG_LEVEL": "0"}
+    job = local_job(env=env).start(2)
     job.wait_training(2, steps=7)
-    job.wait(have_shared, "the programs to be shared")
     job.kill(lost := job.chief)
-    members = job.wait_training(2, without=[lost], steps=7).membership.members
-    folders = [Path(member.address, COMPILED_PROGRAMS).resolve() for member in members]
-    kept, taken = ({path.stat().st_ino for path in folder.glob("*/*.pb")} for folder in folders)
-    assert len(kept & taken) >= 2, "the newcomer has compiled the node and the update again"
+    job.wait_training(2, without=[lost], steps=7)
     job.scale(1)
     job.wait_training(1, steps=7)
     status = job.finish()
 
-    assert not any(folder.exists() for folder in folders)
+    newcomer = job.log(2)
+    assert re.search(rf"took \d+ compiled program\(s\) from worker {1 - lost}", newcomer)
+    assert newcomer.count("Loading cached entry") >= 2 and newcomer.count("XlaSerializedCacheEntry saved") <= 1
     assert job.notes("compiled")[job.chief] == [[True]]
     plain = subprocess.run(
         [
@@ -97,6 +91,22 @@ def test_compiled_steps_keep_their_bits_through_resizes_and_on_fewer_cores(local
     digests, losses = zip(*map(str.split, plain.stdout.splitlines()), strict=True)
     assert digests[-1] == status.digest
     assert float(losses[-1]) < float(losses[0])
+
+
+def test_an_audited_jobs_newcomer_compiles_its_own_programs_and_no_worker_leaves_a_temporary_file(local_job, tmp_path):
+    (temporary := tmp_path / "tmp").mkdir()
+    job = local_job(env={"XLA": "1", "AUTOGRAPH": "1", "TMPDIR": str(temporary)}, audit={"everySteps": 100}).start(1)
+    job.wait_training(1)
+    job.scale(2)
+    members = job.wait_training(2).membership.members
+    assert all(any(Path(member.address).glob("__autograph_generated*")) for member in members)
+    job.kill(lost := job.chief)
+    job.scale(1)
+    job.wait_training(1, without=[lost])
+    job.finish()
+
+    assert job.notes("compiled")[job.chief] == [[True]] and "compiled program" not in job.log(1)
+    assert not list(temporary.rglob("__autograph*")) and not any(Path(member.address).exists() for member in members)
 
 
 def test_a_worker_that_was_given_a_gpu_never_trains_on_the_cpu(local_job):

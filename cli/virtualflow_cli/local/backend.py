@@ -11,7 +11,6 @@ from virtualflow_api.history import Entry, to_lines
 from virtualflow_api.job import Job, trainer_container
 from virtualflow_api.messages import CONFIG_VARIABLE, KEY_VARIABLE, Storage, WorkerConfig
 from virtualflow_api.status import JobStatus
-from virtualflow_cli.local import compiled_programs
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.processes import (
     ABANDONED_SECONDS,
@@ -69,8 +68,6 @@ class LocalBackend:
             with contextlib.ExitStack() as undo:
                 address = make_address()
                 undo.callback(shutil.rmtree, address)
-                undo.callback(compiled_programs.remove, address)
-                compiled_programs.provide(address, [process.record.address for process in self.processes.values()])
                 self.processes[worker] = await self._start(job, worker, placement, address)
                 undo.pop_all()
         except OSError as error:

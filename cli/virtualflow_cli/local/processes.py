@@ -15,7 +15,7 @@ import psutil
 from virtualflow_api.atomic_file import write_private_text
 from virtualflow_api.messages import MAX_OUTCOME_BYTES, Port
 from virtualflow_api.model import Model
-from virtualflow_cli.local import compiled_programs, log_relay
+from virtualflow_cli.local import log_relay
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.launch import launch_settings
 from virtualflow_cli.local.warm.client import ForkedProcess, WarmStarts
@@ -136,7 +136,6 @@ class WorkerProcess:
         if self._child:
             self._child.wait()
         self._finish_log()
-        compiled_programs.remove(self.record.address)
         shutil.rmtree(self.record.address, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._record_path.unlink()

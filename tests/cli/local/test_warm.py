@@ -11,8 +11,6 @@ import pytest
 
 from testbed.local_job import is_running, wait_for
 from testbed.startup import shared_starts
-from virtualflow_api.messages import COMPILED_PROGRAMS
-from virtualflow_cli.local import compiled_programs
 from virtualflow_cli.local.warm import client
 
 LIBRARY = """
@@ -124,27 +122,6 @@ open("importer", "w").write("warm" if library.IMPORTER != os.getpid() else "cold
     starts.run("train.py")
     starts.write({"data": "corrected"})
     assert starts.compare("train.py")
-
-
-def test_compiled_programs_are_taken_from_and_removed_in_only_the_users_own_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiled_programs, "PARENT", str(tmp_path))
-    monkeypatch.setattr(compiled_programs, "ROOM_BYTES", 0)
-
-    def provided(name, *others):
-        (address := tmp_path / name).mkdir()
-        compiled_programs.provide(str(address), map(str, others))
-        return address
-
-    first = provided("first")
-    (program := first / COMPILED_PROGRAMS / "kind/program.pb").parent.mkdir()
-    program.touch()
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-        assert not list(provided("second", first).glob(f"{COMPILED_PROGRAMS}/*/*.pb"))
-        compiled_programs.remove(str(first))
-    assert list(provided("third", first).glob(f"{COMPILED_PROGRAMS}/*/*.pb"))
-    compiled_programs.remove(str(first))
-    assert not program.exists()
 
 
 def test_a_worker_outlives_its_warm_process_and_the_next_gets_a_new_one(starts):

@@ -1,37 +1,41 @@
-"""Sharing XLA's programs must never fail a compilation."""
+"""XLA loads the programs that another process has compiled."""
 
+import os
 import subprocess
 import sys
 
 SCRIPT = """
-import resource, sys, time
+import pickle, resource, sys
 from pathlib import Path
 import tensorflow as tf
 from virtualflow.backends.tensorflow import xla_cache
 
-address = sys.argv[1]
-(folder := Path(address, xla_cache.COMPILED_PROGRAMS)).mkdir()
-with xla_cache.announcing(address):
+with xla_cache.keeping_programs(True) as programs:
     tf.config.list_physical_devices()
-xla_cache.share(address, "kind")
-doubled = tf.function(lambda x: 2 * x, autograph=False, jit_compile=True)
+if is_newcomer := (passed := Path(sys.argv[1])).exists():
+    programs.adopt(pickle.loads(passed.read_bytes()))
 
 usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))  # No file has room for a program.
-assert doubled(tf.ones(1)).numpy().tolist() == [2]
-while not (folder / "kind").exists():
-    time.sleep(0.01)
-time.sleep(xla_cache.POLL_SECONDS)
+doubled = tf.function(lambda x: 2 * x, autograph=False, jit_compile=True)
+for length in range(1, 3 + is_newcomer):
+    assert doubled(tf.ones(length)).numpy().tolist() == [2] * length
 resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-assert doubled(tf.ones(2)).numpy().tolist() == [2, 2]
-while not any(folder.glob("*/*.pb")):
-    time.sleep(0.01)
+
+exported = programs.export(1 << 30)
+assert len(exported) == 2 + is_newcomer
+assert len(programs.export(sum(map(len, exported.values())) - 1)) == len(exported) - 1
+passed.write_bytes(pickle.dumps(exported))
 """
 
 
-def test_a_program_that_finds_no_room_still_runs_and_later_ones_are_shared(tmp_path):
-    result = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], capture_output=True, text=True, timeout=120)
+def test_a_newcomer_compiles_only_the_programs_that_it_was_not_given_and_needs_no_disk(tmp_path):
+    def loaded_and_compiled():
+        env = os.environ | {"TF_CPP_VMODULE": "device_executable_persistor=2", "TF_CPP_MIN_LOG_LEVEL": "0"}
+        command = [sys.executable, "-c", SCRIPT, tmp_path / "programs"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        return done.stderr.count("Loading cached entry"), done.stderr.count("XlaSerializedCacheEntry saved")
 
-    assert result.returncode == 0, result.stderr
-    [shared] = tmp_path.glob("*/kind/*")
-    assert shared.suffix == ".pb" and shared.stat().st_size > 100
+    assert loaded_and_compiled() == (0, 2)
+    assert loaded_and_compiled() == (2, 1)

@@ -4,7 +4,7 @@ The core does the rest with these: it runs virtual nodes side by side, adds thei
 the sums between workers. `testbed/numpy_training/backend.py` is the smallest example.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -116,6 +116,16 @@ class Devices(Protocol):
         """Returns when the devices have done all that they were given."""
 
 
+class Programs(Protocol):
+    """The programs that a framework has compiled, each under a name by which it would look for it."""
+
+    def export(self, most_bytes: int) -> dict[str, bytes]:
+        """Returns as many as fit into that size. Another thread calls this, while the script runs."""
+
+    def adopt(self, programs: Mapping[str, bytes]) -> None:
+        """Has the framework load these, where it would otherwise compile the same program."""
+
+
 @dataclass(frozen=True)
 class Backend:
     """A framework as the core sees it. The framework's `init` makes one, and passes it to `runtime.start`."""
@@ -133,6 +143,8 @@ class Backend:
 
     Give it only if all tensors come from a pool in host memory that never shrinks, as those of `empty_on_host` do.
     """
+    programs: Programs | None = None
+    """What a newcomer takes from a member in `Runtime.take_programs`. Give it only if `runtime.shares_programs`."""
     catch_up_bytes: int = 32 << 20
     """A newcomer copies a state of at least this size while the group trains on. For less, the group pauses.
 

@@ -24,12 +24,15 @@ def scratch_dir() -> Path:
     """A folder of this worker's own, which is empty at first and ends with the worker."""
     job = runtime.current()
     if job.scratch is None:
-        # A local worker's folder of sockets is removed even if the worker is killed, as all of a pod is.
-        listen = job.worker.config.listen if job.worker else ""
-        parent = listen if listen.startswith("/") else None
-        job.scratch = Path(tempfile.mkdtemp(prefix="virtualflow-scratch-", dir=parent))
+        job.scratch = Path(tempfile.mkdtemp(prefix="virtualflow-scratch-", dir=worker_folder()))
         atexit.register(_remove_scratch, job.scratch, os.getpid())
     return job.scratch
+
+
+def worker_folder() -> str | None:
+    """Returns a local worker's folder of sockets, which is removed even if the worker is killed, as all of a pod is."""
+    worker = runtime.current().worker
+    return worker.config.listen if worker and worker.config.listen.startswith("/") else None
 
 
 def _remove_scratch(path: Path, owner: int) -> None:

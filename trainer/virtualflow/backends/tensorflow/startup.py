@@ -8,6 +8,7 @@ import tensorflow as tf
 from virtualflow.backends.tensorflow import determinism, gpu_usability, memory_pools, numerics, xla_cache
 from virtualflow.backends.tensorflow.devices import TensorFlowDevices
 from virtualflow.backends.tensorflow.internals.keras_models import report_weight_reads
+from virtualflow.backends.tensorflow.internals.tf_autograph import write_generated_source_in
 from virtualflow.backends.tensorflow.internals.tf_data import rename_cache_files
 from virtualflow.backends.tensorflow.internals.tf_shuffles import expose_shuffle_seeds
 from virtualflow.backends.tensorflow.tensors import TensorFlowTensors
@@ -28,8 +29,7 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     worker = runtime.find_worker(exact)
     if xla not in (None, True, False):
         raise FatalError(f"xla is {xla!r}. Pass True or False, or leave it out.")
-    address = worker.config.listen if worker else ""
-    with xla_cache.announcing(address):
+    with xla_cache.keeping_programs(runtime.shares_programs(worker)) as programs:
         unused = gpu_usability.check(given=bool(worker and worker.config.given_gpu))
     if worker and worker.config.engine == "tensorflow" and worker.config.virtual_nodes > 1:
         memory_pools.leave_room_for_nccl()
@@ -38,11 +38,13 @@ def init(seed: int = 0, exact: bool = True, *, xla: bool | None = None) -> None:
     keras.utils.set_random_seed(seed)
     expose_shuffle_seeds()
     likeness = partial(numerics.likeness, worker.config.id if worker else 0)
-    backend = Backend(TensorFlowTensors(), TensorFlowDevices(), numerics.describe, likeness, exact, take_pool_headroom)
+    tensors, devices = TensorFlowTensors(), TensorFlowDevices()
+    backend = Backend(tensors, devices, numerics.describe, likeness, exact, take_pool_headroom, programs)
     job = runtime.start(backend, seed, worker)
     report_weight_reads(lambda: job.weight_reads.note(is_traced=not tf.executing_eagerly()))
     if worker:
         rename_cache_files(folders.cache_path)
-        xla_cache.share(address, f"{numerics.key()}-{exact}")
+    if folder := folders.worker_folder():
+        write_generated_source_in(folder)
     if unused:
         job.warn(GPU_UNUSED, unused)

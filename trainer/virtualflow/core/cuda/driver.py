@@ -3,7 +3,7 @@
 import ctypes
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cached_property
 
@@ -28,6 +28,15 @@ def call(name: str, *arguments: object, allowed: int = 0) -> int:
         library.cuGetErrorString(result, byref(text))
         raise DriverError(f"{name} failed with CUDA error {result}: {(text.value or b'').decode()}")
     return result
+
+
+def gpu_count() -> int:
+    """Returns how many GPUs this process can see, which with no driver is none."""
+    count = c_int()
+    with suppress(OSError):
+        call("cuInit", 0)
+        call("cuDeviceGetCount", byref(count))
+    return count.value
 
 
 class Gpu:

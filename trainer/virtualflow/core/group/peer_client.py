@@ -50,10 +50,11 @@ class PeerClient:
         checksums = {answer[OUTPUT_CHECKSUM]: peer for peer, answer in zip(peers, answers, strict=True)}
         for checksum, peer in checksums.items():
             if checksum and checksum != self.output.checksum():
-                self.output.fetch(partial(self._ask_one, peer, wait))
+                self.output.fetch(partial(self.ask_without_files, peer, wait))
         return answers
 
-    def _ask_one(self, peer: Peer, wait: Wait, question: Question) -> Tree:
+    def ask_without_files(self, peer: Peer, wait: Wait, question: Question) -> Tree:
+        """Returns one peer's answer, which must not be one that tells this worker that some work is done."""
         return self._ask([peer], question, wait)[0]
 
     def _ask(self, peers: Sequence[Peer], question: Question, wait: Wait) -> list[Tree]:

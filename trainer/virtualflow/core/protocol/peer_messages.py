@@ -129,6 +129,15 @@ class AskResult(Message):
     wants_it: bool = False
 
 
+class AskPrograms(Message):
+    """This is answered at once, with a `Posted` that holds the compiled programs, or None if the worker differs."""
+
+    about: Literal["programs"] = "programs"
+    numerics: dict[str, str]
+    likeness: str
+    exact: bool
+
+
 class AskSpareMemory(Message):
     """A newcomer will soon ask for a snapshot, whose large arrays have these sizes. This is answered at once."""
 
@@ -283,6 +292,7 @@ Question = (
     AskStatus
     | AskJournal
     | AskPost
+    | AskPrograms
     | AskSpareMemory
     | AskSnapshot
     | AskState

@@ -22,6 +22,7 @@ from virtualflow.core.group.peer_client import PeerClient
 from virtualflow.core.group.peer_poll import PeerPoll
 from virtualflow.core.group.peer_server import PeerServer
 from virtualflow.core.group.posts import Posts
+from virtualflow.core.group.program_sharing import ProgramSharing
 from virtualflow.core.group.solo_group import SoloGroup
 from virtualflow.core.group.spare_memory import SpareMemory
 from virtualflow.core.host.host import Host
@@ -117,6 +118,7 @@ class ElasticWorker:
         server = PeerServer(host, machine, sharing, executor.allocate)
         peers = PeerClient(host, server.rpc, machine, reporter, sharing)
         posts = Posts(server, peers, machine, journal, reporter, self._current_call)
+        self.programs = ProgramSharing(executor.backend, machine, server, peers)
         poll = PeerPoll(server, peers, machine, journal, reporter, self._current_call, lambda: loop.step_timing())
 
         solo_group = partial(SoloGroup, config.virtual_nodes, executor, clock)

@@ -9,9 +9,11 @@ TESTED = {"tensorflow": ((2, 19), (2, 22)), "keras": ((3, 15), (3, 16))}
 # A test holds these two tables equal to what the source uses. The two raw operations are public, but recent.
 PRIVATE_NAMES = {
     "tensorflow.compiler.tf2xla.python.xla": "optimization_barrier dynamic_slice dynamic_update_slice",
+    "tensorflow.python.autograph.pyct.loader": "tempfile",
     "tensorflow.python.eager.context": "context Context.function_call_options",
     "tensorflow.python.eager.execute": "execute",
     "tensorflow.python.eager.function": "ConcreteFunction._call_flat",
+    "tensorflow.python.eager.polymorphic_function.concrete_function": "_inference_name",
     "tensorflow.python.eager.record": "record_operation should_record_backprop stop_recording",
     "tensorflow.python.framework.config": "disable_op_determinism",
     "tensorflow.python.framework.random_seed": "_graph_to_seed_dict _graph_to_seed_dict.get",

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from virtualflow.backends.tensorflow.internals.tf_names import name_by_contents
 from virtualflow.backends.tensorflow.step.functions.graphs import DATA_DEPENDENT, needed_operations
 
 REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
@@ -62,7 +63,9 @@ def call_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function through XLA, from within a trace."""
 
     def compiled(*arguments: Any) -> Any:
-        return function(*arguments)
+        results = function(*arguments)
+        name_by_contents(tf.compat.v1.get_default_graph())  # So that a newcomer finds a member's program.
+        return results
 
     return tf.function(compiled, autograph=False, jit_compile=True).get_concrete_function(*arguments)(*arguments)
 
