@@ -144,7 +144,7 @@ class Backend:
     Give it only if all tensors come from a pool in host memory that never shrinks, as those of `empty_on_host` do.
     """
     programs: Programs | None = None
-    """What a newcomer takes from a member in `Runtime.take_programs`. Give it only if `runtime.shares_programs`."""
+    """What a newcomer takes from a member in `runtime.take_programs`. Give it only if `runtime.shares_programs`."""
     catch_up_bytes: int = 32 << 20
     """A newcomer copies a state of at least this size while the group trains on. For less, the group pauses.
 

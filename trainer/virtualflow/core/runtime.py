@@ -119,11 +119,6 @@ class Runtime:
             return False
         return self.worker.checks_data(self.weight_reads.may_affect_next_call())
 
-    def take_programs(self) -> None:
-        """Gets what the group has compiled, if this is a newcomer. Call it before anything is compiled."""
-        if isinstance(self.worker, ElasticWorker):
-            self.worker.programs.take()
-
     def warn(self, reason: str, message: str) -> None:
         """Tells the job's owner, in the log and in the status. `reason` is one word in CamelCase."""
         if self.worker:
@@ -171,6 +166,12 @@ def find_worker(exact: bool) -> ElasticWorker | Replayer | None:
 def shares_programs(worker: ElasticWorker | Replayer | None) -> bool:
     """Returns whether this worker is to pass on compiled programs. An audit needs each worker to compile its own."""
     return isinstance(worker, ElasticWorker) and not worker.config.audit_steps
+
+
+def take_programs() -> None:
+    """Gets what the group has compiled, if this is a newcomer. Call it before compiling. Only the first call waits."""
+    if _runtime and isinstance(_runtime.worker, ElasticWorker):
+        _runtime.worker.programs.take()
 
 
 def start(backend: Backend, seed: int, worker: ElasticWorker | Replayer | None) -> Runtime:

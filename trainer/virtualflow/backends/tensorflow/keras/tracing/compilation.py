@@ -46,7 +46,6 @@ def cached_trace(model: keras.Model, kind: str, settings: Any, make: Callable[[]
         return settings, loss_tracker(model), trainable, stages_of(model).sizes, compiler_for(model)
 
     if kind not in traces.by_kind or traces.by_kind[kind][0] != key():
-        runtime.current().take_programs()
         made = make()
         traces.by_kind[kind] = key(), made
     result: T = traces.by_kind[kind][1]

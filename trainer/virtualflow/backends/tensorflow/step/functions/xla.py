@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from virtualflow.backends.tensorflow.internals.tf_names import name_by_contents
 from virtualflow.backends.tensorflow.step.functions.graphs import DATA_DEPENDENT, needed_operations
+from virtualflow.core import runtime
 
 REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError
 """XLA raises these, before it runs anything, for a graph that it cannot compile. A broken install raises others."""
@@ -67,6 +68,7 @@ def call_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
         name_by_contents(tf.compat.v1.get_default_graph())  # So that a newcomer finds a member's program.
         return results
 
+    runtime.take_programs()
     return tf.function(compiled, autograph=False, jit_compile=True).get_concrete_function(*arguments)(*arguments)
 
 
