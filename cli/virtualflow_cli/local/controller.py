@@ -18,6 +18,7 @@ from virtualflow_cli.local.backend import EngineName, LocalBackend
 from virtualflow_cli.local.echo import ChiefEcho
 from virtualflow_cli.local.folder import JobFolder
 from virtualflow_cli.local.job_store import is_disk_full
+from virtualflow_cli.local.locks import WAKE_SIGNAL
 from virtualflow_cli.local.pace import Pace
 from virtualflow_cli.local.submission import localize, never_resumes, submit
 from virtualflow_cli.plain_text import with_margin
@@ -79,6 +80,7 @@ class LocalController:
         self._backend = LocalBackend(folder, job_key(key, folder.store.read().metadata.uid), engine, self._tell)
         self._pace = Pace()
         self._loop = JobLoop(self._backend, self._pace, HttpAgentClient)
+        self._woken = asyncio.Event()
         self._stop_by = math.inf
         self._terminated = self._told_full = False
 
@@ -87,6 +89,7 @@ class LocalController:
             # Under nohup, SIGHUP is ignored and has to stay so.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, self._interrupt)
+        asyncio.get_running_loop().add_signal_handler(WAKE_SIGNAL, self._woken.set)
         reconciling = asyncio.create_task(self._loop.run())
         try:
             await self._watch()
@@ -116,7 +119,10 @@ class LocalController:
             wanted = 0 if job.spec.suspend else job.spec.replicas
             if job.status.ledger.change or not len(workers) == job.status.replicas == wanted:
                 self._pace.note_change()
-            await asyncio.sleep(self._pace.look_seconds)
+            timer = asyncio.get_running_loop().call_later(self._pace.look_seconds, self._woken.set)
+            await self._woken.wait()
+            self._woken.clear()
+            timer.cancel()
 
     def _interrupt(self) -> None:
         """Suspends the job at the first signal, so that it writes a checkpoint. A second signal stops it at once."""

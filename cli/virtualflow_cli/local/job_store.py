@@ -68,6 +68,7 @@ class JobStore:
             job.spec = revised(job.spec, **changes)
             job.metadata.generation += 1
             self.write(job)
+        self._locks.wake_runner()
 
     def reserve_space(self, job: Job) -> None:
         """Takes enough space that `write` can go on if the disk fills up."""

@@ -2,10 +2,15 @@
 
 import contextlib
 import fcntl
+import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
 from virtualflow_cli.errors import UserError
+
+WAKE_SIGNAL = signal.SIGURG
+"""A process ignores this unless it has asked for it, so it does no harm if the id has come to mean another one."""
 
 
 class FolderLocks:
@@ -32,7 +37,16 @@ class FolderLocks:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError(f"A job is already running in {self._folder}. Stop it, or use another --dir.") from None
+            with contextlib.suppress(OSError):
+                os.ftruncate(lock.fileno(), 0)
+                os.write(lock.fileno(), b"%d" % os.getpid())
             yield
+
+    def wake_runner(self) -> None:
+        """Has the folder's `virtualflow run` look at its job now. If this fails, it looks a moment later."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.is_running() and (pid := int(self._run.read_bytes())) > 0:
+                os.kill(pid, WAKE_SIGNAL)
 
     def is_running(self) -> bool:
         """Returns whether a `virtualflow run` command is at work in the folder."""
