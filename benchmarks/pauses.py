@@ -108,7 +108,7 @@ def resizes(
         job = ours.job
 
         def resize(kind: str, workers: int, without: list[int]) -> None:
-            asked = max(step_ends(folder))
+            asked, asked_at = max(step_ends(folder)), time.time()
             job.folder.store.patch(replicas=workers)
             step = job.wait_training(workers, without, steps=1).resizes[-1].step
             lost[kind].append(time_lost(folder, step))
@@ -119,6 +119,7 @@ def resizes(
                 lost[FRESH].append(megabytes)
                 lost["before a grow"].append(time_lost_before(folder, asked, step))
                 lost["longest gap"].append(max(ends[each + 1] - ends[each] for each in range(asked, settled)))
+                lost["until the newcomer has trained"].append(ends[step + 1] - asked_at)
                 lost["step alone"].append((ends[asked] - ends[asked - USUAL_STEPS]) / USUAL_STEPS)
 
         job.wait_training(1)
