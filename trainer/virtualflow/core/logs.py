@@ -34,4 +34,4 @@ class _StandardError(logging.Handler):
         message = self.format(record)
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         line = json_line(record.levelname, message) if is_json() else f"virtualflow: {prefix}{message}"
-        print(line, file=sys.stderr, flush=True)
+        print(f"{line}\n", end="", file=sys.stderr, flush=True)  # In one write, so that no reader sees half of it.

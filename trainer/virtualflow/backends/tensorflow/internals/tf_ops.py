@@ -12,8 +12,6 @@ from tensorflow.python.util import _pywrap_util_port
 from virtualflow.backends.tensorflow.internals.patching import replaced
 
 _max_pool_grad = gen_nn_ops.max_pool_grad
-_max_pool3d_grad = gen_nn_ops.max_pool3d_grad
-_conv2d_backprop_filter = gen_nn_ops.conv2d_backprop_filter
 _mat_mul = gen_math_ops.mat_mul
 _batch_mat_mul = gen_math_ops.batch_mat_mul_v2
 
@@ -49,19 +47,6 @@ def max_pool_gradient_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractCont
     Assumes that the gradient of `MaxPool` looks the operation up by name, and passes its string attributes as bytes.
     """
     return replaced(gen_nn_ops, "max_pool_grad", partial(wrapper, _max_pool_grad))
-
-
-def max_pool_3d_gradient_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:
-    """Does for `MaxPool3D` what `max_pool_gradient_wrapped` does, but `ksize` and what follows it come as options."""
-    return replaced(gen_nn_ops, "max_pool3d_grad", partial(wrapper, _max_pool3d_grad))
-
-
-def filter_gradient_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:
-    """For all threads, runs `wrapper(conv2d_backprop_filter, inputs, filter_sizes, upstream, **options)`.
-
-    Assumes that the gradient of `Conv2D` looks the operation up by name.
-    """
-    return replaced(gen_nn_ops, "conv2d_backprop_filter", partial(wrapper, _conv2d_backprop_filter))
 
 
 def matrix_product_wrapped(wrapper: Callable[..., tf.Tensor]) -> AbstractContextManager[None]:

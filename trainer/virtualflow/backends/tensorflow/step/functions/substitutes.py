@@ -13,7 +13,6 @@ from virtualflow.backends.tensorflow.internals.tf_ops import (
     uses_onednn,
 )
 from virtualflow.backends.tensorflow.step.functions.cpu_substitutes import MAX_WINDOW, quicker_on_cpu
-from virtualflow.backends.tensorflow.step.functions.empty_selections import allowing_no_rows
 from virtualflow.backends.tensorflow.step.functions.xla import Compiler
 
 
@@ -25,8 +24,8 @@ def substituted(compiler: Compiler) -> Iterator[None]:
             stack.enter_context(sparse_cross_entropy_replaced(_sparse_cross_entropy))
         if compiler.exact and compiler.xla:  # Without XLA, cuDNN's gradient is deterministic.
             stack.enter_context(max_pool_gradient_wrapped(_max_pool_gradient))
-        if not (compiler.fixes_shapes or tf.config.get_visible_devices("GPU")):
-            stack.enter_context(allowing_no_rows() if uses_onednn() else quicker_on_cpu())
+        if not (compiler.fixes_shapes or uses_onednn() or tf.config.get_visible_devices("GPU")):
+            stack.enter_context(quicker_on_cpu())
         yield
 
 
