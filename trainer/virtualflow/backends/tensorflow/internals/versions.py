@@ -22,7 +22,7 @@ PRIVATE_NAMES = {
     "tensorflow.python.ops.gen_math_ops": "add_n mat_mul batch_mat_mul_v2",
     "tensorflow.python.ops.gen_random_ops": "random_uniform random_uniform_int random_standard_normal "
     "truncated_normal random_shuffle multinomial random_gamma random_poisson_v2",
-    "tensorflow.python.ops.gen_nn_ops": "max_pool_grad max_pool3d_grad conv2d_backprop_filter",
+    "tensorflow.python.ops.gen_nn_ops": "max_pool_grad",
     "tensorflow.python.ops.nn_ops": "_sparse_softmax_cross_entropy_with_rank_2_logits",
     "tensorflow.python.ops.script_ops": "_py_funcs _py_funcs.get",
     "tensorflow.python.util._pywrap_util_port": "IsMklEnabled",

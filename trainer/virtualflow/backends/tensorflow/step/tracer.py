@@ -14,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from virtualflow.backends.tensorflow.step.batch import Layout
+from virtualflow.backends.tensorflow.step.functions.empty_selections import allow_no_rows
 from virtualflow.backends.tensorflow.step.functions.function import Function, trace
 from virtualflow.backends.tensorflow.step.functions.graphs import refuse_hidden_state
 from virtualflow.backends.tensorflow.step.functions.node_function import NodeFunction
@@ -96,6 +97,7 @@ class StepTracer:
                 node, tensors, homes = tensors_of(place, leaves)
                 dense = [tensor.dense() if isinstance(tensor, Scattered) else tensor for tensor in tensors]
             exchanges = node.partitioner.finish(tf.nest.flatten(dense))
+            allow_no_rows()
             first_place = node.partitioner.collectives.first_place
             packing = Packing(dense, self._stages, homes)
             tables = {i: t.table for i, t in enumerate(tensors) if isinstance(t, Scattered) and compiler.xla}
