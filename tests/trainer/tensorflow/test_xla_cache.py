@@ -4,6 +4,12 @@ import os
 import subprocess
 import sys
 
+import tensorflow as tf
+
+import virtualflow as vf
+from virtualflow.backends.tensorflow.step.functions.xla import call_compiled
+from virtualflow.core import runtime
+
 SCRIPT = """
 import pickle, resource, sys
 from pathlib import Path
@@ -39,3 +45,11 @@ def test_a_newcomer_compiles_only_the_programs_that_it_was_not_given_and_needs_n
 
     assert loaded_and_compiled() == (0, 2)
     assert loaded_and_compiled() == (2, 1)
+
+
+def test_a_large_program_can_be_received_while_a_step_is_traced(monkeypatch):
+    vf.init()
+    buffers = []
+    monkeypatch.setattr(runtime, "take_programs", lambda: buffers.append(runtime.current().executor.allocate(1 << 24)))
+    tf.function(lambda: call_compiled(lambda: tf.ones(1)), autograph=False).get_concrete_function()
+    assert list(map(len, buffers)) == [1 << 24]

@@ -68,7 +68,8 @@ def call_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
         name_by_contents(tf.compat.v1.get_default_graph())  # So that a newcomer finds a member's program.
         return results
 
-    runtime.take_programs()
+    with tf.init_scope():  # A large answer is received into tensors.
+        runtime.take_programs()
     return tf.function(compiled, autograph=False, jit_compile=True).get_concrete_function(*arguments)(*arguments)
 
 
