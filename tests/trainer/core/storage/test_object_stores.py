@@ -53,3 +53,18 @@ def test_a_bucket_that_does_not_exist_is_no_outage(kind, request):
     with pytest.raises(Exception) as caught, Folder(uri).create("file") as file:
         file.write(b"x")
     assert not may_pass(caught.value), repr(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1, 100, 200])
+def test_a_file_that_is_replaced_while_it_is_read_can_be_tried_again(s3_uri, size):
+    folder = Folder(s3_uri)
+    with folder.create("file") as file:
+        file.write(b"a" * 100)
+    with folder.open("file") as reader:
+        with folder.create("file") as file:
+            file.write(b"b" * size)
+        reader.seek(50)
+        with pytest.raises(OSError) as caught:
+            reader.read()
+    assert may_pass(caught.value), repr(caught.value)

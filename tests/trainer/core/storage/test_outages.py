@@ -46,6 +46,7 @@ PASSING = [
     wrapped(RuntimeError("Failed to upload block"), blob(503)),
     azure.ServiceRequestError("no route"),
     azure.IncompleteReadError("cut off"),
+    *(s3(412, "PreconditionFailed"), s3(416, "InvalidRange"), gcs(416), blob(412), blob(416)),
 ]
 LASTING = [
     *(s3(*each) for each in [(403, "AccessDenied"), (404, "NoSuchBucket"), (301, "PermanentRedirect")]),

@@ -20,6 +20,8 @@ _PASSING_S3_CODES = {
     *("Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"),
 }
 """These errors may pass although they come with HTTP 400 or 409."""
+_PASSING_STATUSES = (408, 412, 416, 429)
+"""412 and 416 mean that another worker has replaced a file while it was being read."""
 _LASTING_SERVER_STATUSES = (501, 505, 507)
 """These mean that the request is not implemented, that the version of HTTP is wrong, and that the store is full."""
 
@@ -52,7 +54,7 @@ def _verdict(error: BaseException) -> bool | None:
     statuses = (getattr(error, field, None) for field in ("status_code", "status", "code"))
     status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") or next(filter(None, statuses), None)
     if str(status).isdecimal() and (number := int(str(status))) >= 300:
-        return number in (408, 429) or (number >= 500 and number not in _LASTING_SERVER_STATUSES)
+        return number in _PASSING_STATUSES or (number >= 500 and number not in _LASTING_SERVER_STATUSES)
     is_forbidden = type(error) is OSError and str(error).startswith("Forbidden")  # gcsfs reports a 403 this way.
     is_lasting = isinstance(error, _LASTING + _MISUSE) or getattr(error, "errno", None) in _LASTING_NUMBERS
     return False if is_forbidden or is_lasting or name in _BAD_CREDENTIALS else None
