@@ -86,12 +86,14 @@ def test_a_failing_init_container_is_named(module_kubectl):
 )
 def test_a_bad_template_is_named_and_can_be_mended(module_kubectl, name, container, reason, words):
     job = Job.apply(module_kubectl, manifest(name, container))
-    assert words in job.await_obstacle(reason)
+    job.await_obstacle(reason)
+    job.await_status(lambda status: words in condition(status, "WorkersReady")["message"], words)
     module_kubectl.apply(manifest(name))
     job.await_obstacle("Waiting")
     job.await_running_pods(1)
     assert job.status()["failures"] == 0
-    assert words in job.events(reason)[0]
+    # A busy kubelet's first try ends before it has heard that there is no such Secret.
+    assert words in (event := job.events(reason)[0]) or "failed to sync secret cache" in event
 
 
 def test_a_node_that_turns_pods_away_is_named_and_not_flooded(module_kubectl):
