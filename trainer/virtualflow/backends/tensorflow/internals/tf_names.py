@@ -1,13 +1,13 @@
 """Names for traced functions that are equal in all processes."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import concrete_function
 
-_PREFIX = "virtualflow_"
+from virtualflow.core import codec
+
 _numbered = concrete_function._inference_name
 _counts: dict[str, Iterator[int]] = {}
 
@@ -20,10 +20,10 @@ def name_by_contents(graph: tf.Graph) -> None:
     Assumes that a graph's `name` is read only once it is traced.
     """
     outline = [(each.type, [str(output.shape) for output in each.outputs]) for each in graph.get_operations()]
-    checksum = hashlib.sha256(repr(outline).encode()).hexdigest()[:16]
-    graph.name = f"{_PREFIX}{checksum}_{next(_counts.setdefault(checksum, itertools.count()))}"
+    stem = f"virtualflow_{codec.checksum(outline)[:16]}"
+    graph.name = f"{stem}_{next(_counts.setdefault(stem, itertools.count()))}"
     concrete_function._inference_name = _name_of
 
 
 def _name_of(name: str) -> str:
-    return name if name.startswith(_PREFIX) and name.rpartition("_")[0][len(_PREFIX) :] in _counts else _numbered(name)
+    return name if name.rpartition("_")[0] in _counts else _numbered(name)
